@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.28)
+project(shardlm VERSION 0.1.0 LANGUAGES CXX)
+
+option(SHARDLM_CUDA "Build the CUDA back end" OFF)
+option(SHARDLM_TESTS "Build the tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+include(cmake/layers.cmake)
+
+# Each layer may use those before it.
+foreach(layer base formats text device comm model infer cli)
+  add_subdirectory(src/${layer})
+endforeach()
+
+if(SHARDLM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

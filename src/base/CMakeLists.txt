@@ -1,0 +1,2 @@
+find_package(Threads REQUIRED)
+shardlm_layer(base PUBLIC Threads::Threads)

@@ -1,0 +1,1 @@
+shardlm_layer(cli PUBLIC shardlm_infer)

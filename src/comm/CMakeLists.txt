@@ -1,0 +1,1 @@
+shardlm_layer(comm PUBLIC shardlm_device)

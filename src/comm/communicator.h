@@ -1,0 +1,41 @@
+// The ranks of a job, and collectives over host memory. Every rank makes the same calls in the
+// same order, from one thread. Counts may be uneven or zero.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "base/split.h"
+#include "device/tensor.h"
+
+namespace shardlm {
+
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // The lowest rank on the same host as `rank`.
+  virtual int host_of(int rank) const = 0;
+
+  virtual void barrier() = 0;
+  virtual void broadcast(std::span<std::byte> bytes, int root) = 0;
+
+  // A broadcast whose root may take any time to arrive, as when it waits for a person. The others
+  // sleep meanwhile, with no deadline.
+  virtual void broadcast_when_ready(std::span<std::byte> bytes, int root) = 0;
+
+  // Each rank has filled in its share of the columns, in every row. Afterwards all have them all.
+  virtual void all_gather_columns(const Tensor& tensor, const Split& columns) = 0;
+
+  // Each element is all zero bits on every rank but at most one. Afterwards all have that one's.
+  virtual void merge(const Tensor& tensor) = 0;
+};
+
+// One rank, and no MPI.
+std::unique_ptr<Communicator> single_communicator();
+
+}  // namespace shardlm

@@ -1,0 +1,1 @@
+target_sources(shardlm_device PRIVATE absent.cpp)

@@ -1,0 +1,69 @@
+// Weight matrices and KV pages. Each device lays them out as it likes within the same number of
+// bytes, so memory can be planned without one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "base/dtype.h"
+#include "base/integers.h"
+
+namespace shardlm {
+
+enum class WeightFormat { f32, bf16 };
+
+// The type of the KV cache, and of activations whose only use is to be multiplied by a matrix.
+constexpr DType activation_dtype(WeightFormat format) {
+  return format == WeightFormat::f32 ? DType::f32 : DType::bf16;
+}
+
+constexpr std::string_view name_of(WeightFormat format) {
+  return format == WeightFormat::f32 ? "f32" : "bf16";
+}
+
+// Matrices are stored, and best cut, in strips of this many rows.
+constexpr int64_t strip_rows = 16;
+
+struct MatrixShape {
+  // One for each output. A gated matrix has twice as many: all gate rows, then all value rows.
+  int64_t outputs = 0;
+  int64_t columns = 0;
+  WeightFormat format = WeightFormat::f32;
+  bool gated = false;
+
+  constexpr int64_t rows() const { return gated ? 2 * outputs : outputs; }
+  constexpr int64_t padded_rows() const { return round_up(outputs, strip_rows) * (gated ? 2 : 1); }
+  constexpr int64_t padded_columns() const { return round_up(columns, 8); }
+  constexpr int64_t bytes() const {
+    return padded_rows() * padded_columns() * size_of(activation_dtype(format));
+  }
+};
+
+// `data` points to shape.bytes() bytes that start out as zeros, aligned to 256.
+struct Matrix {
+  MatrixShape shape;
+  std::byte* data = nullptr;
+};
+
+// The positions in a KV page. Position p of a sequence lives in its page p / page_tokens.
+constexpr int64_t page_tokens = 64;
+
+struct KvShape {
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+  DType dtype = DType::f32;
+
+  constexpr int64_t padded_head_dim() const { return round_up(head_dim, 16); }
+  constexpr int64_t page_bytes() const {
+    return 2 * heads * page_tokens * padded_head_dim() * size_of(dtype);
+  }
+};
+
+// One layer's pages, one after another. They start out as zeros, and are reused as they are.
+struct KvPages {
+  KvShape shape;
+  std::byte* data = nullptr;
+};
+
+}  // namespace shardlm

@@ -1,0 +1,1 @@
+shardlm_layer(formats PUBLIC shardlm_base)

@@ -1,0 +1,36 @@
+// Where parameters' values come from: a checkpoint, or a seeded generator.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+
+#include "base/dtype.h"
+#include "base/integers.h"
+#include "model/spec.h"
+
+namespace shardlm {
+
+class ParameterSource {
+ public:
+  virtual ~ParameterSource() = default;
+
+  // f32, f16 or bf16.
+  virtual DType dtype(const Parameter& parameter) const = 0;
+
+  // Fills `target` with exactly those rows, dense and in dtype(parameter), however the tensor is
+  // transposed or fused. It reads little more than that, and maps nothing.
+  virtual void read_rows(const Parameter& parameter, Range rows,
+                         std::span<std::byte> target) const = 0;
+};
+
+// Opens a folder's safetensors, and throws InputError unless they hold every parameter of `spec`
+// in its shape.
+std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& folder,
+                                                 const ModelSpec& spec);
+
+// Values of a realistic size, the same whichever rows are asked for, at the speed of a copy.
+std::unique_ptr<ParameterSource> random_parameters(DType dtype);
+
+}  // namespace shardlm

@@ -1,0 +1,1 @@
+shardlm_layer(text PUBLIC shardlm_base)

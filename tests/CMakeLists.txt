@@ -1,0 +1,33 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+add_custom_target(unit_tests)
+
+# shardlm_unit_tests(LAYER [lib...]) builds unit/LAYER/*.cpp as one test program.
+function(shardlm_unit_tests layer)
+  file(GLOB sources CONFIGURE_DEPENDS unit/${layer}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${layer}_tests ${sources})
+  target_include_directories(${layer}_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${layer}_tests PRIVATE shardlm_${layer} GTest::gtest_main GTest::gmock
+                                               rapidcheck ${ARGN})
+  add_dependencies(unit_tests ${layer}_tests)
+  add_test(NAME ${layer} COMMAND ${layer}_tests)
+  set_tests_properties(${layer} PROPERTIES LABELS unit ENVIRONMENT RC_PARAMS=seed=1)
+endfunction()
+
+foreach(layer base formats text device comm model infer cli)
+  shardlm_unit_tests(${layer})
+endforeach()
+
+# Each file in tools/ is a program through which the Python tests reach a layer. NAME_tool.cpp
+# links the layer NAME.
+file(GLOB tools CONFIGURE_DEPENDS tools/*_tool.cpp)
+foreach(source ${tools})
+  cmake_path(GET source STEM tool)
+  string(REGEX REPLACE "_tool$" "" layer ${tool})
+  add_executable(${tool} ${source})
+  target_link_libraries(${tool} PRIVATE shardlm_${layer})
+endforeach()
