@@ -1,1 +1,2 @@
-shardlm_layer(formats PUBLIC shardlm_base)
+find_package(nlohmann_json REQUIRED)
+shardlm_layer(formats PUBLIC shardlm_base nlohmann_json::nlohmann_json)
