@@ -1,0 +1,40 @@
+// Turns a reply's tokens into text as they arrive.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "text/stop_filter.h"
+#include "text/tokenizer.h"
+
+namespace shardlm {
+
+// The pieces that push() and finish() return are each valid UTF-8. Together they are the text that
+// the reply adds to the prompt, without special tokens, up to the first stop string.
+class ReplyText {
+ public:
+  // Throws InputError for a stop string that is empty or is not UTF-8.
+  ReplyText(Tokenizer tokenizer, std::span<const int32_t> prompt_ids,
+            std::vector<std::string> stop_strings);
+
+  // Returns the text that is now safe to show, which may be none.
+  std::string push(int32_t id);
+
+  // Whether a stop string has appeared. No more text comes after that.
+  bool stopped() const { return stops_.stopped(); }
+
+  // Returns what was held back. Call it once, after the last token.
+  std::string finish();
+
+ private:
+  std::string pending_text() const;
+
+  Tokenizer tokenizer_;
+  StopFilter stops_;
+  std::vector<int32_t> context_;  // tokens already shown, which decide a leading space
+  std::vector<int32_t> pending_;  // tokens whose last character may be incomplete
+};
+
+}  // namespace shardlm

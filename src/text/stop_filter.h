@@ -1,0 +1,41 @@
+// Cuts a stream of text at the first stop string, without letting a byte of that string through.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardlm {
+
+// The first stop string is the one that ends first, and of those the longest, so the result does
+// not depend on how the stream is cut into pieces.
+class StopFilter {
+ public:
+  // Throws InputError for a stop string that is empty or is not UTF-8.
+  explicit StopFilter(std::vector<std::string> stop_strings);
+
+  // Returns the text that can no longer be part of a stop string.
+  std::string push(std::string_view text);
+
+  // Returns what was held back as the possible start of a stop string.
+  std::string finish();
+
+  bool stopped() const { return stopped_; }
+
+ private:
+  // A Knuth-Morris-Pratt search for one string.
+  struct Search {
+    std::string pattern;
+    std::vector<size_t> fallback;  // for each length matched, the next shorter one that holds
+    size_t matched = 0;
+
+    size_t after(size_t length, char byte) const;
+  };
+
+  std::vector<Search> searches_;
+  std::string held_;
+  bool stopped_ = false;
+};
+
+}  // namespace shardlm
