@@ -36,7 +36,8 @@ bool Beacon::wait_for(uint32_t target, WaitStyle style, std::chrono::nanoseconds
   const auto start = Clock::now();
 
   const bool spins = style == WaitStyle::spin;
-  const auto awake_time = std::min<std::chrono::nanoseconds>(spins ? spin_time : yield_time, timeout);
+  const auto awake_time =
+      std::min<std::chrono::nanoseconds>(spins ? spin_time : yield_time, timeout);
   while (Clock::now() - start < awake_time) {
     if (!spins) sched_yield();
     for (int look = 0; look < (spins ? spins_between_clock_reads : 1); ++look) {
