@@ -1,0 +1,77 @@
+"""Checks the rules that keep the folders of src/ apart."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# A layer includes only itself and those before it.
+LAYERS = (
+    "base",
+    "formats",
+    "text",
+    "device",
+    "comm",
+    "model",
+    "infer",
+    "train",
+    "serve",
+    "api",
+    "cli",
+)
+BACK_ENDS = ("device/cpu/", "device/cuda/")
+SUFFIXES = {".h", ".cpp", ".cuh", ".cu"}
+
+INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)')
+CONDITIONAL = re.compile(r"\s*#\s*if")
+# Streams, and calls that are not to a member, that print, exit, take signals or start processes.
+PROCESS_CONTROL = re.compile(
+    r"\b(?:std::(?:cout|cerr|clog)|stdout|stderr|STDOUT_FILENO|STDERR_FILENO)\b"
+    r"|(?<![\w.>:])(?:std::|::)?"
+    r"(?:printf|puts|putchar|perror|exit|_exit|_Exit|quick_exit|abort|terminate"
+    r"|signal|sigaction|fork|system|popen|exec[lv]p?e?|posix_spawnp?)(?=\()"
+)
+COMMENT_OR_LITERAL = re.compile(
+    r"""//[^\n]*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL
+)
+
+
+def code_only(source: str) -> str:
+    """Drops comments and literals, and keeps the line numbers."""
+    return COMMENT_OR_LITERAL.sub(lambda match: "\n" * match[0].count("\n"), source)
+
+
+def line_faults(name: str, line: str, code: str) -> Iterator[str]:
+    layer = name.split("/")[0]
+    if "#" in code and (include := INCLUDE.match(line)):
+        delimiter, header = include.groups()
+        folder = header.split("/")[0]
+        if ".." in header.split("/"):
+            yield f"name {header} by its path from src/"
+        elif folder in LAYERS[LAYERS.index(layer) + 1 :]:
+            yield f"{layer} may not include {header}, which is in a later layer"
+        elif delimiter == "<" and header == "mpi.h" and layer not in ("comm", "api", "cli"):
+            yield f"{layer} may reach MPI only through comm"
+    if CONDITIONAL.match(code) and not name.startswith(BACK_ENDS):
+        yield "only a back end may compile conditionally"
+    if layer != "cli" and (use := PROCESS_CONTROL.search(code)):
+        yield f"only cli may use {use[0]}"
+
+
+def faults(src: Path) -> Iterator[str]:
+    for path in sorted(src.rglob("*")):
+        if path.suffix not in SUFFIXES:
+            continue
+        name = path.relative_to(src).as_posix()
+        if name.split("/")[0] not in LAYERS:
+            yield f"src/{name}:1: this file is in no known layer"
+            continue
+        source = path.read_text(encoding="utf-8")
+        lines = zip(source.split("\n"), code_only(source).split("\n"), strict=True)
+        for number, (line, code) in enumerate(lines, start=1):
+            for fault in line_faults(name, line, code):
+                yield f"src/{name}:{number}: {fault}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults(Path(__file__).resolve().parent.parent / "src")) or None)
