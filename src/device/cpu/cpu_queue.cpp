@@ -1,0 +1,180 @@
+#include "device/cpu/cpu_queue.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "base/error.h"
+#include "device/cpu/strips.h"
+#include "device/cpu/thread_team.h"
+
+namespace shardlm {
+namespace {
+
+// Work on this many tokens' rows is about worth waking a thread for.
+constexpr int64_t tokens_per_task = 16;
+
+void copy(const Tensor& source, const Tensor& target) {
+  invariant(source.rows == target.rows && source.row_bytes() == target.row_bytes(),
+            "a copy's two sides are alike");
+  if (source.empty()) return;
+  for (int64_t row = 0; row < source.rows; ++row) {
+    std::memcpy(target.row(row), source.row(row), source.row_bytes());
+  }
+}
+
+// The `index`th of `parts` nearly equal ranges that cover `count` and start on a `granule`.
+Range part_of(int64_t count, int64_t granule, int64_t parts, int64_t index) {
+  const int64_t granules = divide_up(count, granule);
+  return {granules * index / parts * granule,
+          std::min(count, granules * (index + 1) / parts * granule)};
+}
+
+class CpuQueue final : public Queue {
+ public:
+  CpuQueue(Device& device, const CpuSettings& settings, const SimdKernels& simd)
+      : team_(settings), device_(device), simd_(simd) {}
+
+  void upload(const Tensor& host, const Tensor& target) override { copy(host, target); }
+  void download(const Tensor& source, const Tensor& host) override { copy(source, host); }
+
+  void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) override {
+    invariant(host.columns == target.shape.columns && first_row + host.rows <= target.shape.rows(),
+              "uploaded rows fit their matrix");
+    team_.for_ranges(host.rows, 4 * strip_rows, [&](Range rows) {
+      pack_rows(host.slice_rows(rows), target, first_row + rows.begin);
+    });
+  }
+
+  void run(const Embed& kernel) override {
+    for_each_row(kernel.output, [&](int64_t token) {
+      auto* target = kernel.output.row<float>(token);
+      if (!kernel.accumulate) std::fill_n(target, kernel.output.columns, 0.0F);
+      const int64_t row = kernel.ids.row<int32_t>(0)[token] - kernel.first_id;
+      if (Range{0, kernel.table.shape.outputs}.contains(row)) add_row(kernel.table, row, target);
+    });
+  }
+
+  void run(const SelectRows& kernel) override {
+    for_each_row(kernel.output, [&](int64_t row) {
+      std::memcpy(kernel.output.row(row), kernel.input.row(kernel.indices.row<int32_t>(0)[row]),
+                  kernel.output.row_bytes());
+    });
+  }
+
+  void run(const Linear& kernel) override {
+    if (kernel.output.empty()) return;
+    const MatrixShape& shape = kernel.weights.shape;
+    const int64_t tokens = kernel.output.rows;
+    invariant(kernel.input.rows == tokens && kernel.input.columns == shape.columns &&
+                  kernel.output.columns == shape.outputs,
+              "a projection's input and output fit its matrix");
+
+    const Tensor operands = operand_scratch(tokens, shape);
+    team_.for_ranges(tokens, tokens_per_task,
+                     [&](Range range) { simd_.make_operands(kernel, range, operands); });
+
+    // A few tasks a thread make up for a core that is held back; more would cut the streams short.
+    const int64_t strips_per_thread = divide_up(shape.padded_rows(), strip_rows * team_.size());
+    const int64_t output_parts = team_.size() * std::clamp<int64_t>(strips_per_thread / 16, 1, 16);
+    const int64_t output_granule = strip_rows * (strips_per_thread >= 32 ? 4 : 1);
+    const int64_t token_parts = divide_up(tokens, max_linear_tokens);
+    team_.for_each(token_parts * output_parts, [&](int64_t task) {
+      simd_.project(kernel, operands,
+                    part_of(tokens, linear_token_granule, token_parts, task / output_parts),
+                    part_of(shape.outputs, output_granule, output_parts, task % output_parts));
+    });
+  }
+
+  void run(const RopeAngles& kernel) override {
+    const int64_t pairs = kernel.frequencies.columns;
+    for_each_row(kernel.output, [&](int64_t token) {
+      const auto position = static_cast<float>(kernel.positions.row<int32_t>(0)[token]);
+      auto* target = kernel.output.row<float>(token);
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        const float angle = position * kernel.frequencies.row<float>(0)[pair];
+        // In f64, so that hosts with unlike C libraries round to the same f32.
+        target[pair] = static_cast<float>(kernel.scale * std::cos(double{angle}));
+        target[pairs + pair] = static_cast<float>(kernel.scale * std::sin(double{angle}));
+      }
+    });
+  }
+
+  void run(const Attention& kernel) override {
+    if (kernel.output.empty()) return;
+    invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is within the kernels' limit");
+    team_.for_ranges(kernel.qkv.rows, tokens_per_task,
+                     [&](Range tokens) { simd_.store_keys_and_values(kernel, tokens); });
+    list_query_blocks(kernel);
+    // Later queries see more keys, so starting with them leaves the short tasks for the end.
+    team_.for_each(std::ssize(query_blocks_),
+                   [&](int64_t task) { simd_.attend(kernel, query_blocks_.rbegin()[task]); });
+  }
+
+  void run(const TopCandidates& kernel) override {
+    team_.for_each(kernel.logits.rows, [&](int64_t row) { simd_.top_candidates(kernel, row); });
+  }
+
+  void sync() override {}
+
+ private:
+  template <class Task>
+  void for_each_row(const Tensor& tensor, const Task& task) {
+    if (tensor.empty()) return;
+    team_.for_ranges(tensor.rows, tokens_per_task, [&](Range rows) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        task(row);
+      }
+    });
+  }
+
+  Tensor operand_scratch(int64_t tokens, const MatrixShape& shape) {
+    const DType dtype = shape.format == WeightFormat::bf16 ? simd_.bf16_operand : DType::f32;
+    // Rows an odd number of lines apart fall in different sets of the cache.
+    const int64_t lines = divide_up(shape.padded_columns() * size_of(dtype), line_bytes) | 1;
+    if (const int64_t bytes = tokens * lines * line_bytes; bytes > operand_bytes_) {
+      operands_.reset();
+      operands_ = device_.allocate(bytes, MemoryUse::dense);
+      operand_bytes_ = bytes;
+    }
+    return {operands_.get(), dtype, tokens, shape.padded_columns(),
+            lines * line_bytes / size_of(dtype)};
+  }
+
+  void list_query_blocks(const Attention& kernel) {
+    // Large blocks read the cache least often, but every thread should get one.
+    const int64_t block_size =
+        std::min(max_block_queries, divide_up(kernel.qkv.rows * kernel.query_heads, team_.size()));
+    query_blocks_.clear();
+    for (int64_t index = 0; index < kernel.batch.runs.rows; ++index) {
+      const Run& run = *kernel.batch.runs.row<Run>(index);
+      for (int64_t kv_head = 0; kv_head < kernel.cache.shape.heads; ++kv_head) {
+        const int64_t group_start = (kv_head * kernel.group_size) - kernel.group_offset;
+        const Range heads{std::max<int64_t>(0, group_start),
+                          std::min(kernel.query_heads, group_start + kernel.group_size)};
+        const int64_t queries = run.tokens * heads.size();
+        for (int64_t first = 0; first < queries; first += block_size) {
+          query_blocks_.push_back(
+              {run, kv_head, heads, {first, std::min(queries, first + block_size)}});
+        }
+      }
+    }
+  }
+
+  ThreadTeam team_;
+  Device& device_;
+  const SimdKernels& simd_;
+  Buffer operands_;
+  int64_t operand_bytes_ = 0;
+  std::vector<QueryBlock> query_blocks_;
+};
+
+}  // namespace
+
+std::unique_ptr<Queue> create_cpu_queue(Device& device, const CpuSettings& settings,
+                                        const SimdKernels& simd) {
+  return std::make_unique<CpuQueue>(device, settings, simd);
+}
+
+}  // namespace shardlm

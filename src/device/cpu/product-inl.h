@@ -1,0 +1,151 @@
+// The one matrix product behind projections and attention: rows of operands times strips.
+// Every sum starts at zero and takes its terms from left to right, in a tile of any size.
+#if defined(SHARDLM_CPU_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDLM_CPU_PRODUCT_INL_H
+#undef SHARDLM_CPU_PRODUCT_INL_H
+#else
+#define SHARDLM_CPU_PRODUCT_INL_H
+#endif
+
+#include <hwy/cache_control.h>
+
+#include "device/cpu/strips.h"
+#include "device/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+
+// What an Element of a strip is multiplied by.
+template <class Element>
+using Operand = std::conditional_t<HWY_NATIVE_DOT_BF16, Element, float>;
+
+// sums[r][s] = sum over c < depth of operands[r][c] * (row s of the strips)[c]
+template <class Element>
+struct Product {
+  const Operand<Element>* operands;
+  int64_t operand_stride;
+  const Element* strips;
+  int64_t strip_columns;
+  // Even.
+  int64_t depth;
+  float* sums;
+  int64_t sum_stride;
+
+  Product from(int64_t row, int64_t strip) const {
+    Product rest = *this;
+    rest.operands += row * operand_stride;
+    rest.strips += strip * strip_rows * strip_columns;
+    rest.sums += (row * sum_stride) + (strip * strip_rows);
+    return rest;
+  }
+};
+
+constexpr int strip_vectors = strip_rows / lanes;
+// Three quarters of the registers accumulate.
+constexpr int tile_vectors = HWY_ARCH_X86 && lanes < 16 ? 12 : 24;
+constexpr int tile_rows = std::min(6, tile_vectors / strip_vectors);
+constexpr int max_tile_strips = 4;
+constexpr int64_t prefetch_bytes = 1024;
+
+// Adds the terms of one line of each strip, or of one of its two columns of bf16 (`Half`) where the
+// processor cannot take both at once.
+template <int Half, class Element, int Rows, int Vectors>
+HWY_INLINE void add_terms(const Product<Element>& product, int64_t column,
+                          Vector (&sums)[Rows][Vectors]) {
+  constexpr bool is_bf16 = std::is_same_v<Element, Bf16>;
+  constexpr bool takes_pairs = is_bf16 && HWY_NATIVE_DOT_BF16;
+  const hn::Repartition<Element, Floats> elements;
+
+  Vector weights[Vectors];
+#pragma GCC unroll 16
+  for (int vector = 0; vector < Vectors; ++vector) {
+    const Element* line =
+        product.strips + (((vector / strip_vectors * product.strip_columns) + column) * strip_rows);
+    if (Half == 0 && vector % strip_vectors == 0) {
+      hwy::Prefetch(line + (prefetch_bytes / sizeof(Element)));
+    }
+    const auto loaded = hn::Load(elements, line + (vector % strip_vectors * hn::Lanes(elements)));
+    if constexpr (!is_bf16 || takes_pairs) {
+      weights[vector] = hn::BitCast(floats, loaded);
+    } else if constexpr (Half == 0) {
+      weights[vector] = hn::PromoteEvenTo(floats, loaded);
+    } else {
+      weights[vector] = hn::PromoteOddTo(floats, loaded);
+    }
+  }
+
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row) {
+    float lane = 0;
+    hwy::CopyBytes<lane_bytes>(product.operands + (row * product.operand_stride) + column + Half,
+                               &lane);
+    const Vector operand = splat(lane);
+#pragma GCC unroll 16
+    for (int vector = 0; vector < Vectors; ++vector) {
+      Vector& sum = sums[row][vector];
+      if constexpr (takes_pairs) {
+        Vector unused = sum;
+        sum = hn::ReorderWidenMulAccumulate(floats, hn::BitCast(elements, weights[vector]),
+                                            hn::BitCast(elements, operand), sum, unused);
+      } else {
+        sum = hn::MulAdd(weights[vector], operand, sum);
+      }
+    }
+  }
+}
+
+template <int Rows, int Strips, class Element>
+HWY_NOINLINE void multiply_tile(const Product<Element> product) {
+  constexpr int vectors = Strips * strip_vectors;
+  Vector sums[Rows][vectors];
+#pragma GCC unroll 32
+  for (int index = 0; index < Rows * vectors; ++index) {
+    sums[index / vectors][index % vectors] = splat(0);
+  }
+  for (int64_t column = 0; column < product.depth; column += lane_bytes / sizeof(Element)) {
+    add_terms<0>(product, column, sums);
+    if constexpr (!std::is_same_v<Element, Operand<Element>>) {
+      // Loading the line again is cheaper than the registers that would keep it.
+      HWY_FENCE;
+      add_terms<1>(product, column, sums);
+    }
+  }
+#pragma GCC unroll 32
+  for (int index = 0; index < Rows * vectors; ++index) {
+    store(sums[index / vectors][index % vectors],
+          product.sums + (index / vectors * product.sum_stride) + (index % vectors * lanes));
+  }
+}
+
+// Takes rows in tiles of `Rows`, and strips in the widest tiles that fit; then the rest in smaller.
+// Few rows thus read several strips at once, which draws more from memory.
+template <int Rows = tile_rows, int Strips = max_tile_strips, class Element>
+void multiply(const Product<Element>& product, int64_t rows, int64_t strips) {
+  if constexpr (Rows * Strips * strip_vectors > tile_vectors) {
+    multiply<Rows, Strips / 2>(product, rows, strips);
+  } else {
+    const int64_t tiled_rows = rows / Rows * Rows;
+    const int64_t tiled_strips = strips / Strips * Strips;
+    for (int64_t strip = 0; strip < tiled_strips; strip += Strips) {
+      for (int64_t row = 0; row < tiled_rows; row += Rows) {
+        multiply_tile<Rows, Strips>(product.from(row, strip));
+      }
+    }
+    if constexpr (Strips > 1) {
+      if (tiled_strips < strips) {
+        multiply<Rows, Strips / 2>(product.from(0, tiled_strips), tiled_rows,
+                                   strips - tiled_strips);
+      }
+    }
+    if constexpr (Rows > 1) {
+      if (tiled_rows < rows) {
+        multiply<Rows - 1>(product.from(tiled_rows, 0), rows - tiled_rows, strips);
+      }
+    }
+  }
+}
+
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

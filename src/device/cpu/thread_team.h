@@ -1,0 +1,61 @@
+// The threads of one rank. They wait as its Communicator does, so ranks can outnumber cores.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#include "base/beacon.h"
+#include "device/cpu/cpu_device.h"
+
+namespace shardlm {
+
+class ThreadTeam {
+ public:
+  // The calling thread is the first member.
+  explicit ThreadTeam(const CpuSettings& settings);
+  ~ThreadTeam();
+  ThreadTeam(const ThreadTeam&) = delete;
+  ThreadTeam& operator=(const ThreadTeam&) = delete;
+
+  int64_t size() const { return std::ssize(workers_) + 1; }
+
+  // Calls `task(index)`, which must not throw, for each index below `count`, and waits for all.
+  template <class Task>
+  void for_each(int64_t count, const Task& task) {
+    run({.count = count, .task = &task, .call = [](const void* erased, int64_t index) {
+           (*static_cast<const Task*>(erased))(index);
+         }});
+  }
+
+  // Calls `task(range)` for consecutive ranges of at most `step` that cover `count`.
+  template <class Task>
+  void for_ranges(int64_t count, int64_t step, const Task& task) {
+    for_each(divide_up(count, step), [&](int64_t index) {
+      task(Range{index * step, std::min(count, (index + 1) * step)});
+    });
+  }
+
+ private:
+  struct Job {
+    int64_t count = 0;
+    const void* task = nullptr;
+    // Null ends the workers.
+    void (*call)(const void* task, int64_t index) = nullptr;
+  };
+
+  void run(const Job& job);
+  void take_tasks(int64_t member);
+  void serve(int64_t member);
+  void dismiss();
+
+  Beacon jobs_started_;
+  Beacon shares_finished_;
+  alignas(64) std::atomic<int64_t> next_task_{0};
+  Job job_;
+  WaitStyle wait_style_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace shardlm
