@@ -1,0 +1,105 @@
+#include "formats/weight_files.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/json_object.h"
+
+namespace shardlm {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view single_name = "model.safetensors";
+constexpr std::string_view index_name = "model.safetensors.index.json";
+
+// A broken link counts, so that opening it reports the fault.
+bool is_listed(const fs::path& path) {
+  std::error_code ignored;
+  return exists(symlink_status(path, ignored));
+}
+
+// Only the name is judged: the hub's cache is made of links that lead out of the folder.
+bool stays_inside(const std::string& name) {
+  const fs::path path(name);
+  const bool is_plain = !name.empty() && printable(name) == name;
+  return is_plain && path.is_relative() && std::ranges::find(path, "..") == path.end();
+}
+
+TensorTable open_shards(const fs::path& folder) {
+  const auto weight_map = JsonObject::read(folder / index_name).get<JsonObject>("weight_map");
+  std::map<std::string, TensorTable> shards;
+  TensorTable tensors;
+  for (const auto& [name, shard_name] : weight_map.members<std::string>()) {
+    if (!shards.contains(shard_name)) {
+      if (!stays_inside(shard_name)) weight_map.refuse(name, "must name a file in the same folder");
+      if (!is_listed(folder / shard_name)) {
+        weight_map.refuse(name, "that file is missing; download the model again");
+      }
+      shards.emplace(shard_name, open_safetensors(folder / shard_name));
+    }
+    auto tensor = shards.at(shard_name).extract(name);
+    if (tensor.empty()) weight_map.refuse(name, "that file has no such tensor");
+    tensors.insert(std::move(tensor));
+  }
+  // transformers loads all that a shard holds, whether or not the index lists it.
+  for (auto& [shard_name, unlisted] : shards) {
+    tensors.merge(unlisted);
+  }
+  return tensors;
+}
+
+struct OtherWeights {
+  std::string_view prefix;
+  std::string_view suffix;
+  std::string_view advice;
+};
+
+constexpr std::string_view convert_advice =
+    "is not in the safetensors format; load the model with transformers and call save_pretrained";
+
+constexpr auto other_weights = std::to_array<OtherWeights>({
+    {"model-", ".safetensors", "is a shard, which needs the index; download the model again"},
+    {"adapter_model", "", "is an adapter, not a whole model"},
+    {"pytorch_model", ".bin", convert_advice},
+    {"tf_model", ".h5", convert_advice},
+    {"flax_model", ".msgpack", convert_advice},
+    {"", ".gguf", "is a GGUF file, which is not supported; use the model's safetensors release"},
+    {"", ".safetensors", "is not read under that name"},
+});
+
+InputError no_weights(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    names.push_back(entry.path().filename());
+  }
+  std::ranges::sort(names);
+
+  const std::string message =
+      std::format("{}: has no {} or {}", folder.string(), single_name, index_name);
+  for (const OtherWeights& other : other_weights) {
+    for (const std::string& name : names) {
+      if (name.starts_with(other.prefix) && name.ends_with(other.suffix)) {
+        return InputError("{}: {} {}", message, printable(name), other.advice);
+      }
+    }
+  }
+  return InputError(message);
+}
+
+}  // namespace
+
+TensorTable open_weight_files(const fs::path& folder) {
+  if (is_listed(folder / single_name)) return open_safetensors(folder / single_name);
+  if (is_listed(folder / index_name)) return open_shards(folder);
+  throw no_weights(folder);
+}
+
+}  // namespace shardlm
