@@ -1,0 +1,15 @@
+// One function for each model family. Absent keys take the defaults of transformers' config class.
+#pragma once
+
+#include "formats/json_object.h"
+#include "model/spec.h"
+
+namespace shardlm {
+
+ModelSpec read_gpt2(const JsonObject& config);
+ModelSpec read_llama(const JsonObject& config);
+ModelSpec read_mistral(const JsonObject& config);
+ModelSpec read_qwen2(const JsonObject& config);
+ModelSpec read_qwen3(const JsonObject& config);
+
+}  // namespace shardlm

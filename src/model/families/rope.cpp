@@ -1,0 +1,176 @@
+// An angle is a frequency times a position, so a frequency's last bit shows in a long context. The
+// arithmetic here therefore rounds to f32 where PyTorch does, which divides a number by a tensor by
+// multiplying it with the reciprocal.
+#include "model/families/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <numbers>
+#include <string>
+#include <vector>
+
+#include "model/families/builder.h"
+
+namespace shardlm {
+namespace {
+
+constexpr double full_turn = 2 * std::numbers::pi;
+constexpr Limits<double> theta_limits{2, 1e15};
+constexpr Limits<double> factor_limits{1e-6, 1e9};
+constexpr Limits<double> length_limits{1, position_limits.most};
+
+constexpr float f32(double value) {
+  return static_cast<float>(value);
+}
+
+// For each pair of a head, the positions that it takes to turn by one radian.
+std::vector<float> periods(double theta, int64_t head_dim) {
+  std::vector<float> values;
+  for (int64_t element = 0; element < head_dim; element += 2) {
+    const float exponent = static_cast<float>(element) / static_cast<float>(head_dim);
+    values.push_back(f32(std::pow(double{f32(theta)}, double{exponent})));
+  }
+  return values;
+}
+
+RopeSpec linear_rope(double theta, int64_t head_dim, double factor) {
+  RopeSpec rope;
+  for (const float period : periods(theta, head_dim)) {
+    rope.frequencies.push_back(1 / period / f32(factor));
+  }
+  return rope;
+}
+
+// Slows the long waves by `factor`, keeps the short ones, and blends those between.
+RopeSpec llama3_rope(const JsonObject& scaling, double theta, int64_t head_dim,
+                     double original_context) {
+  const float factor = f32(scaling.get("factor", factor_limits));
+  const double low = scaling.get("low_freq_factor", factor_limits);
+  const double high = scaling.get("high_freq_factor", factor_limits);
+  if (high < low) scaling.refuse("high_freq_factor", "must not be less than low_freq_factor");
+
+  RopeSpec rope = linear_rope(theta, head_dim, 1);
+  for (float& frequency : rope.frequencies) {
+    const float wavelength = 1 / frequency * f32(full_turn);
+    if (wavelength > f32(original_context / low)) {
+      frequency /= factor;
+    } else if (wavelength >= f32(original_context / high) && high > low) {
+      const float turns = 1 / wavelength * f32(original_context);
+      const float kept = (turns - f32(low)) / f32(high - low);
+      frequency = ((1 - kept) * frequency / factor) + (kept * frequency);
+    }
+  }
+  return rope;
+}
+
+// For these keys transformers takes 0 as absent.
+double nonzero_or(const JsonObject& scaling, std::string_view key, double fallback) {
+  return scaling.is_set(key) ? scaling.get(key, factor_limits) : fallback;
+}
+
+double yarn_scale(const JsonObject& scaling, double factor) {
+  if (scaling.has("attention_factor")) return scaling.get("attention_factor", factor_limits);
+  const auto magnitude = [&](double weight) {
+    return factor <= 1 ? 1 : (0.1 * weight * std::log(factor)) + 1;
+  };
+  const double over = nonzero_or(scaling, "mscale", 0);
+  const double under = nonzero_or(scaling, "mscale_all_dim", 0);
+  return over != 0 && under != 0 ? magnitude(over) / magnitude(under) : magnitude(1);
+}
+
+// Keeps the pairs that turn more than beta_fast times in the original context, slows those that
+// turn less than beta_slow times, and blends those between.
+RopeSpec yarn_rope(const JsonObject& scaling, double theta, int64_t head_dim,
+                   double original_context, double factor) {
+  const auto width = static_cast<double>(head_dim);
+  const auto pair_that_turns = [&](double turns) {
+    return width * std::log(original_context / (turns * full_turn)) / (2 * std::log(theta));
+  };
+  double first = pair_that_turns(nonzero_or(scaling, "beta_fast", 32));
+  double last = pair_that_turns(nonzero_or(scaling, "beta_slow", 1));
+  if (scaling.find<bool>("truncate").value_or(!scaling.is_null("truncate"))) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, width - 1);
+  if (first == last) last += 0.001;
+
+  RopeSpec rope{.scale = f32(yarn_scale(scaling, factor))};
+  for (const float period : periods(theta, head_dim)) {
+    const auto pair = static_cast<float>(rope.frequencies.size());
+    const float kept = 1 - std::clamp((pair - f32(first)) / f32(last - first), 0.0F, 1.0F);
+    const float slowed = 1 / (f32(factor) * period);
+    rope.frequencies.push_back((slowed * (1 - kept)) + (1 / period * kept));
+  }
+  return rope;
+}
+
+void refuse_partial_rotation(const JsonObject& object) {
+  if (object.find<double>("partial_rotary_factor").value_or(1) != 1) {
+    object.refuse("partial_rotary_factor", "this family rotates the whole of each head");
+  }
+}
+
+// Given both, transformers drops rope_parameters, and with it a theta that the model needs.
+void refuse_lost_theta(const JsonObject& config, double theta) {
+  if (!config.is_set("rope_scaling") || !config.is_set("rope_parameters")) return;
+  const auto dropped = config.get<JsonObject>("rope_parameters").find<double>("rope_theta");
+  if (dropped.value_or(theta) != theta) {
+    config.fail("rope_scaling",
+                "and rope_parameters disagree on rope_theta; move the scaling into "
+                "rope_parameters");
+  }
+}
+
+ScaledRope read_scaled(const JsonObject& config, const JsonObject& scaling, double theta,
+                       int64_t head_dim, int64_t max_positions) {
+  const std::string_view type_key =
+      scaling.has("type") && !scaling.has("rope_type") ? "type" : "rope_type";
+  if (!scaling.has(type_key) && scaling.has("factor")) scaling.fail(type_key, "is missing");
+  const std::string type = scaling.find<std::string>(type_key).value_or("default");
+  if (type == "default") return {linear_rope(theta, head_dim, 1), max_positions};
+  if (type == "linear") {
+    return {linear_rope(theta, head_dim, scaling.get("factor", factor_limits)), max_positions};
+  }
+
+  constexpr std::string_view original_key = "original_max_position_embeddings";
+  const auto longest = static_cast<double>(max_positions);
+  const double original = (config.has(original_key) ? config : scaling)
+                              .find(original_key, length_limits)
+                              .value_or(longest);
+  if (type == "llama3") return {llama3_rope(scaling, theta, head_dim, original), max_positions};
+  if (type == "yarn") {
+    const double factor =
+        scaling.is_null("factor") ? longest / original : scaling.get("factor", factor_limits);
+    const double context = std::clamp(original * factor, longest, length_limits.most);
+    return {yarn_rope(scaling, theta, head_dim, original, factor), static_cast<int64_t>(context)};
+  }
+  scaling.refuse(type_key, "the supported rope types are default, linear, llama3 and yarn");
+}
+
+}  // namespace
+
+ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions) {
+  if (head_dim % 2 != 0) {
+    config.fail("head_dim", std::format("is {}, but rotary embeddings need it even", head_dim));
+  }
+  refuse_partial_rotation(config);
+  const double outer_theta = config.find("rope_theta", theta_limits).value_or(10000);
+  const auto scaling =
+      config.find<JsonObject>(config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  if (!scaling) return {linear_rope(outer_theta, head_dim, 1), max_positions};
+
+  refuse_partial_rotation(*scaling);
+  for (const std::string_view layer_type : {"full_attention", "sliding_attention"}) {
+    if (scaling->has(layer_type)) {
+      scaling->fail(layer_type, "is set, but this family has one rope for all layers");
+    }
+  }
+  const double theta = scaling->find("rope_theta", theta_limits).value_or(outer_theta);
+  refuse_lost_theta(config, theta);
+  return read_scaled(config, *scaling, theta, head_dim, max_positions);
+}
+
+}  // namespace shardlm

@@ -1,0 +1,20 @@
+// Reads a config's rotary position embedding: plain, or with linear, Llama 3 or YaRN scaling.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/json_object.h"
+#include "model/spec.h"
+
+namespace shardlm {
+
+struct ScaledRope {
+  RopeSpec rope;
+  // `max_positions`, or more where YaRN stretches the original context past it.
+  int64_t context = 0;
+};
+
+// Takes both `rope_parameters` and the older `rope_theta` with `rope_scaling`.
+ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions);
+
+}  // namespace shardlm

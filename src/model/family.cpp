@@ -1,0 +1,111 @@
+#include "model/family.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/json_object.h"
+#include "model/checkpoint.h"
+#include "model/families/builder.h"
+#include "model/families/families.h"
+
+namespace shardlm {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  ModelSpec (*read)(const JsonObject& config);
+};
+
+constexpr auto families = std::to_array<Family>({
+    {"gpt2", read_gpt2},
+    {"llama", read_llama},
+    {"mistral", read_mistral},
+    {"qwen2", read_qwen2},
+    {"qwen3", read_qwen3},
+});
+
+const Family& find_family(const JsonObject& config) {
+  const std::string model_type = config.find<std::string>("model_type").value_or("");
+  std::string known;
+  for (const Family& family : families) {
+    if (family.model_type == model_type) return family;
+    known += std::format("{}{}", known.empty() ? "" : ", ", family.model_type);
+  }
+  config.refuse("model_type", std::format("the supported families are {}", known));
+}
+
+// A base model (LlamaModel) counts: if its embedding is tied, it has all that a head needs.
+bool predicts_next_token(std::string architecture, std::string_view model_type) {
+  const auto lower = [](unsigned char letter) { return static_cast<char>(std::tolower(letter)); };
+  std::ranges::transform(architecture, architecture.begin(), lower);
+  return architecture.ends_with("forcausallm") || architecture.ends_with("lmheadmodel") ||
+         architecture.ends_with("doubleheadsmodel") ||
+         architecture == std::format("{}model", model_type);
+}
+
+// Keys that mean the same in every family.
+void refuse_unsupported(const JsonObject& config, std::string_view model_type) {
+  if (config.is_set("quantization_config")) {
+    config.fail("quantization_config",
+                "is set, but quantized checkpoints are not supported; use the model's "
+                "f32, f16 or bf16 release");
+  }
+  for (const std::string_view key :
+       {"add_cross_attention", "attention_chunk_size", "is_encoder_decoder", "per_layer_config",
+        "transformers_weights"}) {
+    if (config.is_set(key)) config.refuse(key, "that is not supported");
+  }
+
+  constexpr std::string_view only_causal = "only causal language models are supported";
+  if (!config.find<bool>("is_causal").value_or(true)) config.refuse("is_causal", only_causal);
+  if (config.is_set("architectures")) {
+    const auto is_causal = [&](const std::string& name) {
+      return predicts_next_token(name, model_type);
+    };
+    if (std::ranges::none_of(config.get<std::vector<std::string>>("architectures"), is_causal)) {
+      config.refuse("architectures", only_causal);
+    }
+  }
+}
+
+// Only a hint: each tensor's own type decides how it is read.
+std::optional<DType> read_stored_dtype(const JsonObject& config) {
+  const auto name = config.find<std::string>(config.has("dtype") ? "dtype" : "torch_dtype");
+  if (name == "float32") return DType::f32;
+  if (name == "float16") return DType::f16;
+  if (name == "bfloat16") return DType::bf16;
+  return std::nullopt;
+}
+
+JsonObject read_config(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  if (is_regular_file(folder, ignored)) {
+    throw InputError("{}: is a file; name the folder that holds config.json and the safetensors",
+                     folder.string());
+  }
+  return JsonObject::read(folder / "config.json");
+}
+
+}  // namespace
+
+ModelSpec read_model_spec(const std::filesystem::path& folder) {
+  const JsonObject config = read_config(folder);
+  const Family& family = find_family(config);
+  refuse_unsupported(config, family.model_type);
+
+  ModelSpec spec = family.read(config);
+  spec.family = family.model_type;
+  spec.stored_dtype = read_stored_dtype(config);
+  if (spec.head == spec.embedding && stores_distinct_head(folder, spec)) {
+    spec.head = add_head(spec, /*tied=*/false);
+  }
+  return spec;
+}
+
+}  // namespace shardlm
