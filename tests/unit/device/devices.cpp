@@ -1,0 +1,21 @@
+#include "unit/device/devices.h"
+
+#include "device/cpu/cpu_device.h"
+#include "device/cuda/cuda_device.h"
+
+namespace shardlm::test {
+
+std::vector<TestDevice> test_devices() {
+  std::vector<TestDevice> devices;
+  for (const Isa isa : supported_isas()) {
+    const auto open = [isa](int threads) {
+      return open_cpu_device({.threads = threads, .isa = isa});
+    };
+    devices.push_back({.name = std::string(name_of(isa)), .open = open});
+  }
+  const auto open_gpu = [](int /*threads*/) { return open_cuda_device(0); };
+  devices.push_back({.name = "cuda", .open = open_gpu, .needs_gpu = true});
+  return devices;
+}
+
+}  // namespace shardlm::test

@@ -1,0 +1,46 @@
+// The fixture that runs each test on every device, and the comparisons that the tests share.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "unit/device/devices.h"
+#include "unit/device/rig.h"
+#include "unit/device/table.h"
+
+namespace shardlm::test {
+
+class Kernels : public testing::TestWithParam<TestDevice> {
+ protected:
+  void SetUp() override;
+
+  Rig& rig() { return *rig_; }
+  // Opens the device anew. It starts out with one thread.
+  void use_threads(int threads);
+
+  static bool small_cases_only() { return GetParam().small_cases_only; }
+  static int64_t sized(int64_t full, int64_t small) { return small_cases_only() ? small : full; }
+
+  // Runs one case with the next seed and frees its memory. Does nothing once the test has failed.
+  void with_seed(const std::function<void(Random&)>& check);
+  // Runs `count` cases, or a quarter of them for a slow device.
+  void with_seeds(int64_t count, const std::function<void(Random&)>& check);
+
+ private:
+  std::unique_ptr<Rig> rig_;
+  uint32_t seed_ = 0;
+};
+
+// Each element must lie within one of the estimates. NaN lies within none.
+testing::AssertionResult within_any(const Values& actual, const std::vector<Estimates>& choices);
+testing::AssertionResult within(const Values& actual, const Estimates& expected);
+
+// Neither accepts NaN. Only the second tells 0 from -0.
+testing::AssertionResult same_values(const Values& actual, const Values& expected);
+testing::AssertionResult same_bits(const Values& actual, const Values& expected);
+
+}  // namespace shardlm::test
