@@ -1,1 +1,15 @@
-shardlm_layer(cli PUBLIC shardlm_infer)
+find_package(CLI11 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+
+shardlm_layer(cli FOLDERS launch PUBLIC shardlm_infer PRIVATE CLI11::CLI11 PkgConfig::hwloc)
+target_compile_definitions(shardlm_cli PUBLIC SHARDLM_VERSION="${PROJECT_VERSION}")
+# Parsing a command line needs no speed, and CLI11 is slow to optimize.
+set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+# The tests link everything but main().
+get_target_property(sources shardlm_cli SOURCES)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+set_target_properties(shardlm_cli PROPERTIES SOURCES "${sources}")
+add_executable(shardlm main.cpp)
+target_link_libraries(shardlm PRIVATE shardlm_cli)

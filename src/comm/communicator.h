@@ -2,14 +2,22 @@
 // same order, from one thread. Counts may be uneven or zero.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <span>
 
+#include "base/beacon.h"
 #include "base/split.h"
 #include "device/tensor.h"
 
 namespace shardlm {
+
+struct WaitPolicy {
+  WaitStyle style = WaitStyle::yield;
+  // A longer wait for another rank throws, and the communicator is then of no more use.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+};
 
 class Communicator {
  public:
@@ -20,6 +28,9 @@ class Communicator {
 
   // The lowest rank on the same host as `rank`.
   virtual int host_of(int rank) const = 0;
+
+  // For this rank's waits from now on.
+  virtual void set_wait_policy(const WaitPolicy& policy) = 0;
 
   virtual void barrier() = 0;
   virtual void broadcast(std::span<std::byte> bytes, int root) = 0;

@@ -1,0 +1,78 @@
+// What a subcommand is, and what the frame hands it. To add one, implement Command or JobCommand
+// in a file of its own and list it in commands.h and commands.cpp.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cli/flags.h"
+#include "cli/placement.h"
+#include "cli/shared_flags.h"
+#include "comm/communicator.h"
+#include "device/device.h"
+
+namespace shardlm {
+
+class JobCommand;
+
+// Starts the ranks of a job, and ends them all if one fails. A rank may be another process, which
+// knows only the flags and `note`. Both calls return what rank 0 returned.
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+
+  // Runs on the ranks that the flags, or an outside launcher, ask for. At most once.
+  virtual std::string run_job(JobCommand& command, const std::string& note) = 0;
+
+  // Runs on `ranks` fresh processes, so that one job's memory and binding leave the next alone.
+  // Throws InputError under an outside launcher.
+  virtual std::string run_fresh_job(JobCommand& command, const std::string& note, int ranks) = 0;
+
+  // False only on the ranks after the first that an outside launcher started.
+  virtual bool is_first_process() const = 0;
+};
+
+struct Usage {
+  std::string name;
+  std::string summary;
+  // A whole command line.
+  std::string example;
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  virtual Usage usage() const = 0;
+  virtual void add_flags(Flags& flags) = 0;
+
+  // Runs in the process that the user started: the place to download, to check what is cheap to
+  // check, and then to start ranks. Under mpiexec or srun, every rank is such a process; only the
+  // first has standard input and output, and an error on any ends them all.
+  virtual void run(Launcher& launcher) = 0;
+};
+
+// One rank of a job. Rank 0 has the user's own standard input and output; all have standard error.
+struct Rank {
+  Communicator& communicator;
+  Device& device;
+  Placement placement;
+  // Each rank's share of the work, from --split.
+  std::vector<double> shares;
+  // What run() gave the launcher.
+  std::string note;
+};
+
+// A subcommand that has ranks. Its add_flags() calls job.add_to().
+class JobCommand : public Command {
+ public:
+  // An exception on any rank ends the job, even while the others wait in a collective.
+  virtual std::string run_rank(const Rank& rank) = 0;
+
+  JobFlags job;
+};
+
+using Commands = std::vector<std::unique_ptr<Command>>;
+
+}  // namespace shardlm

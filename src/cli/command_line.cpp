@@ -1,0 +1,87 @@
+#include "cli/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <format>
+#include <vector>
+
+#include "base/error.h"
+#include "cli/output.h"
+#include "cli/version.h"
+
+namespace shardlm {
+namespace {
+
+void declare(CLI::App& app, const Flags::Flag& flag) {
+  if (flag.takes == Flags::Takes::nothing) {
+    app.add_flag(flag.help.name)->description(flag.help.text)->disable_flag_override();
+    return;
+  }
+  // As elsewhere on Unix, a later flag overrides an earlier one.
+  CLI::Option* option = app.add_option(flag.help.name)->description(flag.help.text);
+  option->option_text(flag.help.value_name)->take_all();
+}
+
+void apply(const CLI::App& app, const Flags::Flag& flag) {
+  for (const std::string& value : app.get_option(flag.help.name)->results()) {
+    flag.set(value);
+  }
+}
+
+std::string names_of(const Commands& commands) {
+  std::string names;
+  for (const auto& command : commands) {
+    names += (names.empty() ? "" : ", ") + command->usage().name;
+  }
+  return names;
+}
+
+}  // namespace
+
+Command* parse_command_line(const Commands& commands, std::span<const std::string> arguments) {
+  CLI::App app("Runs Hugging Face language models on any number of ranks.", "shardlm");
+  app.set_version_flag("--version", std::format("shardlm {}", program_version()),
+                       "Print the version and exit");
+  app.require_subcommand(0, 1)->allow_extras();
+  app.footer("`shardlm SUBCOMMAND --help` lists a subcommand's flags.");
+
+  std::vector<Flags> flags(commands.size());
+  std::vector<CLI::App*> parsers;
+  for (size_t index = 0; index < commands.size(); ++index) {
+    const Usage usage = commands[index]->usage();
+    parsers.push_back(app.add_subcommand(usage.name, usage.summary));
+    parsers.back()->footer("Example: " + usage.example);
+    commands[index]->add_flags(flags[index]);
+    for (const Flags::Flag& flag : flags[index].all()) {
+      declare(*parsers.back(), flag);
+    }
+  }
+
+  try {
+    app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::CallForHelp&) {
+    print_output(app.help());
+    return nullptr;
+  } catch (const CLI::CallForVersion& version) {
+    print_output(std::format("{}\n", version.what()));
+    return nullptr;
+  } catch (const CLI::ParseError& error) {
+    throw InputError(error.what());
+  }
+
+  const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
+  for (size_t index = 0; index < commands.size(); ++index) {
+    if (!parsers[index]->parsed()) continue;
+    if (!unknown.empty()) {
+      throw InputError("unexpected argument '{}'. `shardlm {} --help` lists the flags",
+                       unknown.front(), parsers[index]->get_name());
+    }
+    for (const Flags::Flag& flag : flags[index].all()) {
+      apply(*parsers[index], flag);
+    }
+    return commands[index].get();
+  }
+  throw InputError("expected a subcommand ({}){}. See `shardlm --help`", names_of(commands),
+                   unknown.empty() ? "" : std::format(", not '{}'", unknown.front()));
+}
+
+}  // namespace shardlm

@@ -1,0 +1,59 @@
+#include "cli/failure.h"
+
+#include <csignal>
+#include <format>
+#include <new>
+#include <string_view>
+
+#include "base/error.h"
+#include "cli/output.h"
+#include "comm/exchange.h"
+
+namespace shardlm {
+
+Failure current_failure(std::optional<int> rank) {
+  const std::string where = rank ? std::format("rank {}: ", *rank) : "";
+  try {
+    throw;
+  } catch (const Failure& failure) {
+    return failure;
+  } catch (const OutputClosed&) {
+    return {exit_code_of_signal(SIGPIPE), ""};
+  } catch (const InputError& error) {
+    return {exit_bad_input, error.what()};
+  } catch (const AgreedFailure& error) {
+    return {exit_failure, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {exit_failure, where + "out of memory"};
+  } catch (const std::exception& error) {
+    return {exit_failure, where + error.what()};
+  } catch (...) {
+    return {exit_failure, where + "an error of unknown type"};
+  }
+}
+
+std::string error_line(const Failure& failure) {
+  std::string_view message = failure.what();
+  message = message.substr(0, message.find_last_not_of(" \r\n") + 1);
+  if (message.empty()) return "";
+
+  std::string line = "shardlm: ";
+  for (const char letter : message) {
+    const auto code = static_cast<unsigned char>(letter);
+    if (letter == '\n') {
+      line += "\\n";
+    } else if (code < ' ' || code == 0x7F) {
+      line += std::format("\\x{:02x}", code);
+    } else {
+      line += letter;
+    }
+  }
+  return line + '\n';
+}
+
+int report(const Failure& failure) {
+  print_log(error_line(failure));
+  return failure.exit_code();
+}
+
+}  // namespace shardlm

@@ -1,0 +1,100 @@
+#include "cli/flags.h"
+
+#include <algorithm>
+#include <charconv>
+#include <format>
+
+#include "base/error.h"
+
+namespace shardlm {
+namespace {
+
+std::string_view trimmed(std::string_view text) {
+  const size_t first = text.find_first_not_of(' ');
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(' ') - first + 1);
+}
+
+// Limits such as 1000000 read better in full than as 1e+06.
+std::string in_full(double value) { return std::format("{:.15g}", value); }
+
+template <class Number>
+Number parse(std::string_view text, Limits limits, std::string_view kind) {
+  std::string_view digits = trimmed(text);
+  if (digits.starts_with('+')) digits.remove_prefix(1);
+  Number value{};
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
+  const auto real = static_cast<double>(value);
+  if (error == std::errc{} && end == digits.end() && real >= limits.least && real <= limits.most) {
+    return value;
+  }
+  throw InputError("expected {} from {} to {}, not '{}'", kind, in_full(limits.least),
+                   in_full(limits.most), text);
+}
+
+}  // namespace
+
+int64_t parse_integer(std::string_view text, Limits limits) {
+  return parse<int64_t>(text, limits, "a whole number");
+}
+
+double parse_real(std::string_view text, Limits limits) {
+  return parse<double>(text, limits, "a number");
+}
+
+size_t parse_choice(std::string_view text, const std::vector<std::string>& names) {
+  const auto found = std::ranges::find(names, text);
+  if (found != names.end()) return found - names.begin();
+  std::string listed;
+  for (const std::string& name : names) {
+    if (!listed.empty()) listed += &name == &names.back() ? " or " : ", ";
+    listed += name;
+  }
+  throw InputError("expected {}, not '{}'", listed, text);
+}
+
+std::vector<std::string_view> split_at_commas(std::string_view text) {
+  std::vector<std::string_view> items;
+  while (true) {
+    const size_t comma = text.find(',');
+    items.push_back(text.substr(0, comma));
+    if (comma == std::string_view::npos) return items;
+    text.remove_prefix(comma + 1);
+  }
+}
+
+void Flags::add(FlagHelp help, Setter set, Takes takes) {
+  auto set_or_blame = [name = help.name, set = std::move(set)](const std::string& text) {
+    try {
+      set(text);
+    } catch (const InputError& error) {
+      throw InputError("{}: {}", name, error.what());
+    }
+  };
+  flags_.push_back({std::move(help), takes, std::move(set_or_blame)});
+}
+
+void Flags::add_switch(std::string name, std::string text, bool& target) {
+  const auto set = [&target](const std::string& /*text*/) { target = true; };
+  add({std::move(name), "", std::move(text)}, set, Takes::nothing);
+}
+
+void Flags::add_text(FlagHelp help, std::string& target) {
+  if (!target.empty()) help.text += std::format(" (default: {})", target);
+  add(std::move(help), [&target](const std::string& text) { target = text; });
+}
+
+void Flags::add_text(FlagHelp help, std::optional<std::string>& target) {
+  add(std::move(help), [&target](const std::string& text) { target = text; });
+}
+
+void Flags::add_texts(FlagHelp help, std::vector<std::string>& target) {
+  const auto append = [&target](const std::string& text) { target.push_back(text); };
+  add(std::move(help), append, Takes::a_value_each_time);
+}
+
+void Flags::show_default(FlagHelp& help, double value) {
+  help.text += std::format(" (default: {})", in_full(value));
+}
+
+}  // namespace shardlm

@@ -1,0 +1,114 @@
+// The flags of a subcommand, as plain data. Each is bound to a variable, whose value on binding is
+// the default. Setting one must have no other effect: every rank parses the command line again.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace shardlm {
+
+// How --help shows a flag: {"--seed", "N", "Seed of the sampler"}. A name without dashes is a
+// positional argument.
+struct FlagHelp {
+  std::string name;
+  std::string value_name;
+  std::string text;
+};
+
+// The least and the greatest value allowed.
+struct Limits {
+  double least = 0;
+  double most = 0;
+};
+
+// These throw InputError, worded to follow a flag's name.
+int64_t parse_integer(std::string_view text, Limits limits);
+double parse_real(std::string_view text, Limits limits);
+size_t parse_choice(std::string_view text, const std::vector<std::string>& names);
+
+std::vector<std::string_view> split_at_commas(std::string_view text);
+
+template <class Number>
+Number parse_number(std::string_view text, Limits limits) {
+  if constexpr (std::integral<Number>) {
+    return static_cast<Number>(parse_integer(text, limits));
+  } else {
+    return static_cast<Number>(parse_real(text, limits));
+  }
+}
+
+class Flags {
+ public:
+  using Setter = std::function<void(const std::string&)>;
+  enum class Takes { nothing, one_value, a_value_each_time };
+
+  struct Flag {
+    FlagHelp help;
+    Takes takes = Takes::one_value;
+    Setter set;
+  };
+
+  // An InputError from `set` is reported under the flag's name.
+  void add(FlagHelp help, Setter set, Takes takes = Takes::one_value);
+
+  void add_switch(std::string name, std::string text, bool& target);
+
+  void add_text(FlagHelp help, std::string& target);
+  void add_text(FlagHelp help, std::optional<std::string>& target);
+  // The flag may be given several times.
+  void add_texts(FlagHelp help, std::vector<std::string>& target);
+
+  template <class Number>
+  void add_number(FlagHelp help, Number& target, Limits limits) {
+    show_default(help, static_cast<double>(target));
+    add(std::move(help), [&target, limits](const std::string& text) {
+      target = parse_number<Number>(text, limits);
+    });
+  }
+
+  template <class Number>
+  void add_number(FlagHelp help, std::optional<Number>& target, Limits limits) {
+    add(std::move(help), [&target, limits](const std::string& text) {
+      target = parse_number<Number>(text, limits);
+    });
+  }
+
+  // One or more numbers with commas between them.
+  template <class Number>
+  void add_numbers(FlagHelp help, std::vector<Number>& target, Limits limits) {
+    add(std::move(help), [&target, limits](const std::string& text) {
+      target.clear();
+      for (const std::string_view item : split_at_commas(text)) {
+        target.push_back(parse_number<Number>(item, limits));
+      }
+    });
+  }
+
+  // One of `values`, each known by its name_of(). `target` is a Value or an optional one.
+  template <class Value, class Target>
+  void add_choice(FlagHelp help, Target& target, const std::vector<Value>& values) {
+    std::vector<std::string> names;
+    names.reserve(values.size());
+    for (const Value value : values) {
+      names.emplace_back(name_of(value));
+    }
+    add(std::move(help), [&target, values, names](const std::string& text) {
+      target = values[parse_choice(text, names)];
+    });
+  }
+
+  const std::vector<Flag>& all() const { return flags_; }
+
+ private:
+  static void show_default(FlagHelp& help, double value);
+
+  std::vector<Flag> flags_;
+};
+
+}  // namespace shardlm

@@ -1,0 +1,71 @@
+#include "cli/launch/rank.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "cli/host_cpus.h"
+#include "comm/exchange.h"
+#include "device/cpu/cpu_device.h"
+#include "device/cuda/cuda_device.h"
+
+namespace shardlm {
+namespace {
+
+// The ranks on our host, in order.
+std::vector<int> neighbours(const Communicator& communicator) {
+  const int host = communicator.host_of(communicator.rank());
+  std::vector<int> ranks;
+  for (int rank = 0; rank < communicator.size(); ++rank) {
+    if (communicator.host_of(rank) == host) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+int local_rank(const Communicator& communicator) {
+  const std::vector<int> ranks = neighbours(communicator);
+  return static_cast<int>(std::ranges::find(ranks, communicator.rank()) - ranks.begin());
+}
+
+Placement place(Communicator& communicator, const JobFlags& job) {
+  // A GPU's rank only queues kernels, and its driver's threads should be free to move.
+  if (job.device == DeviceKind::cuda) return {};
+  const auto everyones = all_gather_sequences(communicator, allowed_cores());
+  std::vector<std::vector<Core>> allowed;
+  for (const int rank : neighbours(communicator)) {
+    allowed.push_back(everyones[rank]);
+  }
+  return place_rank(allowed, local_rank(communicator), cpu_quota(), job.threads);
+}
+
+// Ranks give the same bits only if they run the same kernels.
+Isa best_common_isa(Communicator& communicator) {
+  return std::ranges::min(all_gather_values(communicator, supported_isas().back()));
+}
+
+}  // namespace
+
+std::string run_as_rank(JobCommand& command, Communicator& communicator, const std::string& note) {
+  const JobFlags& job = command.job;
+  WaitPolicy waits{.timeout = std::chrono::round<std::chrono::milliseconds>(
+                       std::chrono::duration<double>(job.rank_timeout_s))};
+  communicator.set_wait_policy(waits);
+
+  const Placement placement = place(communicator, job);
+  waits.style = placement.wait_style;
+  communicator.set_wait_policy(waits);
+
+  const CpuSettings settings{.threads = placement.threads,
+                             .cores = placement.cores,
+                             .wait_style = placement.wait_style,
+                             .isa = job.isa.value_or(best_common_isa(communicator))};
+  std::vector<double> shares;
+  std::unique_ptr<Device> device;
+  agree(communicator, [&] {
+    shares = job.cut.shares(communicator.size());
+    device = job.device == DeviceKind::cuda ? open_cuda_device(local_rank(communicator))
+                                            : open_cpu_device(settings);
+  });
+  return command.run_rank({communicator, *device, placement, shares, note});
+}
+
+}  // namespace shardlm

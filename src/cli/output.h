@@ -1,0 +1,21 @@
+// Writes to the standard streams at once, and notices when that fails.
+#pragma once
+
+#include <stdexcept>
+#include <string_view>
+
+namespace shardlm {
+
+// The reader of standard output has gone, as after `| head`. The program ends quietly.
+class OutputClosed : public std::runtime_error {
+ public:
+  OutputClosed() : std::runtime_error("standard output was closed") {}
+};
+
+// For results. Throws OutputClosed, or another error for a full disk and the like.
+void print_output(std::string_view text);
+
+// For progress and logs, on standard error. A failure there is nothing to stop for.
+void print_log(std::string_view text);
+
+}  // namespace shardlm

@@ -1,0 +1,69 @@
+#include "cli/shared_flags.h"
+
+#include "base/error.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int max_threads = 1024;
+
+}  // namespace
+
+void add_model_flag(Flags& flags, std::string& model) {
+  model = default_model;
+  flags.add_text({"--model", "M", "A Hugging Face folder or hub id"}, model);
+}
+
+void add_weights_flag(Flags& flags, std::optional<WeightFormat>& format) {
+  flags.add_choice({"--weights", "f32|bf16",
+                    "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
+                   format, std::vector{WeightFormat::f32, WeightFormat::bf16});
+}
+
+void add_json_flag(Flags& flags, bool& json) {
+  flags.add_switch("--json", "Print machine-readable results", json);
+}
+
+void CutFlags::add_to(Flags& flags) {
+  flags.add_number(
+      {"--ranks", "N", "Ranks to share the work (default: 1, or the count of mpiexec or srun)"},
+      ranks, {1, max_ranks});
+  flags.add_numbers({"--split", "A,B,...", "Each rank's share of the work (default: equal shares)"},
+                    split, {1e-6, 1e6});
+}
+
+std::optional<int> CutFlags::rank_count() const {
+  if (split.empty()) return ranks;
+  if (split.size() > max_ranks) {
+    throw InputError("--split has {} shares, but there can be at most {} ranks", split.size(),
+                     max_ranks);
+  }
+  return static_cast<int>(shares(ranks.value_or(static_cast<int>(split.size()))).size());
+}
+
+std::vector<double> CutFlags::shares(int rank_count) const {
+  if (split.empty()) return std::vector<double>(rank_count, 1.0);
+  if (std::ssize(split) != rank_count) {
+    throw InputError("--split needs one share for each rank: expected {}, not {}", rank_count,
+                     split.size());
+  }
+  return split;
+}
+
+void JobFlags::add_to(Flags& flags) {
+  cut.add_to(flags);
+  flags.add_number({"--threads", "T",
+                    "Threads of each rank (default: the allowed physical cores, divided among a "
+                    "host's ranks)"},
+                   threads, {1, max_threads});
+  flags.add_choice({"--device", "cpu|cuda", "Where to compute (default: cpu)"}, device,
+                   std::vector{DeviceKind::cpu, DeviceKind::cuda});
+  flags.add_choice({"--isa", "NAME",
+                    "Instruction set: portable, avx2, avx512 or avx512bf16 (default: the best "
+                    "that all ranks have)"},
+                   isa, std::vector{Isa::portable, Isa::avx2, Isa::avx512, Isa::avx512bf16});
+  flags.add_number({"--rank-timeout", "SECONDS", "How long a rank waits for another"},
+                   rank_timeout_s, {0.1, 1e7});
+}
+
+}  // namespace shardlm

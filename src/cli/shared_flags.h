@@ -1,0 +1,54 @@
+// The flags that several subcommands have in common.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cli/flags.h"
+#include "device/cpu/cpu_device.h"
+#include "device/storage.h"
+
+namespace shardlm {
+
+constexpr std::string_view default_model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+constexpr int max_ranks = 1024;
+
+// Also sets `model` to the default.
+void add_model_flag(Flags& flags, std::string& model);
+void add_weights_flag(Flags& flags, std::optional<WeightFormat>& format);
+void add_json_flag(Flags& flags, bool& json);
+
+// --ranks and --split: how the work is cut.
+struct CutFlags {
+  std::optional<int> ranks;
+  std::vector<double> split;
+
+  void add_to(Flags& flags);
+
+  // The count that the flags ask for, if any. Throws InputError if they disagree.
+  std::optional<int> rank_count() const;
+
+  // Each rank's share of the work. Throws InputError unless --split has that many.
+  std::vector<double> shares(int rank_count) const;
+};
+
+enum class DeviceKind { cpu, cuda };
+
+constexpr std::string_view name_of(DeviceKind kind) {
+  return kind == DeviceKind::cpu ? "cpu" : "cuda";
+}
+
+// The cut, and where and how the ranks run.
+struct JobFlags {
+  CutFlags cut;
+  std::optional<int> threads;
+  DeviceKind device = DeviceKind::cpu;
+  std::optional<Isa> isa;
+  double rank_timeout_s = 600;
+
+  void add_to(Flags& flags);
+};
+
+}  // namespace shardlm

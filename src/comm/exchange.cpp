@@ -1,0 +1,75 @@
+#include "comm/exchange.h"
+
+#include <format>
+#include <new>
+#include <string>
+
+namespace shardlm {
+namespace {
+
+// Tensors have no element of one byte, so bytes travel in whole words.
+constexpr int64_t word_bytes = size_of(DType::i32);
+
+enum class Outcome { success, bad_input, failure };
+
+}  // namespace
+
+std::vector<std::vector<std::byte>> all_gather_bytes(Communicator& communicator,
+                                                     std::span<const std::byte> own) {
+  const int ranks = communicator.size();
+  std::vector<int64_t> sizes(ranks);
+  sizes[communicator.rank()] = std::ssize(own);
+  const Split size_words = Split::even(ranks, ranks).scaled(sizeof(int64_t) / word_bytes);
+  communicator.all_gather_columns(Tensor::dense(sizes.data(), DType::i32, 1, size_words.total()),
+                                  size_words);
+
+  std::vector<int64_t> word_counts(ranks);
+  std::ranges::transform(sizes, word_counts.begin(),
+                         [](int64_t bytes) { return divide_up(bytes, word_bytes); });
+  const Split words = Split::of_sizes(word_counts);
+  std::vector<std::byte> joined(words.total() * word_bytes);
+  const auto start_of = [&](int rank) {
+    return joined.begin() + (words.share(rank).begin * word_bytes);
+  };
+  std::ranges::copy(own, start_of(communicator.rank()));
+  communicator.all_gather_columns(Tensor::dense(joined.data(), DType::i32, 1, words.total()),
+                                  words);
+
+  std::vector<std::vector<std::byte>> parts;
+  parts.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    parts.emplace_back(start_of(rank), start_of(rank) + sizes[rank]);
+  }
+  return parts;
+}
+
+void agree(Communicator& communicator, const std::function<void()>& work) {
+  if (communicator.size() == 1) {
+    work();
+    return;
+  }
+
+  Outcome outcome = Outcome::failure;
+  std::string message;
+  try {
+    work();
+    outcome = Outcome::success;
+  } catch (const InputError& error) {
+    outcome = Outcome::bad_input;
+    message = error.what();
+  } catch (const std::bad_alloc&) {
+    message = "out of memory";
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+
+  const std::vector<Outcome> outcomes = all_gather_values(communicator, outcome);
+  for (int rank = 0; rank < communicator.size(); ++rank) {
+    if (outcomes[rank] == Outcome::success) continue;
+    broadcast_sequence(communicator, message, rank);
+    if (outcomes[rank] == Outcome::bad_input) throw AgreedInputError(message);
+    throw AgreedFailure(std::format("rank {}: {}", rank, message));
+  }
+}
+
+}  // namespace shardlm

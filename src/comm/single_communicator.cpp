@@ -1,0 +1,25 @@
+#include "comm/communicator.h"
+
+namespace shardlm {
+namespace {
+
+class SingleCommunicator final : public Communicator {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  int host_of(int /*rank*/) const override { return 0; }
+  void set_wait_policy(const WaitPolicy& /*policy*/) override {}
+  void barrier() override {}
+  void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) override {}
+  void broadcast_when_ready(std::span<std::byte> /*bytes*/, int /*root*/) override {}
+  void all_gather_columns(const Tensor& /*tensor*/, const Split& /*columns*/) override {}
+  void merge(const Tensor& /*tensor*/) override {}
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> single_communicator() {
+  return std::make_unique<SingleCommunicator>();
+}
+
+}  // namespace shardlm
