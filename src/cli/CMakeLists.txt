@@ -1,8 +1,10 @@
 find_package(CLI11 REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+# hwloc has no CMake package, and its pkg-config file asks for libxml2's headers.
+find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
+find_library(HWLOC_LIBRARY hwloc REQUIRED)
 
-shardlm_layer(cli FOLDERS launch PUBLIC shardlm_infer PRIVATE CLI11::CLI11 PkgConfig::hwloc)
+shardlm_layer(cli FOLDERS launch PUBLIC shardlm_infer PRIVATE CLI11::CLI11 ${HWLOC_LIBRARY})
+target_include_directories(shardlm_cli SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_definitions(shardlm_cli PUBLIC SHARDLM_VERSION="${PROJECT_VERSION}")
 # Parsing a command line needs no speed, and CLI11 is slow to optimize.
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)

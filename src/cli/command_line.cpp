@@ -11,6 +11,18 @@
 namespace shardlm {
 namespace {
 
+// CLI11 reads "[[aa]]" as "[a]", and takes the next argument as the value of "--flag=". A last
+// character that no argument can contain keeps it from both.
+std::vector<std::string> guarded_in_reverse(std::span<const std::string> arguments) {
+  std::vector<std::string> guarded(arguments.rbegin(), arguments.rend());
+  for (std::string& argument : guarded) {
+    if (argument.ends_with(']') || argument.ends_with('=')) argument += '\0';
+  }
+  return guarded;
+}
+
+std::string unguarded(const std::string& value) { return value.substr(0, value.find('\0')); }
+
 void declare(CLI::App& app, const Flags::Flag& flag) {
   if (flag.takes == Flags::Takes::nothing) {
     app.add_flag(flag.help.name)->description(flag.help.text)->disable_flag_override();
@@ -23,7 +35,7 @@ void declare(CLI::App& app, const Flags::Flag& flag) {
 
 void apply(const CLI::App& app, const Flags::Flag& flag) {
   for (const std::string& value : app.get_option(flag.help.name)->results()) {
-    flag.set(value);
+    flag.set(unguarded(value));
   }
 }
 
@@ -57,7 +69,7 @@ Command* parse_command_line(const Commands& commands, std::span<const std::strin
   }
 
   try {
-    app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+    app.parse(guarded_in_reverse(arguments));
   } catch (const CLI::CallForHelp&) {
     print_output(app.help());
     return nullptr;
@@ -73,7 +85,7 @@ Command* parse_command_line(const Commands& commands, std::span<const std::strin
     if (!parsers[index]->parsed()) continue;
     if (!unknown.empty()) {
       throw InputError("unexpected argument '{}'. `shardlm {} --help` lists the flags",
-                       unknown.front(), parsers[index]->get_name());
+                       unguarded(unknown.front()), parsers[index]->get_name());
     }
     for (const Flags::Flag& flag : flags[index].all()) {
       apply(*parsers[index], flag);
@@ -81,7 +93,7 @@ Command* parse_command_line(const Commands& commands, std::span<const std::strin
     return commands[index].get();
   }
   throw InputError("expected a subcommand ({}){}. See `shardlm --help`", names_of(commands),
-                   unknown.empty() ? "" : std::format(", not '{}'", unknown.front()));
+                   unknown.empty() ? "" : std::format(", not '{}'", unguarded(unknown.front())));
 }
 
 }  // namespace shardlm
