@@ -1,0 +1,48 @@
+"""Model folders for the tests. They are shared: copy one before changing it."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("program")
+
+
+def hub_folder(model_id):
+    """The model's folder in the Hugging Face cache, downloaded first if it is not there."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    for name in (
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ):
+        path = try_to_load_from_cache(model_id, name)
+        if not isinstance(path, str):
+            path = hf_hub_download(model_id, name)
+    return Path(path).parent
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return hub_folder("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model(name) is the folder of one of tiny_models.VARIANTS, saved on first use."""
+    # Imported here so that tests that need no PyTorch start at once.
+    import tiny_models
+
+    @functools.cache
+    def folder(name):
+        return tiny_models.save(tiny_models.VARIANTS[name], tmp_path_factory.mktemp(name))
+
+    return folder

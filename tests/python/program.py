@@ -1,0 +1,57 @@
+"""Runs the built programs."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+BIN = Path(__file__).resolve().parents[2] / "build" / "release" / "bin"
+SHARDLM = BIN / "shardlm"
+
+
+def run(*arguments, program=SHARDLM, stdin="", env=None, timeout_s=120):
+    """Runs to the end, whatever the exit code. `env` adds to the environment."""
+    command = [str(part) for part in (program, *arguments)]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        env={**os.environ, **(env or {})},
+        start_new_session=True,
+    ) as process:
+        try:
+            stdout, stderr = process.communicate(stdin, timeout=timeout_s)
+        except BaseException:
+            # The whole group, so that the launcher goes too and takes its ranks along.
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def flags(**values):
+    """flags(max_tokens=4, ignore_eos=True, split=[2, 1]) spells those as command-line flags."""
+    arguments = []
+    for name, value in values.items():
+        if value is None or value is False:
+            continue
+        arguments.append("--" + name.replace("_", "-"))
+        if isinstance(value, list | tuple):
+            arguments.append(",".join(map(str, value)))
+        elif value is not True:
+            arguments.append(str(value))
+    return arguments
+
+
+def generate(model, **values):
+    """Runs `generate --json` with those flags, and returns a result for each prompt."""
+    result = run("generate", *flags(model=model, json=True, **values))
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.split("\n") if line]
+
+
+def write_json_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,0 +1,239 @@
+"""Seeded random models of each family, small enough to save and run in milliseconds.
+
+They have no tokenizer and no EOS token. Their sizes are awkward on purpose: few are multiples of a
+vector's width, or of any rank count.
+"""
+
+import json
+import random
+from dataclasses import dataclass
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+VOCABULARY = 211
+CONTEXT = 512
+
+
+@dataclass(frozen=True)
+class Variant:
+    config: dict
+    dtype: torch.dtype = torch.float32
+    # Keeps config.json as it is written here, in place of transformers' present spelling of it.
+    verbatim: bool = False
+    sharded: bool = False
+    # Rewrites the saved tensors, as a dictionary by name.
+    edit_tensors: object = None
+
+
+def gpt2(**changes):
+    return {
+        "model_type": "gpt2",
+        "vocab_size": VOCABULARY,
+        "n_positions": CONTEXT,
+        "n_embd": 96,
+        "n_head": 12,
+        "n_layer": 2,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    } | changes
+
+
+def llama(model_type="llama", **changes):
+    return {
+        "model_type": model_type,
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": CONTEXT,
+        "hidden_size": 64,
+        "intermediate_size": 100,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 2,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    } | changes
+
+
+def as_first_published(tensors):
+    """GPT-2 without the prefix, and with the attention masks that used to be saved."""
+    bare = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+    for layer in range(2):
+        bare[f"h.{layer}.attn.bias"] = torch.ones(1, 1, CONTEXT, CONTEXT).tril().bool()
+        bare[f"h.{layer}.attn.masked_bias"] = torch.tensor(-1e4)
+    return bare
+
+
+def with_rope_buffers(tensors):
+    buffers = {f"model.layers.{n}.self_attn.rotary_emb.inv_freq": torch.ones(8) for n in range(2)}
+    return tensors | buffers
+
+
+def with_head_alone(tensors):
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    return tensors
+
+
+def with_distinct_head(tensors):
+    return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}
+
+
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN_SCALING = {"factor": 4.0, "original_max_position_embeddings": 128}
+
+VARIANTS = {
+    # 12 heads.
+    "gpt2": Variant(gpt2()),
+    "gpt2-bare": Variant(gpt2(), edit_tensors=as_first_published),
+    "gpt2-options": Variant(
+        gpt2(
+            n_inner=70,
+            activation_function="gelu",
+            layer_norm_epsilon=0.01,
+            scale_attn_by_inverse_layer_idx=True,
+            tie_word_embeddings=False,
+        ),
+        dtype=torch.float16,
+    ),
+    "gpt2-unscaled": Variant(gpt2(scale_attn_weights=False, activation_function="relu")),
+    # 9 heads with 3 KV heads.
+    "llama": Variant(
+        llama(
+            hidden_size=144,
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            tie_word_embeddings=True,
+            rope_theta=500.0,
+        )
+    ),
+    "llama-two-heads": Variant(llama(num_attention_heads=2, num_key_value_heads=1)),
+    "llama-wide-heads": Variant(llama(hidden_size=48, head_dim=32, num_key_value_heads=4)),
+    "llama-biases": Variant(llama(attention_bias=True, mlp_bias=True, rms_norm_eps=0.01)),
+    "llama-f16": Variant(llama(hidden_act="gelu_pytorch_tanh"), dtype=torch.float16),
+    "llama-bf16": Variant(llama(), dtype=torch.bfloat16),
+    "llama-sharded": Variant(llama(), sharded=True),
+    "llama-head-alone": Variant(llama(tie_word_embeddings=True), edit_tensors=with_head_alone),
+    "llama-distinct-head": Variant(
+        llama(tie_word_embeddings=True), edit_tensors=with_distinct_head
+    ),
+    "llama-linear": Variant(
+        llama(rope_scaling={"type": "linear", "factor": 2.5}),
+        verbatim=True,
+        edit_tensors=with_rope_buffers,
+    ),
+    "llama3": Variant(llama(rope_parameters=LLAMA3_SCALING | {"rope_theta": 500.0})),
+    "llama3-old-keys": Variant(
+        llama(rope_scaling=LLAMA3_SCALING, rope_theta=500.0, torch_dtype="float32"), verbatim=True
+    ),
+    "mistral": Variant(llama("mistral", sliding_window=23)),
+    "mistral-no-window": Variant(llama("mistral", sliding_window=None, head_dim=20)),
+    "mistral-layer-types": Variant(
+        llama(
+            "mistral",
+            head_dim=16,
+            sliding_window=70,
+            layer_types=["sliding_attention", "full_attention"],
+        ),
+        verbatim=True,
+    ),
+    # The window is there, but turned off, as in the published models.
+    "qwen2": Variant(llama("qwen2", sliding_window=8, max_window_layers=0), verbatim=True),
+    "qwen2-window": Variant(
+        llama("qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=1),
+        verbatim=True,
+    ),
+    "qwen2-yarn": Variant(
+        llama("qwen2", rope_scaling=YARN_SCALING | {"type": "yarn"}), verbatim=True
+    ),
+    "qwen3": Variant(llama("qwen3", head_dim=32, tie_word_embeddings=True)),
+    # With the default head_dim of 128.
+    "qwen3-window": Variant(
+        llama(
+            "qwen3",
+            attention_bias=True,
+            use_sliding_window=True,
+            sliding_window=5,
+            layer_types=["sliding_attention", "full_attention"],
+        ),
+        verbatim=True,
+    ),
+    "qwen3-yarn": Variant(
+        llama(
+            "qwen3",
+            head_dim=32,
+            rope_parameters=YARN_SCALING
+            | {
+                "rope_type": "yarn",
+                "beta_fast": 8,
+                "beta_slow": 2,
+                "mscale": 2.0,
+                "mscale_all_dim": 0.5,
+                "truncate": False,
+            },
+        )
+    ),
+    "qwen3-yarn-factor": Variant(
+        llama(
+            "qwen3",
+            head_dim=32,
+            rope_parameters=YARN_SCALING | {"rope_type": "yarn", "attention_factor": 0.8},
+        )
+    ),
+}
+
+# Each is also the name of the family's plainest variant.
+FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+
+
+def randomize(model):
+    """Unlike transformers' own initial values, these make every part of the model matter."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim == 1:
+            parameter.data = 0.3 * noise + name.endswith("weight")
+        else:
+            is_transposed = ".c_" in name
+            parameter.data = 1.5 * noise / parameter.shape[0 if is_transposed else 1] ** 0.5
+
+
+def save(variant, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    config_file = folder / "config.json"
+    config_text = json.dumps(variant.config, indent=2)
+    config_file.write_text(config_text)
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    randomize(model)
+    model.to(variant.dtype).save_pretrained(
+        folder, max_shard_size="100KB" if variant.sharded else "1GB"
+    )
+    if variant.verbatim:
+        config_file.write_text(config_text)
+    if variant.edit_tensors:
+        edit_tensors(folder, variant.edit_tensors)
+    return folder
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(edit(tensors), path, metadata={"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2))
+
+
+def prompt_ids(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(VOCABULARY), k=length)
