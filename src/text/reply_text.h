@@ -29,12 +29,10 @@ class ReplyText {
   std::string finish();
 
  private:
-  std::string pending_text() const;
-
   Tokenizer tokenizer_;
   StopFilter stops_;
-  std::vector<int32_t> context_;  // tokens already shown, which decide a leading space
-  std::vector<int32_t> pending_;  // tokens whose last character may be incomplete
+  std::string unfinished_;  // the first bytes of a character
+  bool starts_text_;        // no token has been shown yet, in the prompt either
 };
 
 }  // namespace shardlm

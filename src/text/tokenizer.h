@@ -1,6 +1,7 @@
 // A model's own tokenizer: text to token ids and back, as transformers' AutoTokenizer does it.
 #pragma once
 
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -9,6 +10,8 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "text/pipeline.h"
 
 struct BridgeTokenizer;
 
@@ -29,16 +32,26 @@ class Tokenizer {
   // out as U+FFFD.
   std::string decode(std::span<const int32_t> ids) const;
 
+  // The bytes that a token adds to a text, which need not be whole characters. Some tokenizers
+  // drop the space in front of a text's first token.
+  std::string token_bytes(int32_t id, bool starts_text) const;
+
+  // Whether decode() leaves this id out.
+  bool is_hidden(int32_t id) const { return spelling(id).empty(); }
+
   // A lower bound on encode(text).size() that costs next to nothing, with which to refuse a huge
   // text before encoding it. It is 0 for a tokenizer that may drop or fuse any amount of text.
   size_t min_token_count(std::string_view text) const;
 
-  // Whether decode() leaves this id out.
-  bool is_hidden(int32_t id) const;
-
  private:
+  std::string spelling(int32_t id) const;
+  void find_token_bound(const PipelineTraits& traits);
+
   std::shared_ptr<BridgeTokenizer> handle_;
-  size_t max_bytes_per_token_ = 0;  // 0: there is no such limit
+  std::string origin_;
+  ByteSpelling byte_spelling_ = ByteSpelling::none;
+  std::bitset<256> kept_bytes_;  // those that always end up in some token
+  size_t max_bytes_per_token_ = 1;
 };
 
 }  // namespace shardlm

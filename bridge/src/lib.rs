@@ -1,0 +1,162 @@
+//! The functions of `bridge.h`, which documents them. All unsafe code that faces C is here.
+//!
+//! Every function requires that its pointers are live: handles from the matching `_new`, and
+//! arrays of the stated size.
+
+mod python;
+mod template;
+mod tokenizer;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+use std::{ptr, slice, str};
+
+use template::Template;
+use tokenizers::{Model, Result, Tokenizer};
+
+#[repr(C)]
+struct BridgeText {
+    data: *const u8,
+    size: usize,
+}
+
+impl BridgeText {
+    unsafe fn as_str(&self) -> Result<&str> {
+        Ok(str::from_utf8(unsafe { borrow(self.data, self.size) })?)
+    }
+}
+
+#[repr(C)]
+struct BridgeResult {
+    data: *mut u8,
+    size: usize,
+    ok: bool,
+}
+
+/// An empty C++ span may hold a null pointer, which a Rust slice may not.
+unsafe fn borrow<'a, T>(data: *const T, count: usize) -> &'a [T] {
+    if count == 0 {
+        return &[];
+    }
+    unsafe { slice::from_raw_parts(data, count) }
+}
+
+/// Runs a call, and turns an error or a panic into a message.
+fn guarded<T: Into<Vec<u8>>>(call: impl FnOnce() -> Result<T>) -> BridgeResult {
+    // The caller reports failures, so Rust's own hook must not print them.
+    static SILENCE: Once = Once::new();
+    SILENCE.call_once(|| panic::set_hook(Box::new(|_| {})));
+
+    let (bytes, ok) = match panic::catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(output)) => (output.into(), true),
+        Ok(Err(error)) => (error.to_string().into_bytes(), false),
+        Err(payload) => {
+            let formatted = payload.downcast_ref::<String>().map(String::as_str);
+            let message = formatted.or_else(|| payload.downcast_ref::<&str>().copied());
+            (message.unwrap_or("a panic").into(), false)
+        }
+    };
+    let size = bytes.len();
+    let data = Box::into_raw(bytes.into_boxed_slice()).cast();
+    BridgeResult { data, size, ok }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_result_free(result: BridgeResult) {
+    drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(result.data, result.size)) });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_tokenizer_new(
+    json: BridgeText,
+    handle: &mut Option<Box<Tokenizer>>,
+) -> BridgeResult {
+    guarded(|| {
+        *handle = Some(Box::new(tokenizer::load(unsafe { json.as_str() }?)?));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_tokenizer_free(_handle: Option<Box<Tokenizer>>) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_tokenizer_pipeline(handle: &Tokenizer) -> BridgeResult {
+    guarded(|| Ok(tokenizer::pipeline(handle).to_string()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_tokenizer_set_pipeline(
+    handle: &mut Tokenizer,
+    json: BridgeText,
+    split_special_tokens: bool,
+) -> BridgeResult {
+    guarded(|| {
+        tokenizer::set_pipeline(handle, &serde_json::from_str(unsafe { json.as_str() }?)?)?;
+        handle.set_encode_special_tokens(split_special_tokens);
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_tokenizer_encode(
+    handle: &Tokenizer,
+    text: BridgeText,
+    add_special_tokens: bool,
+) -> BridgeResult {
+    guarded(|| {
+        let encoding = handle.encode_fast(unsafe { text.as_str() }?, add_special_tokens)?;
+        let bytes = encoding.get_ids().iter().flat_map(|id| id.to_ne_bytes());
+        Ok(bytes.collect::<Vec<u8>>())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_tokenizer_decode(
+    handle: &Tokenizer,
+    ids: *const u32,
+    count: usize,
+) -> BridgeResult {
+    guarded(|| handle.decode(unsafe { borrow(ids, count) }, true))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_tokenizer_spelling(handle: &Tokenizer, id: u32) -> BridgeResult {
+    guarded(|| {
+        let shown = |token: &String| !handle.get_added_vocabulary().is_special_token(token);
+        Ok(handle.id_to_token(id).filter(shown).unwrap_or_default())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_vocabulary_contains(handle: &Tokenizer, token: BridgeText) -> bool {
+    unsafe { token.as_str() }.is_ok_and(|token| handle.get_model().token_to_id(token).is_some())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_vocabulary_longest_bytes(handle: &Tokenizer) -> usize {
+    let vocabulary = handle.get_model().get_vocab();
+    vocabulary.keys().map(String::len).max().unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_template_new(
+    source: BridgeText,
+    handle: &mut Option<Box<Template>>,
+) -> BridgeResult {
+    guarded(|| {
+        *handle = Some(Box::new(Template::new(unsafe { source.as_str() }?)?));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_template_free(_handle: Option<Box<Template>>) {}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_template_render(
+    handle: &Template,
+    variables: BridgeText,
+) -> BridgeResult {
+    guarded(|| Ok(handle.render(serde_json::from_str(unsafe { variables.as_str() }?)?)?))
+}

@@ -1,0 +1,135 @@
+#include "text/chat_template.h"
+
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+#include "text/bridge_call.h"
+#include "text/tokenizer_settings.h"
+#include "text/utf8.h"
+
+namespace shardlm {
+namespace {
+
+const std::string* string_at(const Json& object, const char* key) {
+  const auto found = object.find(key);
+  return found == object.end() ? nullptr : found->get_ptr<const std::string*>();
+}
+
+bool has_string(const Json& object, const char* key, std::string_view value) {
+  const std::string* found = string_at(object, key);
+  return found != nullptr && *found == value;
+}
+
+std::string template_in_config(const TokenizerSettings& settings,
+                               const std::filesystem::path& folder) {
+  const Json saved = settings.config.value("chat_template", Json());
+  if (saved.is_null()) {
+    throw InputError(
+        "{}: this model has no chat template, in chat_template.jinja or tokenizer_config.json. "
+        "Give it a plain prompt, or use a model that was tuned for chat",
+        folder.string());
+  }
+  if (saved.is_string()) return saved.get<std::string>();
+  if (const std::string* source = string_at(saved, "default")) return *source;
+  for (const Json& entry : saved) {
+    const std::string* source = string_at(entry, "template");
+    if (source != nullptr && has_string(entry, "name", "default")) return *source;
+  }
+  throw InputError(
+      R"({}: "chat_template" must be a string, or a list with a template named "default")",
+      settings.origin);
+}
+
+std::string join_text_parts(const Json& parts, std::string_view where) {
+  std::string text;
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const std::string* part = string_at(parts[index], "text");
+    if (part == nullptr || !has_string(parts[index], "type", "text")) {
+      throw InputError(
+          R"({}[{}] must be {{"type": "text", "text": "..."}}; only text is supported)", where,
+          index);
+    }
+    text += *part;
+  }
+  return text;
+}
+
+// Checks a message, and leaves its content as one string.
+void prepare_message(Json& message, size_t index) {
+  if (string_at(message, "role") == nullptr) {
+    throw InputError(R"(messages[{}] must be an object with a string as its "role")", index);
+  }
+  const std::string where = std::format("messages[{}].content", index);
+  const auto content = message.find("content");
+  if (content == message.end() || content->is_null()) {
+    if (message.contains("tool_calls")) return;
+    throw InputError("{} is missing", where);
+  }
+  if (content->is_array()) *content = join_text_parts(*content, where);
+  if (!content->is_string()) throw InputError("{} must be a string or a list of text parts", where);
+  require_utf8(content->get_ref<const std::string&>(), where);
+}
+
+std::string dump_variables(const Json& variables) {
+  try {
+    return variables.dump();
+  } catch (const Json::type_error&) {
+    throw InputError("a message has a field that is not valid UTF-8; convert it to UTF-8");
+  }
+}
+
+}  // namespace
+
+ChatTemplate::ChatTemplate(const std::filesystem::path& folder)
+    : origin_(folder / "chat_template.jinja") {
+  const TokenizerSettings settings(folder);
+  std::string source;
+  std::error_code unreadable;
+  if (exists(std::filesystem::symlink_status(origin_, unreadable))) {
+    source = read_text_file(origin_);
+    require_utf8(source, origin_);
+  } else {
+    origin_ = settings.origin;
+    source = template_in_config(settings, folder);
+  }
+
+  BridgeTemplate* compiled = nullptr;
+  take_output(bridge_template_new(bridge_text(source), &compiled), origin_,
+              "the chat template does not compile");
+  handle_.reset(compiled, bridge_template_free);
+
+  Json tokens = Json::object();
+  for (const auto& [name, token] : settings.named_tokens.items()) {
+    tokens[name] = token.at("content");
+  }
+  special_tokens_ = std::make_shared<const Json>(std::move(tokens));
+}
+
+std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt) const {
+  if (!messages.is_array() || messages.empty()) {
+    throw InputError("messages must be a list with at least one message");
+  }
+  Json prepared = messages;
+  for (size_t index = 0; index < prepared.size(); ++index) {
+    prepare_message(prepared[index], index);
+  }
+  Json variables = *special_tokens_;
+  variables["add_generation_prompt"] = add_generation_prompt;
+  variables["tools"] = nullptr;
+  variables["documents"] = nullptr;
+  variables["messages"] = std::move(prepared);
+  return take_output(bridge_template_render(handle_.get(), bridge_text(dump_variables(variables))),
+                     origin_, "the chat template rejects these messages");
+}
+
+std::string ChatTemplate::render(std::span<const ChatMessage> messages,
+                                 bool add_generation_prompt) const {
+  Json list = Json::array();
+  for (const ChatMessage& message : messages) {
+    list.push_back({{"role", message.role}, {"content", message.content}});
+  }
+  return render(list, add_generation_prompt);
+}
+
+}  // namespace shardlm

@@ -1,0 +1,38 @@
+// The steps around a tokenizer's vocabulary: which ones transformers would use, and what follows
+// from them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace shardlm {
+
+// How a vocabulary writes bytes that are no character on their own.
+enum class ByteSpelling : uint8_t {
+  none,
+  alphabet,  // every token is written in GPT-2's 256 letters, one for each byte
+  fallback,  // there are tokens such as <0xE2>
+};
+
+struct PipelineTraits {
+  ByteSpelling byte_spelling = ByteSpelling::none;
+  bool normalizes = false;
+  // The most bytes of text that one byte of a token's spelling stands for, given a vocabulary that
+  // has every byte. It is 0 if no such limit is known.
+  size_t max_shrinkage = 0;
+  size_t longest_added_token_bytes = 0;
+};
+
+struct Pipeline {
+  std::string json;  // for bridge_tokenizer_set_pipeline
+  bool split_special_tokens = false;
+  PipelineTraits traits;
+};
+
+// `saved_json` is the pipeline of the folder's tokenizer.json, from bridge_tokenizer_pipeline.
+Pipeline choose_pipeline(const std::filesystem::path& folder, std::string_view saved_json);
+
+}  // namespace shardlm
