@@ -1,0 +1,30 @@
+// Deals out aligned pieces of one block of device memory. Over no memory it only counts, so the
+// code that lays memory out also tells how much to allocate.
+#pragma once
+
+#include "device/tensor.h"
+
+namespace shardlm {
+
+class Arena {
+ public:
+  explicit Arena(std::byte* memory) : memory_(memory) {}
+
+  std::byte* take(int64_t bytes) {
+    std::byte* piece = memory_ == nullptr ? nullptr : memory_ + used_bytes_;
+    used_bytes_ += round_up(bytes, 256);
+    return piece;
+  }
+
+  Tensor take(DType dtype, int64_t rows, int64_t columns) {
+    return Tensor::dense(take(rows * columns * size_of(dtype)), dtype, rows, columns);
+  }
+
+  int64_t used_bytes() const { return used_bytes_; }
+
+ private:
+  std::byte* memory_;
+  int64_t used_bytes_ = 0;
+};
+
+}  // namespace shardlm

@@ -1,0 +1,31 @@
+// The operations that the forward pass is written in. An implementation knows the step's tokens,
+// owns the tensors that it returns, and decides what outlives an operation: inference keeps KV
+// pages and reuses everything else, where training would keep each operation's inputs.
+#pragma once
+
+#include "model/weights.h"
+
+namespace shardlm {
+
+// Every tensor has a row for each token, and all its columns unless stated. An operation may
+// overwrite `residual` and return it.
+class Pass {
+ public:
+  virtual ~Pass() = default;
+
+  virtual Tensor embed_tokens(const Projection& table) = 0;
+  virtual Tensor add_positions(const Tensor& residual, const Matrix& table) = 0;
+
+  // This rank's outputs alone.
+  virtual Tensor project(const Tensor& input, const Norm& norm, const Projection& projection) = 0;
+  virtual Tensor attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) = 0;
+  virtual Tensor project_and_activate(const Tensor& input, const Norm& norm,
+                                      const Projection& projection, Activation activation) = 0;
+  virtual Tensor add_projection(const Tensor& residual, const Tensor& input,
+                                const Projection& projection) = 0;
+
+  // Ends the pass: scores the vocabulary at the tokens that predict.
+  virtual void predict(const Tensor& residual, const Norm& norm, const Projection& head) = 0;
+};
+
+}  // namespace shardlm

@@ -1,0 +1,61 @@
+#include "model/resident_weights.h"
+
+#include <algorithm>
+
+namespace shardlm {
+namespace {
+
+class Loader {
+ public:
+  Loader(Queue& queue, const ParameterSource& source) : queue_(queue), source_(source) {}
+
+  void load(const Parameter& parameter, Range rows, const MatrixRows& target) {
+    constexpr int64_t piece_bytes = 4 * mebibyte;
+    const int64_t row_bytes = parameter.columns * size_of(source_.dtype(parameter));
+    const int64_t piece_rows = round_up(divide_up(piece_bytes, row_bytes), strip_rows);
+    for (int64_t first = rows.begin; first < rows.end; first += piece_rows) {
+      queue_.upload_rows(read(parameter, {first, std::min(rows.end, first + piece_rows)}),
+                         target.matrix, target.first_row + first - rows.begin);
+    }
+  }
+
+  void load(const Parameter& parameter, Range rows, const Tensor& target) {
+    const Tensor stored = read(parameter, rows);
+    std::vector<float> values(rows.size());
+    widen(stored.dtype, stored.data, values);
+    queue_.upload(Tensor::dense(values.data(), DType::f32, 1, rows.size()), target);
+  }
+
+ private:
+  Tensor read(const Parameter& parameter, Range rows) {
+    const DType dtype = source_.dtype(parameter);
+    const auto bytes = static_cast<size_t>(rows.size() * parameter.columns * size_of(dtype));
+    staging_.resize(std::max(staging_.size(), bytes));
+    source_.read_rows(parameter, rows, {staging_.data(), bytes});
+    return Tensor::dense(staging_.data(), dtype, rows.size(), parameter.columns);
+  }
+
+  Queue& queue_;
+  const ParameterSource& source_;
+  std::vector<std::byte> staging_;
+};
+
+}  // namespace
+
+ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
+                                 const ParameterSource& source, WeightFormat format,
+                                 const Partition& partition)
+    : memory_(device.allocate(lay_out_weights(spec, format, partition).bytes, MemoryUse::dense)),
+      layout_(
+          std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()))) {
+  Loader loader(queue, source);
+  for (const Placement& placement : layout_->placements) {
+    if (placement.rows.empty()) continue;
+    const Parameter& parameter = spec.parameters.at(placement.parameter);
+    std::visit([&](const auto& target) { loader.load(parameter, placement.rows, target); },
+               placement.target);
+  }
+  queue.sync();
+}
+
+}  // namespace shardlm

@@ -1,0 +1,35 @@
+// Decides which rows of each parameter a rank holds, and where in one block of memory.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "model/partition.h"
+#include "model/weights.h"
+
+namespace shardlm {
+
+struct MatrixRows {
+  Matrix matrix;
+  int64_t first_row = 0;
+};
+
+// Rows of a parameter, and their place: in a matrix, or as an f32 vector.
+struct Placement {
+  ParameterId parameter = 0;
+  Range rows;
+  std::variant<MatrixRows, Tensor> target;
+};
+
+struct WeightLayout {
+  OuterWeights outer;
+  std::vector<LayerWeights> layers;
+  std::vector<Placement> placements;
+  int64_t bytes = 0;
+};
+
+// With null `memory` the views point nowhere, which is enough to learn shapes and sizes.
+WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const Partition& partition,
+                             std::byte* memory = nullptr);
+
+}  // namespace shardlm
