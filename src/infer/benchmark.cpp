@@ -1,0 +1,146 @@
+#include "infer/benchmark.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "comm/exchange.h"
+#include "infer/logit_processor.h"
+
+namespace shardlm {
+namespace {
+
+double sum(std::span<const double> values) {
+  return std::accumulate(values.begin(), values.end(), 0.0);
+}
+
+struct Phase {
+  std::vector<double> seconds;
+  double communication_seconds = 0;
+};
+
+// Syncs the queue before each look at the clock.
+class Stopwatch {
+ public:
+  explicit Stopwatch(TpDecoder& decoder) : decoder_(decoder) {
+    Phase before;
+    lap(before);
+  }
+
+  void lap(Phase& phase) {
+    decoder_.queue().sync();
+    const auto now = std::chrono::steady_clock::now();
+    const double communication_seconds = decoder_.communication_seconds();
+    phase.seconds.push_back(std::chrono::duration<double>(now - start_).count());
+    phase.communication_seconds += communication_seconds - communication_at_start_;
+    start_ = now;
+    communication_at_start_ = communication_seconds;
+  }
+
+ private:
+  TpDecoder& decoder_;
+  std::chrono::steady_clock::time_point start_;
+  double communication_at_start_ = 0;
+};
+
+struct Timings {
+  Phase context;
+  // One entry for each step.
+  Phase generation;
+};
+
+std::vector<SequenceId> add_random_prompts(TpDecoder& decoder, LogitProcessor& logits,
+                                           int64_t batch_size, int64_t length) {
+  if (decoder.communicator().rank() != 0) return {};
+  std::mt19937 random(batch_size);
+  std::vector<int32_t> prompt(length);
+  std::vector<SequenceId> sequences(batch_size);
+  for (SequenceId& sequence : sequences) {
+    std::ranges::generate(prompt, [&] { return random() % decoder.spec().vocabulary; });
+    sequence = decoder.scheduler().add(prompt);
+    logits.set_sampling(sequence, {});
+  }
+  return sequences;
+}
+
+void generate_once(TpDecoder& decoder, LogitProcessor& logits, int64_t output_length,
+                   Timings& timings) {
+  decoder.reset_generate_progress();
+  decoder.sync();
+  Stopwatch stopwatch(decoder);
+  decoder.forward_context();
+  logits.forward();
+  stopwatch.lap(timings.context);
+  for (int64_t produced = 1; produced < output_length; ++produced) {
+    decoder.forward_generate();
+    logits.forward();
+    stopwatch.lap(timings.generation);
+  }
+}
+
+double communication_share(Communicator& communicator, const Phase& phase) {
+  const double own = phase.communication_seconds / sum(phase.seconds);
+  return sum(all_gather_values(communicator, own)) / communicator.size();
+}
+
+BenchmarkResult summarize(Communicator& communicator, const BenchmarkSettings& settings,
+                          int64_t batch_size, const Timings& timings) {
+  const int64_t steps = settings.output_length - 1;
+  std::vector<double> generation_seconds(settings.iterations);
+  for (int64_t iteration = 0; iteration < settings.iterations; ++iteration) {
+    generation_seconds[iteration] =
+        sum(std::span(timings.generation.seconds).subspan(iteration * steps, steps));
+  }
+  const double context_seconds = quantile(timings.context.seconds, 0.5);
+  return {
+      .batch_size = batch_size,
+      .first_token_ms = 1000 * context_seconds,
+      .token_median_ms = 1000 * quantile(timings.generation.seconds, 0.5),
+      .token_p95_ms = 1000 * quantile(timings.generation.seconds, 0.95),
+      .context_tokens_per_s =
+          static_cast<double>(batch_size * settings.input_length) / context_seconds,
+      .generate_tokens_per_s =
+          static_cast<double>(batch_size * steps) / quantile(generation_seconds, 0.5),
+      .context_communication_share = communication_share(communicator, timings.context),
+      .generate_communication_share = communication_share(communicator, timings.generation),
+      .peak_resident_bytes = all_gather_values(communicator, peak_resident_bytes()),
+  };
+}
+
+}  // namespace
+
+void make_room_for(const BenchmarkSettings& benchmark, DecoderSettings& decoder) {
+  const int64_t batch_size = std::ranges::max(benchmark.batch_sizes);
+  const int64_t pages =
+      batch_size * divide_up(benchmark.input_length + benchmark.output_length, page_tokens);
+  decoder.limits = {.tokens = std::max(decoder.limits.tokens, batch_size), .sequences = batch_size};
+  decoder.kv = {.least_tokens = pages * page_tokens, .most_pages = pages};
+}
+
+BenchmarkResult run_benchmark(TpDecoder& decoder, const BenchmarkSettings& settings,
+                              int64_t batch_size) {
+  LogitProcessor logits(decoder);
+  const auto sequences = add_random_prompts(decoder, logits, batch_size, settings.input_length);
+  Timings warm_up;
+  Timings timings;
+  for (int64_t iteration = -settings.warm_up; iteration < settings.iterations; ++iteration) {
+    generate_once(decoder, logits, settings.output_length, iteration < 0 ? warm_up : timings);
+  }
+  decoder.sync();
+  for (const SequenceId sequence : sequences) {
+    decoder.scheduler().remove(sequence);
+  }
+  return summarize(decoder.communicator(), settings, batch_size, timings);
+}
+
+double quantile(std::vector<double> values, double fraction) {
+  std::ranges::sort(values);
+  const double place = fraction * static_cast<double>(values.size() - 1);
+  const auto below = static_cast<size_t>(place);
+  return std::lerp(values[below], values[std::min(below + 1, values.size() - 1)],
+                   place - std::floor(place));
+}
+
+}  // namespace shardlm

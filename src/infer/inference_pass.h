@@ -1,0 +1,47 @@
+// The Pass of one inference step. Each rank computes its own columns of a result, whole, and the
+// ranks then gather them, so no sum is ever cut.
+#pragma once
+
+#include "comm/tensor_link.h"
+#include "infer/step_input.h"
+#include "infer/workspace.h"
+#include "model/pass.h"
+
+namespace shardlm {
+
+class InferencePass final : public Pass {
+ public:
+  struct Resources {
+    Queue& queue;
+    TensorLink& link;
+    int rank;
+    const ModelSpec& spec;
+    const Activations& activations;
+    const KvCache& cache;
+  };
+
+  // Queues the rope angles, which all layers share.
+  InferencePass(const Resources& resources, const StepTensors& step);
+
+  Tensor embed_tokens(const Projection& table) override;
+  Tensor add_positions(const Tensor& residual, const Matrix& table) override;
+  Tensor project(const Tensor& input, const Norm& norm, const Projection& projection) override;
+  Tensor attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) override;
+  Tensor project_and_activate(const Tensor& input, const Norm& norm, const Projection& projection,
+                              Activation activation) override;
+  Tensor add_projection(const Tensor& residual, const Tensor& input,
+                        const Projection& projection) override;
+  void predict(const Tensor& residual, const Norm& norm, const Projection& head) override;
+
+ private:
+  // The start of `storage`, as a dense row for each token.
+  Tensor for_tokens(const Tensor& storage, int64_t columns) const;
+  Tensor rotation(int rope) const;
+  // Runs `kernel`, whose output has all the columns, on this rank's share, and gathers the rest.
+  Tensor run_and_gather(Linear kernel, const Projection& projection);
+
+  Resources resources_;
+  StepTensors step_;
+};
+
+}  // namespace shardlm

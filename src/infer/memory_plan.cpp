@@ -1,0 +1,75 @@
+#include "infer/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "infer/workspace.h"
+
+namespace shardlm {
+namespace {
+
+// For loading, and for the threads' stacks.
+constexpr int64_t host_allowance_bytes = 16 * mebibyte;
+// What a GPU's libraries take for themselves once they run.
+constexpr int64_t gpu_allowance_bytes = 512 * mebibyte;
+
+std::string what_would_fit(const RankMemory& needs, int64_t available_bytes, WeightFormat format,
+                           int64_t least_pages) {
+  const int64_t room_bytes = available_bytes - needs.working_bytes;
+  if (needs.kv_page_bytes > 0 && room_bytes - needs.weights_bytes >= needs.kv_page_bytes) {
+    return std::format("Up to {} tokens, prompts and replies together, would fit",
+                       (room_bytes - needs.weights_bytes) / needs.kv_page_bytes * page_tokens);
+  }
+  const int64_t stored_bytes = needs.total_bytes(least_pages) - needs.working_bytes;
+  if (format == WeightFormat::f32 && stored_bytes / 2 <= room_bytes) {
+    return "It would fit with --weights bf16";
+  }
+  const int64_t parameters = room_bytes / size_of(DType::bf16);
+  if (parameters < 1'000'000) return "No model would fit; free some memory, or use fewer ranks";
+  return std::format(
+      "A model of up to about {} million parameters would fit in bf16; for this one, spread the "
+      "ranks over more machines",
+      parameters / 1'000'000);
+}
+
+}  // namespace
+
+RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, StepLimits limits,
+                            bool on_host) {
+  const Activations activations = lay_out_activations(spec, weights, limits);
+  // A kernel's scratch is about an f32 copy of its input.
+  const int64_t scratch_bytes =
+      limits.tokens * std::max(spec.hidden, activations.gathered.columns) * size_of(DType::f32);
+  return {.weights_bytes = weights.bytes,
+          .working_bytes = activations.bytes + scratch_bytes +
+                           (on_host ? host_allowance_bytes : gpu_allowance_bytes),
+          .kv_page_bytes = lay_out_kv_cache(weights, 1).bytes};
+}
+
+int64_t fit_kv_pages(std::span<const RankMemory> ranks, const MemoryBudget& budget,
+                     WeightFormat format, KvDemand demand) {
+  RankMemory needs;
+  for (const RankMemory& rank : ranks) {
+    needs.weights_bytes += rank.weights_bytes;
+    needs.working_bytes += rank.working_bytes;
+    needs.kv_page_bytes += rank.kv_page_bytes;
+  }
+  const int64_t least_pages = divide_up(demand.least_tokens, page_tokens);
+  if (needs.total_bytes(least_pages) > budget.available_bytes) {
+    throw InputError(
+        "not enough memory: the model needs {} MiB ({} for {} weights, {} for the KV cache), but "
+        "{} allows {} MiB. {}",
+        divide_up(needs.total_bytes(least_pages), mebibyte),
+        divide_up(needs.weights_bytes, mebibyte), name_of(format),
+        divide_up(least_pages * needs.kv_page_bytes, mebibyte), budget.limited_by,
+        std::max<int64_t>(0, budget.available_bytes) / mebibyte,
+        what_would_fit(needs, budget.available_bytes, format, least_pages));
+  }
+  const int64_t wanted = std::max(least_pages, demand.most_pages);
+  if (needs.kv_page_bytes == 0) return wanted;
+  // Beyond what is a must, leave a tenth for whatever else runs here.
+  const int64_t spare_bytes = (budget.available_bytes - needs.total_bytes(0)) / 10 * 9;
+  return std::clamp(spare_bytes / needs.kv_page_bytes, least_pages, wanted);
+}
+
+}  // namespace shardlm

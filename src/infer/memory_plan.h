@@ -1,0 +1,39 @@
+// How much memory each rank needs for inference, and how large a KV cache then fits.
+#pragma once
+
+#include <span>
+
+#include "base/memory.h"
+#include "infer/step_plan.h"
+#include "model/weight_layout.h"
+
+namespace shardlm {
+
+struct RankMemory {
+  int64_t weights_bytes = 0;
+  // One step's activations, and an allowance for the kernels' scratch.
+  int64_t working_bytes = 0;
+  // One page in every layer.
+  int64_t kv_page_bytes = 0;
+
+  int64_t total_bytes(int64_t kv_pages) const {
+    return weights_bytes + working_bytes + (kv_pages * kv_page_bytes);
+  }
+};
+
+RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, StepLimits limits,
+                            bool on_host);
+
+struct KvDemand {
+  // The longest sequence that must be possible.
+  int64_t least_tokens = 1;
+  // More would go unused.
+  int64_t most_pages = 1;
+};
+
+// The most pages that fit when `ranks` share `budget`. If that is too few, throws an InputError
+// that says what would fit.
+int64_t fit_kv_pages(std::span<const RankMemory> ranks, const MemoryBudget& budget,
+                     WeightFormat format, KvDemand demand);
+
+}  // namespace shardlm

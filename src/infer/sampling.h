@@ -1,0 +1,45 @@
+// Chooses a token from logits, with transformers' samplers in transformers' order.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace shardlm {
+
+// The defaults are greedy, with every filter and penalty off.
+struct Sampling {
+  float temperature = 0;
+  int64_t top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  // Divides the positive logits, and multiplies the negative, of tokens in the prompt or reply.
+  float repetition_penalty = 1;
+  // Subtracted from the logits of the reply's tokens: once, and for each time they occur.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  uint64_t seed = 0;
+};
+
+struct Candidate {
+  int32_t id = 0;
+  // A logit. keep_likely() turns it into a weight in proportion to the token's probability.
+  float score = 0;
+};
+
+// How many of the largest logits decide the choice, or 0 if it takes them all.
+int64_t deciding_candidates(const Sampling& sampling);
+
+// Turns a row of logits into candidates, with the penalties for `tokens` applied.
+void penalize(const Sampling& sampling, std::span<const float> logits,
+              std::span<const int32_t> tokens, int64_t prompt_length,
+              std::vector<Candidate>& candidates);
+
+// Applies temperature, top-k, top-p and min-p, and returns the candidates that remain, with their
+// weights. Of equal logits the lowest id ranks first.
+std::span<Candidate> keep_likely(const Sampling& sampling, std::span<Candidate> candidates);
+
+// The random number depends on the seed and position alone, never on earlier draws.
+int32_t draw(std::span<const Candidate> weighted, uint64_t seed, int64_t position);
+
+}  // namespace shardlm

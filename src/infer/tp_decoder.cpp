@@ -1,0 +1,147 @@
+#include "infer/tp_decoder.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "comm/exchange.h"
+#include "infer/inference_pass.h"
+#include "model/decoder.h"
+
+namespace shardlm {
+namespace {
+
+// Ranks that draw on one memory share its budget, and all take the smallest cache among them.
+int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
+                          const DecoderSettings& settings) {
+  const int rank = communicator.rank();
+  invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
+  const WeightLayout weights = lay_out_weights(spec, settings.format, {rank, settings.shares});
+  const auto needs = all_gather_values(
+      communicator, plan_rank_memory(spec, weights, settings.limits, device.is_host()));
+  const auto memory_ids = all_gather_sequences(communicator, device.memory_id());
+
+  std::vector<RankMemory> sharing;
+  for (int other = 0; other < communicator.size(); ++other) {
+    if (communicator.host_of(other) == communicator.host_of(rank) &&
+        memory_ids[other] == memory_ids[rank]) {
+      sharing.push_back(needs[other]);
+    }
+  }
+  KvDemand demand = settings.kv;
+  // Slots in the cache are numbered in 32 bits.
+  demand.most_pages =
+      std::min(demand.most_pages, std::numeric_limits<int32_t>::max() / page_tokens);
+  int64_t pages = 0;
+  agree(communicator,
+        [&] { pages = fit_kv_pages(sharing, device.memory_budget(), settings.format, demand); });
+  return std::ranges::min(all_gather_values(communicator, pages));
+}
+
+void broadcast_plan(Communicator& communicator, StepPlan& plan) {
+  if (communicator.size() == 1) return;
+  // Between steps rank 0 may wait for a person, or for its output to be read.
+  communicator.broadcast_when_ready(std::as_writable_bytes(std::span(&plan.first_logit_row, 1)), 0);
+  broadcast_sequence(communicator, plan.tokens, 0);
+  broadcast_sequence(communicator, plan.runs, 0);
+  broadcast_sequence(communicator, plan.pages, 0);
+  broadcast_sequence(communicator, plan.predicting, 0);
+}
+
+}  // namespace
+
+StepLimits default_step_limits(bool on_host) {
+  return {.tokens = on_host ? 512 : 2048};
+}
+
+TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
+                     const ParameterSource& parameters, const DecoderSettings& settings)
+    : device_(device),
+      communicator_(communicator),
+      spec_(std::move(spec)),
+      limits_(settings.limits),
+      queue_(device.create_queue()),
+      link_(link_ranks(communicator, device, *queue_)),
+      kv_pages_(agree_on_kv_pages(device, communicator, spec_, settings)),
+      weights_(device, *queue_, spec_, parameters, settings.format,
+               {communicator.rank(), settings.shares}),
+      input_(device, limits_, kv_pages_),
+      scheduler_(limits_, kv_pages_) {
+  allocate_workspace();
+  sync();
+}
+
+void TpDecoder::allocate_workspace() {
+  const WeightLayout& weights = weights_.layout();
+  activation_memory_ =
+      device_.allocate(lay_out_activations(spec_, weights, limits_).bytes, MemoryUse::sparse);
+  activations_ = lay_out_activations(spec_, weights, limits_, activation_memory_.get());
+  kv_memory_ = device_.allocate(lay_out_kv_cache(weights, kv_pages_).bytes, MemoryUse::sparse);
+  cache_ = lay_out_kv_cache(weights, kv_pages_, kv_memory_.get());
+
+  for (size_t rope = 0; rope < spec_.ropes.size(); ++rope) {
+    std::vector<float>& frequencies = spec_.ropes[rope].frequencies;
+    queue_->upload(Tensor::dense(frequencies.data(), DType::f32, 1, std::ssize(frequencies)),
+                   activations_.frequencies[rope]);
+  }
+}
+
+bool TpDecoder::step() {
+  if (communicator_.rank() == 0) scheduler_.plan_step(plan_, predicted_);
+  return share_and_run_plan();
+}
+
+bool TpDecoder::step(const StepPlan& plan) {
+  plan_ = plan;
+  return share_and_run_plan();
+}
+
+bool TpDecoder::share_and_run_plan() {
+  broadcast_plan(communicator_, plan_);
+  if (plan_.empty()) return false;
+  const int64_t tokens = std::ssize(plan_.tokens);
+  const int64_t predictions = std::ssize(plan_.predicting);
+  invariant(tokens <= limits_.tokens && plan_.first_logit_row + predictions <= limits_.sequences,
+            "a step is within the limits");
+
+  const StepTensors tensors = input_.upload(*queue_, plan_);
+  const auto forward = [this, &tensors] {
+    InferencePass pass({*queue_, *link_, communicator_.rank(), spec_, activations_, cache_},
+                       tensors);
+    Decoder(weights_, {0, std::ssize(spec_.layers)}).forward(pass);
+  };
+  // Steps of one new token for each sequence differ only in what is on the device.
+  const bool generates = tokens == std::ssize(plan_.runs) && tokens == predictions;
+  if (generates && plan_.first_logit_row == 0 && link_->is_replayable()) {
+    queue_->replay(tokens, forward);
+  } else {
+    forward();
+  }
+  return true;
+}
+
+Predictions TpDecoder::take_predictions() {
+  handed_over_.clear();
+  std::swap(handed_over_, predicted_);
+  return {handed_over_, logits({0, std::ssize(handed_over_)})};
+}
+
+void TpDecoder::reset_generate_progress() {
+  scheduler_.forget_progress();
+  predicted_.clear();
+}
+
+void TpDecoder::forward_context() {
+  while (step()) {
+  }
+}
+
+void TpDecoder::sync() {
+  queue_->sync();
+  communicator_.barrier();
+}
+
+int64_t TpDecoder::context() const {
+  return std::min(spec_.context, kv_pages_ * page_tokens);
+}
+
+}  // namespace shardlm

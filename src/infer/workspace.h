@@ -1,0 +1,37 @@
+// The device memory that inference needs beside the weights: one step's activations, and the KV
+// cache. Both are laid out once, so the token loop allocates nothing.
+#pragma once
+
+#include <vector>
+
+#include "infer/step_plan.h"
+#include "model/weight_layout.h"
+
+namespace shardlm {
+
+// Each tensor is as large as any layer of any step needs.
+struct Activations {
+  Tensor residual;
+  // What Pass::project returns.
+  Tensor projected;
+  // Attention's output, then the MLP's hidden values.
+  Tensor gathered;
+  Tensor predicting;
+  Tensor logits;
+  // One for each of the model's ropes.
+  std::vector<Tensor> frequencies;
+  std::vector<Tensor> rotations;
+  int64_t bytes = 0;
+};
+
+struct KvCache {
+  std::vector<KvPages> layers;
+  int64_t bytes = 0;
+};
+
+// As with lay_out_weights, null `memory` gives shapes and sizes alone.
+Activations lay_out_activations(const ModelSpec& spec, const WeightLayout& weights,
+                                StepLimits limits, std::byte* memory = nullptr);
+KvCache lay_out_kv_cache(const WeightLayout& weights, int64_t pages, std::byte* memory = nullptr);
+
+}  // namespace shardlm
