@@ -2,8 +2,10 @@ find_package(CLI11 REQUIRED)
 # hwloc has no CMake package, and its pkg-config file asks for libxml2's headers.
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
+find_library(EDIT_LIBRARY edit REQUIRED)
 
-shardlm_layer(cli FOLDERS launch PUBLIC shardlm_infer PRIVATE CLI11::CLI11 ${HWLOC_LIBRARY})
+shardlm_layer(cli FOLDERS launch PUBLIC shardlm_infer
+  PRIVATE CLI11::CLI11 ${HWLOC_LIBRARY} ${EDIT_LIBRARY})
 target_include_directories(shardlm_cli SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_definitions(shardlm_cli PUBLIC SHARDLM_VERSION="${PROJECT_VERSION}")
 # Parsing a command line needs no speed, and CLI11 is slow to optimize.

@@ -7,6 +7,11 @@
 
 namespace shardlm {
 
+std::unique_ptr<Command> generate_command();
+std::unique_ptr<Command> chat_command();
+std::unique_ptr<Command> plan_command();
+std::unique_ptr<Command> bench_command();
+
 // In the order of --help.
 Commands all_commands();
 

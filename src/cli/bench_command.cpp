@@ -1,0 +1,146 @@
+// shardlm bench: times prompts and generation for each batch size and rank count.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "cli/bench_report.h"
+#include "cli/commands.h"
+#include "cli/model_flags.h"
+#include "cli/output.h"
+#include "formats/json_file.h"
+
+namespace shardlm {
+namespace {
+
+void add_setting_flags(Flags& flags, BenchmarkSettings& settings) {
+  flags.add_numbers({"--batch-sizes", "1,4,16", "Sequences at a time (default: 1)"},
+                    settings.batch_sizes, {1, 4096});
+  flags.add_number({"--input-length", "N", "Tokens in each prompt"}, settings.input_length,
+                   {1, 1e8});
+  flags.add_number({"--output-length", "N", "Tokens in each reply"}, settings.output_length,
+                   {2, 1e8});
+  flags.add_number({"--warm-up", "N", "Untimed runs"}, settings.warm_up, {0, 1e6});
+  flags.add_number({"--iterations", "N", "Timed runs"}, settings.iterations, {1, 1e6});
+}
+
+// The file's keys are the flags' names, so both take the same values and give the same errors.
+void apply_input_config(const std::string& path, BenchmarkSettings& settings) {
+  const Json config = read_json_file(path);
+  if (!config.is_object()) throw InputError("{} must hold a JSON object", path);
+  Flags flags;
+  add_setting_flags(flags, settings);
+  for (const auto& [key, value] : config.items()) {
+    std::string name = "--" + key;
+    std::ranges::replace(name, '_', '-');
+    const auto flag = std::ranges::find(flags.all(), name,
+                                        [](const Flags::Flag& known) { return known.help.name; });
+    if (flag == flags.all().end()) {
+      throw InputError(
+          "{}: unknown key {}; the keys are batch_sizes, input_length, output_length, warm_up and "
+          "iterations",
+          path, key);
+    }
+    const std::string text = value.dump();
+    try {
+      flag->set(value.is_array() ? text.substr(1, text.size() - 2) : text);
+    } catch (const InputError& error) {
+      throw InputError("{}: {}: {}", path, key, error.what());
+    }
+  }
+}
+
+class BenchCommand final : public JobCommand {
+ public:
+  Usage usage() const override {
+    return {"bench", "Time prompts and generation",
+            "shardlm bench --batch-sizes 1,4 --rank-counts 1,2"};
+  }
+
+  void add_flags(Flags& flags) override {
+    model_.add_to(flags);
+    flags.add_switch("--random-weights", "Needs only config.json", model_.random_weights);
+    add_overriding_flags(flags);
+    flags.add_text({"--input-config", "FILE", "Those five settings as JSON; flags win over it"},
+                   input_config_);
+    flags.add_numbers({"--rank-counts", "1,2,3", "Repeat the benchmark on each number of ranks"},
+                      rank_counts_, {1, max_ranks});
+    job.add_to(flags);
+    add_json_flag(flags, json_);
+    flags.add_switch("--csv", "Print the results as CSV", csv_);
+  }
+
+  void run(Launcher& launcher) override {
+    if (json_ && csv_) throw InputError("give only one of --json and --csv");
+    if (!rank_counts_.empty() && job.cut.rank_count()) {
+      throw InputError("--rank-counts cannot be combined with --ranks or --split");
+    }
+    if (input_config_) {
+      apply_input_config(*input_config_, settings_);
+      std::ranges::for_each(overrides_, [](const auto& set_again) { set_again(); });
+    }
+    const OpenedModel model = model_.open();
+    if (settings_.input_length + settings_.output_length > model.spec.context) {
+      throw InputError(
+          "--input-length {} and --output-length {} together are past the model's context of {}",
+          settings_.input_length, settings_.output_length, model.spec.context);
+    }
+
+    // The file may be a pipe, so the ranks are told the settings and do not read it again.
+    const std::string note = Json{settings_.batch_sizes, settings_.input_length,
+                                  settings_.output_length, settings_.warm_up, settings_.iterations}
+                                 .dump();
+    std::vector<std::string> jobs;
+    if (rank_counts_.empty()) jobs.push_back(launcher.run_job(*this, note));
+    for (const int ranks : rank_counts_) {
+      jobs.push_back(launcher.run_fresh_job(*this, note, ranks));
+    }
+    if (!launcher.is_first_process()) return;
+    const ReportStyle text_style = csv_ ? ReportStyle::csv : ReportStyle::table;
+    print_output(format_report(model_.model, model.format, settings_, jobs,
+                               json_ ? ReportStyle::json : text_style));
+  }
+
+  std::string run_rank(const Rank& rank) override {
+    const Json note = Json::parse(rank.note);
+    const BenchmarkSettings settings{note[0], note[1], note[2], note[3], note[4]};
+    const OpenedModel model = model_.open();
+    DecoderSettings decoder_settings = model.settings_for(rank);
+    make_room_for(settings, decoder_settings);
+    TpDecoder decoder = model.load(rank, decoder_settings);
+
+    std::vector<BenchmarkResult> results;
+    for (const int64_t batch_size : settings.batch_sizes) {
+      results.push_back(run_benchmark(decoder, settings, batch_size));
+    }
+    return describe_results(rank, results);
+  }
+
+ private:
+  // Remembers the settings given as flags, to set them again after the file's.
+  void add_overriding_flags(Flags& flags) {
+    Flags settings;
+    add_setting_flags(settings, settings_);
+    for (const Flags::Flag& flag : settings.all()) {
+      flags.add(flag.help, [this, set = flag.set](const std::string& text) {
+        set(text);
+        overrides_.emplace_back([set, text] { set(text); });
+      });
+    }
+  }
+
+  ModelFlags model_;
+  BenchmarkSettings settings_;
+  std::optional<std::string> input_config_;
+  std::vector<std::function<void()>> overrides_;
+  std::vector<int> rank_counts_;
+  bool json_ = false;
+  bool csv_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> bench_command() {
+  return std::make_unique<BenchCommand>();
+}
+
+}  // namespace shardlm

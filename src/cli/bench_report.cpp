@@ -1,0 +1,123 @@
+#include "cli/bench_report.h"
+
+#include <algorithm>
+#include <format>
+#include <nlohmann/json.hpp>
+
+#include "cli/table.h"
+#include "cli/version.h"
+#include "comm/exchange.h"
+#include "formats/json_file.h"
+
+namespace shardlm {
+namespace {
+
+template <class Format>
+std::string join(const Json& list, std::string_view separator, const Format& format) {
+  std::string text;
+  for (const Json& item : list) {
+    text += (text.empty() ? "" : std::string(separator)) + format(item);
+  }
+  return text;
+}
+
+// A list with an entry for each rank has spaces between them; a rank's cores have plus signs.
+std::string as_cell(const Json& value) {
+  if (value.is_string()) return value.get<std::string>();
+  if (!value.is_array()) return value.dump();
+  return join(value, " ", [](const Json& item) -> std::string {
+    if (!item.is_array()) return item.dump();
+    return item.empty() ? "unbound" : join(item, "+", [](const Json& core) { return core.dump(); });
+  });
+}
+
+std::string as_csv(Json report) {
+  const Json results = std::move(report["results"]);
+  report.erase("results");
+  Table table(1);
+  for (const Json& result : results) {
+    report.update(result);
+    auto& row = table.emplace_back();
+    for (const auto& [key, value] : report.items()) {
+      if (table.size() == 2) table.front().push_back(key);
+      row.push_back(as_cell(value));
+    }
+  }
+  return format_csv(table);
+}
+
+std::string as_table(const Json& report) {
+  Table table{{"ranks", "batch", "first token ms", "token ms", "p95 ms", "prompt tok/s", "comm",
+               "generate tok/s", "comm", "peak MiB", "threads", "cores"}};
+  for (const Json& result : report["results"]) {
+    const auto number = [&](const char* key, int decimals) {
+      return std::format("{:.{}f}", result[key].get<double>(), decimals);
+    };
+    const auto percent = [&](const char* key) {
+      return std::format("{:.0f}%", 100 * result[key].get<double>());
+    };
+    table.push_back(
+        {as_cell(result["ranks"]), as_cell(result["batch_size"]), number("first_token_ms", 1),
+         number("token_median_ms", 2), number("token_p95_ms", 2), number("context_tokens_per_s", 1),
+         percent("context_communication_share"), number("generate_tokens_per_s", 1),
+         percent("generate_communication_share"),
+         join(result["peak_rss_mb"], " ",
+              [](const Json& peak) { return std::format("{:.0f}", peak.get<double>()); }),
+         as_cell(result["threads"]), as_cell(result["cores"])});
+  }
+  return std::format(
+      "shardlm {}, {} in {} on {}\n{} tokens in, {} out; medians of {} after {} to warm up\n\n{}",
+      program_version(), as_cell(report["model"]), as_cell(report["weights"]),
+      as_cell(report["results"][0]["processor"]), as_cell(report["input_length"]),
+      as_cell(report["output_length"]), as_cell(report["iterations"]), as_cell(report["warm_up"]),
+      format_table(table));
+}
+
+}  // namespace
+
+std::string describe_results(const Rank& rank, std::span<const BenchmarkResult> results) {
+  const auto threads = all_gather_values(rank.communicator, rank.placement.threads);
+  const auto cores = all_gather_sequences(rank.communicator, rank.placement.cores);
+  Json list = Json::array();
+  for (const BenchmarkResult& result : results) {
+    std::vector<double> peaks(result.peak_resident_bytes.size());
+    std::ranges::transform(result.peak_resident_bytes, peaks.begin(), in_mebibytes);
+    list.push_back({{"ranks", rank.communicator.size()},
+                    {"batch_size", result.batch_size},
+                    {"first_token_ms", result.first_token_ms},
+                    {"token_median_ms", result.token_median_ms},
+                    {"token_p95_ms", result.token_p95_ms},
+                    {"context_tokens_per_s", result.context_tokens_per_s},
+                    {"generate_tokens_per_s", result.generate_tokens_per_s},
+                    {"context_communication_share", result.context_communication_share},
+                    {"generate_communication_share", result.generate_communication_share},
+                    {"peak_rss_mb", peaks},
+                    {"processor", rank.device.description()},
+                    {"threads", threads},
+                    {"cores", cores}});
+  }
+  return list.dump();
+}
+
+std::string format_report(const std::string& model, WeightFormat format,
+                          const BenchmarkSettings& settings, std::span<const std::string> jobs,
+                          ReportStyle style) {
+  Json report{{"version", program_version()},
+              {"model", model},
+              {"weights", name_of(format)},
+              {"input_length", settings.input_length},
+              {"output_length", settings.output_length},
+              {"warm_up", settings.warm_up},
+              {"iterations", settings.iterations}};
+  for (const std::string& job : jobs) {
+    for (const Json& result : Json::parse(job)) {
+      report["results"].push_back(result);
+    }
+  }
+  if (style == ReportStyle::table) return as_table(report);
+  if (style == ReportStyle::csv) return as_csv(std::move(report));
+  // A folder's name need not be UTF-8.
+  return report.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace shardlm

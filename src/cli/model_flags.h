@@ -1,0 +1,41 @@
+// --model and --weights, and the model that they name as each rank opens it.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "cli/command.h"
+#include "infer/tp_decoder.h"
+
+namespace shardlm {
+
+// Checked, but not yet loaded.
+struct OpenedModel {
+  std::filesystem::path folder;
+  ModelSpec spec;
+  std::unique_ptr<ParameterSource> parameters;
+  WeightFormat format = WeightFormat::f32;
+
+  DecoderSettings settings_for(const Rank& rank) const;
+  TpDecoder load(const Rank& rank, const DecoderSettings& settings) const;
+};
+
+struct ModelFlags {
+  std::string model;
+  std::optional<WeightFormat> weights;
+  // Only bench has a flag for it.
+  bool random_weights = false;
+
+  void add_to(Flags& flags);
+
+  // --weights, or else bf16 for a bf16 checkpoint and f32 for any other.
+  WeightFormat format_for(std::optional<DType> stored) const;
+
+  // Downloads what is missing. Calling it before the ranks start does that once, and reports a
+  // bad model at once.
+  OpenedModel open() const;
+};
+
+}  // namespace shardlm

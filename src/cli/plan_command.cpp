@@ -1,0 +1,131 @@
+// shardlm plan: what each rank would hold for inference, from the config alone.
+#include <format>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "cli/commands.h"
+#include "cli/model_flags.h"
+#include "cli/model_folder.h"
+#include "cli/output.h"
+#include "cli/table.h"
+#include "formats/json_file.h"
+#include "model/family.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int64_t default_context = 4096;
+
+int64_t count_parameters(const ModelSpec& spec) {
+  int64_t count = 0;
+  for (const Parameter& parameter : spec.parameters) {
+    count += parameter.rows * parameter.columns;
+  }
+  return count;
+}
+
+Json as_pair(Range range) {
+  return Json::array({range.begin, range.end});
+}
+
+std::string describe_range(const Json& pair) {
+  const Range range{pair[0], pair[1]};
+  if (range.empty()) return "none";
+  if (range.size() == 1) return std::to_string(range.begin);
+  return std::format("{}-{}", range.begin, range.end - 1);
+}
+
+std::string describe(const Json& plan) {
+  Table table{{"rank", "query heads", "KV heads", "MLP rows", "vocabulary", "weights MiB",
+               "KV cache MiB", "working MiB", "total MiB"}};
+  for (const Json& rank : plan["ranks"]) {
+    auto& row = table.emplace_back(1, rank["rank"].dump());
+    for (const char* key : {"query_heads", "kv_heads", "mlp_rows", "vocabulary_rows"}) {
+      row.push_back(describe_range(rank[key]));
+    }
+    for (const char* key : {"weights_mb", "kv_cache_mb", "working_mb", "total_mb"}) {
+      row.push_back(std::format("{:.1f}", rank[key].get<double>()));
+    }
+  }
+  return std::format(
+      "{}, {} layers, {:.1f} million parameters in {}; KV cache for {} x {} tokens\n\n{}",
+      plan["family"].get<std::string>(), plan["layers"].get<int64_t>(),
+      plan["parameters"].get<double>() / 1e6, plan["weights"].get<std::string>(),
+      plan["batch_size"].get<int64_t>(), plan["max_context"].get<int64_t>(), format_table(table));
+}
+
+class PlanCommand final : public Command {
+ public:
+  Usage usage() const override {
+    return {"plan", "Show what each rank would hold, and its memory",
+            "shardlm plan --model openai-community/gpt2 --split 2,1,1"};
+  }
+
+  void add_flags(Flags& flags) override {
+    model_.add_to(flags);
+    cut_.add_to(flags);
+    flags.add_choice({"--device", "cpu|cuda", "Where the ranks would run"}, device_,
+                     std::vector{DeviceKind::cpu, DeviceKind::cuda});
+    flags.add_number({"--max-context", "N", "Tokens in a sequence (default: up to 4096)"}, context_,
+                     {1, 2e9});
+    flags.add_number({"--batch-size", "N", "Sequences at a time"}, batch_size_, {1, 4096});
+    add_json_flag(flags, json_);
+  }
+
+  void run(Launcher& /*launcher*/) override {
+    const std::vector<double> shares = cut_.shares(cut_.rank_count().value_or(1));
+    const ModelSpec spec = read_model_spec(model_folder(model_.model, ModelFiles::config));
+    const WeightFormat format = model_.format_for(spec.stored_dtype);
+    const int64_t context = context_.value_or(std::min(default_context, spec.context));
+    if (context > spec.context) {
+      throw InputError("--max-context {} is past the model's context of {}", context, spec.context);
+    }
+
+    Json plan{{"family", spec.family},
+              {"layers", spec.layers.size()},
+              {"parameters", count_parameters(spec)},
+              {"weights", name_of(format)},
+              {"batch_size", batch_size_},
+              {"max_context", context}};
+    for (int rank = 0; rank < std::ssize(shares); ++rank) {
+      plan["ranks"].push_back(plan_rank(spec, format, {rank, shares}, context));
+    }
+    print_output(json_ ? plan.dump() + '\n' : describe(plan));
+  }
+
+ private:
+  Json plan_rank(const ModelSpec& spec, WeightFormat format, const Partition& partition,
+                 int64_t context) const {
+    const WeightLayout weights = lay_out_weights(spec, format, partition);
+    const auto& attention = std::get<AttentionWeights>(weights.layers.front().mixer);
+    const auto& mlp = std::get<DenseMlpWeights>(weights.layers.front().mlp);
+    const bool on_host = device_ == DeviceKind::cpu;
+    const RankMemory memory =
+        plan_rank_memory(spec, weights, default_step_limits(on_host), on_host);
+    const int64_t pages = batch_size_ * divide_up(context, page_tokens);
+    return {{"rank", partition.rank},
+            {"query_heads", as_pair(attention.query_heads)},
+            {"kv_heads", as_pair(attention.kv_heads)},
+            {"mlp_rows", as_pair(mlp.up.outputs.share(partition.rank))},
+            {"vocabulary_rows", as_pair(weights.outer.head.outputs.share(partition.rank))},
+            {"weights_mb", in_mebibytes(memory.weights_bytes)},
+            {"kv_cache_mb", in_mebibytes(pages * memory.kv_page_bytes)},
+            {"working_mb", in_mebibytes(memory.working_bytes)},
+            {"total_mb", in_mebibytes(memory.total_bytes(pages))}};
+  }
+
+  ModelFlags model_;
+  CutFlags cut_;
+  DeviceKind device_ = DeviceKind::cpu;
+  std::optional<int64_t> context_;
+  int64_t batch_size_ = 1;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> plan_command() {
+  return std::make_unique<PlanCommand>();
+}
+
+}  // namespace shardlm

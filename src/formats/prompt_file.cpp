@@ -1,0 +1,69 @@
+#include "formats/prompt_file.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace shardlm {
+namespace {
+
+// Other fields, such as an id, are the user's own. These look as if they would change the reply.
+constexpr std::array settings{"max_tokens", "max_new_tokens", "temperature", "top_k",
+                              "top_p",      "min_p",          "seed",        "repetition_penalty",
+                              "stop",       "tools"};
+
+std::vector<int32_t> ids_of(const Json& list) {
+  const auto is_id = [](const Json& id) {
+    return id.is_number_unsigned() && id.get<uint64_t>() <= std::numeric_limits<int32_t>::max();
+  };
+  if (!list.is_array() || !std::ranges::all_of(list, is_id)) {
+    throw InputError(R"("prompt_ids" must be a list of token ids, each a whole number from 0 up)");
+  }
+  return list.get<std::vector<int32_t>>();
+}
+
+Prompt prompt_of(const Json& row) {
+  const auto has = [&](const char* key) { return row.contains(key) && !row[key].is_null(); };
+  if (std::ranges::count_if(std::array{"prompt", "prompt_ids", "messages"}, has) != 1) {
+    throw InputError(
+        R"(each line must be an object with one of "prompt", "prompt_ids" and "messages")");
+  }
+  if (const auto* setting = std::ranges::find_if(settings, has); setting != settings.end()) {
+    throw InputError(R"("{}" cannot be set for one line; remove it, or use a flag)", *setting);
+  }
+  if (has("messages")) return std::cref(row["messages"]);
+  if (has("prompt_ids")) return ids_of(row["prompt_ids"]);
+  if (!row["prompt"].is_string()) throw InputError(R"("prompt" must be a string)");
+  return row["prompt"].get<std::string>();
+}
+
+}  // namespace
+
+void read_prompt_file(const std::filesystem::path& path,
+                      const std::function<void(const Prompt&)>& take) {
+  const std::string text = read_text_file(path);
+  // A lone carriage return ends lines only in a file that has no line feeds.
+  const char separator = text.find('\n') == std::string::npos ? '\r' : '\n';
+  bool has_prompt = false;
+  for (size_t start = 0, number = 1; start < text.size(); ++number) {
+    const size_t end = std::min(text.find(separator, start), text.size());
+    const std::string_view line = std::string_view(text).substr(start, end - start);
+    start = end + 1;
+    if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
+
+    const std::string where = std::format("{}:{}", path.string(), number);
+    const Json row = parse_json(line, where);
+    try {
+      take(prompt_of(row));
+    } catch (const InputError& error) {
+      throw InputError("{}: {}", where, error.what());
+    }
+    has_prompt = true;
+  }
+  if (!has_prompt) throw InputError("{} holds no prompts", path.string());
+}
+
+}  // namespace shardlm
