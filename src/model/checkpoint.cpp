@@ -107,11 +107,6 @@ void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte
   }
 }
 
-DType float_dtype(const StoredTensor& tensor) {
-  invariant(tensor.dtype.has_value(), "a parameter's type was checked");
-  return tensor.dtype.value_or(DType::f32);
-}
-
 class Checkpoint final : public ParameterSource {
  public:
   Checkpoint(const std::filesystem::path& folder, const ModelSpec& spec) {
@@ -135,13 +130,13 @@ class Checkpoint final : public ParameterSource {
   }
 
   DType dtype(const Parameter& parameter) const override {
-    return float_dtype(tensors_.at(parameter.name));
+    return tensors_.at(parameter.name).dtype.value();
   }
 
   void read_rows(const Parameter& parameter, Range rows,
                  std::span<std::byte> target) const override {
     const StoredTensor& tensor = tensors_.at(parameter.name);
-    const int64_t element_bytes = size_of(float_dtype(tensor));
+    const int64_t element_bytes = size_of(tensor.dtype.value());
     const int64_t row_bytes = parameter.columns * element_bytes;
     invariant(0 <= rows.begin && rows.begin <= rows.end && rows.end <= parameter.rows,
               "the rows are the parameter's");
@@ -163,7 +158,7 @@ class Checkpoint final : public ParameterSource {
 };
 
 void read_floats(const StoredTensor& tensor, int64_t first, std::span<float> target) {
-  const DType dtype = float_dtype(tensor);
+  const DType dtype = tensor.dtype.value();
   std::vector<std::byte> bytes(target.size() * static_cast<size_t>(size_of(dtype)));
   tensor.read(first * size_of(dtype), bytes);
   widen(dtype, bytes.data(), target);
@@ -172,7 +167,7 @@ void read_floats(const StoredTensor& tensor, int64_t first, std::span<float> tar
 // The two have one shape. Their types may differ.
 bool have_equal_values(const StoredTensor& left, const StoredTensor& right) {
   constexpr int64_t chunk_elements = 16384;
-  const int64_t elements = left.bytes.size() / size_of(float_dtype(left));
+  const int64_t elements = left.bytes.size() / size_of(left.dtype.value());
   std::vector<float> left_values;
   std::vector<float> right_values;
   for (int64_t first = 0; first < elements; first += chunk_elements) {

@@ -1,0 +1,164 @@
+#include "model/family.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "support/input_error.h"
+#include "support/temp_dir.h"
+
+namespace shardlm {
+namespace {
+
+using testing::ElementsAre;
+
+ModelSpec read(std::string_view family, std::string_view members) {
+  const TempDir folder;
+  folder.write("config.json", std::format(R"({{"model_type": "{}"{}{}}})", family,
+                                          members.empty() ? "" : ", ", members));
+  return read_model_spec(folder.path());
+}
+
+int64_t count_parameters(const ModelSpec& spec) {
+  int64_t count = 0;
+  for (const Parameter& parameter : spec.parameters) {
+    count += parameter.rows * parameter.columns;
+  }
+  return count;
+}
+
+const AttentionSpec& attention(const LayerSpec& layer) {
+  return std::get<AttentionSpec>(layer.mixer);
+}
+
+std::vector<int64_t> windows(std::string_view family, const std::string& members) {
+  std::vector<int64_t> values;
+  for (const LayerSpec& layer : read(family, R"("num_hidden_layers": 3, )" + members).layers) {
+    values.push_back(attention(layer).window);
+  }
+  return values;
+}
+
+std::vector<float> frequencies(std::string_view members) {
+  return read("llama", members).ropes.at(0).frequencies;
+}
+
+TEST(Family, TheDefaultsGiveThePublishedModelsSizes) {
+  EXPECT_EQ(count_parameters(read("gpt2", "")), 124'439'808);
+  EXPECT_EQ(count_parameters(read("llama", "")), 6'738'415'616);
+  EXPECT_EQ(count_parameters(read("mistral", "")), 7'241'732'096);
+}
+
+TEST(Family, HeadDimNeedNotFollowFromTheHiddenSize) {
+  const ModelSpec spec =
+      read("llama", R"("hidden_size": 48, "num_attention_heads": 4, "head_dim": 32)");
+  EXPECT_EQ(spec.parameters[attention(spec.layers[0]).query.weight].rows, 128);
+  EXPECT_EQ(spec.parameters[attention(spec.layers[0]).output.weight].columns, 128);
+}
+
+TEST(Family, NullDiffersFromAbsentWhereItDoesInTransformers) {
+  EXPECT_EQ(attention(read("mistral", "").layers[0]).kv_heads, 8);
+  EXPECT_EQ(attention(read("mistral", R"("num_key_value_heads": null)").layers[0]).kv_heads, 32);
+  EXPECT_THAT(windows("mistral", R"("head_dim": null)"), ElementsAre(4096, 4096, 4096));
+  EXPECT_THAT(windows("mistral", R"("sliding_window": null)"), ElementsAre(0, 0, 0));
+}
+
+TEST(Family, QwenSlidesOnlyWhereAndWhenAsked) {
+  const std::string later = R"("sliding_window": 9, "max_window_layers": 1)";
+  const std::string on = later + R"(, "use_sliding_window": true)";
+  EXPECT_THAT(windows("qwen2", later), ElementsAre(0, 0, 0));
+  EXPECT_THAT(windows("qwen2", on), ElementsAre(0, 9, 9));
+  const std::string types =
+      R"(, "layer_types": ["sliding_attention", "full_attention", "full_attention"])";
+  EXPECT_THAT(windows("qwen3", on + types), ElementsAre(9, 0, 0));
+}
+
+TEST(Family, OldAndNewKeysMeanTheSame) {
+  EXPECT_EQ(read("llama", R"("torch_dtype": "bfloat16")").stored_dtype, DType::bf16);
+  EXPECT_EQ(read("llama", R"("torch_dtype": "float32", "dtype": "float16")").stored_dtype,
+            DType::f16);
+  EXPECT_EQ(read("gpt2", R"("num_hidden_layers": 3)").layers.size(), 3U);
+
+  const auto old_keys =
+      frequencies(R"("rope_theta": 256, "rope_scaling": {"type": "linear", "factor": 2})");
+  EXPECT_EQ(old_keys.at(0), 0.5);
+  EXPECT_EQ(old_keys.at(8), 0.25);
+  EXPECT_EQ(
+      frequencies(R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 256})"),
+      old_keys);
+}
+
+TEST(Family, Llama3ScalingSlowsOnlyTheLongWaves) {
+  const std::vector<float> plain = frequencies("");
+  const std::vector<float> scaled = frequencies(R"("rope_scaling": {
+    "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4})");
+  EXPECT_EQ(scaled.front(), plain.front());
+  EXPECT_EQ(scaled.back(), plain.back() / 8);
+  EXPECT_TRUE(std::is_sorted(scaled.rbegin(), scaled.rend()));
+}
+
+TEST(Family, YarnStretchesTheContext) {
+  const ModelSpec spec = read("qwen3", R"("max_position_embeddings": 40960, "rope_scaling": {
+    "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768})");
+  EXPECT_EQ(spec.context, 131072);
+  EXPECT_FLOAT_EQ(spec.ropes.at(0).scale, 1 + (0.1F * std::log(4.0F)));
+}
+
+TEST(Family, AnUnknownOneIsToldWhichWork) {
+  EXPECT_THAT([] { read("bert", ""); },
+              refuses_with("\"bert\", but the supported families are gpt2, llama, mistral"));
+}
+
+TEST(Family, AFileGivenForTheFolderIsPointedOut) {
+  const TempDir folder;
+  EXPECT_THAT([&] { read_model_spec(folder.write("a.gguf", "")); }, refuses_with("is a file"));
+}
+
+TEST(Family, RefusesByNameWhatItCannotCompute) {
+  struct Case {
+    const char* family;
+    const char* members;
+    const char* words;
+  };
+  const std::vector<Case> cases{
+      {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
+      {"gpt2", R"("activation_function": "quick_gelu")", "quick_gelu"},
+      {"gpt2", R"("n_head": 7)", "n_head is 7"},
+      {"gpt2", R"("n_head": 2)", "head_dim 384"},
+      {"gpt2", R"("n_embd": 0)", "n_embd is 0"},
+      {"llama", R"("num_hidden_layers": 1000000000)", "num_hidden_layers"},
+      {"llama", R"("vocab_size": -1)", "vocab_size is -1"},
+      {"llama", R"("hidden_size": 4611686018427387904)", "hidden_size"},
+      {"llama", R"("num_key_value_heads": 0)", "num_key_value_heads is 0"},
+      {"llama", R"("num_key_value_heads": 5)", "do not divide 32"},
+      {"llama", R"("head_dim": 258)", "head_dim is 258"},
+      {"llama", R"("head_dim": 33)", "even"},
+      {"llama", R"("rms_norm_eps": -1)", "rms_norm_eps"},
+      {"llama", R"("sliding_window": 16)", "sliding_window"},
+      {"llama", R"("is_causal": false)", "is_causal"},
+      {"llama", R"("architectures": ["LlamaBidirectionalModel"])", "causal"},
+      {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
+      {"llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {"llama", R"("rope_theta": 0)", "rope_theta"},
+      {"llama", R"("rope_scaling": {"type": "dynamic"})", "rope_scaling.type is \"dynamic\""},
+      {"llama", R"("rope_parameters": {"rope_type": "longrope"})", "longrope"},
+      {"llama", R"("rope_scaling": {"factor": 2})", "rope_type is missing"},
+      {"llama", R"("rope_scaling": {"type": "llama3", "factor": 2})", "low_freq_factor"},
+      {"qwen2", R"("rope_parameters": {"full_attention": {}})", "one rope for all layers"},
+      {"qwen2",
+       R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4})",
+       "disagree on rope_theta"},
+      {"qwen3", R"("layer_types": ["full_attention"])", "has 1 entries"},
+      {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "linear_att"},
+      {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])", "no sliding"},
+  };
+  for (const Case& bad : cases) {
+    EXPECT_THAT([&] { read(bad.family, bad.members); }, refuses_with(bad.words)) << bad.members;
+  }
+}
+
+}  // namespace
+}  // namespace shardlm
