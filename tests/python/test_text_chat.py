@@ -6,7 +6,7 @@ import pytest
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from text_support import ask, llama3_style, published, sentencepiece_style, write_folder
+from text_support import ask, llama3_style, sentencepiece_style, write_folder
 
 ARGUMENTS = {
     "z": "é<&>'\"\\\n\x01\x7f😀",
@@ -169,8 +169,8 @@ def llama2_folder(folder, special_tokens_map=None, **config):
     return write_folder(folder, tokenizer, "llama", config, special_tokens_map)
 
 
-def test_the_default_models_template_is_equal():
-    check_conversations(published("HuggingFaceTB/SmolLM2-135M-Instruct"))
+def test_the_default_models_template_is_equal(smollm2):
+    check_conversations(smollm2)
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
@@ -231,11 +231,10 @@ def test_there_is_one_bos_when_the_template_and_the_tokenizer_each_add_it(tmp_pa
         assert ids.count(tokenizer.token_to_id("<|begin_of_text|>")) == 1
 
 
-def test_a_list_of_text_parts_is_the_same_as_a_string():
-    folder = published("HuggingFaceTB/SmolLM2-135M-Instruct")
+def test_a_list_of_text_parts_is_the_same_as_a_string(smollm2):
     parts = [{"type": "text", "text": text} for text in ("Why ", "é<?")]
-    expected = expected_text(folder, [{"role": "user", "content": "Why é<?"}])
-    assert ask(folder, [render([{"role": "user", "content": parts}])]) == [expected]
+    expected = expected_text(smollm2, [{"role": "user", "content": "Why é<?"}])
+    assert ask(smollm2, [render([{"role": "user", "content": parts}])]) == [expected]
 
 
 def test_a_call_to_a_tool_needs_no_content(tmp_path):
@@ -263,6 +262,6 @@ def test_messages_of_another_shape_are_refused_by_name(tmp_path, messages, compl
     assert complaint in ask(tmp_path, [render(messages)])[0]["error"]
 
 
-def test_a_base_model_is_said_to_have_no_template():
-    answer = ask(published("openai-community/gpt2"), [render([QUESTION])])[0]
+def test_a_base_model_is_said_to_have_no_template(gpt2):
+    answer = ask(gpt2, [render([QUESTION])])[0]
     assert "has no chat template" in answer["error"]

@@ -11,7 +11,6 @@ from text_support import (
     CORPUS,
     ask,
     llama3_style,
-    published,
     qwen_style,
     sentencepiece_style,
     write_folder,
@@ -123,13 +122,13 @@ BUILT = {
     "word-level": (word_level, "llama", GENERIC),
     "unigram": (unigram, "llama", GENERIC),
 }
-PUBLISHED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+PUBLISHED = ["smollm2", "gpt2"]
 
 
 @pytest.fixture(scope="module")
 def case(request, tmp_path_factory):
     if request.param in PUBLISHED:
-        folder = published(request.param)
+        folder = request.getfixturevalue(request.param)
     else:
         build, *settings = BUILT[request.param]
         folder = write_folder(tmp_path_factory.mktemp("tokenizer"), build(), *settings)

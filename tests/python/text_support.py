@@ -4,7 +4,6 @@ import json
 import subprocess
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
@@ -25,18 +24,6 @@ def ask(folder, requests):
     )
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)
-
-
-def published(hub_id):
-    """The folder of a real model's tokenizer, from the cache if it is there."""
-    try:
-        folder = Path(snapshot_download(hub_id, local_files_only=True, allow_patterns="tokenizer*"))
-        if (folder / "tokenizer.json").exists():
-            return folder
-    except OSError:
-        pass
-    names = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-    return Path(snapshot_download(hub_id, allow_patterns=names))
 
 
 def add_bos(tokenizer, bos):
