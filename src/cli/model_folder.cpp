@@ -1,0 +1,93 @@
+#include "cli/model_folder.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <format>
+
+#include "base/integers.h"
+#include "cli/output.h"
+#include "model/family.h"
+
+namespace shardlm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr Clock::duration bar_interval = 100ms;
+constexpr Clock::duration line_interval = 3s;
+constexpr Clock::duration wait_interval = 60s;
+constexpr int64_t bar_width = 20;
+
+std::string amount_of(const DownloadProgress& progress) {
+  return std::format("{} of {} MiB", divide_up(progress.received_bytes, mebibyte),
+                     divide_up(progress.total_bytes, mebibyte));
+}
+
+// A bar for each large file on a terminal; elsewhere a line every few seconds. The indicators
+// library is of no use here: it sets the process's locale, and aborts if that is not installed.
+class DownloadDisplay {
+ public:
+  DownloadDisplay() = default;
+  DownloadDisplay(const DownloadDisplay&) = delete;
+  DownloadDisplay& operator=(const DownloadDisplay&) = delete;
+  ~DownloadDisplay() { end_bar(); }
+
+  void show(const DownloadProgress& progress) {
+    if (progress.file != file_ || progress.is_waiting != is_waiting_) {
+      end_bar();
+      file_ = progress.file;
+      is_waiting_ = progress.is_waiting;
+      // Ranks often wait a moment for each other, which is not worth a line.
+      next_update_ = Clock::now() + (is_waiting_ ? line_interval : 0s);
+    }
+    const bool is_large = progress.total_bytes > mebibyte;
+    const bool is_done = !is_waiting_ && progress.received_bytes == progress.total_bytes;
+    if (Clock::now() < next_update_ && !(is_large && is_done)) return;
+
+    if (is_waiting_) {
+      print(std::format("Waiting for another process to download {}\n", file_), wait_interval);
+    } else if (!is_large) {
+      print(std::format("Downloading {}\n", file_), wait_interval);
+    } else if (!is_terminal_) {
+      print(std::format("Downloading {}: {}\n", file_, amount_of(progress)), line_interval);
+    } else {
+      const std::string filled(bar_width * progress.received_bytes / progress.total_bytes, '=');
+      print(std::format("\r{} [{:{}}] {}", file_, filled, bar_width, amount_of(progress)),
+            bar_interval);
+      has_bar_ = true;
+    }
+  }
+
+ private:
+  void print(std::string_view text, Clock::duration pause) {
+    print_log(text);
+    next_update_ = Clock::now() + pause;
+  }
+
+  void end_bar() {
+    if (has_bar_) print_log("\n");
+    has_bar_ = false;
+  }
+
+  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  std::string file_;
+  bool is_waiting_ = false;
+  bool has_bar_ = false;
+  Clock::time_point next_update_;
+};
+
+}  // namespace
+
+std::filesystem::path model_folder(const std::string& model, ModelFiles files) {
+  DownloadDisplay display;
+  const ModelRequest request{
+      .model = model,
+      .files = files,
+      .vet_config = [](const std::filesystem::path& folder) { read_model_spec(folder); },
+      .on_progress = [&](const DownloadProgress& progress) { display.show(progress); }};
+  return find_model(request, HubSettings::from_environment());
+}
+
+}  // namespace shardlm
