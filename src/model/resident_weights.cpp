@@ -49,7 +49,7 @@ ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& 
       layout_(
           std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()))) {
   Loader loader(queue, source);
-  for (const Placement& placement : layout_->placements) {
+  for (const PlacedRows& placement : layout_->placements) {
     if (placement.rows.empty()) continue;
     const Parameter& parameter = spec.parameters.at(placement.parameter);
     std::visit([&](const auto& target) { loader.load(parameter, placement.rows, target); },

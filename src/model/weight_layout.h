@@ -15,7 +15,7 @@ struct MatrixRows {
 };
 
 // Rows of a parameter, and their place: in a matrix, or as an f32 vector.
-struct Placement {
+struct PlacedRows {
   ParameterId parameter = 0;
   Range rows;
   std::variant<MatrixRows, Tensor> target;
@@ -24,7 +24,7 @@ struct Placement {
 struct WeightLayout {
   OuterWeights outer;
   std::vector<LayerWeights> layers;
-  std::vector<Placement> placements;
+  std::vector<PlacedRows> placements;
   int64_t bytes = 0;
 };
 
