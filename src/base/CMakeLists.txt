@@ -1,2 +1,4 @@
+find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
-shardlm_layer(base PUBLIC Threads::Threads)
+# std::format would be compiled anew in every file that uses it, at several seconds each.
+shardlm_layer(base PUBLIC fmt::fmt Threads::Threads)

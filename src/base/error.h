@@ -1,7 +1,7 @@
 // The two kinds of failure: the user's input, and our own broken invariants.
 #pragma once
 
-#include <format>
+#include <fmt/format.h>
 #include <source_location>
 #include <stdexcept>
 #include <string>
@@ -17,8 +17,8 @@ class InputError : public std::runtime_error {
   explicit InputError(const std::string& message) : std::runtime_error(message) {}
 
   template <class First, class... Rest>
-  InputError(std::format_string<First, Rest...> format, First&& first, Rest&&... rest)
-      : InputError(std::format(format, std::forward<First>(first), std::forward<Rest>(rest)...)) {}
+  InputError(fmt::format_string<First, Rest...> format, First&& first, Rest&&... rest)
+      : InputError(fmt::format(format, std::forward<First>(first), std::forward<Rest>(rest)...)) {}
 };
 
 [[noreturn]] void throw_broken_invariant(std::string_view what, std::source_location where);

@@ -2,8 +2,8 @@
 
 #include <sys/resource.h>
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <fstream>
 #include <limits>
 #include <optional>
@@ -133,7 +133,7 @@ MemoryBudget host_memory_budget(const fs::path& root) {
     const int64_t limit = limit_bytes(folder, cgroup->is_v1);
     const int64_t left = std::max<int64_t>(limit - held_bytes(folder, cgroup->is_v1), 0);
     if (left < budget.available_bytes) {
-      budget = {left, std::format("a cgroup's memory limit of {} MiB", limit / mebibyte)};
+      budget = {left, fmt::format("a cgroup's memory limit of {} MiB", limit / mebibyte)};
     }
   }
   return budget;

@@ -1,7 +1,7 @@
 #include "cli/bench_report.h"
 
+#include <fmt/format.h>
 #include <algorithm>
-#include <format>
 #include <nlohmann/json.hpp>
 
 #include "cli/table.h"
@@ -51,10 +51,10 @@ std::string as_table(const Json& report) {
                "generate tok/s", "comm", "peak MiB", "threads", "cores"}};
   for (const Json& result : report["results"]) {
     const auto number = [&](const char* key, int decimals) {
-      return std::format("{:.{}f}", result[key].get<double>(), decimals);
+      return fmt::format("{:.{}f}", result[key].get<double>(), decimals);
     };
     const auto percent = [&](const char* key) {
-      return std::format("{:.0f}%", 100 * result[key].get<double>());
+      return fmt::format("{:.0f}%", 100 * result[key].get<double>());
     };
     table.push_back(
         {as_cell(result["ranks"]), as_cell(result["batch_size"]), number("first_token_ms", 1),
@@ -62,10 +62,10 @@ std::string as_table(const Json& report) {
          percent("context_communication_share"), number("generate_tokens_per_s", 1),
          percent("generate_communication_share"),
          join(result["peak_rss_mb"], " ",
-              [](const Json& peak) { return std::format("{:.0f}", peak.get<double>()); }),
+              [](const Json& peak) { return fmt::format("{:.0f}", peak.get<double>()); }),
          as_cell(result["threads"]), as_cell(result["cores"])});
   }
-  return std::format(
+  return fmt::format(
       "shardlm {}, {} in {} on {}\n{} tokens in, {} out; medians of {} after {} to warm up\n\n{}",
       program_version(), as_cell(report["model"]), as_cell(report["weights"]),
       as_cell(report["results"][0]["processor"]), as_cell(report["input_length"]),

@@ -1,5 +1,5 @@
 // shardlm chat: a conversation in the terminal.
-#include <format>
+#include <fmt/format.h>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -101,7 +101,7 @@ class ChatCommand final : public JobCommand {
     const auto talk = [&](Generator& generator, int64_t context) {
       LineReader reader;
       if (reader.is_interactive()) {
-        print_log(std::format("{} ({})\n/reset starts over; /exit or Ctrl-D leaves.\n\n",
+        print_log(fmt::format("{} ({})\n/reset starts over; /exit or Ctrl-D leaves.\n\n",
                               model_.model, describe_job(rank, model.format)));
       }
       for (auto line = reader.read_line(); line && line != "/exit"; line = reader.read_line()) {
@@ -112,7 +112,7 @@ class ChatCommand final : public JobCommand {
         } catch (const InputError& error) {
           // A person can try again, and keeps the conversation.
           if (!reader.is_interactive()) throw;
-          print_log(std::format("not sent: {}\n", error.what()));
+          print_log(fmt::format("not sent: {}\n", error.what()));
           continue;
         }
         request.sampling.seed = reply_.next_seed();

@@ -1,7 +1,7 @@
 #include "cli/command_line.h"
 
+#include <fmt/format.h>
 #include <CLI/CLI.hpp>
-#include <format>
 #include <vector>
 
 #include "base/error.h"
@@ -21,7 +21,9 @@ std::vector<std::string> guarded_in_reverse(std::span<const std::string> argumen
   return guarded;
 }
 
-std::string unguarded(const std::string& value) { return value.substr(0, value.find('\0')); }
+std::string unguarded(const std::string& value) {
+  return value.substr(0, value.find('\0'));
+}
 
 void declare(CLI::App& app, const Flags::Flag& flag) {
   if (flag.takes == Flags::Takes::nothing) {
@@ -51,7 +53,7 @@ std::string names_of(const Commands& commands) {
 
 Command* parse_command_line(const Commands& commands, std::span<const std::string> arguments) {
   CLI::App app("Runs Hugging Face language models on any number of ranks.", "shardlm");
-  app.set_version_flag("--version", std::format("shardlm {}", program_version()),
+  app.set_version_flag("--version", fmt::format("shardlm {}", program_version()),
                        "Print the version and exit");
   app.require_subcommand(0, 1)->allow_extras();
   app.footer("`shardlm SUBCOMMAND --help` lists a subcommand's flags.");
@@ -74,7 +76,7 @@ Command* parse_command_line(const Commands& commands, std::span<const std::strin
     print_output(app.help());
     return nullptr;
   } catch (const CLI::CallForVersion& version) {
-    print_output(std::format("{}\n", version.what()));
+    print_output(fmt::format("{}\n", version.what()));
     return nullptr;
   } catch (const CLI::ParseError& error) {
     throw InputError(error.what());
@@ -93,7 +95,7 @@ Command* parse_command_line(const Commands& commands, std::span<const std::strin
     return commands[index].get();
   }
   throw InputError("expected a subcommand ({}){}. See `shardlm --help`", names_of(commands),
-                   unknown.empty() ? "" : std::format(", not '{}'", unguarded(unknown.front())));
+                   unknown.empty() ? "" : fmt::format(", not '{}'", unguarded(unknown.front())));
 }
 
 }  // namespace shardlm

@@ -1,7 +1,7 @@
 #include "cli/failure.h"
 
+#include <fmt/format.h>
 #include <csignal>
-#include <format>
 #include <new>
 #include <string_view>
 
@@ -12,7 +12,7 @@
 namespace shardlm {
 
 Failure current_failure(std::optional<int> rank) {
-  const std::string where = rank ? std::format("rank {}: ", *rank) : "";
+  const std::string where = rank ? fmt::format("rank {}: ", *rank) : "";
   try {
     throw;
   } catch (const Failure& failure) {
@@ -43,7 +43,7 @@ std::string error_line(const Failure& failure) {
     if (letter == '\n') {
       line += "\\n";
     } else if (code < ' ' || code == 0x7F) {
-      line += std::format("\\x{:02x}", code);
+      line += fmt::format("\\x{:02x}", code);
     } else {
       line += letter;
     }

@@ -1,8 +1,8 @@
 #include "cli/flags.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <charconv>
-#include <format>
 
 #include "base/error.h"
 
@@ -16,7 +16,9 @@ std::string_view trimmed(std::string_view text) {
 }
 
 // Limits such as 1000000 read better in full than as 1e+06.
-std::string in_full(double value) { return std::format("{:.15g}", value); }
+std::string in_full(double value) {
+  return fmt::format("{:.15g}", value);
+}
 
 template <class Number>
 Number parse(std::string_view text, Limits limits, std::string_view kind) {
@@ -80,7 +82,7 @@ void Flags::add_switch(std::string name, std::string text, bool& target) {
 }
 
 void Flags::add_text(FlagHelp help, std::string& target) {
-  if (!target.empty()) help.text += std::format(" (default: {})", target);
+  if (!target.empty()) help.text += fmt::format(" (default: {})", target);
   add(std::move(help), [&target](const std::string& text) { target = text; });
 }
 
@@ -94,7 +96,7 @@ void Flags::add_texts(FlagHelp help, std::vector<std::string>& target) {
 }
 
 void Flags::show_default(FlagHelp& help, double value) {
-  help.text += std::format(" (default: {})", in_full(value));
+  help.text += fmt::format(" (default: {})", in_full(value));
 }
 
 }  // namespace shardlm

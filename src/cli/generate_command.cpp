@@ -1,6 +1,6 @@
 // shardlm generate: continues one prompt as a stream, or a file of them as a batch.
+#include <fmt/format.h>
 #include <chrono>
-#include <format>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -70,12 +70,12 @@ class Speedometer {
   std::string summary(size_t requests) const {
     const auto tokens = static_cast<double>(tokens_);
     if (requests > 1) {
-      return std::format("{} tokens in {:.2f} s, {:.1f} tokens/s", tokens_, last_token_s_,
+      return fmt::format("{} tokens in {:.2f} s, {:.1f} tokens/s", tokens_, last_token_s_,
                          tokens / last_token_s_);
     }
-    const std::string first = std::format("first token in {:.0f} ms", 1000 * first_token_s_);
+    const std::string first = fmt::format("first token in {:.0f} ms", 1000 * first_token_s_);
     if (tokens_ == 1) return first;
-    return std::format("{}, then {} more at {:.1f} tokens/s", first, tokens_ - 1,
+    return fmt::format("{}, then {} more at {:.1f} tokens/s", first, tokens_ - 1,
                        (tokens - 1) / (last_token_s_ - first_token_s_));
   }
 
@@ -147,7 +147,7 @@ class GenerateCommand final : public JobCommand {
                               },
                           .on_finish = std::bind_front(&ResultPrinter::on_finish, &printer)});
       if (json_) return;
-      print_log(std::format("[{}; {}]\n", speed.summary(requests.size()),
+      print_log(fmt::format("[{}; {}]\n", speed.summary(requests.size()),
                             describe_job(rank, model.format)));
     });
   }

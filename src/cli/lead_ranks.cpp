@@ -1,6 +1,6 @@
 #include "cli/lead_ranks.h"
 
-#include <format>
+#include <fmt/format.h>
 
 namespace shardlm {
 namespace {
@@ -14,7 +14,7 @@ TpDecoder load_together(const Rank& rank, const OpenedModel& model, KvDemand dem
 }
 
 std::string counted(int count, std::string_view noun) {
-  return std::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 }  // namespace
@@ -39,7 +39,7 @@ void follow_lead(const Rank& rank, const OpenedModel& model) {
 std::string describe_job(const Rank& rank, WeightFormat format) {
   const std::string threads =
       rank.device.is_host() ? " x " + counted(rank.placement.threads, "thread") : "";
-  return std::format("{}{}, {}, {}", counted(rank.communicator.size(), "rank"), threads,
+  return fmt::format("{}{}, {}, {}", counted(rank.communicator.size(), "rank"), threads,
                      rank.device.description(), name_of(format));
 }
 

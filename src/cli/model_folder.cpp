@@ -2,8 +2,8 @@
 
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <chrono>
-#include <format>
 
 #include "base/integers.h"
 #include "cli/output.h"
@@ -21,7 +21,7 @@ constexpr Clock::duration wait_interval = 60s;
 constexpr int64_t bar_width = 20;
 
 std::string amount_of(const DownloadProgress& progress) {
-  return std::format("{} of {} MiB", divide_up(progress.received_bytes, mebibyte),
+  return fmt::format("{} of {} MiB", divide_up(progress.received_bytes, mebibyte),
                      divide_up(progress.total_bytes, mebibyte));
 }
 
@@ -47,14 +47,14 @@ class DownloadDisplay {
     if (Clock::now() < next_update_ && !(is_large && is_done)) return;
 
     if (is_waiting_) {
-      print(std::format("Waiting for another process to download {}\n", file_), wait_interval);
+      print(fmt::format("Waiting for another process to download {}\n", file_), wait_interval);
     } else if (!is_large) {
-      print(std::format("Downloading {}\n", file_), wait_interval);
+      print(fmt::format("Downloading {}\n", file_), wait_interval);
     } else if (!is_terminal_) {
-      print(std::format("Downloading {}: {}\n", file_, amount_of(progress)), line_interval);
+      print(fmt::format("Downloading {}: {}\n", file_, amount_of(progress)), line_interval);
     } else {
       const std::string filled(bar_width * progress.received_bytes / progress.total_bytes, '=');
-      print(std::format("\r{} [{:{}}] {}", file_, filled, bar_width, amount_of(progress)),
+      print(fmt::format("\r{} [{:{}}] {}", file_, filled, bar_width, amount_of(progress)),
             bar_interval);
       has_bar_ = true;
     }

@@ -1,5 +1,5 @@
 // shardlm plan: what each rank would hold for inference, from the config alone.
-#include <format>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -32,7 +32,7 @@ std::string describe_range(const Json& pair) {
   const Range range{pair[0], pair[1]};
   if (range.empty()) return "none";
   if (range.size() == 1) return std::to_string(range.begin);
-  return std::format("{}-{}", range.begin, range.end - 1);
+  return fmt::format("{}-{}", range.begin, range.end - 1);
 }
 
 std::string describe(const Json& plan) {
@@ -44,10 +44,10 @@ std::string describe(const Json& plan) {
       row.push_back(describe_range(rank[key]));
     }
     for (const char* key : {"weights_mb", "kv_cache_mb", "working_mb", "total_mb"}) {
-      row.push_back(std::format("{:.1f}", rank[key].get<double>()));
+      row.push_back(fmt::format("{:.1f}", rank[key].get<double>()));
     }
   }
-  return std::format(
+  return fmt::format(
       "{}, {} layers, {:.1f} million parameters in {}; KV cache for {} x {} tokens\n\n{}",
       plan["family"].get<std::string>(), plan["layers"].get<int64_t>(),
       plan["parameters"].get<double>() / 1e6, plan["weights"].get<std::string>(),

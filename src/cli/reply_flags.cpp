@@ -1,6 +1,6 @@
 #include "cli/reply_flags.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <random>
 
 #include "cli/output.h"
@@ -46,7 +46,7 @@ Request ReplyFlags::defaults_for(const std::filesystem::path& folder) const {
   };
 
   for (const std::string& key : config.unsupported) {
-    print_log(std::format("note: the model's generation setting {} is not applied\n", key));
+    print_log(fmt::format("note: the model's generation setting {} is not applied\n", key));
   }
   if (!temperature && request.sampling.temperature == 0 && (top_k || top_p || min_p)) {
     print_log("note: this model is greedy by default; add --temperature to sample\n");

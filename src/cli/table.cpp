@@ -1,8 +1,8 @@
 #include "cli/table.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <format>
 
 #include "base/integers.h"
 
@@ -42,7 +42,7 @@ std::string format_table(const Table& table) {
     }
   }
   return format_rows(table, "  ", [&](const std::string& cell, size_t column) {
-    return std::format("{:>{}}", cell, widths[column]);
+    return fmt::format("{:>{}}", cell, widths[column]);
   });
 }
 

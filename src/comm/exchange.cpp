@@ -1,6 +1,6 @@
 #include "comm/exchange.h"
 
-#include <format>
+#include <fmt/format.h>
 #include <new>
 #include <string>
 
@@ -68,7 +68,7 @@ void agree(Communicator& communicator, const std::function<void()>& work) {
     if (outcomes[rank] == Outcome::success) continue;
     broadcast_sequence(communicator, message, rank);
     if (outcomes[rank] == Outcome::bad_input) throw AgreedInputError(message);
-    throw AgreedFailure(std::format("rank {}: {}", rank, message));
+    throw AgreedFailure(fmt::format("rank {}: {}", rank, message));
   }
 }
 

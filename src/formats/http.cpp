@@ -2,12 +2,12 @@
 
 #include <curl/curl.h>
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <cstdlib>
 #include <exception>
-#include <format>
 
 #include "base/error.h"
 
@@ -24,7 +24,7 @@ template <class Value>
 void set_option(CURL* curl, CURLoption option, Value value) {
   const CURLcode code = curl_easy_setopt(curl, option, value);
   if (code != CURLE_OK) {
-    throw std::runtime_error(std::format("libcurl refused option {}: {}", static_cast<int>(option),
+    throw std::runtime_error(fmt::format("libcurl refused option {}: {}", static_cast<int>(option),
                                          curl_easy_strerror(code)));
   }
 }
@@ -99,7 +99,7 @@ struct Exchange {
   }
 
   bool is_partial() const { return response.headers.contains("content-range"); }
-  std::string wanted_range() const { return std::format("bytes {}-", request.first_byte); }
+  std::string wanted_range() const { return fmt::format("bytes {}-", request.first_byte); }
 };
 
 // An exception must not unwind through libcurl's C code.
@@ -134,7 +134,7 @@ void configure(CURL* curl, Exchange& exchange) {
   }
   if (!request.on_body) set_option(curl, CURLOPT_NOBODY, 1L);
   if (request.first_byte > 0) {
-    set_option(curl, CURLOPT_RANGE, std::format("{}-", request.first_byte).c_str());
+    set_option(curl, CURLOPT_RANGE, fmt::format("{}-", request.first_byte).c_str());
   }
   set_option(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
   set_option(curl, CURLOPT_HEADERFUNCTION, callback<&Exchange::read_header>);

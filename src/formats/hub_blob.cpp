@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <array>
 #include <cerrno>
-#include <format>
 #include <thread>
 
 #include "base/error.h"
@@ -100,7 +100,7 @@ std::string PartialBlob::sha256() const {
   invariant(copy && EVP_DigestFinal(copy.get(), sum.data(), nullptr) == 1, "hashing works");
   std::string text;
   for (const unsigned char byte : sum) {
-    text += std::format("{:02x}", byte);
+    text += fmt::format("{:02x}", byte);
   }
   return text;
 }

@@ -115,7 +115,7 @@ void HubClient::download(const RemoteFile& file, int64_t first_byte,
     if (!may_pass(response) || ++failures == download_attempts) {
       const std::string cause = response.failure != Failure::none
                                     ? response.failure_cause
-                                    : std::format("HTTP status {}", response.status);
+                                    : fmt::format("HTTP status {}", response.status);
       throw InputError(
           "{}: the download of {} stopped after {} of {} bytes ({}). Run the command again to "
           "go on from there",
@@ -127,7 +127,7 @@ void HubClient::download(const RemoteFile& file, int64_t first_byte,
 
 HttpRequest HubClient::request_for(const std::string& revision, const std::string& file) const {
   std::string url =
-      std::format("{}/{}/resolve/{}", settings_.endpoint, id_, percent_encoded(revision));
+      fmt::format("{}/{}/resolve/{}", settings_.endpoint, id_, percent_encoded(revision));
   for (const std::filesystem::path& part : std::filesystem::path(file)) {
     url += "/" + percent_encoded(part.string());
   }
@@ -137,7 +137,7 @@ HttpRequest HubClient::request_for(const std::string& revision, const std::strin
 std::string HubClient::explain(const HttpResponse& response, const std::string& revision) const {
   const std::string& hub = settings_.endpoint;
   if (response.failure != Failure::none) {
-    return std::format(
+    return fmt::format(
         "{} is not a folder, the cache lacks some or all of it, and {} cannot be reached ({}). "
         "Check the network, your proxy and HF_ENDPOINT",
         id_, hub, response.failure_cause);
@@ -148,27 +148,27 @@ std::string HubClient::explain(const HttpResponse& response, const std::string& 
                                             ? "set HF_TOKEN to your access token"
                                             : "check that your token (HF_TOKEN) may read it";
   if (code == "GatedRepo") {
-    return std::format("{} is gated. Ask for access at {}/{}, and {}", id_, hub, id_, token_remedy);
+    return fmt::format("{} is gated. Ask for access at {}/{}, and {}", id_, hub, id_, token_remedy);
   }
   if (code == "RevisionNotFound") {
-    return std::format("{} has no branch, tag or commit named '{}'", id_, revision);
+    return fmt::format("{} has no branch, tag or commit named '{}'", id_, revision);
   }
   if (response.header("x-error-message").starts_with("Invalid credentials")) {
-    return std::format("{}: {} does not accept your token. Renew or unset HF_TOKEN, or log in anew",
+    return fmt::format("{}: {} does not accept your token. Renew or unset HF_TOKEN, or log in anew",
                        id_, hub);
   }
   // To a stranger, the hub answers alike for a private model and for none.
   if (response.status == unauthorized || response.status == not_found) {
-    return std::format(
+    return fmt::format(
         "{} is not a folder, and was not found on {}. Check the spelling; if it is private, {}",
         id_, hub, token_remedy);
   }
   if (response.status == forbidden) {
-    return std::format(
+    return fmt::format(
         "{}: {} refuses access (HTTP status 403). If the model is gated or private, {}", id_, hub,
         token_remedy);
   }
-  return std::format("{}: {} answered with HTTP status {}. Try again later", id_, hub,
+  return fmt::format("{}: {} answered with HTTP status {}. Try again later", id_, hub,
                      response.status);
 }
 

@@ -40,7 +40,7 @@ std::string describe_position(std::string_view text, size_t offset) {
   const std::string_view before = text.substr(0, offset);
   const std::string_view line = before.substr(before.rfind('\n') + 1);
   const auto starts_character = [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; };
-  return std::format("line {}, column {}", std::ranges::count(before, '\n') + 1,
+  return fmt::format("line {}, column {}", std::ranges::count(before, '\n') + 1,
                      std::ranges::count_if(line, starts_character) + 1);
 }
 

@@ -49,7 +49,7 @@ std::string printable(std::string_view text) {
     const bool starts_character = (byte & 0xC0U) != 0x80U;
     if (shown.size() >= most_bytes && starts_character) return shown + "...";
     if (byte < 0x20 || byte == 0x7F) {
-      shown += std::format("\\x{:02x}", byte);
+      shown += fmt::format("\\x{:02x}", byte);
     } else {
       shown += character;
     }
@@ -67,7 +67,7 @@ JsonObject JsonObject::parse(std::string_view text, std::string_view where,
   if (!value->is_object()) {
     throw InputError("{}: holds a JSON {}, where an object is needed", where, value->type_name());
   }
-  return {std::move(value), std::format("{}: ", where)};
+  return {std::move(value), fmt::format("{}: ", where)};
 }
 
 const Json* JsonObject::member(std::string_view key) const {
@@ -100,13 +100,13 @@ void JsonObject::fail(std::string_view key, std::string_view problem) const {
 void JsonObject::refuse(std::string_view key, std::string_view reason) const {
   const Json* value = member(key);
   const std::string shown = value == nullptr ? "not set" : printable(value->dump());
-  fail(key, std::format("is {}, but {}", shown, reason));
+  fail(key, fmt::format("is {}, but {}", shown, reason));
 }
 
 template <class T>
 T JsonObject::convert(std::string_view key, const Json& value) const {
   const std::string_view needed = mismatch<T>(value);
-  if (!needed.empty()) refuse(key, std::format("must be {}", needed));
+  if (!needed.empty()) refuse(key, fmt::format("must be {}", needed));
   if constexpr (std::is_same_v<T, JsonObject>) {
     return {std::shared_ptr<const Json>(value_, &value), prefix_ + printable(key) + "."};
   } else {
@@ -118,7 +118,7 @@ template <class T>
 T JsonObject::get(std::string_view key, Limits<T> limits) const {
   const T value = get<T>(key);
   if (value < limits.least || value > limits.most) {
-    refuse(key, std::format("must be from {} to {}", limits.least, limits.most));
+    refuse(key, fmt::format("must be from {} to {}", limits.least, limits.most));
   }
   return value;
 }

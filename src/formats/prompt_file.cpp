@@ -54,7 +54,7 @@ void read_prompt_file(const std::filesystem::path& path,
     start = end + 1;
     if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
 
-    const std::string where = std::format("{}:{}", path.string(), number);
+    const std::string where = fmt::format("{}:{}", path.string(), number);
     const Json row = parse_json(line, where);
     try {
       take(prompt_of(row));

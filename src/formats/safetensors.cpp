@@ -74,7 +74,7 @@ std::string describe_other_format(std::string_view start) {
   if (start.starts_with("GGUF")) return "is a GGUF file, not a safetensors file";
   if (start.starts_with("PK\x03\x04")) return "is a PyTorch or zip archive, not a safetensors file";
   if (start.starts_with('<')) return "is a web page, not the weights; download it again";
-  return std::format("is not a safetensors file: its header would be past the limit of {} bytes",
+  return fmt::format("is not a safetensors file: its header would be past the limit of {} bytes",
                      max_header_bytes);
 }
 
@@ -118,7 +118,7 @@ StoredTensor read_entry(const JsonObject& entry, int64_t data_start) {
   tensor.bytes = {data_start + offsets[0], data_start + offsets[1]};
   const int64_t needed_bytes = size_in_bytes(entry, tensor.shape, type->bits);
   if (tensor.bytes.size() != needed_bytes) {
-    entry.refuse("data_offsets", std::format("its shape and dtype take {} bytes", needed_bytes));
+    entry.refuse("data_offsets", fmt::format("its shape and dtype take {} bytes", needed_bytes));
   }
   return tensor;
 }

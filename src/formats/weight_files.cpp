@@ -83,7 +83,7 @@ InputError no_weights(const fs::path& folder) {
   std::ranges::sort(names);
 
   const std::string message =
-      std::format("{}: has no {} or {}", folder.string(), single_name, index_name);
+      fmt::format("{}: has no {} or {}", folder.string(), single_name, index_name);
   for (const OtherWeights& other : other_weights) {
     for (const std::string& name : names) {
       if (name.starts_with(other.prefix) && name.ends_with(other.suffix)) {

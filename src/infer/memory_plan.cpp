@@ -17,7 +17,7 @@ std::string what_would_fit(const RankMemory& needs, int64_t available_bytes, Wei
                            int64_t least_pages) {
   const int64_t room_bytes = available_bytes - needs.working_bytes;
   if (needs.kv_page_bytes > 0 && room_bytes - needs.weights_bytes >= needs.kv_page_bytes) {
-    return std::format("Up to {} tokens, prompts and replies together, would fit",
+    return fmt::format("Up to {} tokens, prompts and replies together, would fit",
                        (room_bytes - needs.weights_bytes) / needs.kv_page_bytes * page_tokens);
   }
   const int64_t stored_bytes = needs.total_bytes(least_pages) - needs.working_bytes;
@@ -26,7 +26,7 @@ std::string what_would_fit(const RankMemory& needs, int64_t available_bytes, Wei
   }
   const int64_t parameters = room_bytes / size_of(DType::bf16);
   if (parameters < 1'000'000) return "No model would fit; free some memory, or use fewer ranks";
-  return std::format(
+  return fmt::format(
       "A model of up to about {} million parameters would fit in bf16; for this one, spread the "
       "ranks over more machines",
       parameters / 1'000'000);

@@ -44,9 +44,9 @@ std::vector<int64_t> stored_shape(const Parameter& parameter) {
 std::string describe_shape(std::span<const int64_t> shape) {
   std::string text;
   for (const int64_t extent : shape) {
-    text += std::format("{}{}", text.empty() ? "" : ", ", extent);
+    text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
   }
-  return std::format("[{}]", printable(text));
+  return fmt::format("[{}]", printable(text));
 }
 
 void check_tensor(std::string_view name, const StoredTensor& tensor, const Parameter& parameter) {

@@ -35,9 +35,9 @@ const Family& find_family(const JsonObject& config) {
   std::string known;
   for (const Family& family : families) {
     if (family.model_type == model_type) return family;
-    known += std::format("{}{}", known.empty() ? "" : ", ", family.model_type);
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", family.model_type);
   }
-  config.refuse("model_type", std::format("the supported families are {}", known));
+  config.refuse("model_type", fmt::format("the supported families are {}", known));
 }
 
 // A base model (LlamaModel) counts: if its embedding is tied, it has all that a head needs.
@@ -46,7 +46,7 @@ bool predicts_next_token(std::string architecture, std::string_view model_type) 
   std::ranges::transform(architecture, architecture.begin(), lower);
   return architecture.ends_with("forcausallm") || architecture.ends_with("lmheadmodel") ||
          architecture.ends_with("doubleheadsmodel") ||
-         architecture == std::format("{}model", model_type);
+         architecture == fmt::format("{}model", model_type);
 }
 
 // Keys that mean the same in every family.

@@ -60,7 +60,7 @@ void prepare_message(Json& message, size_t index) {
   if (string_at(message, "role") == nullptr) {
     throw InputError(R"(messages[{}] must be an object with a string as its "role")", index);
   }
-  const std::string where = std::format("messages[{}].content", index);
+  const std::string where = fmt::format("messages[{}].content", index);
   const auto content = message.find("content");
   if (content == message.end() || content->is_null()) {
     if (message.contains("tool_calls")) return;

@@ -27,7 +27,7 @@ constexpr std::array<unsigned, 256> alphabet = [] {
 }();
 
 std::string spell_byte(unsigned byte, ByteSpelling how) {
-  if (how == ByteSpelling::fallback) return std::format("<0x{:02X}>", byte);
+  if (how == ByteSpelling::fallback) return fmt::format("<0x{:02X}>", byte);
   const unsigned letter = alphabet[byte];
   if (letter < 0x80) return {static_cast<char>(letter)};
   return {static_cast<char>(0xC0U | (letter >> 6U)), static_cast<char>(0x80U | (letter & 0x3FU))};

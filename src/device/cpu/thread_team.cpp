@@ -16,7 +16,7 @@ void bind_to_core(pthread_t thread, int core) {
   CPU_SET_S(core, bytes, cores.data());
   if (const int error = pthread_setaffinity_np(thread, bytes, cores.data()); error != 0) {
     throw std::system_error(error, std::generic_category(),
-                            std::format("cannot bind a thread to core {}", core));
+                            fmt::format("cannot bind a thread to core {}", core));
   }
 }
 

@@ -1,7 +1,7 @@
 #include "model/families/builder.h"
 
+#include <fmt/format.h>
 #include <array>
-#include <format>
 #include <utility>
 
 #include "model/checkpoint.h"
@@ -42,10 +42,10 @@ int64_t head_dim_from_hidden(const JsonObject& config, std::string_view heads_ke
                              int64_t heads) {
   if (hidden % heads != 0) {
     config.refuse(heads_key,
-                  std::format("{} heads do not divide the hidden size, {}", heads, hidden));
+                  fmt::format("{} heads do not divide the hidden size, {}", heads, hidden));
   }
   if (hidden / heads > max_head_dim) {
-    config.refuse(heads_key, std::format("that makes head_dim {}, and the limit is {}",
+    config.refuse(heads_key, fmt::format("that makes head_dim {}, and the limit is {}",
                                          hidden / heads, max_head_dim));
   }
   return hidden / heads;

@@ -1,6 +1,6 @@
 // GPT-2: learned positions, layer norms, and one fused matrix for queries, keys and values.
+#include <fmt/format.h>
 #include <cmath>
-#include <format>
 
 #include "model/families/builder.h"
 #include "model/families/families.h"
@@ -79,7 +79,7 @@ ModelSpec read_gpt2(const JsonObject& config) {
   spec.embedding = add_matrix(spec, "transformer.wte", spec.vocabulary, spec.hidden);
   spec.position_embedding = add_matrix(spec, "transformer.wpe", spec.context, spec.hidden);
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const std::string module = std::format("transformer.h.{}", layer);
+    const std::string module = fmt::format("transformer.h.{}", layer);
     spec.layers.push_back({
         .mixer_norm = norm(module + ".ln_1"),
         .mixer = add_attention(spec, config, module + ".attn", layer),

@@ -1,7 +1,7 @@
 #include "model/families/llama_like.h"
 
+#include <fmt/format.h>
 #include <cmath>
-#include <format>
 #include <string>
 #include <utility>
 
@@ -17,7 +17,7 @@ double read_epsilon(const JsonObject& config) {
 
 AttentionSpec add_attention(ModelSpec& spec, const JsonObject& config, const LlamaSizes& sizes,
                             const LlamaOptions& options, size_t layer) {
-  const std::string module = std::format("model.layers.{}.self_attn", layer);
+  const std::string module = fmt::format("model.layers.{}.self_attn", layer);
   const int64_t query_width = sizes.query_heads * sizes.head_dim;
   const int64_t kv_width = sizes.kv_heads * sizes.head_dim;
   AttentionSpec attention{
@@ -70,7 +70,7 @@ LlamaSizes read_llama_sizes(const JsonObject& config, const LlamaSizes& defaults
     sizes.kv_heads = sizes.query_heads;
   }
   if (sizes.query_heads % sizes.kv_heads != 0) {
-    config.refuse("num_key_value_heads", std::format("{} KV heads do not divide {} query heads",
+    config.refuse("num_key_value_heads", fmt::format("{} KV heads do not divide {} query heads",
                                                      sizes.kv_heads, sizes.query_heads));
   }
   if (sizes.head_dim == 0) {
@@ -98,13 +98,13 @@ std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers
   const auto types = config.get<std::vector<std::string>>("layer_types");
   if (std::ssize(types) != layers) {
     config.fail("layer_types",
-                std::format("has {} entries, but num_hidden_layers is {}", types.size(), layers));
+                fmt::format("has {} entries, but num_hidden_layers is {}", types.size(), layers));
   }
   for (const std::string& type : types) {
     const bool slides = type == "sliding_attention";
     if (!slides && type != "full_attention") {
       config.fail("layer_types",
-                  std::format("has \"{}\", but only full_attention and sliding_attention are "
+                  fmt::format("has \"{}\", but only full_attention and sliding_attention are "
                               "supported",
                               printable(type)));
     }
@@ -127,7 +127,7 @@ ModelSpec build_llama_like(const JsonObject& config, const LlamaSizes& sizes,
 
   spec.embedding = add_matrix(spec, "model.embed_tokens", spec.vocabulary, spec.hidden);
   for (size_t layer = 0; std::cmp_less(layer, sizes.layers); ++layer) {
-    const std::string module = std::format("model.layers.{}", layer);
+    const std::string module = fmt::format("model.layers.{}", layer);
     spec.layers.push_back({
         .mixer_norm = norm(module + ".input_layernorm"),
         .mixer = add_attention(spec, config, sizes, options, layer),

@@ -3,9 +3,9 @@
 // multiplying it with the reciprocal.
 #include "model/families/rope.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <numbers>
 #include <string>
 #include <vector>
@@ -154,7 +154,7 @@ ScaledRope read_scaled(const JsonObject& config, const JsonObject& scaling, doub
 
 ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions) {
   if (head_dim % 2 != 0) {
-    config.fail("head_dim", std::format("is {}, but rotary embeddings need it even", head_dim));
+    config.fail("head_dim", fmt::format("is {}, but rotary embeddings need it even", head_dim));
   }
   refuse_partial_rotation(config);
   const double outer_theta = config.find("rope_theta", theta_limits).value_or(10000);

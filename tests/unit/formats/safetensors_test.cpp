@@ -74,7 +74,7 @@ TEST_F(Safetensors, AFileThatShrinksAfterOpeningIsAnError) {
 
 TEST_F(Safetensors, RefusesMalformedHeaders) {
   const auto tensor = [](const char* dtype, const char* shape, const char* offsets) {
-    return std::format(R"({{"dtype": "{}", "shape": [{}], "data_offsets": [{}]}})", dtype, shape,
+    return fmt::format(R"({{"dtype": "{}", "shape": [{}], "data_offsets": [{}]}})", dtype, shape,
                        offsets);
   };
   const auto only = [&](const char* dtype, const char* shape, const char* offsets) {

@@ -17,7 +17,7 @@ using testing::ElementsAre;
 
 ModelSpec read(std::string_view family, std::string_view members) {
   const TempDir folder;
-  folder.write("config.json", std::format(R"({{"model_type": "{}"{}{}}})", family,
+  folder.write("config.json", fmt::format(R"({{"model_type": "{}"{}{}}})", family,
                                           members.empty() ? "" : ", ", members));
   return read_model_spec(folder.path());
 }

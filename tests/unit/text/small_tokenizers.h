@@ -1,8 +1,8 @@
 // Tokenizers that are small enough to read, in the two styles that models use.
 #pragma once
 
+#include <fmt/format.h>
 #include <cstdint>
-#include <format>
 #include <string>
 #include <string_view>
 
@@ -25,7 +25,7 @@ inline std::string small_tokenizer_json(std::string_view steps, std::string_view
                  {"Sequence": {"id": "A", "type_id": 0}}],
       "pair": [{"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 0}}],
       "special_tokens": {"<s>": {"id": "<s>", "ids": [260], "tokens": ["<s>"]}}})";
-  return std::format(R"({{{}, {}, "model": {{"type": "BPE", {}}}}})", bos, steps, model);
+  return fmt::format(R"({{{}, {}, "model": {{"type": "BPE", {}}}}})", bos, steps, model);
 }
 
 // GPT-2's style. Token 258 is the end of one "é" and the start of the next.
@@ -34,7 +34,7 @@ inline std::string byte_level_json() {
   unsigned next = 0x100;
   for (unsigned byte = 0; byte < 256; ++byte) {
     const bool moved = byte <= 0x20 || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD;
-    vocabulary += std::format(R"("\u{:04x}": {}, )", moved ? next++ : byte, byte);
+    vocabulary += fmt::format(R"("\u{:04x}": {}, )", moved ? next++ : byte, byte);
   }
   const std::string step =
       R"({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true})";
@@ -48,7 +48,7 @@ inline std::string byte_level_json() {
 inline std::string sentencepiece_json() {
   std::string vocabulary;
   for (unsigned byte = 0; byte < 256; ++byte) {
-    vocabulary += std::format(R"("<0x{:02X}>": {}, )", byte, byte);
+    vocabulary += fmt::format(R"("<0x{:02X}>": {}, )", byte, byte);
   }
   constexpr std::string_view steps = R"(
     "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first",
