@@ -8,6 +8,8 @@ shardlm_layer(cli FOLDERS launch PUBLIC shardlm_infer
   PRIVATE CLI11::CLI11 ${HWLOC_LIBRARY} ${EDIT_LIBRARY})
 target_include_directories(shardlm_cli SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_definitions(shardlm_cli PUBLIC SHARDLM_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(launch/job_process.cpp PROPERTIES
+  COMPILE_DEFINITIONS SHARDLM_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 # Parsing a command line needs no speed, and CLI11 is slow to optimize.
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -23,6 +23,9 @@ Failure current_failure(std::optional<int> rank) {
     return {exit_bad_input, error.what()};
   } catch (const AgreedFailure& error) {
     return {exit_failure, error.what()};
+  } catch (const RankTimeout& error) {
+    return {exit_failure, fmt::format("{}{}. If the job is only slow, raise --rank-timeout", where,
+                                      error.what())};
   } catch (const std::bad_alloc&) {
     return {exit_failure, where + "out of memory"};
   } catch (const std::exception& error) {

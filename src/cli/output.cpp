@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <system_error>
 
 namespace shardlm {
@@ -26,16 +27,25 @@ int write_all(int descriptor, std::string_view text) {
   return 0;
 }
 
-}  // namespace
-
-void print_output(std::string_view text) {
-  const int error = write_all(STDOUT_FILENO, text);
+void check_output(int error) {
   if (error == EPIPE) throw OutputClosed();
   if (error != 0) {
     throw std::system_error(error, std::generic_category(), "cannot write to standard output");
   }
 }
 
-void print_log(std::string_view text) { write_all(STDERR_FILENO, text); }
+}  // namespace
+
+void print_output(std::string_view text) {
+  check_output(write_all(STDOUT_FILENO, text));
+}
+
+void flush_output() {
+  if (std::fflush(stdout) != 0) check_output(errno);
+}
+
+void print_log(std::string_view text) {
+  write_all(STDERR_FILENO, text);
+}
 
 }  // namespace shardlm

@@ -15,6 +15,9 @@ class OutputClosed : public std::runtime_error {
 // For results. Throws OutputClosed, or another error for a full disk and the like.
 void print_output(std::string_view text);
 
+// The same check for what a library wrote through stdio or std::cout.
+void flush_output();
+
 // For progress and logs, on standard error. A failure there is nothing to stop for.
 void print_log(std::string_view text);
 

@@ -66,4 +66,9 @@ void JobFlags::add_to(Flags& flags) {
                    rank_timeout_s, {0.1, 1e7});
 }
 
+std::chrono::milliseconds JobFlags::rank_timeout() const {
+  return std::chrono::round<std::chrono::milliseconds>(
+      std::chrono::duration<double>(rank_timeout_s));
+}
+
 }  // namespace shardlm

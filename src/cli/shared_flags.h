@@ -1,6 +1,7 @@
 // The flags that several subcommands have in common.
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -49,6 +50,7 @@ struct JobFlags {
   double rank_timeout_s = 600;
 
   void add_to(Flags& flags);
+  std::chrono::milliseconds rank_timeout() const;
 };
 
 }  // namespace shardlm

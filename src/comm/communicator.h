@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <stdexcept>
 
 #include "base/beacon.h"
 #include "base/split.h"
@@ -13,9 +14,15 @@
 
 namespace shardlm {
 
+// Another rank did not arrive in time. The communicator is then of no more use.
+class RankTimeout : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 struct WaitPolicy {
   WaitStyle style = WaitStyle::yield;
-  // A longer wait for another rank throws, and the communicator is then of no more use.
+  // A longer wait throws RankTimeout. Time in which this process was suspended does not count.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 };
 

@@ -1,7 +1,6 @@
 #include "cli/launch/rank.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "cli/host_cpus.h"
 #include "comm/exchange.h"
@@ -46,8 +45,7 @@ Isa best_common_isa(Communicator& communicator) {
 
 std::string run_as_rank(JobCommand& command, Communicator& communicator, const std::string& note) {
   const JobFlags& job = command.job;
-  WaitPolicy waits{.timeout = std::chrono::round<std::chrono::milliseconds>(
-                       std::chrono::duration<double>(job.rank_timeout_s))};
+  WaitPolicy waits{.timeout = job.rank_timeout()};
   communicator.set_wait_policy(waits);
 
   const Placement placement = place(communicator, job);
@@ -65,7 +63,12 @@ std::string run_as_rank(JobCommand& command, Communicator& communicator, const s
     device = job.device == DeviceKind::cuda ? open_cuda_device(local_rank(communicator))
                                             : open_cpu_device(settings);
   });
-  return command.run_rank({communicator, *device, placement, shares, note});
+  std::string result = command.run_rank({communicator, *device, placement, shares, note});
+
+  // Rank 0 may still be writing to a slow reader. Ending MPI has no deadline, so meet first.
+  communicator.broadcast_when_ready({}, 0);
+  communicator.barrier();
+  return result;
 }
 
 }  // namespace shardlm

@@ -1,0 +1,64 @@
+#include "cli/launch/mpi_runtime.h"
+
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include <fmt/format.h>
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <string_view>
+
+#include "comm/mpi_communicator.h"
+#include "comm/mpi_group.h"
+
+namespace shardlm {
+
+void restart_without_memory_hooks(int /*argument_count*/, char** arguments, char** environment) {
+  // The C library is not initialized yet: there is no getenv(), and we keep off the heap.
+  std::array<const char*, 4096> extended{"UCX_MEM_EVENTS=no"};
+  for (size_t index = 0; environment[index] != nullptr; ++index) {
+    if (std::string_view(environment[index]).starts_with("UCX_MEM_EVENTS=")) return;
+    if (index + 2 >= extended.size()) return;
+    extended[index + 1] = environment[index];
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how the kernel hands over the path.
+  const auto* path = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
+  // If this fails, we only start more slowly.
+  execve(path, arguments, const_cast<char* const*>(extended.data()));
+}
+
+std::unique_ptr<Communicator> start_mpi() {
+  int provided = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided));
+  std::unique_ptr<Communicator> world = mpi_communicator(MPI_COMM_WORLD);
+  world->barrier();
+  unlink_mpi_memory(getpid());
+  return world;
+}
+
+void finish_mpi(std::unique_ptr<Communicator> world) {
+  world.reset();
+  MPI_Finalize();
+}
+
+void unlink_mpi_memory(pid_t process) {
+  namespace fs = std::filesystem;
+  const auto unlink_named_in = [](const std::string& text) {
+    const size_t start = text.find("/dev/shm/mpich_");
+    if (start != std::string::npos) unlink(text.c_str() + start);
+  };
+  const fs::path folder = fmt::format("/proc/{}", process);
+  std::error_code gone;
+  for (fs::directory_iterator file(folder / "fd", gone); file != fs::end(file);
+       file.increment(gone)) {
+    unlink_named_in(fs::read_symlink(file->path(), gone));
+  }
+  std::ifstream mappings(folder / "maps");
+  for (std::string mapping; std::getline(mappings, mapping);) {
+    unlink_named_in(mapping);
+  }
+}
+
+}  // namespace shardlm

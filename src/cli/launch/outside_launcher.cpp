@@ -1,0 +1,168 @@
+#include "cli/launch/outside_launcher.h"
+
+#include <mpi.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <climits>
+#include <cstdlib>
+#include <map>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "cli/command_line.h"
+#include "cli/failure.h"
+#include "cli/launch/descriptor.h"
+#include "cli/launch/mpi_runtime.h"
+#include "cli/launch/rank.h"
+#include "cli/output.h"
+#include "comm/exchange.h"
+
+namespace shardlm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a rank that has failed listens for others that have.
+constexpr auto listening_time = 1s;
+constexpr int failure_tag = 1;
+
+std::optional<Task> task_from(const char* index_variable, const char* count_variable) {
+  const char* index = std::getenv(index_variable);
+  const char* count = std::getenv(count_variable);
+  if (index == nullptr || count == nullptr) return std::nullopt;
+  try {
+    return Task{parse_number<int>(index, {0, INT_MAX}), parse_number<int>(count, {1, INT_MAX})};
+  } catch (const InputError& error) {
+    throw InputError("{} or {}: {}", index_variable, count_variable, error.what());
+  }
+}
+
+class OutsideLauncher final : public Launcher {
+ public:
+  explicit OutsideLauncher(Communicator& world) : world_(world) {}
+
+  std::string run_job(JobCommand& command, const std::string& note) override {
+    const CutFlags& cut = command.job.cut;
+    if (const int asked = cut.rank_count().value_or(world_.size()); asked != world_.size()) {
+      throw InputError("{} asks for {} ranks, but mpiexec or srun started {}. Make them agree",
+                       cut.ranks ? "--ranks" : "--split", asked, world_.size());
+    }
+    std::string result = run_as_rank(command, world_, note);
+    broadcast_sequence(world_, result, 0);
+    return result;
+  }
+
+  std::string run_fresh_job(JobCommand& /*command*/, const std::string& /*note*/,
+                            int /*ranks*/) override {
+    throw InputError(
+        "trying several rank counts needs shardlm to start the ranks itself. Run it without "
+        "mpiexec or srun");
+  }
+
+  bool is_first_process() const override { return world_.rank() == 0; }
+
+ private:
+  Communicator& world_;
+};
+
+void run_command(const Commands& commands, const std::vector<std::string>& arguments,
+                 Communicator& world) {
+  OutsideLauncher launcher(world);
+  if (Command* command = parse_command_line(commands, arguments)) command->run(launcher);
+  flush_output();
+  world.broadcast_when_ready({}, 0);
+  world.barrier();
+}
+
+// Tells every rank that this one has failed. Returns the exit codes of those that say the same.
+// The communicator is out of step by now, but it works on a copy and leaves MPI_COMM_WORLD free.
+std::map<int, int> exchange_failures(const Communicator& world, const int& exit_code) {
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (rank == world.rank()) continue;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Isend(&exit_code, 1, MPI_INT, rank, failure_tag, MPI_COMM_WORLD, &request);
+    MPI_Request_free(&request);
+  }
+
+  std::map<int, int> failed{{world.rank(), exit_code}};
+  const auto deadline = std::chrono::steady_clock::now() + listening_time;
+  while (std::ssize(failed) < world.size() && std::chrono::steady_clock::now() < deadline) {
+    int has_arrived = 0;
+    MPI_Status status{};
+    MPI_Iprobe(MPI_ANY_SOURCE, failure_tag, MPI_COMM_WORLD, &has_arrived, &status);
+    if (has_arrived == 0) {
+      std::this_thread::sleep_for(1ms);
+      continue;
+    }
+    MPI_Recv(&failed[status.MPI_SOURCE], 1, MPI_INT, status.MPI_SOURCE, failure_tag, MPI_COMM_WORLD,
+             MPI_STATUS_IGNORE);
+  }
+  return failed;
+}
+
+// If one rank simply exited, the launcher would kill the rest and report their fate instead.
+int end_job(std::unique_ptr<Communicator> world, const Failure& failure) {
+  const int own_exit_code = failure.exit_code();
+  const std::map<int, int> failed = exchange_failures(*world, own_exit_code);
+  const auto [lowest, exit_code] = *failed.begin();
+  const bool is_lowest = lowest == world->rank();
+  if (is_lowest) report(failure);
+
+  if (std::ssize(failed) < world->size()) {
+    // An abort can overtake the message. The other ranks abort only if the lowest does not.
+    std::this_thread::sleep_for(is_lowest ? 200ms : 3 * listening_time);
+    silence(STDERR_FILENO);
+    MPI_Abort(MPI_COMM_WORLD, exit_code);
+  }
+  finish_mpi(std::move(world));
+  return exit_code;
+}
+
+}  // namespace
+
+std::optional<Task> outside_task() {
+  if (const auto task = task_from("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")) return task;
+  if (const auto task = task_from("PMI_RANK", "PMI_SIZE")) return task;
+  // A step of one task may be an interactive shell, in which --ranks should work.
+  const auto task = task_from("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+  return task && task->count > 1 ? task : std::nullopt;
+}
+
+int run_outside_rank(const Commands& commands, const std::vector<std::string>& arguments,
+                     Task task) {
+  if (task.count == 1) {
+    run_command(commands, arguments, *single_communicator());
+    return 0;
+  }
+
+  std::unique_ptr<Communicator> world = start_mpi();
+  if (const int joined = world->size(); joined != task.count) {
+    finish_mpi(std::move(world));
+    if (task.index != 0) {
+      // The launcher may kill the first task as soon as another exits.
+      std::this_thread::sleep_for(listening_time);
+      return exit_bad_input;
+    }
+    throw InputError(
+        "the launcher started {} tasks, but MPI joined {}. Use the mpiexec of the MPI that shardlm "
+        "was built with, or give srun an --mpi that it speaks (pmi2 for MPICH)",
+        task.count, joined);
+  }
+
+  if (world->rank() != 0) {
+    silence(STDIN_FILENO);
+    silence(STDOUT_FILENO);
+  }
+  try {
+    run_command(commands, arguments, *world);
+  } catch (...) {
+    const Failure failure = current_failure(world->rank());
+    return end_job(std::move(world), failure);
+  }
+  finish_mpi(std::move(world));
+  return 0;
+}
+
+}  // namespace shardlm

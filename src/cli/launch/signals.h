@@ -1,0 +1,36 @@
+// Signals and the terminal, in the process that the user started.
+#pragma once
+
+#include <csignal>
+
+#include "cli/launch/descriptor.h"
+
+namespace shardlm {
+
+// Remembers the terminal's modes. From now on SIGINT, SIGTERM, SIGHUP and SIGQUIT restore them and
+// exit with 128 plus their number, and a write to a closed pipe fails instead of killing.
+void handle_signals();
+
+// Puts back the remembered modes, which line editing changes.
+void restore_terminal();
+
+// Stops as for Ctrl-Z. The terminal has its first modes meanwhile, and its present ones after.
+void suspend_self();
+
+// While one lives, the signals above, SIGTSTP, SIGWINCH and SIGCHLD wait in it to be read.
+class SignalQueue {
+ public:
+  SignalQueue();
+  SignalQueue(const SignalQueue&) = delete;
+  SignalQueue& operator=(const SignalQueue&) = delete;
+  ~SignalQueue();
+
+  int descriptor() const { return queue_.number(); }
+  int take() const;
+
+ private:
+  sigset_t blocked_before_{};
+  Descriptor queue_;
+};
+
+}  // namespace shardlm

@@ -1,0 +1,77 @@
+#include "cli/program.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "cli/command_line.h"
+#include "cli/failure.h"
+#include "cli/launch/lifeline.h"
+#include "cli/launch/outside_launcher.h"
+#include "cli/launch/rank.h"
+#include "cli/launch/signals.h"
+#include "cli/launch/supervised_rank.h"
+#include "cli/launch/supervisor.h"
+#include "cli/output.h"
+
+namespace shardlm {
+namespace {
+
+class OwnLauncher final : public Launcher {
+ public:
+  explicit OwnLauncher(const std::vector<std::string>& arguments) : arguments_(arguments) {}
+
+  std::string run_job(JobCommand& command, const std::string& note) override {
+    const int ranks = command.job.cut.rank_count().value_or(1);
+    if (ranks == 1) return run_as_rank(command, *single_communicator(), note);
+    return run_fresh_job(command, note, ranks);
+  }
+
+  std::string run_fresh_job(JobCommand& command, const std::string& note, int ranks) override {
+    flush_output();
+    return supervise_job({ranks, arguments_, note, command.job.rank_timeout()});
+  }
+
+  bool is_first_process() const override { return true; }
+
+ private:
+  const std::vector<std::string>& arguments_;
+};
+
+// Otherwise the next file that we open would take a closed stream's number, and get its text.
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
+int play_part(const Commands& commands, const std::vector<std::string>& arguments) {
+  if (const char* address = std::getenv(lifeline_variable)) {
+    return run_supervised_rank(commands, address);
+  }
+  if (const std::optional<Task> task = outside_task()) {
+    return run_outside_rank(commands, arguments, *task);
+  }
+  OwnLauncher launcher(arguments);
+  if (Command* command = parse_command_line(commands, arguments)) command->run(launcher);
+  flush_output();
+  return 0;
+}
+
+}  // namespace
+
+int run_program(const Commands& commands, const std::vector<std::string>& arguments) {
+  fill_closed_streams();
+  handle_signals();
+  try {
+    const int exit_code = play_part(commands, arguments);
+    restore_terminal();
+    return exit_code;
+  } catch (...) {
+    restore_terminal();
+    return report(current_failure());
+  }
+}
+
+}  // namespace shardlm

@@ -1,0 +1,119 @@
+// Everything passes through one buffer. That packs strided rows, keeps MPI's counts within an int,
+// and leaves a request that timed out with no pointer into the caller's memory.
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <tuple>
+#include <vector>
+
+#include "comm/mpi_transports.h"
+#include "comm/pieces.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int64_t buffer_bytes = 8 * mebibyte;
+
+class MessageTransport final : public MpiTransport {
+ public:
+  using MpiTransport::MpiTransport;
+  MessageTransport(const MessageTransport&) = delete;
+  MessageTransport& operator=(const MessageTransport&) = delete;
+
+  ~MessageTransport() override {
+    // A collective cannot be cancelled, so MPI may still use these.
+    if (group().has_timed_out()) std::ignore = lent_.release();
+  }
+
+  void barrier() override { group().barrier(); }
+
+  void broadcast(std::span<std::byte> bytes, int root) override {
+    while (!bytes.empty()) {
+      const auto piece = bytes.first(std::min(buffer_bytes, std::ssize(bytes)));
+      bytes = bytes.subspan(piece.size());
+      if (rank() == root) std::ranges::copy(piece, buffer());
+      MPI_Request request = start_broadcast(static_cast<int>(piece.size()), root);
+      group().wait(request);
+      if (rank() != root) std::copy_n(buffer(), piece.size(), piece.begin());
+    }
+  }
+
+  void broadcast_when_ready(std::span<std::byte> bytes, int root) override {
+    // One byte says that the root has come. What follows has a deadline again.
+    MPI_Request request = start_broadcast(1, root);
+    if (rank() == root) {
+      group().wait(request);
+    } else {
+      group().wait_without_deadline(request);
+    }
+    broadcast(bytes, root);
+  }
+
+  void all_gather_columns(const Tensor& tensor, const Split& columns) override {
+    check_cut(tensor, columns);
+    std::vector<int>& counts = lent_->counts;
+    std::vector<int>& starts = lent_->starts;
+    const int64_t capacity = buffer_bytes / size();
+    const int64_t largest = largest_share_bytes(tensor, columns);
+    for (int64_t offset = 0; offset < largest; offset += capacity) {
+      const auto piece_of = [&](int owner) {
+        return Piece(tensor.slice_columns(columns.share(owner)), offset, capacity);
+      };
+      for (int owner = 0; owner < size(); ++owner) {
+        counts[owner] = static_cast<int>(piece_of(owner).size());
+        starts[owner] = owner == 0 ? 0 : starts[owner - 1] + counts[owner - 1];
+      }
+      piece_of(rank()).copy_to(buffer() + starts[rank()]);
+      MPI_Request request = MPI_REQUEST_NULL;
+      check_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, buffer(), counts.data(),
+                                starts.data(), MPI_BYTE, group().handle(), &request));
+      group().wait(request);
+      for (int owner = 0; owner < size(); ++owner) {
+        if (owner != rank()) piece_of(owner).copy_from(buffer() + starts[owner]);
+      }
+    }
+  }
+
+  void merge(const Tensor& tensor) override {
+    for (int64_t offset = 0; offset < dense_bytes(tensor); offset += buffer_bytes) {
+      const Piece piece(tensor, offset, buffer_bytes);
+      piece.copy_to(buffer());
+      // MPI reduces wide elements faster. The bytes past the piece's end are never read.
+      const auto words = static_cast<int>(divide_up(piece.size(), sizeof(uint64_t)));
+      MPI_Request request = MPI_REQUEST_NULL;
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, buffer(), words, MPI_UINT64_T, MPI_BOR,
+                               group().handle(), &request));
+      group().wait(request);
+      piece.copy_from(buffer());
+    }
+  }
+
+ private:
+  // The memory that requests point to.
+  struct Lent {
+    explicit Lent(int ranks) : counts(ranks), starts(ranks) {}
+
+    // Only the pages that get written take up memory.
+    std::unique_ptr<std::byte[]> buffer = std::make_unique_for_overwrite<std::byte[]>(buffer_bytes);
+    std::vector<int> counts;
+    std::vector<int> starts;
+  };
+
+  std::byte* buffer() const { return lent_->buffer.get(); }
+
+  MPI_Request start_broadcast(int bytes, int root) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Ibcast(buffer(), bytes, MPI_BYTE, root, group().handle(), &request));
+    return request;
+  }
+
+  std::unique_ptr<Lent> lent_ = std::make_unique<Lent>(size());
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> message_transport(std::unique_ptr<MpiGroup> group) {
+  return std::make_unique<MessageTransport>(std::move(group));
+}
+
+}  // namespace shardlm

@@ -1,0 +1,91 @@
+// Moves a tensor through a bounded buffer. Its rows, laid end to end, are cut into pieces.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "base/split.h"
+#include "device/tensor.h"
+
+namespace shardlm {
+
+inline int64_t dense_bytes(const Tensor& tensor) {
+  return tensor.rows * tensor.row_bytes();
+}
+
+// The dense bytes of the largest share of the columns.
+inline int64_t largest_share_bytes(const Tensor& tensor, const Split& columns) {
+  int64_t widest = 0;
+  for (int part = 0; part < columns.parts(); ++part) {
+    widest = std::max(widest, columns.share(part).size());
+  }
+  return tensor.rows * widest * size_of(tensor.dtype);
+}
+
+// Up to `capacity` of a tensor's dense bytes, from `offset` on. Past their end it is empty.
+class Piece {
+ public:
+  Piece(const Tensor& tensor, int64_t offset, int64_t capacity)
+      : tensor_(tensor),
+        offset_(offset),
+        size_(std::clamp<int64_t>(dense_bytes(tensor) - offset, 0, capacity)) {}
+
+  int64_t size() const { return size_; }
+
+  void copy_to(std::byte* buffer) const {
+    for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
+      std::memcpy(buffer + position, run, bytes);
+    });
+  }
+
+  void copy_from(const std::byte* buffer) const {
+    for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
+      std::memcpy(run, buffer + position, bytes);
+    });
+  }
+
+  void or_from(const std::byte* buffer) const {
+    for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
+      or_into(run, buffer + position, bytes);
+    });
+  }
+
+ private:
+  static void or_into(std::byte* __restrict target, const std::byte* __restrict source,
+                      int64_t bytes) {
+    // At -O2 the compiler makes vectors only of a loop whose length it knows.
+    constexpr int64_t block_bytes = 64;
+    int64_t done = 0;
+    for (; done + block_bytes <= bytes; done += block_bytes) {
+      for (int64_t index = 0; index < block_bytes; ++index) {
+        target[done + index] |= source[done + index];
+      }
+    }
+    for (; done < bytes; ++done) {
+      target[done] |= source[done];
+    }
+  }
+
+  // A run is the part of one row that lies in this piece.
+  template <class Visit>
+  void for_each_run(Visit visit) const {
+    if (size_ == 0) return;
+    const int64_t row_bytes = tensor_.row_bytes();
+    int64_t row = offset_ / row_bytes;
+    int64_t skipped = offset_ % row_bytes;
+    for (int64_t position = 0; position < size_; ++row) {
+      const int64_t bytes = std::min(row_bytes - skipped, size_ - position);
+      visit(tensor_.row(row) + skipped, position, bytes);
+      position += bytes;
+      skipped = 0;
+    }
+  }
+
+  Tensor tensor_;
+  int64_t offset_;
+  int64_t size_;
+};
+
+}  // namespace shardlm

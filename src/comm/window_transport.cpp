@@ -1,0 +1,156 @@
+// Collectives go in rounds. In each, a rank writes to a slot of its own, advances its beacon, and
+// reads the others' slots as their beacons follow.
+//
+// A rank has two slots and uses them in turn, so nobody waits for a slot to have been read: whoever
+// starts round n + 2 has seen everyone publish round n + 1, which they did after reading round n.
+// That holds only because every rank waits for every other in every round.
+#include <fmt/format.h>
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+
+#include "comm/mpi_transports.h"
+#include "comm/pieces.h"
+
+namespace shardlm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Every rank touches the whole window, so it counts towards each one's resident memory.
+constexpr int64_t window_bytes = 4 * mebibyte;
+constexpr int64_t page_bytes = 4096;
+// Pieces of this size are still in the cache when they are read.
+constexpr int64_t largest_slot_bytes = mebibyte / 4;
+// A wait is counted in slices, so that a suspension of any length costs one.
+constexpr std::chrono::milliseconds wait_slice = 1s;
+
+class WindowTransport final : public MpiTransport {
+ public:
+  explicit WindowTransport(std::unique_ptr<MpiGroup> ranks)
+      : MpiTransport(std::move(ranks)),
+        slot_bytes_(
+            std::min(round_up(window_bytes / (2 * size()), page_bytes), largest_slot_bytes)) {
+    const int64_t beacons_bytes = round_up(size() * sizeof(Beacon), page_bytes);
+    std::byte* memory = allocate_window(beacons_bytes + (2 * size() * slot_bytes_));
+    beacons_ = reinterpret_cast<Beacon*>(memory);
+    slots_ = memory + beacons_bytes;
+    std::construct_at(&beacons_[rank()]);
+    group().barrier();
+  }
+
+  WindowTransport(const WindowTransport&) = delete;
+  WindowTransport& operator=(const WindowTransport&) = delete;
+
+  ~WindowTransport() override {
+    if (group().is_in_step()) MPI_Win_free(&window_);
+  }
+
+  void barrier() override {
+    publish();
+    for_each_arrival([](int /*peer*/) {});
+  }
+
+  void broadcast(std::span<std::byte> bytes, int root) override {
+    broadcast_in_rounds(bytes, root, /*is_root_punctual=*/true);
+  }
+
+  void broadcast_when_ready(std::span<std::byte> bytes, int root) override {
+    broadcast_in_rounds(bytes, root, /*is_root_punctual=*/false);
+  }
+
+  void all_gather_columns(const Tensor& tensor, const Split& columns) override {
+    check_cut(tensor, columns);
+    const int64_t largest = largest_share_bytes(tensor, columns);
+    for (int64_t offset = 0; offset < largest; offset += slot_bytes_) {
+      const auto piece_of = [&](int owner) {
+        return Piece(tensor.slice_columns(columns.share(owner)), offset, slot_bytes_);
+      };
+      piece_of(rank()).copy_to(next_slot());
+      publish();
+      for_each_arrival([&](int peer) { piece_of(peer).copy_from(slot_of(peer)); });
+    }
+  }
+
+  void merge(const Tensor& tensor) override {
+    for (int64_t offset = 0; offset < dense_bytes(tensor); offset += slot_bytes_) {
+      const Piece piece(tensor, offset, slot_bytes_);
+      piece.copy_to(next_slot());
+      publish();
+      for_each_arrival([&](int peer) { piece.or_from(slot_of(peer)); });
+    }
+  }
+
+ private:
+  // Rank 0 provides it all. Mappings start on pages, so every rank skips the same bytes to align.
+  std::byte* allocate_window(int64_t bytes) {
+    void* memory = nullptr;
+    check_mpi(MPI_Win_allocate_shared(rank() == 0 ? bytes + page_bytes : 0, 1, MPI_INFO_NULL,
+                                      group().handle(), static_cast<void*>(&memory), &window_));
+    MPI_Aint allocated = 0;
+    int unit = 0;
+    check_mpi(MPI_Win_shared_query(window_, 0, &allocated, &unit, static_cast<void*>(&memory)));
+    auto space = static_cast<size_t>(allocated);
+    return static_cast<std::byte*>(std::align(page_bytes, bytes, memory, space));
+  }
+
+  void broadcast_in_rounds(std::span<std::byte> bytes, int root, bool is_root_punctual) {
+    do {
+      const auto piece = bytes.first(std::min(slot_bytes_, std::ssize(bytes)));
+      bytes = bytes.subspan(piece.size());
+      if (rank() == root) std::ranges::copy(piece, next_slot());
+      publish();
+      if (!is_root_punctual) beacons_[root].wait(round_, group().policy().style);
+      for_each_arrival([&](int peer) {
+        if (peer == root) std::copy_n(slot_of(root), piece.size(), piece.begin());
+      });
+      is_root_punctual = true;
+    } while (!bytes.empty());
+  }
+
+  std::byte* slot(int owner, uint32_t round) const {
+    return slots_ + (((2 * owner) + (round % 2)) * slot_bytes_);
+  }
+  std::byte* next_slot() const { return slot(rank(), round_ + 1); }
+  const std::byte* slot_of(int peer) const { return slot(peer, round_); }
+
+  void publish() {
+    ++round_;
+    beacons_[rank()].advance();
+  }
+
+  // Each rank starts with its successor, so they do not all pull on the same cache lines.
+  template <class Read>
+  void for_each_arrival(Read read) {
+    for (int step = 1; step < size(); ++step) {
+      const int peer = (rank() + step) % size();
+      wait_for(peer);
+      read(peer);
+    }
+  }
+
+  void wait_for(int peer) {
+    const WaitPolicy& policy = group().policy();
+    std::chrono::milliseconds left = policy.timeout;
+    while (!beacons_[peer].wait_for(round_, policy.style, std::min(left, wait_slice))) {
+      left -= wait_slice;
+      if (left <= 0ms) group().time_out(fmt::format("rank {}", peer));
+    }
+  }
+
+  int64_t slot_bytes_;
+  MPI_Win window_ = MPI_WIN_NULL;
+  Beacon* beacons_ = nullptr;
+  std::byte* slots_ = nullptr;
+  // The last round that this rank published.
+  uint32_t round_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> window_transport(std::unique_ptr<MpiGroup> group) {
+  return std::make_unique<WindowTransport>(std::move(group));
+}
+
+}  // namespace shardlm

@@ -1,0 +1,80 @@
+// The program's frame around a subcommand that does what no real one does on request: it shows
+// what each rank was given, and fails or stalls on chosen ranks.
+#include <unistd.h>
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <fstream>
+#include <iterator>
+#include <stdexcept>
+
+#include "base/error.h"
+#include "cli/output.h"
+#include "cli/program.h"
+#include "comm/exchange.h"
+
+namespace shardlm {
+namespace {
+
+class Probe final : public JobCommand {
+ public:
+  Usage usage() const override { return {"probe", "Exercises the frame", "cli_tool probe"}; }
+
+  void add_flags(Flags& flags) override {
+    job.add_to(flags);
+    flags.add_text({"--do", "ACTION", "What the chosen ranks do"}, action_);
+    flags.add_numbers({"--on", "RANKS", "The chosen ranks"}, chosen_, {0, max_ranks});
+    flags.add_text({"--text", "TEXT", "What to print, or the file to copy"}, text_);
+    flags.add_numbers({"--rank-counts", "N,...", "A job for each"}, rank_counts_, {1, max_ranks});
+  }
+
+  void run(Launcher& launcher) override {
+    const std::string note(1'000'000, 'n');
+    if (rank_counts_.empty()) launcher.run_job(*this, note);
+    for (const int ranks : rank_counts_) {
+      print_output(launcher.run_fresh_job(*this, note, ranks));
+    }
+  }
+
+  std::string run_rank(const Rank& rank) override {
+    Communicator& ranks = rank.communicator;
+    const std::string own = fmt::format("{} {} {} {}\n", getpid(), rank.shares[ranks.rank()],
+                                        rank.placement.threads, rank.placement.cores.size());
+    std::string lines;
+    for (const std::string& line : all_gather_sequences(ranks, own)) {
+      lines += line;
+    }
+    if (ranks.rank() == 0 && (action_ == "describe" || action_ == "stall")) print_output(lines);
+    if (std::ranges::count(chosen_, ranks.rank()) != 0) act(ranks.rank());
+    ranks.barrier();
+    return fmt::format("{} ranks got {} bytes\n", ranks.size(), rank.note.size());
+  }
+
+ private:
+  void act(int rank) const {
+    if (action_ == "refuse") throw InputError("bad input on\nrank {}", rank);
+    if (action_ == "fail") throw std::runtime_error("it broke");
+    if (action_ == "print") print_output(text_);
+    if (action_ == "copy") {
+      std::ifstream file(text_);
+      print_output(std::string(std::istreambuf_iterator<char>(file), {}));
+    }
+    while (action_ == "stall") {
+      pause();
+    }
+  }
+
+  std::string action_;
+  std::vector<int> chosen_{0};
+  std::string text_;
+  std::vector<int> rank_counts_;
+};
+
+}  // namespace
+}  // namespace shardlm
+
+int main(int argc, char** argv) {
+  shardlm::Commands commands;
+  commands.push_back(std::make_unique<shardlm::Probe>());
+  return shardlm::run_program(commands, {argv + 1, argv + argc});
+}
