@@ -1,0 +1,130 @@
+"""The reports of bench and plan, and the memory that they promise. No test looks at a speed."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+from program import flags, run
+from tiny_models import edit_json
+
+SHORT = {"input_length": 20, "output_length": 4, "warm_up": 0, "iterations": 2}
+
+
+def report(command, **values):
+    result = run(command, *flags(json=True, **values))
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture
+def config_alone(tiny_model, tmp_path):
+    folder = tmp_path / "=shape, one"
+    folder.mkdir()
+    shutil.copy(tiny_model("llama") / "config.json", folder)
+    return folder
+
+
+def test_bench_reports_each_batch_size_on_each_rank_count(config_alone):
+    bench = report(
+        "bench",
+        model=config_alone,
+        random_weights=True,
+        batch_sizes=[1, 70],
+        rank_counts=[1, 3],
+        **SHORT,
+    )
+    assert bench["version"] in run("--version").stdout
+    results = bench["results"]
+    assert [(row["ranks"], row["batch_size"]) for row in results] == [
+        (1, 1),
+        (1, 70),
+        (3, 1),
+        (3, 70),
+    ]
+    for row in results:
+        prompt_tokens = row["context_tokens_per_s"] * row["first_token_ms"] / 1000
+        assert prompt_tokens == pytest.approx(20 * row["batch_size"])
+        assert 0 < row["token_median_ms"] <= row["token_p95_ms"]
+        assert len(row["peak_rss_mb"]) == len(row["cores"]) == len(row["threads"]) == row["ranks"]
+        assert (0 < row["generate_communication_share"] < 1) == (row["ranks"] > 1)
+
+
+def test_bench_prints_a_table_or_csv(config_alone, monkeypatch):
+    monkeypatch.chdir(config_alone.parent)
+    arguments = flags(
+        model=config_alone.name, random_weights=True, batch_sizes=[1, 2], ranks=2, **SHORT
+    )
+    table = run("bench", *arguments).stdout.splitlines()
+    assert [line.split()[:2] for line in table[-3:]] == [["ranks", "batch"], ["2", "1"], ["2", "2"]]
+
+    rows = list(csv.DictReader(run("bench", *arguments, "--csv").stdout.splitlines()))
+    assert [row["batch_size"] for row in rows] == ["1", "2"]
+    assert rows[0]["model"] == "'=shape, one"
+    assert len(rows[0]["peak_rss_mb"].split()) == 2
+
+
+def test_bench_flags_win_over_the_input_config(tiny_model, tmp_path):
+    path = tmp_path / "input.json"
+    path.write_text(json.dumps(SHORT | {"batch_sizes": [2, 3]}))
+    bench = report("bench", model=tiny_model("gpt2"), input_length=9, input_config=path, ranks=2)
+    assert (bench["input_length"], bench["output_length"]) == (9, 4)
+    assert [row["batch_size"] for row in bench["results"]] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"batch_size": 1}, "unknown key batch_size"),
+        ({"batch_sizes": []}, "batch_sizes"),
+        ({"output_length": 1}, "output_length"),
+        ({"input_length": 600}, "context of 512"),
+    ],
+)
+def test_bench_refuses_a_bad_input_config(tiny_model, tmp_path, config, words):
+    path = tmp_path / "input.json"
+    path.write_text(json.dumps(config))
+    result = run("bench", *flags(model=tiny_model("gpt2"), input_config=path))
+    assert result.returncode == 2
+    assert words in result.stderr
+
+
+def test_plan_deals_out_every_head_and_row_once(config_alone):
+    ranks = report("plan", model=config_alone, split=[2, 1, 1])["ranks"]
+    for key, total in [("query_heads", 9), ("mlp_rows", 100), ("vocabulary_rows", 211)]:
+        assert [item for rank in ranks for item in range(*rank[key])] == list(range(total))
+    assert [rank["query_heads"] for rank in ranks] == [[0, 5], [5, 7], [7, 9]]
+    assert [rank["kv_heads"] for rank in ranks] == [[0, 2], [1, 3], [2, 3]]
+
+
+def test_plan_counts_what_the_checkpoint_holds(smollm2):
+    plan = report("plan", model=smollm2)
+    file_mb = (smollm2 / "model.safetensors").stat().st_size / 2**20
+    assert (plan["parameters"], plan["weights"]) == (134_515_008, "bf16")
+    assert plan["ranks"][0]["weights_mb"] == pytest.approx(file_mb, rel=0.002)
+    assert "total MiB" in run("plan", "--model", smollm2).stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "ranks"),
+    [("smollm2", "f32", 1), ("smollm2", "bf16", 3), ("gpt2", "bf16", 2)],
+)
+def test_peak_memory_stays_within_the_plan(request, model, weights, ranks):
+    common = {"model": request.getfixturevalue(model), "weights": weights, "ranks": ranks}
+    plan = report("plan", max_context=516, **common)
+    bench = report("bench", input_length=512, output_length=4, warm_up=0, iterations=1, **common)
+    for planned, peak in zip(plan["ranks"], bench["results"][0]["peak_rss_mb"], strict=True):
+        bound = 1.1 * planned["weights_mb"] + planned["kv_cache_mb"] + 200e6 / 2**20
+        assert planned["weights_mb"] < peak < bound
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_model_too_large_for_memory_is_told_what_would_fit(config_alone, ranks):
+    edit_json(config_alone / "config.json", intermediate_size=2**20, hidden_size=9 * 2**13)
+    edit_json(config_alone / "config.json", num_hidden_layers=100)
+    result = run("bench", *flags(model=config_alone, random_weights=True, ranks=ranks, **SHORT))
+    assert (result.returncode, result.stdout) == (2, "")
+    [message] = result.stderr.splitlines()
+    assert "not enough memory" in message
+    assert "would fit" in message

@@ -1,0 +1,87 @@
+"""A sequence's log-probabilities are the same to the last bit, however the work is cut."""
+
+import functools
+
+import pytest
+
+from program import generate, write_json_lines
+from tiny_models import prompt_ids
+
+# Heads: 12; 9 with 3 KV heads; 2 with 1; a window; norms on queries and keys; biases.
+MODELS = ["gpt2", "llama", "llama-two-heads", "mistral", "qwen3", "llama-biases"]
+# Together they are longer than one step, so a prompt is cut where it would not be alone.
+PROMPTS = [prompt_ids(length) for length in (1, 63, 130, 7, 400)]
+SAMPLING = {"temperature": 1, "top_k": 0, "seed": 11, "ignore_eos": True}
+
+CUTS = [
+    {"ranks": 1, "threads": 2},
+    {"ranks": 1, "threads": 3},
+    {"ranks": 2, "threads": 1},
+    {"ranks": 3, "threads": 2},
+    {"ranks": 4, "threads": 1},
+    {"ranks": 5, "threads": 1},
+    {"ranks": 7, "threads": 1},
+    {"split": [5, 1]},
+    {"split": [0.001, 2.5, 1]},
+]
+
+
+@pytest.fixture(scope="module")
+def run_batch(tiny_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
+    write_json_lines(path, [{"prompt_ids": prompt} for prompt in PROMPTS])
+
+    def run(name, weights, **cut):
+        model = tiny_model(name)
+        return generate(model, input=path, weights=weights, max_tokens=10, **SAMPLING, **cut)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def baseline(run_batch):
+    return functools.cache(functools.partial(run_batch, ranks=1, threads=1))
+
+
+@pytest.mark.parametrize("weights", ["f32", "bf16"])
+@pytest.mark.parametrize("name", MODELS)
+class TestTinyModels:
+    def test_any_ranks_split_and_threads(self, run_batch, baseline, name, weights):
+        assert [len(result["logprobs"]) for result in baseline(name, weights)] == [10] * 5
+        for cut in CUTS:
+            assert run_batch(name, weights, **cut) == baseline(name, weights), cut
+
+    def test_alone_or_in_a_batch(self, tiny_model, baseline, name, weights):
+        for prompt, expected in zip(PROMPTS, baseline(name, weights), strict=True):
+            alone = generate(
+                tiny_model(name), prompt_ids=prompt, weights=weights, max_tokens=10, **SAMPLING
+            )
+            assert alone == [expected]
+
+    def test_generated_or_read_in_a_prompt(self, tiny_model, baseline, tmp_path, name, weights):
+        results = baseline(name, weights)
+        rows = [
+            {"prompt_ids": result["prompt_ids"] + result["token_ids"][:count]}
+            for result in results
+            for count in range(10)
+        ]
+        path = write_json_lines(tmp_path / "prefixes.jsonl", rows)
+        read = generate(tiny_model(name), input=path, weights=weights, max_tokens=1, **SAMPLING)
+        for key in ("token_ids", "logprobs"):
+            assert [row[key][0] for row in read] == [
+                value for result in results for value in result[key]
+            ]
+
+
+def test_the_portable_kernels_too(run_batch):
+    one_rank = run_batch("llama", "bf16", isa="portable", threads=1)
+    assert run_batch("llama", "bf16", isa="portable", ranks=3, threads=2) == one_rank
+
+
+@pytest.mark.parametrize("model", ["smollm2", "gpt2"])
+def test_real_models_on_any_rank_count(request, model):
+    folder = request.getfixturevalue(model)
+    run = functools.partial(generate, folder, prompt="The tide rises", max_tokens=8, **SAMPLING)
+    expected = run(ranks=1)
+    for ranks in (2, 3, 5, 7):
+        assert run(ranks=ranks) == expected, ranks

@@ -1,0 +1,126 @@
+#include "infer/generator.h"
+
+#include "device/cpu/cpu_device.h"
+#include "infer/benchmark.h"
+#include "model/family.h"
+#include "support/input_error.h"
+#include "support/temp_dir.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int64_t vocabulary = 90;
+constexpr int64_t context = 150;
+
+ModelSpec small_spec() {
+  const TempDir folder;
+  folder.write("config.json",
+               R"({"model_type": "llama", "vocab_size": 90, "max_position_embeddings": 150,
+             "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2,
+             "num_attention_heads": 3, "num_key_value_heads": 1})");
+  return read_model_spec(folder.path());
+}
+
+struct Engine {
+  explicit Engine(const DecoderSettings& settings = {.kv = {.most_pages = 100}})
+      : decoder(*device, *communicator, small_spec(), *random_parameters(DType::f32), settings) {}
+
+  std::vector<Completion> complete(std::span<const Request> requests) {
+    std::vector<Completion> completions(requests.size());
+    generator.generate(requests, {.on_token = [](size_t, std::string_view) {},
+                                  .on_finish =
+                                      [&](size_t index, Completion completion) {
+                                        completions.at(index) = std::move(completion);
+                                      }});
+    return completions;
+  }
+
+  Completion complete(const Request& request) { return complete({&request, 1}).front(); }
+
+  std::unique_ptr<Device> device = open_cpu_device({});
+  std::unique_ptr<Communicator> communicator = single_communicator();
+  TpDecoder decoder;
+  Generator generator{decoder, std::nullopt};
+};
+
+Request sampled(int64_t prompt_length, int64_t top_k = 0) {
+  Request request{.sampling = {.temperature = 1, .top_k = top_k, .seed = 5}, .max_tokens = 12};
+  for (int64_t index = 0; index < prompt_length; ++index) {
+    request.prompt.push_back(static_cast<int32_t>((index * index + prompt_length) % vocabulary));
+  }
+  return request;
+}
+
+void expect_same(const Completion& actual, const Completion& expected) {
+  EXPECT_EQ(actual.tokens, expected.tokens);
+  EXPECT_EQ(actual.logprobs, expected.logprobs);
+}
+
+TEST(Generator, GivesTheSameBitsAloneAsAmongOthersInSmallChunksAndTooFewPages) {
+  const std::vector requests{sampled(60), sampled(1, 3), sampled(58, 40), sampled(70, 80)};
+  for (const WeightFormat format : {WeightFormat::f32, WeightFormat::bf16}) {
+    Engine cramped(
+        {.format = format, .limits = {.tokens = 7, .sequences = 3}, .kv = {.most_pages = 3}});
+    const std::vector<Completion> together = cramped.complete(requests);
+    for (size_t index = 0; index < requests.size(); ++index) {
+      expect_same(together[index],
+                  Engine({.format = format, .kv = {.most_pages = 2}}).complete(requests[index]));
+    }
+    cramped.generator.finish();
+    EXPECT_EQ(cramped.decoder.scheduler().free_pages(), 3);
+  }
+}
+
+TEST(Generator, GivesTheSameBitsFromTheLastRequestsCache) {
+  Engine warm;
+  Request request = sampled(60);
+  const Completion first = warm.complete(request);
+  request.prompt.insert(request.prompt.end(), first.tokens.begin(), first.tokens.begin() + 8);
+  request.prompt.insert(request.prompt.end(), {1, 2, 3});
+  expect_same(warm.complete(request), Engine().complete(request));
+}
+
+TEST(Generator, EndsWithAnyEosAndKeepsIt) {
+  Request request = sampled(5);
+  std::vector<int32_t> tokens = Engine().complete(request).tokens;
+  request.eos_ids = {vocabulary, tokens.at(4)};
+  tokens.erase(std::ranges::find(tokens, tokens.at(4)) + 1, tokens.end());
+
+  const Completion completion = Engine().complete(request);
+  EXPECT_EQ(completion.tokens, tokens);
+  EXPECT_EQ(completion.finish_reason, FinishReason::stop);
+}
+
+TEST(Generator, EndsWhenTheContextIsFull) {
+  const Completion completion = Engine().complete(sampled(context - 3));
+  EXPECT_EQ(completion.tokens.size(), 3U);
+  EXPECT_EQ(completion.finish_reason, FinishReason::length);
+}
+
+TEST(Generator, RefusesPromptsThatCannotRun) {
+  Engine engine;
+  EXPECT_THAT([&] { engine.complete(sampled(context)); }, refuses_with("context of 150"));
+  EXPECT_THAT([&] { engine.complete(sampled(0)); }, refuses_with("empty"));
+  EXPECT_THAT([&] { engine.complete(Request{.prompt = {90}}); }, refuses_with("ids 0 to 89"));
+}
+
+TEST(Benchmark, RunsEverySequenceToItsLengthAndLeavesNoPageBehind) {
+  const BenchmarkSettings benchmark{
+      .batch_sizes = {3}, .input_length = 60, .output_length = 6, .warm_up = 1, .iterations = 1};
+  DecoderSettings settings{.limits = {.tokens = 50}};
+  make_room_for(benchmark, settings);
+  Engine engine(settings);
+
+  const BenchmarkResult result = run_benchmark(engine.decoder, benchmark, 3);
+  EXPECT_NEAR(result.context_tokens_per_s * result.first_token_ms / 1000, 3 * 60, 1e-6);
+  EXPECT_EQ(engine.decoder.scheduler().free_pages(), 6);
+}
+
+TEST(Benchmark, QuantilesInterpolate) {
+  EXPECT_EQ(quantile({4, 1, 2, 3}, 0.5), 2.5);
+  EXPECT_EQ(quantile({0, 100}, 0.95), 95);
+  EXPECT_EQ(quantile({7}, 0.95), 7);
+}
+
+}  // namespace
+}  // namespace shardlm

@@ -1,0 +1,33 @@
+#include "infer/memory_plan.h"
+
+#include "support/input_error.h"
+
+namespace shardlm {
+namespace {
+
+// Two ranks that together need 1,000 MiB of weights, 100 to work in, and 2 for each page.
+int64_t pages_within(int64_t available_mib, KvDemand demand,
+                     WeightFormat format = WeightFormat::bf16) {
+  const std::vector<RankMemory> ranks(2, {500 * mebibyte, 50 * mebibyte, mebibyte});
+  return fit_kv_pages(ranks, {available_mib * mebibyte, "the test's limit"}, format, demand);
+}
+
+TEST(MemoryPlan, TakesNoMorePagesThanCouldBeUsed) {
+  EXPECT_EQ(pages_within(9000, {.least_tokens = 64, .most_pages = 10}), 10);
+}
+
+TEST(MemoryPlan, ShrinksTheCacheToFitButNotBelowTheLongestSequence) {
+  EXPECT_EQ(pages_within(1301, {.least_tokens = 64, .most_pages = 1000}), 90);
+  EXPECT_EQ(pages_within(1301, {.least_tokens = 6400, .most_pages = 1000}), 100);
+}
+
+TEST(MemoryPlan, SaysWhatWouldFit) {
+  EXPECT_THAT([] { pages_within(1300, {.least_tokens = 6401}); },
+              refuses_with("Up to 6400 tokens"));
+  EXPECT_THAT([] { pages_within(700, {}, WeightFormat::f32); }, refuses_with("--weights bf16"));
+  EXPECT_THAT([] { pages_within(700, {}); }, refuses_with("about 314 million parameters"));
+  EXPECT_THAT([] { pages_within(50, {}); }, refuses_with("the test's limit allows 50 MiB"));
+}
+
+}  // namespace
+}  // namespace shardlm
