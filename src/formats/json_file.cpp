@@ -51,6 +51,9 @@ std::string_view cause_in(std::string_view message) {
     const size_t found = message.find(marker);
     if (found != std::string_view::npos) message.remove_prefix(found + marker.size());
   }
+  if (message.starts_with("invalid literal")) {
+    return "unexpected text (JSON has no comments, single quotes, NaN or Infinity)";
+  }
   return message.substr(0, std::min(message.find("; last read"), message.find(" parsing '")));
 }
 

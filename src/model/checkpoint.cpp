@@ -99,9 +99,10 @@ void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte
                   std::span(strip).subspan(column * column_bytes, column_bytes));
     }
     for (size_t row = 0; row < row_count; ++row) {
+      const std::byte* from = &strip[row * element_bytes];
+      std::byte* to = &target[((row * columns) + first) * element_bytes];
       for (size_t column = 0; column < count; ++column) {
-        std::memcpy(&target[((row * columns) + first + column) * element_bytes],
-                    &strip[(column * column_bytes) + (row * element_bytes)], element_bytes);
+        std::memcpy(to + (column * element_bytes), from + (column * column_bytes), element_bytes);
       }
     }
   }

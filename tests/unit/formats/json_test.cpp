@@ -47,6 +47,7 @@ TEST(ParseJson, ErrorsGiveTheLineAndColumn) {
               refuses_with("f.json: not valid JSON at line 2, column 9: unexpected '}'"));
   EXPECT_THAT(parsing("[1"), refuses_with("column 3: unexpected end of input"));
   EXPECT_THAT(parsing("\"\xFF\""), refuses_with("UTF-8"));
+  EXPECT_THAT(parsing("// note\n{}"), refuses_with("JSON has no comments"));
   EXPECT_THAT(parsing("1e999"), refuses_with("number overflow"));
   EXPECT_THAT(parsing("{}\0junk"s), refuses_with("column 3: a zero byte"));
   EXPECT_THAT(parsing(" \n"), refuses_with("is empty"));

@@ -32,8 +32,14 @@ std::string sample_file() {
 
 class Safetensors : public testing::Test {
  protected:
+  // Overwriting a file would make the file system wait for the disk.
+  std::filesystem::path write_anew(std::string_view bytes) const {
+    std::filesystem::remove(folder.path() / "file");
+    return folder.write("file", bytes);
+  }
+
   auto opening(std::string_view bytes) const {
-    return [path = folder.write("model.safetensors", bytes)] { open_safetensors(path); };
+    return [path = write_anew(bytes)] { open_safetensors(path); };
   }
 
   auto opening_folder() const {
@@ -115,7 +121,7 @@ TEST_F(Safetensors, RandomDamageIsRefusedOrLeavesEveryTensorReadable) {
     bytes[place] = replacements[random() % replacements.size()];
     TensorTable tensors;
     try {
-      tensors = open_safetensors(folder.write("file", bytes));
+      tensors = open_safetensors(write_anew(bytes));
     } catch (const InputError&) {
       ++refused;
     }
