@@ -56,8 +56,7 @@ inline BlockSum sum_block(const float* logits, int64_t count) {
   maximum = hn::MaxOfLanes(floats, maximum);
   Vector sum = splat(0);
   for (int64_t index = 0; index < count; index += lanes) {
-    const Vector exponent = hn::Sub(logits_at(index), maximum);
-    sum = hn::Add(sum, hn::IfThenElse(hn::IsNaN(exponent), exponent, decay(exponent)));
+    sum = hn::Add(sum, decay(hn::Sub(logits_at(index), maximum)));
   }
   return {hn::GetLane(maximum), hn::ReduceSum(floats, sum)};
 }

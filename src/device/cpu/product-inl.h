@@ -47,6 +47,14 @@ constexpr int tile_rows = std::min(6, tile_vectors / strip_vectors);
 constexpr int max_tile_strips = 4;
 constexpr int64_t prefetch_bytes = 1024;
 
+// AVX2 has no register to spare in a full tile. Left alone, GCC spills five sums between a line's
+// two halves, which costs a third of the speed.
+HWY_INLINE void keep_in_register([[maybe_unused]] Vector& sum) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("" : "+x"(sum.raw));
+#endif
+}
+
 // Adds the terms of one line of each strip, or of one of its two columns of bf16 (`Half`) where the
 // processor cannot take both at once.
 template <int Half, class Element, int Rows, int Vectors>
@@ -89,6 +97,7 @@ HWY_INLINE void add_terms(const Product<Element>& product, int64_t column,
                                             hn::BitCast(elements, operand), sum, unused);
       } else {
         sum = hn::MulAdd(weights[vector], operand, sum);
+        keep_in_register(sum);
       }
     }
   }

@@ -67,9 +67,11 @@ void convert(const Source* source, int64_t count, Target* target) {
 }
 
 // exp(x) for x <= 0. Results near the subnormal range become zero, as those are slow to multiply.
+// NaN stays NaN, which Highway's Exp alone would hide.
 HWY_INLINE Vector decay(Vector exponent) {
   const Vector floor = splat(-64);
-  return hn::IfThenZeroElse(hn::Lt(exponent, floor), hn::Exp(floats, hn::Max(exponent, floor)));
+  return hn::IfThenElse(hn::Ge(exponent, floor), hn::Exp(floats, hn::Max(exponent, floor)),
+                        hn::IfThenZeroElse(hn::Lt(exponent, floor), exponent));
 }
 
 // `target` may be `source`.
