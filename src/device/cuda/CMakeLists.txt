@@ -1,1 +1,15 @@
-target_sources(shardlm_device PRIVATE absent.cpp)
+if(NOT SHARDLM_CUDA)
+  target_sources(shardlm_device PRIVATE absent.cpp)
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+list(FILTER sources EXCLUDE REGEX "/absent\\.cpp$")
+# A library of its own, so that the rest of the layer compiles exactly as it does without CUDA.
+add_library(shardlm_cuda STATIC ${sources})
+# Relaxed constexpr lets kernels use std::array and std::min.
+target_compile_options(shardlm_cuda PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers>)
+# The runtime looks for the driver only when it is first called, so the program starts without one.
+target_link_libraries(shardlm_cuda PRIVATE shardlm_base CUDA::cudart_static CUDA::cublasLt)
+target_link_libraries(shardlm_device PRIVATE shardlm_cuda)

@@ -1,0 +1,57 @@
+#include "device/cuda/exchange.h"
+#include "device/cuda/kernels/exchange.h"
+
+namespace shardlm::gpu {
+namespace {
+
+template <class Unit>
+void gather_units(Workspace& workspace, const Tensor& tensor, const Split& columns, int rank,
+                  int64_t* spent_ns, const DenseCollective& collective) {
+  using Kernel = MoveSharesKernel<Unit>;
+  int64_t widest = 0;
+  for (int part = 0; part < columns.parts(); ++part) {
+    widest = std::max(widest, columns.share(part).size());
+  }
+  const int64_t slot_bytes = round_up(tensor.rows * widest * int64_t{sizeof(Unit)}, 16);
+  std::byte* buffer = workspace.scratch(columns.parts() * slot_bytes);
+
+  const auto move = [&](int first, int count, bool packs, int64_t* clock) {
+    const Tensor slots =
+        Tensor::dense(buffer + (first * slot_bytes), tensor.dtype, tensor.rows, widest);
+    Kernel kernel{{}, tensor, {}, slots, slot_bytes / int64_t{sizeof(Unit)}, packs, clock};
+    kernel.bounds[0] = static_cast<int>(columns.share(first).begin);
+    for (int share = 0; share < count; ++share) {
+      kernel.bounds[share + 1] = static_cast<int>(columns.share(first + share).end);
+    }
+    Grid grid = Kernel::grid(tensor.rows, widest);
+    grid.y = count;
+    launch(workspace.stream(), grid, kernel);
+  };
+
+  move(rank, 1, true, spent_ns);
+  collective(buffer, slot_bytes);
+  for (int first = 0; first < columns.parts(); first += Kernel::max_shares) {
+    const int count = std::min(columns.parts() - first, int{Kernel::max_shares});
+    move(first, count, false, first == 0 ? spent_ns : nullptr);
+  }
+}
+
+}  // namespace
+
+void gather_columns(Workspace& workspace, const Tensor& tensor, const Split& columns, int rank,
+                    int64_t* spent_ns, const DenseCollective& all_gather) {
+  if (tensor.empty()) return;
+  if (size_of(tensor.dtype) == 2) {
+    gather_units<uint16_t>(workspace, tensor, columns, rank, spent_ns, all_gather);
+  } else {
+    gather_units<uint32_t>(workspace, tensor, columns, rank, spent_ns, all_gather);
+  }
+}
+
+// With one share, the only slot is the whole tensor.
+void reduce_whole(Workspace& workspace, const Tensor& tensor, int64_t* spent_ns,
+                  const DenseCollective& all_reduce) {
+  gather_columns(workspace, tensor, Split::even(tensor.columns, 1), 0, spent_ns, all_reduce);
+}
+
+}  // namespace shardlm::gpu

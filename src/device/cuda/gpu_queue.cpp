@@ -1,0 +1,86 @@
+#include "device/cuda/gpu_queue.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "device/cuda/launchers.h"
+
+namespace shardlm::gpu {
+
+GpuQueue::GpuQueue(std::unique_ptr<Stream> stream, int64_t pinned_bytes)
+    : workspace_(std::move(stream)), transfers_(workspace_.stream(), pinned_bytes) {}
+
+void GpuQueue::upload(const Tensor& host, const Tensor& target) {
+  transfers_.upload(host, target);
+}
+
+void GpuQueue::download(const Tensor& source, const Tensor& host) {
+  transfers_.download(source, host);
+}
+
+void GpuQueue::upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) {
+  const MatrixShape& shape = target.shape;
+  invariant(host.columns == shape.columns && first_row + host.rows <= shape.rows(),
+            "uploaded rows fit their matrix");
+  const Tensor stored = stored_rows(target).slice_columns({0, shape.columns});
+  const int64_t in_first_half = std::clamp<int64_t>(shape.outputs - first_row, 0, host.rows);
+  const auto upload_part = [&](Range rows, int64_t offset) {
+    if (rows.empty() || host.empty()) return;
+    upload_converted(host.slice_rows(rows),
+                     stored.slice_rows({rows.begin + offset, rows.end + offset}));
+  };
+  upload_part({0, in_first_half}, first_row);
+  upload_part({in_first_half, host.rows}, first_row - shape.outputs + (stored.rows / 2));
+}
+
+void GpuQueue::upload_converted(const Tensor& host, const Tensor& target) {
+  if (host.dtype == target.dtype) {
+    upload(host, target);
+    return;
+  }
+  const int64_t piece_rows = divide_up(16 * mebibyte, host.row_bytes());
+  for (int64_t row = 0; row < host.rows; row += piece_rows) {
+    const Range rows{row, std::min(row + piece_rows, host.rows)};
+    const Tensor piece = Tensor::dense(workspace_.scratch(rows.size() * host.row_bytes()),
+                                       host.dtype, rows.size(), host.columns);
+    upload(host.slice_rows(rows), piece);
+    enqueue_conversion(workspace_, piece, target.slice_rows(rows));
+  }
+}
+
+void GpuQueue::run(const Embed& kernel) {
+  if (!kernel.output.empty()) enqueue(workspace_, kernel);
+}
+
+void GpuQueue::run(const SelectRows& kernel) {
+  if (!kernel.output.empty()) enqueue(workspace_, kernel);
+}
+
+void GpuQueue::run(const Linear& kernel) {
+  if (!kernel.output.empty()) enqueue(workspace_, kernel);
+}
+
+void GpuQueue::run(const RopeAngles& kernel) {
+  if (!kernel.output.empty()) enqueue(workspace_, kernel);
+}
+
+void GpuQueue::run(const Attention& kernel) {
+  invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is at most max_head_dim wide");
+  if (!kernel.output.empty()) enqueue(workspace_, kernel);
+}
+
+void GpuQueue::run(const TopCandidates& kernel) {
+  invariant(kernel.ids.columns <= max_candidates, "at most max_candidates are asked for");
+  if (!kernel.ids.empty()) enqueue(workspace_, kernel);
+}
+
+void GpuQueue::replay(int64_t key, const std::function<void()>& work) {
+  workspace_.replay(key, work);
+}
+
+void GpuQueue::sync() {
+  transfers_.sync();
+}
+
+}  // namespace shardlm::gpu

@@ -1,0 +1,41 @@
+// A Queue on a GPU's stream.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "device/cuda/transfers.h"
+#include "device/cuda/workspace.h"
+#include "device/device.h"
+
+namespace shardlm::gpu {
+
+class GpuQueue final : public Queue {
+ public:
+  GpuQueue(std::unique_ptr<Stream> stream, int64_t pinned_bytes);
+
+  Workspace& workspace() { return workspace_; }
+
+  void upload(const Tensor& host, const Tensor& target) override;
+  void download(const Tensor& source, const Tensor& host) override;
+  void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) override;
+
+  void run(const Embed& kernel) override;
+  void run(const SelectRows& kernel) override;
+  void run(const Linear& kernel) override;
+  void run(const RopeAngles& kernel) override;
+  void run(const Attention& kernel) override;
+  void run(const TopCandidates& kernel) override;
+
+  void replay(int64_t key, const std::function<void()>& work) override;
+  void sync() override;
+
+ private:
+  void upload_converted(const Tensor& host, const Tensor& target);
+
+  Workspace workspace_;
+  Transfers transfers_;
+};
+
+}  // namespace shardlm::gpu

@@ -1,0 +1,28 @@
+// For each kernel of a Queue: the choice of GPU kernels and their grids. No output may be empty.
+#pragma once
+
+#include "device/cuda/workspace.h"
+#include "device/kernels.h"
+
+namespace shardlm::gpu {
+
+// A Linear takes its tokens in slabs if their sums would need more scratch memory than this.
+constexpr int64_t most_sums_bytes = 256 * mebibyte;
+
+// A matrix is stored row by row, with the padding of each half after that half.
+inline Tensor stored_rows(const Matrix& matrix) {
+  return Tensor::dense(matrix.data, activation_dtype(matrix.shape.format),
+                       matrix.shape.padded_rows(), matrix.shape.padded_columns());
+}
+
+void enqueue(Workspace& workspace, const Embed& kernel);
+void enqueue(Workspace& workspace, const SelectRows& kernel);
+void enqueue(Workspace& workspace, const Linear& kernel);
+void enqueue(Workspace& workspace, const RopeAngles& kernel);
+void enqueue(Workspace& workspace, const Attention& kernel);
+void enqueue(Workspace& workspace, const TopCandidates& kernel);
+
+// From any floating-point dtype to f32 or bf16.
+void enqueue_conversion(Workspace& workspace, const Tensor& source, const Tensor& target);
+
+}  // namespace shardlm::gpu

@@ -1,0 +1,58 @@
+// What a GPU queue needs of the CUDA runtime and cuBLASLt. The tests have a second implementation,
+// on the host.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "device/tensor.h"
+
+namespace shardlm::gpu {
+
+// output = input * transpose(weights). Every row starts on a multiple of 16 bytes.
+struct Gemm {
+  Tensor input;    // [tokens, columns]
+  Tensor weights;  // [outputs, columns] in the input's dtype
+  bool accumulate = false;
+  Tensor output;  // f32 [tokens, outputs]
+};
+
+struct GpuTraits {
+  int multiprocessors = 0;
+  // Whether a kernel can start before the one before it has ended: compute capability 9.0 and up.
+  bool overlaps_kernels = false;
+};
+
+// Work runs in the order given, and later.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual GpuTraits traits() const = 0;
+  // The cudaStream_t.
+  virtual void* handle() const = 0;
+
+  // Zeros in the GPU's memory.
+  virtual Buffer allocate(int64_t bytes) = 0;
+  // Host memory that the GPU can copy to and from while the host goes on.
+  virtual Buffer allocate_pinned(int64_t bytes) = 0;
+
+  // Each side is in pinned memory or the GPU's.
+  virtual void copy(const Tensor& source, const Tensor& target) = 0;
+  virtual void multiply(const Gemm& gemm) = 0;
+
+  // Runs nothing of what `work` queues, and returns a function that queues all of it at once.
+  virtual std::function<void()> record(const std::function<void()>& work) = 0;
+
+  virtual void sync() = 0;
+};
+
+struct Grid {
+  int64_t x = 1;
+  int64_t y = 1;
+  int64_t z = 1;
+  int threads = 0;
+  int64_t shared_bytes = 0;
+};
+
+}  // namespace shardlm::gpu
