@@ -1,0 +1,97 @@
+#include "comm/nccl_link.h"
+
+#include <fmt/format.h>
+#include <nccl.h>
+
+#include <stdexcept>
+
+#include "comm/exchange.h"
+#include "device/cuda/exchange.h"
+#include "device/cuda/gpu_queue.h"
+
+namespace shardlm {
+namespace {
+
+void check(ncclResult_t result, const char* doing) {
+  if (result != ncclSuccess) {
+    throw std::runtime_error(fmt::format("NCCL failed while {}: {}. NCCL_DEBUG=WARN tells more",
+                                         doing, ncclGetErrorString(result)));
+  }
+}
+
+class NcclLink final : public TensorLink {
+ public:
+  NcclLink(Communicator& communicator, Device& device, gpu::GpuQueue& queue)
+      : queue_(queue),
+        rank_(communicator.rank()),
+        spent_ns_(device.allocate(sizeof(int64_t), MemoryUse::dense)) {
+    ncclUniqueId id{};
+    agree(communicator, [&] {
+      if (rank_ == 0) check(ncclGetUniqueId(&id), "starting");
+    });
+    broadcast_value(communicator, id, 0);
+    // The allocation above made the rank's GPU the current one, which NCCL takes.
+    check(ncclCommInitRank(&ranks_, communicator.size(), id, rank_), "connecting the ranks");
+  }
+
+  NcclLink(const NcclLink&) = delete;
+  NcclLink& operator=(const NcclLink&) = delete;
+
+  ~NcclLink() override {
+    // NCCL waits until no graph holds one of its collectives.
+    queue_.workspace().forget_recordings();
+    // Unlike ncclCommDestroy, this does not wait for a rank that has failed.
+    ncclCommAbort(ranks_);
+  }
+
+  void all_gather_columns(const Tensor& tensor, const Split& columns) override {
+    gpu::gather_columns(
+        queue_.workspace(), tensor, columns, rank_, clock(),
+        [this](std::byte* data, int64_t bytes) {
+          check(ncclAllGather(data + (rank_ * bytes), data, bytes, ncclUint8, ranks_, stream()),
+                "gathering");
+        });
+  }
+
+  // As integers, zeros plus one rank's bits are those bits, in any order.
+  void merge(const Tensor& tensor) override {
+    gpu::reduce_whole(queue_.workspace(), tensor, clock(), [this](std::byte* data, int64_t bytes) {
+      check(ncclAllReduce(data, data, bytes / sizeof(uint32_t), ncclUint32, ncclSum, ranks_,
+                          stream()),
+            "merging");
+    });
+  }
+
+  bool is_replayable() const override { return true; }
+
+  double seconds_spent() const override {
+    int64_t spent_ns = 0;
+    queue_.download(Tensor::dense(clock(), DType::i32, 1, 2),
+                    Tensor::dense(&spent_ns, DType::i32, 1, 2));
+    queue_.sync();
+    return static_cast<double>(spent_ns) * 1e-9;
+  }
+
+ private:
+  int64_t* clock() const { return reinterpret_cast<int64_t*>(spent_ns_.get()); }
+
+  cudaStream_t stream() const {
+    return static_cast<cudaStream_t>(queue_.workspace().stream().handle());
+  }
+
+  gpu::GpuQueue& queue_;
+  int rank_;
+  Buffer spent_ns_;
+  ncclComm_t ranks_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<TensorLink> link_through_nccl(Communicator& communicator, Device& device,
+                                              Queue& queue) {
+  auto* gpu_queue = dynamic_cast<gpu::GpuQueue*>(&queue);
+  if (gpu_queue == nullptr) return nullptr;
+  return std::make_unique<NcclLink>(communicator, device, *gpu_queue);
+}
+
+}  // namespace shardlm
