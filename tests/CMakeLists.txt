@@ -3,9 +3,17 @@ find_package(rapidcheck REQUIRED)
 
 add_custom_target(unit_tests)
 
+# The kernel suite, less the list of devices that a program runs it on.
+file(GLOB suite_sources CONFIGURE_DEPENDS unit/device/*.cpp)
+list(FILTER suite_sources EXCLUDE REGEX "/devices\\.cpp$")
+add_library(kernel_suite OBJECT ${suite_sources})
+target_include_directories(kernel_suite PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(kernel_suite PUBLIC shardlm_device GTest::gmock rapidcheck)
+
 # shardlm_unit_tests(LAYER [lib...]) builds unit/LAYER/*.cpp as one test program.
 function(shardlm_unit_tests layer)
   file(GLOB sources CONFIGURE_DEPENDS unit/${layer}/*.cpp)
+  list(REMOVE_ITEM sources ${suite_sources})
   if(NOT sources)
     return()
   endif()
@@ -21,6 +29,8 @@ endfunction()
 foreach(layer base formats text device comm model infer cli)
   shardlm_unit_tests(${layer})
 endforeach()
+target_link_libraries(device_tests PRIVATE kernel_suite)
+add_subdirectory(cuda)
 
 # Each file in tools/ is a program through which the Python tests reach a layer. NAME_tool.cpp
 # links the layer NAME.

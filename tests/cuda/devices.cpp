@@ -1,0 +1,12 @@
+#include "unit/device/devices.h"
+
+#include "cuda/host_stream.h"
+
+namespace shardlm::test {
+
+std::vector<TestDevice> test_devices() {
+  const auto open = [](int /*threads*/) { return open_stand_in_gpu(); };
+  return {{.name = "cuda_on_host", .open = open, .small_cases_only = true}};
+}
+
+}  // namespace shardlm::test

@@ -1,0 +1,5 @@
+// The CUDA back end's kernels and their launchers, compiled for the host.
+#include "device/cuda/attention.cu"
+#include "device/cuda/exchange.cu"
+#include "device/cuda/linear.cu"
+#include "device/cuda/rows.cu"

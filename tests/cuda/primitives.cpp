@@ -1,0 +1,96 @@
+// The GPU's instructions for warps, tensor cores and asynchronous copies, as PTX defines them.
+#include "device/cuda/primitives.h"
+
+namespace shardlm::gpu {
+namespace {
+
+int lane() {
+  return thread_index() % warp_lanes;
+}
+
+uint32_t element_of(const Chunk& row, int index) {
+  return (row[index / 2] >> (index % 2 * 16)) & 0xFFFFU;
+}
+
+float dot(uint32_t left, uint32_t right) {
+  return (float_from_bits(left << 16) * float_from_bits(right << 16)) +
+         (float_from_bits(left & 0xFFFF0000U) * float_from_bits(right & 0xFFFF0000U));
+}
+
+}  // namespace
+
+float shuffle_xor(float value, int lane_mask) {
+  return float_from_bits(test::meet_warp({.words = {bits_of(value)}})[lane() ^ lane_mask].words[0]);
+}
+
+uint32_t warp_max_bits(uint32_t value) {
+  for (const test::Offer& offer : test::meet_warp({.words = {value}})) {
+    value = std::max(value, offer.words[0]);
+  }
+  return value;
+}
+
+bool is_last_to_arrive(uint32_t* counter, int blocks) {
+  sync_block();
+  if (thread_index() == 0) *counter = (*counter + 1) % blocks;
+  return test::meet_block(thread_index() == 0 && *counter == 0);
+}
+
+// Reads both ends, so that the sanitizers check their bounds and alignment.
+void prefetch(const void* start, int bytes) {
+  const auto* first = static_cast<const volatile uint32_t*>(start);
+  invariant(reinterpret_cast<uintptr_t>(start) % 16 == 0 && bytes % 16 == 0 && bytes > 0,
+            "a prefetch is in whole chunks");
+  [[maybe_unused]] const uint32_t ends = first[0] ^ first[(bytes / 4) - 1];
+}
+
+// Until the copy is waited for, its target holds NaN.
+void start_copy(void* target, const void* source, bool is_present) {
+  const Chunk value = is_present ? *static_cast<const Chunk*>(source) : Chunk{};
+  test::this_gpu_thread().copies.push_back({target, value});
+  static_cast<Chunk*>(target)->fill(0xFFFFFFFFU);
+}
+
+void finish_copies() {
+  for (const test::PendingCopy& copy : test::this_gpu_thread().copies) {
+    *static_cast<Chunk*>(copy.target) = copy.value;
+  }
+  test::this_gpu_thread().copies.clear();
+}
+
+Chunk load_matrices(const void* row) {
+  const test::WarpOffers& rows = test::meet_warp({*static_cast<const Chunk*>(row)});
+  const int own = lane();
+  Chunk pairs{};
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    pairs[matrix] = rows[(8 * matrix) + (own / 4)].chunk[own % 4];
+  }
+  return pairs;
+}
+
+Chunk load_matrices_transposed(const void* row) {
+  const test::WarpOffers& rows = test::meet_warp({*static_cast<const Chunk*>(row)});
+  const int own = lane();
+  Chunk pairs{};
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const int first = (8 * matrix) + (own % 4 * 2);
+    pairs[matrix] =
+        element_of(rows[first].chunk, own / 4) | (element_of(rows[first + 1].chunk, own / 4) << 16);
+  }
+  return pairs;
+}
+
+void multiply_add(Quad& sums, const Chunk& a, uint32_t b_low, uint32_t b_high) {
+  const test::WarpOffers& lanes = test::meet_warp({a, {b_low, b_high}});
+  const int own = lane();
+  for (int pair = 0; pair < 4; ++pair) {
+    const Chunk& left = lanes[(own / 4 * 4) + pair].chunk;
+    for (int column = 0; column < 2; ++column) {
+      const auto [low, high] = lanes[(((own % 4 * 2) + column) * 4) + pair].words;
+      sums[column] += dot(left[0], low) + dot(left[2], high);
+      sums[2 + column] += dot(left[1], low) + dot(left[3], high);
+    }
+  }
+}
+
+}  // namespace shardlm::gpu
