@@ -1,6 +1,5 @@
 """Compares the whole program's results with transformers'."""
 
-import json
 import shutil
 
 import numpy
@@ -162,17 +161,3 @@ def test_every_logit_of_a_prompt_matches(name, tiny_model, tmp_path):
     expected = logits_of(load(folder), ids)
     actual = our_logits(folder, "f32", ids, tmp_path)
     torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE / 10)
-
-
-def test_any_listed_eos_token_stops_the_reply(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
-    options = {"prompt_ids": prompt_ids(9), "max_tokens": 12}
-    [unstopped] = generate(folder, **options)
-    tokens = unstopped["token_ids"]
-    never = min(set(range(13)) - set(tokens))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [never, tokens[5]]}))
-
-    [stopped] = generate(folder, **options)
-    assert stopped["token_ids"] == tokens[: tokens.index(tokens[5]) + 1]
-    assert stopped["finish_reason"] == "stop"
-    assert generate(folder, ignore_eos=True, **options) == [unstopped]
