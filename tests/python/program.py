@@ -6,7 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
-BIN = Path(__file__).resolve().parents[2] / "build" / "release" / "bin"
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("SHARDLM_TEST_BIN", ROOT / "build" / "release" / "bin"))
 SHARDLM = BIN / "shardlm"
 
 

@@ -1,0 +1,112 @@
+"""Compares a GPU's results with transformers' on the CPU. The GPU bundle's `check` runs these."""
+
+import json
+import os
+
+import numpy
+import pytest
+import torch
+
+from program import BIN, generate, run, write_json_lines
+from test_reference import TEXT, TOLERANCE, assert_greedy_under, load, logits_of, mean_divergence
+from tiny_models import FAMILIES, prompt_ids
+
+DEVICE = os.environ.get("SHARDLM_TEST_DEVICE")
+
+pytestmark = pytest.mark.skipif(DEVICE is None, reason="needs a GPU: see docs/gpu.md")
+
+# Between them the last two have windows, biases, f16 weights and heads of 128.
+MODELS = [*FAMILIES, "gpt2-options", "qwen3-window"]
+
+
+def generate_on_device(folder, tmp_path, **flags):
+    rows = [{"prompt_ids": prompt_ids(length)} for length in (1, 58, 64, 150, 490)]
+    prompts = write_json_lines(tmp_path / "prompts.jsonl", rows)
+    results = generate(
+        folder, device=DEVICE, input=prompts, max_tokens=12, ignore_eos=True, threads=1, **flags
+    )
+    assert [len(result["token_ids"]) for result in results] == [12] * len(rows)
+    return results
+
+
+def device_logits(folder, weights, ids, tmp_path):
+    output = tmp_path / "logits.bin"
+    result = run(
+        folder, weights, ",".join(map(str, ids)), output, DEVICE, program=BIN / "infer_tool"
+    )
+    assert result.returncode == 0, result.stderr
+    return torch.from_numpy(numpy.fromfile(output, dtype=numpy.float32)).view(len(ids), -1)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("name", MODELS)
+def test_f32_generates_what_transformers_does(name, ranks, tiny_model, tmp_path):
+    folder = tiny_model(name)
+    model = load(folder)
+    for result in generate_on_device(folder, tmp_path, weights="f32", temperature=0, ranks=ranks):
+        assert_greedy_under(model, result)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("name", MODELS)
+def test_bf16_generation_errs_no_more_than_in_transformers(name, ranks, tiny_model, tmp_path):
+    folder = tiny_model(name)
+    results = generate_on_device(folder, tmp_path, weights="bf16", temperature=0, ranks=ranks)
+
+    def logprobs_under(model):
+        parts = []
+        for result in results:
+            prompt, tokens = result["prompt_ids"], result["token_ids"]
+            logits = logits_of(model, prompt + tokens[:-1])[len(prompt) - 1 :]
+            parts.append(logits.log_softmax(-1)[range(len(tokens)), tokens])
+        return torch.cat(parts)
+
+    exact = logprobs_under(load(folder))
+    theirs = logprobs_under(load(folder, torch.bfloat16))
+    ours = torch.tensor([result["logprobs"] for result in results]).flatten()
+    assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_logit_of_a_prompt_matches(name, tiny_model, tmp_path):
+    folder, ids = tiny_model(name), list(TEXT.encode()[:400])
+    exact = logits_of(load(folder), ids)
+    # TF32 would miss this.
+    actual = device_logits(folder, "f32", ids, tmp_path)
+    torch.testing.assert_close(actual, exact, rtol=0, atol=TOLERANCE / 10)
+
+    theirs = mean_divergence(exact, logits_of(load(folder, torch.bfloat16), ids))
+    assert mean_divergence(exact, device_logits(folder, "bf16", ids, tmp_path)) <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("weights", ["f32", "bf16"])
+def test_a_sampled_run_repeats_bit_for_bit(weights, tiny_model, tmp_path):
+    flags = {"weights": weights, "temperature": 1, "top_k": 40, "seed": 7}
+    first, second = (generate_on_device(tiny_model("llama"), tmp_path, **flags) for _ in range(2))
+    assert first == second
+
+
+def test_a_hidden_gpu_is_bad_input(tiny_model):
+    arguments = (
+        "generate",
+        "--model",
+        tiny_model("llama"),
+        "--prompt-ids",
+        "1",
+        "--device",
+        "cuda",
+    )
+    result = run(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "--device cuda" in result.stderr
+    assert "--device cpu" in result.stderr
+
+
+def test_a_model_too_large_for_the_device_is_bad_input(tiny_model, tmp_path):
+    config = json.loads((tiny_model("llama") / "config.json").read_text())
+    huge = {"hidden_size": 16384, "intermediate_size": 65536, "num_hidden_layers": 1000}
+    (tmp_path / "config.json").write_text(json.dumps(config | huge))
+    flags = ("--random-weights", "--input-length", 8, "--device", DEVICE)
+    result = run("bench", "--model", tmp_path, *flags)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "memory" in result.stderr
