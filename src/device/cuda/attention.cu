@@ -71,9 +71,9 @@ void enqueue_step(Workspace& workspace, const Attention& attention) {
          Kernel{heads_of<Bf16>(attention), split});
 }
 
-template <int dim>
+template <int dim, int tiles>
 void enqueue_prompt(Workspace& workspace, const Attention& attention) {
-  using Kernel = PromptAttentionKernel<dim>;
+  using Kernel = PromptAttentionKernel<dim, tiles>;
   const Tensor queries = prepare_heads<Bf16, dim>(workspace, attention, 0);
   const bool stores_pairs =
       attention.cache.shape.head_dim % 2 == 0 && is_aligned(attention.output, sizeof(uint32_t));
@@ -88,8 +88,16 @@ template <int dim>
 void enqueue_on_tensor_cores(Workspace& workspace, const Attention& attention) {
   if (attention.batch.longest_run == 1 && attention.group_size <= tile_queries) {
     enqueue_step<dim>(workspace, attention);
+    return;
+  }
+  // Two tiles a warp halve the reads of shared memory, but leave half as many blocks.
+  const int64_t large_blocks =
+      attention.query_heads *
+      divide_up(attention.qkv.rows, PromptAttentionKernel<dim, 2>::block_tokens);
+  if (large_blocks >= 2 * workspace.stream().traits().multiprocessors) {
+    enqueue_prompt<dim, 2>(workspace, attention);
   } else {
-    enqueue_prompt<dim>(workspace, attention);
+    enqueue_prompt<dim, 1>(workspace, attention);
   }
 }
 

@@ -1,4 +1,5 @@
 // Attention against its reference, always over shuffled pages that hold stale data.
+#include <utility>
 #include <vector>
 
 #include "unit/device/drivers.h"
@@ -77,6 +78,18 @@ TEST_P(Kernels, AttentionIsRightForALongRunBesideSingleTokens) {
       AttentionShape shape = random_attention_shape(2, sized(64, 8), dtype, random);
       shape.window = 0;
       check(rig(), shape, {{70, 71}, {5, 5 + sized(200, 70)}, {0, 1}}, Chunking::whole, random);
+    });
+  }
+}
+
+// A GPU takes larger tiles once there are enough of them to fill it.
+TEST_P(Kernels, AttentionIsRightForALongRunOfManyHeads) {
+  for (const auto& [head_dim, window] : {std::pair{12, 50}, std::pair{72, 0}}) {
+    with_seed([&](Random& random) {
+      const int64_t heads = GetParam().needs_gpu ? 160 : 3;
+      AttentionShape shape = random_attention_shape(heads, head_dim, DType::bf16, random);
+      shape.window = window;
+      check(rig(), shape, {{9, 150}}, Chunking::whole, random);
     });
   }
 }

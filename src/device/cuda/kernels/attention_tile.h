@@ -1,5 +1,5 @@
 // The parts that attention on tensor cores is made of: bf16 pages streamed through shared memory,
-// and a warp's running softmax for 16 queries. `dim` is the most that Heads::width may be.
+// and a warp's running softmax for its queries. `dim` is the most that Heads::width may be.
 #pragma once
 
 #include "device/cuda/kernels/common.h"
@@ -9,12 +9,16 @@ namespace shardlm::gpu {
 
 constexpr int tile_queries = 16;
 
+// The padding puts eight consecutive rows in different banks.
+constexpr int buffer_stride(int dim) {
+  return dim + 8;
+}
+
 // Two buffers, so that one page arrives while the block works on the other.
 template <int dim, int threads>
 struct PageStream {
-  // The padding puts eight consecutive rows in different banks.
-  static constexpr int64_t stride = dim + 8;
-  static constexpr int64_t buffer_elements = 2 * page_tokens * stride;
+  static constexpr int stride = buffer_stride(dim);
+  static constexpr int buffer_elements = 2 * page_keys * stride;
   static constexpr int64_t shared_bytes = 2 * buffer_elements * sizeof(Bf16);
 
   const Heads<Bf16>& heads;
@@ -39,7 +43,7 @@ struct PageStream {
     GPU_UNROLL
     for (int offset = 0; offset < 2 * page_keys; offset += rows_at_once) {
       const int row = first_row + offset;
-      start_copy(buffer(page) + (row * stride) + column, source + ptrdiff_t{row * heads.width},
+      start_copy(buffer(page) + (row * stride) + column, source + (row * heads.width),
                  first_row + (offset % page_keys) < filled_rows);
     }
   }
@@ -55,83 +59,107 @@ struct PageStream {
   }
 };
 
-// Lane 4r + c holds columns 2c and 2c + 1 of every 8, for the queries r (its side 0) and r + 8.
-template <int dim>
-struct QueryTile {
-  std::array<Chunk, dim / 16> queries;
-  std::array<Quad, dim / 8> sums{};
-  std::array<float, 2> max{-infinity, -infinity};
-  std::array<float, 2> weight{};  // of this lane's keys
+// A warp's tiles of 16 queries, which share each load of keys and values. Lane 4r + c holds columns
+// 2c and 2c + 1 of every 8, for the queries r, r + 8 and so on, which are called its sides.
+template <int dim, int tiles>
+struct QueryTiles {
+  static constexpr int sides = 2 * tiles;
+
+  // For each tile and each 8 columns: a pair for the tile's first side, then one for its second.
+  template <int columns>
+  using Fragments = std::array<std::array<Quad, columns / 8>, tiles>;
+
+  std::array<std::array<Chunk, dim / 16>, tiles> queries;
+  Fragments<dim> sums{};
+  std::array<float, sides> max;
+  std::array<float, sides> weight{};  // of this lane's keys
 
   static GPU_FUNCTION int row_of_side(int side) { return (lane_index() / 4) + (8 * side); }
-  static GPU_FUNCTION int first_column() { return lane_index() % 4 * 2; }
+  // The column of this lane's `index`th value on a side.
+  static GPU_FUNCTION int column_of(int index) {
+    return (index / 2 * 8) + (lane_index() % 4 * 2) + (index % 2);
+  }
+
+  template <class AnyFragments>
+  static GPU_FUNCTION auto& value_at(AnyFragments& fragments, int side, int index) {
+    return fragments[side / 2][index / 2][(side % 2 * 2) + (index % 2)];
+  }
 
   // Rows from `rows` on and columns from `width` on count as zeros.
-  GPU_FUNCTION void load_queries(const Bf16* source, int64_t source_stride, int rows, int width) {
+  GPU_FUNCTION QueryTiles(const Bf16* source, int64_t source_stride, int rows, int width) {
     GPU_UNROLL
-    for (int index = 0; index < dim / 4; ++index) {
-      const int row = row_of_side(index % 2);
-      const int column = (index / 2 * 8) + first_column();
-      const bool is_present = row < rows && column < width;
-      queries[index / 4][index % 4] =
-          is_present ? *reinterpret_cast<const uint32_t*>(source + (row * source_stride) + column)
-                     : 0U;
+    for (int side = 0; side < sides; ++side) {
+      max[side] = -infinity;
+      GPU_UNROLL
+      for (int group = 0; group < dim / 8; ++group) {
+        const int row = row_of_side(side);
+        const int column = column_of(2 * group);
+        uint32_t pair = 0;
+        if (row < rows && column < width) {
+          pair = *reinterpret_cast<const uint32_t*>(source + (row * source_stride) + column);
+        }
+        queries[side / 2][group / 2][(group % 2 * 2) + (side % 2)] = pair;
+      }
     }
   }
 
-  // Takes in `count` rows of a PageStream's buffer. If `is_masked`, each side sees only its span
-  // of them.
-  template <int count>
-  GPU_FUNCTION void attend(const Bf16* keys, float scale, bool is_masked,
-                           const std::array<Span, 2>& seen) {
-    std::array<Quad, count / 8> scores = score<count>(keys);
-    GPU_UNROLL
-    for (int index = 0; index < count / 2; ++index) {
-      scores[index / 4][index % 4] *= scale * log2_e;
-    }
+  // Takes in `count` rows of a PageStream's buffer. If `is_masked`, a side sees only the span of
+  // them that `seen_by` gives for it.
+  template <int count, class SeenBy>
+  GPU_FUNCTION void attend(const Bf16* keys, float scale, bool is_masked, SeenBy seen_by) {
+    Fragments<count> scores = score<count>(keys, scale * log2_e);
     if (is_masked) {
       GPU_UNROLL
-      for (int index = 0; index < count / 2; ++index) {
-        const int key = (index / 4 * 8) + first_column() + (index % 2);
-        const Span span = seen[index % 4 / 2];
-        if (key < span.begin || key >= span.end) {
-          scores[index / 4][index % 4] = -infinity;
+      for (int side = 0; side < sides; ++side) {
+        const Span seen = seen_by(side);
+        GPU_UNROLL
+        for (int index = 0; index < count / 4; ++index) {
+          const int key = column_of(index);
+          if (key < seen.begin || key >= seen.end) value_at(scores, side, index) = -infinity;
         }
       }
     }
-    weigh<count>(scores, 0);
-    weigh<count>(scores, 1);
+    GPU_UNROLL
+    for (int side = 0; side < sides; ++side) {
+      weigh<count>(scores, side);
+    }
     add_values<count>(scores, keys + (page_keys * stride));
   }
 
  private:
-  static constexpr int64_t stride = dim + 8;
+  static constexpr int stride = buffer_stride(dim);
 
   template <int count>
-  GPU_FUNCTION std::array<Quad, count / 8> score(const Bf16* keys) const {
+  GPU_FUNCTION Fragments<count> score(const Bf16* keys, float scale) const {
     const int lane = lane_index();
-    const Bf16* own = keys + (((lane % 8) + (lane / 16 * 8)) * stride) + ptrdiff_t{lane & 8};
-    std::array<Quad, count / 8> scores{};
+    const Bf16* own = keys + (((lane % 8) + (lane / 16 * 8)) * stride) + (lane & 8);
+    Fragments<count> scores{};
     GPU_UNROLL
-    for (int64_t step = 0; step < dim / 16; ++step) {
+    for (int step = 0; step < dim / 16; ++step) {
       GPU_UNROLL
-      for (int64_t group = 0; group < count / 16; ++group) {
+      for (int group = 0; group < count / 16; ++group) {
         const Chunk pairs = load_matrices(own + (16 * group * stride) + (16 * step));
-        multiply_add(scores[2 * group], queries[step], pairs[0], pairs[1]);
-        multiply_add(scores[(2 * group) + 1], queries[step], pairs[2], pairs[3]);
+        GPU_UNROLL
+        for (int tile = 0; tile < tiles; ++tile) {
+          multiply_add(scores[tile][2 * group], queries[tile][step], pairs[0], pairs[1]);
+          multiply_add(scores[tile][(2 * group) + 1], queries[tile][step], pairs[2], pairs[3]);
+        }
       }
+    }
+    GPU_UNROLL
+    for (int index = 0; index < sides * count / 4; ++index) {
+      value_at(scores, index % sides, index / sides) *= scale;
     }
     return scores;
   }
 
   // Turns one side's scores into weights, and rescales its sums to the new maximum.
   template <int count>
-  GPU_FUNCTION void weigh(std::array<Quad, count / 8>& scores, int side) {
-    const int first = 2 * side;
+  GPU_FUNCTION void weigh(Fragments<count>& scores, int side) {
     float new_max = max[side];
     GPU_UNROLL
-    for (int group = 0; group < count / 8; ++group) {
-      new_max = fmaxf(new_max, fmaxf(scores[group][first], scores[group][first + 1]));
+    for (int index = 0; index < count / 4; ++index) {
+      new_max = fmaxf(new_max, value_at(scores, side, index));
     }
     new_max = warp_max<4>(new_max);
     const float shift = shift_for(new_max);
@@ -140,31 +168,38 @@ struct QueryTile {
     weight[side] *= decay;
     GPU_UNROLL
     for (int index = 0; index < count / 4; ++index) {
-      float& value = scores[index / 2][first + (index % 2)];
+      float& value = value_at(scores, side, index);
       value = power_of_two(value - shift);
       weight[side] += value;
     }
     GPU_UNROLL
     for (int index = 0; index < dim / 4; ++index) {
-      sums[index / 2][first + (index % 2)] *= decay;
+      value_at(sums, side, index) *= decay;
     }
   }
 
   template <int count>
-  GPU_FUNCTION void add_values(const std::array<Quad, count / 8>& weights, const Bf16* values) {
+  GPU_FUNCTION void add_values(const Fragments<count>& weights, const Bf16* values) {
     const int lane = lane_index();
-    const Bf16* own = values + (lane % 16 * stride) + ptrdiff_t{lane / 16 * 8};
+    const Bf16* own = values + (lane % 16 * stride) + (lane / 16 * 8);
     GPU_UNROLL
-    for (int64_t group = 0; group < count / 16; ++group) {
-      const Quad& low = weights[2 * group];
-      const Quad& high = weights[(2 * group) + 1];
-      const Chunk rounded{{bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]),
-                           bf16_pair(high[0], high[1]), bf16_pair(high[2], high[3])}};
+    for (int group = 0; group < count / 16; ++group) {
+      std::array<Chunk, tiles> rounded;
       GPU_UNROLL
-      for (int64_t step = 0; step < dim / 16; ++step) {
+      for (int tile = 0; tile < tiles; ++tile) {
+        const Quad& low = weights[tile][2 * group];
+        const Quad& high = weights[tile][(2 * group) + 1];
+        rounded[tile] = {{bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]),
+                          bf16_pair(high[0], high[1]), bf16_pair(high[2], high[3])}};
+      }
+      GPU_UNROLL
+      for (int step = 0; step < dim / 16; ++step) {
         const Chunk pairs = load_matrices_transposed(own + (16 * group * stride) + (16 * step));
-        multiply_add(sums[2 * step], rounded, pairs[0], pairs[1]);
-        multiply_add(sums[(2 * step) + 1], rounded, pairs[2], pairs[3]);
+        GPU_UNROLL
+        for (int tile = 0; tile < tiles; ++tile) {
+          multiply_add(sums[tile][2 * step], rounded[tile], pairs[0], pairs[1]);
+          multiply_add(sums[tile][(2 * step) + 1], rounded[tile], pairs[2], pairs[3]);
+        }
       }
     }
   }

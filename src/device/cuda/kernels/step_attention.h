@@ -16,7 +16,7 @@ struct StepAttentionKernel {
   static constexpr int min_resident_blocks = 1;
 
   using Pages = PageStream<dim, max_threads>;
-  using Tile = QueryTile<dim>;
+  using Tile = QueryTiles<dim, 1>;
 
   // The page buffers, which end up holding the warps' partial results, and then the queries.
   static constexpr int64_t shared_bytes =
@@ -61,14 +61,13 @@ struct StepAttentionKernel {
       pages.request(new_page);
     }
 
-    Tile tile;
-    tile.load_queries(queries, Pages::stride, rows, heads.width);
+    Tile tile(queries, Pages::stride, rows, heads.width);
     for (int page = share.pages.begin; page < share.pages.end; ++page) {
       const int first_key = warp_index() * warp_keys;
       const Bf16* keys = pages.receive(page, share.pages.end) + (first_key * Pages::stride);
       const int start = (page * page_keys) + first_key;
       const Span seen{visible.begin - start, visible.end - start};
-      tile.template attend<warp_keys>(keys, heads.attention.scale, true, {seen, seen});
+      tile.template attend<warp_keys>(keys, heads.attention.scale, true, [&](int) { return seen; });
     }
 
     sync_block();
@@ -90,12 +89,12 @@ struct StepAttentionKernel {
     float* partial = by_warp + (((warp_index() * rows) + row) * partial_floats(heads.width));
     GPU_UNROLL
     for (int index = 0; index < dim / 4; ++index) {
-      const int column = (index / 2 * 8) + Tile::first_column() + (index % 2);
+      const int column = Tile::column_of(index);
       if (column < heads.width) {
-        partial[column] = tile.sums[index / 2][(2 * side) + (index % 2)];
+        partial[column] = Tile::value_at(tile.sums, side, index);
       }
     }
-    if (Tile::first_column() == 0) {
+    if (Tile::column_of(0) == 0) {
       partial[heads.width] = tile.max[side];
       partial[heads.width + 1] = weight;
     }
