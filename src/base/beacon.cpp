@@ -26,8 +26,8 @@ bool has_reached(uint32_t value, uint32_t target) {
 
 }  // namespace
 
-void Beacon::advance() {
-  value_.fetch_add(1);
+void Beacon::advance(uint32_t amount) {
+  value_.fetch_add(amount);
   if (sleepers_.load() != 0) syscall(SYS_futex, &value_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 

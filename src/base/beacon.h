@@ -15,8 +15,8 @@ class alignas(64) Beacon {
  public:
   uint32_t value() const { return value_.load(std::memory_order_acquire); }
 
-  // Adds one and wakes the waiters, who then see all that the caller wrote before.
-  void advance();
+  // Adds to it and wakes the waiters, who then see all that the caller wrote before.
+  void advance(uint32_t amount = 1);
 
   // Returns true once the counter has reached `target`, false after `timeout`. The counter may
   // wrap around.

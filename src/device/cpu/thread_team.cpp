@@ -28,7 +28,7 @@ ThreadTeam::ThreadTeam(const CpuSettings& settings) : wait_style_(settings.wait_
             "a team has threads, and a core for each or for none");
   try {
     for (int member = 1; member < settings.threads; ++member) {
-      workers_.emplace_back([this, member] { serve(member); });
+      workers_.emplace_back([this] { serve(); });
     }
     for (size_t member = 0; member < settings.cores.size(); ++member) {
       bind_to_core(member == 0 ? pthread_self() : workers_[member - 1].native_handle(),
@@ -45,7 +45,7 @@ ThreadTeam::~ThreadTeam() {
 }
 
 void ThreadTeam::dismiss() {
-  job_ = {};
+  is_dismissed_.store(true);
   jobs_started_.advance();
   for (std::thread& worker : workers_) {
     worker.join();
@@ -59,28 +59,32 @@ void ThreadTeam::run(const Job& job) {
     }
     return;
   }
-  const auto all_finished = static_cast<uint32_t>(shares_finished_.value() + workers_.size());
+  // A job waits for its tasks, not for the workers, so one that gets no core holds nothing up.
+  const auto all_finished = static_cast<uint32_t>(tasks_finished_.value() + job.count);
   job_ = job;
-  next_task_.store(size(), std::memory_order_relaxed);
+  unclaimed_tasks_.store(job.count, std::memory_order_release);
   jobs_started_.advance();
-  take_tasks(0);
-  shares_finished_.wait(all_finished, wait_style_);
+  take_tasks();
+  tasks_finished_.wait(all_finished, wait_style_);
 }
 
-void ThreadTeam::take_tasks(int64_t member) {
-  const Job job = job_;
-  for (int64_t index = member; index < job.count;
-       index = next_task_.fetch_add(1, std::memory_order_relaxed)) {
-    job.call(job.task, index);
+// A claimed task keeps its job from ending, so job_ is read only after a claim.
+void ThreadTeam::take_tasks() {
+  uint32_t finished = 0;
+  for (int64_t left = unclaimed_tasks_.fetch_sub(1, std::memory_order_acquire); left > 0;
+       left = unclaimed_tasks_.fetch_sub(1, std::memory_order_acquire)) {
+    job_.call(job_.task, job_.count - left);
+    ++finished;
   }
+  if (finished > 0) tasks_finished_.advance(finished);
 }
 
-void ThreadTeam::serve(int64_t member) {
-  for (uint32_t job_number = 1;; ++job_number) {
-    jobs_started_.wait(job_number, wait_style_);
-    if (job_.call == nullptr) return;
-    take_tasks(member);
-    shares_finished_.advance();
+void ThreadTeam::serve() {
+  for (uint32_t seen = 0;;) {
+    jobs_started_.wait(seen + 1, wait_style_);
+    seen = jobs_started_.value();
+    if (is_dismissed_.load()) return;
+    take_tasks();
   }
 }
 

@@ -41,18 +41,18 @@ class ThreadTeam {
   struct Job {
     int64_t count = 0;
     const void* task = nullptr;
-    // Null ends the workers.
     void (*call)(const void* task, int64_t index) = nullptr;
   };
 
   void run(const Job& job);
-  void take_tasks(int64_t member);
-  void serve(int64_t member);
+  void take_tasks();
+  void serve();
   void dismiss();
 
   Beacon jobs_started_;
-  Beacon shares_finished_;
-  alignas(64) std::atomic<int64_t> next_task_{0};
+  Beacon tasks_finished_;
+  alignas(64) std::atomic<int64_t> unclaimed_tasks_{0};
+  std::atomic<bool> is_dismissed_{false};
   Job job_;
   WaitStyle wait_style_;
   std::vector<std::thread> workers_;
