@@ -20,22 +20,18 @@ void ModelFlags::add_to(Flags& flags) {
   add_weights_flag(flags, weights);
 }
 
-WeightFormat ModelFlags::format_for(std::optional<DType> stored) const {
-  return weights.value_or(stored == DType::bf16 ? WeightFormat::bf16 : WeightFormat::f32);
+WeightFormat ModelFlags::format_for(const ModelSpec& spec) const {
+  return weights.value_or(spec.stored_dtype == DType::bf16 ? WeightFormat::bf16
+                                                           : WeightFormat::f32);
 }
 
 OpenedModel ModelFlags::open() const {
   OpenedModel opened;
   opened.folder = model_folder(model, random_weights ? ModelFiles::config : ModelFiles::all);
   opened.spec = read_model_spec(opened.folder);
-  const ModelSpec& spec = opened.spec;
-  if (random_weights) {
-    opened.format = format_for(spec.stored_dtype);
-    opened.parameters = random_parameters(activation_dtype(opened.format));
-  } else {
-    opened.parameters = open_checkpoint(opened.folder, spec);
-    opened.format = format_for(opened.parameters->dtype(spec.parameters.at(spec.embedding)));
-  }
+  opened.format = format_for(opened.spec);
+  opened.parameters = random_weights ? random_parameters(activation_dtype(opened.format))
+                                     : open_checkpoint(opened.folder, opened.spec);
   return opened;
 }
 

@@ -31,7 +31,7 @@ struct ModelFlags {
   void add_to(Flags& flags);
 
   // --weights, or else bf16 for a bf16 checkpoint and f32 for any other.
-  WeightFormat format_for(std::optional<DType> stored) const;
+  WeightFormat format_for(const ModelSpec& spec) const;
 
   // Downloads what is missing. Calling it before the ranks start does that once, and reports a
   // bad model at once.

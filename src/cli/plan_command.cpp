@@ -75,7 +75,7 @@ class PlanCommand final : public Command {
   void run(Launcher& /*launcher*/) override {
     const std::vector<double> shares = cut_.shares(cut_.rank_count().value_or(1));
     const ModelSpec spec = read_model_spec(model_folder(model_.model, ModelFiles::config));
-    const WeightFormat format = model_.format_for(spec.stored_dtype);
+    const WeightFormat format = model_.format_for(spec);
     const int64_t context = context_.value_or(std::min(default_context, spec.context));
     if (context > spec.context) {
       throw InputError("--max-context {} is past the model's context of {}", context, spec.context);

@@ -184,21 +184,23 @@ bool have_equal_values(const StoredTensor& left, const StoredTensor& right) {
 
 }  // namespace
 
-bool stores_distinct_head(const std::filesystem::path& folder, const ModelSpec& spec) {
+StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec) {
   TensorTable tensors;
   try {
     tensors = open_weight_files(folder);
   } catch (const InputError&) {
     // A config alone is enough for a plan. Whoever needs the weights meets this error again.
-    return false;
+    return {};
   }
   const auto embedding = find_tensor(tensors, spec.parameters.at(spec.embedding).name);
-  const auto head = tensors.find(head_name);
-  if (embedding == tensors.end() || head == tensors.end()) return false;
+  const auto head = spec.head == spec.embedding ? tensors.find(head_name) : tensors.end();
+  if (embedding == tensors.end() && head == tensors.end()) return {};
+  if (embedding == tensors.end()) return {head->second.dtype};
   const StoredTensor& left = embedding->second;
+  if (head == tensors.end()) return {left.dtype};
   const StoredTensor& right = head->second;
-  return !left.dtype || !right.dtype || left.shape != right.shape ||
-         !have_equal_values(left, right);
+  return {left.dtype, !left.dtype || !right.dtype || left.shape != right.shape ||
+                          !have_equal_values(left, right)};
 }
 
 std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& folder,

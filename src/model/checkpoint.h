@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string_view>
 
 #include "model/spec.h"
@@ -10,8 +11,14 @@ namespace shardlm {
 
 constexpr std::string_view head_name = "lm_head.weight";
 
-// Whether the folder's weights hold both the embedding and a head with other values. transformers
-// then leaves the two untied, whatever the config says. False if there are no readable weights.
-bool stores_distinct_head(const std::filesystem::path& folder, const ModelSpec& spec);
+struct StoredEmbedding {
+  std::optional<DType> dtype;
+  // The config ties the head, but the weights hold one with other values. transformers then
+  // leaves the two untied.
+  bool has_distinct_head = false;
+};
+
+// Says nothing if there are no readable weights.
+StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec);
 
 }  // namespace shardlm

@@ -101,10 +101,9 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
 
   ModelSpec spec = family.read(config);
   spec.family = family.model_type;
-  spec.stored_dtype = read_stored_dtype(config);
-  if (spec.head == spec.embedding && stores_distinct_head(folder, spec)) {
-    spec.head = add_head(spec, /*tied=*/false);
-  }
+  const StoredEmbedding stored = inspect_embedding(folder, spec);
+  spec.stored_dtype = stored.dtype ? stored.dtype : read_stored_dtype(config);
+  if (stored.has_distinct_head) spec.head = add_head(spec, /*tied=*/false);
   return spec;
 }
 

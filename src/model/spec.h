@@ -88,7 +88,7 @@ struct ModelSpec {
   int64_t hidden = 0;
   // The longest sequence, prompt and reply together.
   int64_t context = 0;
-  // What config.json says that the checkpoint holds, if it says.
+  // The embedding's type in the checkpoint or, with no weights at hand, what config.json says.
   std::optional<DType> stored_dtype;
 
   ParameterId embedding = 0;
