@@ -139,6 +139,15 @@ MemoryBudget host_memory_budget(const fs::path& root) {
   return budget;
 }
 
+std::optional<MemoryBudget> address_space_budget() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur > unlimited) return std::nullopt;
+  const auto allowed_bytes = static_cast<int64_t>(limit.rlim_cur);
+  const int64_t used_bytes = read_field("/proc/self/status", "VmSize:").value_or(0) * kibibyte;
+  return MemoryBudget{std::max<int64_t>(allowed_bytes - used_bytes, 0),
+                      fmt::format("`ulimit -v` of {} MiB", allowed_bytes / mebibyte)};
+}
+
 int64_t peak_resident_bytes() {
   if (const auto peak_kib = read_field("/proc/self/status", "VmHWM:")) return *peak_kib * kibibyte;
   // Some sandboxes have no VmHWM. This is second best: it carries over from before exec().

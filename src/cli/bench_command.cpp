@@ -109,6 +109,7 @@ class BenchCommand final : public JobCommand {
     TpDecoder decoder = model.load(rank, decoder_settings);
 
     std::vector<BenchmarkResult> results;
+    results.reserve(settings.batch_sizes.size());
     for (const int64_t batch_size : settings.batch_sizes) {
       results.push_back(run_benchmark(decoder, settings, batch_size));
     }

@@ -3,11 +3,10 @@
 
 #include "base/error.h"
 #include "cli/commands.h"
-#include "cli/lead_ranks.h"
 #include "cli/line_reader.h"
 #include "cli/output.h"
 #include "cli/prompt_flags.h"
-#include "cli/reply_flags.h"
+#include "cli/reply_command.h"
 #include "text/chat_template.h"
 
 namespace shardlm {
@@ -17,6 +16,16 @@ namespace {
 constexpr int64_t least_conversation_tokens = 1024;
 // Old turns are forgotten to keep this much room for a reply, or a quarter of a short context.
 constexpr int64_t reply_room_tokens = 1024;
+
+constexpr std::string_view help = "/reset starts over; /exit or Ctrl-D leaves.\n";
+
+bool ends_chat(const std::optional<std::string>& line) {
+  return !line || line == "/exit" || line == "/quit";
+}
+
+bool is_blank(std::string_view line) {
+  return line.find_first_not_of(" \t") == std::string_view::npos;
+}
 
 class Conversation {
  public:
@@ -63,50 +72,36 @@ class Conversation {
   int64_t lasting_messages_ = 0;
 };
 
-class ChatCommand final : public JobCommand {
+class ChatCommand final : public ReplyCommand {
  public:
   Usage usage() const override {
     return {"chat", "Talk with a model in the terminal", "shardlm chat --ranks 2"};
   }
 
   void add_flags(Flags& flags) override {
-    model_.add_to(flags);
+    model_flags.add_to(flags);
     flags.add_text({"--system", "TEXT", "A system message to start with"}, system_);
-    reply_.add_to(flags);
+    reply_flags.add_to(flags);
     job.add_to(flags);
   }
 
-  void run(Launcher& launcher) override {
-    model_.open();
-    launcher.run_job(*this, "");
-  }
-
-  std::string run_rank(const Rank& rank) override {
-    const OpenedModel model = model_.open();
-    if (rank.communicator.rank() == 0) {
-      lead(rank, model);
-    } else {
-      follow_lead(rank, model);
-    }
-    return "";
-  }
-
  private:
-  void lead(const Rank& rank, const OpenedModel& model) const {
+  void lead(const Rank& rank, const OpenedModel& model) const override {
     Conversation conversation(model.folder, system_);
-    Request request = reply_.defaults_for(model.folder);
+    Request request = reply_flags.defaults_for(model.folder);
     const KvDemand demand{.least_tokens = std::min(least_conversation_tokens, model.spec.context),
                           .most_pages = divide_up(model.spec.context, page_tokens)};
 
     const auto talk = [&](Generator& generator, int64_t context) {
       LineReader reader;
       if (reader.is_interactive()) {
-        print_log(fmt::format("{} ({})\n/reset starts over; /exit or Ctrl-D leaves.\n\n",
-                              model_.model, describe_job(rank, model.format)));
+        print_log(fmt::format("{} ({})\n{}\n", model_flags.model, describe_job(rank, model.format),
+                              help));
       }
-      for (auto line = reader.read_line(); line && line != "/exit"; line = reader.read_line()) {
+      for (auto line = reader.read_line(); !ends_chat(line); line = reader.read_line()) {
         if (line == "/reset") conversation.reset();
-        if (line == "/reset" || line->empty()) continue;
+        if (line == "/help") print_log(help);
+        if (line == "/reset" || line == "/help" || is_blank(*line)) continue;
         try {
           request.prompt = conversation.ask(*line, model.spec.vocabulary, context);
         } catch (const InputError& error) {
@@ -115,12 +110,12 @@ class ChatCommand final : public JobCommand {
           print_log(fmt::format("not sent: {}\n", error.what()));
           continue;
         }
-        request.sampling.seed = reply_.next_seed();
+        request.sampling.seed = reply_flags.next_seed();
         conversation.add_reply(stream_reply(generator, request));
         if (reader.is_interactive()) print_log("\n");
       }
     };
-    lead_ranks(rank, model, demand, conversation.tokenizer(), talk);
+    with_generator(rank, model, demand, conversation.tokenizer(), talk);
   }
 
   static std::string stream_reply(Generator& generator, const Request& request) {
@@ -133,9 +128,7 @@ class ChatCommand final : public JobCommand {
     return reply;
   }
 
-  ModelFlags model_;
   std::optional<std::string> system_;
-  ReplyFlags reply_;
 };
 
 }  // namespace

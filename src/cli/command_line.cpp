@@ -78,6 +78,10 @@ Command* parse_command_line(const Commands& commands, std::span<const std::strin
   } catch (const CLI::CallForVersion& version) {
     print_output(fmt::format("{}\n", version.what()));
     return nullptr;
+  } catch (const CLI::ArgumentMismatch& error) {
+    const std::string_view message = error.what();
+    if (!message.ends_with("missing")) throw InputError(error.what());
+    throw InputError("{} needs a value", message.substr(0, message.find(':')));
   } catch (const CLI::ParseError& error) {
     throw InputError(error.what());
   }

@@ -46,7 +46,7 @@ Number parse_number(std::string_view text, Limits limits) {
 class Flags {
  public:
   using Setter = std::function<void(const std::string&)>;
-  enum class Takes { nothing, one_value, a_value_each_time };
+  enum class Takes { nothing, one_value };
 
   struct Flag {
     FlagHelp help;

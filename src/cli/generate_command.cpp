@@ -6,10 +6,9 @@
 
 #include "base/error.h"
 #include "cli/commands.h"
-#include "cli/lead_ranks.h"
 #include "cli/output.h"
 #include "cli/prompt_flags.h"
-#include "cli/reply_flags.h"
+#include "cli/reply_command.h"
 #include "formats/json_file.h"
 
 namespace shardlm {
@@ -30,7 +29,7 @@ class ResultPrinter {
   }
 
   void on_finish(size_t request, const Completion& completion) {
-    waiting_[request] = (streams_ ? "" : format(requests_[request], completion)) + '\n';
+    waiting_[request] = (streams_ ? "" : format(request, completion)) + '\n';
     while (const auto next = waiting_.extract(printed_)) {
       print_output(next.mapped());
       ++printed_;
@@ -38,14 +37,15 @@ class ResultPrinter {
   }
 
  private:
-  std::string format(const Request& request, const Completion& completion) const {
-    if (style_ == Style::text) return completion.text;
+  std::string format(size_t index, const Completion& completion) const {
+    // Replies have line breaks of their own, so each gets a heading.
+    if (style_ == Style::text) return fmt::format("==> {} <==\n{}", index + 1, completion.text);
     if (style_ == Style::ids) {
       const std::string list = Json(completion.tokens).dump();
       return list.substr(1, list.size() - 2);
     }
     const bool stopped = completion.finish_reason == FinishReason::stop;
-    return Json{{"prompt_ids", request.prompt},
+    return Json{{"prompt_ids", requests_[index].prompt},
                 {"token_ids", completion.tokens},
                 {"logprobs", completion.logprobs},
                 {"text", completion.text},
@@ -73,7 +73,7 @@ class Speedometer {
       return fmt::format("{} tokens in {:.2f} s, {:.1f} tokens/s", tokens_, last_token_s_,
                          tokens / last_token_s_);
     }
-    const std::string first = fmt::format("first token in {:.0f} ms", 1000 * first_token_s_);
+    std::string first = fmt::format("first token in {:.0f} ms", 1000 * first_token_s_);
     if (tokens_ == 1) return first;
     return fmt::format("{}, then {} more at {:.1f} tokens/s", first, tokens_ - 1,
                        (tokens - 1) / (last_token_s_ - first_token_s_));
@@ -88,7 +88,7 @@ class Speedometer {
   double last_token_s_ = 0;
 };
 
-class GenerateCommand final : public JobCommand {
+class GenerateCommand final : public ReplyCommand {
  public:
   Usage usage() const override {
     return {"generate", "Continue a prompt, or a batch of them",
@@ -96,48 +96,34 @@ class GenerateCommand final : public JobCommand {
   }
 
   void add_flags(Flags& flags) override {
-    model_.add_to(flags);
+    model_flags.add_to(flags);
     prompts_.add_to(flags);
-    reply_.add_to(flags);
+    reply_flags.add_to(flags);
     job.add_to(flags);
     add_json_flag(flags, json_);
   }
 
   void run(Launcher& launcher) override {
     prompts_.check();
-    model_.open();
-    launcher.run_job(*this, "");
-  }
-
-  std::string run_rank(const Rank& rank) override {
-    const OpenedModel model = model_.open();
-    if (rank.communicator.rank() == 0) {
-      lead(rank, model);
-    } else {
-      follow_lead(rank, model);
-    }
-    return "";
+    ReplyCommand::run(launcher);
   }
 
  private:
-  void lead(const Rank& rank, const OpenedModel& model) const {
-    const Request defaults = reply_.defaults_for(model.folder);
-    std::optional<Tokenizer> tokenizer;
-    if (has_tokenizer(model.folder) || !defaults.stop_strings.empty()) {
-      tokenizer.emplace(model.folder);
-    }
+  void lead(const Rank& rank, const OpenedModel& model) const override {
+    const Request defaults = reply_flags.defaults_for(model.folder);
+    const std::optional<Tokenizer> tokenizer = open_tokenizer(model, defaults);
     std::vector<Request> requests;
     for (std::vector<int32_t>& prompt : prompts_.read(model, tokenizer)) {
       Request& request = requests.emplace_back(defaults);
       request.prompt = std::move(prompt);
-      request.sampling.seed = reply_.next_seed();
+      request.sampling.seed = reply_flags.next_seed();
     }
 
     const Style plain_style = tokenizer ? Style::text : Style::ids;
     ResultPrinter printer(requests, json_ ? Style::json : plain_style);
     const KvDemand demand =
         kv_demand(requests, model.spec.context, model.settings_for(rank).limits);
-    lead_ranks(rank, model, demand, tokenizer, [&](Generator& generator, int64_t /*context*/) {
+    with_generator(rank, model, demand, tokenizer, [&](Generator& generator, int64_t /*context*/) {
       Speedometer speed;
       generator.generate(requests,
                          {.on_token =
@@ -152,9 +138,19 @@ class GenerateCommand final : public JobCommand {
     });
   }
 
-  ModelFlags model_;
+  std::optional<Tokenizer> open_tokenizer(const OpenedModel& model, const Request& defaults) const {
+    if (!defaults.stop_strings.empty()) return Tokenizer(model.folder);
+    if (!has_tokenizer(model.folder)) return std::nullopt;
+    try {
+      return Tokenizer(model.folder);
+    } catch (const InputError& error) {
+      if (prompts_.ids.empty()) throw;
+      print_log(fmt::format("note: the reply will have no text: {}\n", error.what()));
+      return std::nullopt;
+    }
+  }
+
   PromptFlags prompts_;
-  ReplyFlags reply_;
   bool json_ = false;
 };
 

@@ -5,6 +5,8 @@
 
 #include <cstdlib>
 
+#include "base/error.h"
+#include "base/memory.h"
 #include "cli/command_line.h"
 #include "cli/failure.h"
 #include "cli/launch/lifeline.h"
@@ -18,6 +20,18 @@
 namespace shardlm {
 namespace {
 
+// The ranks check that the model fits, but must first get that far without being killed.
+void check_room_for(int ranks) {
+  constexpr int64_t least_rank_bytes = 24 * mebibyte;
+  const MemoryBudget budget = host_memory_budget();
+  if (ranks * least_rank_bytes <= budget.available_bytes) return;
+  throw InputError(
+      "not enough memory for {} ranks: {} allows {} MiB more, in which at most {} would fit, with "
+      "no model",
+      ranks, budget.limited_by, budget.available_bytes / mebibyte,
+      budget.available_bytes / least_rank_bytes);
+}
+
 class OwnLauncher final : public Launcher {
  public:
   explicit OwnLauncher(const std::vector<std::string>& arguments) : arguments_(arguments) {}
@@ -29,6 +43,7 @@ class OwnLauncher final : public Launcher {
   }
 
   std::string run_fresh_job(JobCommand& command, const std::string& note, int ranks) override {
+    check_room_for(ranks);
     flush_output();
     return supervise_job({ranks, arguments_, note, command.job.rank_timeout()});
   }

@@ -110,7 +110,7 @@ std::vector<std::vector<int32_t>> PromptFlags::read(
     check_prompt(prompts.back(), model.spec.vocabulary, model.spec.context);
   };
   if (file) {
-    read_prompt_file(*file, take);
+    read_prompt_file(*file == "-" ? "/dev/stdin" : *file, take);
   } else if (!ids.empty()) {
     take(ids);
   } else {

@@ -25,9 +25,7 @@ void add_json_flag(Flags& flags, bool& json) {
 }
 
 void CutFlags::add_to(Flags& flags) {
-  flags.add_number(
-      {"--ranks", "N", "Ranks to share the work (default: 1, or the count of mpiexec or srun)"},
-      ranks, {1, max_ranks});
+  flags.add_number({"--ranks", "N", "Ranks to share the work (default: 1)"}, ranks, {1, max_ranks});
   flags.add_numbers({"--split", "A,B,...", "Each rank's share of the work (default: equal shares)"},
                     split, {1e-6, 1e6});
 }

@@ -10,10 +10,27 @@
 namespace shardlm {
 namespace {
 
+constexpr std::string_view blanks = " \t\r";
+
 // Other fields, such as an id, are the user's own. These look as if they would change the reply.
-constexpr std::array settings{"max_tokens", "max_new_tokens", "temperature", "top_k",
-                              "top_p",      "min_p",          "seed",        "repetition_penalty",
-                              "stop",       "tools"};
+constexpr std::array settings{"max_tokens",
+                              "max_new_tokens",
+                              "max_completion_tokens",
+                              "temperature",
+                              "top_k",
+                              "top_p",
+                              "min_p",
+                              "seed",
+                              "repetition_penalty",
+                              "presence_penalty",
+                              "frequency_penalty",
+                              "logit_bias",
+                              "ignore_eos",
+                              "stop",
+                              "n",
+                              "tools",
+                              "response_format",
+                              "chat_template_kwargs"};
 
 std::vector<int32_t> ids_of(const Json& list) {
   const auto is_id = [](const Json& id) {
@@ -52,9 +69,13 @@ void read_prompt_file(const std::filesystem::path& path,
     const size_t end = std::min(text.find(separator, start), text.size());
     const std::string_view line = std::string_view(text).substr(start, end - start);
     start = end + 1;
-    if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
+    if (line.find_first_not_of(blanks) == std::string_view::npos) continue;
 
     const std::string where = fmt::format("{}:{}", path.string(), number);
+    const size_t first = line.find_first_not_of(blanks);
+    if (line[first] == '[' || line.find_last_not_of(blanks) == first) {
+      throw InputError("{}: each line must be an object, whole, as in JSON Lines", where);
+    }
     const Json row = parse_json(line, where);
     try {
       take(prompt_of(row));

@@ -13,14 +13,17 @@ constexpr int64_t host_allowance_bytes = 16 * mebibyte;
 // What a GPU's libraries take for themselves once they run.
 constexpr int64_t gpu_allowance_bytes = 512 * mebibyte;
 
-std::string what_would_fit(const RankMemory& needs, int64_t available_bytes, WeightFormat format,
-                           int64_t least_pages) {
+std::string what_would_fit(const RankMemory& needs, int64_t ranks, int64_t available_bytes,
+                           WeightFormat format, int64_t least_pages) {
   const int64_t room_bytes = available_bytes - needs.working_bytes;
   if (needs.kv_page_bytes > 0 && room_bytes - needs.weights_bytes >= needs.kv_page_bytes) {
     return fmt::format("Up to {} tokens, prompts and replies together, would fit",
                        (room_bytes - needs.weights_bytes) / needs.kv_page_bytes * page_tokens);
   }
   const int64_t stored_bytes = needs.total_bytes(least_pages) - needs.working_bytes;
+  if (stored_bytes + (needs.working_bytes / ranks) <= available_bytes) {
+    return "It would fit on fewer ranks, since each has working memory of its own";
+  }
   if (format == WeightFormat::f32 && stored_bytes / 2 <= room_bytes) {
     return "It would fit with --weights bf16";
   }
@@ -57,13 +60,14 @@ int64_t fit_kv_pages(std::span<const RankMemory> ranks, const MemoryBudget& budg
   const int64_t least_pages = divide_up(demand.least_tokens, page_tokens);
   if (needs.total_bytes(least_pages) > budget.available_bytes) {
     throw InputError(
-        "not enough memory: the model needs {} MiB ({} for {} weights, {} for the KV cache), but "
-        "{} allows {} MiB. {}",
+        "not enough memory: the model needs {} MiB ({} for {} weights, {} to work in, {} for the "
+        "KV cache), but {} allows {} MiB more. {}",
         divide_up(needs.total_bytes(least_pages), mebibyte),
         divide_up(needs.weights_bytes, mebibyte), name_of(format),
+        divide_up(needs.working_bytes, mebibyte),
         divide_up(least_pages * needs.kv_page_bytes, mebibyte), budget.limited_by,
         std::max<int64_t>(0, budget.available_bytes) / mebibyte,
-        what_would_fit(needs, budget.available_bytes, format, least_pages));
+        what_would_fit(needs, std::ssize(ranks), budget.available_bytes, format, least_pages));
   }
   const int64_t wanted = std::max(least_pages, demand.most_pages);
   if (needs.kv_page_bytes == 0) return wanted;

@@ -32,8 +32,13 @@ int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, cons
   demand.most_pages =
       std::min(demand.most_pages, std::numeric_limits<int32_t>::max() / page_tokens);
   int64_t pages = 0;
-  agree(communicator,
-        [&] { pages = fit_kv_pages(sharing, device.memory_budget(), settings.format, demand); });
+  agree(communicator, [&] {
+    pages = fit_kv_pages(sharing, device.memory_budget(), settings.format, demand);
+    if (const auto own_budget = address_space_budget(); own_budget && device.is_host()) {
+      pages =
+          std::min(pages, fit_kv_pages({&needs[rank], 1}, *own_budget, settings.format, demand));
+    }
+  });
   return std::ranges::min(all_gather_values(communicator, pages));
 }
 

@@ -53,6 +53,13 @@ def generate(model, **values):
     return [json.loads(line) for line in result.stdout.split("\n") if line]
 
 
+def report(command, **values):
+    """Runs a subcommand whose --json prints one object."""
+    result = run(command, *flags(json=True, **values))
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
 def write_json_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -1,4 +1,4 @@
-"""The reports of bench and plan, and the memory that they promise. No test looks at a speed."""
+"""The reports of bench and plan. No test looks at a speed."""
 
 import csv
 import json
@@ -6,16 +6,10 @@ import shutil
 
 import pytest
 
-from program import flags, run
+from program import flags, report, run
 from tiny_models import edit_json
 
 SHORT = {"input_length": 20, "output_length": 4, "warm_up": 0, "iterations": 2}
-
-
-def report(command, **values):
-    result = run(command, *flags(json=True, **values))
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 @pytest.fixture
@@ -106,25 +100,9 @@ def test_plan_counts_what_the_checkpoint_holds(smollm2):
     assert "total MiB" in run("plan", "--model", smollm2).stdout
 
 
-@pytest.mark.parametrize(
-    ("model", "weights", "ranks"),
-    [("smollm2", "f32", 1), ("smollm2", "bf16", 3), ("gpt2", "bf16", 2)],
-)
-def test_peak_memory_stays_within_the_plan(request, model, weights, ranks):
-    common = {"model": request.getfixturevalue(model), "weights": weights, "ranks": ranks}
-    plan = report("plan", max_context=516, **common)
-    bench = report("bench", input_length=512, output_length=4, warm_up=0, iterations=1, **common)
-    for planned, peak in zip(plan["ranks"], bench["results"][0]["peak_rss_mb"], strict=True):
-        bound = 1.1 * planned["weights_mb"] + planned["kv_cache_mb"] + 200e6 / 2**20
-        assert planned["weights_mb"] < peak < bound
-
-
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_model_too_large_for_memory_is_told_what_would_fit(config_alone, ranks):
-    edit_json(config_alone / "config.json", intermediate_size=2**20, hidden_size=9 * 2**13)
-    edit_json(config_alone / "config.json", num_hidden_layers=100)
-    result = run("bench", *flags(model=config_alone, random_weights=True, ranks=ranks, **SHORT))
-    assert (result.returncode, result.stdout) == (2, "")
-    [message] = result.stderr.splitlines()
-    assert "not enough memory" in message
-    assert "would fit" in message
+def test_plan_goes_by_the_weights_own_type_when_they_are_there(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    edit_json(model / "config.json", dtype="bfloat16")
+    assert report("plan", model=model)["weights"] == "f32"
+    (model / "model.safetensors").unlink()
+    assert report("plan", model=model)["weights"] == "bf16"

@@ -118,6 +118,7 @@ def test_a_bad_request_gets_one_message(tiny_model, ranks, options, words):
     [
         ('{"prompt_ids": [1', "JSON"),
         ("[1, 2]", "must be an object"),
+        ("{", "JSON Lines"),
         ('{"text": "a"}', '"prompt"'),
         ('{"prompt_ids": [1.5]}', "whole number"),
         ('{"prompt_ids": [4294967297]}', "whole number"),
@@ -149,3 +150,20 @@ def test_weights_that_are_not_numbers_are_reported(tiny_model, tmp_path):
 
     tiny_models.edit_tensors(model, spoil)
     assert "not finite" in refusal(*flags(model=model, prompt_ids=[1, 2], ranks=2))
+
+
+def test_prompt_ids_get_past_a_damaged_tokenizer(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    expected = generate(model, prompt_ids=[1], max_tokens=2)
+    (model / "tokenizer.json").write_text("{")
+    assert generate(model, prompt_ids=[1], max_tokens=2) == expected
+    assert "tokenizer.json" in refusal(*flags(model=model, prompt="text"))
+
+
+def test_a_batch_in_plain_text_has_a_heading_for_each_reply(smollm2):
+    lines = '{"prompt": "one two three"}\n{"prompt": "red green"}\n'
+    arguments = flags(model=smollm2, input="-", max_tokens=3)
+    rows = run("generate", *arguments, "--json", stdin=lines).stdout.splitlines()
+    first, second = (json.loads(row)["text"] for row in rows)
+    printed = run("generate", *arguments, stdin=lines).stdout
+    assert printed == f"==> 1 <==\n{first}\n==> 2 <==\n{second}\n"

@@ -24,6 +24,7 @@ TEST(MemoryPlan, ShrinksTheCacheToFitButNotBelowTheLongestSequence) {
 TEST(MemoryPlan, SaysWhatWouldFit) {
   EXPECT_THAT([] { pages_within(1300, {.least_tokens = 6401}); },
               refuses_with("Up to 6400 tokens"));
+  EXPECT_THAT([] { pages_within(1060, {}); }, refuses_with("on fewer ranks"));
   EXPECT_THAT([] { pages_within(700, {}, WeightFormat::f32); }, refuses_with("--weights bf16"));
   EXPECT_THAT([] { pages_within(700, {}); }, refuses_with("about 314 million parameters"));
   EXPECT_THAT([] { pages_within(50, {}); }, refuses_with("the test's limit allows 50 MiB"));
