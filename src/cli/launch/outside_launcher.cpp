@@ -3,6 +3,7 @@
 #include <mpi.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <cstdlib>
@@ -110,7 +111,9 @@ int end_job(std::unique_ptr<Communicator> world, const Failure& failure) {
   const bool is_lowest = lowest == world->rank();
   if (is_lowest) report(failure);
 
-  if (std::ssize(failed) < world->size()) {
+  // Any other failure may have left a collective half done.
+  const auto is_bad_input = [](const auto& rank) { return rank.second == exit_bad_input; };
+  if (std::ranges::count_if(failed, is_bad_input) < world->size()) {
     // An abort can overtake the message. The other ranks abort only if the lowest does not.
     std::this_thread::sleep_for(is_lowest ? 200ms : 3 * listening_time);
     silence(STDERR_FILENO);

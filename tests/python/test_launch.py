@@ -1,0 +1,297 @@
+"""How ranks start and end: streams, signals, exit codes, and what is left behind.
+
+`generate` shows what a user sees. cli_tool is the same frame around a subcommand that fails or
+stalls on chosen ranks.
+"""
+
+import contextlib
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import termios
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+from program import BIN, SHARDLM, flags, generate, run
+
+TOOL = BIN / "cli_tool"
+MPIEXEC = shutil.which("mpiexec")
+PATIENCE_S = 30
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def processes_with(variable):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if variable.encode() in path.read_bytes():
+                found.append(int(path.parent.name))
+    return found
+
+
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
+@pytest.fixture(autouse=True)
+def job_processes(monkeypatch, tmp_path):
+    """Lists the processes that the test started. Afterwards none may be left, nor any file."""
+    mark = uuid.uuid4().hex
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TEST_MARK", mark)
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv("UCX_MEM_EVENTS", "no")
+    shared_before = set(Path("/dev/shm").iterdir())
+    yield lambda: processes_with(mark)
+    try:
+        wait_until(lambda: not processes_with(mark))
+    finally:
+        for pid in processes_with(mark):
+            os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: set(Path("/dev/shm").iterdir()) <= shared_before)
+    assert not list(scratch.iterdir())
+
+
+def probe(*, outside=None, stdin="", env=None, **values):
+    """Runs the tool's subcommand, under mpiexec if `outside` is a rank count."""
+    launcher = [MPIEXEC, "-n", outside] if outside else []
+    program, *arguments = [*launcher, TOOL, "probe", *flags(**values)]
+    return run(*arguments, program=program, stdin=stdin, env=env)
+
+
+def start(*command, **options):
+    defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([str(part) for part in command], text=True, **defaults | options)
+
+
+def start_stalled(ranks, **values):
+    """A job whose rank 0 sleeps while the others wait for it, and its ranks' process ids."""
+    job = start(TOOL, "probe", *flags(ranks=ranks, do="stall", **values), process_group=0)
+    return job, [int(job.stdout.readline().split()[0]) for _ in range(ranks)]
+
+
+def finish(job):
+    stdout, stderr = job.communicate(timeout=PATIENCE_S)
+    return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
+
+
+def assert_one_error(result, exit_code, words):
+    assert result.returncode == exit_code, result.stderr
+    assert not result.stdout
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("shardlm: ")
+    assert words in line
+
+
+def test_help_and_version_go_to_standard_output():
+    assert run("--version").stdout.startswith("shardlm 0.")
+    assert "generate" in run("--help").stdout
+    result = run("generate", "--help")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "--ranks N" in result.stdout
+    assert "Example: shardlm generate" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "expected a subcommand"),
+        (["genrate"], "not 'genrate'"),
+        (["generate", "--rank", "2"], "'--rank'"),
+        (["generate", "--ranks", "0"], "--ranks"),
+    ],
+)
+def test_a_bad_command_line_is_bad_input(arguments, words):
+    assert_one_error(run(*arguments), 2, words)
+
+
+def test_ranks_run_from_any_folder_with_no_environment(gpt2, tmp_path):
+    arguments = flags(model=gpt2, prompt=":", max_tokens=4, temperature=0, json=True, ranks=3)
+    result = finish(start(SHARDLM, "generate", *arguments, env={}, cwd=tmp_path))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [json.loads(result.stdout)] == generate(gpt2, prompt=":", max_tokens=4, temperature=0)
+
+
+def test_an_outside_launcher_gives_the_same_result_once(gpt2):
+    values = {"prompt": "Once", "max_tokens": 4, "temperature": 0}
+    arguments = flags(model=gpt2, json=True, **values)
+    result = run("-n", 2, SHARDLM, "generate", *arguments, program=MPIEXEC)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [json.loads(result.stdout)] == generate(gpt2, **values)
+
+
+@pytest.mark.parametrize("source", ["/dev/stdin", "<(cat)"])
+def test_prompts_may_come_through_a_pipe(gpt2, source):
+    script = f'"$0" generate --model "$1" --ranks 2 --max-tokens 1 --json --input {source}'
+    result = run("-c", script, SHARDLM, gpt2, program="bash", stdin='{"prompt_ids": [5, 6]}\n')
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["prompt_ids"] == [5, 6]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_bad_input_that_only_rank_0_sees_ends_the_job(gpt2, job_processes, ranks):
+    result = run("generate", *flags(model=gpt2, ranks=ranks, prompt_ids=[99999]))
+    assert_one_error(result, 2, "99999")
+    assert not job_processes()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_closed_pipe_ends_the_job_quietly(gpt2, ranks):
+    arguments = flags(model=gpt2, ranks=ranks, prompt="Once", max_tokens=1000, ignore_eos=True)
+    with start(SHARDLM, "generate", *arguments) as job:
+        job.stdout.read(1)
+        job.stdout.close()
+        assert (job.wait(PATIENCE_S), job.stderr.read()) == (128 + signal.SIGPIPE, "")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_full_disk_is_an_error(gpt2, ranks):
+    with Path("/dev/full").open("w") as full:
+        arguments = flags(model=gpt2, ranks=ranks, prompt="Once", max_tokens=2)
+        result = finish(start(SHARDLM, "generate", *arguments, stdout=full))
+    assert_one_error(result, 1, "No space left")
+
+
+def test_piped_input_may_be_of_any_size():
+    text = "0123456789abcde\n" * 500_000
+    assert probe(ranks=2, do="copy", text="/dev/stdin", stdin=text).stdout == text
+
+
+@pytest.mark.parametrize("text", [":", "", "-n 3", "two  spaces\n'\"$HOME"])
+def test_arguments_reach_the_ranks_as_typed(text):
+    result = probe(ranks=2, do="print", text=text)
+    assert (result.returncode, result.stdout) == (0, text)
+
+
+def test_the_split_sets_the_rank_count():
+    lines = probe(split=[2, 1, 0.5], do="describe").stdout.splitlines()
+    assert [line.split()[1] for line in lines] == ["2", "1", "0.5"]
+
+
+def test_threads_keep_within_the_affinity_mask():
+    def threads_and_bound_cores(ranks):
+        one_core = {min(os.sched_getaffinity(0))}
+        arguments = flags(ranks=ranks, do="describe")
+        job = start(TOOL, "probe", *arguments, preexec_fn=lambda: os.sched_setaffinity(0, one_core))
+        return [line.split()[2:] for line in finish(job).stdout.splitlines()]
+
+    assert threads_and_bound_cores(1) == [["1", "1"]]
+    assert threads_and_bound_cores(2) == [["1", "0"], ["1", "0"]]
+
+
+def test_one_command_runs_several_jobs():
+    lines = probe(rank_counts=[2, 1, 3]).stdout.splitlines()
+    assert lines == [f"{ranks} ranks got 1000000 bytes" for ranks in (2, 1, 3)]
+
+
+@pytest.mark.parametrize("launch", ["ranks", "outside"])
+@pytest.mark.parametrize("chosen", [[2], [1, 2], [0, 1, 2]])
+def test_bad_input_on_some_ranks_is_reported_once(launch, chosen):
+    assert_one_error(probe(do="refuse", on=chosen, **{launch: 3}), 2, "bad input on")
+
+
+@pytest.mark.parametrize("launch", ["ranks", "outside"])
+def test_another_failure_names_its_rank(launch):
+    assert_one_error(probe(do="fail", on=[1], **{launch: 3}), 1, "rank 1: it broke")
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"ranks": 3}, "--ranks asks for 3"),
+        ({"split": [1, 1, 1]}, "--split asks for 3"),
+        ({"threads": 0}, "--threads"),
+        ({"rank_counts": [1, 2]}, "without mpiexec"),
+    ],
+)
+def test_flags_that_do_not_suit_an_outside_launcher_are_refused(values, words):
+    assert_one_error(probe(outside=2, **values), 2, words)
+
+
+def test_copies_of_rank_0_are_refused():
+    task = {"SLURM_STEP_NUM_TASKS": "2"}
+    assert_one_error(probe(env=task | {"SLURM_PROCID": "0"}), 2, "started 2 tasks")
+    second = probe(env=task | {"SLURM_PROCID": "1"})
+    assert (second.returncode, second.stdout, second.stderr) == (2, "", "")
+
+
+def test_a_launcher_that_cannot_start_is_quoted():
+    assert_one_error(probe(ranks=2, env={"HYDRA_LAUNCHER": "none"}), 1, "could not start: ")
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_killed_rank_is_named(job_processes, rank):
+    job, pids = start_stalled(3)
+    os.kill(pids[rank], signal.SIGKILL)
+    assert_one_error(finish(job), 1, f"rank {rank} (process {pids[rank]}) was killed")
+    assert not job_processes()
+
+
+def test_a_frozen_rank_is_named_after_the_timeout():
+    job, pids = start_stalled(2, rank_timeout=2)
+    os.kill(pids[0], signal.SIGSTOP)
+    assert_one_error(finish(job), 1, "no answer from rank 0 in 2 s")
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_every_rank(job_processes, ranks, number):
+    job, _ = start_stalled(ranks)
+    os.killpg(job.pid, number)
+    result = finish(job)
+    assert (result.returncode, result.stdout, result.stderr) == (128 + number, "", "")
+    assert not job_processes()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("delay_s", [0.01, 0.04, 0.08, 0.15, 0.5])
+def test_no_rank_outlives_the_program_whenever_it_is_ended(number, delay_s):
+    job = start(TOOL, "probe", *flags(ranks=3, do="stall"))
+    time.sleep(delay_s)
+    job.send_signal(number)
+    # Its streams close only when the last rank has gone.
+    assert finish(job).returncode in (-number, 128 + number)
+
+
+def test_ctrl_z_suspends_the_ranks_too_and_they_still_end_with_the_program():
+    job, pids = start_stalled(2)
+    for number, stopped in [
+        (signal.SIGTSTP, True),
+        (signal.SIGCONT, False),
+        (signal.SIGTSTP, True),
+    ]:
+        job.send_signal(number)
+        wait_until(lambda: all(is_stopped(pid) == stopped for pid in [job.pid, *pids]))  # noqa: B023
+    job.kill()
+    assert finish(job).returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ctrl_c_while_editing_a_line_restores_the_terminal(smollm2, ranks):
+    keyboard, terminal = pty.openpty()
+    first_modes = termios.tcgetattr(terminal)
+    arguments = flags(model=smollm2, ranks=ranks)
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+    with start("setsid", "--ctty", SHARDLM, "chat", *arguments, **streams) as job:
+        try:
+            wait_until(lambda: termios.tcgetattr(terminal) != first_modes)
+            os.write(keyboard, b"\x03")
+            assert job.wait(PATIENCE_S) == 130
+        finally:
+            job.kill()
+    assert termios.tcgetattr(terminal) == first_modes
+    os.close(keyboard)
+    os.close(terminal)
