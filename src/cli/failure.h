@@ -11,7 +11,9 @@ constexpr int exit_failure = 1;
 constexpr int exit_bad_input = 2;
 
 // What a shell reports for a process that this signal ended.
-constexpr int exit_code_of_signal(int signal) { return 128 + signal; }
+constexpr int exit_code_of_signal(int signal) {
+  return 128 + signal;
+}
 
 // Why the program ends. With an empty message it ends quietly.
 class Failure : public std::runtime_error {

@@ -15,33 +15,33 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(first, text.find_last_not_of(' ') - first + 1);
 }
 
-// Limits such as 1000000 read better in full than as 1e+06.
+// Bounds such as 1000000 read better in full than as 1e+06.
 std::string in_full(double value) {
   return fmt::format("{:.15g}", value);
 }
 
 template <class Number>
-Number parse(std::string_view text, Limits limits, std::string_view kind) {
+Number parse(std::string_view text, Bounds bounds, std::string_view kind) {
   std::string_view digits = trimmed(text);
   if (digits.starts_with('+')) digits.remove_prefix(1);
   Number value{};
   const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
   const auto real = static_cast<double>(value);
-  if (error == std::errc{} && end == digits.end() && real >= limits.least && real <= limits.most) {
+  if (error == std::errc{} && end == digits.end() && real >= bounds.least && real <= bounds.most) {
     return value;
   }
-  throw InputError("expected {} from {} to {}, not '{}'", kind, in_full(limits.least),
-                   in_full(limits.most), text);
+  throw InputError("expected {} from {} to {}, not '{}'", kind, in_full(bounds.least),
+                   in_full(bounds.most), text);
 }
 
 }  // namespace
 
-int64_t parse_integer(std::string_view text, Limits limits) {
-  return parse<int64_t>(text, limits, "a whole number");
+int64_t parse_integer(std::string_view text, Bounds bounds) {
+  return parse<int64_t>(text, bounds, "a whole number");
 }
 
-double parse_real(std::string_view text, Limits limits) {
-  return parse<double>(text, limits, "a number");
+double parse_real(std::string_view text, Bounds bounds) {
+  return parse<double>(text, bounds, "a number");
 }
 
 size_t parse_choice(std::string_view text, const std::vector<std::string>& names) {

@@ -22,24 +22,24 @@ struct FlagHelp {
 };
 
 // The least and the greatest value allowed.
-struct Limits {
+struct Bounds {
   double least = 0;
   double most = 0;
 };
 
 // These throw InputError, worded to follow a flag's name.
-int64_t parse_integer(std::string_view text, Limits limits);
-double parse_real(std::string_view text, Limits limits);
+int64_t parse_integer(std::string_view text, Bounds bounds);
+double parse_real(std::string_view text, Bounds bounds);
 size_t parse_choice(std::string_view text, const std::vector<std::string>& names);
 
 std::vector<std::string_view> split_at_commas(std::string_view text);
 
 template <class Number>
-Number parse_number(std::string_view text, Limits limits) {
+Number parse_number(std::string_view text, Bounds bounds) {
   if constexpr (std::integral<Number>) {
-    return static_cast<Number>(parse_integer(text, limits));
+    return static_cast<Number>(parse_integer(text, bounds));
   } else {
-    return static_cast<Number>(parse_real(text, limits));
+    return static_cast<Number>(parse_real(text, bounds));
   }
 }
 
@@ -65,27 +65,27 @@ class Flags {
   void add_texts(FlagHelp help, std::vector<std::string>& target);
 
   template <class Number>
-  void add_number(FlagHelp help, Number& target, Limits limits) {
+  void add_number(FlagHelp help, Number& target, Bounds bounds) {
     show_default(help, static_cast<double>(target));
-    add(std::move(help), [&target, limits](const std::string& text) {
-      target = parse_number<Number>(text, limits);
+    add(std::move(help), [&target, bounds](const std::string& text) {
+      target = parse_number<Number>(text, bounds);
     });
   }
 
   template <class Number>
-  void add_number(FlagHelp help, std::optional<Number>& target, Limits limits) {
-    add(std::move(help), [&target, limits](const std::string& text) {
-      target = parse_number<Number>(text, limits);
+  void add_number(FlagHelp help, std::optional<Number>& target, Bounds bounds) {
+    add(std::move(help), [&target, bounds](const std::string& text) {
+      target = parse_number<Number>(text, bounds);
     });
   }
 
   // One or more numbers with commas between them.
   template <class Number>
-  void add_numbers(FlagHelp help, std::vector<Number>& target, Limits limits) {
-    add(std::move(help), [&target, limits](const std::string& text) {
+  void add_numbers(FlagHelp help, std::vector<Number>& target, Bounds bounds) {
+    add(std::move(help), [&target, bounds](const std::string& text) {
       target.clear();
       for (const std::string_view item : split_at_commas(text)) {
-        target.push_back(parse_number<Number>(item, limits));
+        target.push_back(parse_number<Number>(item, bounds));
       }
     });
   }

@@ -5,6 +5,8 @@
 
 namespace shardlm {
 
-constexpr std::string_view program_version() { return SHARDLM_VERSION; }
+constexpr std::string_view program_version() {
+  return SHARDLM_VERSION;
+}
 
 }  // namespace shardlm

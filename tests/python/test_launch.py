@@ -211,7 +211,6 @@ def test_another_failure_names_its_rank(launch):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"ranks": 3}, "--ranks asks for 3"),
         ({"split": [1, 1, 1]}, "--split asks for 3"),
         ({"threads": 0}, "--threads"),
         ({"rank_counts": [1, 2]}, "without mpiexec"),
@@ -219,6 +218,12 @@ def test_another_failure_names_its_rank(launch):
 )
 def test_flags_that_do_not_suit_an_outside_launcher_are_refused(values, words):
     assert_one_error(probe(outside=2, **values), 2, words)
+
+
+def test_an_outside_launchers_count_wins_over_the_flag():
+    result = probe(outside=2, ranks=3)
+    assert (result.returncode, result.stdout) == (0, probe(outside=2).stdout)
+    assert result.stderr.count("--ranks is ignored") == 1
 
 
 def test_copies_of_rank_0_are_refused():

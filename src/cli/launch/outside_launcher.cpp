@@ -45,10 +45,15 @@ class OutsideLauncher final : public Launcher {
   explicit OutsideLauncher(Communicator& world) : world_(world) {}
 
   std::string run_job(JobCommand& command, const std::string& note) override {
-    const CutFlags& cut = command.job.cut;
+    CutFlags& cut = command.job.cut;
+    if (cut.ranks.value_or(world_.size()) != world_.size() && is_first_process()) {
+      print_log(fmt::format("note: --ranks is ignored, as mpiexec or srun started {} ranks\n",
+                            world_.size()));
+    }
+    cut.ranks.reset();
     if (const int asked = cut.rank_count().value_or(world_.size()); asked != world_.size()) {
-      throw InputError("{} asks for {} ranks, but mpiexec or srun started {}. Make them agree",
-                       cut.ranks ? "--ranks" : "--split", asked, world_.size());
+      throw InputError("--split asks for {} ranks, but mpiexec or srun started {}. Make them agree",
+                       asked, world_.size());
     }
     std::string result = run_as_rank(command, world_, note);
     broadcast_sequence(world_, result, 0);
