@@ -1,5 +1,5 @@
 // The ranks of a job, and collectives over host memory. Every rank makes the same calls in the
-// same order, from one thread. Counts may be uneven or zero.
+// same order, from one thread at a time. Counts may be uneven or zero.
 #pragma once
 
 #include <chrono>
@@ -51,6 +51,10 @@ class Communicator {
 
   // Each element is all zero bits on every rank but at most one. Afterwards all have that one's.
   virtual void merge(const Tensor& tensor) = 0;
+
+  // Afterwards each rank's share of the f32 vector holds the sum over all ranks, added in the same
+  // order each time. The other shares keep their values.
+  virtual void reduce_scatter(const Tensor& vector, const Split& columns) = 0;
 };
 
 // One rank, and no MPI.

@@ -88,6 +88,30 @@ class MessageTransport final : public MpiTransport {
     }
   }
 
+  void reduce_scatter(const Tensor& vector, const Split& columns) override {
+    check_cut(vector, columns);
+    constexpr int64_t float_bytes = size_of(DType::f32);
+    const int64_t capacity = buffer_bytes / size() / float_bytes * float_bytes;
+    const int64_t largest = largest_share_bytes(vector, columns);
+    for (int64_t offset = 0; offset < largest; offset += capacity) {
+      const auto piece_of = [&](int owner) {
+        return Piece(vector.slice_columns(columns.share(owner)), offset, capacity);
+      };
+      std::byte* next = buffer();
+      for (int owner = 0; owner < size(); ++owner) {
+        const Piece piece = piece_of(owner);
+        piece.copy_to(next);
+        next += piece.size();
+        lent_->counts[owner] = static_cast<int>(piece.size() / float_bytes);
+      }
+      MPI_Request request = MPI_REQUEST_NULL;
+      check_mpi(MPI_Ireduce_scatter(MPI_IN_PLACE, buffer(), lent_->counts.data(), MPI_FLOAT,
+                                    MPI_SUM, group().handle(), &request));
+      group().wait(request);
+      piece_of(rank()).copy_from(buffer());
+    }
+  }
+
  private:
   // The memory that requests point to.
   struct Lent {

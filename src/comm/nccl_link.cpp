@@ -62,6 +62,18 @@ class NcclLink final : public TensorLink {
     });
   }
 
+  void reduce_scatter(const Tensor& vector, const Split& columns) override {
+    check(ncclGroupStart(), "reducing");
+    for (int owner = 0; owner < columns.parts(); ++owner) {
+      const Tensor share = vector.slice_columns(columns.share(owner));
+      if (share.empty()) continue;
+      check(ncclReduce(share.data, share.data, share.columns, ncclFloat32, ncclSum, owner, ranks_,
+                       stream()),
+            "reducing");
+    }
+    check(ncclGroupEnd(), "reducing");
+  }
+
   bool is_replayable() const override { return true; }
 
   double seconds_spent() const override {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 
 #include "base/split.h"
 #include "device/tensor.h"
@@ -48,23 +49,32 @@ class Piece {
 
   void or_from(const std::byte* buffer) const {
     for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
-      or_into(run, buffer + position, bytes);
+      combine(run, buffer + position, bytes, std::bit_or{});
+    });
+  }
+
+  // For a tensor of f32.
+  void add_from(const std::byte* buffer) const {
+    for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
+      combine(reinterpret_cast<float*>(run), reinterpret_cast<const float*>(buffer + position),
+              bytes / size_of(DType::f32), std::plus{});
     });
   }
 
  private:
-  static void or_into(std::byte* __restrict target, const std::byte* __restrict source,
-                      int64_t bytes) {
+  template <class Element, class Operation>
+  static void combine(Element* __restrict target, const Element* __restrict source, int64_t count,
+                      Operation operation) {
     // At -O2 the compiler makes vectors only of a loop whose length it knows.
-    constexpr int64_t block_bytes = 64;
+    constexpr int64_t block = 64 / sizeof(Element);
     int64_t done = 0;
-    for (; done + block_bytes <= bytes; done += block_bytes) {
-      for (int64_t index = 0; index < block_bytes; ++index) {
-        target[done + index] |= source[done + index];
+    for (; done + block <= count; done += block) {
+      for (int64_t index = 0; index < block; ++index) {
+        target[done + index] = operation(target[done + index], source[done + index]);
       }
     }
-    for (; done < bytes; ++done) {
-      target[done] |= source[done];
+    for (; done < count; ++done) {
+      target[done] = operation(target[done], source[done]);
     }
   }
 

@@ -14,6 +14,7 @@ class SingleCommunicator final : public Communicator {
   void broadcast_when_ready(std::span<std::byte> /*bytes*/, int /*root*/) override {}
   void all_gather_columns(const Tensor& /*tensor*/, const Split& /*columns*/) override {}
   void merge(const Tensor& /*tensor*/) override {}
+  void reduce_scatter(const Tensor& /*vector*/, const Split& /*columns*/) override {}
 };
 
 }  // namespace

@@ -31,6 +31,7 @@ class LoneLink final : public TensorLink {
  public:
   void all_gather_columns(const Tensor& /*tensor*/, const Split& /*columns*/) override {}
   void merge(const Tensor& /*tensor*/) override {}
+  void reduce_scatter(const Tensor& /*vector*/, const Split& /*columns*/) override {}
   bool is_replayable() const override { return true; }
   double seconds_spent() const override { return 0; }
 };
@@ -47,6 +48,11 @@ class DirectLink final : public TensorLink {
   void merge(const Tensor& tensor) override {
     const Stopwatch stopwatch(spent_s_);
     communicator_.merge(tensor);
+  }
+
+  void reduce_scatter(const Tensor& vector, const Split& columns) override {
+    const Stopwatch stopwatch(spent_s_);
+    communicator_.reduce_scatter(vector, columns);
   }
 
   bool is_replayable() const override { return false; }
@@ -77,6 +83,15 @@ class StagedLink final : public TensorLink {
     const Stopwatch stopwatch(spent_s_);
     communicator_.merge(host);
     queue_.upload(host, tensor);
+  }
+
+  void reduce_scatter(const Tensor& vector, const Split& columns) override {
+    if (vector.empty()) return;
+    const Tensor host = stage(vector, {0, vector.columns});
+    const Stopwatch stopwatch(spent_s_);
+    communicator_.reduce_scatter(host, columns);
+    const Range own = columns.share(communicator_.rank());
+    if (!own.empty()) queue_.upload(host.slice_columns(own), vector.slice_columns(own));
   }
 
   bool is_replayable() const override { return false; }

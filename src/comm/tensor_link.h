@@ -15,6 +15,7 @@ class TensorLink {
   // As in Communicator.
   virtual void all_gather_columns(const Tensor& tensor, const Split& columns) = 0;
   virtual void merge(const Tensor& tensor) = 0;
+  virtual void reduce_scatter(const Tensor& vector, const Split& columns) = 0;
 
   // Whether these calls may stand inside Queue::replay.
   virtual bool is_replayable() const = 0;

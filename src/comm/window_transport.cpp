@@ -82,6 +82,27 @@ class WindowTransport final : public MpiTransport {
     }
   }
 
+  // A slot has a cell for each other rank's share.
+  void reduce_scatter(const Tensor& vector, const Split& columns) override {
+    check_cut(vector, columns);
+    const int64_t cell_bytes = slot_bytes_ / std::max(size() - 1, 1) / 4 * 4;
+    const auto cell = [&](int writer, int owner) {
+      return (owner - writer - 1 + size()) % size() * cell_bytes;
+    };
+    const int64_t largest = largest_share_bytes(vector, columns);
+    for (int64_t offset = 0; offset < largest; offset += cell_bytes) {
+      const auto piece_of = [&](int owner) {
+        return Piece(vector.slice_columns(columns.share(owner)), offset, cell_bytes);
+      };
+      for (int owner = 0; owner < size(); ++owner) {
+        if (owner != rank()) piece_of(owner).copy_to(next_slot() + cell(rank(), owner));
+      }
+      publish();
+      for_each_arrival(
+          [&](int peer) { piece_of(rank()).add_from(slot_of(peer) + cell(peer, rank())); });
+    }
+  }
+
  private:
   // Rank 0 provides it all. Mappings start on pages, so every rank skips the same bytes to align.
   std::byte* allocate_window(int64_t bytes) {

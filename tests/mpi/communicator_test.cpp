@@ -124,6 +124,23 @@ class Ranks : public testing::TestWithParam<Transport> {
     EXPECT_TRUE(same(own, whole)) << shape.rows << " x " << shape.columns << " on rank " << rank;
   }
 
+  // Small integers add up exactly, in any order.
+  template <class Link>
+  void check_reduce_scatter(Link& link, const Split& columns) {
+    const auto term = [](int from, int64_t column) { return (from + 1) * (column % 251); };
+    std::vector<float> own(columns.total());
+    std::vector<float> expected(columns.total());
+    for (int64_t column = 0; column < columns.total(); ++column) {
+      own[column] = static_cast<float>(term(rank, column));
+      for (int from = 0; from < size; ++from) {
+        if (from != rank && !columns.share(rank).contains(column)) continue;
+        expected[column] += static_cast<float>(term(from, column));
+      }
+    }
+    link.reduce_scatter(Tensor::dense(own.data(), DType::f32, 1, columns.total()), columns);
+    EXPECT_TRUE(own == expected) << columns.total() << " elements on rank " << rank;
+  }
+
   void check_broadcast(int64_t count, decltype(&Communicator::broadcast) broadcast) {
     const auto root = static_cast<int>(draw(0, size - 1));
     const Bytes sent = draw_bytes(count);
@@ -137,6 +154,7 @@ class Ranks : public testing::TestWithParam<Transport> {
     for (int index = 0; index < cases; ++index) {
       const Split columns = draw_split();
       check_gather(link, draw_shape(columns.total()), columns);
+      check_reduce_scatter(link, columns);
       if (draw(0, 2) == 0) check_merge(link, draw_shape(draw(0, 300)));
     }
   }
@@ -165,7 +183,7 @@ TEST_P(Ranks, AreThoseOfTheCallersCommunicator) {
   EXPECT_EQ(all_gather_values(*half, rank), members);
 }
 
-TEST_P(Ranks, GatherAndMergeUnevenAndEmptyShares) {
+TEST_P(Ranks, GatherMergeAndReduceUnevenAndEmptyShares) {
   check_tensor_collectives(*world, 100);
 }
 
@@ -182,6 +200,7 @@ TEST_P(Ranks, MoveLargePayloadsInPieces) {
   weights.back() = 4;
   check_gather(*world, shape, Split::weighted(shape.columns, weights));
   check_merge(*world, shape);
+  check_reduce_scatter(*world, Split::weighted(large_bytes / 4, weights));
   check_broadcast(large_bytes + 1, &Communicator::broadcast);
   check_broadcast(large_bytes + 1, &Communicator::broadcast_when_ready);
 }

@@ -31,7 +31,7 @@ void restart_without_memory_hooks(int /*argument_count*/, char** arguments, char
 
 std::unique_ptr<Communicator> start_mpi() {
   int provided = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided));
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
   std::unique_ptr<Communicator> world = mpi_communicator(MPI_COMM_WORLD);
   world->barrier();
   unlink_mpi_memory(getpid());
