@@ -9,6 +9,7 @@
 #include "base/memory.h"
 #include "device/kernels.h"
 #include "device/tensor.h"
+#include "device/training_kernels.h"
 
 namespace shardlm {
 
@@ -33,6 +34,7 @@ class Queue {
   virtual void run(const RopeAngles& kernel) = 0;
   virtual void run(const Attention& kernel) = 0;
   virtual void run(const TopCandidates& kernel) = 0;
+  virtual void run(const TrainingKernel& kernel) = 0;
 
   // Calls `work`, or repeats what an earlier call with this key queued. Under one key, `work` must
   // always queue the same kernels with the same arguments (but for the length of Batch::pages),

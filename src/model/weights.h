@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <variant>
+#include <vector>
 
 #include "base/split.h"
 #include "device/kernels.h"
@@ -11,10 +12,21 @@
 
 namespace shardlm {
 
-// This rank's rows of a matrix, or of several that read the same input.
+// Adds scale * b * a * input to some of a projection's outputs.
+struct Adapter {
+  Tensor a;
+  Tensor b;
+  float scale = 1;
+  Range outputs;
+};
+
+// This rank's rows of a matrix, or of several that read the same input. For inference the device
+// lays the matrix out; for training it is plain, dense rows.
 struct Projection {
   Matrix matrix;
   Tensor bias;
+  // Only in training. For inference an adapter is merged as the weights load.
+  std::vector<Adapter> adapters;
   // Which outputs each rank computes. Empty for outputs that never leave their rank.
   Split outputs;
 };

@@ -54,6 +54,7 @@ class DeferredQueue final : public Queue {
   void run(const RopeAngles& kernel) override { defer(kernel); }
   void run(const Attention& kernel) override { defer(kernel); }
   void run(const TopCandidates& kernel) override { defer(kernel); }
+  void run(const TrainingKernel& kernel) override { defer(kernel); }
 
   void replay(int64_t key, const std::function<void()>& work) override {
     if (recordings_.contains(key)) {

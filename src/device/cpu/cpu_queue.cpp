@@ -116,6 +116,10 @@ class CpuQueue final : public Queue {
     team_.for_each(kernel.logits.rows, [&](int64_t row) { simd_.top_candidates(kernel, row); });
   }
 
+  void run(const TrainingKernel& /*kernel*/) override {
+    throw InputError("--device cpu cannot train yet");
+  }
+
   void sync() override {}
 
  private:

@@ -75,6 +75,10 @@ void GpuQueue::run(const TopCandidates& kernel) {
   if (!kernel.ids.empty()) enqueue(workspace_, kernel);
 }
 
+void GpuQueue::run(const TrainingKernel& /*kernel*/) {
+  throw InputError("--device cuda cannot train yet");
+}
+
 void GpuQueue::replay(int64_t key, const std::function<void()>& work) {
   workspace_.replay(key, work);
 }

@@ -1,0 +1,56 @@
+// A run's state on disk. Tensors are stored by name and element range, so any number of ranks can
+// read what any other number wrote. Nothing here communicates: the caller orders the three steps
+// of saving.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "device/device.h"
+
+namespace shardlm {
+
+// Consecutive elements of a named f32 tensor of state. Over all ranks, slices cover it once.
+struct StateSlice {
+  std::string name;
+  int64_t total_elements = 0;
+  Range elements;
+  // On the device: [1, elements], which may be none.
+  Tensor values;
+};
+
+struct RunState {
+  int64_t steps_done = 0;
+  // The settings that a resumed run must share, each under its flag's name.
+  std::map<std::string, std::string> identity;
+};
+
+// First, on one rank: clears away what an interrupted save left.
+void begin_checkpoint(const std::filesystem::path& output, int64_t steps_done);
+// Then on every rank. It takes a few MiB of memory.
+void write_checkpoint_shard(const std::filesystem::path& output, int64_t steps_done, int rank,
+                            Queue& queue, std::span<const StateSlice> slices);
+// Last, on one rank: makes the checkpoint the current one at a stroke, then deletes older ones.
+void commit_checkpoint(const std::filesystem::path& output, const RunState& state, int ranks);
+
+class SavedCheckpoint {
+ public:
+  virtual ~SavedCheckpoint() = default;
+
+  virtual const RunState& state() const = 0;
+
+  // Throws InputError unless the checkpoint has such a tensor, of `total_elements`.
+  virtual void read(const std::string& name, int64_t total_elements, int64_t first_element,
+                    std::span<float> target) const = 0;
+};
+
+// The newest whole checkpoint in `output`, or null. Throws InputError if it is damaged, or of a
+// later format.
+std::unique_ptr<SavedCheckpoint> find_checkpoint(const std::filesystem::path& output);
+
+}  // namespace shardlm

@@ -1,0 +1,25 @@
+// A run's record in its output folder: metrics.jsonl, and event files for TensorBoard.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+
+#include "train/step_report.h"
+
+namespace shardlm {
+
+class RunLog {
+ public:
+  virtual ~RunLog() = default;
+
+  // Others can read the step when this returns.
+  virtual void append(const StepReport& report) = 0;
+  // Waits until it is all on the disk.
+  virtual void sync() = 0;
+};
+
+// Keeps the first `steps_done` steps of an earlier record, and drops the rest.
+std::unique_ptr<RunLog> open_run_log(const std::filesystem::path& output, int64_t steps_done);
+
+}  // namespace shardlm

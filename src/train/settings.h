@@ -1,0 +1,86 @@
+// Everything that describes a training run. The defaults are those of transformers' Trainer,
+// except for the single epoch.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "device/storage.h"
+#include "model/lora.h"
+#include "train/data_settings.h"
+#include "train/schedule.h"
+
+namespace shardlm {
+
+enum class StrategyKind { ddp, zero1, zero2, zero3, fsdp };
+
+constexpr std::array all_strategies{StrategyKind::ddp, StrategyKind::zero1, StrategyKind::zero2,
+                                    StrategyKind::zero3, StrategyKind::fsdp};
+
+constexpr std::string_view name_of(StrategyKind kind) {
+  constexpr std::array<std::string_view, 5> names{"ddp", "zero1", "zero2", "zero3", "fsdp"};
+  return names.at(static_cast<size_t>(kind));
+}
+
+// How the work is done. None of it changes the result beyond rounding, so a resumed run may differ.
+struct ExecutionSettings {
+  StrategyKind strategy = StrategyKind::ddp;
+  // The most rows that a rank takes at a time. Unset: as many as fit a budget of tokens.
+  std::optional<int64_t> micro_batch_size;
+  // Keeps only each block's input, and runs the block again for its gradients.
+  bool recompute = false;
+  // With sharded parameters, keeps a gathered block until its gradients are done.
+  bool keep_gathered = false;
+  // Communicates on a thread of its own. Unset: wherever that does not take a core from compute.
+  std::optional<bool> overlap;
+};
+
+enum class OptimizerKind { adamw, sgd };
+
+constexpr std::string_view name_of(OptimizerKind kind) {
+  return kind == OptimizerKind::adamw ? "adamw" : "sgd";
+}
+
+struct OptimizerSettings {
+  OptimizerKind kind = OptimizerKind::adamw;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double momentum = 0;
+  double weight_decay = 0;
+  // False makes AdamW plain Adam, which adds the decay to the gradient as SGD always does.
+  bool decouples_decay = true;
+  // Whether biases and norms' weights decay too.
+  bool decays_vectors = false;
+  // 0: no clipping.
+  double max_grad_norm = 1;
+};
+
+struct TrainSettings {
+  // The precision of the products. Master weights, gradients and optimizer state are always f32.
+  WeightFormat precision = WeightFormat::f32;
+  // Starts from random weights, so the model's folder needs none.
+  bool from_scratch = false;
+  std::optional<LoraSettings> lora;
+
+  std::filesystem::path data;
+  std::optional<std::filesystem::path> eval_data;
+  RowSettings rows;
+  BatchSettings batches;
+
+  // The updates of the whole run, across resumes. Unset: as many as `epochs` take.
+  std::optional<int64_t> steps;
+  int64_t epochs = 1;
+  OptimizerSettings optimizer;
+  ScheduleSettings schedule;
+  ExecutionSettings execution;
+
+  // In steps. Both also happen at the end; 0 means only then.
+  int64_t save_every = 0;
+  int64_t eval_every = 0;
+};
+
+}  // namespace shardlm

@@ -1,0 +1,61 @@
+// A training run from start to end: data, updates, evaluation, checkpoints and the export.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "device/device.h"
+#include "train/settings.h"
+#include "train/step_report.h"
+
+namespace shardlm {
+
+struct TrainingJob {
+  std::filesystem::path model_folder;
+  // What the user called it: a hub id, or a folder.
+  std::string model_name;
+  TrainSettings settings;
+  // An existing folder. Unset: nothing is saved, as for timing.
+  std::optional<std::filesystem::path> output;
+  // Continues from the output's checkpoint, or from the start if it has none yet.
+  bool resume = false;
+};
+
+struct RunSummary {
+  int64_t rows = 0;
+  int64_t cut_rows = 0;
+  // In one epoch.
+  int64_t tokens = 0;
+  int64_t targets = 0;
+  int64_t trained_parameters = 0;
+  // Not 0 after a resume.
+  int64_t steps_done = 0;
+  int64_t total_steps = 0;
+};
+
+// All are called on rank 0 alone, except should_stop.
+struct TrainingHooks {
+  std::function<void(const std::string&)> on_notice;
+  std::function<void(const RunSummary&)> on_start;
+  std::function<void(const StepReport&)> on_step;
+  // Asked on every rank after each update. If any says yes, all save a checkpoint and return.
+  std::function<bool()> should_stop;
+};
+
+struct TrainingOutcome {
+  int64_t steps_done = 0;
+  // False if the run was stopped, and so has a checkpoint but no export.
+  bool is_complete = false;
+};
+
+// Collective. `shares` has each rank's part of the work. Bad data, or too little memory, throws an
+// InputError on every rank before the first update.
+TrainingOutcome train(const TrainingJob& job, Communicator& communicator, Device& device,
+                      const std::vector<double>& shares, const TrainingHooks& hooks);
+
+}  // namespace shardlm
