@@ -60,10 +60,9 @@ std::string read_text(const BinaryFile& file, int64_t offset, int64_t count) {
   return text;
 }
 
-InputError truncated(const BinaryFile& file, int64_t needed_bytes) {
-  return InputError(
-      "{}: is truncated: it has {} bytes and needs at least {}; delete it and download it again",
-      file.path().string(), file.size_bytes(), needed_bytes);
+InputError truncated(const BinaryFile& file, int64_t needed_bytes, std::string_view remedy) {
+  return InputError("{}: is truncated: it has {} bytes and needs at least {}; {}",
+                    file.path().string(), file.size_bytes(), needed_bytes, remedy);
 }
 
 // Explains the first bytes of a file whose header length is past the limit.
@@ -78,8 +77,8 @@ std::string describe_other_format(std::string_view start) {
                      max_header_bytes);
 }
 
-std::string read_header(const BinaryFile& file) {
-  if (file.size_bytes() < length_bytes) throw truncated(file, length_bytes);
+std::string read_header(const BinaryFile& file, std::string_view remedy) {
+  if (file.size_bytes() < length_bytes) throw truncated(file, length_bytes, remedy);
   const std::string start = read_text(file, 0, std::min<int64_t>(file.size_bytes(), 32));
   int64_t header_bytes = 0;
   std::memcpy(&header_bytes, start.data(), length_bytes);
@@ -87,7 +86,7 @@ std::string read_header(const BinaryFile& file) {
     throw InputError("{}: {}", file.path().string(), describe_other_format(start));
   }
   if (length_bytes + header_bytes > file.size_bytes()) {
-    throw truncated(file, length_bytes + header_bytes);
+    throw truncated(file, length_bytes + header_bytes, remedy);
   }
   return read_text(file, length_bytes, header_bytes);
 }
@@ -123,7 +122,8 @@ StoredTensor read_entry(const JsonObject& entry, int64_t data_start) {
   return tensor;
 }
 
-void check_coverage(const BinaryFile& file, const TensorTable& tensors, int64_t data_start) {
+void check_coverage(const BinaryFile& file, const TensorTable& tensors, int64_t data_start,
+                    std::string_view remedy) {
   std::vector<std::tuple<int64_t, int64_t, std::string_view>> extents;
   for (const auto& [name, tensor] : tensors) {
     extents.emplace_back(tensor.bytes.begin, tensor.bytes.end, name);
@@ -138,7 +138,7 @@ void check_coverage(const BinaryFile& file, const TensorTable& tensors, int64_t 
     }
     covered = end;
   }
-  if (covered > file.size_bytes()) throw truncated(file, covered);
+  if (covered > file.size_bytes()) throw truncated(file, covered, remedy);
   if (covered < file.size_bytes()) {
     throw InputError("{}: is damaged: {} bytes follow the last tensor", file.path().string(),
                      file.size_bytes() - covered);
@@ -153,9 +153,9 @@ void StoredTensor::read(int64_t offset_bytes, std::span<std::byte> target) const
   file->read(bytes.begin + offset_bytes, target);
 }
 
-TensorTable open_safetensors(const std::filesystem::path& path) {
+TensorTable open_safetensors(const std::filesystem::path& path, std::string_view remedy) {
   const auto file = std::make_shared<const BinaryFile>(path);
-  const std::string text = read_header(*file);
+  const std::string text = read_header(*file, remedy);
   const int64_t data_start = length_bytes + std::ssize(text);
   const auto header = JsonObject::parse(text, path.string() + " (header)", DuplicateKeys::refuse);
 
@@ -170,7 +170,7 @@ TensorTable open_safetensors(const std::filesystem::path& path) {
     tensor.file = file;
     tensors.emplace(std::move(name), std::move(tensor));
   }
-  check_coverage(*file, tensors, data_start);
+  check_coverage(*file, tensors, data_start, remedy);
   return tensors;
 }
 

@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
@@ -36,7 +37,8 @@ struct StoredTensor {
 using TensorTable = std::map<std::string, StoredTensor, std::less<>>;
 
 // Reads the header. Throws InputError unless it is well formed and accounts for every byte of the
-// file exactly once.
-TensorTable open_safetensors(const std::filesystem::path& path);
+// file exactly once. `remedy` is the advice for a truncated file.
+TensorTable open_safetensors(const std::filesystem::path& path,
+                             std::string_view remedy = "delete it and download it again");
 
 }  // namespace shardlm

@@ -34,21 +34,6 @@ TensorTable::const_iterator find_tensor(const TensorTable& tensors, std::string_
   return found != tensors.end() ? found : tensors.find(bare_name(name));
 }
 
-std::vector<int64_t> stored_shape(const Parameter& parameter) {
-  const int64_t rows = parameter.fused_rows > 0 ? parameter.fused_rows : parameter.rows;
-  if (parameter.is_vector) return {rows};
-  if (parameter.transposed) return {parameter.columns, rows};
-  return {rows, parameter.columns};
-}
-
-std::string describe_shape(std::span<const int64_t> shape) {
-  std::string text;
-  for (const int64_t extent : shape) {
-    text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
-  }
-  return fmt::format("[{}]", printable(text));
-}
-
 void check_tensor(std::string_view name, const StoredTensor& tensor, const Parameter& parameter) {
   const std::string file = tensor.file->path().string();
   if (!tensor.dtype) {
@@ -183,6 +168,21 @@ bool have_equal_values(const StoredTensor& left, const StoredTensor& right) {
 }
 
 }  // namespace
+
+std::vector<int64_t> stored_shape(const Parameter& parameter) {
+  const int64_t rows = parameter.fused_rows > 0 ? parameter.fused_rows : parameter.rows;
+  if (parameter.is_vector) return {rows};
+  if (parameter.transposed) return {parameter.columns, rows};
+  return {rows, parameter.columns};
+}
+
+std::string describe_shape(std::span<const int64_t> shape) {
+  std::string text;
+  for (const int64_t extent : shape) {
+    text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
+  }
+  return fmt::format("[{}]", printable(text));
+}
 
 StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec) {
   TensorTable tensors;

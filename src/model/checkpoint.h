@@ -3,13 +3,21 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "model/spec.h"
 
 namespace shardlm {
 
 constexpr std::string_view head_name = "lm_head.weight";
+
+// The shape of the tensor that holds the parameter, and any that are fused with it.
+std::vector<int64_t> stored_shape(const Parameter& parameter);
+// "[3, 4]"
+std::string describe_shape(std::span<const int64_t> shape);
 
 struct StoredEmbedding {
   std::optional<DType> dtype;

@@ -2,6 +2,7 @@
 // at all, and writing takes a few MiB of memory beyond the largest transposed tensor.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -19,7 +20,18 @@ struct ExportSettings {
   // A Jinja file that replaces the model's chat template.
   std::optional<std::filesystem::path> chat_template;
   std::filesystem::path output;
+  // Larger weights are saved as several files, with an index.
+  int64_t max_file_bytes = 5'000'000'000;
 };
+
+// Throws InputError if the export would replace the files of the model that it comes from.
+void check_export_folder(const std::filesystem::path& base_folder,
+                         const std::filesystem::path& output);
+
+// Removes the files that either kind of export writes, and no others.
+void remove_export(const std::filesystem::path& output);
+
+// Both replace an earlier export of either kind, which stays until the new weights are on the disk.
 
 // `source` is asked for the spec's parameters. `dtype` is f32 or bf16.
 void export_model(const ExportSettings& settings, const ModelSpec& spec,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "model/spec.h"
@@ -26,6 +27,20 @@ struct LoraModule {
   Parameter a;
   Parameter b;
 };
+
+// PEFT's files, and what it puts before the name of each tensor.
+constexpr std::string_view adapter_config_name = "adapter_config.json";
+constexpr std::string_view adapter_weights_name = "adapter_model.safetensors";
+constexpr std::string_view adapter_tensor_prefix = "base_model.model.";
+
+// The adapter of that rank for the module which holds `weight`.
+LoraModule lora_module_of(const Parameter& weight, int64_t rank);
+
+// Whether `target` is the module's name, or its last parts.
+bool names_module(std::string_view target, std::string_view module);
+
+// The last parts of the modules' names, each once: "q_proj", "k_proj" and so on.
+std::vector<std::string> module_kinds(const std::vector<LoraModule>& modules);
 
 // In the order of the spec's parameters. Throws InputError for a target that names no projection.
 std::vector<LoraModule> find_lora_modules(const ModelSpec& spec, const LoraSettings& settings);

@@ -4,11 +4,11 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <string_view>
 #include <vector>
 
 #include "base/error.h"
 #include "model/parameter_source.h"
+#include "model/random_bits.h"
 
 namespace shardlm {
 namespace {
@@ -16,23 +16,6 @@ namespace {
 // Small enough to stay in a core's cache.
 constexpr size_t pool_elements = size_t{1} << 17;
 constexpr float deviation = 0.02F;
-
-// SplitMix64's output for the state `seed + index` steps on.
-uint64_t random_bits(uint64_t seed, uint64_t index) {
-  uint64_t bits = seed + ((index + 1) * 0x9E3779B97F4A7C15U);
-  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;
-  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBU;
-  return bits ^ (bits >> 31);
-}
-
-// std::hash may differ between the ranks' hosts.
-uint64_t hash_name(std::string_view name) {
-  uint64_t hash = 0;
-  for (const char character : name) {
-    hash = random_bits(hash, static_cast<unsigned char>(character));
-  }
-  return hash;
-}
 
 // The sum of four uniform values is close to normal, and needs no libm, whose results vary.
 float standard_normal(uint64_t bits) {

@@ -1,6 +1,6 @@
 // A run's state on disk. Tensors are stored by name and element range, so any number of ranks can
 // read what any other number wrote. Nothing here communicates: the caller orders the three steps
-// of saving.
+// of saving, each of which throws WriteError if the disk is full.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +37,11 @@ void write_checkpoint_shard(const std::filesystem::path& output, int64_t steps_d
                             Queue& queue, std::span<const StateSlice> slices);
 // Last, on one rank: makes the checkpoint the current one at a stroke, then deletes older ones.
 void commit_checkpoint(const std::filesystem::path& output, const RunState& state, int ranks);
+// In its place, if a rank could not write: gives the space back.
+void discard_unfinished_checkpoint(const std::filesystem::path& output);
+
+// Removes every checkpoint, and nothing else.
+void remove_checkpoints(const std::filesystem::path& output);
 
 class SavedCheckpoint {
  public:

@@ -1,0 +1,263 @@
+#include "model/export.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <deque>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/durable_file.h"
+#include "formats/json_file.h"
+#include "model/tensor_writer.h"
+
+namespace shardlm {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view config_name = "config.json";
+constexpr std::string_view generation_name = "generation_config.json";
+constexpr std::string_view single_name = "model.safetensors";
+constexpr std::string_view index_name = "model.safetensors.index.json";
+constexpr std::string_view template_name = "chat_template.jinja";
+constexpr std::string_view tokenizer_config_name = "tokenizer_config.json";
+constexpr auto tokenizer_names = std::to_array<std::string_view>(
+    {template_name, tokenizer_config_name, "tokenizer.json", "special_tokens_map.json",
+     "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"});
+
+std::string shard_name(size_t number, size_t count) {
+  return fmt::format("model-{:05}-of-{:05}.safetensors", number, count);
+}
+
+bool is_shard_name(std::string_view name) {
+  std::string zeroed(name);
+  std::ranges::replace_if(zeroed, [](char each) { return '0' <= each && each <= '9'; }, '0');
+  return zeroed == shard_name(0, 0);
+}
+
+// Those by which a loader takes a folder for a model or an adapter.
+bool is_entry_name(std::string_view name) {
+  return name == single_name || name == index_name || name == adapter_weights_name;
+}
+
+bool is_export_name(std::string_view name) {
+  return is_entry_name(name) || is_shard_name(name) || name == config_name ||
+         name == generation_name || name == adapter_config_name ||
+         std::ranges::find(tokenizer_names, name) != tokenizer_names.end();
+}
+
+// A broken link counts, so that reading it reports the fault.
+bool is_listed(const fs::path& path) {
+  std::error_code ignored;
+  return exists(symlink_status(path, ignored));
+}
+
+std::string json_text(const Json& value) {
+  return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+// The files of one export. Whenever it is interrupted, the folder holds the earlier export, or this
+// one, or no weights that a loader would take: never a mix.
+class ExportFiles {
+ public:
+  explicit ExportFiles(const ExportSettings& settings) : settings_(settings) {
+    check_export_folder(settings.base_folder, settings.output);
+    create_folder_durably(settings.output);
+    remove_files(settings.output, [](std::string_view name) {
+      return published_name(name) != name && is_export_name(published_name(name));
+    });
+  }
+
+  void add_text(std::string_view name, std::string_view text) {
+    add(name).write(std::as_bytes(std::span(text)));
+  }
+
+  void add_copy_if_any(std::string_view name) {
+    const fs::path original = settings_.base_folder / name;
+    if (!names_.contains(name) && is_listed(original)) add(name).write_copy_of(original);
+  }
+
+  void add_tokenizer() {
+    if (settings_.chat_template) add_template(read_text_file(*settings_.chat_template));
+    for (const std::string_view name : tokenizer_names) {
+      add_copy_if_any(name);
+    }
+  }
+
+  void add_weights(std::string_view name, std::span<const SavedTensor> tensors,
+                   const ParameterSource& source) {
+    std::vector<TensorHeader> headers;
+    headers.reserve(tensors.size());
+    for (const SavedTensor& tensor : tensors) {
+      headers.push_back(tensor.header);
+    }
+    SafetensorsWriter writer(add(name), headers);
+    for (const SavedTensor& tensor : tensors) {
+      write_tensor(tensor, source, writer);
+    }
+    writer.finish();
+  }
+
+  // In the order added, which must end with the file that makes the folder loadable.
+  void publish() {
+    for (DurableFile& file : files_) {
+      file.finish();
+    }
+    remove_files(settings_.output, is_entry_name);
+    remove_files(settings_.output, [&](std::string_view name) {
+      return is_export_name(name) && !names_.contains(name);
+    });
+    for (DurableFile& file : files_) {
+      file.publish();
+    }
+  }
+
+ private:
+  DurableFile& add(std::string_view name) {
+    names_.emplace(name);
+    return files_.emplace_back(settings_.output / name);
+  }
+
+  void add_template(const std::string& text) {
+    add_text(template_name, text);
+    // Older programs look for the template only here.
+    const fs::path original = settings_.base_folder / tokenizer_config_name;
+    if (!is_listed(original)) return;
+    Json config = read_json_file(original);
+    if (!config.contains("chat_template")) return;
+    config["chat_template"] = text;
+    add_text(tokenizer_config_name, json_text(config));
+  }
+
+  const ExportSettings& settings_;
+  std::set<std::string, std::less<>> names_;
+  std::deque<DurableFile> files_;
+};
+
+Json model_config(const fs::path& base_folder, const ModelSpec& spec, DType dtype) {
+  Json config = read_json_file(base_folder / config_name);
+  config["dtype"] = dtype == DType::bf16 ? "bfloat16" : "float32";
+  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
+  config["tie_word_embeddings"] = spec.head == spec.embedding;
+  return config;
+}
+
+std::vector<std::span<const SavedTensor>> deal_to_files(std::span<const SavedTensor> tensors,
+                                                        int64_t max_file_bytes) {
+  std::vector<std::span<const SavedTensor>> files;
+  while (!tensors.empty()) {
+    size_t count = 1;
+    for (int64_t bytes = tensors[0].header.size_bytes(); count < tensors.size(); ++count) {
+      bytes += tensors[count].header.size_bytes();
+      if (bytes > max_file_bytes) break;
+    }
+    files.push_back(tensors.first(count));
+    tensors = tensors.subspan(count);
+  }
+  return files;
+}
+
+void add_shards(ExportFiles& files, const std::vector<std::span<const SavedTensor>>& shards,
+                const ParameterSource& source) {
+  std::map<std::string, std::string> file_of;
+  int64_t total_bytes = 0;
+  for (size_t index = 0; index < shards.size(); ++index) {
+    const std::string name = shard_name(index + 1, shards.size());
+    files.add_weights(name, shards[index], source);
+    for (const SavedTensor& tensor : shards[index]) {
+      file_of[tensor.header.name] = name;
+      total_bytes += tensor.header.size_bytes();
+    }
+  }
+  const Json index{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", file_of}};
+  files.add_text(index_name, json_text(index));
+}
+
+// A folder's name has to lead to it from wherever the adapter is loaded.
+std::string base_model_name(const ExportSettings& settings) {
+  std::error_code ignored;
+  if (fs::is_directory(settings.base_name, ignored)) return canonical(settings.base_folder);
+  return settings.base_name.substr(0, settings.base_name.find('@'));
+}
+
+Json adapter_config(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
+                    const std::vector<LoraModule>& modules) {
+  Json config{
+      {"peft_type", "LORA"},
+      {"task_type", "CAUSAL_LM"},
+      {"base_model_name_or_path", base_model_name(settings)},
+      {"r", lora.rank},
+      {"lora_alpha", lora.alpha},
+      {"lora_dropout", 0.0},
+      {"target_modules", lora.targets.empty() ? module_kinds(modules) : lora.targets},
+      {"fan_in_fan_out", std::ranges::any_of(spec.parameters, &Parameter::transposed)},
+      {"bias", "none"},
+      {"inference_mode", true},
+  };
+  // PEFT declares it an integer, and some readers hold it to that.
+  if (const int64_t whole = std::llround(lora.alpha); static_cast<double>(whole) == lora.alpha) {
+    config["lora_alpha"] = whole;
+  }
+  const size_t at = settings.base_name.find('@');
+  if (at != std::string::npos && !is_listed(settings.base_name)) {
+    config["revision"] = settings.base_name.substr(at + 1);
+  }
+  return config;
+}
+
+}  // namespace
+
+void check_export_folder(const fs::path& base_folder, const fs::path& output) {
+  std::error_code ignored;
+  if (equivalent(base_folder, output, ignored)) {
+    throw InputError("--output: {} is an input, and would be overwritten; name another folder",
+                     output.string());
+  }
+}
+
+void remove_export(const fs::path& output) {
+  remove_files(output, is_entry_name);
+  remove_files(output, [](std::string_view name) { return is_export_name(published_name(name)); });
+}
+
+void export_model(const ExportSettings& settings, const ModelSpec& spec,
+                  const ParameterSource& source, DType dtype) {
+  ExportFiles files(settings);
+  files.add_text(config_name, json_text(model_config(settings.base_folder, spec, dtype)));
+  files.add_copy_if_any(generation_name);
+  files.add_tokenizer();
+
+  const std::vector<SavedTensor> tensors = lay_out_tensors(spec.parameters, dtype);
+  const auto shards = deal_to_files(tensors, settings.max_file_bytes);
+  if (shards.size() == 1) {
+    files.add_weights(single_name, tensors, source);
+  } else {
+    add_shards(files, shards, source);
+  }
+  files.publish();
+}
+
+void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
+                    const ParameterSource& source) {
+  const std::vector<LoraModule> modules = find_lora_modules(spec, lora);
+  std::vector<Parameter> parameters;
+  for (const LoraModule& module : modules) {
+    parameters.push_back(module.a);
+    parameters.push_back(module.b);
+  }
+
+  ExportFiles files(settings);
+  files.add_text(adapter_config_name, json_text(adapter_config(settings, spec, lora, modules)));
+  files.add_tokenizer();
+  files.add_weights(adapter_weights_name,
+                    lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix), source);
+  files.publish();
+}
+
+}  // namespace shardlm
