@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,9 @@ class Launcher {
 
   // False only on the ranks after the first that an outside launcher started.
   virtual bool is_first_process() const = 0;
+
+  // How many ranks mpiexec or srun started, if one of them did.
+  virtual std::optional<int> outside_ranks() const = 0;
 };
 
 struct Usage {
@@ -69,6 +73,9 @@ class JobCommand : public Command {
  public:
   // An exception on any rank ends the job, even while the others wait in a collective.
   virtual std::string run_rank(const Rank& rank) = 0;
+
+  // True if the ranks call defer_termination(), so SIGTERM is to be passed on to them.
+  virtual bool saves_on_sigterm() const { return false; }
 
   JobFlags job;
 };

@@ -12,6 +12,8 @@ std::unique_ptr<Command> chat_command();
 std::unique_ptr<Command> download_command();
 std::unique_ptr<Command> plan_command();
 std::unique_ptr<Command> bench_command();
+std::unique_ptr<Command> train_command();
+std::unique_ptr<Command> scaling_command();
 
 // In the order of --help.
 Commands all_commands();

@@ -57,6 +57,9 @@ class Flags {
   // An InputError from `set` is reported under the flag's name.
   void add(FlagHelp help, Setter set, Takes takes = Takes::one_value);
 
+  // A flag that another Flags made.
+  void adopt(Flag flag) { flags_.push_back(std::move(flag)); }
+
   void add_switch(std::string name, std::string text, bool& target);
 
   void add_text(FlagHelp help, std::string& target);

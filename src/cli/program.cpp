@@ -45,10 +45,12 @@ class OwnLauncher final : public Launcher {
   std::string run_fresh_job(JobCommand& command, const std::string& note, int ranks) override {
     check_room_for(ranks);
     flush_output();
-    return supervise_job({ranks, arguments_, note, command.job.rank_timeout()});
+    return supervise_job(
+        {ranks, arguments_, note, command.job.rank_timeout(), command.saves_on_sigterm()});
   }
 
   bool is_first_process() const override { return true; }
+  std::optional<int> outside_ranks() const override { return std::nullopt; }
 
  private:
   const std::vector<std::string>& arguments_;

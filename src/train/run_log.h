@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string>
 
 #include "train/step_report.h"
 
@@ -18,6 +19,9 @@ class RunLog {
   // Waits until it is all on the disk.
   virtual void sync() = 0;
 };
+
+// The step's line in metrics.jsonl, with its line ending.
+std::string metrics_line(const StepReport& report);
 
 // Keeps the first `steps_done` steps of an earlier record, and drops the rest.
 std::unique_ptr<RunLog> open_run_log(const std::filesystem::path& output, int64_t steps_done);

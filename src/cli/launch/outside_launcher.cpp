@@ -68,6 +68,7 @@ class OutsideLauncher final : public Launcher {
   }
 
   bool is_first_process() const override { return world_.rank() == 0; }
+  std::optional<int> outside_ranks() const override { return world_.size(); }
 
  private:
   Communicator& world_;

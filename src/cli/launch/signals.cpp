@@ -4,6 +4,7 @@
 #include <termios.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -13,8 +14,9 @@
 namespace shardlm {
 namespace {
 
-// A global, because a signal handler can reach nothing else.
+// Globals, because a signal handler can reach nothing else.
 std::optional<termios> first_modes;
+std::atomic<bool> has_had_sigterm = false;
 
 bool is_in_foreground() {
   return tcgetpgrp(STDIN_FILENO) == getpgrp();
@@ -61,6 +63,17 @@ void handle_signals() {
   std::signal(SIGPIPE, SIG_IGN);
   // If our parent left it ignored, we could not wait for mpiexec.
   std::signal(SIGCHLD, SIG_DFL);
+}
+
+void defer_termination() {
+  struct sigaction action{};
+  action.sa_handler = [](int /*signal*/) { has_had_sigterm = true; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+bool is_termination_requested() {
+  return has_had_sigterm;
 }
 
 void restore_terminal() {

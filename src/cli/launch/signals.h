@@ -11,6 +11,11 @@ namespace shardlm {
 // exit with 128 plus their number, and a write to a closed pipe fails instead of killing.
 void handle_signals();
 
+// From now on SIGTERM is only noted, however often it comes: a scheduler and a launcher may both
+// send one.
+void defer_termination();
+bool is_termination_requested();
+
 // Puts back the remembered modes, which line editing changes.
 void restore_terminal();
 

@@ -60,6 +60,8 @@ class Supervisor {
         on_report(ranks_.at(ready));
       }
     }
+    // The ranks may have had a SIGTERM before our own arrives.
+    if (request_.passes_on_sigterm) defer_termination();
     // The work is done, so it is no failure if MPI is slow to shut down.
     job_.wait_for_end(5s);
     return contents_of(result_);
@@ -102,6 +104,9 @@ class Supervisor {
       signal_ranks(SIGSTOP);
       suspend_self();
       signal_ranks(SIGCONT);
+    } else if (signal == SIGTERM && request_.passes_on_sigterm && started_ == request_.ranks) {
+      has_passed_on_sigterm_ = true;
+      signal_ranks(SIGTERM);
     } else {
       // Its handler runs once the ranks are gone and signals are no longer queued.
       raise(signal);
@@ -137,6 +142,8 @@ class Supervisor {
   void on_end(const RankProcess& ended) {
     const RankProcess rank = std::move(ranks_.extract(ended.lifeline.descriptor()).mapped());
     if (rank.has_finished) return;
+    // It had nothing to save yet.
+    if (has_passed_on_sigterm_) throw Failure(exit_code_of_signal(SIGTERM), "");
     if (!rank.rank) {
       // What the rank printed reaches us by way of mpiexec.
       job_.wait_for_end(1s);
@@ -171,6 +178,7 @@ class Supervisor {
   std::map<int, RankProcess> ranks_;
   int started_ = 0;
   int finished_ = 0;
+  bool has_passed_on_sigterm_ = false;
 };
 
 }  // namespace

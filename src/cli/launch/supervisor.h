@@ -15,6 +15,8 @@ struct JobRequest {
   std::string note;
   // For the ranks to start. They get a minute at least.
   std::chrono::milliseconds timeout{};
+  // SIGTERM goes on to the ranks, and the job ends when they do.
+  bool passes_on_sigterm = false;
 };
 
 // Returns what rank 0 returned, or throws the first Failure. Either way no rank is left.
