@@ -46,9 +46,15 @@ struct BridgeResult bridge_tokenizer_set_pipeline(struct BridgeTokenizer* tokeni
 struct BridgeResult bridge_tokenizer_encode(const struct BridgeTokenizer* tokenizer,
                                             struct BridgeText text, bool add_special_tokens);
 
-// Outputs the text, without special tokens and unknown ids.
+// Outputs three such numbers for each token: its id, and the offsets in the text at which its bytes
+// begin and end.
+struct BridgeResult bridge_tokenizer_locate(const struct BridgeTokenizer* tokenizer,
+                                            struct BridgeText text, bool add_special_tokens);
+
+// Outputs the text, without unknown ids.
 struct BridgeResult bridge_tokenizer_decode(const struct BridgeTokenizer* tokenizer,
-                                            const uint32_t* ids, size_t count);
+                                            const uint32_t* ids, size_t count,
+                                            bool skip_special_tokens);
 
 // Outputs a token as the vocabulary spells it, or nothing for one that decoding leaves out.
 struct BridgeResult bridge_tokenizer_spelling(const struct BridgeTokenizer* tokenizer, uint32_t id);
@@ -62,7 +68,8 @@ size_t bridge_vocabulary_longest_bytes(const struct BridgeTokenizer* tokenizer);
 struct BridgeResult bridge_template_new(struct BridgeText source, struct BridgeTemplate** compiled);
 void bridge_template_free(struct BridgeTemplate* compiled);
 
-// Outputs the text, given the variables as a JSON object.
+// Outputs the text, given the variables as a JSON object. A {% generation %} block is written
+// between the variables `_generation_begin` and `_generation_end`, if they are set.
 struct BridgeResult bridge_template_render(const struct BridgeTemplate* compiled,
                                            struct BridgeText variables);
 

@@ -112,12 +112,31 @@ unsafe extern "C" fn bridge_tokenizer_encode(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_tokenizer_locate(
+    handle: &Tokenizer,
+    text: BridgeText,
+    add_special_tokens: bool,
+) -> BridgeResult {
+    guarded(|| {
+        let encoding = handle.encode(unsafe { text.as_str() }?, add_special_tokens)?;
+        let mut bytes = Vec::new();
+        for (&id, &(begin, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
+            for number in [id, begin.try_into()?, end.try_into()?] {
+                bytes.extend(number.to_ne_bytes());
+            }
+        }
+        Ok(bytes)
+    })
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn bridge_tokenizer_decode(
     handle: &Tokenizer,
     ids: *const u32,
     count: usize,
+    skip_special_tokens: bool,
 ) -> BridgeResult {
-    guarded(|| handle.decode(unsafe { borrow(ids, count) }, true))
+    guarded(|| handle.decode(unsafe { borrow(ids, count) }, skip_special_tokens))
 }
 
 #[unsafe(no_mangle)]

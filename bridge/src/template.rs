@@ -64,7 +64,8 @@ fn describe(error: &Error) -> String {
     }
 }
 
-/// A `generation` block renders its body in a scope of its own, as an empty `with` block does.
+/// A `generation` block renders its body in a scope of its own, as an empty `with` block does. Two
+/// of those keep the tags' white space control outside and inside of the marks.
 fn replace_generation_tags(source: &str, syntax: &SyntaxConfig) -> String {
     let mut result = String::new();
     let mut copied = 0;
@@ -73,7 +74,10 @@ fn replace_generation_tags(source: &str, syntax: &SyntaxConfig) -> String {
     for (token, span) in tokenize(source, false, syntax.clone()).map_while(Result::ok) {
         if opens_tag && let Token::Ident(name @ ("generation" | "endgeneration")) = token {
             result += &source[copied..span.start_offset as usize];
-            result += &name.replace("generation", "with");
+            result += match name {
+                "generation" => "with %}{{ _generation_begin }}{% with",
+                _ => "endwith %}{{ _generation_end }}{% endwith",
+            };
             copied = span.end_offset as usize;
         }
         opens_tag = matches!(token, Token::BlockStart);

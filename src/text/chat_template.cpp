@@ -11,6 +11,8 @@
 namespace shardlm {
 namespace {
 
+constexpr std::string_view template_file_name = "chat_template.jinja";
+
 const std::string* string_at(const Json& object, const char* key) {
   const auto found = object.find(key);
   return found == object.end() ? nullptr : found->get_ptr<const std::string*>();
@@ -79,14 +81,34 @@ std::string dump_variables(const Json& variables) {
   }
 }
 
+bool has_template_file(const std::filesystem::path& folder) {
+  std::error_code unreadable;
+  return exists(symlink_status(folder / template_file_name, unreadable));
+}
+
 }  // namespace
 
-ChatTemplate::ChatTemplate(const std::filesystem::path& folder)
-    : origin_(folder / "chat_template.jinja") {
+bool has_chat_template(const std::filesystem::path& folder) {
+  return has_template_file(folder) ||
+         !TokenizerSettings(folder).config.value("chat_template", Json()).is_null();
+}
+
+Json prepare_messages(Json messages) {
+  if (!messages.is_array() || messages.empty()) {
+    throw InputError("messages must be a list with at least one message");
+  }
+  for (size_t index = 0; index < messages.size(); ++index) {
+    prepare_message(messages[index], index);
+  }
+  return messages;
+}
+
+ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
+                           const std::optional<std::filesystem::path>& file)
+    : origin_(file.value_or(folder / template_file_name)) {
   const TokenizerSettings settings(folder);
   std::string source;
-  std::error_code unreadable;
-  if (exists(std::filesystem::symlink_status(origin_, unreadable))) {
+  if (file || has_template_file(folder)) {
     source = read_text_file(origin_);
     require_utf8(source, origin_);
   } else {
@@ -106,21 +128,20 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder)
   special_tokens_ = std::make_shared<const Json>(std::move(tokens));
 }
 
-std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt) const {
-  if (!messages.is_array() || messages.empty()) {
-    throw InputError("messages must be a list with at least one message");
-  }
-  Json prepared = messages;
-  for (size_t index = 0; index < prepared.size(); ++index) {
-    prepare_message(prepared[index], index);
-  }
+std::string ChatTemplate::render(const Json& messages, const RenderOptions& options) const {
   Json variables = *special_tokens_;
-  variables["add_generation_prompt"] = add_generation_prompt;
-  variables["tools"] = nullptr;
+  variables["add_generation_prompt"] = options.add_generation_prompt;
+  variables["tools"] = options.tools == nullptr ? Json() : *options.tools;
   variables["documents"] = nullptr;
-  variables["messages"] = std::move(prepared);
+  variables["_generation_begin"] = options.generation_begin;
+  variables["_generation_end"] = options.generation_end;
+  variables["messages"] = prepare_messages(messages);
   return take_output(bridge_template_render(handle_.get(), bridge_text(dump_variables(variables))),
                      origin_, "the chat template rejects these messages");
+}
+
+std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt) const {
+  return render(messages, RenderOptions{.add_generation_prompt = add_generation_prompt});
 }
 
 std::string ChatTemplate::render(std::span<const ChatMessage> messages,

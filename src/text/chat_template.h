@@ -5,8 +5,10 @@
 #include <filesystem>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "text/tokenizer.h"
@@ -20,15 +22,29 @@ struct ChatMessage {
   std::string content;
 };
 
+struct RenderOptions {
+  bool add_generation_prompt = false;
+  // A list of the tools' schemas.
+  const nlohmann::ordered_json* tools = nullptr;
+  // Written before and after each {% generation %} block.
+  std::string generation_begin;
+  std::string generation_end;
+};
+
+bool has_chat_template(const std::filesystem::path& folder);
+
 // Cheap to copy, and safe to use from several threads.
 class ChatTemplate {
  public:
-  // Throws InputError if the model has no template, or one that does not compile.
-  explicit ChatTemplate(const std::filesystem::path& folder);
+  // Throws InputError if the model has no template, or one that does not compile. A Jinja `file`
+  // takes the place of the model's own.
+  explicit ChatTemplate(const std::filesystem::path& folder,
+                        const std::optional<std::filesystem::path>& file = std::nullopt);
 
   // `messages` is a list of objects with a "role" and a "content": a string, or a list of text
   // parts, which are joined. Other fields reach the template as they are. Throws InputError for
   // messages of another shape, and for those that the template refuses.
+  std::string render(const nlohmann::ordered_json& messages, const RenderOptions& options) const;
   std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt) const;
   std::string render(std::span<const ChatMessage> messages, bool add_generation_prompt) const;
 
@@ -37,6 +53,9 @@ class ChatTemplate {
   std::shared_ptr<const nlohmann::ordered_json> special_tokens_;
   std::string origin_;
 };
+
+// The messages as a template gets them: checked, and each with one string as its content.
+nlohmann::ordered_json prepare_messages(nlohmann::ordered_json messages);
 
 // The ids of a conversation. Its special tokens are the template's alone, so a BOS that both the
 // template and the tokenizer would add appears once.

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "formats/characters.h"
 #include "formats/json_file.h"
 #include "text/bridge_call.h"
 #include "text/utf8.h"
@@ -63,6 +64,13 @@ bool occurs_in_utf8(unsigned byte) {
   return byte < 0xC0 || (byte >= 0xC2 && byte <= 0xF4);
 }
 
+template <class Item>
+std::vector<Item> items_in(std::string_view bytes) {
+  std::vector<Item> items(bytes.size() / sizeof(Item));
+  if (!items.empty()) std::memcpy(items.data(), bytes.data(), bytes.size());
+  return items;
+}
+
 }  // namespace
 
 bool has_tokenizer(const std::filesystem::path& folder) {
@@ -112,18 +120,40 @@ void Tokenizer::find_token_bound(const PipelineTraits& traits) {
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   require_utf8(text, "the text");
-  const std::string bytes =
+  return items_in<int32_t>(
       take_output(bridge_tokenizer_encode(handle_.get(), bridge_text(text), add_special_tokens),
-                  origin_, "cannot encode the text");
-  std::vector<int32_t> ids(bytes.size() / sizeof(int32_t));
-  if (!ids.empty()) std::memcpy(ids.data(), bytes.data(), bytes.size());
-  return ids;
+                  origin_, "cannot encode the text"));
+}
+
+std::vector<LocatedToken> Tokenizer::locate(std::string_view text, bool add_special_tokens,
+                                            size_t count) const {
+  require_utf8(text, "the text");
+  // The tokens just before a cut may differ from the whole text's.
+  const size_t enough = count + 256;
+  for (size_t bytes = 6 * enough;; bytes *= 2) {
+    const std::string_view start = text.substr(0, character_start(text, bytes));
+    auto tokens = items_in<LocatedToken>(
+        take_output(bridge_tokenizer_locate(handle_.get(), bridge_text(start), add_special_tokens),
+                    origin_, "cannot encode the text"));
+    if (start.size() < text.size() && tokens.size() < enough) continue;
+    tokens.resize(std::min(count, tokens.size()));
+    return tokens;
+  }
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
+  return decode(ids, /*skip_special_tokens=*/true);
+}
+
+std::string Tokenizer::decode_with_special_tokens(std::span<const int32_t> ids) const {
+  return decode(ids, /*skip_special_tokens=*/false);
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special_tokens) const {
   const std::vector<uint32_t> unsigned_ids(ids.begin(), ids.end());
-  return take_output(bridge_tokenizer_decode(handle_.get(), unsigned_ids.data(), ids.size()),
-                     origin_, "cannot decode the tokens");
+  return take_output(
+      bridge_tokenizer_decode(handle_.get(), unsigned_ids.data(), ids.size(), skip_special_tokens),
+      origin_, "cannot decode the tokens");
 }
 
 std::string Tokenizer::token_bytes(int32_t id, bool starts_text) const {

@@ -19,6 +19,13 @@ namespace shardlm {
 
 bool has_tokenizer(const std::filesystem::path& folder);
 
+// A token, and the bytes of a text that it came from. One that the tokenizer added has none.
+struct LocatedToken {
+  int32_t id;
+  uint32_t begin;
+  uint32_t end;
+};
+
 // Cheap to copy, and safe to use from several threads.
 class Tokenizer {
  public:
@@ -28,9 +35,14 @@ class Tokenizer {
   // Throws InputError unless the text is valid UTF-8.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
 
+  // The first `count` tokens of encode(), in a time that does not grow with the text beyond them.
+  std::vector<LocatedToken> locate(std::string_view text, bool add_special_tokens,
+                                   size_t count) const;
+
   // Leaves out special tokens and ids that the tokenizer lacks. Bytes that form no character come
   // out as U+FFFD.
   std::string decode(std::span<const int32_t> ids) const;
+  std::string decode_with_special_tokens(std::span<const int32_t> ids) const;
 
   // The bytes that a token adds to a text, which need not be whole characters. Some tokenizers
   // drop the space in front of a text's first token.
@@ -44,6 +56,7 @@ class Tokenizer {
   size_t min_token_count(std::string_view text) const;
 
  private:
+  std::string decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
   std::string spelling(int32_t id) const;
   void find_token_bound(const PipelineTraits& traits);
 

@@ -42,14 +42,21 @@ Character first_character(std::string_view bytes) {
 
 }  // namespace
 
+size_t valid_utf8_size(std::string_view text) {
+  size_t size = 0;
+  while (size < text.size()) {
+    const Character character = first_character(text.substr(size));
+    if (character.form != Form::whole) break;
+    size += character.size;
+  }
+  return size;
+}
+
 void require_utf8(std::string_view text, std::string_view what) {
-  for (size_t offset = 0; offset < text.size();) {
-    const Character character = first_character(text.substr(offset));
-    if (character.form != Form::whole) {
-      throw InputError("{} is not valid UTF-8 at byte offset {} (0x{:02X}); convert it to UTF-8",
-                       what, offset, static_cast<unsigned char>(text[offset]));
-    }
-    offset += character.size;
+  const size_t offset = valid_utf8_size(text);
+  if (offset < text.size()) {
+    throw InputError("{} is not valid UTF-8 at byte offset {} (0x{:02X}); convert it to UTF-8",
+                     what, offset, static_cast<unsigned char>(text[offset]));
   }
 }
 

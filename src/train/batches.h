@@ -31,8 +31,13 @@ class BatchOrder {
   std::vector<Example> batch(int64_t steps_done);
 
  private:
+  void order_epoch(int64_t epoch);
+
   BatchSettings settings_;
   std::vector<Example> examples_;
+  // The examples' numbers, as shuffled for one epoch.
+  std::vector<int64_t> order_;
+  int64_t ordered_epoch_ = -1;
 };
 
 // A micro-batch keeps within both, but always has room for one example.
