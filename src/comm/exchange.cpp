@@ -43,6 +43,20 @@ std::vector<std::vector<std::byte>> all_gather_bytes(Communicator& communicator,
   return parts;
 }
 
+std::vector<int> ranks_on_own_host(const Communicator& communicator) {
+  const int host = communicator.host_of(communicator.rank());
+  std::vector<int> ranks;
+  for (int rank = 0; rank < communicator.size(); ++rank) {
+    if (communicator.host_of(rank) == host) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+int local_rank_of(const Communicator& communicator) {
+  const std::vector<int> ranks = ranks_on_own_host(communicator);
+  return static_cast<int>(std::ranges::find(ranks, communicator.rank()) - ranks.begin());
+}
+
 void agree(Communicator& communicator, const std::function<void()>& work) {
   if (communicator.size() == 1) {
     work();

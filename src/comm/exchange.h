@@ -60,6 +60,10 @@ std::vector<Value> all_gather_values(Communicator& communicator, const Value& ow
   return values;
 }
 
+// In order, this rank included, and its place among them. Neither communicates.
+std::vector<int> ranks_on_own_host(const Communicator& communicator);
+int local_rank_of(const Communicator& communicator);
+
 // Errors that every rank throws at the same point, so the communicator is still in step.
 class AgreedInputError : public InputError {
  public:

@@ -2,6 +2,8 @@
 // code that lays memory out also tells how much to allocate.
 #pragma once
 
+#include <algorithm>
+
 #include "device/tensor.h"
 
 namespace shardlm {
@@ -13,6 +15,7 @@ class Arena {
   std::byte* take(int64_t bytes) {
     std::byte* piece = memory_ == nullptr ? nullptr : memory_ + used_bytes_;
     used_bytes_ += round_up(bytes, 256);
+    peak_bytes_ = std::max(peak_bytes_, used_bytes_);
     return piece;
   }
 
@@ -21,10 +24,15 @@ class Arena {
   }
 
   int64_t used_bytes() const { return used_bytes_; }
+  int64_t peak_bytes() const { return peak_bytes_; }
+
+  // Takes back what was dealt out since used_bytes() had that value.
+  void rewind(int64_t used_bytes) { used_bytes_ = used_bytes; }
 
  private:
   std::byte* memory_;
   int64_t used_bytes_ = 0;
+  int64_t peak_bytes_ = 0;
 };
 
 }  // namespace shardlm

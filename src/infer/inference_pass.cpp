@@ -63,7 +63,8 @@ Tensor InferencePass::attend(const Tensor& qkv, const AttentionWeights& weights,
 
 Tensor InferencePass::project_and_activate(const Tensor& input, const Norm& norm,
                                            const Projection& projection, Activation activation) {
-  const Tensor hidden = for_tokens(resources_.activations.gathered, projection.outputs.total());
+  const Tensor hidden = for_tokens(resources_.activations.gathered, projection.outputs.total())
+                            .slice_rows({0, input.rows});
   return run_and_gather({.input = input, .norm = norm, .activation = activation, .output = hidden},
                         projection);
 }
@@ -73,15 +74,17 @@ Tensor InferencePass::add_projection(const Tensor& residual, const Tensor& input
   return run_and_gather({.input = input, .accumulate = true, .output = residual}, projection);
 }
 
+Tensor InferencePass::drop_idle_rows(const Tensor& residual, int64_t layer) {
+  if (layer + 1 < std::ssize(resources_.spec.layers)) return residual;
+  const Tensor kept = resources_.activations.predicting.slice_rows({0, step_.predicting.columns});
+  resources_.queue.run(SelectRows{.input = residual, .indices = step_.predicting, .output = kept});
+  return kept;
+}
+
 void InferencePass::predict(const Tensor& residual, const Norm& norm, const Projection& head) {
-  const int64_t count = step_.predicting.columns;
-  if (count == 0) return;
-  const Tensor selected = resources_.activations.predicting.slice_rows({0, count});
-  resources_.queue.run(
-      SelectRows{.input = residual, .indices = step_.predicting, .output = selected});
   const Tensor logits = resources_.activations.logits.slice_rows(
-      {step_.first_logit_row, step_.first_logit_row + count});
-  run_and_gather({.input = selected, .norm = norm, .output = logits}, head);
+      {step_.first_logit_row, step_.first_logit_row + residual.rows});
+  run_and_gather({.input = residual, .norm = norm, .output = logits}, head);
 }
 
 Tensor InferencePass::for_tokens(const Tensor& storage, int64_t columns) const {
@@ -94,6 +97,7 @@ Tensor InferencePass::rotation(int rope) const {
 
 Tensor InferencePass::run_and_gather(Linear kernel, const Projection& projection) {
   const Tensor whole = kernel.output;
+  if (whole.empty()) return whole;
   kernel.weights = projection.matrix;
   kernel.bias = projection.bias;
   kernel.output = whole.slice_columns(projection.outputs.share(resources_.rank));

@@ -31,6 +31,7 @@ class InferencePass final : public Pass {
                               Activation activation) override;
   Tensor add_projection(const Tensor& residual, const Tensor& input,
                         const Projection& projection) override;
+  Tensor drop_idle_rows(const Tensor& residual, int64_t layer) override;
   void predict(const Tensor& residual, const Norm& norm, const Projection& head) override;
 
  private:

@@ -31,6 +31,7 @@ Tensor Decoder::block(Pass& pass, int64_t layer, Tensor residual) const {
         return add_mixer(pass, residual, weights->mixer_norm, mixer, layer);
       },
       weights->mixer);
+  residual = pass.drop_idle_rows(residual, layer);
   return std::visit(
       [&](const auto& mlp) { return add_mlp(pass, residual, weights->mlp_norm, mlp); },
       weights->mlp);

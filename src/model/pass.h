@@ -1,6 +1,6 @@
 // The operations that the forward pass is written in. An implementation knows the step's tokens,
 // owns the tensors that it returns, and decides what outlives an operation: inference keeps KV
-// pages and reuses everything else, where training would keep each operation's inputs.
+// pages and reuses everything else, where training keeps each operation's inputs.
 #pragma once
 
 #include "model/weights.h"
@@ -23,6 +23,10 @@ class Pass {
                                       const Projection& projection, Activation activation) = 0;
   virtual Tensor add_projection(const Tensor& residual, const Tensor& input,
                                 const Projection& projection) = 0;
+
+  // Comes after a layer's mixer. Tokens do not meet again after the last one, so from there on a
+  // pass may keep only the rows of those that predict.
+  virtual Tensor drop_idle_rows(const Tensor& residual, int64_t /*layer*/) { return residual; }
 
   // Ends the pass: scores the vocabulary at the tokens that predict.
   virtual void predict(const Tensor& residual, const Norm& norm, const Projection& head) = 0;

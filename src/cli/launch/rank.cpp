@@ -10,30 +10,15 @@
 namespace shardlm {
 namespace {
 
-// The ranks on our host, in order.
-std::vector<int> neighbours(const Communicator& communicator) {
-  const int host = communicator.host_of(communicator.rank());
-  std::vector<int> ranks;
-  for (int rank = 0; rank < communicator.size(); ++rank) {
-    if (communicator.host_of(rank) == host) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
-int local_rank(const Communicator& communicator) {
-  const std::vector<int> ranks = neighbours(communicator);
-  return static_cast<int>(std::ranges::find(ranks, communicator.rank()) - ranks.begin());
-}
-
 Placement place(Communicator& communicator, const JobFlags& job) {
   // A GPU's rank only queues kernels, and its driver's threads should be free to move.
   if (job.device == DeviceKind::cuda) return {};
   const auto everyones = all_gather_sequences(communicator, allowed_cores());
   std::vector<std::vector<Core>> allowed;
-  for (const int rank : neighbours(communicator)) {
+  for (const int rank : ranks_on_own_host(communicator)) {
     allowed.push_back(everyones[rank]);
   }
-  return place_rank(allowed, local_rank(communicator), cpu_quota(), job.threads);
+  return place_rank(allowed, local_rank_of(communicator), cpu_quota(), job.threads);
 }
 
 // Ranks give the same bits only if they run the same kernels.
@@ -60,7 +45,7 @@ std::string run_as_rank(JobCommand& command, Communicator& communicator, const s
   std::unique_ptr<Device> device;
   agree(communicator, [&] {
     shares = job.cut.shares(communicator.size());
-    device = job.device == DeviceKind::cuda ? open_cuda_device(local_rank(communicator))
+    device = job.device == DeviceKind::cuda ? open_cuda_device(local_rank_of(communicator))
                                             : open_cpu_device(settings);
   });
   std::string result = command.run_rank({communicator, *device, placement, shares, note});

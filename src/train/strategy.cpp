@@ -1,0 +1,132 @@
+#include "train/strategy.h"
+
+#include <exception>
+#include <utility>
+
+#include "comm/exchange.h"
+#include "train/training_memory.h"
+
+namespace shardlm {
+namespace {
+
+class ShardingStrategy final : public Strategy {
+ public:
+  ShardingStrategy(TrainSettings settings, Communicator& communicator, Device& device,
+                   std::vector<double> shares)
+      : settings_(std::move(settings)),
+        communicator_(communicator),
+        device_(device),
+        partition_{communicator.rank(), std::move(shares)} {}
+
+  void init() override {
+    // Within a host, a CPU's collectives are copies that need the same cores as compute does.
+    const bool is_local = device_.is_host() && std::ssize(neighbours()) == world_size();
+    const bool overlap = world_size() > 1 && settings_.execution.overlap.value_or(!is_local);
+    settings_.execution.overlap = overlap;
+    queue_ = device_.create_queue();
+    lane_ = open_lane(communicator_, device_, *queue_, overlap);
+  }
+
+  void clean_up() override {
+    barrier();
+    lane_.reset();
+    queue_.reset();
+  }
+
+  int rank() const override { return communicator_.rank(); }
+  int world_size() const override { return communicator_.size(); }
+  int local_rank() const override { return local_rank_of(communicator_); }
+
+  std::unique_ptr<ShardedModel> wrap_model(const ModelSpec& spec, const FlatLayout& layout,
+                                           int64_t longest_example) override {
+    const TapePlan plan =
+        plan_tape(spec, layout, settings_, partition_.shares, longest_example, device_.is_host());
+    limits_ = plan.limits;
+    check_memory(layout, plan);
+    return std::make_unique<ShardedModel>(device_, *queue_, *lane_, spec, layout,
+                                          shard_settings(settings_, partition_), plan);
+  }
+
+  std::unique_ptr<Optimizer> wrap_optimizer(ShardedModel& model) override {
+    return std::make_unique<Optimizer>(device_, *queue_, model.parameters(), settings_.optimizer);
+  }
+
+  std::vector<MicroBatch> shard_data(std::span<const Example> batch) const override {
+    return deal_batch(batch, partition_.shares, rank(), limits_);
+  }
+
+  void barrier() override {
+    queue_->sync();
+    idle_communicator().barrier();
+  }
+
+  std::vector<std::byte> gather(std::span<const std::byte> own) override {
+    std::vector<std::byte> joined;
+    for (const std::vector<std::byte>& part : all_gather_bytes(idle_communicator(), own)) {
+      joined.insert(joined.end(), part.begin(), part.end());
+    }
+    return joined;
+  }
+
+  void broadcast(std::span<std::byte> bytes) override {
+    idle_communicator().broadcast_when_ready(bytes, 0);
+  }
+
+  void agree(const std::function<void()>& work) override {
+    shardlm::agree(idle_communicator(), work);
+  }
+
+  Queue& queue() override { return *queue_; }
+  double communication_seconds() const override { return lane_->seconds_lost(); }
+
+ private:
+  Communicator& idle_communicator() {
+    lane_->drain();
+    return communicator_;
+  }
+
+  std::vector<int> neighbours() const { return ranks_on_own_host(communicator_); }
+
+  void check_memory(const FlatLayout& layout, const TapePlan& plan) {
+    const auto memory_ids = all_gather_sequences(idle_communicator(), device_.memory_id());
+    std::vector<int> sharing = neighbours();
+    std::erase_if(sharing, [&](int other) { return memory_ids[other] != memory_ids[rank()]; });
+    const TrainingDemand demand{layout, settings_, plan, partition_.shares, device_.is_host()};
+    agree([&] {
+      check_training_fits(demand, sharing, device_.memory_budget());
+      if (const auto own_budget = address_space_budget(); own_budget && device_.is_host()) {
+        check_training_fits(demand, {&partition_.rank, 1}, *own_budget);
+      }
+    });
+  }
+
+  TrainSettings settings_;
+  Communicator& communicator_;
+  Device& device_;
+  Partition partition_;
+  MicroBatchLimits limits_;
+  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<Lane> lane_;
+};
+
+}  // namespace
+
+std::unique_ptr<Strategy> make_strategy(const TrainSettings& settings, Communicator& communicator,
+                                        Device& device, std::vector<double> shares) {
+  return std::make_unique<ShardingStrategy>(settings, communicator, device, std::move(shares));
+}
+
+void on_main_worker(Strategy& strategy, const std::function<void()>& work) {
+  std::exception_ptr error;
+  try {
+    if (strategy.is_main_worker()) work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  strategy.broadcast({});
+  strategy.agree([&] {
+    if (error) std::rethrow_exception(error);
+  });
+}
+
+}  // namespace shardlm

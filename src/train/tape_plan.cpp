@@ -1,0 +1,84 @@
+// The memory is measured by rehearsing the largest micro-batch on a queue that runs nothing.
+#include "train/tape_plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "train/backprop.h"
+
+namespace shardlm {
+namespace {
+
+class IdleQueue final : public Queue {
+ public:
+  void upload(const Tensor& /*host*/, const Tensor& /*target*/) override {}
+  void download(const Tensor& /*source*/, const Tensor& /*host*/) override {}
+  void upload_rows(const Tensor& /*host*/, const Matrix& /*target*/, int64_t /*row*/) override {}
+  void run(const Embed& /*kernel*/) override {}
+  void run(const SelectRows& /*kernel*/) override {}
+  void run(const Linear& /*kernel*/) override {}
+  void run(const RopeAngles& /*kernel*/) override {}
+  void run(const Attention& /*kernel*/) override {}
+  void run(const TopCandidates& /*kernel*/) override {}
+  void run(const TrainingKernel& /*kernel*/) override {}
+  void sync() override {}
+};
+
+class ShapesOnly final : public TrainableWeights {
+ public:
+  explicit ShapesOnly(const FlatLayout& layout)
+      : views_(std::make_shared<ModelViews>(
+            layout.view(std::vector<Unit<std::byte*>>(layout.units().size())))) {}
+
+  std::shared_ptr<const OuterWeights> outer() override { return {views_, &views_->outer}; }
+  std::shared_ptr<const LayerWeights> layer(int64_t index) override {
+    return {views_, &views_->layers.at(index)};
+  }
+  void set_backward(bool /*is_backward*/) override {}
+  Gradients open_gradients(int64_t /*unit*/) override { return {}; }
+  void close_gradients(int64_t /*unit*/) override {}
+
+ private:
+  std::shared_ptr<const ModelViews> views_;
+};
+
+MicroBatchLimits limits_for(const TrainSettings& settings, std::span<const double> shares,
+                            int64_t longest_example, bool on_host) {
+  const int64_t batch_size = settings.batches.batch_size;
+  const double largest_part = std::ranges::max(shares) / std::reduce(shares.begin(), shares.end());
+  const auto examples =
+      static_cast<int64_t>(std::ceil((static_cast<double>(batch_size) * largest_part) - 1e-6));
+  if (const auto size = settings.execution.micro_batch_size) {
+    return {*size, std::min(*size, examples) * longest_example};
+  }
+  // More tokens than these make the products no faster.
+  const int64_t enough_tokens = on_host ? 1024 : 8192;
+  return {batch_size, std::clamp(enough_tokens, longest_example,
+                                 std::max<int64_t>(examples, 1) * longest_example)};
+}
+
+}  // namespace
+
+TapePlan plan_tape(const ModelSpec& spec, const FlatLayout& layout, const TrainSettings& settings,
+                   std::span<const double> shares, int64_t longest_example, bool on_host) {
+  TapePlan plan{
+      .limits = limits_for(settings, shares, longest_example, on_host),
+      .tape = {.dtype = activation_dtype(settings.precision), .logit_rows = on_host ? 256 : 4096},
+      .recompute = settings.execution.recompute};
+
+  const std::vector<int32_t> zeros(plan.limits.tokens);
+  const TrainingTokens tokens{zeros, zeros, std::vector<int32_t>(zeros.size() + 1), zeros, zeros};
+  TapeSettings training = plan.tape;
+  training.loss_scale = 1;
+  IdleQueue queue;
+  Arena counter(nullptr);
+  ShapesOnly weights(layout);
+  Tape tape(queue, counter, spec, tokens, training);
+  run_forward_and_backward(weights, std::ssize(spec.layers), tape, plan.recompute);
+  run_forward(weights, std::ssize(spec.layers), tape);
+  plan.bytes = counter.peak_bytes();
+  return plan;
+}
+
+}  // namespace shardlm

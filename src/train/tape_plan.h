@@ -1,0 +1,26 @@
+// How large a micro-batch may be, and how much memory its tape then takes.
+#pragma once
+
+#include <span>
+
+#include "model/tape.h"
+#include "train/batches.h"
+#include "train/flat_layout.h"
+#include "train/settings.h"
+
+namespace shardlm {
+
+struct TapePlan {
+  MicroBatchLimits limits;
+  // Without a loss scale.
+  TapeSettings tape;
+  bool recompute = false;
+  // Enough for any micro-batch within the limits, to train or to evaluate.
+  int64_t bytes = 0;
+};
+
+// The same for every rank. No example is longer than `longest_example`.
+TapePlan plan_tape(const ModelSpec& spec, const FlatLayout& layout, const TrainSettings& settings,
+                   std::span<const double> shares, int64_t longest_example, bool on_host);
+
+}  // namespace shardlm
