@@ -20,17 +20,7 @@ namespace shardlm::HWY_NAMESPACE {
 inline void position_head(const Attention& kernel, const Norm& norm, int64_t token, float* head) {
   if (norm.kind != NormKind::none) normalize(norm, head, kernel.cache.shape.head_dim, head);
   if (kernel.rotation.empty()) return;
-  const int64_t pairs = kernel.rotation.columns / 2;
-  const float* rotation = kernel.rotation.row<float>(token);
-  for (int64_t index = 0; index < pairs; index += lanes) {
-    const int64_t left = pairs - index;
-    const Vector cosine = load(rotation + index, left);
-    const Vector sine = load(rotation + pairs + index, left);
-    const Vector first = load(head + index, left);
-    const Vector second = load(head + pairs + index, left);
-    store(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), head + index, left);
-    store(hn::MulAdd(first, sine, hn::Mul(second, cosine)), head + pairs + index, left);
-  }
+  rotate(kernel.rotation.row<float>(token), kernel.rotation.columns / 2, 1, head);
 }
 
 template <class Element>

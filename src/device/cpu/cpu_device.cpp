@@ -53,7 +53,7 @@ class CpuDevice final : public Device {
   }
 
   std::unique_ptr<Queue> create_queue() override {
-    return create_cpu_queue(*this, settings_, simd_);
+    return create_cpu_queue(*this, settings_, isa_, simd_);
   }
 
  private:

@@ -7,7 +7,8 @@
 
 #include "base/error.h"
 #include "device/cpu/strips.h"
-#include "device/cpu/thread_team.h"
+#include "device/cpu/training/kernels.h"
+#include "device/cpu/workshop.h"
 
 namespace shardlm {
 namespace {
@@ -24,17 +25,10 @@ void copy(const Tensor& source, const Tensor& target) {
   }
 }
 
-// The `index`th of `parts` nearly equal ranges that cover `count` and start on a `granule`.
-Range part_of(int64_t count, int64_t granule, int64_t parts, int64_t index) {
-  const int64_t granules = divide_up(count, granule);
-  return {granules * index / parts * granule,
-          std::min(count, granules * (index + 1) / parts * granule)};
-}
-
 class CpuQueue final : public Queue {
  public:
-  CpuQueue(Device& device, const CpuSettings& settings, const SimdKernels& simd)
-      : team_(settings), device_(device), simd_(simd) {}
+  CpuQueue(Device& device, const CpuSettings& settings, Isa isa, const SimdKernels& simd)
+      : workshop_(device, settings, isa), team_(workshop_.team()), simd_(simd) {}
 
   void upload(const Tensor& host, const Tensor& target) override { copy(host, target); }
   void download(const Tensor& source, const Tensor& host) override { copy(source, host); }
@@ -116,8 +110,8 @@ class CpuQueue final : public Queue {
     team_.for_each(kernel.logits.rows, [&](int64_t row) { simd_.top_candidates(kernel, row); });
   }
 
-  void run(const TrainingKernel& /*kernel*/) override {
-    throw InputError("--device cpu cannot train yet");
+  void run(const TrainingKernel& kernel) override {
+    std::visit([&](const auto& chosen) { run_on_cpu(chosen, workshop_); }, kernel);
   }
 
   void sync() override {}
@@ -125,25 +119,15 @@ class CpuQueue final : public Queue {
  private:
   template <class Task>
   void for_each_row(const Tensor& tensor, const Task& task) {
-    if (tensor.empty()) return;
-    team_.for_ranges(tensor.rows, tokens_per_task, [&](Range rows) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        task(row);
-      }
-    });
+    workshop_.for_each_row(tensor, task, tokens_per_task);
   }
 
   Tensor operand_scratch(int64_t tokens, const MatrixShape& shape) {
     const DType dtype = shape.format == WeightFormat::bf16 ? simd_.bf16_operand : DType::f32;
     // Rows an odd number of lines apart fall in different sets of the cache.
     const int64_t lines = divide_up(shape.padded_columns() * size_of(dtype), line_bytes) | 1;
-    if (const int64_t bytes = tokens * lines * line_bytes; bytes > operand_bytes_) {
-      operands_.reset();
-      operands_ = device_.allocate(bytes, MemoryUse::dense);
-      operand_bytes_ = bytes;
-    }
-    return {operands_.get(), dtype, tokens, shape.padded_columns(),
-            lines * line_bytes / size_of(dtype)};
+    return {workshop_.shared_scratch(tokens * lines * line_bytes), dtype, tokens,
+            shape.padded_columns(), lines * line_bytes / size_of(dtype)};
   }
 
   void list_query_blocks(const Attention& kernel) {
@@ -166,19 +150,17 @@ class CpuQueue final : public Queue {
     }
   }
 
-  ThreadTeam team_;
-  Device& device_;
+  Workshop workshop_;
+  ThreadTeam& team_;
   const SimdKernels& simd_;
-  Buffer operands_;
-  int64_t operand_bytes_ = 0;
   std::vector<QueryBlock> query_blocks_;
 };
 
 }  // namespace
 
-std::unique_ptr<Queue> create_cpu_queue(Device& device, const CpuSettings& settings,
+std::unique_ptr<Queue> create_cpu_queue(Device& device, const CpuSettings& settings, Isa isa,
                                         const SimdKernels& simd) {
-  return std::make_unique<CpuQueue>(device, settings, simd);
+  return std::make_unique<CpuQueue>(device, settings, isa, simd);
 }
 
 }  // namespace shardlm

@@ -8,7 +8,7 @@
 
 namespace shardlm {
 
-std::unique_ptr<Queue> create_cpu_queue(Device& device, const CpuSettings& settings,
+std::unique_ptr<Queue> create_cpu_queue(Device& device, const CpuSettings& settings, Isa isa,
                                         const SimdKernels& simd);
 
 }  // namespace shardlm

@@ -7,8 +7,8 @@
 #endif
 
 #include <algorithm>
-#include <numbers>
 
+#include "device/cpu/activation-inl.h"
 #include "device/cpu/product-inl.h"
 #include "device/cpu/simd_kernels.h"
 
@@ -36,47 +36,6 @@ inline void make_operands(const Linear& kernel, Range tokens, const Tensor& oper
       make_operand_row(kernel, token, operands.row<Bf16>(token));
     }
   }
-}
-
-// value * sigmoid(argument)
-HWY_INLINE Vector times_sigmoid(Vector value, Vector argument) {
-  const Vector small = decay(hn::Neg(hn::Abs(argument)));
-  return hn::Div(hn::IfNegativeThenElse(argument, hn::Mul(value, small), value),
-                 hn::Add(splat(1), small));
-}
-
-// value * Phi(value), by Abramowitz and Stegun's formula 7.1.26 for erfc (error under 1.5e-7).
-HWY_INLINE Vector exact_gelu(Vector value) {
-  const Vector distance = hn::Mul(hn::Abs(value), splat(std::numbers::sqrt2_v<float> / 2));
-  const Vector ratio = hn::Div(splat(1), hn::MulAdd(distance, splat(0.3275911F), splat(1)));
-  Vector series = splat(1.061405429F);
-  for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F, 0.0F}) {
-    series = hn::MulAdd(series, ratio, splat(term));
-  }
-  const Vector tail =
-      hn::Mul(hn::Mul(series, splat(0.5F)), decay(hn::Neg(hn::Mul(distance, distance))));
-  return hn::Mul(value, hn::IfNegativeThenElse(value, tail, hn::Sub(splat(1), tail)));
-}
-
-HWY_INLINE Vector activate(Activation activation, Vector value) {
-  switch (activation) {
-    case Activation::none:
-      break;
-    case Activation::relu:
-      return hn::IfThenZeroElse(hn::Lt(value, splat(0)), value);
-    case Activation::gelu:
-      return exact_gelu(value);
-    case Activation::gelu_tanh: {
-      // (1 + tanh(x)) / 2 is sigmoid(2x).
-      constexpr float slope = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-      const Vector factor =
-          hn::MulAdd(hn::Mul(value, value), splat(0.044715F * slope), splat(slope));
-      return times_sigmoid(value, hn::Mul(value, factor));
-    }
-    case Activation::silu:
-      return times_sigmoid(value, value);
-  }
-  return value;
 }
 
 // Turns one token's sums, in the order of the strips, into its outputs.

@@ -1,5 +1,5 @@
 // The one matrix product behind projections and attention: rows of operands times strips.
-// Every sum starts at zero and takes its terms from left to right, in a tile of any size.
+// Every sum takes its terms from left to right, in a tile of any size.
 #if defined(SHARDLM_CPU_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDLM_CPU_PRODUCT_INL_H
 #undef SHARDLM_CPU_PRODUCT_INL_H
@@ -26,10 +26,12 @@ struct Product {
   int64_t operand_stride;
   const Element* strips;
   int64_t strip_columns;
-  // Even.
+  // Even for bf16.
   int64_t depth;
   float* sums;
   int64_t sum_stride;
+  // Carries on from the sums that are there.
+  bool accumulate = false;
 
   Product from(int64_t row, int64_t strip) const {
     Product rest = *this;
@@ -39,6 +41,9 @@ struct Product {
     return rest;
   }
 };
+
+template <class Element>
+constexpr int64_t per_lane = lane_bytes / sizeof(Element);
 
 constexpr int strip_vectors = strip_rows / lanes;
 // Three quarters of the registers accumulate.
@@ -103,15 +108,34 @@ HWY_INLINE void add_terms(const Product<Element>& product, int64_t column,
   }
 }
 
+template <class Element, int Rows, int Vectors>
+HWY_INLINE void start_sums(const Product<Element>& product, Vector (&sums)[Rows][Vectors]) {
+#pragma GCC unroll 32
+  for (int index = 0; index < Rows * Vectors; ++index) {
+    sums[index / Vectors][index % Vectors] = splat(0);
+  }
+  if (!product.accumulate) return;
+#pragma GCC unroll 32
+  for (int index = 0; index < Rows * Vectors; ++index) {
+    sums[index / Vectors][index % Vectors] =
+        load(product.sums + (index / Vectors * product.sum_stride) + (index % Vectors * lanes));
+  }
+}
+
+template <class Element, int Rows, int Vectors>
+HWY_INLINE void store_sums(const Product<Element>& product, Vector (&sums)[Rows][Vectors]) {
+#pragma GCC unroll 32
+  for (int index = 0; index < Rows * Vectors; ++index) {
+    store(sums[index / Vectors][index % Vectors],
+          product.sums + (index / Vectors * product.sum_stride) + (index % Vectors * lanes));
+  }
+}
+
 template <int Rows, int Strips, class Element>
 HWY_NOINLINE void multiply_tile(const Product<Element> product) {
-  constexpr int vectors = Strips * strip_vectors;
-  Vector sums[Rows][vectors];
-#pragma GCC unroll 32
-  for (int index = 0; index < Rows * vectors; ++index) {
-    sums[index / vectors][index % vectors] = splat(0);
-  }
-  for (int64_t column = 0; column < product.depth; column += lane_bytes / sizeof(Element)) {
+  Vector sums[Rows][Strips * strip_vectors];
+  start_sums(product, sums);
+  for (int64_t column = 0; column < product.depth; column += per_lane<Element>) {
     add_terms<0>(product, column, sums);
     if constexpr (!std::is_same_v<Element, Operand<Element>>) {
       // Loading the line again is cheaper than the registers that would keep it.
@@ -119,11 +143,7 @@ HWY_NOINLINE void multiply_tile(const Product<Element> product) {
       add_terms<1>(product, column, sums);
     }
   }
-#pragma GCC unroll 32
-  for (int index = 0; index < Rows * vectors; ++index) {
-    store(sums[index / vectors][index % vectors],
-          product.sums + (index / vectors * product.sum_stride) + (index % vectors * lanes));
-  }
+  store_sums(product, sums);
 }
 
 // Takes rows in tiles of `Rows`, and strips in the widest tiles that fit; then the rest in smaller.

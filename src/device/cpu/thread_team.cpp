@@ -28,7 +28,7 @@ ThreadTeam::ThreadTeam(const CpuSettings& settings) : wait_style_(settings.wait_
             "a team has threads, and a core for each or for none");
   try {
     for (int member = 1; member < settings.threads; ++member) {
-      workers_.emplace_back([this] { serve(); });
+      workers_.emplace_back([this, member] { serve(member); });
     }
     for (size_t member = 0; member < settings.cores.size(); ++member) {
       bind_to_core(member == 0 ? pthread_self() : workers_[member - 1].native_handle(),
@@ -55,7 +55,7 @@ void ThreadTeam::dismiss() {
 void ThreadTeam::run(const Job& job) {
   if (job.count <= 1 || workers_.empty()) {
     for (int64_t index = 0; index < job.count; ++index) {
-      job.call(job.task, index);
+      job.call(job.task, index, 0);
     }
     return;
   }
@@ -64,27 +64,27 @@ void ThreadTeam::run(const Job& job) {
   job_ = job;
   unclaimed_tasks_.store(job.count, std::memory_order_release);
   jobs_started_.advance();
-  take_tasks();
+  take_tasks(0);
   tasks_finished_.wait(all_finished, wait_style_);
 }
 
 // A claimed task keeps its job from ending, so job_ is read only after a claim.
-void ThreadTeam::take_tasks() {
+void ThreadTeam::take_tasks(int member) {
   uint32_t finished = 0;
   for (int64_t left = unclaimed_tasks_.fetch_sub(1, std::memory_order_acquire); left > 0;
        left = unclaimed_tasks_.fetch_sub(1, std::memory_order_acquire)) {
-    job_.call(job_.task, job_.count - left);
+    job_.call(job_.task, job_.count - left, member);
     ++finished;
   }
   if (finished > 0) tasks_finished_.advance(finished);
 }
 
-void ThreadTeam::serve() {
+void ThreadTeam::serve(int member) {
   for (uint32_t seen = 0;;) {
     jobs_started_.wait(seen + 1, wait_style_);
     seen = jobs_started_.value();
     if (is_dismissed_.load()) return;
-    take_tasks();
+    take_tasks(member);
   }
 }
 

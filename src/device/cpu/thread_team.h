@@ -24,8 +24,14 @@ class ThreadTeam {
   // Calls `task(index)`, which must not throw, for each index below `count`, and waits for all.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
-    run({.count = count, .task = &task, .call = [](const void* erased, int64_t index) {
-           (*static_cast<const Task*>(erased))(index);
+    for_each_by_member(count, [&](int64_t index, int /*member*/) { task(index); });
+  }
+
+  // Likewise `task(index, member)`, with the number below size() of the thread that runs it.
+  template <class Task>
+  void for_each_by_member(int64_t count, const Task& task) {
+    run({.count = count, .task = &task, .call = [](const void* erased, int64_t index, int member) {
+           (*static_cast<const Task*>(erased))(index, member);
          }});
   }
 
@@ -41,12 +47,12 @@ class ThreadTeam {
   struct Job {
     int64_t count = 0;
     const void* task = nullptr;
-    void (*call)(const void* task, int64_t index) = nullptr;
+    void (*call)(const void* task, int64_t index, int member) = nullptr;
   };
 
   void run(const Job& job);
-  void take_tasks();
-  void serve();
+  void take_tasks(int member);
+  void serve(int member);
   void dismiss();
 
   Beacon jobs_started_;

@@ -7,10 +7,11 @@
 #define SHARDLM_CPU_VECTORS_INL_H
 #endif
 
-#include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <type_traits>
 
 #include "device/kernels.h"
@@ -66,38 +67,88 @@ void convert(const Source* source, int64_t count, Target* target) {
   }
 }
 
-// exp(x) for x <= 0. Results near the subnormal range become zero, as those are slow to multiply.
-// NaN stays NaN, which Highway's Exp alone would hide.
+// exp(x) for x up to a little over 0, within 3e-7 of its size. Results near the subnormal range
+// become zero, as those are slow to multiply. NaN stays NaN.
 HWY_INLINE Vector decay(Vector exponent) {
-  const Vector floor = splat(-64);
-  return hn::IfThenElse(hn::Ge(exponent, floor), hn::Exp(floats, hn::Max(exponent, floor)),
-                        hn::IfThenZeroElse(hn::Lt(exponent, floor), exponent));
+  const auto vanishes = hn::Lt(exponent, splat(-64));
+  exponent = hn::IfThenZeroElse(vanishes, exponent);
+  // Adding this rounds to a whole number, and leaves that power of two's exponent in the low bits.
+  const Vector shifter = splat(0x1.8p23F + 127);
+  const Vector shifted = hn::MulAdd(exponent, splat(std::numbers::log2e_v<float>), shifter);
+  const Vector whole = hn::Sub(shifted, shifter);
+  // The first part of log(2) is so short that its multiples are exact.
+  constexpr float short_log = 0x1.63p-1F;
+  constexpr auto rest_of_log = static_cast<float>(std::numbers::ln2 - short_log);
+  const Vector rest =
+      hn::NegMulAdd(whole, splat(rest_of_log), hn::NegMulAdd(whole, splat(short_log), exponent));
+  Vector series = splat(1.0F / 720);
+#pragma GCC unroll 6
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, rest, splat(term));
+  }
+  const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted));
+  return hn::IfThenZeroElse(vanishes, hn::Mul(series, hn::BitCast(floats, power)));
 }
 
-// `target` may be `source`.
-template <class Target>
-void normalize(const Norm& norm, const float* source, int64_t count, Target* target) {
-  Vector mean = splat(0);
+HWY_INLINE auto first_lanes(int64_t count) {
+  return hn::FirstN(floats, std::min(lanes, count));
+}
+
+// What a norm does to a row ahead of its weight and bias.
+struct Standardizer {
+  float mean = 0;
+  float scale = 1;
+
+  HWY_INLINE Vector operator()(Vector value) const {
+    return hn::Mul(hn::Sub(value, splat(mean)), splat(scale));
+  }
+};
+
+template <class Source>
+Standardizer standardizer_of(const Norm& norm, const Source* source, int64_t count) {
+  float mean = 0;
   if (norm.kind == NormKind::layer) {
+    Vector sum = splat(0);
     for (int64_t index = 0; index < count; index += lanes) {
-      mean = hn::Add(mean, load(source + index, count - index));
+      sum = hn::Add(sum, load(source + index, count - index));
     }
-    mean = splat(hn::ReduceSum(floats, mean) / static_cast<float>(count));
+    mean = hn::ReduceSum(floats, sum) / static_cast<float>(count);
   }
   Vector squares = splat(0);
   for (int64_t index = 0; index < count; index += lanes) {
-    const Vector centered = hn::IfThenElseZero(hn::FirstN(floats, std::min(lanes, count - index)),
-                                               hn::Sub(load(source + index, count - index), mean));
+    const Vector centered = hn::IfThenElseZero(
+        first_lanes(count - index), hn::Sub(load(source + index, count - index), splat(mean)));
     squares = hn::MulAdd(centered, centered, squares);
   }
   const float variance = hn::ReduceSum(floats, squares) / static_cast<float>(count);
-  const Vector scale = splat(1 / std::sqrt(variance + norm.epsilon));
+  return {mean, 1 / std::sqrt(variance + norm.epsilon)};
+}
+
+// `target` may be `source`.
+template <class Weight = float, class Source, class Target>
+void normalize(const Norm& norm, const Source* source, int64_t count, Target* target) {
+  const Standardizer standardize = standardizer_of(norm, source, count);
+  const Weight* weight = norm.weight.row<Weight>(0);
+  const Weight* bias = norm.bias.empty() ? nullptr : norm.bias.row<Weight>(0);
   for (int64_t index = 0; index < count; index += lanes) {
     const int64_t left = count - index;
-    Vector value = hn::Mul(hn::Sub(load(source + index, left), mean), scale);
-    value = hn::Mul(value, load(norm.weight.row<float>(0) + index, left));
-    if (!norm.bias.empty()) value = hn::Add(value, load(norm.bias.row<float>(0) + index, left));
+    Vector value = hn::Mul(standardize(load(source + index, left)), load(weight + index, left));
+    if (bias != nullptr) value = hn::Add(value, load(bias + index, left));
     store(value, target + index, left);
+  }
+}
+
+// Turns a head by a row of RopeAngles' output, or with a `direction` of -1 turns it back.
+template <class Element>
+void rotate(const float* rotation, int64_t pairs, float direction, Element* head) {
+  for (int64_t index = 0; index < pairs; index += lanes) {
+    const int64_t left = pairs - index;
+    const Vector cosine = load(rotation + index, left);
+    const Vector sine = hn::Mul(load(rotation + pairs + index, left), splat(direction));
+    const Vector first = load(head + index, left);
+    const Vector second = load(head + pairs + index, left);
+    store(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), head + index, left);
+    store(hn::MulAdd(first, sine, hn::Mul(second, cosine)), head + pairs + index, left);
   }
 }
 

@@ -1,0 +1,131 @@
+// Normalize and its gradient.
+#include <algorithm>
+
+#include "device/cpu/training/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/training/norms.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "device/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+namespace {
+
+// The weights' gradients are summed over blocks of this many rows, and then over the blocks.
+constexpr int64_t block_rows = 32;
+
+template <class Input, class Narrow>
+void normalize_as(const Normalize& kernel, Workshop& workshop) {
+  const int64_t width = kernel.norm.weight.columns;
+  workshop.for_each_row(kernel.output, [&](int64_t row) {
+    for (int64_t first = 0; first < kernel.output.columns; first += width) {
+      normalize<Narrow>(kernel.norm, kernel.input.row<Input>(row) + first, width,
+                        kernel.output.row<Narrow>(row) + first);
+    }
+  });
+}
+
+void normalize_rows(const Normalize& kernel, Workshop& workshop) {
+  if (kernel.output.dtype == DType::f32) {
+    normalize_as<float, float>(kernel, workshop);
+  } else if (kernel.input.dtype == DType::f32) {
+    normalize_as<float, Bf16>(kernel, workshop);
+  } else {
+    normalize_as<Bf16, Bf16>(kernel, workshop);
+  }
+}
+
+// The two sums are padded to whole vectors.
+template <class Input, class Narrow>
+void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t first,
+                         float* weight_sums, float* bias_sums) {
+  const int64_t width = kernel.norm.weight.columns;
+  const Input* input = kernel.input.row<Input>(row) + first;
+  const Narrow* weight = kernel.norm.weight.row<Narrow>(0);
+  const Narrow* output_gradient = kernel.output_gradient.row<Narrow>(row) + first;
+  const Standardizer standardize = standardizer_of(kernel.norm, input, width);
+  const bool wants_weight = !kernel.weight_gradient.empty();
+  const bool wants_bias = !kernel.bias_gradient.empty();
+
+  Vector sum = splat(0);
+  Vector alignment = splat(0);
+  for (int64_t index = 0; index < width; index += lanes) {
+    const int64_t left = width - index;
+    const Vector standard = standardize(load(input + index, left));
+    const Vector gradient = load(output_gradient + index, left);
+    const Vector weighted = hn::Mul(gradient, load(weight + index, left));
+    sum = hn::Add(sum, weighted);
+    alignment = hn::MulAdd(weighted, standard, alignment);
+    if (wants_weight) {
+      store(hn::MulAdd(gradient, standard, load(weight_sums + index)), weight_sums + index);
+    }
+    if (wants_bias) store(hn::Add(gradient, load(bias_sums + index)), bias_sums + index);
+  }
+
+  const auto count = static_cast<float>(width);
+  const Vector mean =
+      splat(kernel.norm.kind == NormKind::layer ? hn::ReduceSum(floats, sum) / count : 0);
+  const Vector mean_alignment = splat(hn::ReduceSum(floats, alignment) / count);
+  const bool accumulate = kernel.accumulate_input;
+  Input* target = kernel.input_gradient.row<Input>(row) + first;
+  for (int64_t index = 0; index < width; index += lanes) {
+    const int64_t left = width - index;
+    const Vector centered =
+        hn::MulSub(load(output_gradient + index, left), load(weight + index, left), mean);
+    Vector value =
+        hn::Mul(hn::NegMulAdd(standardize(load(input + index, left)), mean_alignment, centered),
+                splat(standardize.scale));
+    if (accumulate) value = hn::Add(load(target + index, left), value);
+    store(value, target + index, left);
+  }
+}
+
+void normalize_gradient(const NormalizeGradient& kernel, Workshop& workshop) {
+  if (kernel.input.empty()) return;
+  auto* differentiate = differentiate_group<float, float>;
+  if (kernel.output_gradient.dtype == DType::bf16) {
+    differentiate = kernel.input.dtype == DType::f32 ? differentiate_group<float, Bf16>
+                                                     : differentiate_group<Bf16, Bf16>;
+  }
+  const int64_t width = kernel.norm.weight.columns;
+  const int64_t padded = round_up(width, strip_rows);
+  const int64_t blocks = divide_up(kernel.input.rows, block_rows);
+  const Tensor sums = Tensor::dense(workshop.shared_scratch(blocks * 2 * padded * sizeof(float)),
+                                    DType::f32, blocks, 2 * padded);
+  workshop.team().for_ranges(kernel.input.rows, block_rows, [&](Range rows) {
+    auto* block_sums = sums.row<float>(rows.begin / block_rows);
+    std::fill_n(block_sums, sums.columns, 0.0F);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t first = 0; first < kernel.input.columns; first += width) {
+        differentiate(kernel, row, first, block_sums, block_sums + padded);
+      }
+    }
+  });
+  const bool accumulate = kernel.accumulate_weights;
+  run_on_cpu(ColumnSums{sums.slice_columns({0, width}), accumulate, kernel.weight_gradient},
+             workshop);
+  run_on_cpu(
+      ColumnSums{sums.slice_columns({padded, padded + width}), accumulate, kernel.bias_gradient},
+      workshop);
+}
+
+}  // namespace
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardlm {
+
+void run_on_cpu(const Normalize& kernel, Workshop& workshop) {
+  SHARDLM_BUILT_FOR(workshop.isa(), normalize_rows)(kernel, workshop);
+}
+
+void run_on_cpu(const NormalizeGradient& kernel, Workshop& workshop) {
+  SHARDLM_BUILT_FOR(workshop.isa(), normalize_gradient)(kernel, workshop);
+}
+
+}  // namespace shardlm
+#endif
