@@ -21,15 +21,6 @@ void check(Rig& rig, const LinearShape& shape, Random& random) {
   EXPECT_TRUE(same_bits(rig.read(kernel.input), problem.input));
 }
 
-// At or next to a width that vectors and tiles have, or anything else.
-int64_t awkward_size(int64_t most, Random& random) {
-  const int64_t multiple = random.pick({8, 16, 64}) * random.between(1, 3);
-  const int64_t near_multiple = multiple + random.between(-1, 1);
-  const auto size = random.pick<int64_t>(
-      {1, random.between(2, most), near_multiple, near_multiple, near_multiple, multiple});
-  return std::min(size, most);
-}
-
 void check_awkward(Rig& rig, int64_t tokens, int64_t most, Random& random) {
   const int64_t outputs = awkward_size(most, random);
   const int64_t columns = awkward_size(most, random);

@@ -8,23 +8,6 @@
 namespace shardlm::test {
 namespace {
 
-Estimates rounded_to(DType dtype, Estimates estimates) {
-  if (dtype != DType::bf16) return estimates;
-  for (Estimate& estimate : estimates.cells) {
-    estimate = rounded_to_bf16(estimate);
-  }
-  return estimates;
-}
-
-Estimate product(Estimate left, Estimate right) {
-  return {left.value * right.value, (std::abs(left.value) * right.error) +
-                                        (left.error * (std::abs(right.value) + right.error))};
-}
-
-Estimate plus(Estimate sum, double term) {
-  return {sum.value + term, sum.error + (f32_error * std::abs(term))};
-}
-
 void normalize_row(const double* input, int64_t width, const NormValues& norm, Estimate* output) {
   const auto count = static_cast<double>(width);
   double mean = 0;
@@ -47,41 +30,12 @@ void normalize_row(const double* input, int64_t width, const NormValues& norm, E
   }
 }
 
-Estimates normalized(const Values& input, const NormValues& norm) {
-  Estimates output(input.rows, input.columns);
-  if (norm.kind == NormKind::none) {
-    std::ranges::transform(input.cells, output.cells.begin(),
-                           [](double value) { return Estimate{value, 0}; });
-    return output;
-  }
-  for (int64_t row = 0; row < input.rows; ++row) {
-    normalize_row(input[row], input.columns, norm, output[row]);
-  }
-  return output;
-}
-
 // Adds a share of each value's size to its error.
 Estimates widened(Estimates estimates, double share) {
   for (Estimate& estimate : estimates.cells) {
     estimate.error += share * (std::abs(estimate.value) + estimate.error);
   }
   return estimates;
-}
-
-double activate(Activation activation, double x) {
-  switch (activation) {
-    case Activation::none:
-      break;
-    case Activation::relu:
-      return std::max(x, 0.0);
-    case Activation::gelu:
-      return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
-    case Activation::gelu_tanh:
-      return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
-    case Activation::silu:
-      return x / (1 + std::exp(-x));
-  }
-  return x;
 }
 
 Estimate dot(const Estimate* input, const double* weights, int64_t width) {
@@ -214,6 +168,52 @@ Estimates attention(const AttentionProblem& problem, const Sequence& sequence) {
 }
 
 }  // namespace
+
+Estimates rounded_to(DType dtype, Estimates estimates) {
+  if (dtype != DType::bf16) return estimates;
+  for (Estimate& estimate : estimates.cells) {
+    estimate = rounded_to_bf16(estimate);
+  }
+  return estimates;
+}
+
+Estimate product(Estimate left, Estimate right) {
+  return {left.value * right.value, (std::abs(left.value) * right.error) +
+                                        (left.error * (std::abs(right.value) + right.error))};
+}
+
+Estimate plus(Estimate sum, double term) {
+  return {sum.value + term, sum.error + (f32_error * std::abs(term))};
+}
+
+Estimates normalized(const Values& input, const NormValues& norm) {
+  Estimates output(input.rows, input.columns);
+  if (norm.kind == NormKind::none) {
+    std::ranges::transform(input.cells, output.cells.begin(),
+                           [](double value) { return Estimate{value, 0}; });
+    return output;
+  }
+  for (int64_t row = 0; row < input.rows; ++row) {
+    normalize_row(input[row], input.columns, norm, output[row]);
+  }
+  return output;
+}
+
+double activate(Activation activation, double x) {
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::relu:
+      return std::max(x, 0.0);
+    case Activation::gelu:
+      return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+    case Activation::gelu_tanh:
+      return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+    case Activation::silu:
+      return x / (1 + std::exp(-x));
+  }
+  return x;
+}
 
 std::vector<Estimates> reference(const LinearProblem& problem) {
   const DType dtype = activation_dtype(problem.shape.matrix.format);

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <string_view>
 #include <utility>
 
 namespace shardlm::test {
@@ -78,15 +79,22 @@ Tensor Rig::input(const Values& values, DType dtype, Layout layout) {
   return view;
 }
 
-Norm Rig::input(const NormValues& norm, Layout layout) {
+Norm Rig::input(const NormValues& norm, Layout layout, DType dtype) {
   return {.kind = norm.kind,
           .epsilon = norm.epsilon,
-          .weight = input(norm.weight, DType::f32, layout),
-          .bias = input(norm.bias, DType::f32, layout)};
+          .weight = input(norm.weight, dtype, layout),
+          .bias = input(norm.bias, dtype, layout)};
 }
 
 Tensor Rig::output(int64_t rows, int64_t columns, DType dtype, Layout layout) {
   return framed(Tensor::dense(nullptr, dtype, rows, columns), layout, finite_guard);
+}
+
+Tensor Rig::output(const Values& previous, int64_t rows, int64_t columns, DType dtype,
+                   Layout layout) {
+  const Tensor view = output(rows, columns, dtype, layout);
+  if (previous.rows > 0) write(view, previous);
+  return view;
 }
 
 void Rig::write(const Tensor& target, const Values& values) {
@@ -102,6 +110,8 @@ Values Rig::read(const Tensor& view) {
   host.data = bytes.data();
   queue_->download(frame.whole, host);
   queue_->sync();
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  digest_ = (digest_ * 31) + std::hash<std::string_view>()(text);
 
   const Tensor inside = host.slice_columns({frame.first_column, frame.first_column + view.columns});
   const int64_t element_bytes = size_of(view.dtype);

@@ -24,6 +24,10 @@ inline Layout any_layout(Random& random) {
   return random.pick({Layout::dense, Layout::padded, Layout::odd});
 }
 
+inline DType any_narrow(Random& random) {
+  return random.pick({DType::f32, DType::bf16});
+}
+
 // A Norm on the host. Absent tensors have no rows.
 struct NormValues {
   NormKind kind = NormKind::none;
@@ -41,13 +45,17 @@ class Rig {
 
   // Its guards are NaN, so that using one spoils the result. Default Values give "none".
   Tensor input(const Values& values, DType dtype, Layout layout);
-  Norm input(const NormValues& norm, Layout layout);
+  Norm input(const NormValues& norm, Layout layout, DType dtype = DType::f32);
   // Starts out as NaN, or as -1 for i32. Its guards are finite, so that adding to one shows.
   Tensor output(int64_t rows, int64_t columns, DType dtype, Layout layout);
+  // An output that starts out with these values, or as NaN if they are default Values.
+  Tensor output(const Values& previous, int64_t rows, int64_t columns, DType dtype, Layout layout);
 
   void write(const Tensor& target, const Values& values);
   // Takes a whole tensor from input() or output(), and fails the test if its guards changed.
   Values read(const Tensor& view);
+  // A hash of all that has been read.
+  size_t digest() const { return digest_; }
 
   // Uploads the rows as `source` elements, in uneven pieces and in any order.
   Matrix matrix(const MatrixShape& shape, const Values& rows, DType source, Random& random);
@@ -70,6 +78,7 @@ class Rig {
   std::unique_ptr<Queue> queue_;
   // By the address of the view inside.
   std::map<const std::byte*, Frame> frames_;
+  size_t digest_ = 0;
 };
 
 }  // namespace shardlm::test

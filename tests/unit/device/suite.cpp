@@ -79,6 +79,20 @@ void Kernels::with_seeds(int64_t count, const std::function<void(Random&)>& chec
   }
 }
 
+void Kernels::with_seeds_twice(int64_t count, const std::function<void(Random&)>& check) {
+  const uint32_t first_seed = seed_;
+  std::vector<size_t> digests;
+  for (const int threads : {1, 3}) {
+    seed_ = first_seed;
+    use_threads(threads);
+    with_seeds(count, check);
+    digests.push_back(rig_->digest());
+  }
+  if (!HasFailure()) {
+    EXPECT_EQ(digests[0], digests[1]) << "the second run gave other bits";
+  }
+}
+
 testing::AssertionResult within_any(const Values& actual, const std::vector<Estimates>& choices) {
   const auto accepts = [&](int64_t index) {
     return std::ranges::any_of(choices, [&](const Estimates& choice) {

@@ -29,6 +29,8 @@ class Kernels : public testing::TestWithParam<TestDevice> {
   void with_seed(const std::function<void(Random&)>& check);
   // Runs `count` cases, or a quarter of them for a slow device.
   void with_seeds(int64_t count, const std::function<void(Random&)>& check);
+  // Runs the cases on one thread and then on three. What they read must have the same bits.
+  void with_seeds_twice(int64_t count, const std::function<void(Random&)>& check);
 
  private:
   std::unique_ptr<Rig> rig_;

@@ -113,4 +113,12 @@ std::vector<Range> Random::pieces(int64_t size, int64_t longest) {
   return ranges;
 }
 
+int64_t awkward_size(int64_t most, Random& random) {
+  const int64_t multiple = random.pick({8, 16, 64}) * random.between(1, 3);
+  const int64_t near_multiple = multiple + random.between(-1, 1);
+  const auto size = random.pick<int64_t>(
+      {1, random.between(2, most), near_multiple, near_multiple, near_multiple, multiple});
+  return std::min(size, most);
+}
+
 }  // namespace shardlm::test

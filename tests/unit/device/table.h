@@ -99,4 +99,7 @@ class Random {
   std::mt19937 engine_;
 };
 
+// At or next to a width that vectors and tiles have, or anything else.
+int64_t awkward_size(int64_t most, Random& random);
+
 }  // namespace shardlm::test
