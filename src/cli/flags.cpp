@@ -76,6 +76,12 @@ void Flags::add(FlagHelp help, Setter set, Takes takes) {
   flags_.push_back({std::move(help), takes, std::move(set_or_blame)});
 }
 
+void Flags::replace_help(const FlagHelp& help) {
+  for (Flag& flag : flags_) {
+    if (flag.help.name == help.name) flag.help = help;
+  }
+}
+
 void Flags::add_switch(std::string name, std::string text, bool& target) {
   const auto set = [&target](const std::string& /*text*/) { target = true; };
   add({std::move(name), "", std::move(text)}, set, Takes::nothing);

@@ -106,6 +106,9 @@ class Flags {
     });
   }
 
+  // For a shared flag that means something else in one subcommand.
+  void replace_help(const FlagHelp& help);
+
   const std::vector<Flag>& all() const { return flags_; }
 
  private:

@@ -1,4 +1,4 @@
-// shardlm plan: what each rank would hold for inference, from the config alone.
+// shardlm plan: what each rank would hold for inference or training, from the config alone.
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -8,6 +8,8 @@
 #include "cli/model_folder.h"
 #include "cli/output.h"
 #include "cli/table.h"
+#include "cli/train_flags.h"
+#include "cli/train_plan.h"
 #include "formats/json_file.h"
 #include "model/family.h"
 
@@ -68,13 +70,38 @@ class PlanCommand final : public Command {
                      std::vector{DeviceKind::cpu, DeviceKind::cuda});
     flags.add_number({"--max-context", "N", "Tokens in a sequence (default: up to 4096)"}, context_,
                      {1, 2e9});
-    flags.add_number({"--batch-size", "N", "Sequences at a time"}, batch_size_, {1, 4096});
+    training_.add_strategy_flag(flags);
+    training_.add_memory_flags(flags);
+    flags.replace_help({"--batch-size", "N",
+                        "Sequences at a time (default: 1), or rows of an update (default: 8)"});
+    flags.replace_help(
+        {"--strategy", "NAME", "Plan for training: ddp, zero1, zero2, zero3 or fsdp"});
     add_json_flag(flags, json_);
   }
 
   void run(Launcher& /*launcher*/) override {
     const std::vector<double> shares = cut_.shares(cut_.rank_count().value_or(1));
     const ModelSpec spec = read_model_spec(model_folder(model_.model, ModelFiles::config));
+    if (training_.is_given("--strategy")) {
+      plan_training(spec, shares);
+    } else {
+      plan_inference(spec, shares);
+    }
+  }
+
+ private:
+  void plan_training(const ModelSpec& spec, const std::vector<double>& shares) const {
+    if (model_.weights) throw InputError("--weights is for inference; use --precision");
+    if (context_) throw InputError("--max-context is for inference; use --max-length");
+    print_output(describe_training_plan(spec, training_.settings_for(spec), shares,
+                                        device_ == DeviceKind::cpu, json_));
+  }
+
+  void plan_inference(const ModelSpec& spec, const std::vector<double>& shares) {
+    for (const std::string& flag : training_.given()) {
+      if (flag != "--batch-size") throw InputError("{} is for training; add --strategy", flag);
+      batch_size_ = training_.unchecked_settings_for(spec).batches.batch_size;
+    }
     const WeightFormat format = model_.format_for(spec);
     const int64_t context = context_.value_or(std::min(default_context, spec.context));
     if (context > spec.context) {
@@ -93,7 +120,6 @@ class PlanCommand final : public Command {
     print_output(json_ ? plan.dump() + '\n' : describe(plan));
   }
 
- private:
   Json plan_rank(const ModelSpec& spec, WeightFormat format, const Partition& partition,
                  int64_t context) const {
     const WeightLayout weights = lay_out_weights(spec, format, partition);
@@ -116,6 +142,7 @@ class PlanCommand final : public Command {
 
   ModelFlags model_;
   CutFlags cut_;
+  TrainFlags training_;
   DeviceKind device_ = DeviceKind::cpu;
   std::optional<int64_t> context_;
   int64_t batch_size_ = 1;

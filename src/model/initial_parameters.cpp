@@ -67,16 +67,13 @@ class SeededRows : public ParameterSource {
 class InitialModel final : public SeededRows {
  public:
   InitialModel(const JsonObject& config, const ModelSpec& spec, uint64_t seed)
-      : SeededRows(seed), embedding_name_(spec.parameters.at(spec.embedding).name) {
+      : SeededRows(seed),
+        embedding_name_(spec.parameters.at(spec.embedding).name),
+        padding_row_(spec.padding_id) {
     if (config.is_set("initializer_range")) {
       deviation_ = config.get<double>("initializer_range", {0, 1e3});
     }
     residual_deviation_ = deviation_ / std::sqrt(2.0 * static_cast<double>(spec.layers.size()));
-    if (spec.family == "gpt2") return;
-
-    const auto padding =
-        config.find<int64_t>("pad_token_id", {-spec.vocabulary, spec.vocabulary - 1});
-    if (padding) padding_row_ = (*padding + spec.vocabulary) % spec.vocabulary;
   }
 
  private:

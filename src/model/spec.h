@@ -92,6 +92,8 @@ struct ModelSpec {
   std::optional<DType> stored_dtype;
 
   ParameterId embedding = 0;
+  // As in PyTorch's Embedding, looking this token up gives its row no gradient.
+  std::optional<int64_t> padding_id;
   // Learned absolute positions: [context, hidden].
   std::optional<ParameterId> position_embedding;
   std::vector<RopeSpec> ropes;

@@ -50,6 +50,7 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
     : queue_(queue),
       memory_(memory),
       settings_(settings),
+      padding_id_(spec.padding_id),
       ids_(upload(tokens.ids)),
       positions_(upload(tokens.positions)),
       bounds_(upload(tokens.bounds)),
@@ -70,11 +71,20 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
 }
 
 Tensor Tape::embed_tokens(const Projection& table) {
-  return look_up(table.matrix, ids_, wide(table.matrix.shape.columns), /*add=*/false);
+  const Tensor residual = wide(table.matrix.shape.columns);
+  queue_.run(GatherRows{.table = rows_of(table.matrix), .indices = ids_, .output = residual});
+  steps_.emplace_back([=, this](const Gradients& gradients) {
+    scatter(ids_, rows_of(table.matrix), padding_id_, gradients);
+  });
+  return residual;
 }
 
 Tensor Tape::add_positions(const Tensor& residual, const Matrix& table) {
-  return look_up(table, positions_, residual, /*add=*/true);
+  queue_.run(GatherRows{rows_of(table), positions_, /*accumulate=*/true, residual});
+  steps_.emplace_back([=, this](const Gradients& gradients) {
+    scatter(positions_, rows_of(table), std::nullopt, gradients);
+  });
+  return residual;
 }
 
 Tensor Tape::project(const Tensor& input, const Norm& norm, const Projection& projection) {
@@ -215,15 +225,17 @@ void Tape::forget(Mark mark) {
   memory_.rewind(mark.used_bytes);
 }
 
-Tensor Tape::look_up(const Matrix& table, const Tensor& indices, const Tensor& residual, bool add) {
-  queue_.run(GatherRows{rows_of(table), indices, add, residual});
-  steps_.emplace_back([=, this](const Gradients& gradients) {
-    const Tensor gradient = gradients.of(rows_of(table));
-    if (gradient.empty()) return;
-    invariant(gradients.accumulate, "a table's gradient is added to");
-    queue_.run(ScatterRows{residual_gradient_, indices, gradient});
-  });
-  return residual;
+void Tape::scatter(const Tensor& indices, const Tensor& table, std::optional<int64_t> spared_row,
+                   const Gradients& gradients) {
+  const Tensor kept = memory_.take(DType::f32, spared_row ? 1 : 0, table.columns);
+  const Tensor gradient = gradients.of(table);
+  if (gradient.empty()) return;
+  invariant(gradients.accumulate, "a table's gradient is added to");
+  const int64_t row = spared_row.value_or(0);
+  const Tensor spared = gradient.slice_rows({row, row + kept.rows});
+  queue_.run(Convert{.input = spared, .output = kept});
+  queue_.run(ScatterRows{residual_gradient_, indices, gradient});
+  queue_.run(Convert{.input = kept, .output = spared});
 }
 
 Tensor Tape::normalize(const Tensor& input, const Norm& norm) {

@@ -80,7 +80,9 @@ class Tape final : public Pass {
   Tensor wide(int64_t columns) { return memory_.take(DType::f32, ids_.columns, columns); }
   void forget(Mark mark);
 
-  Tensor look_up(const Matrix& table, const Tensor& indices, const Tensor& residual, bool add);
+  // Adds the residual's gradient to those rows of the table's.
+  void scatter(const Tensor& indices, const Tensor& table, std::optional<int64_t> spared_row,
+               const Gradients& gradients);
   Tensor normalize(const Tensor& input, const Norm& norm);
   void unnormalize(NormalizeGradient kernel, const Gradients& gradients);
   // Records a step that turns branch_gradient_ from the output's gradient into the input's.
@@ -94,6 +96,7 @@ class Tape final : public Pass {
   Queue& queue_;
   Arena& memory_;
   TapeSettings settings_;
+  std::optional<int64_t> padding_id_;
   Tensor ids_;
   Tensor positions_;
   Tensor bounds_;

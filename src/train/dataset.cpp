@@ -18,15 +18,6 @@ namespace {
 
 constexpr int64_t longest_default_row = 2048;
 
-int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings) {
-  const int64_t length = settings.max_length.value_or(std::min(spec.context, longest_default_row));
-  if (length < 2 || length > spec.context) {
-    throw InputError("--max-length is {}, but it must be from 2 to {}, the model's context", length,
-                     spec.context);
-  }
-  return length;
-}
-
 // FNV-1a, a number at a time.
 uint32_t checksum_of(const TokenRow& row) {
   uint32_t sum = 2166136261U;
@@ -187,6 +178,15 @@ class FileDataset final : public Dataset {
 };
 
 }  // namespace
+
+int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings) {
+  const int64_t length = settings.max_length.value_or(std::min(spec.context, longest_default_row));
+  if (length < 2 || length > spec.context) {
+    throw InputError("--max-length is {}, but it must be from 2 to {}, the model's context", length,
+                     spec.context);
+  }
+  return length;
+}
 
 std::unique_ptr<Dataset> open_dataset(const std::filesystem::path& file,
                                       const std::filesystem::path& model_folder,

@@ -43,6 +43,9 @@ class Dataset {
   virtual RowSummary summary(int64_t index) const = 0;
 };
 
+// Throws InputError if the settings ask for more than the model's context.
+int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings);
+
 // Indexes the file. The tokenizer and template in `model_folder` are read only if a row needs them.
 std::unique_ptr<Dataset> open_dataset(const std::filesystem::path& file,
                                       const std::filesystem::path& model_folder,

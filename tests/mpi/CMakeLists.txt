@@ -2,7 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(mpi_tests ${sources})
 target_include_directories(mpi_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(mpi_tests PRIVATE shardlm_comm GTest::gtest GTest::gmock)
+target_link_libraries(mpi_tests PRIVATE shardlm_train GTest::gtest GTest::gmock)
 add_dependencies(unit_tests mpi_tests)
 
 set(environment
@@ -12,9 +12,13 @@ set(environment
   PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
   # After a timeout, MPI's resources are left to it on purpose.
   ASAN_OPTIONS=detect_leaks=0)
-foreach(ranks 1 2 3 5)
+foreach(ranks RANGE 1 8)
+  set(filter *)
+  if(ranks MATCHES "[4678]")
+    set(filter Mpi/Shards.*)
+  endif()
   add_test(NAME mpi_${ranks}
     COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:mpi_tests>
-            --gtest_brief=1)
+            --gtest_brief=1 --gtest_filter=${filter})
   set_tests_properties(mpi_${ranks} PROPERTIES LABELS unit ENVIRONMENT "${environment}")
 endforeach()

@@ -299,7 +299,8 @@ INSTANTIATE_TEST_SUITE_P(Mpi, Ranks, testing::Values(Transport::fastest, Transpo
 }  // namespace shardlm
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_SERIALIZED, &provided);
   testing::InitGoogleMock(&argc, argv);
   const int status = RUN_ALL_TESTS();
   MPI_Finalize();

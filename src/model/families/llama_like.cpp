@@ -15,6 +15,14 @@ double read_epsilon(const JsonObject& config) {
   return config.find("rms_norm_eps", epsilon_limits).value_or(1e-6);
 }
 
+// Inference has no use for it, so a value that names no row is not an error.
+std::optional<int64_t> read_padding_id(const JsonObject& config, int64_t vocabulary) {
+  if (config.is_list("pad_token_id")) return std::nullopt;
+  const auto id = config.find<int64_t>("pad_token_id");
+  if (!id || !Range{-vocabulary, vocabulary}.contains(*id)) return std::nullopt;
+  return (*id + vocabulary) % vocabulary;
+}
+
 AttentionSpec add_attention(ModelSpec& spec, const JsonObject& config, const LlamaSizes& sizes,
                             const LlamaOptions& options, size_t layer) {
   const std::string module = fmt::format("model.layers.{}.self_attn", layer);
@@ -126,6 +134,7 @@ ModelSpec build_llama_like(const JsonObject& config, const LlamaSizes& sizes,
   };
 
   spec.embedding = add_matrix(spec, "model.embed_tokens", spec.vocabulary, spec.hidden);
+  spec.padding_id = read_padding_id(config, spec.vocabulary);
   for (size_t layer = 0; std::cmp_less(layer, sizes.layers); ++layer) {
     const std::string module = fmt::format("model.layers.{}", layer);
     spec.layers.push_back({

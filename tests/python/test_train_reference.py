@@ -1,0 +1,223 @@
+"""Training agrees with single-process PyTorch, however the work is cut."""
+
+import functools
+import shutil
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tiny_models
+from program import write_json_lines
+from training_reference import (
+    ADAMW,
+    IGNORED,
+    SGD,
+    Recipe,
+    assert_same_metrics,
+    load_model,
+    mean_loss,
+    train_with_pytorch,
+    train_with_shardlm,
+    unequal_rows,
+    update_error,
+    weights_of,
+)
+
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
+# With five to a batch, each epoch ends in a batch of one row.
+ROWS = unequal_rows()
+each_optimizer = pytest.mark.parametrize("recipe", [ADAMW, SGD], ids=["adamw", "sgd"])
+
+
+@functools.cache
+def pytorch_outcome(folder, recipe):
+    return train_with_pytorch(load_model(folder), ROWS, recipe)
+
+
+@pytest.fixture
+def train(tmp_path):
+    def outcome(folder, recipe, rows=ROWS, output="out", **values):
+        data = write_json_lines(tmp_path / "rows.jsonl", rows)
+        return train_with_shardlm(folder, data, tmp_path / output, recipe, **values)
+
+    return outcome
+
+
+def assert_matches(folder, recipe, ours, theirs=None):
+    theirs = theirs or pytorch_outcome(folder, recipe)
+    assert_same_metrics(ours, theirs)
+    if recipe.optimizer == "sgd":
+        assert update_error(weights_of(load_model(folder)), ours.weights, theirs.weights) < 1e-3
+
+
+@each_optimizer
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+def test_each_family_matches(tiny_model, train, family, recipe):
+    folder = tiny_model(family)
+    assert_matches(folder, recipe, train(folder, recipe, strategy="fsdp", ranks=2))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    ["gpt2-options", "gpt2-unscaled", "llama-biases", "llama-f16", "qwen3-window", "qwen3-yarn"],
+)
+def test_each_option_of_a_family_matches(tiny_model, train, variant):
+    folder, recipe = tiny_model(variant), replace(SGD, steps=4)
+    assert_matches(folder, recipe, train(folder, recipe, threads=2))
+
+
+@each_optimizer
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_strategy_matches_on_any_ranks(tiny_model, train, strategy, ranks, recipe):
+    folder = tiny_model("llama")
+    assert_matches(folder, recipe, train(folder, recipe, strategy=strategy, ranks=ranks))
+
+
+@pytest.mark.parametrize("overlap", ["on", "off"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "fsdp"])
+def test_accumulation_matches(deep_model, train, strategy, overlap):
+    ours = train(
+        deep_model, SGD, strategy=strategy, split=[2, 1], micro_batch_size=1, overlap=overlap
+    )
+    assert_matches(deep_model, SGD, ours)
+
+
+@pytest.fixture(scope="module")
+def deep_model(tmp_path_factory):
+    """It has more layers than there are slots to gather them in."""
+    variant = tiny_models.Variant(tiny_models.llama("qwen2", num_hidden_layers=5))
+    return tiny_models.save(variant, tmp_path_factory.mktemp("deep"))
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_ways_to_save_memory_or_time_change_no_bit(deep_model, train, precision):
+    ways = [
+        {"strategy": "ddp"},
+        {"strategy": "zero1", "threads": 2},
+        {"strategy": "zero2", "recompute": True},
+        {"strategy": "fsdp", "keep_gathered": True},
+        {"strategy": "fsdp", "recompute": True, "overlap": "on"},
+    ]
+    first, *others = [
+        train(deep_model, ADAMW, output=str(index), ranks=3, precision=precision, **way)
+        for index, way in enumerate(ways)
+    ]
+    for other in others:
+        assert_same_metrics(other, first, loss=0, grad_norm=0)
+        assert all(torch.equal(other.weights[name], first.weights[name]) for name in first.weights)
+
+
+def test_every_target_weighs_the_same_and_rows_may_have_none(tiny_model, train):
+    lengths = [3, 15, 8, 1]
+    rows = [{"input_ids": tiny_models.prompt_ids(length)} for length in lengths]
+    rows[2]["labels"] = [IGNORED] * 8
+    folder, recipe = tiny_model("llama"), replace(SGD, batch_size=2, steps=1, warmup_steps=0)
+    theirs = train_with_pytorch(load_model(folder), rows[:2], recipe)
+    ours = train(folder, replace(recipe, batch_size=4), rows, strategy="fsdp", ranks=3)
+    theirs.metrics[0]["tokens"] = sum(lengths)
+    assert_matches(folder, recipe, ours, theirs)
+
+
+def test_a_batch_with_no_target_has_no_loss(tiny_model, train):
+    rows = [{"input_ids": [5, 6], "labels": [IGNORED] * 2}, ROWS[1]]
+    ours = train(tiny_model("llama"), replace(ADAMW, batch_size=1, steps=2), rows, ranks=2)
+    assert (ours.metrics[0]["loss"], ours.metrics[0]["grad_norm"]) == (0, 0)
+    assert ours.metrics[1]["loss"] > 0
+
+
+def test_packed_rows_do_not_see_each_other(tiny_model, train):
+    folder, recipe = tiny_model("gpt2"), replace(SGD, batch_size=len(ROWS), steps=3)
+    ours = train(folder, recipe, pack=True, max_length=400, ranks=2)
+    assert_matches(folder, recipe, ours)
+
+
+def test_the_padding_row_is_not_looked_up_into_a_gradient(tiny_model, train, tmp_path):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "padded")
+    tiny_models.edit_json(folder / "config.json", pad_token_id=7)
+    rows = [{"input_ids": [7, 1, 7, 7, 2, 7]}]
+    theirs = train_with_pytorch(load_model(folder), rows, SGD)
+    assert_matches(folder, SGD, train(folder, SGD, rows), theirs)
+
+
+@pytest.mark.parametrize(("ranks", "count"), [(2, 5), (3, 1)])
+def test_evaluation_takes_each_row_once(tiny_model, train, tmp_path, ranks, count):
+    rows = unequal_rows(count, longest=200, seed=1)
+    held_out = write_json_lines(tmp_path / "eval.jsonl", rows)
+    folder = tiny_model("qwen3")
+    ours = train(folder, ADAMW, strategy="fsdp", ranks=ranks, eval_data=held_out, eval_every=4)
+    assert [step["step"] for step in ours.metrics if "eval_loss" in step] == [4, 8, 10]
+    expected = mean_loss(load_model(tmp_path / "out"), rows).item()
+    assert ours.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert_matches(folder, ADAMW, ours)
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "values"),
+    [
+        ("llama", ADAMW, {"strategy": "zero3", "ranks": 3}),
+        ("gpt2", SGD, {"strategy": "fsdp", "ranks": 2, "recompute": True}),
+        ("qwen3", SGD, {"strategy": "zero2", "ranks": 5, "lora_targets": "v_proj,up_proj"}),
+        ("qwen2", SGD, {"strategy": "ddp", "ranks": 2, "micro_batch_size": 1}),
+    ],
+)
+def test_lora_matches_peft(tiny_model, train, tmp_path, family, recipe, values):
+    folder, values = tiny_model(family), values | {"lora_rank": 3, "lora_alpha": 5}
+    start = train(folder, Recipe(lr=0, steps=1), output="start", **values).weights
+    model = peft.PeftModel.from_pretrained(
+        load_model(folder), tmp_path / "start", is_trainable=True
+    )
+    theirs = train_with_pytorch(model.eval(), ROWS, recipe)
+    ours = train(folder, recipe, **values)
+    assert_same_metrics(ours, theirs)
+    assert update_error(start, ours.weights, peft.get_peft_model_state_dict(model)) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_bf16_is_about_as_close_to_f32_as_autocast(tiny_model, train, family):
+    folder = tiny_model(family)
+    exact = pytorch_outcome(folder, SGD)
+    theirs = train_with_pytorch(load_model(folder), ROWS, SGD, autocast=True)
+    ours = train(folder, SGD, precision="bf16", strategy="fsdp", ranks=2)
+    assert_same_metrics(ours, exact, loss=5e-3, grad_norm=3e-2)
+    start = weights_of(load_model(folder))
+    rounded = {name: weight.bfloat16().float() for name, weight in theirs.weights.items()}
+    their_error = update_error(start, rounded, exact.weights)
+    assert update_error(start, ours.weights, exact.weights) < 1.5 * their_error
+
+
+def test_updates_too_small_for_bf16_add_up(tiny_model, train, tmp_path):
+    # bf16's spacing is 1/256 or more from 0.5 on, and Adam moves a weight by about lr.
+    folder, name = tiny_model("llama-bf16"), "model.norm.weight"
+    recipe = Recipe(lr=2e-4, steps=40, schedule="constant", warmup_steps=0)
+    ours = train(folder, recipe, ROWS[:1], precision="bf16")
+    start = load_file(folder / "model.safetensors")[name].float()
+    assert (ours.weights[name] != start)[start > 0.5].float().mean() > 0.5
+
+
+def test_training_from_scratch_needs_only_a_config(tiny_model, train, tmp_path):
+    (tmp_path / "config").mkdir()
+    shutil.copy(tiny_model("llama") / "config.json", tmp_path / "config")
+    recipe = Recipe(lr=3e-3, steps=30, batch_size=2)
+    alone, cut = [
+        train(tmp_path / "config", recipe, ROWS[:2], str(ranks), from_scratch=True, ranks=ranks)
+        for ranks in (1, 3)
+    ]
+    assert_same_metrics(cut, alone, loss=1e-3, grad_norm=1e-2)
+    assert alone.metrics[-1]["loss"] < alone.metrics[0]["loss"] / 2
+
+
+def test_the_default_model_matches(smollm2, train):
+    tokenizer = tiny_models.transformers.AutoTokenizer.from_pretrained(smollm2)
+    exchanges = [("Name a colour.", "Green."), ("What is 2 + 3?", "It is 5, as you know.")]
+    chats = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        for question, reply in exchanges
+    ]
+    rows = [{"input_ids": tokenizer.apply_chat_template(chat)["input_ids"]} for chat in chats]
+    recipe = Recipe("sgd", lr=0.01, steps=2, warmup_steps=0)
+    theirs = train_with_pytorch(load_model(smollm2), rows, recipe)
+    assert_matches(smollm2, recipe, train(smollm2, recipe, rows, strategy="fsdp", ranks=2), theirs)
