@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,13 +13,6 @@ import engines
 import torch
 import transformers
 from shapes import SHAPES
-
-
-def compare(ours: list[float], theirs: list[float]) -> list[str]:
-    ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
-    our_median, their_median = statistics.median(ours), statistics.median(theirs)
-    spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
-    return [f"{our_median:.1f}", f"{their_median:.1f}", f"{our_median / their_median:.2f} {spread}"]
 
 
 def run_shape(name: str, arguments: argparse.Namespace) -> None:
@@ -35,8 +27,10 @@ def run_shape(name: str, arguments: argparse.Namespace) -> None:
         theirs.append(engines.time_transformers(model, replace(workload, warm_up=warm_up), 1))
     engines.print_row(
         name,
-        *compare([rates.prompt for rates in ours], [rates.prompt for rates in theirs]),
-        *compare([rates.generation for rates in ours], [rates.generation for rates in theirs]),
+        *engines.compare([rates.prompt for rates in ours], [rates.prompt for rates in theirs]),
+        *engines.compare(
+            [rates.generation for rates in ours], [rates.generation for rates in theirs]
+        ),
     )
 
 

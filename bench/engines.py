@@ -92,6 +92,14 @@ def time_transformers(model: Any, workload: Workload, batch_size: int) -> Rates:
     return Rates(prompts.numel() / prompt_s, batch_size * steps / generation_s)
 
 
+def compare(ours: list[float], theirs: list[float]) -> list[str]:
+    """Both medians, and their ratio with the range of the rounds' own ratios."""
+    ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
+    our_median, their_median = statistics.median(ours), statistics.median(theirs)
+    spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+    return [f"{our_median:.1f}", f"{their_median:.1f}", f"{our_median / their_median:.2f} {spread}"]
+
+
 def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

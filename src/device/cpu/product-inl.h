@@ -50,7 +50,9 @@ constexpr int strip_vectors = strip_rows / lanes;
 constexpr int tile_vectors = HWY_ARCH_X86 && lanes < 16 ? 12 : 24;
 constexpr int tile_rows = std::min(6, tile_vectors / strip_vectors);
 constexpr int max_tile_strips = 4;
-constexpr int64_t prefetch_bytes = 1024;
+// Strips are often a power of two apart. Further ahead, their lines crowd each other out of the
+// first-level cache, which costs a quarter of generation's speed.
+constexpr int64_t prefetch_bytes = 256;
 
 // AVX2 has no register to spare in a full tile. Left alone, GCC spills five sums between a line's
 // two halves, which costs a third of the speed.

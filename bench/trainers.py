@@ -1,0 +1,92 @@
+"""Trains on one batch, over and over, with shardlm or with PyTorch.
+
+Both multiply in bf16, keep f32 master weights, clip the gradient and use AdamW.
+"""
+
+import contextlib
+import itertools
+import json
+import resource
+import statistics
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import engines
+import torch
+import transformers
+
+LEARNING_RATE = 1e-4
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    loss: float
+    # The most that any rank has had resident so far.
+    peak_mb: float
+
+
+def tokens_per_s(batch: Any, steps: list[Step]) -> float:
+    return float(batch.numel() / statistics.median(step.seconds for step in steps))
+
+
+def train_shardlm(program: Path, model: Path, batch: Any, steps: int, *flags: str) -> list[Step]:
+    with tempfile.TemporaryDirectory() as directory:
+        data = Path(directory) / "rows.jsonl"
+        data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in batch.tolist()))
+        values = {
+            "model": model,
+            "data": data,
+            "output": Path(directory) / "output",
+            "precision": "bf16",
+            "batch-size": len(batch),
+            "lr": LEARNING_RATE,
+            "schedule": "constant",
+            # It is killed long before, so that it saves nothing.
+            "steps": 1000 * steps,
+        }
+        command = [str(program), "train", "--json", *flags]
+        command += [word for name, value in values.items() for word in (f"--{name}", str(value))]
+        with (
+            (Path(directory) / "log").open("w+") as log,
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process,
+        ):
+            assert process.stdout is not None
+            reports = [json.loads(line) for line in itertools.islice(process.stdout, steps)]
+            process.kill()
+            # The pipe closes once the ranks have gone too.
+            process.stdout.read()
+            if len(reports) < steps:
+                raise SystemExit(Path(log.name).read_text())
+    return [Step(each["seconds"], each["loss"], max(each["peak_rss_mb"])) for each in reports]
+
+
+def load_for_training(folder: Path, device: str) -> Any:
+    transformers.logging.disable_progress_bar()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="sdpa"
+    )
+    return model.to(device).train()
+
+
+def train_pytorch(model: Any, batch: Any, steps: int, autocast: bool = True) -> list[Step]:
+    device = batch.device.type
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+    losses = []
+
+    def step() -> None:
+        with torch.autocast(device, torch.bfloat16) if autocast else contextlib.nullcontext():
+            loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    def peak_mb() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    return [Step(engines.seconds_for(step, device), losses[-1], peak_mb()) for _ in range(steps)]
