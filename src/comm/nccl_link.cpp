@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <nccl.h>
 
+#include <functional>
 #include <stdexcept>
 
 #include "comm/exchange.h"
@@ -45,6 +46,14 @@ class NcclLink final : public TensorLink {
   }
 
   void all_gather_columns(const Tensor& tensor, const Split& columns) override {
+    // A packed copy of training's flat buffers would take more memory than is set aside.
+    if (tensor.rows == 1 && tensor.row_bytes() > mebibyte) {
+      for_each_share(tensor, columns, "gathering", [this](const Tensor& share, int owner) {
+        return ncclBroadcast(share.data, share.data, share.row_bytes(), ncclUint8, owner, ranks_,
+                             stream());
+      });
+      return;
+    }
     gpu::gather_columns(
         queue_.workspace(), tensor, columns, rank_, clock(),
         [this](std::byte* data, int64_t bytes) {
@@ -63,15 +72,10 @@ class NcclLink final : public TensorLink {
   }
 
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
-    check(ncclGroupStart(), "reducing");
-    for (int owner = 0; owner < columns.parts(); ++owner) {
-      const Tensor share = vector.slice_columns(columns.share(owner));
-      if (share.empty()) continue;
-      check(ncclReduce(share.data, share.data, share.columns, ncclFloat32, ncclSum, owner, ranks_,
-                       stream()),
-            "reducing");
-    }
-    check(ncclGroupEnd(), "reducing");
+    for_each_share(vector, columns, "reducing", [this](const Tensor& share, int owner) {
+      return ncclReduce(share.data, share.data, share.columns, ncclFloat32, ncclSum, owner, ranks_,
+                        stream());
+    });
   }
 
   bool is_replayable() const override { return true; }
@@ -85,8 +89,22 @@ class NcclLink final : public TensorLink {
   }
 
  private:
+  // Runs a collective in place on each rank's share of one row, all as one group.
+  void for_each_share(const Tensor& vector, const Split& columns, const char* doing,
+                      const std::function<ncclResult_t(const Tensor&, int)>& collective) {
+    gpu::run_timed(queue_.workspace(), clock(), [&] {
+      check(ncclGroupStart(), doing);
+      for (int owner = 0; owner < columns.parts(); ++owner) {
+        const Tensor share = vector.slice_columns(columns.share(owner));
+        if (!share.empty()) check(collective(share, owner), doing);
+      }
+      check(ncclGroupEnd(), doing);
+    });
+  }
+
   int64_t* clock() const { return reinterpret_cast<int64_t*>(spent_ns_.get()); }
 
+  // Also makes the GPU the calling thread's current one.
   cudaStream_t stream() const {
     return static_cast<cudaStream_t>(queue_.workspace().stream().handle());
   }

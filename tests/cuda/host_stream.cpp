@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <new>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -18,29 +19,47 @@ Buffer allocate_zeros(int64_t bytes) {
   return {memory, [](std::byte* data) { ::operator delete(data, alignment); }};
 }
 
-std::vector<float> widened(const Tensor& tensor) {
-  invariant(reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 && tensor.stride_bytes() % 16 == 0,
-            "a GEMM's rows are aligned");
+// In the order of the factor's own rows.
+std::vector<float> widened(const Factor& factor) {
+  const Tensor& tensor = factor.tensor;
   std::vector<float> values(tensor.rows * tensor.columns);
+  std::vector<float> stored(tensor.columns);
   for (int64_t row = 0; row < tensor.rows; ++row) {
-    widen(tensor.dtype, tensor.row(row),
-          std::span(values).subspan(row * tensor.columns, tensor.columns));
+    widen(tensor.dtype, tensor.row(row), stored);
+    for (int64_t column = 0; column < tensor.columns; ++column) {
+      values[factor.transposed ? (column * tensor.rows) + row : (row * tensor.columns) + column] =
+          stored[column];
+    }
   }
   return values;
 }
 
-void run_gemm(const gpu::Gemm& gemm) {
-  const std::vector<float> input = widened(gemm.input);
-  const std::vector<float> weights = widened(gemm.weights);
-  const std::vector<float> before = widened(gemm.output);
-  const int64_t columns = gemm.input.columns;
-  for (int64_t token = 0; token < gemm.output.rows; ++token) {
-    for (int64_t output = 0; output < gemm.output.columns; ++output) {
-      float sum = gemm.accumulate ? before[(token * gemm.output.columns) + output] : 0;
-      for (int64_t column = 0; column < columns; ++column) {
-        sum += input[(token * columns) + column] * weights[(output * columns) + column];
-      }
-      gemm.output.row<float>(token)[output] = sum;
+void run_gemm(const Matmul& matmul) {
+  const Tensor& output = matmul.output;
+  for (const Tensor& tensor :
+       {matmul.left.tensor, matmul.right.tensor, matmul.bias, matmul.addend, output}) {
+    invariant(tensor.empty() || (reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
+                                 tensor.stride_bytes() % 16 == 0),
+              "a GEMM's rows are aligned");
+  }
+  invariant(matmul.bias.empty() || matmul.bias.dtype == output.dtype,
+            "a GEMM's bias has the output's dtype");
+  const std::vector<float> left = widened(matmul.left);
+  const std::vector<float> right = widened(matmul.right);
+  const std::vector<float> bias = widened({matmul.bias});
+  const std::vector<float> addend = widened({matmul.addend});
+  const int64_t depth = matmul.left.columns();
+  for (int64_t index = 0; index < output.rows * output.columns; ++index) {
+    const int64_t row = index / output.columns;
+    const int64_t column = index % output.columns;
+    const float* first = &left[row * depth];
+    const float dot = std::inner_product(first, first + depth, &right[column * depth], 0.0F);
+    const float sum = (matmul.scale * dot) + (bias.empty() ? 0 : bias[column]) +
+                      (addend.empty() ? 0 : addend[index]);
+    if (output.dtype == DType::f32) {
+      output.row<float>(row)[column] = sum;
+    } else {
+      output.row<uint16_t>(row)[column] = bf16_from_float(sum);
     }
   }
 }
@@ -83,8 +102,8 @@ void HostStream::copy(const Tensor& source, const Tensor& target) {
   });
 }
 
-void HostStream::multiply(const gpu::Gemm& gemm) {
-  enqueue([gemm] { run_gemm(gemm); });
+void HostStream::multiply(const Matmul& matmul) {
+  enqueue([matmul] { run_gemm(matmul); });
 }
 
 std::function<void()> HostStream::record(const std::function<void()>& work) {

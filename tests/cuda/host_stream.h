@@ -21,7 +21,7 @@ class HostStream final : public gpu::Stream {
   Buffer allocate(int64_t bytes) override;
   Buffer allocate_pinned(int64_t bytes) override { return allocate(bytes); }
   void copy(const Tensor& source, const Tensor& target) override;
-  void multiply(const gpu::Gemm& gemm) override;
+  void multiply(const Matmul& matmul) override;
   std::function<void()> record(const std::function<void()>& work) override;
   void sync() override;
 

@@ -1,4 +1,4 @@
-// The CUDA back end's kernels and their launchers, compiled for the host.
+// The CUDA back end's inference kernels and their launchers, compiled for the host.
 #include "device/cuda/attention.cu"
 #include "device/cuda/exchange.cu"
 #include "device/cuda/linear.cu"

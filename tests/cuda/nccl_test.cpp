@@ -2,6 +2,8 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <functional>
+#include <future>
 #include <numeric>
 #include <vector>
 
@@ -12,20 +14,29 @@
 namespace shardlm::test {
 namespace {
 
-TEST(Nccl, OneRankKeepsItsTensorInAndOutOfReplays) {
-  std::unique_ptr<Device> device;
-  try {
-    device = open_cuda_device(0);
-  } catch (const InputError& error) {
-    if (std::getenv("SHARDLM_REQUIRE_GPU") != nullptr) FAIL() << error.what();
-    GTEST_SKIP() << error.what();
+class Nccl : public testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      device = open_cuda_device(0);
+    } catch (const InputError& error) {
+      if (std::getenv("SHARDLM_REQUIRE_GPU") != nullptr) FAIL() << error.what();
+      GTEST_SKIP() << error.what();
+    }
+    queue = device->create_queue();
+    link = link_through_nccl(*communicator, *device, *queue);
+    ASSERT_NE(link, nullptr);
   }
+
+  std::unique_ptr<Communicator> communicator = single_communicator();
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Queue> queue;
+  std::unique_ptr<TensorLink> link;
+};
+
+TEST_F(Nccl, OneRankKeepsItsTensorInAndOutOfReplays) {
   constexpr int64_t rows = 3;
   constexpr int64_t stride = 1001;
-  const auto queue = device->create_queue();
-  const auto communicator = single_communicator();
-  const auto link = link_through_nccl(*communicator, *device, *queue);
-  ASSERT_NE(link, nullptr);
   const Buffer memory = device->allocate(rows * stride * sizeof(float), MemoryUse::dense);
   const Tensor whole = Tensor::dense(memory.get(), DType::f32, rows, stride);
   const Tensor part = whole.slice_columns({3, 700});
@@ -44,6 +55,30 @@ TEST(Nccl, OneRankKeepsItsTensorInAndOutOfReplays) {
     EXPECT_EQ(received, sent);
   }
   EXPECT_GT(link->seconds_spent(), 0);
+}
+
+TEST_F(Nccl, AnotherThreadReducesAndGathersWhatAnotherQueueWrote) {
+  constexpr int64_t size = mebibyte + 3;
+  const auto compute = device->create_queue();
+  const Buffer memory = device->allocate(size * sizeof(float), MemoryUse::dense);
+  const Tensor vector = Tensor::dense(memory.get(), DType::f32, 1, size);
+  std::vector<float> sent(size);
+  std::iota(sent.begin(), sent.end(), 0);
+  compute->upload(Tensor::dense(sent.data(), DType::f32, 1, size), vector);
+  compute->sync();
+
+  for (const auto collective : {&TensorLink::reduce_scatter, &TensorLink::all_gather_columns}) {
+    const double before_s = link->seconds_spent();
+    std::async(std::launch::async, [&] {
+      std::invoke(collective, *link, vector, Split::even(size, 1));
+      queue->sync();
+    }).get();
+    EXPECT_GT(link->seconds_spent(), before_s);
+  }
+  std::vector<float> received(size);
+  compute->download(vector, Tensor::dense(received.data(), DType::f32, 1, size));
+  compute->sync();
+  EXPECT_TRUE(received == sent);
 }
 
 }  // namespace

@@ -79,21 +79,21 @@ void enqueue_prompt(Workspace& workspace, const Attention& attention) {
       attention.cache.shape.head_dim % 2 == 0 && is_aligned(attention.output, sizeof(uint32_t));
   launch(workspace.stream(),
          {attention.query_heads, attention.batch.runs.rows,
-          divide_up(attention.batch.longest_run, Kernel::block_tokens), Kernel::max_threads,
+          divide_up(attention.batch.longest_run, Kernel::Block::tokens), Kernel::max_threads,
           Kernel::Pages::shared_bytes},
          Kernel{heads_of<Bf16>(attention), queries, stores_pairs});
 }
 
 template <int dim>
 void enqueue_on_tensor_cores(Workspace& workspace, const Attention& attention) {
-  if (attention.batch.longest_run == 1 && attention.group_size <= tile_queries) {
+  if (attention.batch.longest_run == 1 && attention.group_size <= tile_rows) {
     enqueue_step<dim>(workspace, attention);
     return;
   }
   // Two tiles a warp halve the reads of shared memory, but leave half as many blocks.
   const int64_t large_blocks =
       attention.query_heads *
-      divide_up(attention.qkv.rows, PromptAttentionKernel<dim, 2>::block_tokens);
+      divide_up(attention.qkv.rows, QueryBlock<dim, 2>::tokens);
   if (large_blocks >= 2 * workspace.stream().traits().multiprocessors) {
     enqueue_prompt<dim, 2>(workspace, attention);
   } else {

@@ -11,6 +11,7 @@ namespace {
 
 // What NVIDIA recommends for Hopper, and enough for the others.
 constexpr size_t workspace_bytes = 32 * mebibyte;
+constexpr size_t most_plans = 4096;
 
 void check(cublasStatus_t status, const char* doing) {
   if (status == CUBLAS_STATUS_ALLOC_FAILED) gpu::check(cudaErrorMemoryAllocation, doing);
@@ -20,21 +21,24 @@ void check(cublasStatus_t status, const char* doing) {
   }
 }
 
+template <class Value>
+void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
+  check(cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<const void*>(&value),
+                                       sizeof(Value)),
+        "describing a GEMM");
+}
+
+// cuBLAS wants one even where it is not read.
+const Tensor& addend_of(const Matmul& matmul) {
+  return matmul.addend.empty() ? matmul.output : matmul.addend;
+}
+
 }  // namespace
 
 Cublas::Cublas(Stream& stream) : stream_(stream), workspace_(stream.allocate(workspace_bytes)) {
   cublasLtHandle_t library = nullptr;
   check(cublasLtCreate(&library), "starting");
   library_.reset(library);
-
-  // This compute type never rounds f32 operands to TF32.
-  cublasLtMatmulDesc_t operation = nullptr;
-  check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "starting");
-  operation_.reset(operation);
-  const cublasOperation_t transpose = CUBLAS_OP_T;
-  check(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
-                                       sizeof transpose),
-        "starting");
 }
 
 // cuBLAS stores matrices by columns, so it sees each of our tensors transposed.
@@ -46,7 +50,7 @@ Cublas::Layout Cublas::layout_of(const Tensor& tensor) {
   return Layout(layout);
 }
 
-Cublas::Plan Cublas::make_plan(const Gemm& gemm) const {
+Cublas::Plan Cublas::make_plan(const Matmul& matmul) const {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "planning a GEMM");
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -63,36 +67,58 @@ Cublas::Plan Cublas::make_plan(const Gemm& gemm) const {
     prefer(operand, uint32_t{16});
   }
 
+  // This compute type never rounds f32 operands to TF32.
+  cublasLtMatmulDesc_t operation = nullptr;
+  check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "planning a GEMM");
+  Plan plan{decltype(Plan::operation)(operation), layout_of(matmul.left.tensor),
+            layout_of(matmul.right.tensor), layout_of(addend_of(matmul)), layout_of(matmul.output)};
+  // In its terms, output = right * transpose(left).
+  set(operation, CUBLASLT_MATMUL_DESC_TRANSA, matmul.right.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set(operation, CUBLASLT_MATMUL_DESC_TRANSB, matmul.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (!matmul.bias.empty()) {
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul.bias.data);
+  }
+
   // The library's first choice, not the fastest in a trial, which could differ from run to run.
-  Plan plan{layout_of(gemm.weights), layout_of(gemm.input), layout_of(gemm.output)};
   cublasLtMatmulHeuristicResult_t choice{};
   int found = 0;
-  check(cublasLtMatmulAlgoGetHeuristic(library_.get(), operation_.get(), plan.weights.get(),
-                                       plan.input.get(), plan.output.get(), plan.output.get(),
-                                       &preference, 1, &choice, &found),
+  check(cublasLtMatmulAlgoGetHeuristic(library_.get(), operation, plan.right.get(), plan.left.get(),
+                                       plan.addend.get(), plan.output.get(), &preference, 1,
+                                       &choice, &found),
         "planning a GEMM");
   if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED, "planning a GEMM");
   plan.algorithm = choice.algo;
   return plan;
 }
 
-void Cublas::multiply(const Gemm& gemm) {
-  const std::array key{gemm.input.rows,
-                       gemm.input.columns,
-                       gemm.output.columns,
-                       gemm.input.stride,
-                       gemm.weights.stride,
-                       gemm.output.stride,
-                       static_cast<int64_t>(gemm.input.dtype)};
+void Cublas::multiply(const Matmul& matmul) {
+  const auto& [left, right, scale, bias, addend, output] = matmul;
+  const std::array<int64_t, 12> key{output.rows,
+                                    output.columns,
+                                    left.columns(),
+                                    left.tensor.stride,
+                                    right.tensor.stride,
+                                    addend_of(matmul).stride,
+                                    output.stride,
+                                    static_cast<int64_t>(left.tensor.dtype),
+                                    static_cast<int64_t>(output.dtype),
+                                    left.transposed,
+                                    right.transposed,
+                                    bias.empty()};
   auto* stream = static_cast<cudaStream_t>(stream_.handle());
   auto entry = plans_.find(key);
-  if (entry == plans_.end()) entry = plans_.emplace(key, make_plan(gemm)).first;
+  if (entry == plans_.end()) {
+    // Training meets new token counts for as long as it runs.
+    if (plans_.size() == most_plans) plans_.clear();
+    entry = plans_.emplace(key, make_plan(matmul)).first;
+  }
   const Plan& plan = entry->second;
-  const float alpha = 1;
-  const float beta = gemm.accumulate ? 1 : 0;
-  check(cublasLtMatmul(library_.get(), operation_.get(), &alpha, gemm.weights.data,
-                       plan.weights.get(), gemm.input.data, plan.input.get(), &beta,
-                       gemm.output.data, plan.output.get(), gemm.output.data, plan.output.get(),
+  if (!bias.empty()) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
+  const float beta = addend.empty() ? 0 : 1;
+  check(cublasLtMatmul(library_.get(), plan.operation.get(), &scale, right.tensor.data,
+                       plan.right.get(), left.tensor.data, plan.left.get(), &beta,
+                       addend_of(matmul).data, plan.addend.get(), output.data, plan.output.get(),
                        &plan.algorithm, workspace_.get(), workspace_bytes, stream),
         "multiplying matrices");
 }

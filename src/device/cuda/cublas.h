@@ -25,27 +25,28 @@ class Cublas {
  public:
   explicit Cublas(Stream& stream);
 
-  void multiply(const Gemm& gemm);
+  void multiply(const Matmul& matmul);
 
  private:
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
   struct Plan {
-    Layout weights;
-    Layout input;
+    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
+    Layout left;
+    Layout right;
+    Layout addend;
     Layout output;
     cublasLtMatmulAlgo_t algorithm{};
   };
 
   static Layout layout_of(const Tensor& tensor);
-  Plan make_plan(const Gemm& gemm) const;
+  Plan make_plan(const Matmul& matmul) const;
 
   Stream& stream_;
   Buffer workspace_;
   Owned<cublasLtHandle_t, cublasLtDestroy> library_;
-  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
-  // By sizes, strides and dtype.
-  std::map<std::array<int64_t, 7>, Plan> plans_;
+  // By sizes, strides, dtypes and options.
+  std::map<std::array<int64_t, 12>, Plan> plans_;
 };
 
 }  // namespace shardlm::gpu

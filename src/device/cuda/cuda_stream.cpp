@@ -47,9 +47,9 @@ class CudaStream final : public Stream {
     }
   }
 
-  void multiply(const Gemm& gemm) override {
+  void multiply(const Matmul& matmul) override {
     if (!cublas_) cublas_.emplace(*this);
-    cublas_->multiply(gemm);
+    cublas_->multiply(matmul);
   }
 
   std::function<void()> record(const std::function<void()>& work) override {

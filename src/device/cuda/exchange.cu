@@ -48,6 +48,12 @@ void gather_columns(Workspace& workspace, const Tensor& tensor, const Split& col
   }
 }
 
+void run_timed(Workspace& workspace, int64_t* spent_ns, const std::function<void()>& collective) {
+  launch(workspace.stream(), {.threads = ClockKernel::max_threads}, ClockKernel{spent_ns, -1});
+  collective();
+  launch(workspace.stream(), {.threads = ClockKernel::max_threads}, ClockKernel{spent_ns, 1});
+}
+
 // With one share, the only slot is the whole tensor.
 void reduce_whole(Workspace& workspace, const Tensor& tensor, int64_t* spent_ns,
                   const DenseCollective& all_reduce) {

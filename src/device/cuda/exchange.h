@@ -22,4 +22,7 @@ void gather_columns(Workspace& workspace, const Tensor& tensor, const Split& col
 void reduce_whole(Workspace& workspace, const Tensor& tensor, int64_t* spent_ns,
                   const DenseCollective& all_reduce);
 
+// For a collective that needs no packing.
+void run_timed(Workspace& workspace, int64_t* spent_ns, const std::function<void()>& collective);
+
 }  // namespace shardlm::gpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <variant>
 
 #include "base/error.h"
 #include "device/cuda/launchers.h"
@@ -75,8 +76,8 @@ void GpuQueue::run(const TopCandidates& kernel) {
   if (!kernel.ids.empty()) enqueue(workspace_, kernel);
 }
 
-void GpuQueue::run(const TrainingKernel& /*kernel*/) {
-  throw InputError("--device cuda cannot train yet");
+void GpuQueue::run(const TrainingKernel& kernel) {
+  std::visit([this](const auto& chosen) { enqueue(workspace_, chosen); }, kernel);
 }
 
 void GpuQueue::replay(int64_t key, const std::function<void()>& work) {

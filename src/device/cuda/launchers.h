@@ -1,8 +1,9 @@
-// For each kernel of a Queue: the choice of GPU kernels and their grids. No output may be empty.
+// For each kernel of a Queue: the choice of GPU kernels and their grids.
 #pragma once
 
 #include "device/cuda/workspace.h"
 #include "device/kernels.h"
+#include "device/training_kernels.h"
 
 namespace shardlm::gpu {
 
@@ -15,12 +16,31 @@ inline Tensor stored_rows(const Matrix& matrix) {
                        matrix.shape.padded_rows(), matrix.shape.padded_columns());
 }
 
+// No output of these may be empty.
 void enqueue(Workspace& workspace, const Embed& kernel);
 void enqueue(Workspace& workspace, const SelectRows& kernel);
 void enqueue(Workspace& workspace, const Linear& kernel);
 void enqueue(Workspace& workspace, const RopeAngles& kernel);
 void enqueue(Workspace& workspace, const Attention& kernel);
 void enqueue(Workspace& workspace, const TopCandidates& kernel);
+
+void enqueue(Workspace& workspace, const Matmul& kernel);
+void enqueue(Workspace& workspace, const Convert& kernel);
+void enqueue(Workspace& workspace, const Clear& kernel);
+void enqueue(Workspace& workspace, const GatherRows& kernel);
+void enqueue(Workspace& workspace, const ScatterRows& kernel);
+void enqueue(Workspace& workspace, const ColumnSums& kernel);
+void enqueue(Workspace& workspace, const Normalize& kernel);
+void enqueue(Workspace& workspace, const NormalizeGradient& kernel);
+void enqueue(Workspace& workspace, const Activate& kernel);
+void enqueue(Workspace& workspace, const ActivateGradient& kernel);
+void enqueue(Workspace& workspace, const Rotate& kernel);
+void enqueue(Workspace& workspace, const SelfAttention& kernel);
+void enqueue(Workspace& workspace, const SelfAttentionGradient& kernel);
+void enqueue(Workspace& workspace, const CrossEntropy& kernel);
+void enqueue(Workspace& workspace, const SumSquares& kernel);
+void enqueue(Workspace& workspace, const AdamUpdate& kernel);
+void enqueue(Workspace& workspace, const SgdUpdate& kernel);
 
 // From any floating-point dtype to f32 or bf16.
 void enqueue_conversion(Workspace& workspace, const Tensor& source, const Tensor& target);

@@ -101,12 +101,14 @@ void enqueue_gemm(Workspace& workspace, const Linear& linear) {
 
   const Tensor input = is_ready ? linear.input : make_input_ready(stream, linear, scratch);
   if (is_direct) {
-    stream.multiply(
-        {input, weights.slice_rows({0, linear.output.columns}), linear.accumulate, linear.output});
+    stream.multiply({.left = {input},
+                     .right = {weights.slice_rows({0, linear.output.columns})},
+                     .addend = linear.accumulate ? linear.output : Tensor{},
+                     .output = linear.output});
     return;
   }
   const Tensor sums = Tensor::dense(scratch + input_bytes, DType::f32, tokens, weights.rows);
-  stream.multiply({input, weights, false, sums});
+  stream.multiply({.left = {input}, .right = {weights}, .output = sums});
   launch(stream, Elementwise::grid(tokens, divide_up(linear.output.columns, 4)),
          EpilogueKernel{{}, sums, Epilogue::of(linear), holds_quads(linear.output)});
 }

@@ -6,16 +6,9 @@
 #include <functional>
 
 #include "device/tensor.h"
+#include "device/training_kernels.h"
 
 namespace shardlm::gpu {
-
-// output = input * transpose(weights). Every row starts on a multiple of 16 bytes.
-struct Gemm {
-  Tensor input;    // [tokens, columns]
-  Tensor weights;  // [outputs, columns] in the input's dtype
-  bool accumulate = false;
-  Tensor output;  // f32 [tokens, outputs]
-};
 
 struct GpuTraits {
   int multiprocessors = 0;
@@ -39,7 +32,8 @@ class Stream {
 
   // Each side is in pinned memory or the GPU's.
   virtual void copy(const Tensor& source, const Tensor& target) = 0;
-  virtual void multiply(const Gemm& gemm) = 0;
+  // Every row starts on a multiple of 16 bytes, and a bias has the output's dtype.
+  virtual void multiply(const Matmul& matmul) = 0;
 
   // Runs nothing of what `work` queues, and returns a function that queues all of it at once.
   virtual std::function<void()> record(const std::function<void()>& work) = 0;

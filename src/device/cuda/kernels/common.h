@@ -69,6 +69,15 @@ GPU_FUNCTION void store(Bf16* target, float value) {
   target->bits = static_cast<uint16_t>(bf16_pair(value, 0));
 }
 
+// The two bf16 values in a word.
+GPU_FUNCTION float first_of(uint32_t pair) {
+  return float_from_bits(pair << 16);
+}
+
+GPU_FUNCTION float second_of(uint32_t pair) {
+  return float_from_bits(pair & 0xFFFF0000U);
+}
+
 // These four need an address that is a multiple of four elements.
 GPU_FUNCTION Quad load_quad(const float* source) {
   return *reinterpret_cast<const Quad*>(source);
@@ -76,8 +85,7 @@ GPU_FUNCTION Quad load_quad(const float* source) {
 
 GPU_FUNCTION Quad load_quad(const Bf16* source) {
   const auto pairs = *reinterpret_cast<const Vector<uint32_t, 2>*>(source);
-  return {{float_from_bits(pairs[0] << 16), float_from_bits(pairs[0] & 0xFFFF0000U),
-           float_from_bits(pairs[1] << 16), float_from_bits(pairs[1] & 0xFFFF0000U)}};
+  return {{first_of(pairs[0]), second_of(pairs[0]), first_of(pairs[1]), second_of(pairs[1])}};
 }
 
 GPU_FUNCTION void store(float* target, const Quad& values) {

@@ -1,28 +1,11 @@
 // What a Linear does to its sums: bias, activation, gate and residual.
 #pragma once
 
+#include "device/cuda/kernels/activation.h"
 #include "device/cuda/kernels/common.h"
 #include "device/kernels.h"
 
 namespace shardlm::gpu {
-
-GPU_FUNCTION float activate(Activation activation, float x) {
-  constexpr float root_half = 0.70710678F;
-  constexpr float root_two_over_pi = 0.79788456F;
-  switch (activation) {
-    case Activation::none:
-      break;
-    case Activation::relu:
-      return x < 0 ? 0.0F : x;
-    case Activation::gelu:
-      return 0.5F * x * (1.0F + erff(x * root_half));
-    case Activation::gelu_tanh:
-      return 0.5F * x * (1.0F + tanhf(root_two_over_pi * (x + (0.044715F * x * x * x))));
-    case Activation::silu:
-      return x / (1.0F + expf(-x));
-  }
-  return x;
-}
 
 struct Epilogue {
   const float* bias;
@@ -46,7 +29,7 @@ struct Epilogue {
       sum += bias[column];
       gated_sum += gated ? bias[output.columns + column] : 0.0F;
     }
-    const float activated = activate(activation, sum);
+    const float activated = activate(activation, sum).value;
     return gated ? activated * gated_sum : activated;
   }
 };

@@ -38,4 +38,18 @@ struct MoveSharesKernel : Elementwise {
   }
 };
 
+// Adds the time to a total, or subtracts it.
+struct ClockKernel {
+  static constexpr int max_threads = warp_lanes;
+  static constexpr int min_resident_blocks = 1;
+
+  int64_t* spent_ns;
+  int sign;
+
+  GPU_FUNCTION void operator()() const {
+    begin_kernel();
+    if (thread_index() == 0) *spent_ns += sign * clock_ns();
+  }
+};
+
 }  // namespace shardlm::gpu

@@ -13,7 +13,15 @@ constexpr int page_keys = page_tokens;
 struct Span {
   int begin;
   int end;
+
+  constexpr bool contains(int index) const { return begin <= index && index < end; }
 };
+
+// The positions that the token at `position` attends to. A window of 0 is none.
+GPU_FUNCTION Span visible_from(int position, int64_t window) {
+  const bool is_cut = window > 0 && window <= position;
+  return {is_cut ? position + 1 - static_cast<int>(window) : 0, position + 1};
+}
 
 // An Attention whose cache holds Elements. A page is [KV heads][keys, values][page_keys][width].
 template <class Element>
@@ -40,12 +48,6 @@ struct Heads {
   }
 
   GPU_FUNCTION Run run(int index) const { return row_of<Run>(attention.batch.runs, 0)[index]; }
-
-  // The positions that the token at `position` attends to.
-  GPU_FUNCTION Span visible_from(int position) const {
-    const bool is_cut = attention.window > 0 && attention.window <= position;
-    return {is_cut ? position + 1 - static_cast<int>(attention.window) : 0, position + 1};
-  }
 
   // The values follow page_elements() later.
   GPU_FUNCTION Element* keys_in(int64_t page, int kv_head) const {

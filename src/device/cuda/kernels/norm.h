@@ -2,29 +2,10 @@
 #pragma once
 
 #include "device/cuda/kernels/common.h"
+#include "device/cuda/kernels/team.h"
 #include "device/kernels.h"
 
 namespace shardlm::gpu {
-
-// The warps of a block that share a row: a power of two of them. Every thread of the block makes
-// the same calls.
-struct Team {
-  static constexpr int64_t shared_bytes = sizeof(float) * 2 * warp_lanes;
-
-  int threads;
-
-  GPU_FUNCTION int member() const { return thread_index() & (threads - 1); }
-
-  // A row takes up to two sums, and each `round` has its own shared memory.
-  GPU_FUNCTION float sum(float value, int round) const {
-    float* by_warp = static_cast<float*>(shared_memory()) + (round * warp_lanes);
-    value = warp_sum(value);
-    if (lane_index() == 0) by_warp[warp_index()] = value;
-    sync_block();
-    const int first_warp = (thread_index() - member()) / warp_lanes;
-    return warp_sum(lane_index() < threads / warp_lanes ? by_warp[first_warp + lane_index()] : 0);
-  }
-};
 
 // An aligned f32 input whose rows are short enough for a team to hold in its registers.
 struct HeldInput {

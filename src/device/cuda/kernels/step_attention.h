@@ -20,7 +20,7 @@ struct StepAttentionKernel {
 
   // The page buffers, which end up holding the warps' partial results, and then the queries.
   static constexpr int64_t shared_bytes =
-      Pages::shared_bytes + (tile_queries * Pages::stride * sizeof(Bf16));
+      Pages::shared_bytes + (tile_rows * Pages::stride * sizeof(Bf16));
 
   Heads<Bf16> heads;
   KeySplit split;
@@ -29,7 +29,7 @@ struct StepAttentionKernel {
     const int kv_head = block_index().y;
     const Run run = heads.run(block_index().x);
     const int slot = heads.slot_of(run.first_token);
-    const Span visible = heads.visible_from(run.position);
+    const Span visible = visible_from(run.position, heads.attention.window);
     const KeyShare share = split.share_of(visible);
     if (share.pages.begin == share.pages.end) return;
     if (thread_index() == 0) {
@@ -40,7 +40,7 @@ struct StepAttentionKernel {
     let_next_kernel_start();
 
     // The last block stores the new key and value, and cannot ask for their page before that.
-    const Pages pages{heads, run, kv_head, visible.end};
+    const Pages pages{{}, heads, run, kv_head, visible.end};
     const int new_page = run.position / page_keys;
     if (share.pages.begin != new_page) {
       pages.request(share.pages.begin);
@@ -64,7 +64,7 @@ struct StepAttentionKernel {
     Tile tile(queries, Pages::stride, rows, heads.width);
     for (int page = share.pages.begin; page < share.pages.end; ++page) {
       const int first_key = warp_index() * warp_keys;
-      const Bf16* keys = pages.receive(page, share.pages.end) + (first_key * Pages::stride);
+      const Bf16* keys = receive(pages, page, share.pages.end) + (first_key * Pages::stride);
       const int start = (page * page_keys) + first_key;
       const Span seen{visible.begin - start, visible.end - start};
       tile.template attend<warp_keys>(keys, heads.attention.scale, true, [&](int) { return seen; });
@@ -82,19 +82,19 @@ struct StepAttentionKernel {
  private:
   GPU_FUNCTION void write(const Tile& tile, int side, int rows, float* by_warp) const {
     const float weight = warp_sum<4>(tile.weight[side]);
-    const int row = Tile::row_of_side(side);
+    const int row = Tile::Tiles::row_of_side(side);
     if (row >= rows) {
       return;
     }
     float* partial = by_warp + (((warp_index() * rows) + row) * partial_floats(heads.width));
     GPU_UNROLL
     for (int index = 0; index < dim / 4; ++index) {
-      const int column = Tile::column_of(index);
+      const int column = Tile::Tiles::column_of(index);
       if (column < heads.width) {
-        partial[column] = Tile::value_at(tile.sums, side, index);
+        partial[column] = Tile::Tiles::value_at(tile.sums, side, index);
       }
     }
-    if (Tile::column_of(0) == 0) {
+    if (Tile::Tiles::column_of(0) == 0) {
       partial[heads.width] = tile.max[side];
       partial[heads.width + 1] = weight;
     }
