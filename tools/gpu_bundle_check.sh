@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # check [--device cpu] [STEP...] runs a bundle's checks on a host with a GPU, CUDA 13, PyTorch,
-# transformers and pytest. It needs no network. With --device cpu it rehearses without a GPU.
+# transformers, PEFT and pytest. It needs no network. With --device cpu it rehearses without a GPU.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 
-all_steps=(kernels sanitizer reference bench)
+all_steps=(kernels sanitizer reference bench bench_training)
 device=cuda
 if [[ ${1:-} == --device ]]; then
   device=${2:-}
@@ -37,13 +37,15 @@ sanitize() {
 
 check_sanitizer() {
   local shared_memory_users=('LinearIsRightForLargeAlignedMatrices' 'AttentionIsRightInLongContexts'
-    'AttentionIsRightForEachHeadSize' 'TopCandidatesMayAllLie*')
+    'AttentionIsRightForEachHeadSize' 'TopCandidatesMayAllLie*' 'SelfAttention*RaggedAlignedHeads'
+    'Normalize*' 'CrossEntropyIsRight' 'ColumnSums*' 'SumSquares*')
   sanitize memcheck '*' && sanitize racecheck "${shared_memory_users[@]}" &&
     sanitize synccheck "${shared_memory_users[@]}"
 }
 
-check_reference() { python3 -m pytest -q -p no:cacheprovider tests/python/test_gpu.py; }
+check_reference() { python3 -m pytest -q -p no:cacheprovider tests/python/test_gpu*.py; }
 check_bench() { python3 bench/gpu.py --program bin/shardlm --device "$device"; }
+check_bench_training() { python3 bench/gpu_training.py --program bin/shardlm --device "$device"; }
 
 summary=()
 failures=0

@@ -92,8 +92,7 @@ void enqueue_on_tensor_cores(Workspace& workspace, const Attention& attention) {
   }
   // Two tiles a warp halve the reads of shared memory, but leave half as many blocks.
   const int64_t large_blocks =
-      attention.query_heads *
-      divide_up(attention.qkv.rows, QueryBlock<dim, 2>::tokens);
+      attention.query_heads * divide_up(attention.qkv.rows, QueryBlock<dim, 2>::tokens);
   if (large_blocks >= 2 * workspace.stream().traits().multiprocessors) {
     enqueue_prompt<dim, 2>(workspace, attention);
   } else {

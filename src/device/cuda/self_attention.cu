@@ -67,9 +67,9 @@ void enqueue(Workspace& workspace, const SelfAttentionGradient& kernel) {
   if (forward.output.empty()) return;
   auto* notes = reinterpret_cast<QueryNote*>(
       workspace.scratch(forward.log_sums.rows * forward.log_sums.columns * sizeof(QueryNote)));
-  const SequenceGradients sequences{{forward},           kernel.output_gradient,
-                                    kernel.query_gradient, kernel.key_gradient,
-                                    kernel.value_gradient, notes};
+  const SequenceGradients sequences{
+      {forward},           kernel.output_gradient, kernel.query_gradient,
+      kernel.key_gradient, kernel.value_gradient,  notes};
   Stream& stream = workspace.stream();
   with_kernels(
       forward,

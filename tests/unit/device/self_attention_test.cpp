@@ -120,6 +120,20 @@ TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForLargeAlignedHeads) {
   }
 }
 
+// A GPU takes these to its tensor cores, in blocks of up to 128 tokens.
+TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForRaggedAlignedHeads) {
+  const std::vector<Shape> shapes{{{1, sized(301, 135), 17}, 1, 1, 8, 0},
+                                  {{sized(290, 150)}, 1, 1, 64, 70},
+                                  {{33, 2}, 2, 3, 40, 1},
+                                  {{sized(200, 67), 5}, 1, 2, 128, 0},
+                                  {{sized(140, 40)}, 2, 1, 80, 19}};
+  for (Shape shape : shapes) {
+    shape.dtype = DType::bf16;
+    shape.aligned = true;
+    with_seed([&](Random& random) { check(rig(), shape, random); });
+  }
+}
+
 TEST_P(Kernels, SelfAttentionWithoutTokensWritesNothing) {
   with_seed([&](Random& random) { check(rig(), {.head_dim = 16}, random); });
 }

@@ -1,5 +1,5 @@
-// Kernels that move a few neighbouring elements with each instruction where their tensors' alignment
-// allows it, and one at a time where it does not.
+// Kernels that move a few neighbouring elements with each instruction where their tensors'
+// alignment allows it, and one at a time where it does not.
 #pragma once
 
 #include <initializer_list>

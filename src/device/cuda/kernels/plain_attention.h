@@ -29,7 +29,8 @@ struct PlainAttentionKernel {
     const int token = block_index().x;
     const int head = block_index().y;
     const Run run = run_of(token);
-    const Span visible = visible_from(run.position + token - run.first_token, heads.attention.window);
+    const Span visible =
+        visible_from(run.position + token - run.first_token, heads.attention.window);
     const KeyShare share = split.share_of(visible);
     if (share.pages.begin == share.pages.end) {
       return;

@@ -69,9 +69,8 @@ struct PageStream : StreamBuffers<dim> {
     const Bf16* keys = heads.keys_of(run, page, kv_head);
     Bf16* target = Buffers::buffer(page);
     Buffers::template request_rows<threads>(target, keys, heads.width, rows, heads.width);
-    Buffers::template request_rows<threads>(Buffers::partner_of(target),
-                                            keys + heads.page_elements(), heads.width, rows,
-                                            heads.width);
+    Buffers::template request_rows<threads>(
+        Buffers::partner_of(target), keys + heads.page_elements(), heads.width, rows, heads.width);
   }
 };
 

@@ -90,7 +90,8 @@ struct QueryGradientKernel : SequenceGradients {
 
     typename Tiles::template Fragments<dim> sums{};
     block.template walk<count>(pages, [&](const Bf16* keys, bool is_masked, auto seen_by) {
-      auto scores = Tiles::template score<count>(queries, keys, attention.scale, is_masked, seen_by);
+      auto scores =
+          Tiles::template score<count>(queries, keys, attention.scale, is_masked, seen_by);
       const auto pulls =
           Tiles::template dots<count>(gradients, StreamBuffers<dim>::partner_of(keys));
       GPU_UNROLL
@@ -194,16 +195,17 @@ struct KeyGradientKernel : SequenceGradients {
     const int page = block_index().y;
     if (page * page_keys >= run.tokens) return;
     const int end_position = std::min(seeing(((page + 1) * page_keys) - 1).end, run.tokens);
-    const Queries stream{{}, *this, run, kv_head, page, ((end_position - 1) / page_keys) + 1 - page};
+    const Queries stream{{},      *this, run,
+                         kv_head, page,  ((end_position - 1) / page_keys) + 1 - page};
     stream.request(0);
 
     const int position = std::min((page * page_keys) + (warp_index() * tile_rows), run.tokens);
     const int rows = std::min(run.tokens - position, int{tile_rows});
     const int token = run.first_token + position;
-    State state{Tiles::read(head_of(attention.keys, token, kv_head), attention.keys.stride, rows,
-                            head_dim),
-                Tiles::read(head_of(attention.values, token, kv_head), attention.values.stride,
-                            rows, head_dim)};
+    State state{
+        Tiles::read(head_of(attention.keys, token, kv_head), attention.keys.stride, rows, head_dim),
+        Tiles::read(head_of(attention.values, token, kv_head), attention.values.stride, rows,
+                    head_dim)};
     for (int turn = 0; turn < stream.turns(); ++turn) {
       const Bf16* queries = receive(stream, turn, stream.turns());
       const int start = stream.position_of(turn);
@@ -239,8 +241,8 @@ struct KeyGradientKernel : SequenceGradients {
     const Span sees_last = seeing(position + tile_rows - 1);
     if (start >= sees_last.end || end <= sees_first.begin) return;
     const bool is_masked = start < sees_last.begin || end > sees_first.end;
-    auto scores =
-        Tiles::template score<count>(state.keys, queries, attention.scale, is_masked, [&](int side) {
+    auto scores = Tiles::template score<count>(
+        state.keys, queries, attention.scale, is_masked, [&](int side) {
           const Span sees = seeing(position + Tiles::row_of_side(side));
           return Span{sees.begin - start, sees.end - start};
         });
