@@ -69,7 +69,8 @@ struct BridgeResult bridge_template_new(struct BridgeText source, struct BridgeT
 void bridge_template_free(struct BridgeTemplate* compiled);
 
 // Outputs the text, given the variables as a JSON object. A {% generation %} block is written
-// between the variables `_generation_begin` and `_generation_end`, if they are set.
+// between the variables `_generation_begin` and `_generation_end`, if they are set. `_time`, in
+// seconds since 1970, takes the place of the clock.
 struct BridgeResult bridge_template_render(const struct BridgeTemplate* compiled,
                                            struct BridgeText variables);
 

@@ -6,7 +6,7 @@ use std::{mem, ptr};
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
 use crate::python;
 
@@ -121,13 +121,17 @@ fn raise_exception(message: &Value) -> Result<Value, Error> {
     Err(python::error(python::str(message)))
 }
 
-fn strftime_now(format: &str) -> Result<String, Error> {
+fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
     let format = CString::new(format).map_err(|_| python::error("a zero byte in a date format"))?;
     let mut text = vec![0_u8; 256 + 64 * format.count_bytes()];
+    let fixed_time = state.lookup("_time").and_then(|time| time.as_i64());
     // SAFETY: all zeros is a valid `tm`, and `strftime` is told the size of its buffer.
     let size = unsafe {
         let mut now: libc::tm = mem::zeroed();
-        libc::localtime_r(&libc::time(ptr::null_mut()), &mut now);
+        match fixed_time {
+            Some(seconds) => libc::gmtime_r(&seconds, &mut now),
+            None => libc::localtime_r(&libc::time(ptr::null_mut()), &mut now),
+        };
         libc::strftime(text.as_mut_ptr().cast(), text.len(), format.as_ptr(), &now)
     };
     Ok(String::from_utf8_lossy(&text[..size]).into_owned())

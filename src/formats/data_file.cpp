@@ -64,7 +64,11 @@ void refuse_other_formats(const std::filesystem::path& path, std::string_view st
 
 // No token spans the point at which a word's space begins, and few that at which a line ends.
 Stretch scan_passage(std::string_view rest) {
-  if (rest.size() <= passage_bytes) return {.size = rest.size(), .is_row = true};
+  if (rest.size() <= passage_bytes) {
+    // Editors differ in the white space that they leave at a file's end.
+    const size_t size = trim_end(rest).size();
+    return {.size = size > 0 ? size : rest.size(), .is_row = size > 0};
+  }
   for (const std::string_view breaks : {" ", "\r\n"}) {
     for (size_t size = passage_bytes; size > passage_bytes / 2; --size) {
       if (breaks.find(rest[size]) != std::string_view::npos && !is_white_space(rest[size - 1])) {

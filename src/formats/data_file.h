@@ -26,7 +26,7 @@ class DataFile {
   DataRow row(int64_t index) const;
 
   // A few kilobytes that end, where the text allows, before a space between words. Line ends are
-  // "\n". The passages make up the whole text.
+  // "\n". The passages make up the whole text, less the white space at its end.
   std::string passage(int64_t index) const;
 
   // "FILE:LINE" of a row's start, or of a line after it. It reads the file up to there.

@@ -14,6 +14,9 @@
 namespace shardlm {
 namespace {
 
+// A template goes through all of them several times, however few are kept.
+constexpr size_t max_messages = 10000;
+
 const Json* member(const Json& object, std::string_view key) {
   const auto found = object.find(key);
   return found == object.end() || found->is_null() ? nullptr : &*found;
@@ -118,7 +121,7 @@ Json read_message(const Json& saved, std::string_view key, size_t index) {
     throw InputError(R"({}[{}] must have a "role" and a "content", or a "from" and a "value")", key,
                      index);
   }
-  const std::string name = lower_case(speaker->get<std::string>());
+  const std::string name = lower_case(trim(speaker->get<std::string>()));
   if (is_sharegpt && name == "function_call") return tool_call_message(string_in(saved, "value"));
 
   Json message =
@@ -143,6 +146,9 @@ Json messages_in(const Json& row, std::string_view key) {
 }
 
 ChatRow chat_of(const Json& row, Json messages) {
+  if (messages.size() > max_messages) {
+    throw InputError("this row has more than {} messages, the limit; split it", max_messages);
+  }
   const std::string system = string_in(row, "system");
   if (!system.empty() && messages.front().at("role") != "system") {
     messages.insert(messages.begin(), message_of("system", system));

@@ -12,6 +12,7 @@ namespace shardlm {
 namespace {
 
 constexpr std::string_view template_file_name = "chat_template.jinja";
+constexpr int64_t start_of_2025_s = 1735689600;
 
 const std::string* string_at(const Json& object, const char* key) {
   const auto found = object.find(key);
@@ -104,7 +105,7 @@ Json prepare_messages(Json messages) {
 }
 
 ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
-                           const std::optional<std::filesystem::path>& file)
+                           const std::optional<std::filesystem::path>& file, TemplateClock clock)
     : origin_(file.value_or(folder / template_file_name)) {
   const TokenizerSettings settings(folder);
   std::string source;
@@ -121,15 +122,16 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
               "the chat template does not compile");
   handle_.reset(compiled, bridge_template_free);
 
-  Json tokens = Json::object();
+  Json constants = Json::object();
   for (const auto& [name, token] : settings.named_tokens.items()) {
-    tokens[name] = token.at("content");
+    constants[name] = token.at("content");
   }
-  special_tokens_ = std::make_shared<const Json>(std::move(tokens));
+  if (clock == TemplateClock::stopped) constants["_time"] = start_of_2025_s;
+  constants_ = std::make_shared<const Json>(std::move(constants));
 }
 
 std::string ChatTemplate::render(const Json& messages, const RenderOptions& options) const {
-  Json variables = *special_tokens_;
+  Json variables = *constants_;
   variables["add_generation_prompt"] = options.add_generation_prompt;
   variables["tools"] = options.tools == nullptr ? Json() : *options.tools;
   variables["documents"] = nullptr;

@@ -31,6 +31,10 @@ struct RenderOptions {
   std::string generation_end;
 };
 
+// What a template's strftime_now() tells. A stopped clock stands at 1 January 2025, UTC, so that
+// the same messages give the same text on any day.
+enum class TemplateClock : uint8_t { running, stopped };
+
 bool has_chat_template(const std::filesystem::path& folder);
 
 // Cheap to copy, and safe to use from several threads.
@@ -39,7 +43,8 @@ class ChatTemplate {
   // Throws InputError if the model has no template, or one that does not compile. A Jinja `file`
   // takes the place of the model's own.
   explicit ChatTemplate(const std::filesystem::path& folder,
-                        const std::optional<std::filesystem::path>& file = std::nullopt);
+                        const std::optional<std::filesystem::path>& file = std::nullopt,
+                        TemplateClock clock = TemplateClock::running);
 
   // `messages` is a list of objects with a "role" and a "content": a string, or a list of text
   // parts, which are joined. Other fields reach the template as they are. Throws InputError for
@@ -50,7 +55,7 @@ class ChatTemplate {
 
  private:
   std::shared_ptr<BridgeTemplate> handle_;
-  std::shared_ptr<const nlohmann::ordered_json> special_tokens_;
+  std::shared_ptr<const nlohmann::ordered_json> constants_;
   std::string origin_;
 };
 

@@ -9,11 +9,13 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <ranges>
+#include <set>
 #include <string>
 #include <utility>
 
 #include "base/error.h"
 #include "formats/characters.h"
+#include "formats/json_object.h"
 #include "text/marked_text.h"
 
 namespace shardlm {
@@ -23,6 +25,7 @@ namespace {
 constexpr int64_t no_label = -1;
 constexpr int64_t generation_begin = -2;
 constexpr int64_t generation_end = -3;
+constexpr int64_t stand_in = -4;
 
 bool is_reply(const Json& message) {
   return message.at("role") == "assistant";
@@ -63,6 +66,7 @@ class ReplyFinder {
         messages_(prepare_messages(*row.messages)) {}
 
   std::vector<Range> find(size_t limit) {
+    require_unusual_roles();
     // A first message answers nothing, and templates cannot render the empty prompt before it.
     const auto first_reply = std::find_if(messages_.begin() + 1, messages_.end(), is_reply);
     if (first_reply == messages_.end()) return {};
@@ -79,6 +83,7 @@ class ReplyFinder {
       const size_t begin = reply_begin(index);
       if (begin >= limit) break;
       spans.push_back(range_of(begin, reply_end(index, begin)));
+      require_tool_calls(index, text_.substr(begin, spans.back().size()));
     }
     return spans;
   }
@@ -93,13 +98,18 @@ class ReplyFinder {
         messages, RenderOptions{.add_generation_prompt = add_generation_prompt, .tools = tools_}));
   }
 
-  Closing find_closing(size_t reply) const {
+  // The conversation with just a mark, its last, in the place of a reply.
+  MarkedText render_stand_in(size_t reply, bool is_last) const {
     Json messages = first_messages(reply);
-    messages.push_back({{"role", "assistant"}, {"content", marker_.mark(0)}});
-    const MarkedText probe = render(messages, false);
-    if (probe.marks.empty()) {
-      throw InputError("the chat template does not write the content of the assistant's messages");
-    }
+    messages.push_back({{"role", "assistant"}, {"content", marker_.mark(stand_in)}});
+    if (!is_last) messages.push_back({{"role", "user"}, {"content", "?"}});
+    MarkedText probe = render(messages, false);
+    if (probe.marks.empty() || probe.marks.back().label != stand_in) refuse(reply);
+    return probe;
+  }
+
+  Closing find_closing(size_t reply) const {
+    const MarkedText probe = render_stand_in(reply, /*is_last=*/true);
     const std::string text = probe.text.substr(probe.marks.back().offset);
     const auto tokens = tokenizer_.locate(text, /*add_special_tokens=*/false, text.size() + 1);
     const auto special = std::ranges::find_if(
@@ -115,7 +125,8 @@ class ReplyFinder {
     for (size_t index = 0; index < marked.size(); ++index) {
       if (marked[index].at("role") == "system" || !marked[index].contains("content")) continue;
       auto* content = marked[index]["content"].get_ptr<std::string*>();
-      if (content == nullptr || trim(*content).empty()) continue;
+      // Templates ask whether a reply has any content beside its tool calls.
+      if (content == nullptr || (is_reply(marked[index]) && trim(*content).empty())) continue;
       content->insert(trim_end(*content).size(), marker_.mark(static_cast<int64_t>(index)));
     }
     whole_ = render_whole(marked);
@@ -176,13 +187,11 @@ class ReplyFinder {
     // comes before the generation prompt must still be there.
     prompt.text.resize(common_start(prompt.text, render(before, false).text));
     if (!reach_of(prompt).is_complete) refuse(index);
-    // The content's first characters may match by chance.
-    const Json& content = messages_[index].value("content", Json());
-    if (!content.is_string()) return reach.offset;
-    const std::string written(trim(marker_.take_marks(content.get<std::string>()).text));
-    const size_t found = text_.rfind(written, reach.offset);
-    return found != std::string_view::npos && found + written.size() > reach.offset ? found
-                                                                                    : reach.offset;
+    // The reply's first characters may match by chance, which those of a stand-in cannot.
+    MarkedText probe = render_stand_in(index, /*is_last=*/false);
+    probe.text.resize(probe.marks.back().offset);
+    probe.marks.pop_back();
+    return std::min(reach.offset, reach_of(probe).offset);
   }
 
   size_t reply_end(size_t index, size_t begin) const {
@@ -200,6 +209,35 @@ class ReplyFinder {
     const size_t found = text_.substr(0, bound).find(closing_.end_of_turn, begin);
     if (found == std::string_view::npos || trim(closing_.end_of_turn).empty()) refuse(index);
     return found + closing_.end_of_turn.size();
+  }
+
+  // Many templates skip a message whose role they do not know, as after a slip of the pen.
+  void require_unusual_roles() const {
+    std::set<std::string> known{"system", "user", "assistant", "tool"};
+    for (size_t index = 0; index < messages_.size(); ++index) {
+      const auto& role = messages_[index].at("role").get_ref<const std::string&>();
+      if (!known.insert(role).second) continue;
+      Json messages = messages_;
+      messages[index]["content"] = marker_.mark(stand_in);
+      if (render(messages, false).marks.empty()) {
+        throw InputError(
+            R"(the chat template leaves out messages[{}], whose role is "{}". The usual roles are )"
+            "system, user, assistant and tool",
+            index, printable(role));
+      }
+    }
+  }
+
+  // A template that knows no tools would teach the model an empty reply.
+  void require_tool_calls(size_t index, std::string_view reply) const {
+    const Json::json_pointer first_name("/tool_calls/0/function/name");
+    if (!messages_[index].contains(first_name)) return;
+    const auto* name = messages_[index].at(first_name).get_ptr<const std::string*>();
+    if (name == nullptr || reply.find(*name) != std::string_view::npos) return;
+    throw InputError(
+        "the chat template leaves out the tool call of messages[{}]. Give --chat-template one that "
+        "writes tool calls",
+        index);
   }
 
   [[noreturn]] static void refuse(size_t index) {

@@ -63,7 +63,9 @@ RowEncoder::RowEncoder(const std::filesystem::path& folder,
       tokenizer_(folder),
       eos_id_(find_eos_id(folder, tokenizer_)),
       leading_ids_(find_leading_ids(tokenizer_)) {
-  if (template_file || has_chat_template(folder)) template_.emplace(folder, template_file);
+  if (template_file || has_chat_template(folder)) {
+    template_.emplace(folder, template_file, TemplateClock::stopped);
+  }
 }
 
 std::vector<TrainingToken> RowEncoder::encode(const TextRow& row, size_t count) const {
