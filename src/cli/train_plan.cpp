@@ -1,7 +1,9 @@
 #include "cli/train_plan.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "cli/table.h"
 #include "formats/json_file.h"
@@ -36,7 +38,12 @@ std::string describe_training_plan(const ModelSpec& spec, const TrainSettings& s
                                    const std::vector<double>& shares, bool on_host, bool json) {
   const int64_t max_length = choose_max_length(spec, settings.rows);
   const FlatLayout layout(spec, settings.precision, settings.lora);
-  const TapePlan tape = plan_tape(spec, layout, settings, shares, max_length, on_host);
+  const auto tape_for = [&](double share) {
+    const double part = share / std::reduce(shares.begin(), shares.end());
+    return plan_tape(spec, layout, settings, part, max_length, on_host);
+  };
+  const double largest_share = std::ranges::max(shares);
+  const TapePlan largest = tape_for(largest_share);
   Json plan{{"family", spec.family},
             {"layers", spec.layers.size()},
             {"trained_parameters", layout.trained_parameters()},
@@ -44,8 +51,11 @@ std::string describe_training_plan(const ModelSpec& spec, const TrainSettings& s
             {"precision", name_of(settings.precision)},
             {"batch_size", settings.batches.batch_size},
             {"max_length", max_length},
-            {"micro_batch_tokens", tape.limits.tokens}};
+            {"micro_batch_tokens", largest.limits.tokens}};
   for (int rank = 0; rank < std::ssize(shares); ++rank) {
+    // All ranks reserve the same, but on a host only what is used takes up memory.
+    const TapePlan tape =
+        on_host && shares[rank] < largest_share ? tape_for(shares[rank]) : largest;
     const TrainingMemory memory =
         plan_training_memory({layout, settings, tape, shares, on_host}, rank);
     plan["ranks"].push_back({{"rank", rank},

@@ -1,6 +1,7 @@
 #include "train/strategy.h"
 
 #include <exception>
+#include <numeric>
 #include <utility>
 
 #include "comm/exchange.h"
@@ -39,8 +40,12 @@ class ShardingStrategy final : public Strategy {
 
   std::unique_ptr<ShardedModel> wrap_model(const ModelSpec& spec, const FlatLayout& layout,
                                            int64_t longest_example) override {
+    // All ranks must deal batches by the same limits.
+    const std::vector<double>& shares = partition_.shares;
+    const double largest_part =
+        std::ranges::max(shares) / std::reduce(shares.begin(), shares.end());
     const TapePlan plan =
-        plan_tape(spec, layout, settings_, partition_.shares, longest_example, device_.is_host());
+        plan_tape(spec, layout, settings_, largest_part, longest_example, device_.is_host());
     limits_ = plan.limits;
     check_memory(layout, plan);
     return std::make_unique<ShardedModel>(device_, *queue_, *lane_, spec, layout,

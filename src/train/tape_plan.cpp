@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "train/backprop.h"
 
@@ -43,27 +42,25 @@ class ShapesOnly final : public TrainableWeights {
   std::shared_ptr<const ModelViews> views_;
 };
 
-MicroBatchLimits limits_for(const TrainSettings& settings, std::span<const double> shares,
+MicroBatchLimits limits_for(const TrainSettings& settings, double part_of_batch,
                             int64_t longest_example, bool on_host) {
   const int64_t batch_size = settings.batches.batch_size;
-  const double largest_part = std::ranges::max(shares) / std::reduce(shares.begin(), shares.end());
-  const auto examples =
-      static_cast<int64_t>(std::ceil((static_cast<double>(batch_size) * largest_part) - 1e-6));
+  const int64_t examples = std::max<int64_t>(
+      1, std::llround(std::ceil((static_cast<double>(batch_size) * part_of_batch) - 1e-6)));
   if (const auto size = settings.execution.micro_batch_size) {
     return {*size, std::min(*size, examples) * longest_example};
   }
   // More tokens than these make the products no faster.
   const int64_t enough_tokens = on_host ? 1024 : 8192;
-  return {batch_size, std::clamp(enough_tokens, longest_example,
-                                 std::max<int64_t>(examples, 1) * longest_example)};
+  return {batch_size, std::clamp(enough_tokens, longest_example, examples * longest_example)};
 }
 
 }  // namespace
 
 TapePlan plan_tape(const ModelSpec& spec, const FlatLayout& layout, const TrainSettings& settings,
-                   std::span<const double> shares, int64_t longest_example, bool on_host) {
+                   double part_of_batch, int64_t longest_example, bool on_host) {
   TapePlan plan{
-      .limits = limits_for(settings, shares, longest_example, on_host),
+      .limits = limits_for(settings, part_of_batch, longest_example, on_host),
       .tape = {.dtype = activation_dtype(settings.precision), .logit_rows = on_host ? 256 : 4096},
       .recompute = settings.execution.recompute};
 

@@ -1,8 +1,6 @@
 // How large a micro-batch may be, and how much memory its tape then takes.
 #pragma once
 
-#include <span>
-
 #include "model/tape.h"
 #include "train/batches.h"
 #include "train/flat_layout.h"
@@ -19,8 +17,8 @@ struct TapePlan {
   int64_t bytes = 0;
 };
 
-// The same for every rank. No example is longer than `longest_example`.
+// For a rank that takes that part of each batch. No example is longer than `longest_example`.
 TapePlan plan_tape(const ModelSpec& spec, const FlatLayout& layout, const TrainSettings& settings,
-                   std::span<const double> shares, int64_t longest_example, bool on_host);
+                   double part_of_batch, int64_t longest_example, bool on_host);
 
 }  // namespace shardlm

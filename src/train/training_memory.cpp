@@ -19,7 +19,7 @@ std::vector<std::string> remedies(const TrainingDemand& demand, const TrainingMe
   if (demand.shares.size() > 1 && sharding_of(settings.execution.strategy) < Sharding::parameters) {
     found.emplace_back("--strategy fsdp");
   }
-  if (!settings.lora) found.emplace_back("--lora-rank 16");
+  if (!settings.lora && !settings.from_scratch) found.emplace_back("--lora-rank 16");
   if (memory.activation_bytes > memory.total_bytes() / 10) {
     if (!settings.execution.recompute) found.emplace_back("--recompute");
     found.emplace_back("a smaller --micro-batch-size or --max-length");
