@@ -110,27 +110,35 @@ HWY_INLINE void add_terms(const Product<Element>& product, int64_t column,
   }
 }
 
-template <class Element, int Rows, int Vectors>
-HWY_INLINE void start_sums(const Product<Element>& product, Vector (&sums)[Rows][Vectors]) {
-#pragma GCC unroll 32
-  for (int index = 0; index < Rows * Vectors; ++index) {
-    sums[index / Vectors][index % Vectors] = splat(0);
-  }
-  if (!product.accumulate) return;
-#pragma GCC unroll 32
-  for (int index = 0; index < Rows * Vectors; ++index) {
-    sums[index / Vectors][index % Vectors] =
-        load(product.sums + (index / Vectors * product.sum_stride) + (index % Vectors * lanes));
+// Calls `visit(sum, element)` for each sum of a tile, with its place in rows `stride` apart.
+template <int Rows, int Vectors, class Element, class Visit>
+HWY_INLINE void for_each_sum(Vector (&sums)[Rows][Vectors], Element* first, int64_t stride,
+                             const Visit& visit) {
+  // Left alone, GCC works out every address ahead of the product, and spills them all.
+  asm volatile("" : "+r"(first));
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row, first += stride) {
+#pragma GCC unroll 16
+    for (int vector = 0; vector < Vectors; ++vector) {
+      visit(sums[row][vector], first + (vector * lanes));
+    }
   }
 }
 
 template <class Element, int Rows, int Vectors>
-HWY_INLINE void store_sums(const Product<Element>& product, Vector (&sums)[Rows][Vectors]) {
-#pragma GCC unroll 32
-  for (int index = 0; index < Rows * Vectors; ++index) {
-    store(sums[index / Vectors][index % Vectors],
-          product.sums + (index / Vectors * product.sum_stride) + (index % Vectors * lanes));
+HWY_INLINE void start_sums(const Product<Element>& product, Vector (&sums)[Rows][Vectors]) {
+  if (product.accumulate) {
+    for_each_sum(sums, product.sums, product.sum_stride,
+                 [](Vector& sum, const float* source) HWY_ATTR { sum = load(source); });
+  } else {
+    for_each_sum(sums, product.sums, 0, [](Vector& sum, const float*) HWY_ATTR { sum = splat(0); });
   }
+}
+
+template <int Rows, int Vectors, class Target>
+HWY_INLINE void store_sums(Vector (&sums)[Rows][Vectors], Target* first, int64_t stride) {
+  for_each_sum(sums, first, stride,
+               [](Vector& sum, Target* target) HWY_ATTR { store(sum, target); });
 }
 
 template <int Rows, int Strips, class Element>
@@ -145,7 +153,7 @@ HWY_NOINLINE void multiply_tile(const Product<Element> product) {
       add_terms<1>(product, column, sums);
     }
   }
-  store_sums(product, sums);
+  store_sums(sums, product.sums, product.sum_stride);
 }
 
 // Takes rows in tiles of `Rows`, and strips in the widest tiles that fit; then the rest in smaller.

@@ -18,6 +18,12 @@ constexpr Range part_of(int64_t count, int64_t granule, int64_t parts, int64_t i
           std::min(count, granules * (index + 1) / parts * granule)};
 }
 
+// Empty if the range has no such block.
+constexpr Range block_of(Range range, int64_t block_size, int64_t index) {
+  return {std::min(range.end, range.begin + (index * block_size)),
+          std::min(range.end, range.begin + ((index + 1) * block_size))};
+}
+
 class Workshop {
  public:
   Workshop(Device& device, const CpuSettings& settings, Isa isa)

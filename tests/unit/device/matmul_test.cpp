@@ -92,13 +92,13 @@ TEST_P(Kernels, MatmulIsRightForLongSidesOnAnyThreads) {
 TEST_P(Kernels, MatmulIsRightWhereTwoSidesAreLong) {
   if (small_cases_only()) return;
   for (const Size size :
-       {Size{7, 901, 803}, Size{601, 5, 799}, Size{541, 333, 9}, Size{13, 130, 4099}}) {
+       {Size{7, 901, 1061}, Size{601, 5, 1031}, Size{541, 333, 9}, Size{13, 130, 4099}}) {
     with_seeds_twice(3, [&](Random& random) { check_any(rig(), size, random); });
   }
 }
 
 TEST_P(Kernels, MatmulIsRightForLargeAlignedMatrices) {
-  const Size size = small_cases_only() ? Size{32, 64, 32} : Size{256, 192, 832};
+  const Size size = small_cases_only() ? Size{32, 64, 32} : Size{192, 128, 1088};
   for (const Form form : forms) {
     for (const DType narrow : {DType::f32, DType::bf16}) {
       with_seed([&](Random& random) { check(rig(), size, form, narrow, true, random); });

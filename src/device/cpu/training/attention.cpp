@@ -74,8 +74,8 @@ class QueryBlockAttention {
       const Range seen = within(block, keys_seen_by(kernel_, rows));
       if (seen.empty()) continue;
       const Range columns = whole_strips(seen);
-      multiply(product_of({queries.data + (first * queries.stride), queries.stride}, keys,
-                          {0, head_dim}, scratch_.scores[0], block_tokens, false)
+      multiply(product_of(queries.from_row(first), keys, {0, head_dim}, scratch_.scores[0],
+                          block_tokens, false)
                    .from(0, columns.begin / strip_rows),
                rows.size(), columns.size() / strip_rows);
       // Each step is a loop of its own, so that the processor overlaps the rows.

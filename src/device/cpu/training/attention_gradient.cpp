@@ -119,8 +119,7 @@ class Tile {
       if (seeing.empty()) continue;
       const Range columns = whole_strips(seeing);
       const auto pair_up = [&](Side<Packed> left, Side<Packed> right, float* sums) {
-        multiply(product_of({left.data + (first * left.stride), left.stride}, right, {0, head_dim},
-                            sums, block_tokens, false)
+        multiply(product_of(left.from_row(first), right, {0, head_dim}, sums, block_tokens, false)
                      .from(0, columns.begin / strip_rows),
                  rows.size(), columns.size() / strip_rows);
       };
@@ -169,10 +168,10 @@ class Tile {
       const Range rows = block_of(queries_, score_rows, first / score_rows);
       const Range seen = within(keys_, keys_seen_by(forward_, rows));
       if (seen.empty()) continue;
-      multiply(product_of({by_query.data + (first * by_query.stride), by_query.stride}, keys_across,
-                          {whole_strips(seen).begin, seen.end}, sums_.queries.at(head, rows.begin),
-                          width_, !is_first()),
-               rows.size(), width_ / strip_rows);
+      multiply(
+          product_of(by_query.from_row(first), keys_across, {whole_strips(seen).begin, seen.end},
+                     sums_.queries.at(head, rows.begin), width_, !is_first()),
+          rows.size(), width_ / strip_rows);
     }
   }
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "device/cpu/training/packing-inl.h"
+#include "device/cpu/workshop.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
@@ -23,12 +24,6 @@ inline Tensor head_of(const Tensor& tensor, int64_t head_dim, int64_t head, Rang
 inline Range sequence_of(const SelfAttention& kernel, int64_t index) {
   const auto* bounds = kernel.bounds.row<int32_t>(0);
   return {bounds[index], bounds[index + 1]};
-}
-
-// Empty if the range has no such block.
-inline Range block_of(Range range, int64_t block_size, int64_t index) {
-  return {std::min(range.end, range.begin + (index * block_size)),
-          std::min(range.end, range.begin + ((index + 1) * block_size))};
 }
 
 // The part of `range` inside `block`, counted from the block's start.

@@ -1,7 +1,7 @@
 // Matmul. A block of the left factor stays in the cache while panels of the right pass it, each
 // packed just before its use. Meanwhile the tiles fetch what comes next from memory.
 #include <algorithm>
-#include <span>
+#include <array>
 
 #include "base/error.h"
 #include "device/cpu/training/kernels.h"
@@ -11,132 +11,18 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "device/cpu/training/packing-inl.h"
-#include "device/cpu/training/row-inl.h"
+#include "device/cpu/training/panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t panel_columns = max_tile_strips * strip_rows;
 // Whole tiles, and whole squares to transpose.
 constexpr int64_t row_granule = 48;
 constexpr int64_t max_block_rows = 11 * row_granule;
-constexpr int64_t max_block_units = 384;
+constexpr int64_t max_block_units = 512;
 // Where the depth takes several blocks, their sums wait in scratch memory.
 constexpr int64_t max_waiting_columns = 12 * panel_columns;
-
-// Walks through the cache lines of a tensor.
-class Lines {
- public:
-  explicit Lines(const Tensor& tensor = {}) : row_(tensor.data), stride_(tensor.stride_bytes()) {
-    if (tensor.empty()) return;
-    const auto start = reinterpret_cast<uintptr_t>(row_);
-    const bool is_aligned = (start | stride_) % line_bytes == 0;
-    last_byte_ = tensor.row_bytes() - 1;
-    per_row_ = divide_up(tensor.row_bytes(), line_bytes) + (is_aligned ? 0 : 1);
-    left_ = per_row_ * tensor.rows;
-  }
-
-  int64_t left() const { return left_; }
-
-  const std::byte* next() {
-    if (line_ == per_row_) {
-      line_ = 0;
-      row_ += stride_;
-    }
-    --left_;
-    return row_ + std::min(last_byte_, line_bytes * line_++);
-  }
-
- private:
-  const std::byte* row_;
-  int64_t stride_;
-  int64_t last_byte_ = 0;
-  int64_t per_row_ = 0;
-  int64_t line_ = 0;
-  int64_t left_ = 0;
-};
-
-// The lines that one tile fetches as it goes. All at once, they would hold up its own loads.
-class Errands {
- public:
-  static constexpr int64_t units_apart = 2;
-
-  explicit Errands(int64_t units) : room_(units / units_apart) {}
-
-  void take(Lines& lines, int64_t most) {
-    Lines rest = lines;
-    const int64_t end = std::min(room_, count_ + std::min(most, rest.left()));
-    for (int64_t index = count_; index < end; ++index) {
-      lines_[index] = rest.next();
-    }
-    count_ = end;
-    lines = rest;
-  }
-
-  std::span<const std::byte* const> lines() const { return {lines_, static_cast<size_t>(count_)}; }
-
- private:
-  int64_t room_;
-  int64_t count_ = 0;
-  const std::byte* lines_[max_block_units / units_apart];
-};
-
-constexpr int tile_strips = tile_vectors / tile_rows / strip_vectors;
-
-template <class Packed>
-HWY_NOINLINE void multiply_and_fetch(const Product<Packed> product,
-                                     std::span<const std::byte* const> lines) {
-  Vector sums[tile_rows][tile_strips * strip_vectors];
-  start_sums(product, sums);
-  int64_t column = 0;
-  for (const std::byte* line : lines) {
-    hwy::Prefetch(line);
-#pragma GCC unroll 4
-    for (int unit = 0; unit < Errands::units_apart; ++unit, column += per_lane<Packed>) {
-      add_terms<0>(product, column, sums);
-    }
-  }
-  for (; column < product.depth; column += per_lane<Packed>) {
-    add_terms<0>(product, column, sums);
-  }
-  store_sums(product, sums);
-}
-
-template <class Packed>
-void multiply_panel(const Product<Packed>& product, int64_t rows, int64_t strips,
-                    const Errands& errands) {
-  int64_t done = 0;
-  if (rows == tile_rows && strips >= tile_strips) {
-    multiply_and_fetch(product, errands.lines());
-    done = tile_strips;
-  } else {
-    for (const std::byte* line : errands.lines()) {
-      hwy::Prefetch(line);
-    }
-  }
-  if (done < strips) multiply(product.from(0, done), rows, strips - done);
-}
-
-template <class Output>
-void finish(const Matmul& kernel, const float* sums, Range rows, Range columns) {
-  const Vector scale = splat(kernel.scale);
-  const bool has_bias = !kernel.bias.empty();
-  const bool has_addend = !kernel.addend.empty();
-  const Row bias(kernel.bias, 0, has_bias ? columns.begin : 0);
-  for (int64_t row = rows.begin; row < rows.end; ++row, sums += panel_columns) {
-    Output* output = kernel.output.row<Output>(row) + columns.begin;
-    const Output* addend = has_addend ? kernel.addend.row<Output>(row) + columns.begin : nullptr;
-    for (int64_t index = 0; index < columns.size(); index += lanes) {
-      const int64_t left = columns.size() - index;
-      Vector value = hn::Mul(load(sums + index), scale);
-      if (has_bias) value = hn::Add(value, bias.get(index, left));
-      if (has_addend) value = hn::Add(value, load(addend + index, left));
-      store(value, output + index, left);
-    }
-  }
-}
 
 // A range in nearly equal parts of at most `longest`, which is a multiple of the granule.
 struct Cut {
@@ -162,7 +48,8 @@ class Region {
   struct Scratch {
     PackingSpace<Packed, max_block_rows, max_depth> left;
     PackingSpace<Packed, panel_columns, max_depth> right;
-    alignas(line_bytes) float sums[max_block_rows * max_waiting_columns];
+    alignas(line_bytes) float sums[(max_block_rows * max_waiting_columns) +
+                                   (tile_rows * panel_columns)];
   };
 
   Region(const Matmul& kernel, Range rows, Range columns, Scratch& scratch)
@@ -185,9 +72,7 @@ class Region {
     Range columns;
     Range depth;
 
-    Range panel(int64_t first) const {
-      return {first, std::min(columns.end, first + panel_columns)};
-    }
+    Range panel(int64_t index) const { return block_of(columns, panel_columns, index); }
   };
 
   Block block_at(int64_t index) const {
@@ -195,8 +80,8 @@ class Region {
             columns_[index / depth_.parts % columns_.parts], depth_[index % depth_.parts]};
   }
 
-  Factor right_panel(const Block& block, int64_t first) const {
-    return slice_of(kernel_.right, block.panel(first), block.depth);
+  Factor right_panel(const Block& block, int64_t index) const {
+    return slice_of(kernel_.right, block.panel(index), block.depth);
   }
 
   Side<Packed> operands_of(const Block& block) {
@@ -206,7 +91,7 @@ class Region {
                            tensor.columns % per_lane<Packed> == 0;
     // Rows far apart may crowd into a few sets of the cache, which matters if they are read again.
     const bool is_worth_copying =
-        tensor.stride > 4 * max_depth && block.columns.size() > panel_columns;
+        tensor.stride > 3 * max_depth && block.columns.size() > panel_columns;
     if (is_usable && !is_worth_copying) return {tensor.row<Packed>(0), tensor.stride};
     return scratch_.left.operands(left);
   }
@@ -214,47 +99,47 @@ class Region {
   void multiply_block(const Block& block, const Block& next) {
     const Side<Packed> operands = operands_of(block);
     const int64_t tiles = divide_up(block.rows.size(), tile_rows);
-    const int64_t units = divide_up(block.depth.size(), per_lane<Packed>);
+    const int64_t panels = divide_up(block.columns.size(), panel_columns);
+    const auto by_tile = [](const Tensor& tensor) { return Errand(tensor, tile_rows, 1); };
+    const auto spread = [&](const Factor& factor, int64_t passes) {
+      return Errand(factor.tensor, factor.tensor.rows, tiles * passes);
+    };
+    std::array<Errand, 5> errands;
+    auto& [outputs, addends, waiting_sums, next_right, next_left] = errands;
+
     const bool is_last = block.depth.end == depth_.whole.end;
-    Lines next_left(slice_of(kernel_.left, next.rows, next.depth).tensor);
-    const int64_t left_share =
-        divide_up(next_left.left(), tiles * divide_up(block.columns.size(), panel_columns));
-
-    for (int64_t first = block.columns.begin; first < block.columns.end; first += panel_columns) {
-      const Range panel = block.panel(first);
-      const Side<Packed> strips = scratch_.right.strips(right_panel(block, first));
-      Lines next_right((panel.end < block.columns.end ? right_panel(block, panel.end)
-                                                      : right_panel(next, next.columns.begin))
-                           .tensor);
-      const int64_t right_share = divide_up(next_right.left(), tiles);
-      float* panel_sums = scratch_.sums + ((first - block.columns.begin) * max_block_rows);
-
-      for (int64_t row = 0; row < block.rows.size(); row += tile_rows) {
-        const Range rows{block.rows.begin + row,
-                         std::min(block.rows.end, block.rows.begin + row + tile_rows)};
-        Errands errands(units);
-        if (is_last) fetch_outputs(rows, panel, errands);
-        errands.take(next_right, right_share);
-        errands.take(next_left, left_share);
-
-        float* sums = depth_.parts > 1 ? panel_sums + (row * panel_columns) : scratch_.sums;
-        multiply_panel(
-            product_of({operands.data + (row * operands.stride), operands.stride}, strips,
-                       {0, block.depth.size()}, sums, panel_columns, block.depth.begin > 0),
-            rows.size(), divide_up(panel.size(), strip_rows), errands);
-        if (!is_last) continue;
-        (kernel_.output.dtype == DType::f32 ? finish<float> : finish<Bf16>)(kernel_, sums, rows,
-                                                                            panel);
+    const bool waits = depth_.parts > 1;
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      float* sums = scratch_.sums + (waits ? panel * block.rows.size() * panel_columns : 0);
+      const Ending ending = ending_of(block.rows, block.panel(panel));
+      if (is_last) outputs = by_tile(ending.output);
+      if (is_last && ending.addend.data != ending.output.data) addends = by_tile(ending.addend);
+      // A tile starts with its sums, so they are fetched a tile ahead.
+      if (waits) {
+        waiting_sums = by_tile(Tensor::dense(sums + (tile_rows * panel_columns), DType::f32,
+                                             block.rows.size(), panel_columns));
       }
+      next_right =
+          spread(panel + 1 < panels ? right_panel(block, panel + 1) : right_panel(next, 0), 1);
+      // Any sooner, and it would push this block out of the cache.
+      if (panel == std::max<int64_t>(0, panels - 3)) {
+        next_left = spread(slice_of(kernel_.left, next.rows, next.depth), panels - panel);
+      }
+      const Side<Packed> strips = scratch_.right.strips(right_panel(block, panel));
+      PanelPass<Packed>{product_of(operands, strips, {0, block.depth.size()}, sums, panel_columns,
+                                   block.depth.begin > 0),
+                        is_last, ending, errands}
+          .run();
     }
   }
 
-  void fetch_outputs(Range rows, Range columns, Errands& errands) const {
-    Lines outputs(kernel_.output.slice_rows(rows).slice_columns(columns));
-    errands.take(outputs, outputs.left());
-    if (kernel_.addend.empty() || kernel_.addend.data == kernel_.output.data) return;
-    Lines addends(kernel_.addend.slice_rows(rows).slice_columns(columns));
-    errands.take(addends, addends.left());
+  Ending ending_of(Range rows, Range columns) const {
+    Ending ending{.scale = kernel_.scale,
+                  .output = kernel_.output.slice_rows(rows).slice_columns(columns)};
+    if (!kernel_.bias.empty()) ending.bias = kernel_.bias.slice_columns(columns);
+    if (!kernel_.addend.empty())
+      ending.addend = kernel_.addend.slice_rows(rows).slice_columns(columns);
+    return ending;
   }
 
   const Matmul& kernel_;

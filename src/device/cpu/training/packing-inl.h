@@ -50,10 +50,10 @@ class Units {
     return read(line, unit, lanes * width, true);
   }
 
-  HWY_NOINLINE void copy_edge(int64_t line, int64_t unit, float* target) const {
+  HWY_INLINE Vector partial(int64_t line, int64_t unit) const {
     const int64_t left = std::min(lanes * width, columns_ - (unit * width));
-    const bool is_inside = line < lines() && left > 0;
-    store(is_inside ? read(line, unit, left, (line + 1) * height <= rows_) : splat(0), target);
+    if (line >= lines() || left <= 0) return splat(0);
+    return read(line, unit, left, (line + 1) * height <= rows_);
   }
 
  private:
@@ -97,15 +97,17 @@ template <class Source>
 HWY_NOINLINE void copy_units(const Source source, const UnitTarget target) {
   const int64_t length = round_up(source.length(), strip_rows);
   for (int64_t line = 0; line < source.lines(); ++line) {
-    for (int64_t group = 0; group < length; group += strip_rows) {
-      float* units = target.at(line, group);
-      for (int64_t unit = 0; unit < strip_rows; unit += lanes) {
-        if (source.has_whole(line, group + unit)) {
-          store(source.whole(line, group + unit), units + unit);
-        } else {
-          source.copy_edge(line, group + unit, units + unit);
-        }
+    float* group = target.at(line, 0);
+    int64_t unit = 0;
+    for (; source.has_whole(line, unit + strip_rows - lanes); unit += strip_rows) {
+#pragma GCC unroll 4
+      for (int index = 0; index < strip_rows; index += lanes) {
+        store(source.whole(line, unit + index), group + index);
       }
+      group += target.group_step;
+    }
+    for (; unit < length; unit += lanes) {
+      store(source.partial(line, unit), target.at(line, unit));
     }
   }
 }
@@ -142,7 +144,7 @@ HWY_NOINLINE void transpose_units(const Source source, const UnitTarget target) 
       } else {
         HWY_ALIGN float edge[lanes][lanes];
         for (int index = 0; index < lanes; ++index) {
-          Source(source).copy_edge(line + index, unit, edge[index]);
+          store(source.partial(line + index, unit), edge[index]);
         }
 #pragma GCC unroll 16
         for (int index = 0; index < lanes; ++index) {
@@ -179,8 +181,10 @@ void pack_from(const Factor& factor, bool by_depth, const UnitTarget& target) {
 template <class Packed>
 void pack(const Factor& factor, bool by_depth, const UnitTarget& target) {
   if constexpr (!HWY_NATIVE_DOT_BF16) {
-    if (factor.tensor.dtype == DType::bf16)
-      return pack_from<Packed, Bf16>(factor, by_depth, target);
+    if (factor.tensor.dtype == DType::bf16) {
+      pack_from<Packed, Bf16>(factor, by_depth, target);
+      return;
+    }
   }
   pack_from<Packed, Packed>(factor, by_depth, target);
 }
@@ -190,6 +194,9 @@ template <class Packed>
 struct Side {
   const Packed* data;
   int64_t stride;
+
+  // Of operands.
+  Side from_row(int64_t row) const { return {data + (row * stride), stride}; }
 };
 
 // Room for a factor of up to this size, in either layout.

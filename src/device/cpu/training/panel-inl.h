@@ -1,0 +1,148 @@
+// Matmul's inner loops: rows of operands times one packed panel, through to the output.
+#if defined(SHARDLM_CPU_TRAINING_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDLM_CPU_TRAINING_PANEL_INL_H
+#undef SHARDLM_CPU_TRAINING_PANEL_INL_H
+#else
+#define SHARDLM_CPU_TRAINING_PANEL_INL_H
+#endif
+
+#include <span>
+
+#include "device/cpu/training/errand.h"
+#include "device/cpu/training/packing-inl.h"
+#include "device/cpu/training/row-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+
+constexpr int64_t panel_columns = max_tile_strips * strip_rows;
+constexpr int tile_strips = tile_vectors / tile_rows / strip_vectors;
+
+// Matmul's last steps, for some rows of one panel.
+struct Ending {
+  float scale = 1;
+  Tensor bias;
+  Tensor addend;
+  Tensor output;
+};
+
+template <class Output>
+HWY_NOINLINE void finish_rows(const Ending& ending, const float* sums, Range rows) {
+  const int64_t columns = ending.output.columns;
+  const Row bias(ending.bias, 0);
+  for (int64_t row = rows.begin; row < rows.end; ++row, sums += panel_columns) {
+    auto* output = ending.output.row<Output>(row);
+    const Output* addend = ending.addend.empty() ? nullptr : ending.addend.row<Output>(row);
+    for (int64_t index = 0; index < columns; index += lanes) {
+      const int64_t left = columns - index;
+      Vector value = hn::Mul(load(sums + index), splat(ending.scale));
+      if (!ending.bias.empty()) value = hn::Add(value, bias.get(index, left));
+      if (addend != nullptr) value = hn::Add(value, load(addend + index, left));
+      store(value, output + index, left);
+    }
+  }
+}
+
+// The same steps for a whole tile, straight from its registers. `bias` is widened, or null.
+template <class Output, int Vectors>
+HWY_INLINE void finish_tile(const Ending& ending, const float* bias,
+                            Vector (&sums)[tile_rows][Vectors], int64_t row, int64_t column) {
+  const auto add = [](Vector& sum, const auto* term) HWY_ATTR { sum = hn::Add(sum, load(term)); };
+  Output* output = ending.output.row<Output>(row) + column;
+  if (ending.scale != 1) {
+    const Vector scale = splat(ending.scale);
+    for_each_sum(sums, output, 0,
+                 [&](Vector& sum, Output*) HWY_ATTR { sum = hn::Mul(sum, scale); });
+  }
+  if (bias != nullptr) for_each_sum(sums, bias + column, 0, add);
+  if (!ending.addend.empty()) {
+    for_each_sum(sums, ending.addend.row<Output>(row) + column, ending.addend.stride, add);
+  }
+  store_sums(sums, output, ending.output.stride);
+}
+
+inline void run_errands(std::span<Errand> errands) {
+  for (Errand& errand : errands) {
+    for (int64_t count = errand.take_share(); count > 0; --count) {
+      hwy::Prefetch(errand.next());
+    }
+  }
+}
+
+// Fetches a line after each few terms. All at once, they would hold up the tile's own loads.
+template <class Packed, int Vectors>
+HWY_INLINE void add_terms_on_errands(const Product<Packed>& tile, std::span<Errand> errands,
+                                     Vector (&sums)[tile_rows][Vectors]) {
+  constexpr int64_t pace = 3 * per_lane<Packed>;
+  int64_t column = 0;
+  for (Errand& errand : errands) {
+    for (int64_t count = errand.take_share(); count > 0; --count) {
+      hwy::Prefetch(errand.next());
+      for (const int64_t end = std::min(tile.depth, column + pace); column < end;
+           column += per_lane<Packed>) {
+        add_terms<0>(tile, column, sums);
+      }
+    }
+  }
+  for (; column < tile.depth; column += per_lane<Packed>) {
+    add_terms<0>(tile, column, sums);
+  }
+}
+
+// One pass of some rows over a panel. Each tile of rows does a share of each errand.
+template <class Packed>
+struct PanelPass {
+  // Its sums are rows of a panel. They are read only to accumulate, and are the result unless
+  // `is_last`.
+  Product<Packed> product;
+  bool is_last = false;
+  Ending ending;
+  std::span<Errand> errands;
+
+  void run() const {
+    const Tensor& output = ending.output;
+    const int64_t whole_rows =
+        output.columns == panel_columns ? output.rows / tile_rows * tile_rows : 0;
+    if (whole_rows > 0) run_whole_tiles(whole_rows);
+    for (int64_t row = whole_rows; row < output.rows; row += tile_rows) {
+      const Range rows{row, std::min(output.rows, row + tile_rows)};
+      Product<Packed> tile = product.from(row, 0);
+      // Sums that need not wait can all use the same few lines.
+      if (is_last && !product.accumulate) tile.sums = product.sums;
+      run_errands(errands);
+      multiply(tile, rows.size(), divide_up(output.columns, strip_rows));
+      if (!is_last) continue;
+      (output.dtype == DType::f32 ? finish_rows<float> : finish_rows<Bf16>)(ending, tile.sums,
+                                                                            rows);
+    }
+  }
+
+  HWY_NOINLINE void run_whole_tiles(int64_t rows) const {
+    HWY_ALIGN float widened[panel_columns];
+    const float* bias = ending.bias.empty() ? nullptr : widened;
+    if (bias != nullptr) {
+      Row(Tensor::dense(widened, DType::f32, 1, panel_columns), 0)
+          .take(Row(ending.bias, 0), panel_columns, false);
+    }
+    for (int64_t row = 0; row < rows; row += tile_rows) {
+      for (int64_t strip = 0; strip < max_tile_strips; strip += tile_strips) {
+        const Product<Packed> tile = product.from(row, strip);
+        Vector sums[tile_rows][tile_strips * strip_vectors];
+        start_sums(tile, sums);
+        add_terms_on_errands(tile, strip == 0 ? errands : std::span<Errand>(), sums);
+        if (!is_last) {
+          store_sums(sums, tile.sums, panel_columns);
+        } else if (ending.output.dtype == DType::f32) {
+          finish_tile<float>(ending, bias, sums, row, strip * strip_rows);
+        } else {
+          finish_tile<Bf16>(ending, bias, sums, row, strip * strip_rows);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
