@@ -1,0 +1,211 @@
+"""--adapter and merge, on adapters that PEFT saved, against PEFT."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from program import flags, generate, run
+from tiny_models import edit_json, prompt_ids
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+PROMPT = prompt_ids(9)
+WEIGHTS = "adapter_model.safetensors"
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def edit_adapter(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
+    save_file(edit(tensors), folder / WEIGHTS)
+
+
+def save_adapter(model, folder, dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options
+    config = LoraConfig(task_type="CAUSAL_LM", **{"init_lora_weights": False} | options)
+    get_peft_model(load(model), config).save_pretrained(folder)
+    edit_adapter(folder, lambda tensors: {name: each.to(dtype) for name, each in tensors.items()})
+    return folder
+
+
+def reply(model, **values):
+    return generate(model, prompt_ids=PROMPT, max_tokens=6, temperature=0, **values)[0]
+
+
+def logprobs_of(reference, tokens):
+    with torch.no_grad():
+        logits = reference(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+def merge(**values):
+    return run("merge", *flags(**values))
+
+
+def refusal(model, adapter):
+    result = run("generate", *flags(model=model, adapter=adapter, prompt_ids=PROMPT))
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    return result.stderr
+
+
+@pytest.fixture(scope="module")
+def llama(tiny_model):
+    return tiny_model("llama")
+
+
+@pytest.fixture
+def adapter(llama, tmp_path):
+    return save_adapter(llama, tmp_path / "adapter", target_modules=["q_proj", "down_proj"])
+
+
+PATTERNS = {
+    "rank_pattern": {"q_proj": 2, r"^model.layers.1.mlp.(up|down)_proj": 7},
+    "alpha_pattern": {r"layers\.\d+\.self_attn.v_proj": 20, "proj": 99},
+}
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("gpt2", {}),
+        ("gpt2-bare", {"target_modules": ["c_attn"], "dtype": torch.float16}),
+        ("gpt2-options", {"target_modules": r".*\.1\.mlp\.c_.*"}),
+        ("llama", {"use_rslora": True, "dtype": torch.bfloat16}),
+        ("llama-distinct-head", {"target_modules": ["v_proj"], "layers_to_transform": 0}),
+        ("mistral", PATTERNS),
+        ("qwen2", {"exclude_modules": ["model.layers.0.mlp.up_proj"]}),
+        ("qwen3", {"r": 33, "lora_alpha": 10.5}),
+    ],
+)
+def test_an_adapter_acts_and_merges_as_in_peft(tiny_model, tmp_path, variant, options):
+    model = tiny_model(variant)
+    adapter = save_adapter(model, tmp_path / "adapter", **options)
+    reference = PeftModel.from_pretrained(load(model), adapter)
+    ours = reply(model, adapter=adapter)
+    assert ours["logprobs"] == pytest.approx(logprobs_of(reference, ours["token_ids"]), abs=1e-4)
+    assert ours["logprobs"] != pytest.approx(reply(model)["logprobs"], abs=1e-3)
+
+    merged = tmp_path / "new" / "merged"
+    assert merge(model=model, adapter=adapter, output=merged).returncode == 0
+    assert reply(merged) == ours
+    loaded, report = AutoModelForCausalLM.from_pretrained(merged, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(loaded.state_dict(), reference.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "llama-bf16"])
+def test_ranks_and_merging_change_no_bit(tiny_model, tmp_path, variant):
+    model = tiny_model(variant)
+    adapter = save_adapter(model, tmp_path / "adapter")
+    merged = tmp_path / "merged"
+    assert merge(model=model, adapter=adapter, output=merged).returncode == 0
+    assert reply(model, adapter=adapter, split=[3, 1, 2]) == reply(merged)
+    dtypes = {AutoModelForCausalLM.from_pretrained(each).dtype for each in (model, merged)}
+    assert len(dtypes) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"bias": "all"}, "trained biases"),
+        ({"target_modules": ["embed_tokens", "q_proj"]}, "the embedding or the head"),
+        ({"target_modules": ["lm_head"]}, "the embedding or the head"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"layer_replication": [(0, 2), (1, 2)]}, "layer_replication"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
+    ],
+)
+def test_more_than_plain_lora_is_refused_by_name(tiny_model, tmp_path, options, words):
+    model = tiny_model("llama-biases")
+    assert words in refusal(model, save_adapter(model, tmp_path, **options))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"peft_type": "IA3"}, "peft_type"),
+        ({"task_type": "SEQ_CLS"}, "task_type"),
+        ({"r": 0}, "r is 0"),
+        ({"r": 5}, "has shape [4, 144]"),
+        ({"rank_pattern": {"(": 2}}, "not a regular expression"),
+        ({"alpha_pattern": {"q_proj": "8"}}, "alpha_pattern.q_proj"),
+        ({"target_modules": ["q_proj"]}, "down_proj.lora_A.weight, but the model has no such"),
+        ({"target_modules": ["q_proj", "k_proj"]}, "lacks model.layers.0.self_attn.k_proj"),
+    ],
+)
+def test_a_config_that_is_wrong_is_named(llama, adapter, changes, words):
+    edit_json(adapter / "adapter_config.json", **changes)
+    assert words in refusal(llama, adapter)
+
+
+def test_an_adapter_of_another_model_is_refused(tiny_model, adapter):
+    for variant in ["gpt2", "mistral"]:
+        assert "the model that the adapter was trained on" in refusal(tiny_model(variant), adapter)
+
+
+def test_missing_and_damaged_files_are_named(llama, adapter, tmp_path):
+    assert "is not a folder" in refusal(llama, tmp_path / "nothing")
+    assert "adapter_config.json: no such file" in refusal(llama, llama)
+    (adapter / WEIGHTS).write_bytes((adapter / WEIGHTS).read_bytes()[:-1])
+    assert f"{WEIGHTS}: is truncated" in refusal(llama, adapter)
+    (adapter / WEIGHTS).rename(adapter / "adapter_model.bin")
+    assert "adapter_model.bin is not in the safetensors format" in refusal(llama, adapter)
+
+
+def test_an_adapter_given_as_the_model_says_what_to_type(llama, adapter):
+    assert f"--model {llama} --adapter {adapter}" in refusal(adapter, None)
+
+
+@pytest.mark.parametrize("as_jinja", [True, False])
+def test_the_template_saved_with_an_adapter_is_used(tiny_model, smollm2, tmp_path, as_jinja):
+    model = tmp_path / "model"
+    reference = load(tiny_model("mistral"))
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    reference.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    reference.save_pretrained(model)
+    for name in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copy(smollm2 / name, model)
+    adapter = save_adapter(model, tmp_path / "adapter")
+    template = "{{ bos_token }}Q: {{ messages[0].content }} A:"
+    if as_jinja:
+        (adapter / "chat_template.jinja").write_text(template)
+    else:
+        (adapter / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+
+    merged = tmp_path / "merged"
+    assert merge(model=model, adapter=adapter, output=merged).returncode == 0
+    asked = {"max_tokens": 4, "temperature": 0}
+    [ours] = generate(model, adapter=adapter, chat=True, prompt="Why?", **asked)
+    assert ours["prompt_ids"] == tokenizer.encode("<|im_start|>Q: Why? A:")
+    assert generate(merged, chat=True, prompt="Why?", **asked) == [ours]
+    assert AutoTokenizer.from_pretrained(merged).chat_template == template
+    chat = run("chat", *flags(model=model, adapter=adapter, **asked), stdin="Why?\n")
+    assert chat.stdout == ours["text"] + "\n"
+
+
+def test_merge_overwrites_only_when_asked_and_never_its_inputs(llama, adapter, tmp_path):
+    output = tmp_path / "output"
+    output.mkdir()
+    (output / "notes.txt").write_text("mine")
+    result = merge(model=llama, adapter=adapter, output=output)
+    assert result.returncode == 2
+    assert "--overwrite" in result.stderr
+    assert [path.name for path in output.iterdir()] == ["notes.txt"]
+
+    assert merge(model=llama, adapter=adapter, output=output, overwrite=True).returncode == 0
+    assert (output / "notes.txt").read_text() == "mine"
+    for own in (output, adapter):
+        result = merge(model=output, adapter=adapter, output=own, overwrite=True)
+        assert result.returncode == 2
+        assert "is an input" in result.stderr
