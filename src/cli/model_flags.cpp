@@ -1,6 +1,9 @@
 #include "cli/model_flags.h"
 
+#include <utility>
+
 #include "cli/model_folder.h"
+#include "model/adapter.h"
 #include "model/family.h"
 
 namespace shardlm {
@@ -20,6 +23,10 @@ void ModelFlags::add_to(Flags& flags) {
   add_weights_flag(flags, weights);
 }
 
+void ModelFlags::add_adapter_to(Flags& flags) {
+  flags.add_text({"--adapter", "DIR", "A LoRA adapter to add to the model's weights"}, adapter);
+}
+
 WeightFormat ModelFlags::format_for(const ModelSpec& spec) const {
   return weights.value_or(spec.stored_dtype == DType::bf16 ? WeightFormat::bf16
                                                            : WeightFormat::f32);
@@ -32,6 +39,9 @@ OpenedModel ModelFlags::open() const {
   opened.format = format_for(opened.spec);
   opened.parameters = random_weights ? random_parameters(activation_dtype(opened.format))
                                      : open_checkpoint(opened.folder, opened.spec);
+  if (adapter) {
+    opened.parameters = with_adapter(std::move(opened.parameters), opened.spec, *adapter);
+  }
   return opened;
 }
 

@@ -1,4 +1,4 @@
-// --model and --weights, and the model that they name as each rank opens it.
+// --model, --weights and --adapter, and the model that they name as each rank opens it.
 #pragma once
 
 #include <filesystem>
@@ -17,6 +17,8 @@ struct OpenedModel {
   ModelSpec spec;
   std::unique_ptr<ParameterSource> parameters;
   WeightFormat format = WeightFormat::f32;
+  // The file with the adapter's chat template, which replaces the model's.
+  std::optional<std::filesystem::path> chat_template;
 
   DecoderSettings settings_for(const Rank& rank) const;
   TpDecoder load(const Rank& rank, const DecoderSettings& settings) const;
@@ -27,8 +29,10 @@ struct ModelFlags {
   std::optional<WeightFormat> weights;
   // Only bench has a flag for it.
   bool random_weights = false;
+  std::optional<std::string> adapter;
 
   void add_to(Flags& flags);
+  void add_adapter_to(Flags& flags);
 
   // --weights, or else bf16 for a bf16 checkpoint and f32 for any other.
   WeightFormat format_for(const ModelSpec& spec) const;

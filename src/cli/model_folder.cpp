@@ -7,6 +7,7 @@
 
 #include "base/integers.h"
 #include "cli/output.h"
+#include "model/adapter.h"
 #include "model/family.h"
 
 namespace shardlm {
@@ -87,7 +88,9 @@ std::filesystem::path model_folder(const std::string& model, ModelFiles files) {
       .files = files,
       .vet_config = [](const std::filesystem::path& folder) { read_model_spec(folder); },
       .on_progress = [&](const DownloadProgress& progress) { display.show(progress); }};
-  return find_model(request, HubSettings::from_environment());
+  std::filesystem::path folder = find_model(request, HubSettings::from_environment());
+  refuse_adapter_as_model(folder);
+  return folder;
 }
 
 }  // namespace shardlm

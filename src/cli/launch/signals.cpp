@@ -61,6 +61,8 @@ void handle_signals() {
     sigaction(signal, &action, nullptr);
   }
   std::signal(SIGPIPE, SIG_IGN);
+  // A write past ulimit -f then fails, and is reported, as on a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   // If our parent left it ignored, we could not wait for mpiexec.
   std::signal(SIGCHLD, SIG_DFL);
 }
