@@ -29,8 +29,8 @@ bool is_blank(std::string_view line) {
 
 class Conversation {
  public:
-  Conversation(const std::filesystem::path& folder, const std::optional<std::string>& system)
-      : tokenizer_(folder), template_(folder) {
+  Conversation(const OpenedModel& model, const std::optional<std::string>& system)
+      : tokenizer_(model.folder), template_(model.folder, model.chat_template) {
     if (system) messages_.push_back({"system", *system});
     lasting_messages_ = std::ssize(messages_);
   }
@@ -88,7 +88,7 @@ class ChatCommand final : public ReplyCommand {
 
  private:
   void lead(const Rank& rank, const OpenedModel& model) const override {
-    Conversation conversation(model.folder, system_);
+    Conversation conversation(model, system_);
     Request request = reply_flags.defaults_for(model.folder);
     const KvDemand demand{.least_tokens = std::min(least_conversation_tokens, model.spec.context),
                           .most_pages = divide_up(model.spec.context, page_tokens)};

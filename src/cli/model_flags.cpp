@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cli/model_folder.h"
+#include "formats/chat_template_file.h"
 #include "model/adapter.h"
 #include "model/family.h"
 
@@ -41,6 +42,7 @@ OpenedModel ModelFlags::open() const {
                                      : open_checkpoint(opened.folder, opened.spec);
   if (adapter) {
     opened.parameters = with_adapter(std::move(opened.parameters), opened.spec, *adapter);
+    opened.chat_template = find_chat_template(*adapter);
   }
   return opened;
 }

@@ -61,7 +61,7 @@ class PromptEncoder {
 
   template <class Messages>
   std::vector<int32_t> encode_messages(const Messages& messages) {
-    if (!template_) template_.emplace(model_.folder);
+    if (!template_) template_.emplace(model_.folder, model_.chat_template);
     return encode_prompt(tokenizer(), template_->render(messages, true), false,
                          model_.spec.context);
   }

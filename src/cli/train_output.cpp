@@ -46,7 +46,9 @@ std::unique_ptr<FolderLock> TrainOutput::claim(const fs::path& model_folder,
                                                const TrainSettings& settings) const {
   check_export_folder(model_folder, *folder);
   const std::optional<fs::path>& chat_template = settings.rows.chat_template;
-  if (overwrite && chat_template && is_same(*chat_template, *folder / "chat_template.jinja")) {
+  if (overwrite && chat_template &&
+      (is_same(*chat_template, *folder / "chat_template.jinja") ||
+       is_same(*chat_template, *folder / "tokenizer_config.json"))) {
     throw InputError("--overwrite would remove --chat-template {}. Copy it elsewhere first",
                      chat_template->string());
   }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/chat_template_file.h"
 #include "formats/durable_file.h"
 #include "formats/json_file.h"
 #include "model/tensor_writer.h"
@@ -25,10 +26,8 @@ constexpr std::string_view config_name = "config.json";
 constexpr std::string_view generation_name = "generation_config.json";
 constexpr std::string_view single_name = "model.safetensors";
 constexpr std::string_view index_name = "model.safetensors.index.json";
-constexpr std::string_view template_name = "chat_template.jinja";
-constexpr std::string_view tokenizer_config_name = "tokenizer_config.json";
 constexpr auto tokenizer_names = std::to_array<std::string_view>(
-    {template_name, tokenizer_config_name, "tokenizer.json", "special_tokens_map.json",
+    {template_file_name, tokenizer_config_name, "tokenizer.json", "special_tokens_map.json",
      "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"});
 
 std::string shard_name(size_t number, size_t count) {
@@ -84,7 +83,7 @@ class ExportFiles {
   }
 
   void add_tokenizer() {
-    if (settings_.chat_template) add_template(read_text_file(*settings_.chat_template));
+    if (settings_.chat_template) add_template(read_chat_template(*settings_.chat_template));
     for (const std::string_view name : tokenizer_names) {
       add_copy_if_any(name);
     }
@@ -125,7 +124,7 @@ class ExportFiles {
   }
 
   void add_template(const std::string& text) {
-    add_text(template_name, text);
+    add_text(template_file_name, text);
     // Older programs look for the template only here.
     const fs::path original = settings_.base_folder / tokenizer_config_name;
     if (!is_listed(original)) return;

@@ -1,9 +1,9 @@
 #include "text/chat_template.h"
 
-#include <system_error>
 #include <utility>
 
 #include "base/error.h"
+#include "formats/chat_template_file.h"
 #include "text/bridge_call.h"
 #include "text/tokenizer_settings.h"
 #include "text/utf8.h"
@@ -11,7 +11,6 @@
 namespace shardlm {
 namespace {
 
-constexpr std::string_view template_file_name = "chat_template.jinja";
 constexpr int64_t start_of_2025_s = 1735689600;
 
 const std::string* string_at(const Json& object, const char* key) {
@@ -24,24 +23,12 @@ bool has_string(const Json& object, const char* key, std::string_view value) {
   return found != nullptr && *found == value;
 }
 
-std::string template_in_config(const TokenizerSettings& settings,
-                               const std::filesystem::path& folder) {
-  const Json saved = settings.config.value("chat_template", Json());
-  if (saved.is_null()) {
-    throw InputError(
-        "{}: this model has no chat template, in chat_template.jinja or tokenizer_config.json. "
-        "Give it a plain prompt, or use a model that was tuned for chat",
-        folder.string());
-  }
-  if (saved.is_string()) return saved.get<std::string>();
-  if (const std::string* source = string_at(saved, "default")) return *source;
-  for (const Json& entry : saved) {
-    const std::string* source = string_at(entry, "template");
-    if (source != nullptr && has_string(entry, "name", "default")) return *source;
-  }
+std::filesystem::path own_template(const std::filesystem::path& folder) {
+  if (const auto file = find_chat_template(folder)) return *file;
   throw InputError(
-      R"({}: "chat_template" must be a string, or a list with a template named "default")",
-      settings.origin);
+      "{}: this model has no chat template, in chat_template.jinja or tokenizer_config.json. "
+      "Give it a plain prompt, or use a model that was tuned for chat",
+      folder.string());
 }
 
 std::string join_text_parts(const Json& parts, std::string_view where) {
@@ -82,16 +69,10 @@ std::string dump_variables(const Json& variables) {
   }
 }
 
-bool has_template_file(const std::filesystem::path& folder) {
-  std::error_code unreadable;
-  return exists(symlink_status(folder / template_file_name, unreadable));
-}
-
 }  // namespace
 
 bool has_chat_template(const std::filesystem::path& folder) {
-  return has_template_file(folder) ||
-         !TokenizerSettings(folder).config.value("chat_template", Json()).is_null();
+  return find_chat_template(folder).has_value();
 }
 
 Json prepare_messages(Json messages) {
@@ -106,16 +87,10 @@ Json prepare_messages(Json messages) {
 
 ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
                            const std::optional<std::filesystem::path>& file, TemplateClock clock)
-    : origin_(file.value_or(folder / template_file_name)) {
+    : origin_(file ? *file : own_template(folder)) {
   const TokenizerSettings settings(folder);
-  std::string source;
-  if (file || has_template_file(folder)) {
-    source = read_text_file(origin_);
-    require_utf8(source, origin_);
-  } else {
-    origin_ = settings.origin;
-    source = template_in_config(settings, folder);
-  }
+  const std::string source = read_chat_template(origin_);
+  require_utf8(source, origin_);
 
   BridgeTemplate* compiled = nullptr;
   take_output(bridge_template_new(bridge_text(source), &compiled), origin_,

@@ -85,15 +85,16 @@ TEST_F(Export, ReplacesAnEarlierOneOfAnyKindAndNothingElse) {
   output.write("chat_template.jinja", "stale");
   output.write("model-00001-of-00009.safetensors.partial", "");
   save();
-  EXPECT_THAT(files_in(output.path()), ElementsAre("config.json", "model.safetensors", "notes.txt"));
+  EXPECT_THAT(files_in(output.path()),
+              ElementsAre("config.json", "model.safetensors", "notes.txt"));
 
   settings.max_file_bytes = 30'000;
   save();
   expect_saved();
-  EXPECT_THAT(files_in(output.path()),
-              ElementsAre("config.json", "model-00001-of-00002.safetensors",
-                          "model-00002-of-00002.safetensors", "model.safetensors.index.json",
-                          "notes.txt"));
+  EXPECT_THAT(
+      files_in(output.path()),
+      ElementsAre("config.json", "model-00001-of-00002.safetensors",
+                  "model-00002-of-00002.safetensors", "model.safetensors.index.json", "notes.txt"));
 
   export_adapter(settings, spec, lora, *source);
   EXPECT_THAT(files_in(output.path()),

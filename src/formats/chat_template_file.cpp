@@ -1,0 +1,46 @@
+#include "formats/chat_template_file.h"
+
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+#include "base/error.h"
+#include "formats/json_object.h"
+
+namespace shardlm {
+namespace {
+
+// Null for a missing key, and for a value that is not an object.
+Json member(const Json& object, const char* key) {
+  return object.contains(key) ? object[key] : Json();
+}
+
+}  // namespace
+
+std::optional<std::filesystem::path> find_chat_template(const std::filesystem::path& folder) {
+  // A broken link is a damaged file, not an absent one.
+  std::error_code ignored;
+  if (const auto file = folder / template_file_name; exists(symlink_status(file, ignored))) {
+    return file;
+  }
+  const auto config = folder / tokenizer_config_name;
+  if (exists(symlink_status(config, ignored)) && JsonObject::read(config).has("chat_template")) {
+    return config;
+  }
+  return std::nullopt;
+}
+
+std::string read_chat_template(const std::filesystem::path& file) {
+  if (file.filename() != tokenizer_config_name) return read_text_file(file);
+  const Json saved = member(read_json_file(file), "chat_template");
+  if (saved.is_string()) return saved;
+  if (const Json source = member(saved, "default"); source.is_string()) return source;
+  for (const Json& entry : saved) {
+    const Json source = member(entry, "template");
+    if (source.is_string() && member(entry, "name") == "default") return source;
+  }
+  throw InputError(
+      R"({}: "chat_template" must be a string, or a list with a template named "default")",
+      file.string());
+}
+
+}  // namespace shardlm
