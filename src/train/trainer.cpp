@@ -214,10 +214,16 @@ class Trainer {
       log_->sync();
       begin_checkpoint(output, state_.steps_done);
     });
-    strategy_.agree([&] {
-      write_checkpoint_shard(output, state_.steps_done, strategy_.rank(), strategy_.queue(),
-                             optimizer_->own_state());
-    });
+    try {
+      strategy_.agree([&] {
+        write_checkpoint_shard(output, state_.steps_done, strategy_.rank(), strategy_.queue(),
+                               optimizer_->own_state());
+      });
+    } catch (const std::runtime_error&) {
+      // Every rank does it, since the first to report the error ends the others.
+      discard_unfinished_checkpoint(output);
+      throw;
+    }
     on_main_worker(strategy_, [&] { commit_checkpoint(output, state_, strategy_.world_size()); });
   }
 
