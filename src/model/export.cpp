@@ -82,8 +82,21 @@ class ExportFiles {
     if (!names_.contains(name) && is_listed(original)) add(name).write_copy_of(original);
   }
 
-  void add_tokenizer() {
-    if (settings_.chat_template) add_template(read_chat_template(*settings_.chat_template));
+  // `implied_class` is written into a tokenizer's config that names no class.
+  void add_tokenizer(std::string_view implied_class = "") {
+    const fs::path config_file = settings_.base_folder / tokenizer_config_name;
+    const Json original = is_listed(config_file) ? read_json_file(config_file) : Json();
+    Json config = original;
+    if (settings_.chat_template) {
+      const std::string text = read_chat_template(*settings_.chat_template);
+      add_text(template_file_name, text);
+      // Older programs look for the template only here.
+      if (config.contains("chat_template")) config["chat_template"] = text;
+    }
+    if (config.is_object() && !implied_class.empty()) {
+      config.emplace("tokenizer_class", implied_class);
+    }
+    if (config != original) add_text(tokenizer_config_name, json_text(config));
     for (const std::string_view name : tokenizer_names) {
       add_copy_if_any(name);
     }
@@ -121,17 +134,6 @@ class ExportFiles {
   DurableFile& add(std::string_view name) {
     names_.emplace(name);
     return files_.emplace_back(settings_.output / name);
-  }
-
-  void add_template(const std::string& text) {
-    add_text(template_file_name, text);
-    // Older programs look for the template only here.
-    const fs::path original = settings_.base_folder / tokenizer_config_name;
-    if (!is_listed(original)) return;
-    Json config = read_json_file(original);
-    if (!config.contains("chat_template")) return;
-    config["chat_template"] = text;
-    add_text(tokenizer_config_name, json_text(config));
   }
 
   const ExportSettings& settings_;
@@ -183,6 +185,12 @@ std::string base_model_name(const ExportSettings& settings) {
   std::error_code ignored;
   if (fs::is_directory(settings.base_name, ignored)) return canonical(settings.base_folder);
   return settings.base_name.substr(0, settings.base_name.find('@'));
+}
+
+// transformers would take it from config.json, which an adapter's folder does not have.
+std::string_view implied_tokenizer_class(const ModelSpec& spec) {
+  if (spec.family == "gpt2") return "GPT2Tokenizer";
+  return spec.family.starts_with("qwen") ? "Qwen2Tokenizer" : "";
 }
 
 Json adapter_config(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
@@ -253,7 +261,7 @@ void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const
 
   ExportFiles files(settings);
   files.add_text(adapter_config_name, json_text(adapter_config(settings, spec, lora, modules)));
-  files.add_tokenizer();
+  files.add_tokenizer(implied_tokenizer_class(spec));
   files.add_weights(adapter_weights_name,
                     lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix), source);
   files.publish();
