@@ -233,7 +233,10 @@ def test_resuming_another_run_is_refused_by_name(job, tiny_model, tmp_path):
 def test_a_damaged_checkpoint_is_named_and_left_alone(job):
     train(job, steps=2, ranks=2)
     [shard] = job["output"].glob("checkpoints/*/rank-1.safetensors")
-    for damage, words in [(lambda: os.truncate(shard, 5000), "truncated"), (shard.unlink, "missing")]:
+    for damage, words in [
+        (lambda: os.truncate(shard, 5000), "truncated"),
+        (shard.unlink, "missing"),
+    ]:
         damage()
         before = files_in(job["output"])
         result = attempt(job, resume=True)
