@@ -85,7 +85,7 @@ def started(job, **changes):
     fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
     command = [SHARDLM, "train", *flags(**job | changes, json=True)]
     with (
-        open(reader, "rb", buffering=0) as lines,
+        os.fdopen(reader, "rb", buffering=0) as lines,
         subprocess.Popen(command, stdout=writer, start_new_session=True) as process,
     ):
         os.close(writer)
