@@ -51,7 +51,9 @@ Record read_record(std::string_view text, const CsvDialect& dialect) {
     } else if (!trim(bare).empty()) {
       record.fault = "text follows a closing quote";
     }
-    if (index == text.size() || text[index++] != dialect.delimiter) return record;
+    if (index == text.size()) return record;
+    const char ending = text[index++];
+    if (ending != dialect.delimiter) return record;
   }
 }
 

@@ -20,7 +20,7 @@ constexpr size_t passage_bytes = 4096;
 // A spreadsheet may have a title and notes above its header.
 constexpr int lines_above_header = 20;
 
-const std::filesystem::path& require_file(const std::filesystem::path& path) {
+std::filesystem::path require_file(const std::filesystem::path& path) {
   std::error_code unreadable;
   if (is_directory(path, unreadable)) {
     throw InputError("{}: is a folder. Name one data file, or join its files into one",

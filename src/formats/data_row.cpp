@@ -34,8 +34,9 @@ std::string string_in(const Json& row, std::string_view key) {
 // Data sets often keep a list as JSON in a string, because its items differ in shape.
 Json list_in(const Json& row, std::string_view key) {
   const Json* value = member(row, key);
-  if (value == nullptr || *value == "") return Json::array();
+  if (value == nullptr) return Json::array();
   const std::string* text = value->get_ptr<const std::string*>();
+  if (text != nullptr && text->empty()) return Json::array();
   const bool is_encoded = text != nullptr && trim_start(*text).starts_with('[');
   Json list = is_encoded ? parse_json(*text, fmt::format("\"{}\"", key)) : *value;
   if (!list.is_array()) {

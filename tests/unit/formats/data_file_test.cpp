@@ -55,10 +55,10 @@ TEST(DataFile, ReadsJsonRowsHoweverTheyAreLaidOut) {
   const std::string one = R"({"text": "a}\"{\\", "id": {"x": [{}, {}]}})";
   const std::string two = R"({"messages": null, "prompt": "p", "completion": "c"})";
   for (const std::string& bytes : {
-           one + "\n" + two + "\n",
-           "\xEF\xBB\xBF\r\n" + one + "\r\n \r\n\xEF\xBB\xBF" + two,
-           one + "\r" + two + "\r",
-           "[" + one + "," + two + "]",
+           fmt::format("{}\n{}\n", one, two),
+           fmt::format("\uFEFF\r\n{}\r\n \r\n\uFEFF{}", one, two),
+           fmt::format("{}\r{}\r", one, two),
+           fmt::format("[{},{}]", one, two),
            "[\n" + replaced(one, ',', ",\n") + ",\n" + replaced(two, ',', ",\n") + "\n]\n",
        }) {
     for (const char* name : {"rows.json", "rows.JSONL", "rows.txt", "rows"}) {
@@ -71,7 +71,8 @@ TEST(DataFile, NamesTheLineOfBrokenJson) {
   const std::string good = "{\"text\": \"a\"}\r\n\r\n";
   for (const char* bad : {R"({"text": "a")", R"({"text": "a)", R"({"text": "a",)", "{'text': 'a'}",
                           R"({"text": "a"}})", "[1]", "text", R"({"text": 5})", "{}"}) {
-    EXPECT_THAT(reading("d.jsonl", good + bad + "\n" + good), refuses_with("d.jsonl:3: ")) << bad;
+    const std::string bytes = fmt::format("{0}{1}\n{0}", good, bad);
+    EXPECT_THAT(reading("d.jsonl", bytes), refuses_with("d.jsonl:3: ")) << bad;
   }
   EXPECT_THAT(reading("d.json", "[\n {\"text\": \"a\"},\n {\n  \"text\": a\n }\n]"),
               refuses_with("d.json:3: not valid JSON at line 4, column 11"));
