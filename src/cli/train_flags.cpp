@@ -24,6 +24,16 @@ std::vector<std::string> parse_names(std::string_view text) {
 
 }  // namespace
 
+void add_noting(Flags& flags, const Flags& group, FlagNames& given) {
+  for (Flags::Flag flag : group.all()) {
+    flag.set = [&given, name = flag.help.name, set = flag.set](const std::string& text) {
+      set(text);
+      given.insert(name);
+    };
+    flags.adopt(std::move(flag));
+  }
+}
+
 void TrainFlags::add_strategy_flag(Flags& flags) {
   Flags group;
   group.add_choice({"--strategy", "NAME",
@@ -31,7 +41,7 @@ void TrainFlags::add_strategy_flag(Flags& flags) {
                     "state), zero2 (gradients too), zero3 or fsdp (parameters too)"},
                    settings_.execution.strategy,
                    std::vector(all_strategies.begin(), all_strategies.end()));
-  add_group(flags, group);
+  add_noting(flags, group, given_);
 }
 
 void TrainFlags::add_memory_flags(Flags& flags) {
@@ -62,7 +72,7 @@ void TrainFlags::add_memory_flags(Flags& flags) {
   group.add_switch("--keep-gathered",
                    "With zero3 or fsdp, keep a block's weights until its gradients are done",
                    execution.keep_gathered);
-  add_group(flags, group);
+  add_noting(flags, group, given_);
 }
 
 void TrainFlags::add_speed_flags(Flags& flags) {
@@ -79,7 +89,7 @@ void TrainFlags::add_speed_flags(Flags& flags) {
             [this](const std::string& text) {
               settings_.execution.overlap = parse_choice(text, {"on", "off"}) == 0;
             });
-  add_group(flags, group);
+  add_noting(flags, group, given_);
 }
 
 void TrainFlags::add_learning_flags(Flags& flags) {
@@ -118,17 +128,7 @@ void TrainFlags::add_learning_flags(Flags& flags) {
                    settings_.eval_every, step_counts);
   group.add_number({"--save-every", "N", "Steps between checkpoints; 0 is only at the end"},
                    settings_.save_every, step_counts);
-  add_group(flags, group);
-}
-
-void TrainFlags::add_group(Flags& flags, const Flags& group) {
-  for (Flags::Flag flag : group.all()) {
-    flag.set = [this, name = flag.help.name, set = flag.set](const std::string& text) {
-      set(text);
-      given_.insert(name);
-    };
-    flags.adopt(std::move(flag));
-  }
+  add_noting(flags, group, given_);
 }
 
 TrainSettings TrainFlags::settings_for(const ModelSpec& spec) const {

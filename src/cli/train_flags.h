@@ -39,9 +39,6 @@ class TrainFlags {
   void check(const TrainSettings& settings) const;
 
  private:
-  // Adds the group's flags, and notes each that is then given.
-  void add_group(Flags& flags, const Flags& group);
-
   TrainSettings settings_;
   std::optional<WeightFormat> precision_;
   std::optional<int64_t> lora_rank_;
@@ -49,6 +46,9 @@ class TrainFlags {
   std::vector<std::string> lora_targets_;
   FlagNames given_;
 };
+
+// Adds the group's flags to `flags`. Each that is then given puts its name in `given`.
+void add_noting(Flags& flags, const Flags& group, FlagNames& given);
 
 // The Setter of a flag that names a file or folder. `target` is a path or an optional one.
 template <class Target>

@@ -69,7 +69,7 @@ class FileLog final : public RunLog {
   }
 
   void append(const StepReport& report) override {
-    // The first five are named as transformers' Trainer names them, so that runs compare.
+    // Under train/ and eval/ the names are those of transformers' Trainer, so that runs compare.
     std::vector<Scalar> scalars{{"train/loss", report.loss},
                                 {"train/grad_norm", report.grad_norm},
                                 {"train/learning_rate", report.learning_rate},

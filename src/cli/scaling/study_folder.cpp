@@ -1,0 +1,49 @@
+#include "cli/scaling/study_folder.h"
+
+#include "base/error.h"
+#include "cli/folder_lock.h"
+#include "cli/scaling/figures.h"
+#include "cli/scaling/page.h"
+#include "formats/durable_file.h"
+#include "formats/json_file.h"
+
+namespace shardlm {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+constexpr std::string_view stored_name = "results.json";
+constexpr std::string_view csv_name = "results.csv";
+// Other jobs hold the lock only while they write.
+constexpr auto lock_patience = 30s;
+
+}  // namespace
+
+ScalingResults read_study(const fs::path& path) {
+  std::error_code missing;
+  const fs::path file = fs::is_directory(path, missing) ? path / stored_name : path;
+  return load_results(read_text_file(file), file.string());
+}
+
+ScalingResults update_study(const fs::path& folder, const ScalingResults& more, bool overwrite) {
+  const FolderLock lock(folder, lock_patience);
+  ScalingResults results;
+  if (!overwrite && fs::exists(folder / stored_name)) {
+    results = read_study(folder);
+  } else if (!overwrite && (fs::exists(report_in(folder)) || fs::exists(folder / csv_name))) {
+    throw InputError("--output {} has another report. Add --overwrite, or pick another folder",
+                     folder.string());
+  }
+  merge_results(results, more, "--output " + folder.string());
+  write_durably(folder / stored_name, store_results(results));
+  write_durably(folder / csv_name, results_csv(results));
+  write_durably(report_in(folder), results_page(results));
+  return results;
+}
+
+fs::path report_in(const fs::path& folder) {
+  return folder / "report.html";
+}
+
+}  // namespace shardlm
