@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("program")
+pytest.register_assert_rewrite("program", "small_runs")
 
 
 def hub_folder(model_id):
@@ -46,3 +46,10 @@ def tiny_model(tmp_path_factory):
         return tiny_models.save(tiny_models.VARIANTS[name], tmp_path_factory.mktemp(name))
 
     return folder
+
+
+@pytest.fixture
+def small_run(tmp_path):
+    from small_runs import SmallRun
+
+    return SmallRun(tmp_path)

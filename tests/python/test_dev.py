@@ -13,7 +13,7 @@ import pytest
 from mock_hub import LoopbackServer
 
 ROOT = Path(__file__).resolve().parents[2]
-REAL_TOOLS = "bash cat chmod cmp cp curl dirname env mkdir mv realpath sha256sum touch tr"
+REAL_TOOLS = "bash cat chmod cmp cp curl dirname env mkdir mv realpath rm sha256sum touch tr"
 
 LOGGER = '#!/usr/bin/env bash\necho "${0##*/} $*" >>"$HOME/calls"\n'
 INSTALLER = f"""{LOGGER}
@@ -50,6 +50,7 @@ class Machine:
             (home / "bin" / tool).symlink_to(shutil.which(tool))
         shardlm = f"{LOGGER}cat"
         packages = {"cmake": CMAKE, "ctest": LOGGER, "pytest": LOGGER, "shardlm": shardlm}
+        packages["python"] = f"{LOGGER}[[ -z $PIP_FAILS ]]"
         for name, text in packages.items():
             write_program(home / "packages" / name, text)
         self.env = {"HOME": home, "PATH": home / "bin", "SHARDLM_MICROMAMBA_URL": release_url}
@@ -151,6 +152,15 @@ def test_run_after_test_builds_only_the_product(machine):
     calls = machine.dev("test")
     assert calls[-3:] == ["ctest --preset release", "ctest --preset sanitize", "pytest "]
     assert machine.dev("run")[:-1] == ["cmake --build --preset release --target shardlm"]
+
+
+def test_the_references_from_pip_are_installed_until_that_has_worked_once(machine):
+    machine.install("conda")
+    install = machine.dev("test", status=1, PIP_FAILS="1")[-1]
+    assert install.startswith("python -m pip install")
+    assert "--no-deps" in install
+    assert install in machine.dev("test")
+    assert install not in machine.dev("test")
 
 
 def test_a_changed_package_list_is_installed_and_configured_afresh(machine):
