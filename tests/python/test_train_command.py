@@ -12,12 +12,13 @@ import signal
 import struct
 import subprocess
 import termios
+import uuid
 
 import pytest
 
 from program import SHARDLM, run
 from small_runs import ROW_LENGTH, contents_of, read_json_lines, write_model
-from test_launch import MPIEXEC, PATIENCE_S, job_processes, wait_until  # noqa: F401
+from test_launch import MPIEXEC, PATIENCE_S, processes_with, wait_until
 
 ENDLESS = {"steps": 10**9, "schedule": "constant", "lr": 1e-3}
 
@@ -184,9 +185,11 @@ def test_two_runs_cannot_share_a_folder_but_a_killed_one_lets_go(small_run):
         ([MPIEXEC, "-n", "2"], None, True),
     ],
 )
-def test_sigterm_saves_and_ends_well(small_run, job_processes, launcher, ranks, to_every_process):  # noqa: F811
+def test_sigterm_saves_and_ends_well(small_run, monkeypatch, launcher, ranks, to_every_process):
+    mark = uuid.uuid4().hex
+    monkeypatch.setenv("TEST_MARK", mark)
     with started(small_run, launcher, ranks=ranks, strategy="fsdp") as process:
-        for pid in job_processes() if to_every_process else [process.pid]:
+        for pid in processes_with(mark) if to_every_process else [process.pid]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
         output, log = process.communicate(timeout=PATIENCE_S)
