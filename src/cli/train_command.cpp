@@ -78,8 +78,7 @@ std::string describe_end(const TrainingJob& job, const TrainingOutcome& outcome)
   const std::string output = shell_word(job.output->string());
   if (!outcome.is_complete) {
     return fmt::format(
-        "Stopped after step {}, with a checkpoint in {}. Run the same command with --resume to "
-        "continue\n",
+        "Stopped after step {}, with a checkpoint in {}. Continue it with --resume\n",
         outcome.steps_done, output);
   }
   const std::string model = job.settings.lora

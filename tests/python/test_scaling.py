@@ -115,13 +115,7 @@ def test_an_unlike_job_replaces_a_study_only_when_asked(job):
 
 @pytest.mark.parametrize("outside", [None, 2])
 def test_runs_that_do_not_fit_are_all_tried_and_recorded(job, tmp_path, outside):
-    huge = write_model(
-        tmp_path / "huge",
-        hidden_size=2**16,
-        intermediate_size=2**20,
-        num_hidden_layers=100,
-        num_attention_heads=512,
-    )
+    huge = write_model(tmp_path / "huge", intermediate_size=2**22, num_hidden_layers=1000)
     values = job | {"model": huge, "strategies": "ddp,fsdp", "rank_counts": 2}
     assert "every run failed" in scaling(**values, outside=outside, status=2).stderr
     errors = [cell["error"] for cell in cells_of(job["output"]).values()]
@@ -130,6 +124,15 @@ def test_runs_that_do_not_fit_are_all_tried_and_recorded(job, tmp_path, outside)
     # Failures alone do not hold on to the folder.
     scaling(**job, strategies="ddp", rank_counts=1)
     assert list(cells_of(job["output"])) == [("ddp", 1)]
+
+
+def test_a_rank_count_that_cannot_start_does_not_fail_the_study(job):
+    command = [SHARDLM, "scaling", *flags(**job, strategies="ddp", rank_counts="1,1024")]
+    result = run("-c", 'ulimit -v 8000000 && exec "$@"', "sh", *command, program="sh")
+    assert result.returncode == 0, result.stderr
+    cells = cells_of(job["output"])
+    assert float(cells["ddp", 1]["speed_up"]) == 1
+    assert "not enough memory for 1024 ranks" in cells["ddp", 1024]["error"]
 
 
 def test_figures_are_against_each_strategys_smallest_run_that_fits(tmp_path):

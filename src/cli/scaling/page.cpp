@@ -119,7 +119,7 @@ std::string plot_cards(const std::vector<Figures>& figures) {
 
 std::string runs_table(const ScalingResults& results, const std::vector<Figures>& figures) {
   const Table table = figures_table(figures);
-  std::string html = fmt::format("<div class=\"card scroll\"><table>\n<tr><th>{}</tr>\n",
+  std::string html = fmt::format("<div class=\"card scroll\"><table>\n<thead><tr><th>{}</tr>\n",
                                  fmt::join(table.front(), "<th>"));
   auto row = table.begin();
   std::set<StrategyKind> begun;
