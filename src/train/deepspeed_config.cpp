@@ -6,7 +6,7 @@
 #include <cctype>
 
 #include "base/integers.h"
-#include "train/deepspeed_section.h"
+#include "train/deepspeed_keys.h"
 
 namespace shardlm {
 namespace {
@@ -44,7 +44,10 @@ class ConfigReader {
     if (root_.has("scheduler")) read_scheduler();
     take_real(root_, "gradient_clipping", {0, 1e30}, "--max-grad-norm",
               settings_.optimizer.max_grad_norm);
-    read_the_rest();
+    if (root_.has("activation_checkpointing") && !settings_.execution.recompute) {
+      note("activation_checkpointing turns nothing on, as in DeepSpeed; --recompute does");
+    }
+    finish_root_section(root_, skipped_);
     if (!skipped_.empty()) {
       note(fmt::format("ignoring what only tunes DeepSpeed's speed, memory or logs: {}",
                        fmt::join(skipped_, ", ")));
@@ -142,57 +145,13 @@ class ConfigReader {
       take(zero, "stage", all_strategies.at(*stage), "--strategy", strategy);
     }
 
-    std::vector<std::string> offloads;
-    for (const std::string_view key : {"offload_optimizer", "offload_param"}) {
-      Section offload = zero.section(key);
-      if (offload.has("device") && offload.text("device") != "none") zero.skip({key}, offloads);
-    }
-    zero.skip(
-        {"cpu_offload", "cpu_offload_param", "cpu_offload_params", "cpu_offload_use_pin_memory"},
-        offloads);
+    const std::vector<std::string> offloads = skip_offloads(zero);
     if (!offloads.empty()) {
       note(fmt::format("ignoring {}: all state stays on the ranks' devices",
                        fmt::join(offloads, ", ")));
     }
 
-    zero.skip({"allgather_bucket_size",
-               "allgather_partitions",
-               "contiguous_gradients",
-               "elastic_checkpoint",
-               "enable_sanity_checks",
-               "gather_16bit_weights_on_model_save",
-               "ignore_unused_parameters",
-               "leaf_module",
-               "legacy_stage1",
-               "load_from_fp32_weights",
-               "log_trace_cache_warnings",
-               "memory_efficient_linear",
-               "mics_hierarchical_params_gather",
-               "mics_shard_size",
-               "overlap_comm",
-               "override_module_apply",
-               "parameter_alignment",
-               "reduce_bucket_size",
-               "reduce_scatter",
-               "retain_gpu_grad_partition_until_step",
-               "round_robin_gradients",
-               "stage3_allgather_sequential",
-               "stage3_gather_16bit_weights_on_model_save",
-               "stage3_gather_fp16_weights_on_model_save",
-               "stage3_max_live_parameters",
-               "stage3_max_reuse_distance",
-               "stage3_model_persistence_threshold",
-               "stage3_module_granularity_threshold",
-               "stage3_param_persistence_threshold",
-               "stage3_prefetch_bucket_size",
-               "stage3_use_all_reduce_for_fetch_params",
-               "sub_group_size",
-               "use_multi_rank_bucket_allreduce",
-               "zero_hpz_partition_size"},
-              skipped_);
-    zero.require_off({"zenflow", "zero_quantized_gradients", "zero_quantized_nontrainable_weights",
-                      "zero_quantized_weights"});
-    zero.finish();
+    finish_zero_section(zero, skipped_);
   }
 
   void read_optimizer() {
@@ -305,42 +264,6 @@ class ConfigReader {
           fmt::format("the schedule takes {} steps, but --steps or --epochs ends the run", *total));
     }
     return total;
-  }
-
-  void read_the_rest() {
-    if (root_.has("activation_checkpointing") && !settings_.execution.recompute) {
-      note("activation_checkpointing turns nothing on, as in DeepSpeed; --recompute does");
-    }
-    root_.skip({"activation_checkpointing",
-                "aio",
-                "checkpoint",
-                "comet",
-                "comms_logger",
-                "communication_data_type",
-                "compile",
-                "csv_monitor",
-                "disable_allgather",
-                "disable_python_gc",
-                "dump_state",
-                "flops_profiler",
-                "gradient_predivide_factor",
-                "log_level",
-                "memory_breakdown",
-                "prescale_gradients",
-                "sparse_gradients",
-                "steps_per_print",
-                "tensorboard",
-                "timers",
-                "wall_clock_breakdown",
-                "wandb",
-                "zero_allow_untested_optimizer",
-                "zero_force_ds_cpu_optimizer"},
-               skipped_);
-    root_.require_off({"amp", "autotuning", "compression_training", "curriculum_learning",
-                       "data_efficiency", "dataloader_drop_last", "eigenvalue", "elasticity",
-                       "hybrid_engine", "progressive_layer_drop", "quantize_training",
-                       "sparse_attention", "torch_autocast", "weight_quantization"});
-    root_.finish();
   }
 
   std::string name_;

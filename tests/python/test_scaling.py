@@ -115,7 +115,9 @@ def test_an_unlike_job_replaces_a_study_only_when_asked(job):
 
 @pytest.mark.parametrize("outside", [None, 2])
 def test_runs_that_do_not_fit_are_all_tried_and_recorded(job, tmp_path, outside):
-    huge = write_model(tmp_path / "huge", intermediate_size=2**22, num_hidden_layers=1000)
+    huge = write_model(
+        tmp_path / "huge", hidden_size=2**16, intermediate_size=2**20, num_attention_heads=512
+    )
     values = job | {"model": huge, "strategies": "ddp,fsdp", "rank_counts": 2}
     assert "every run failed" in scaling(**values, outside=outside, status=2).stderr
     errors = [cell["error"] for cell in cells_of(job["output"]).values()]
