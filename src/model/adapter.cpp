@@ -13,7 +13,6 @@
 #include "formats/safetensors.h"
 #include "model/adapter_config.h"
 #include "model/checkpoint.h"
-#include "model/float_rows.h"
 
 namespace shardlm {
 namespace {
@@ -63,7 +62,6 @@ void add_product(std::span<const float> b_row, const Tile* a_tiles, float scale,
     Tile sums{};
     for (const float factor : b_row) {
       const Tile& tile = *a_tiles++;
-#pragma GCC unroll tile_columns
       for (size_t column = 0; column < tile_columns; ++column) {
         sums[column] += factor * tile[column];
       }
@@ -175,14 +173,20 @@ class AdaptedParameters final : public ParameterSource {
     const std::vector<float> b = read_matrix_rows(
         factors.b, {parameter.first_row + rows.begin, parameter.first_row + rows.end});
 
-    std::vector<float> values(rows.size() * parameter.columns);
-    invariant(target.size() == values.size() * sizeof(float), "the target fits the rows");
-    read_float_rows(*base_, parameter, rows, values);
+    // The model's rows go at the target's end, where no merged row reaches one that is still
+    // unread.
+    const DType stored_dtype = base_->dtype(parameter);
+    const int64_t stored_row_bytes = parameter.columns * size_of(stored_dtype);
+    std::vector<float> values(parameter.columns);
+    const std::span<const std::byte> merged = std::as_bytes(std::span(values));
+    invariant(target.size() == rows.size() * merged.size(), "the target fits the rows");
+    const std::span<std::byte> stored = target.last(rows.size() * stored_row_bytes);
+    base_->read_rows(parameter, rows, stored);
     for (int64_t row = 0; row < rows.size(); ++row) {
-      add_product(std::span(b).subspan(row * rank, rank), a.data(), factors.scale,
-                  std::span(values).subspan(row * parameter.columns, parameter.columns));
+      widen(stored_dtype, &stored[row * stored_row_bytes], values);
+      add_product(std::span(b).subspan(row * rank, rank), a.data(), factors.scale, values);
+      std::ranges::copy(merged, &target[row * merged.size()]);
     }
-    std::ranges::copy(std::as_bytes(std::span(values)), target.begin());
   }
 
  private:
