@@ -19,10 +19,10 @@ Json member(const Json& object, const char* key) {
 std::optional<std::filesystem::path> find_chat_template(const std::filesystem::path& folder) {
   // A broken link is a damaged file, not an absent one.
   std::error_code ignored;
-  if (const auto file = folder / template_file_name; exists(symlink_status(file, ignored))) {
+  if (auto file = folder / template_file_name; exists(symlink_status(file, ignored))) {
     return file;
   }
-  const auto config = folder / tokenizer_config_name;
+  auto config = folder / tokenizer_config_name;
   if (exists(symlink_status(config, ignored)) && JsonObject::read(config).has("chat_template")) {
     return config;
   }

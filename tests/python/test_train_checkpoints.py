@@ -98,6 +98,9 @@ def started(job, **changes):
 def stop_early(job, **changes):
     with started(job, **changes) as (process, _, lines):
         process.terminate()
+        # Reading lets the run race to its end, so the signal gets time to reach the ranks.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=2)
         lines.read()
         process.wait()
     steps_done = len(metrics_in(job["output"]))
