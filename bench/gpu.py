@@ -67,13 +67,16 @@ def compare(
             )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str) -> tuple[Path, str]:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--program", type=Path, default=Path("build/cuda/bin/shardlm"))
     parser.add_argument("--device", choices=PLANS, default="cuda")
     arguments = parser.parse_args()
-    device = arguments.device
+    return arguments.program, arguments.device
 
+
+def main() -> None:
+    program, device = parse_arguments(__doc__)
     bandwidth = memory_bandwidth(device)
     print(
         f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, copying at "
@@ -86,7 +89,7 @@ def main() -> None:
     )
     names, cases = PLANS[device]
     for name in names:
-        compare(name, cases, arguments.program, device, bandwidth)
+        compare(name, cases, program, device, bandwidth)
 
 
 if __name__ == "__main__":

@@ -36,17 +36,14 @@ std::vector<float> widened(const Factor& factor) {
 
 void run_gemm(const Matmul& matmul) {
   const Tensor& output = matmul.output;
-  for (const Tensor& tensor :
-       {matmul.left.tensor, matmul.right.tensor, matmul.bias, matmul.addend, output}) {
+  for (const Tensor& tensor : {matmul.left.tensor, matmul.right.tensor, matmul.addend, output}) {
     invariant(tensor.empty() || (reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
                                  tensor.stride_bytes() % 16 == 0),
               "a GEMM's rows are aligned");
   }
-  invariant(matmul.bias.empty() || matmul.bias.dtype == output.dtype,
-            "a GEMM's bias has the output's dtype");
+  invariant(matmul.bias.empty(), "a GEMM has no bias");
   const std::vector<float> left = widened(matmul.left);
   const std::vector<float> right = widened(matmul.right);
-  const std::vector<float> bias = widened({matmul.bias});
   const std::vector<float> addend = widened({matmul.addend});
   const int64_t depth = matmul.left.columns();
   for (int64_t index = 0; index < output.rows * output.columns; ++index) {
@@ -54,8 +51,7 @@ void run_gemm(const Matmul& matmul) {
     const int64_t column = index % output.columns;
     const float* first = &left[row * depth];
     const float dot = std::inner_product(first, first + depth, &right[column * depth], 0.0F);
-    const float sum = (matmul.scale * dot) + (bias.empty() ? 0 : bias[column]) +
-                      (addend.empty() ? 0 : addend[index]);
+    const float sum = (matmul.scale * dot) + (addend.empty() ? 0 : addend[index]);
     if (output.dtype == DType::f32) {
       output.row<float>(row)[column] = sum;
     } else {

@@ -21,10 +21,9 @@ void check(cublasStatus_t status, const char* doing) {
   }
 }
 
-template <class Value>
-void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
-  check(cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<const void*>(&value),
-                                       sizeof(Value)),
+void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
+         cublasOperation_t value) {
+  check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value),
         "describing a GEMM");
 }
 
@@ -75,10 +74,6 @@ Cublas::Plan Cublas::make_plan(const Matmul& matmul) const {
   // In its terms, output = right * transpose(left).
   set(operation, CUBLASLT_MATMUL_DESC_TRANSA, matmul.right.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
   set(operation, CUBLASLT_MATMUL_DESC_TRANSB, matmul.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (!matmul.bias.empty()) {
-    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul.bias.data);
-  }
 
   // The library's first choice, not the fastest in a trial, which could differ from run to run.
   cublasLtMatmulHeuristicResult_t choice{};
@@ -94,7 +89,7 @@ Cublas::Plan Cublas::make_plan(const Matmul& matmul) const {
 
 void Cublas::multiply(const Matmul& matmul) {
   const auto& [left, right, scale, bias, addend, output] = matmul;
-  const std::array<int64_t, 12> key{output.rows,
+  const std::array<int64_t, 11> key{output.rows,
                                     output.columns,
                                     left.columns(),
                                     left.tensor.stride,
@@ -104,8 +99,7 @@ void Cublas::multiply(const Matmul& matmul) {
                                     static_cast<int64_t>(left.tensor.dtype),
                                     static_cast<int64_t>(output.dtype),
                                     left.transposed,
-                                    right.transposed,
-                                    bias.empty()};
+                                    right.transposed};
   auto* stream = static_cast<cudaStream_t>(stream_.handle());
   auto entry = plans_.find(key);
   if (entry == plans_.end()) {
@@ -114,7 +108,6 @@ void Cublas::multiply(const Matmul& matmul) {
     entry = plans_.emplace(key, make_plan(matmul)).first;
   }
   const Plan& plan = entry->second;
-  if (!bias.empty()) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
   const float beta = addend.empty() ? 0 : 1;
   check(cublasLtMatmul(library_.get(), plan.operation.get(), &scale, right.tensor.data,
                        plan.right.get(), left.tensor.data, plan.left.get(), &beta,

@@ -46,7 +46,7 @@ class Cublas {
   Buffer workspace_;
   Owned<cublasLtHandle_t, cublasLtDestroy> library_;
   // By sizes, strides, dtypes and options.
-  std::map<std::array<int64_t, 12>, Plan> plans_;
+  std::map<std::array<int64_t, 11>, Plan> plans_;
 };
 
 }  // namespace shardlm::gpu

@@ -19,14 +19,18 @@ Tensor aligned_place(Arena& arena, const Tensor& tensor, DType dtype) {
   return arena.take(dtype, tensor.rows, stride).slice_columns({0, tensor.columns});
 }
 
-Matmul aligned_places(Arena& arena, Matmul matmul) {
-  const bool adds_in_place = matmul.addend.data == matmul.output.data;
-  for (Tensor* tensor : {&matmul.left.tensor, &matmul.right.tensor, &matmul.output}) {
-    *tensor = aligned_place(arena, *tensor, tensor->dtype);
+// A bias goes into the output beforehand, with any addend. The library's own epilogue for it
+// rounds a bf16 sum twice at some sizes.
+Matmul as_gemm(Arena& arena, Matmul matmul) {
+  const bool has_bias = !matmul.bias.empty();
+  const bool adds_to_output = has_bias || matmul.addend.data == matmul.output.data;
+  const DType dtype = has_bias && !matmul.addend.empty() ? DType::f32 : matmul.output.dtype;
+  for (Tensor* factor : {&matmul.left.tensor, &matmul.right.tensor}) {
+    *factor = aligned_place(arena, *factor, factor->dtype);
   }
-  const DType dtype = matmul.output.dtype;
-  matmul.bias = aligned_place(arena, matmul.bias, dtype);
-  matmul.addend = adds_in_place ? matmul.output : aligned_place(arena, matmul.addend, dtype);
+  matmul.output = aligned_place(arena, matmul.output, dtype);
+  matmul.addend = adds_to_output ? matmul.output : aligned_place(arena, matmul.addend, dtype);
+  matmul.bias = {};
   return matmul;
 }
 
@@ -35,19 +39,24 @@ Matmul aligned_places(Arena& arena, Matmul matmul) {
 void enqueue(Workspace& workspace, const Matmul& kernel) {
   if (kernel.output.empty()) return;
   Arena count(nullptr);
-  aligned_places(count, kernel);
+  as_gemm(count, kernel);
   Arena arena(workspace.scratch(count.used_bytes()));
-  const Matmul aligned = aligned_places(arena, kernel);
+  const Matmul gemm = as_gemm(arena, kernel);
 
   const auto copy = [&](const Tensor& source, const Tensor& target) {
-    if (source.data != target.data) enqueue(workspace, Convert{source, false, target});
+    if (!source.empty() && source.data != target.data) {
+      enqueue(workspace, Convert{source, false, target});
+    }
   };
-  copy(kernel.left.tensor, aligned.left.tensor);
-  copy(kernel.right.tensor, aligned.right.tensor);
-  copy(kernel.bias, aligned.bias);
-  copy(kernel.addend, aligned.addend);
-  workspace.stream().multiply(aligned);
-  copy(aligned.output, kernel.output);
+  copy(kernel.left.tensor, gemm.left.tensor);
+  copy(kernel.right.tensor, gemm.right.tensor);
+  copy(kernel.addend, gemm.addend);
+  if (const Tensor& bias = kernel.bias; !bias.empty()) {
+    const Tensor in_each_row{bias.data, bias.dtype, gemm.output.rows, bias.columns, 0};
+    enqueue(workspace, Convert{in_each_row, !kernel.addend.empty(), gemm.output});
+  }
+  workspace.stream().multiply(gemm);
+  copy(gemm.output, kernel.output);
 }
 
 }  // namespace shardlm::gpu

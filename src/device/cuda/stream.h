@@ -32,7 +32,7 @@ class Stream {
 
   // Each side is in pinned memory or the GPU's.
   virtual void copy(const Tensor& source, const Tensor& target) = 0;
-  // Every row starts on a multiple of 16 bytes, and a bias has the output's dtype.
+  // Every row starts on a multiple of 16 bytes, and there is no bias.
   virtual void multiply(const Matmul& matmul) = 0;
 
   // Runs nothing of what `work` queues, and returns a function that queues all of it at once.
