@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "base/split.h"
+#include "device/cpu/streaming.h"
 #include "device/tensor.h"
 
 namespace shardlm {
@@ -39,6 +40,15 @@ class Piece {
     for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
       std::memcpy(buffer + position, run, bytes);
     });
+  }
+
+  // For another process to read. Long vectors go through memory; activations stay in the cache.
+  void share_through(std::byte* buffer) const {
+    if (tensor_.rows > 1 || tensor_.row_bytes() < mebibyte / 2) {
+      copy_to(buffer);
+    } else if (size_ > 0) {
+      stream_bytes(buffer, tensor_.data + offset_, size_);
+    }
   }
 
   void copy_from(const std::byte* buffer) const {

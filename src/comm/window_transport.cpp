@@ -21,6 +21,7 @@ using namespace std::chrono_literals;
 // Every rank touches the whole window, so it counts towards each one's resident memory.
 constexpr int64_t window_bytes = 4 * mebibyte;
 constexpr int64_t page_bytes = 4096;
+constexpr int64_t line_bytes = 64;
 // Pieces of this size are still in the cache when they are read.
 constexpr int64_t largest_slot_bytes = mebibyte / 4;
 // A wait is counted in slices, so that a suspension of any length costs one.
@@ -67,7 +68,7 @@ class WindowTransport final : public MpiTransport {
       const auto piece_of = [&](int owner) {
         return Piece(tensor.slice_columns(columns.share(owner)), offset, slot_bytes_);
       };
-      piece_of(rank()).copy_to(next_slot());
+      piece_of(rank()).share_through(next_slot());
       publish();
       for_each_arrival([&](int peer) { piece_of(peer).copy_from(slot_of(peer)); });
     }
@@ -85,7 +86,8 @@ class WindowTransport final : public MpiTransport {
   // A slot has a cell for each other rank's share.
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
     check_cut(vector, columns);
-    const int64_t cell_bytes = slot_bytes_ / std::max(size() - 1, 1) / 4 * 4;
+    const int64_t cell_granule = slot_bytes_ >= size() * line_bytes ? line_bytes : sizeof(float);
+    const int64_t cell_bytes = slot_bytes_ / std::max(size() - 1, 1) / cell_granule * cell_granule;
     const auto cell = [&](int writer, int owner) {
       return (owner - writer - 1 + size()) % size() * cell_bytes;
     };
@@ -95,7 +97,7 @@ class WindowTransport final : public MpiTransport {
         return Piece(vector.slice_columns(columns.share(owner)), offset, cell_bytes);
       };
       for (int owner = 0; owner < size(); ++owner) {
-        if (owner != rank()) piece_of(owner).copy_to(next_slot() + cell(rank(), owner));
+        if (owner != rank()) piece_of(owner).share_through(next_slot() + cell(rank(), owner));
       }
       publish();
       for_each_arrival(

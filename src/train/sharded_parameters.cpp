@@ -1,6 +1,7 @@
 #include "train/sharded_parameters.h"
 
 #include <numeric>
+#include <utility>
 
 #include "train/flat_values.h"
 
@@ -11,6 +12,7 @@ ShardedParameters::ShardedParameters(Device& device, Queue& queue, Lane& lane,
                                      const ShardSettings& settings)
     : queue_(queue),
       lane_(lane),
+      overlaps_(settings.overlap),
       memory_(device.allocate(lay_out_shards(shapes, settings).bytes(), MemoryUse::dense)),
       squares_memory_(device.allocate(std::ssize(shapes) * size_of(DType::f32), MemoryUse::dense)),
       layout_(lay_out_shards(shapes, settings, memory_.get())),
@@ -80,20 +82,21 @@ Gradients ShardedParameters::open_gradients(int64_t unit, Accumulation accumulat
 
 void ShardedParameters::close_gradients(int64_t unit, Accumulation accumulation) {
   const FlatBuffer& buffer = layout_.units.at(unit).trained;
-  const bool is_in_slot = buffer.sharding >= Sharding::gradients;
-  if (buffer.whole_gradient.empty() || !(is_in_slot || accumulation.is_last)) return;
-  const Lane::Ticket ticket = lane_.submit([&buffer](TensorLink& link) {
-    link.reduce_scatter(buffer.whole_gradient, buffer.shares);
-    if (buffer.sharding == Sharding::nothing) {
-      link.all_gather_columns(buffer.whole_gradient, buffer.shares);
-    }
-  });
-  if (is_in_slot) {
-    reductions_[unit % layout_.gradient_slots] = Reduction{unit, ticket, !accumulation.is_first};
+  if (buffer.whole_gradient.empty()) return;
+  if (buffer.sharding >= Sharding::gradients) {
+    reductions_[unit % layout_.gradient_slots] =
+        Reduction{unit, reduce(buffer), !accumulation.is_first};
+  } else if (accumulation.is_last && overlaps_) {
+    reduce(buffer);
+  } else if (accumulation.is_last) {
+    postponed_.push_back(&buffer);
   }
 }
 
 double ShardedParameters::finish_gradients() {
+  for (const FlatBuffer* buffer : std::exchange(postponed_, {})) {
+    reduce(*buffer);
+  }
   for (std::optional<Reduction>& reduction : reductions_) {
     collect(reduction);
   }
@@ -116,6 +119,15 @@ void ShardedParameters::gather(int64_t unit, const FlatBuffer& buffer) {
   if (buffer.weights.empty()) return;
   gathers_[unit] = lane_.submit(
       [&buffer](TensorLink& link) { link.all_gather_columns(buffer.weights, buffer.shares); });
+}
+
+Lane::Ticket ShardedParameters::reduce(const FlatBuffer& buffer) {
+  return lane_.submit([&buffer](TensorLink& link) {
+    link.reduce_scatter(buffer.whole_gradient, buffer.shares);
+    if (buffer.sharding == Sharding::nothing) {
+      link.all_gather_columns(buffer.whole_gradient, buffer.shares);
+    }
+  });
 }
 
 void ShardedParameters::copy_from_master(const FlatBuffer& buffer) {

@@ -57,11 +57,13 @@ class ShardedParameters {
   };
 
   void gather(int64_t unit, const FlatBuffer& buffer);
+  Lane::Ticket reduce(const FlatBuffer& buffer);
   void copy_from_master(const FlatBuffer& buffer);
   void collect(std::optional<Reduction>& reduction);
 
   Queue& queue_;
   Lane& lane_;
+  bool overlaps_;
   Buffer memory_;
   Buffer squares_memory_;
   ShardLayout layout_;
@@ -70,6 +72,9 @@ class ShardedParameters {
   // For each slot.
   std::vector<std::optional<int64_t>> gathered_units_;
   std::vector<std::optional<Reduction>> reductions_;
+  // Without overlap, reductions wait for the end if they can. The ranks then wait for the slowest
+  // of them once, and not after every block.
+  std::vector<const FlatBuffer*> postponed_;
 };
 
 }  // namespace shardlm
