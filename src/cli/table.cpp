@@ -50,6 +50,11 @@ std::string format_csv(const Table& table) {
   return format_rows(table, ",", csv_cell);
 }
 
+std::string format_count(int64_t count) {
+  if (count < 1'000'000) return std::to_string(count);
+  return fmt::format("{:.1f} million", static_cast<double>(count) / 1e6);
+}
+
 double in_mebibytes(int64_t bytes) {
   return std::round(1000 * static_cast<double>(bytes) / mebibyte) / 1000;
 }

@@ -16,6 +16,9 @@ std::string format_table(const Table& table);
 // A cell that a spreadsheet would take for a formula gets an apostrophe in front.
 std::string format_csv(const Table& table);
 
+// "134.5 million", or all the digits of less than one.
+std::string format_count(int64_t count);
+
 // To three decimals, for reports.
 double in_mebibytes(int64_t bytes);
 

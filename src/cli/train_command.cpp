@@ -12,6 +12,7 @@
 #include "cli/launch/signals.h"
 #include "cli/model_folder.h"
 #include "cli/output.h"
+#include "cli/table.h"
 #include "cli/train_flags.h"
 #include "cli/train_output.h"
 #include "cli/train_progress.h"
@@ -66,9 +67,9 @@ bool can_chat(const TrainingJob& job) {
 
 std::string describe_start(const RunSummary& run, const TrainSettings& settings, int ranks) {
   return fmt::format(
-      "Training {:.2f} million parameters in {} with {} on {} rank{}\n"
+      "Training {} parameters in {} with {} on {} rank{}\n"
       "{} rows ({} cut), {} tokens, {} targets; {} steps with a batch of {}{}",
-      static_cast<double>(run.trained_parameters) / 1e6, name_of(settings.precision),
+      format_count(run.trained_parameters), name_of(settings.precision),
       name_of(settings.execution.strategy), ranks, ranks == 1 ? "" : "s", run.rows, run.cut_rows,
       run.tokens, run.targets, run.total_steps, settings.batches.batch_size,
       run.steps_done > 0 ? fmt::format("\nResuming after step {}", run.steps_done) : "");

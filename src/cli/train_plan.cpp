@@ -23,10 +23,10 @@ std::string describe(const Json& plan) {
     }
   }
   return fmt::format(
-      "{}, {} layers; training {:.2f} million parameters in {} with {}\n"
+      "{}, {} layers; training {} parameters in {} with {}\n"
       "{} rows of up to {} tokens in an update, and up to {} tokens at a time on a rank\n\n{}",
       plan["family"].get<std::string>(), plan["layers"].get<int64_t>(),
-      plan["trained_parameters"].get<double>() / 1e6, plan["precision"].get<std::string>(),
+      format_count(plan["trained_parameters"].get<int64_t>()), plan["precision"].get<std::string>(),
       plan["strategy"].get<std::string>(), plan["batch_size"].get<int64_t>(),
       plan["max_length"].get<int64_t>(), plan["micro_batch_tokens"].get<int64_t>(),
       format_table(table));

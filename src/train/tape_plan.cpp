@@ -55,14 +55,21 @@ MicroBatchLimits limits_for(const TrainSettings& settings, double part_of_batch,
   return {batch_size, std::clamp(enough_tokens, longest_example, examples * longest_example)};
 }
 
+// Each chunk of logits costs a pass over the head and its gradient.
+int64_t logit_rows(int64_t vocabulary, bool on_host) {
+  if (!on_host) return 4096;
+  constexpr int64_t most_logits = 25 * mebibyte;
+  return std::clamp<int64_t>(most_logits / vocabulary, 192, 512);
+}
+
 }  // namespace
 
 TapePlan plan_tape(const ModelSpec& spec, const FlatLayout& layout, const TrainSettings& settings,
                    double part_of_batch, int64_t longest_example, bool on_host) {
-  TapePlan plan{
-      .limits = limits_for(settings, part_of_batch, longest_example, on_host),
-      .tape = {.dtype = activation_dtype(settings.precision), .logit_rows = on_host ? 256 : 4096},
-      .recompute = settings.execution.recompute};
+  TapePlan plan{.limits = limits_for(settings, part_of_batch, longest_example, on_host),
+                .tape = {.dtype = activation_dtype(settings.precision),
+                         .logit_rows = logit_rows(spec.vocabulary, on_host)},
+                .recompute = settings.execution.recompute};
 
   const std::vector<int32_t> zeros(plan.limits.tokens);
   const TrainingTokens tokens{zeros, zeros, std::vector<int32_t>(zeros.size() + 1), zeros, zeros};

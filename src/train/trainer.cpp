@@ -57,17 +57,17 @@ class Trainer {
         base_(open_base(strategy, job)),
         layout_(base_.spec, settings_.precision, settings_.lora),
         data_(strategy, job, base_.spec, settings_.data, settings_.batches),
-        total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())),
-        state_{.identity = identify_run(settings_, base_.spec, *base_.parameters, data_)} {
+        total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())) {
     int64_t longest_example = data_.order().longest_example();
     if (settings_.eval_data) {
       eval_data_.emplace(strategy, job, base_.spec, *settings_.eval_data,
                          BatchSettings{.batch_size = 256, .shuffle = false});
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
     }
-    const std::unique_ptr<SavedCheckpoint> checkpoint = find_resume_point();
     model_ = strategy.wrap_model(base_.spec, layout_, longest_example);
     optimizer_ = strategy.wrap_optimizer(*model_);
+    state_.identity = identify_run(settings_, base_.spec, *base_.parameters, data_);
+    const std::unique_ptr<SavedCheckpoint> checkpoint = find_resume_point();
     strategy.agree([&] { load(checkpoint.get()); });
     model_->parameters().publish_all();
   }

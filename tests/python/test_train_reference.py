@@ -135,6 +135,13 @@ def test_packed_rows_do_not_see_each_other(tiny_model, train):
     assert_matches(folder, recipe, ours)
 
 
+def test_logits_in_several_chunks_match(tiny_model, train):
+    rows = [{"input_ids": tiny_models.prompt_ids(length)} for length in (500, 411, 300)]
+    folder, recipe = tiny_model("llama"), replace(SGD, steps=2, warmup_steps=0)
+    theirs = train_with_pytorch(load_model(folder), rows, recipe)
+    assert_matches(folder, recipe, train(folder, recipe, rows, micro_batch_size=3), theirs)
+
+
 def test_the_padding_row_is_not_looked_up_into_a_gradient(tiny_model, train, tmp_path):
     folder = shutil.copytree(tiny_model("llama"), tmp_path / "padded")
     tiny_models.edit_json(folder / "config.json", pad_token_id=7)
