@@ -159,7 +159,6 @@ struct QueryTiles {
 
   typename Tiles::Rows queries;
   Fragments<dim> sums{};
-  // A score that is at most `headroom` below the largest.
   std::array<float, Tiles::sides> max;
   std::array<float, Tiles::sides> weight{};  // of this lane's keys
 
@@ -176,47 +175,36 @@ struct QueryTiles {
   template <int count, class SeenBy>
   GPU_FUNCTION void attend(const Bf16* keys, float scale, bool is_masked, SeenBy seen_by) {
     auto scores = Tiles::template score<count>(queries, keys, scale, is_masked, seen_by);
-    raise_maxima<count>(scores);
     GPU_UNROLL
     for (int side = 0; side < Tiles::sides; ++side) {
-      GPU_UNROLL
-      for (int index = 0; index < count / 4; ++index) {
-        float& value = Tiles::value_at(scores, side, index);
-        value = power_of_two(value - shift_for(max[side]));
-        weight[side] += value;
-      }
+      weigh<count>(scores, side);
     }
     Tiles::template add_weighted<count>(sums, scores, StreamBuffers<dim>::partner_of(keys));
   }
 
  private:
-  // Weights of up to 2^8 are as exact as smaller ones, and let most keys pass with no rescaling.
-  static constexpr float headroom = 8;
-
+  // Turns one side's scores into weights, and rescales its sums to the new maximum.
   template <int count>
-  GPU_FUNCTION void raise_maxima(const Fragments<count>& scores) {
-    std::array<float, Tiles::sides> own_max = max;
-    bool is_outgrown = false;
+  GPU_FUNCTION void weigh(Fragments<count>& scores, int side) {
+    float new_max = max[side];
     GPU_UNROLL
-    for (int side = 0; side < Tiles::sides; ++side) {
-      GPU_UNROLL
-      for (int index = 0; index < count / 4; ++index) {
-        own_max[side] = fmaxf(own_max[side], Tiles::value_at(scores, side, index));
-      }
-      is_outgrown = is_outgrown || own_max[side] > max[side] + headroom;
+    for (int index = 0; index < count / 4; ++index) {
+      new_max = fmaxf(new_max, Tiles::value_at(scores, side, index));
     }
-    if (warp_max_bits(is_outgrown ? 1 : 0) == 0) return;
-
+    new_max = warp_max<4>(new_max);
+    const float shift = shift_for(new_max);
+    const float decay = power_of_two(max[side] - shift);
+    max[side] = new_max;
+    weight[side] *= decay;
     GPU_UNROLL
-    for (int side = 0; side < Tiles::sides; ++side) {
-      const float new_max = warp_max<4>(own_max[side]);
-      const float decay = power_of_two(max[side] - shift_for(new_max));
-      max[side] = new_max;
-      weight[side] *= decay;
-      GPU_UNROLL
-      for (int index = 0; index < dim / 4; ++index) {
-        Tiles::value_at(sums, side, index) *= decay;
-      }
+    for (int index = 0; index < count / 4; ++index) {
+      float& value = Tiles::value_at(scores, side, index);
+      value = power_of_two(value - shift);
+      weight[side] += value;
+    }
+    GPU_UNROLL
+    for (int index = 0; index < dim / 4; ++index) {
+      Tiles::value_at(sums, side, index) *= decay;
     }
   }
 };

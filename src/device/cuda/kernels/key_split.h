@@ -7,8 +7,8 @@
 
 namespace shardlm::gpu {
 
-// A partial result is a row of floats: `width` weighted sums of values, then the score whose
-// weight is 1, then the sum of the weights. Scores are in base 2.
+// A partial result is a row of floats: `width` weighted sums of values, then the largest score,
+// then the sum of the weights. Scores are in base 2.
 constexpr int64_t partial_floats(int64_t width) {
   return width + 4;
 }
