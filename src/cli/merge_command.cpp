@@ -1,9 +1,11 @@
 // shardlm merge: adds a LoRA adapter to its model's weights, and saves them as a whole model.
+#include <chrono>
 #include <filesystem>
 #include <system_error>
 
 #include "base/error.h"
 #include "cli/commands.h"
+#include "cli/folder_lock.h"
 #include "cli/model_flags.h"
 #include "cli/output.h"
 #include "model/export.h"
@@ -29,6 +31,11 @@ class MergeCommand final : public Command {
     if (!launcher.is_first_process()) return;
     if (!model_.adapter) throw InputError("--adapter is needed: the folder of a LoRA adapter");
     check_output();
+    const FolderLock lock(output_, std::chrono::seconds(1));
+    if (!overwrite_ && !lock.is_folder_empty()) {
+      throw InputError("--output: {} is not empty; name another folder, or add --overwrite",
+                       output_);
+    }
     const OpenedModel model = model_.open();
     export_model({.base_folder = model.folder,
                   .base_name = model_.model,
@@ -47,10 +54,6 @@ class MergeCommand final : public Command {
     std::error_code ignored;
     if (!exists(folder, ignored)) return;
     if (!is_directory(folder, ignored)) throw InputError("--output: {} is not a folder", output_);
-    if (!overwrite_ && !is_empty(folder, ignored)) {
-      throw InputError("--output: {} is not empty; name another folder, or add --overwrite",
-                       output_);
-    }
   }
 
   ModelFlags model_;

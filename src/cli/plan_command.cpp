@@ -93,8 +93,12 @@ class PlanCommand final : public Command {
   void plan_training(const ModelSpec& spec, const std::vector<double>& shares) const {
     if (model_.weights) throw InputError("--weights is for inference; use --precision");
     if (context_) throw InputError("--max-context is for inference; use --max-length");
-    print_output(describe_training_plan(spec, training_.settings_for(spec), shares,
-                                        device_ == DeviceKind::cpu, json_));
+    const bool on_host = device_ == DeviceKind::cpu;
+    TrainSettings settings = training_.settings_for(spec);
+    // As a run on one host decides it.
+    std::optional<bool>& overlap = settings.execution.overlap;
+    overlap = shares.size() > 1 && overlap.value_or(!on_host);
+    print_output(describe_training_plan(spec, settings, shares, on_host, json_));
   }
 
   void plan_inference(const ModelSpec& spec, const std::vector<double>& shares) {

@@ -49,7 +49,8 @@ class ScalingCommand final : public JobCommand {
               path_setter(output_));
     flags.add_texts(
         {"--merge", "DIR", "Run nothing, but add this study's results; may be repeated"}, merged_);
-    flags.add_switch("--overwrite", "Drop the results that --output already has", overwrite_);
+    flags.add_switch("--overwrite", "Drop the results that --output has, once there is a new one",
+                     overwrite_);
     Flags group;
     add_job_flags(group);
     add_noting(flags, group, given_job_flags_);
@@ -105,7 +106,7 @@ class ScalingCommand final : public JobCommand {
     const ModelSpec spec = read_model_spec(folder);
     TrainSettings settings = training_.unchecked_settings_for(spec);
     settings.execution.strategy = *strategies_.rbegin();
-    training_.check(settings);
+    training_.check(settings, spec);
     settings.steps = warm_up_ + steps_;
     std::optional<int64_t>& length = settings.rows.max_length;
     if (!has_data && !length) length = std::min(default_row_length, spec.context);

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <algorithm>
 #include <cctype>
 
@@ -14,9 +13,10 @@
 #include "cli/output.h"
 #include "cli/table.h"
 #include "cli/train_flags.h"
+#include "cli/train_notices.h"
 #include "cli/train_output.h"
 #include "cli/train_progress.h"
-#include "formats/json_object.h"
+#include "formats/json_file.h"
 #include "model/family.h"
 #include "text/chat_template.h"
 #include "train/run_log.h"
@@ -29,16 +29,6 @@ namespace fs = std::filesystem;
 
 void print_notice(std::string_view text) {
   print_log(fmt::format("note: {}\n", text));
-}
-
-void note_dropout(const fs::path& model_folder) {
-  const JsonObject config = JsonObject::read(model_folder / "config.json");
-  std::vector<std::string_view> keys{"attention_dropout", "hidden_dropout", "attn_pdrop",
-                                     "embd_pdrop", "resid_pdrop"};
-  std::erase_if(keys, [&](std::string_view key) { return !config.is_set(key); });
-  if (keys.empty()) return;
-  print_notice(fmt::format("training is without dropout, though config.json sets {}",
-                           fmt::join(keys, ", ")));
 }
 
 // As one word of a shell's command.
@@ -66,12 +56,15 @@ bool can_chat(const TrainingJob& job) {
 }
 
 std::string describe_start(const RunSummary& run, const TrainSettings& settings, int ranks) {
+  const std::string idle_rows = run.rows_without_targets > 0
+                                    ? fmt::format(", {} with no targets", run.rows_without_targets)
+                                    : "";
   return fmt::format(
       "Training {} parameters in {} with {} on {} rank{}\n"
-      "{} rows ({} cut), {} tokens, {} targets; {} steps with a batch of {}{}",
+      "{} rows ({} cut{}), {} tokens, {} targets; {} steps with a batch of {}{}",
       format_count(run.trained_parameters), name_of(settings.precision),
       name_of(settings.execution.strategy), ranks, ranks == 1 ? "" : "s", run.rows, run.cut_rows,
-      run.tokens, run.targets, run.total_steps, settings.batches.batch_size,
+      idle_rows, run.tokens, run.targets, run.total_steps, settings.batches.batch_size,
       run.steps_done > 0 ? fmt::format("\nResuming after step {}", run.steps_done) : "");
 }
 
@@ -133,9 +126,10 @@ class TrainCommand final : public JobCommand {
 
     std::unique_ptr<FolderLock> lock;
     if (launcher.is_first_process()) {
-      if (!dry_run_) lock = output_.claim(training.model_folder, training.settings);
+      if (!dry_run_) lock = output_.claim(training.model_folder, training.settings, deepspeed_);
       std::ranges::for_each(notices, print_notice);
-      note_dropout(training.model_folder);
+      std::ranges::for_each(training_notices(training.model_folder, training.settings.rows),
+                            print_notice);
       if (dry_run_) print_dry_run(training.model_folder, training.settings, json_);
     }
     if (!dry_run_) launcher.run_job(*this, deepspeed_text);
@@ -181,12 +175,13 @@ class TrainCommand final : public JobCommand {
   TrainingJob describe_job(const std::string& deepspeed_text, int ranks,
                            std::vector<std::string>& notices) const {
     const fs::path folder = model_folder(model_);
-    TrainSettings settings = training_.unchecked_settings_for(read_model_spec(folder));
+    const ModelSpec spec = read_model_spec(folder);
+    TrainSettings settings = training_.unchecked_settings_for(spec);
     if (deepspeed_) {
       notices =
           apply_deepspeed_config({*deepspeed_, deepspeed_text}, ranks, training_.given(), settings);
     }
-    training_.check(settings);
+    training_.check(settings, spec);
     return {folder, model_, settings, output_.folder, output_.resume};
   }
 

@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "cli/model_flags.h"
+#include "model/lora.h"
 
 namespace shardlm {
 namespace {
@@ -72,6 +73,11 @@ void TrainFlags::add_memory_flags(Flags& flags) {
   group.add_switch("--keep-gathered",
                    "With zero3 or fsdp, keep a block's weights until its gradients are done",
                    execution.keep_gathered);
+  group.add({"--overlap", "on|off",
+             "Communicate while computing (default: where that takes no core from compute)"},
+            [this](const std::string& text) {
+              settings_.execution.overlap = parse_choice(text, {"on", "off"}) == 0;
+            });
   add_noting(flags, group, given_);
 }
 
@@ -84,11 +90,6 @@ void TrainFlags::add_speed_flags(Flags& flags) {
   group.add_switch("--pack", "Join rows up to --max-length; a pack counts as one row",
                    settings_.batches.pack);
   group.add_switch("--from-scratch", "Start from random weights", settings_.from_scratch);
-  group.add({"--overlap", "on|off",
-             "Communicate while computing (default: where that takes no core from compute)"},
-            [this](const std::string& text) {
-              settings_.execution.overlap = parse_choice(text, {"on", "off"}) == 0;
-            });
   add_noting(flags, group, given_);
 }
 
@@ -133,7 +134,7 @@ void TrainFlags::add_learning_flags(Flags& flags) {
 
 TrainSettings TrainFlags::settings_for(const ModelSpec& spec) const {
   TrainSettings settings = unchecked_settings_for(spec);
-  check(settings);
+  check(settings, spec);
   return settings;
 }
 
@@ -148,7 +149,7 @@ TrainSettings TrainFlags::unchecked_settings_for(const ModelSpec& spec) const {
   return settings;
 }
 
-void TrainFlags::check(const TrainSettings& settings) const {
+void TrainFlags::check(const TrainSettings& settings, const ModelSpec& spec) const {
   const auto require = [this](std::initializer_list<std::string_view> names, bool holds,
                               std::string_view need) {
     for (const std::string_view name : names) {
@@ -168,6 +169,7 @@ void TrainFlags::check(const TrainSettings& settings) const {
   require({"--eval-every"}, settings.eval_data.has_value(), "--eval-data");
   require({"--keep-gathered"}, settings.execution.strategy >= StrategyKind::zero3,
           "a strategy that shards parameters: zero3 or fsdp");
+  if (settings.lora) find_lora_modules(spec, *settings.lora);
 }
 
 }  // namespace shardlm

@@ -20,9 +20,10 @@ class TrainFlags {
   // --strategy.
   void add_strategy_flag(Flags& flags);
   // What else decides memory: --precision, --batch-size, --micro-batch-size, --max-length,
-  // --optimizer, --momentum, --lora-rank, --lora-targets, --recompute and --keep-gathered.
+  // --optimizer, --momentum, --lora-rank, --lora-targets, --recompute, --keep-gathered and
+  // --overlap.
   void add_memory_flags(Flags& flags);
-  // What else decides speed: --data, --chat-template, --pack, --from-scratch and --overlap.
+  // What else decides speed: --data, --chat-template, --pack and --from-scratch.
   void add_speed_flags(Flags& flags);
   // The rest: the run's length, the schedule, the optimizer's constants, evaluation and saving.
   void add_learning_flags(Flags& flags);
@@ -31,12 +32,12 @@ class TrainFlags {
   bool is_given(std::string_view name) const { return given_.contains(name); }
 
   // As the flags set them. The precision defaults to bf16 for a bf16 checkpoint, else f32. Throws
-  // InputError if flags contradict each other.
+  // InputError if flags contradict each other or the model.
   TrainSettings settings_for(const ModelSpec& spec) const;
 
   // The two halves of that, for a caller that changes the settings in between.
   TrainSettings unchecked_settings_for(const ModelSpec& spec) const;
-  void check(const TrainSettings& settings) const;
+  void check(const TrainSettings& settings, const ModelSpec& spec) const;
 
  private:
   TrainSettings settings_;

@@ -6,6 +6,7 @@
 #include "cli/train_flags.h"
 #include "model/export.h"
 #include "train/checkpoint.h"
+#include "train/run_log.h"
 
 namespace shardlm {
 namespace {
@@ -21,11 +22,38 @@ bool is_same(const fs::path& left, const fs::path& right) {
   return fs::equivalent(left, right, missing);
 }
 
-bool holds_a_model(const fs::path& folder) {
-  return std::ranges::any_of(fs::directory_iterator(folder), [](const fs::directory_entry& entry) {
-    const fs::path name = entry.path().filename();
-    return name.extension() == ".safetensors" || name == "config.json" || name == "tokenizer.json";
-  });
+// Whether a run in `folder` may write or delete the file, under this name or through a link.
+bool is_at_risk(const fs::path& file, const fs::path& folder) {
+  std::error_code missing;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, missing)) {
+    const std::string name = entry.path().filename();
+    if ((name == metrics_name || is_export_file(name)) && is_same(file, entry.path())) return true;
+  }
+  const fs::path real = fs::canonical(file, missing);
+  return is_same(real.parent_path().parent_path(), folder / "checkpoints") ||
+         (is_same(real.parent_path(), folder / "tensorboard") && real.extension() == ".shardlm");
+}
+
+// A run that has no checkpoint yet has written only its metrics, so all else is someone's own.
+void check_holds_no_result(const fs::path& folder) {
+  const auto is_weights = [](const fs::directory_entry& entry) {
+    return entry.path().extension() == ".safetensors";
+  };
+  if (std::ranges::any_of(fs::directory_iterator(folder), is_weights)) {
+    throw InputError(
+        "--resume: {} has a model but no checkpoint. Give it as --model to train it further, or "
+        "use --overwrite to replace it",
+        folder.string());
+  }
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (is_export_file(name) || (name == metrics_name && !holds_only_metrics(entry.path()))) {
+      throw InputError(
+          "--resume: {} has no checkpoint, and a new run would replace its {}. Move that file, "
+          "pick another folder, or use --overwrite",
+          folder.string(), name);
+    }
+  }
 }
 
 }  // namespace
@@ -42,16 +70,19 @@ void TrainOutput::check_flags() const {
   if (resume && overwrite) throw InputError("give only one of --resume and --overwrite");
 }
 
-std::unique_ptr<FolderLock> TrainOutput::claim(const fs::path& model_folder,
-                                               const TrainSettings& settings) const {
+std::unique_ptr<FolderLock> TrainOutput::claim(
+    const fs::path& model_folder, const TrainSettings& settings,
+    const std::optional<fs::path>& deepspeed_file) const {
   check_export_folder(model_folder, *folder);
-  const std::optional<fs::path>& chat_template = settings.rows.chat_template;
-  if (overwrite && chat_template &&
-      (is_same(*chat_template, *folder / "chat_template.jinja") ||
-       is_same(*chat_template, *folder / "tokenizer_config.json"))) {
-    throw InputError("--overwrite would remove --chat-template {}. Copy it elsewhere first",
-                     chat_template->string());
-  }
+  const auto protect = [&](std::string_view flag, const std::optional<fs::path>& file) {
+    if (!file || !is_at_risk(*file, *folder)) return;
+    throw InputError("{} {} is a file that a run in --output replaces. Move it elsewhere first",
+                     flag, file->string());
+  };
+  protect("--data", settings.data);
+  protect("--eval-data", settings.eval_data);
+  protect("--chat-template", settings.rows.chat_template);
+  protect("--deepspeed", deepspeed_file);
 
   auto lock = std::make_unique<FolderLock>(*folder, lock_patience);
   if (!resume && !overwrite && !lock->is_folder_empty()) {
@@ -60,12 +91,7 @@ std::unique_ptr<FolderLock> TrainOutput::claim(const fs::path& model_folder,
         "replace it, or pick another folder",
         folder->string());
   }
-  if (resume && holds_a_model(*folder) && !find_checkpoint(*folder)) {
-    throw InputError(
-        "--resume: {} has a model but no checkpoint. Give it as --model to train it further, or "
-        "use --overwrite to replace it",
-        folder->string());
-  }
+  if (resume && !find_checkpoint(*folder)) check_holds_no_result(*folder);
   return lock;
 }
 

@@ -23,8 +23,9 @@ struct TrainOutput {
 
   // Creates and locks the folder, and changes nothing in it. Throws InputError if the run would
   // replace something unasked, or one of its own inputs.
-  std::unique_ptr<FolderLock> claim(const std::filesystem::path& model_folder,
-                                    const TrainSettings& settings) const;
+  std::unique_ptr<FolderLock> claim(
+      const std::filesystem::path& model_folder, const TrainSettings& settings,
+      const std::optional<std::filesystem::path>& deepspeed_file) const;
 
   // With --overwrite, removes the earlier run's checkpoints and export.
   void clear() const;

@@ -66,8 +66,20 @@ bool is_blank(std::string_view cell) {
   return trim(cell).empty();
 }
 
+// As pandas writes a list of dicts.
+bool is_python_messages(std::string_view cell) {
+  const auto has = [&](std::string_view key) { return cell.find(key) != std::string_view::npos; };
+  return trim_start(cell).starts_with("[{'") && has("'role':") && has("'content':");
+}
+
 Json value_of(const std::string& name, std::string cell) {
   const bool may_be_messages = name == "prompt" || name == "completion";
+  if (may_be_messages && is_python_messages(cell)) {
+    throw InputError(
+        "\"{}\" is a list of messages in Python's notation, not JSON. Write the column with "
+        "json.dumps, or save the rows as JSON Lines",
+        name);
+  }
   if (may_be_messages && cell.starts_with('[') && starts_like_json_rows(cell)) {
     // A completion may just as well be some other JSON, which is then the text to learn.
     const bool has_roles = cell.find("\"role\"") != std::string::npos;

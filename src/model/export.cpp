@@ -228,9 +228,13 @@ void check_export_folder(const fs::path& base_folder, const fs::path& output) {
   }
 }
 
+bool is_export_file(std::string_view name) {
+  return is_export_name(published_name(name));
+}
+
 void remove_export(const fs::path& output) {
   remove_files(output, is_entry_name);
-  remove_files(output, [](std::string_view name) { return is_export_name(published_name(name)); });
+  remove_files(output, is_export_file);
 }
 
 void export_model(const ExportSettings& settings, const ModelSpec& spec,

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "model/lora.h"
 #include "model/parameter_source.h"
@@ -27,6 +28,9 @@ struct ExportSettings {
 // Throws InputError if the export would replace the files of the model that it comes from.
 void check_export_folder(const std::filesystem::path& base_folder,
                          const std::filesystem::path& output);
+
+// Whether either kind of export writes a file of that name, if only for a while.
+bool is_export_file(std::string_view name);
 
 // Removes the files that either kind of export writes, and no others.
 void remove_export(const std::filesystem::path& output);

@@ -67,6 +67,7 @@ BatchOrder Corpus::scan(Strategy& strategy, const std::filesystem::path& file,
   summary_.rows = std::ssize(rows);
   for (const RowSummary& row : rows) {
     summary_.cut_rows += row.was_cut ? 1 : 0;
+    summary_.rows_without_targets += row.targets == 0 ? 1 : 0;
     summary_.tokens += row.tokens;
     summary_.targets += row.targets;
     checksum_ = (checksum_ ^ row.checksum) * 0x100000001B3U;

@@ -110,8 +110,21 @@ std::string metrics_line(const StepReport& report) {
   return line + "}\n";
 }
 
+bool holds_only_metrics(const fs::path& path) {
+  constexpr std::string_view start = R"({"step": )";
+  std::ifstream file(path, std::ios::binary);
+  for (std::string line; std::getline(file, line);) {
+    const bool is_torn = file.eof() && line.find('}') == std::string::npos;
+    const bool is_ours = is_torn ? start.starts_with(line.substr(0, start.size()))
+                                 : line.starts_with(start) &&
+                                       line.find(R"("communication_share": )") != std::string::npos;
+    if (!is_ours) return false;
+  }
+  return file.eof();
+}
+
 std::unique_ptr<RunLog> open_run_log(const fs::path& output, int64_t steps_done) {
-  const fs::path metrics = output / "metrics.jsonl";
+  const fs::path metrics = output / metrics_name;
   return std::make_unique<FileLog>(metrics, end_of_steps(metrics, steps_done),
                                    output / "tensorboard", steps_done);
 }

@@ -5,10 +5,13 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "train/step_report.h"
 
 namespace shardlm {
+
+constexpr std::string_view metrics_name = "metrics.jsonl";
 
 class RunLog {
  public:
@@ -22,6 +25,9 @@ class RunLog {
 
 // The step's line in metrics.jsonl, with its line ending.
 std::string metrics_line(const StepReport& report);
+
+// Whether the file has nothing but such lines, of which a crash may have torn the last.
+bool holds_only_metrics(const std::filesystem::path& path);
 
 // Keeps the first `steps_done` steps of an earlier record, and drops the rest.
 std::unique_ptr<RunLog> open_run_log(const std::filesystem::path& output, int64_t steps_done);

@@ -18,6 +18,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr std::string_view resume_advice = "Any earlier checkpoint is whole; try a lower --lr";
+constexpr std::string_view restart_advice =
+    "The checkpoint of the step before has itself diverged, so --resume cannot help; start again "
+    "with --overwrite and a lower --lr";
+
 struct BaseModel {
   ModelSpec spec;
   std::unique_ptr<ParameterSource> parameters;
@@ -79,6 +84,7 @@ class Trainer {
       const bool is_last = report.step == total_steps_;
       if (eval_data_ && (is_last || is_due(settings_.eval_every, report.step))) {
         report.eval_loss = evaluate(*eval_data_);
+        check_finite_evaluation(report);
       }
       on_main_worker(strategy_, [&] { record(report); });
       const bool stops = !is_last && sum_over_ranks(wants_to_stop() ? 1 : 0) > 0;
@@ -121,6 +127,7 @@ class Trainer {
     if (checkpoint != nullptr) {
       trained = saved_values(*checkpoint, weights_kind);
       optimizer_->restore(*checkpoint);
+      saved_step_ = state_.steps_done;
     } else if (settings_.lora) {
       trained = initial_adapter_parameters(settings_.batches.seed);
     }
@@ -180,12 +187,21 @@ class Trainer {
 
   void check_finite(const StepReport& report) {
     if (std::isfinite(report.loss) && std::isfinite(report.grad_norm)) return;
-    strategy_.agree([&] {
-      throw std::runtime_error(fmt::format(
-          "step {}: the {} is not finite, so training stopped without applying it. Any earlier "
-          "checkpoint is whole; try a lower --lr",
-          report.step, std::isfinite(report.loss) ? "gradient" : "loss"));
-    });
+    // This step ran on the very weights that were saved, which no learning rate can change.
+    const bool follows_checkpoint = saved_step_ == state_.steps_done;
+    fail(fmt::format("step {}: the {} is not finite, so training stopped without applying it. {}",
+                     report.step, std::isfinite(report.loss) ? "gradient" : "loss",
+                     follows_checkpoint ? restart_advice : resume_advice));
+  }
+
+  void check_finite_evaluation(const StepReport& report) {
+    if (std::isfinite(*report.eval_loss)) return;
+    fail(fmt::format("step {}: the eval loss is not finite, so training stopped without saving. {}",
+                     report.step, resume_advice));
+  }
+
+  void fail(const std::string& message) {
+    strategy_.agree([&] { throw std::runtime_error(message); });
   }
 
   double evaluate(Corpus& data) {
@@ -225,6 +241,7 @@ class Trainer {
       throw;
     }
     on_main_worker(strategy_, [&] { commit_checkpoint(output, state_, strategy_.world_size()); });
+    saved_step_ = state_.steps_done;
   }
 
   // From the last checkpoint, so that no rank has to gather the model.
@@ -261,6 +278,7 @@ class Trainer {
   std::optional<Corpus> eval_data_;
   int64_t total_steps_;
   RunState state_;
+  std::optional<int64_t> saved_step_;
   std::vector<std::string> notices_;
   std::unique_ptr<ShardedModel> model_;
   std::unique_ptr<Optimizer> optimizer_;

@@ -29,6 +29,7 @@ struct TrainingJob {
 struct RunSummary {
   int64_t rows = 0;
   int64_t cut_rows = 0;
+  int64_t rows_without_targets = 0;
   // In one epoch.
   int64_t tokens = 0;
   int64_t targets = 0;

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import sys
 
 import pytest
 from transformers import AutoTokenizer
@@ -18,7 +19,8 @@ from data_support import (
     token_rows,
     user,
 )
-from program import ROOT, flags, run, write_json_lines
+from program import ROOT, SHARDLM, flags, run, write_json_lines
+from small_runs import write_model
 from text_support import CORPUS
 
 STYLES = ["llama3", "qwen", "sentencepiece"]
@@ -220,3 +222,52 @@ def test_the_examples_are_ready_to_train_on(smollm2):
     result = dry_run(smollm2, examples / "chats.jsonl", eval_data=examples / "chats_eval.jsonl")
     for totals, rows in (result, 64), (result["eval"], 8):
         assert (totals["rows"], totals["cut_rows"], totals["rows_without_targets"]) == (rows, 0, 0)
+
+
+@pytest.mark.parametrize("column", ["prompt", "completion"])
+def test_messages_in_pythons_notation_are_refused_but_other_lists_are_text(
+    chat_model, tmp_path, column
+):
+    def table(cell):
+        with (tmp_path / "d.csv").open("w", newline="") as file:
+            row = {"prompt": "a", "completion": "b", column: cell}
+            csv.writer(file).writerows([row.keys(), row.values()])
+        return tmp_path / "d.csv"
+
+    assert f'd.csv:2: "{column}" is a list' in refusal(chat_model, table([user("Hi")]))
+    assert dry_run(chat_model, table([{"name": "Ann", "role": "cook"}]))["rows"] == 1
+
+
+@pytest.mark.parametrize(("end", "is_endless"), [("'<|im_end|>'", True), ("eos_token", False)])
+def test_a_template_whose_replies_lack_the_eos_gets_a_notice(gpt2, tmp_path, end, is_endless):
+    template = tmp_path / "chatml.jinja"
+    template.write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{{ " + end + " if m.role == 'assistant' else '<|im_end|>' }}\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    data = write_json_lines(tmp_path / "d.jsonl", [{"messages": [user("a"), assistant("b")]}])
+    result = run("train", *flags(model=gpt2, data=data, chat_template=template, dry_run=True))
+    assert result.returncode == 0, result.stderr
+    assert ("will not stop" in result.stderr) == is_endless
+
+
+def test_a_dry_runs_memory_does_not_grow_with_the_file(small_run):
+    # A child starts with its parent's peak, so a small process stands between.
+    measure = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+
+    def peak_mb(rows):
+        row = json.dumps({"input_ids": [7] * 2000, "notes": "x" * 10000})
+        small_run.data.write_text(f"{row}\n" * rows)
+        arguments = small_run.arguments(model=model, dry_run=True, json=True)
+        result = run("-c", measure, SHARDLM, *arguments, program=sys.executable)
+        assert result.returncode == 0, result.stderr
+        return int(result.stdout) / 1024
+
+    model = write_model(small_run.model.with_name("long"), max_position_embeddings=2048)
+    # The larger file has 24 MB more, and 12 MB more of ids.
+    assert peak_mb(2000) < peak_mb(500) + 4

@@ -100,6 +100,21 @@ def test_a_file_for_transformers_takes_its_values_from_the_flags(small_run, sche
         assert log.count(ignored) == 1
 
 
+def test_speed_keys_need_no_stage3_prefix(small_run):
+    keys = [
+        "param_persistence_threshold",
+        "prefetch_bucket_size",
+        "max_live_parameters",
+        "max_reuse_distance",
+        "model_persistence_threshold",
+        "module_granularity_threshold",
+        "use_all_reduce_for_fetch_params",
+        "allgather_sequential",
+    ]
+    log = train(small_run, {"zero_optimization": dict.fromkeys(keys, 1)}).stderr
+    assert [key for key in keys if f"zero_optimization.{key}" not in log] == []
+
+
 def test_the_batch_grows_with_the_ranks(small_run):
     train(
         small_run, {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}, ranks=2

@@ -108,9 +108,19 @@ def test_an_unlike_job_replaces_a_study_only_when_asked(job):
     before = contents_of(job["output"])
     assert "precision: 'f32' against 'bf16'" in scaling(**job, precision="bf16", status=2).stderr
     scaling(**job, data="missing.jsonl", overwrite=True, status=2)
+    misspelt = {"from_scratch": False, "lora_rank": 2, "lora_targets": "qproj"}
+    assert "qproj" in scaling(**job | misspelt, overwrite=True, status=2).stderr
+    # The model's folder has no weights, which only a run finds out.
+    for outside in (None, 2):
+        failed = scaling(**job | {"from_scratch": False}, overwrite=True, outside=outside, status=2)
+        assert "every run failed" in failed.stderr
     assert contents_of(job["output"]) == before
     scaling(**job, precision="bf16", overwrite=True)
     assert "bf16" in Page(job["output"]).text
+    scaling(**job | {"strategies": "zero1,fsdp"}, overwrite=True)
+    assert list(cells_of(job["output"])) == [("zero1", 1), ("fsdp", 1)]
+    scaling(**job | {"strategies": "ddp,zero2"}, overwrite=True, outside=2)
+    assert list(cells_of(job["output"])) == [("ddp", 2), ("zero2", 2)]
 
 
 @pytest.mark.parametrize("outside", [None, 2])

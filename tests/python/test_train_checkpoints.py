@@ -13,9 +13,10 @@ import time
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from program import SHARDLM, flags, run, write_json_lines
+from small_runs import write_model
 from tiny_models import prompt_ids
 
 STEPS = 24
@@ -211,6 +212,51 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_whole(job):
     assert "is not finite" in result.stderr
     assert files_in(checkpoints) == before
     assert_same_bits(train(job, resume=True), unbroken(job))
+
+
+def test_a_checkpoint_that_has_diverged_is_called_so(job):
+    job |= {"lr": 1e6, "weight_decay": 1e6, "save_every": 1}
+    for result in (attempt(job), attempt(job, resume=True, lr=1e-6)):
+        assert result.returncode == 1
+        assert "has itself diverged" in result.stderr
+
+
+def test_an_eval_loss_that_is_not_finite_stops_the_run_before_it_saves(small_run, job, tmp_path):
+    data = write_json_lines(tmp_path / "short.jsonl", [{"input_ids": [1, 2, 3]}])
+    small_run.train(data=data)
+    weights = load_file(small_run.output / "model.safetensors")
+    weights["model.embed_tokens.weight"][63] = torch.nan
+    model = write_model(tmp_path / "spoilt")
+    save_file(weights, model / "model.safetensors")
+    job |= {"model": model, "data": data}
+    train(job, steps=1)
+    before = files_in(job["output"] / "checkpoints")
+
+    held_out = write_json_lines(tmp_path / "eval.jsonl", [{"input_ids": [63, 1]}])
+    result = attempt(job, resume=True, steps=2, eval_data=held_out, ranks=2)
+    assert result.returncode == 1
+    assert "step 2: the eval loss is not finite" in result.stderr
+    assert files_in(job["output"] / "checkpoints") == before
+
+
+def test_resuming_follows_what_the_config_means(small_run, tmp_path):
+    def model(name, **changes):
+        return write_model(tmp_path / name, model_type="mistral", **changes)
+
+    small_run.train(model=model("first"))
+    for key, value in {
+        "hidden_act": "gelu",
+        "rope_theta": 10100,
+        "rope_scaling": {"rope_type": "linear", "factor": 2},
+        "rms_norm_eps": 1e-5,
+        "sliding_window": 4,
+    }.items():
+        assert "config.json" in small_run.refusal(resume=True, model=model(key, **{key: value}))
+    assert "--max-length and --chat-template" in small_run.refusal(
+        resume=True, model=tmp_path / "first", max_length=5
+    )
+    same = model("same", hidden_act="swish", rope_parameters={"rope_theta": 1e4}, use_cache=False)
+    small_run.train(resume=True, model=same)
 
 
 def test_resuming_another_run_is_refused_by_name(job, tiny_model, tmp_path):

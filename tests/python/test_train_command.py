@@ -16,7 +16,7 @@ import uuid
 
 import pytest
 
-from program import SHARDLM, run
+from program import SHARDLM, run, write_json_lines
 from small_runs import ROW_LENGTH, contents_of, read_json_lines, write_model
 from test_launch import MPIEXEC, PATIENCE_S, processes_with, wait_until
 
@@ -36,6 +36,10 @@ ENDLESS = {"steps": 10**9, "schedule": "constant", "lr": 1e-3}
         ({"lora_alpha": 4}, "--lora-alpha needs --lora-rank"),
         ({"lora_rank": 4}, "cannot go with --from-scratch"),
         ({"lora_targets": "q_proj,"}, "--lora-targets: expected names"),
+        (
+            {"from_scratch": False, "lora_rank": 2, "lora_targets": "qproj", "dry_run": True},
+            "qproj",
+        ),
         ({"eval_every": 2}, "--eval-every needs --eval-data"),
         ({"keep_gathered": True, "strategy": "zero2"}, "zero3 or fsdp"),
         ({"lr": "nan"}, "--lr: expected a number"),
@@ -155,6 +159,53 @@ def test_resume_starts_a_run_that_has_no_checkpoint_but_replaces_no_model(small_
     assert "a model but no checkpoint" in small_run.refusal(resume=True)
 
 
+@pytest.mark.parametrize(
+    "name", ["metrics.jsonl", "vocab.json", "chat_template.jinja", "tokenizer_config.json"]
+)
+def test_resume_without_a_checkpoint_replaces_no_file_of_the_users(small_run, name):
+    small_run.output.mkdir()
+    (small_run.output / name).write_text('{"step": 1, "loss": 2.5}')
+    before = contents_of(small_run.output)
+    assert name in small_run.refusal(resume=True)
+    assert contents_of(small_run.output) == before
+
+
+def test_a_run_killed_before_its_first_checkpoint_resumes(small_run):
+    with started(small_run):
+        pass
+    with (small_run.output / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 9, "lo')
+    small_run.train(resume=True)
+    assert small_run.metric("step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("flag", ["overwrite", "resume"])
+def test_a_run_replaces_none_of_its_own_inputs(small_run, tmp_path, flag):
+    small_run.train()
+    for key, name, text in [
+        ("data", "metrics.jsonl", small_run.data.read_text()),
+        ("eval_data", "vocab.json", small_run.data.read_text()),
+        ("deepspeed", "config.json", "{}"),
+        ("chat_template", "chat_template.jinja", "{{ messages }}"),
+    ]:
+        (small_run.output / name).write_text(text)
+        (tmp_path / key).symlink_to(small_run.output / name)
+        before = contents_of(small_run.output)
+        for path in (small_run.output / name, tmp_path / key):
+            message = small_run.refusal(**{flag: True, key: path})
+            assert f"--{key.replace('_', '-')} {path} is a file that" in message
+        assert contents_of(small_run.output) == before
+    small_run.train(**{flag: True}, data=shutil.copy(small_run.data, small_run.output))
+
+
+def test_rows_with_no_targets_are_counted_and_have_a_loss_of_zero(small_run):
+    assert "no targets" not in small_run.train().stderr
+    write_json_lines(small_run.data, [{"input_ids": [1]}, {"input_ids": [1, 2]}])
+    log = small_run.train(overwrite=True, batch_size=1, no_shuffle=True).stderr
+    assert "2 rows (0 cut, 1 with no targets)" in log
+    assert [loss == 0 for loss in small_run.metric("loss")] == [True, False]
+
+
 @contextlib.contextmanager
 def started(small_run, launcher=(), **values):
     """A run that has done its first step, and would never end."""
@@ -172,6 +223,8 @@ def started(small_run, launcher=(), **values):
 def test_two_runs_cannot_share_a_folder_but_a_killed_one_lets_go(small_run):
     with started(small_run):
         assert "another run is writing there" in small_run.refusal(overwrite=True)
+        merge = ["merge", "--model", small_run.model, "--adapter", small_run.model, "--overwrite"]
+        assert "another run is writing there" in run(*merge, "--output", small_run.output).stderr
     small_run.train(overwrite=True)
 
 

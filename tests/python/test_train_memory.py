@@ -71,6 +71,13 @@ def test_state_falls_with_the_ranks_as_the_manual_says(model, ranks):
     assert {name: state_bytes(name) for name in expected} == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_plan_counts_the_gradients_that_overlap_keeps_in_flight(model, ranks):
+    values = {"model": model, "strategy": "zero2", "ranks": ranks}
+    on, off = (planned_mb("gradients_mb", overlap=each, **values)[0] for each in ("on", "off"))
+    assert (on > off) == (ranks > 1)
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_run_too_large_for_memory_is_refused_with_advice(tmp_path, ranks):
     sizes = {"hidden_size": 2**14, "intermediate_size": 2**18, "num_attention_heads": 128}

@@ -26,12 +26,17 @@ ScalingResults read_study(const fs::path& path) {
   return load_results(read_text_file(file), file.string());
 }
 
+bool holds_a_report(const fs::path& folder) {
+  return fs::exists(folder / stored_name) || fs::exists(folder / csv_name) ||
+         fs::exists(report_in(folder));
+}
+
 ScalingResults update_study(const fs::path& folder, const ScalingResults& more, bool overwrite) {
   const FolderLock lock(folder, lock_patience);
   ScalingResults results;
   if (!overwrite && fs::exists(folder / stored_name)) {
     results = read_study(folder);
-  } else if (!overwrite && (fs::exists(report_in(folder)) || fs::exists(folder / csv_name))) {
+  } else if (!overwrite && holds_a_report(folder)) {
     throw InputError("--output {} has another report. Add --overwrite, or pick another folder",
                      folder.string());
   }

@@ -10,6 +10,9 @@ namespace shardlm {
 // `path` is a study's folder, or its results.json. Throws InputError.
 ScalingResults read_study(const std::filesystem::path& path);
 
+// Whether the folder has any of the files that a study writes.
+bool holds_a_report(const std::filesystem::path& folder);
+
 // Merges `more` into the folder's results, or with `overwrite` replaces them, and writes the
 // reports anew. Returns all that the folder then has.
 ScalingResults update_study(const std::filesystem::path& folder, const ScalingResults& more,

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <fstream>
 #include <ranges>
+#include <utility>
 
 #include "cli/failure.h"
 #include "cli/output.h"
@@ -44,28 +45,57 @@ Failure agreed_failure(const Communicator& communicator) {
   }
 }
 
-void record(const fs::path& folder, const ScalingResults& plan, const Cell& cell) {
-  update_study(folder, with_cells(plan, {cell}));
-  print_log(describe_cell(cell));
-}
+// What a sweep and its jobs tell each other: a number on the first line, and then cells.
+struct Message {
+  int number = 0;
+  ScalingResults results;
+
+  static Message parse(const std::string& text) {
+    return {std::stoi(text), load_results(text.substr(text.find('\n')), "a job's cells")};
+  }
+  std::string text() const { return fmt::format("{}\n{}", number, store_results(results)); }
+};
+
+// Stores cells as they come. A study that is to be replaced stays until one of them is measured.
+struct Recorder {
+  fs::path folder;
+  ScalingResults own;
+  bool must_replace = false;
+
+  void add(std::vector<Cell> cells) {
+    merge_results(own, with_cells(own, std::move(cells)), "a job's cells");
+    if (must_replace && !own.has_measurements()) return;
+    update_study(folder, own, std::exchange(must_replace, false));
+  }
+};
 
 bool is_measured(const ScalingResults& results, const Cell& cell) {
   const Cell* found = results.find(cell);
   return found != nullptr && found->measured;
 }
 
-// Returns the job's exit code.
-int run_fresh(const Sweep& request, JobCommand& command, Launcher& launcher,
-              const ScalingResults& plan, Cell cell) {
+// Has `launch` run a job that measures the cells, and returns its exit code.
+template <class Launch>
+int run_cells(Recorder& recorder, const std::vector<Cell>& cells, const Launch& launch) {
+  const Message order{recorder.must_replace ? 1 : 0, with_cells(recorder.own, cells)};
+  const Message reply = Message::parse(launch(order.text()));
+  if (reply.results.has_measurements()) recorder.must_replace = false;
+  recorder.add(reply.results.cells);
+  return reply.number;
+}
+
+int run_fresh(Recorder& recorder, JobCommand& command, Launcher& launcher, Cell cell) {
   try {
-    return std::stoi(
-        launcher.run_fresh_job(command, store_results(with_cells(plan, {cell})), cell.ranks));
+    return run_cells(recorder, {cell}, [&](const std::string& note) {
+      return launcher.run_fresh_job(command, note, cell.ranks);
+    });
   } catch (...) {
     const Failure failure = current_failure();
     const bool is_for_a_signal = failure.exit_code() > exit_code_of_signal(0);
     if (is_for_a_signal) throw;
     cell.error = failure.what();
-    record(request.folder, plan, cell);
+    recorder.add({cell});
+    print_log(describe_cell(cell));
     return failure.exit_code();
   }
 }
@@ -78,7 +108,8 @@ void sweep(const Sweep& request, JobCommand& command, Launcher& launcher) {
     return;
   }
   const ScalingResults plan = request.timed.describe(command.job);
-  const ScalingResults earlier = update_study(request.folder, plan, request.overwrite);
+  Recorder recorder{request.folder, plan, request.overwrite && holds_a_report(request.folder)};
+  const ScalingResults earlier = recorder.must_replace ? plan : update_study(request.folder, plan);
   std::vector<Cell> cells;
   for (const int ranks : request.rank_counts) {
     for (const StrategyKind strategy : request.strategies) {
@@ -94,25 +125,26 @@ void sweep(const Sweep& request, JobCommand& command, Launcher& launcher) {
 
   int exit_code = 0;
   if (launcher.outside_ranks()) {
-    exit_code = std::stoi(launcher.run_job(command, store_results(with_cells(plan, cells))));
+    exit_code = run_cells(recorder, cells,
+                          [&](const std::string& note) { return launcher.run_job(command, note); });
   } else {
     for (const Cell& cell : cells) {
-      exit_code = run_fresh(request, command, launcher, plan, cell);
+      exit_code = run_fresh(recorder, command, launcher, cell);
     }
   }
-  const ScalingResults results = read_study(request.folder);
-  if (kept == 0 &&
-      std::ranges::none_of(cells, [&](const Cell& cell) { return is_measured(results, cell); })) {
+  if (kept == 0 && !recorder.own.has_measurements()) {
     throw Failure(std::max(exit_code, exit_failure), "every run failed");
   }
 }
 
-// The note has the cells, and the result is the exit code of the last that failed, or 0.
+// The note has the cells, and 1 if they replace the study. The result has what became of them, and
+// the exit code of the last that failed, or 0.
 std::string measure_cells(const TimedJob& timed, const fs::path& folder, const Rank& rank) {
   const bool is_first = rank.communicator.rank() == 0;
   std::string note = rank.note;
   broadcast_sequence(rank.communicator, note, 0);
-  const ScalingResults plan = load_results(note, "the plan");
+  const auto [must_replace, plan] = Message::parse(note);
+  Recorder recorder{folder, with_cells(plan, {}), must_replace == 1};
   int exit_code = 0;
   // Under an outside launcher, a run that the kernel kills for its memory ends the job. So the
   // strategies that need least go first.
@@ -120,7 +152,7 @@ std::string measure_cells(const TimedJob& timed, const fs::path& folder, const R
     if (cell.key() != plan.cells.back().key()) forget_peak_memory();
     // This stays if the job is killed.
     cell.error = "the job ended before this run did";
-    if (is_first) update_study(folder, with_cells(plan, {cell}));
+    if (is_first) recorder.add({cell});
     try {
       cell.measured = timed.measure(cell.strategy, rank);
     } catch (...) {
@@ -128,9 +160,11 @@ std::string measure_cells(const TimedJob& timed, const fs::path& folder, const R
       cell.error = failure.what();
       exit_code = failure.exit_code();
     }
-    if (is_first) record(folder, plan, cell);
+    if (!is_first) continue;
+    recorder.add({cell});
+    print_log(describe_cell(cell));
   }
-  return std::to_string(exit_code);
+  return Message{exit_code, recorder.own}.text();
 }
 
 }  // namespace shardlm
