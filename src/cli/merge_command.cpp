@@ -30,6 +30,10 @@ class MergeCommand final : public Command {
   void run(Launcher& launcher) override {
     if (!launcher.is_first_process()) return;
     if (!model_.adapter) throw InputError("--adapter is needed: the folder of a LoRA adapter");
+    if (model_.weights && is_quantized(*model_.weights)) {
+      throw InputError("--weights {}: a model is saved as f32 or bf16, and quantized as it loads",
+                       name_of(*model_.weights));
+    }
     check_output();
     const FolderLock lock(output_, std::chrono::seconds(1));
     if (!overwrite_ && !lock.is_folder_empty()) {

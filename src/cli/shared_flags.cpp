@@ -15,9 +15,11 @@ void add_model_flag(Flags& flags, std::string& model) {
 }
 
 void add_weights_flag(Flags& flags, std::optional<WeightFormat>& format) {
-  flags.add_choice({"--weights", "f32|bf16",
-                    "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
-                   format, std::vector{WeightFormat::f32, WeightFormat::bf16});
+  flags.add_choice(
+      {"--weights", "f32|bf16|q8|q4",
+       "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
+      format,
+      std::vector{WeightFormat::f32, WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4});
 }
 
 void add_json_flag(Flags& flags, bool& json) {

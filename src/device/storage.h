@@ -2,6 +2,7 @@
 // bytes, so memory can be planned without one.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -11,7 +12,29 @@
 
 namespace shardlm {
 
-enum class WeightFormat { f32, bf16 };
+// A quantized weight is a small signed integer, times an f16 scale for each block of its row. q6 is
+// only for the head of a q4 model.
+enum class WeightFormat { f32, bf16, q8, q6, q4 };
+
+constexpr int64_t block_columns = 32;
+// Blocks are stored in pairs.
+constexpr int64_t group_columns = 2 * block_columns;
+
+constexpr bool is_quantized(WeightFormat format) {
+  return format >= WeightFormat::q8;
+}
+
+// Whether each block of weights and of activations is first multiplied by a Hadamard matrix. That
+// leaves their dot product alone, and spreads an outlier that would make the others' steps coarse.
+// With four bits it was measured to do harm.
+constexpr bool mixes_blocks(WeightFormat format) {
+  return format == WeightFormat::q8 || format == WeightFormat::q6;
+}
+
+// For each weight, without the scales.
+constexpr int code_bits(WeightFormat format) {
+  return std::array{32, 16, 8, 6, 4}.at(static_cast<size_t>(format));
+}
 
 // The type of the KV cache, and of activations whose only use is to be multiplied by a matrix.
 constexpr DType activation_dtype(WeightFormat format) {
@@ -19,7 +42,7 @@ constexpr DType activation_dtype(WeightFormat format) {
 }
 
 constexpr std::string_view name_of(WeightFormat format) {
-  return format == WeightFormat::f32 ? "f32" : "bf16";
+  return std::array{"f32", "bf16", "q8", "q6", "q4"}.at(static_cast<size_t>(format));
 }
 
 // Matrices are stored, and best cut, in strips of this many rows.
@@ -34,10 +57,15 @@ struct MatrixShape {
 
   constexpr int64_t rows() const { return gated ? 2 * outputs : outputs; }
   constexpr int64_t padded_rows() const { return round_up(outputs, strip_rows) * (gated ? 2 : 1); }
-  constexpr int64_t padded_columns() const { return round_up(columns, 8); }
-  constexpr int64_t bytes() const {
-    return padded_rows() * padded_columns() * size_of(activation_dtype(format));
+  constexpr int64_t padded_columns() const {
+    return round_up(columns, is_quantized(format) ? group_columns : 8);
   }
+  constexpr int64_t strip_bytes() const {
+    const int64_t scales = is_quantized(format) ? padded_columns() / block_columns : 0;
+    return strip_rows *
+           ((padded_columns() * code_bits(format) / 8) + (scales * size_of(DType::f16)));
+  }
+  constexpr int64_t bytes() const { return padded_rows() / strip_rows * strip_bytes(); }
 };
 
 // `data` points to shape.bytes() bytes that start out as zeros, aligned to 256.

@@ -15,6 +15,12 @@ int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, cons
                           const DecoderSettings& settings) {
   const int rank = communicator.rank();
   invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
+  if (is_quantized(settings.format) && !device.is_host()) {
+    agree(communicator, [&] {
+      throw InputError("--weights {} runs only on CPUs; use bf16 on a GPU",
+                       name_of(settings.format));
+    });
+  }
   const WeightLayout weights = lay_out_weights(spec, settings.format, {rank, settings.shares});
   const auto needs = all_gather_values(
       communicator, plan_rank_memory(spec, weights, settings.limits, device.is_host()));

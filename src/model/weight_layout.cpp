@@ -26,8 +26,9 @@ class PackedPlacer final : public WeightPlacer {
       rows += slice.rows.size();
       has_bias = has_bias || slice.projection.bias.has_value();
     }
-    const int64_t columns = spec_.parameters.at(slices.front().projection.weight).columns;
-    const MatrixShape shape{gated ? rows / 2 : rows, columns, format_, gated};
+    const ParameterId first = slices.front().projection.weight;
+    const MatrixShape shape{gated ? rows / 2 : rows, spec_.parameters.at(first).columns,
+                            format_of(first), gated};
     Projection stacked{.matrix = {shape, arena_.take(shape.bytes())}};
     if (has_bias) stacked.bias = arena_.take(DType::f32, 1, rows);
 
@@ -44,6 +45,12 @@ class PackedPlacer final : public WeightPlacer {
   }
 
  private:
+  // These two lose the most by quantization.
+  WeightFormat format_of(ParameterId matrix) const {
+    if (is_quantized(format_) && matrix == spec_.position_embedding) return WeightFormat::bf16;
+    return format_ == WeightFormat::q4 && matrix == spec_.head ? WeightFormat::q6 : format_;
+  }
+
   const ModelSpec& spec_;
   WeightFormat format_;
   Arena& arena_;

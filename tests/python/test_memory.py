@@ -15,7 +15,7 @@ SHORT = {"input_length": 512, "output_length": 4, "warm_up": 0, "iterations": 1}
 
 @pytest.mark.parametrize(
     ("model", "weights", "ranks"),
-    [("smollm2", "f32", 1), ("smollm2", "bf16", 3), ("gpt2", "bf16", 2)],
+    [("smollm2", "f32", 1), ("smollm2", "bf16", 3), ("gpt2", "bf16", 2), ("gpt2", "q4", 1)],
 )
 def test_peak_memory_stays_within_the_plan(request, model, weights, ranks):
     common = {"model": request.getfixturevalue(model), "weights": weights, "ranks": ranks}

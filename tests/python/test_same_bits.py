@@ -1,6 +1,7 @@
 """A sequence's log-probabilities are the same to the last bit, however the work is cut."""
 
 import functools
+import itertools
 
 import pytest
 
@@ -43,8 +44,13 @@ def baseline(run_batch):
     return functools.cache(functools.partial(run_batch, ranks=1, threads=1))
 
 
-@pytest.mark.parametrize("weights", ["f32", "bf16"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        *itertools.product(MODELS, ["f32", "bf16"]),
+        *itertools.product(["gpt2", "llama-biases"], ["q8", "q4"]),
+    ],
+)
 class TestTinyModels:
     def test_any_ranks_split_and_threads(self, run_batch, baseline, name, weights):
         assert [len(result["logprobs"]) for result in baseline(name, weights)] == [10] * 5

@@ -1,4 +1,4 @@
-// infer_tool FOLDER f32|bf16 ID,ID,... OUTPUT [cuda]
+// infer_tool FOLDER f32|bf16|q8|q4 ID,ID,... OUTPUT [cuda]
 // Reads the ids as a prompt, and writes every position's logits as raw f32 [tokens, vocabulary].
 #include <fstream>
 #include <iostream>
@@ -22,6 +22,13 @@ std::vector<int32_t> parse_ids(const std::string& text) {
   return ids;
 }
 
+WeightFormat parse_format(const std::string& name) {
+  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4}) {
+    if (name == name_of(format)) return format;
+  }
+  return WeightFormat::f32;
+}
+
 void write_logits(const std::vector<std::string>& arguments) {
   const ModelSpec spec = read_model_spec(arguments.at(1));
   StepPlan plan{.tokens = parse_ids(arguments.at(3))};
@@ -36,7 +43,7 @@ void write_logits(const std::vector<std::string>& arguments) {
       arguments.back() == "cuda" ? open_cuda_device(0) : open_cpu_device({.threads = 2});
   const auto communicator = single_communicator();
   TpDecoder decoder(*device, *communicator, spec, *open_checkpoint(arguments.at(1), spec),
-                    {.format = arguments.at(2) == "bf16" ? WeightFormat::bf16 : WeightFormat::f32,
+                    {.format = parse_format(arguments.at(2)),
                      .limits = {.tokens = tokens, .sequences = tokens},
                      .kv = {.least_tokens = tokens}});
   decoder.step(plan);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "device/cpu/quantized/kernels.h"
 #include "device/cpu/strips.h"
 #include "device/cpu/training/kernels.h"
 #include "device/cpu/workshop.h"
@@ -37,7 +38,11 @@ class CpuQueue final : public Queue {
     invariant(host.columns == target.shape.columns && first_row + host.rows <= target.shape.rows(),
               "uploaded rows fit their matrix");
     team_.for_ranges(host.rows, 4 * strip_rows, [&](Range rows) {
-      pack_rows(host.slice_rows(rows), target, first_row + rows.begin);
+      if (is_quantized(target.shape.format)) {
+        quantize_rows(workshop_.isa(), host.slice_rows(rows), target, first_row + rows.begin);
+      } else {
+        pack_rows(host.slice_rows(rows), target, first_row + rows.begin);
+      }
     });
   }
 
@@ -46,7 +51,13 @@ class CpuQueue final : public Queue {
       auto* target = kernel.output.row<float>(token);
       if (!kernel.accumulate) std::fill_n(target, kernel.output.columns, 0.0F);
       const int64_t row = kernel.ids.row<int32_t>(0)[token] - kernel.first_id;
-      if (Range{0, kernel.table.shape.outputs}.contains(row)) add_row(kernel.table, row, target);
+      const MatrixShape& shape = kernel.table.shape;
+      if (!Range{0, shape.outputs}.contains(row)) return;
+      if (is_quantized(shape.format)) {
+        add_quantized_row(workshop_.isa(), kernel.table, row, target);
+      } else {
+        add_row(kernel.table, row, target);
+      }
     });
   }
 
@@ -66,8 +77,12 @@ class CpuQueue final : public Queue {
               "a projection's input and output fit its matrix");
 
     const Tensor operands = operand_scratch(tokens, shape);
-    team_.for_ranges(tokens, tokens_per_task,
-                     [&](Range range) { simd_.make_operands(kernel, range, operands); });
+    const bool takes_blocks = is_quantized(shape.format);
+    team_.for_ranges(tokens, takes_blocks ? 4 : tokens_per_task, [&](Range range) {
+      simd_.make_operands(kernel, range, operands);
+      if (takes_blocks)
+        quantize_operands(workshop_.isa(), shape.format, operands.slice_rows(range));
+    });
 
     // A few tasks a thread make up for a core that is held back; more would cut the streams short.
     const int64_t strips_per_thread = divide_up(shape.padded_rows(), strip_rows * team_.size());
@@ -75,9 +90,14 @@ class CpuQueue final : public Queue {
     const int64_t output_granule = strip_rows * (strips_per_thread >= 32 ? 4 : 1);
     const int64_t token_parts = divide_up(tokens, max_linear_tokens);
     team_.for_each(token_parts * output_parts, [&](int64_t task) {
-      simd_.project(kernel, operands,
-                    part_of(tokens, linear_token_granule, token_parts, task / output_parts),
-                    part_of(shape.outputs, output_granule, output_parts, task % output_parts));
+      const Range rows = part_of(tokens, linear_token_granule, token_parts, task / output_parts);
+      const Range outputs =
+          part_of(shape.outputs, output_granule, output_parts, task % output_parts);
+      if (takes_blocks) {
+        project_quantized(workshop_.isa(), kernel, operands, rows, outputs);
+      } else {
+        simd_.project(kernel, operands, rows, outputs);
+      }
     });
   }
 

@@ -1,4 +1,4 @@
-// The Linear kernel: a norm on the way in, and bias, activation and gate on the way out.
+// The Linear kernel: its operands, and its product with weights of f32 or bf16.
 #if defined(SHARDLM_CPU_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDLM_CPU_LINEAR_INL_H
 #undef SHARDLM_CPU_LINEAR_INL_H
@@ -8,9 +8,7 @@
 
 #include <algorithm>
 
-#include "device/cpu/activation-inl.h"
-#include "device/cpu/product-inl.h"
-#include "device/cpu/simd_kernels.h"
+#include "device/cpu/panels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
@@ -38,60 +36,22 @@ inline void make_operands(const Linear& kernel, Range tokens, const Tensor& oper
   }
 }
 
-// Turns one token's sums, in the order of the strips, into its outputs.
-template <class Target>
-void finish_outputs(const Linear& kernel, const float* sums, Range outputs, Target* target) {
-  const MatrixShape shape = kernel.weights.shape;
-  const float* bias = kernel.bias.empty() ? nullptr : kernel.bias.row<float>(0);
-  for (int64_t index = 0; index < outputs.size(); index += lanes) {
-    const int64_t output = outputs.begin + index;
-    const int64_t left = outputs.end - output;
-    const float* sum = sums + index + (shape.gated ? index / strip_rows * strip_rows : 0);
-
-    Vector value = load(sum);
-    if (bias != nullptr) value = hn::Add(value, load(bias + output, left));
-    value = activate(kernel.activation, value);
-    if (shape.gated) {
-      Vector gated = load(sum + strip_rows);
-      if (bias != nullptr) gated = hn::Add(gated, load(bias + shape.outputs + output, left));
-      value = hn::Mul(value, gated);
-    }
-    if (kernel.accumulate) value = hn::Add(load(target + output, left), value);
-    store(value, target + output, left);
-  }
-}
-
 template <class Element>
 void project_as(const Linear& kernel, const Tensor& operands, Range tokens, Range outputs) {
-  constexpr int64_t panel_rows = max_tile_strips * strip_rows;
   const int64_t columns = kernel.weights.shape.padded_columns();
-  const int64_t rows_per_output = kernel.weights.shape.gated ? 2 : 1;
-  const int64_t panel_outputs = panel_rows / rows_per_output;
-
-  HWY_ALIGN float sums[max_linear_tokens][panel_rows];
-  for (int64_t first = outputs.begin; first < outputs.end; first += panel_outputs) {
-    const Range panel{first, std::min(outputs.end, first + panel_outputs)};
-    const Product<Element> product{
-        .operands = operands.row<Operand<Element>>(tokens.begin),
-        .operand_stride = operands.stride,
-        .strips = reinterpret_cast<const Element*>(kernel.weights.data) +
-                  (first * rows_per_output * columns),
-        .strip_columns = columns,
-        .depth = columns,
-        .sums = &sums[0][0],
-        .sum_stride = panel_rows,
-    };
-    multiply(product, tokens.size(), divide_up(panel.size(), strip_rows) * rows_per_output);
-
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      const float* token_sums = sums[token - tokens.begin];
-      if (kernel.output.dtype == DType::f32) {
-        finish_outputs(kernel, token_sums, panel, kernel.output.row<float>(token));
-      } else {
-        finish_outputs(kernel, token_sums, panel, kernel.output.row<Bf16>(token));
-      }
-    }
-  }
+  Product<Element> product{
+      .operands = operands.row<Operand<Element>>(tokens.begin),
+      .operand_stride = operands.stride,
+      .strip_columns = columns,
+      .depth = columns,
+      .sum_stride = panel_rows,
+  };
+  project_panels(kernel, tokens, outputs, [&](Range strips, float* sums) {
+    product.strips = reinterpret_cast<const Element*>(kernel.weights.data) +
+                     (strips.begin * strip_rows * columns);
+    product.sums = sums;
+    multiply(product, tokens.size(), strips.size());
+  });
 }
 
 inline void project(const Linear& kernel, const Tensor& operands, Range tokens, Range outputs) {

@@ -12,11 +12,8 @@ constexpr int64_t piece_columns = 256;
 
 // The lane that holds a row's first column.
 std::byte* first_lane(const Matrix& matrix, int64_t row) {
-  const MatrixShape& shape = matrix.shape;
-  const int64_t output = row % shape.outputs;
-  const int64_t strip = (output / strip_rows * (shape.gated ? 2 : 1)) + (row / shape.outputs);
-  const int64_t row_bytes = shape.padded_columns() * size_of(activation_dtype(shape.format));
-  return matrix.data + (strip * strip_rows * row_bytes) + (output % strip_rows * lane_bytes);
+  const auto [strip, lane] = find_row(matrix, row);
+  return strip + (lane * lane_bytes);
 }
 
 void spread_over_lines(std::span<const std::byte> source, std::byte* lane) {
@@ -47,6 +44,13 @@ void pack_piece(const Tensor& piece, DType stored, std::byte* lane) {
 }
 
 }  // namespace
+
+RowPlace find_row(const Matrix& matrix, int64_t row) {
+  const MatrixShape& shape = matrix.shape;
+  const int64_t output = row % shape.outputs;
+  const int64_t strip = (output / strip_rows * (shape.gated ? 2 : 1)) + (row / shape.outputs);
+  return {matrix.data + (strip * shape.strip_bytes()), output % strip_rows};
+}
 
 void pack_rows(const Tensor& rows, const Matrix& matrix, int64_t first_row) {
   const DType stored = activation_dtype(matrix.shape.format);

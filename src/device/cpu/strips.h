@@ -37,6 +37,13 @@ struct PageHead {
   Element* values;
 };
 
+struct RowPlace {
+  std::byte* strip = nullptr;
+  int64_t lane = 0;
+};
+
+RowPlace find_row(const Matrix& matrix, int64_t row);
+
 // Stores whole rows of f32, f16 or bf16 from `first_row` on.
 void pack_rows(const Tensor& rows, const Matrix& matrix, int64_t first_row);
 

@@ -1,0 +1,191 @@
+// Quantized matrices: what they store, and Linear on them against a plain product with that.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "unit/device/drivers.h"
+#include "unit/device/reference.h"
+#include "unit/device/suite.h"
+
+namespace shardlm::test {
+namespace {
+
+constexpr auto formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
+constexpr const char* host_only = "only host devices have quantized weights";
+
+// The values that the device keeps for these rows.
+Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random) {
+  std::vector<int64_t> ids(rows.rows);
+  std::iota(ids.begin(), ids.end(), 0);
+  const Embed kernel{
+      .table = rig.matrix({rows.rows, rows.columns, format}, rows, DType::f32, random),
+      .ids = rig.input(row_of(ids), DType::i32, Layout::dense),
+      .output = rig.output(rows.rows, rows.columns, DType::f32, Layout::dense)};
+  rig.queue().run(kernel);
+  return rig.read(kernel.output);
+}
+
+template <class Visit>
+void for_each_block(Values& values, const Visit& visit) {
+  for (int64_t row = 0; row < values.rows; ++row) {
+    for (int64_t first = 0; first < values.columns; first += block_columns) {
+      visit(std::span(values[row] + first, std::min(block_columns, values.columns - first)));
+    }
+  }
+}
+
+// Times the Hadamard matrix and `factor`, for a format that mixes its blocks. They must be whole.
+Values mixed(Values values, WeightFormat format, double factor) {
+  if (!mixes_blocks(format)) return values;
+  for_each_block(values, [&](std::span<double> block) {
+    const std::vector<double> before(block.begin(), block.end());
+    for (size_t row = 0; row < block.size(); ++row) {
+      block[row] = 0;
+      for (size_t column = 0; column < block.size(); ++column) {
+        block[row] += factor * before[column] * (std::popcount(row & column) % 2 == 0 ? 1 : -1);
+      }
+    }
+  });
+  return values;
+}
+
+// To nearest, with each block's extreme value at `extreme_level`.
+Values plainly_rounded(Values values, double extreme_level, double most_level) {
+  for_each_block(values, [&](std::span<double> block) {
+    const double extreme = std::ranges::max(block, {}, [](double each) { return std::abs(each); });
+    const double step = extreme / extreme_level;
+    for (double& value : block) {
+      value = std::min(std::round(value / step), most_level) * step;
+    }
+  });
+  return values;
+}
+
+double squared_error(const Values& left, const Values& right) {
+  return std::inner_product(left.cells.begin(), left.cells.end(), right.cells.begin(), 0.0,
+                            std::plus{}, [](double a, double b) { return (a - b) * (a - b); });
+}
+
+TEST_P(Kernels, QuantizingLosesLessThanPlainRounding) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  for (const WeightFormat format : formats) {
+    with_seeds(4, [&](Random& random) {
+      Values rows(40, block_columns * random.between(2, 9));
+      const double size = random.pick({0.02, 30.0});
+      for (double& value : rows.cells) {
+        value = size * (random.real(-1, 1) + random.real(-1, 1) + random.real(-1, 1));
+      }
+      rows = rounded(rows, DType::f32);
+      const double levels = 1 << (code_bits(format) - 1);
+      const Values plain = plainly_rounded(mixed(rows, format, 1), -levels, levels - 1);
+      EXPECT_LT(squared_error(stored(rig(), format, rows, random), rows),
+                0.95 * squared_error(mixed(plain, format, 1.0 / block_columns), rows))
+          << name_of(format);
+    });
+  }
+}
+
+TEST_P(Kernels, QuantizingKeepsZerosAndHidesNoDamage) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  for (const WeightFormat format : formats) {
+    with_seed([&](Random& random) {
+      Values rows(4, 40);
+      rows[1][3] = 1e-35;
+      rows[2][3] = std::numeric_limits<double>::infinity();
+      rows[3][3] = std::numeric_limits<double>::quiet_NaN();
+      const Values kept = stored(rig(), format, rows, random);
+      EXPECT_TRUE(same_values(kept.slice_rows({0, 2}), Values(2, 40)));
+      EXPECT_FALSE(std::isfinite(kept[2][3]) || std::isfinite(kept[3][3]));
+    });
+  }
+}
+
+// Its input is a whole number of steps from zero, so rounding it to 8 bits changes nothing.
+LinearProblem exact_problem(int64_t tokens, WeightFormat format, Random& random) {
+  LinearShape shape = random_linear_shape(tokens, awkward_size(100, random),
+                                          awkward_size(300, random), format, random);
+  shape.norm = NormKind::none;
+  shape.norm_bias = false;
+  if (mixes_blocks(format)) {
+    shape.matrix.columns = round_up(shape.matrix.columns, block_columns);
+    shape.input_dtype = DType::f32;
+  }
+  LinearProblem problem = random_problem(shape, random);
+  for_each_block(problem.input, [&](std::span<double> block) {
+    const double step = random.pick({0x1p-9, 0x1p-7, 0x1p-6});
+    const bool is_extreme = random.between(0, 3) == 0;
+    for (double& value : block) {
+      value = step * static_cast<double>(is_extreme ? 127 : random.between(-127, 127));
+    }
+    block[random.between(0, std::ssize(block) - 1)] = step * random.pick({-127, 127});
+  });
+  problem.input = mixed(problem.input, format, 1);
+  return problem;
+}
+
+TEST_P(Kernels, LinearIsRightForQuantizedWeights) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  use_threads(2);
+  for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 11, 100}) {
+    for (const WeightFormat format : formats) {
+      with_seeds(tokens < 100 ? 4 : 1, [&](Random& random) {
+        LinearProblem problem = exact_problem(tokens, format, random);
+        SCOPED_TRACE(problem.shape);
+        const Values output = solve(rig(), problem, random);
+        problem.weights = stored(rig(), format, problem.weights, random);
+        problem.shape.matrix.format = WeightFormat::f32;
+        EXPECT_TRUE(within_any(output, reference(problem)));
+      });
+    }
+  }
+}
+
+TEST_P(Kernels, QuantizedLinearRoundsEachBlockOfItsInputToNearest) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  with_seeds(8, [&](Random& random) {
+    LinearProblem problem =
+        random_problem({.tokens = 3, .matrix = {20, 90, WeightFormat::q4}}, random);
+    // Away from ties, which f32 and f64 may break differently.
+    const Values nearest = plainly_rounded(problem.input, 127, 127);
+    for (size_t index = 0; index < nearest.cells.size(); ++index) {
+      problem.input.cells[index] = std::lerp(problem.input.cells[index], nearest.cells[index], 0.1);
+    }
+    problem.input = rounded(problem.input, DType::f32);
+    const Values output = solve(rig(), problem, random);
+    problem.weights = stored(rig(), WeightFormat::q4, problem.weights, random);
+    problem.input = nearest;
+    problem.shape.matrix.format = WeightFormat::f32;
+    EXPECT_TRUE(within_any(output, reference(problem)));
+  });
+}
+
+TEST_P(Kernels, QuantizedLinearIsCloseToExactForRaggedRowsAndNorms) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  with_seeds(24, [&](Random& random) {
+    const WeightFormat format = random.pick(formats);
+    const NormKind norm = random.pick({NormKind::none, NormKind::rms, NormKind::layer});
+    LinearProblem problem = random_problem(
+        {.tokens = 9, .matrix = {50, random.between(20, 200), format}, .norm = norm}, random);
+    SCOPED_TRACE(problem.shape);
+    const Values output = solve(rig(), problem, random);
+    problem.shape.matrix.format = WeightFormat::f32;
+    const Values exact = solve(rig(), problem, random);
+    const double step = 2.5 / (1 << code_bits(format));
+    EXPECT_LT(squared_error(output, exact), step * step * squared_error(exact, Values(9, 50)));
+  });
+}
+
+TEST_P(Kernels, QuantizedLinearHidesNoNaNInItsInput) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  with_seed([&](Random& random) {
+    LinearProblem problem = random_problem({.matrix = {1, 70, WeightFormat::q8}}, random);
+    problem.input[0][41] = std::numeric_limits<double>::quiet_NaN();
+    EXPECT_TRUE(std::isnan(solve(rig(), problem, random)[0][0]));
+  });
+}
+
+}  // namespace
+}  // namespace shardlm::test
