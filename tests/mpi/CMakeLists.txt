@@ -11,7 +11,7 @@ set(environment
   OMPI_MCA_rmaps_base_oversubscribe=1
   PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
   # After a timeout, MPI's resources are left to it on purpose.
-  ASAN_OPTIONS=detect_leaks=0)
+  ASAN_OPTIONS=detect_leaks=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/asan_suppressions.txt)
 foreach(ranks RANGE 1 8)
   set(filter *)
   if(ranks MATCHES "[4678]")

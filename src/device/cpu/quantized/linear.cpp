@@ -208,7 +208,7 @@ HWY_NOINLINE void multiply_tile(BlockProduct at) {
 }
 
 // Each sum takes two registers: its block's integers, and the scaled total.
-constexpr int most_sums = lanes == 16 ? 12 : (lanes == 8 ? 6 : 4);
+constexpr int most_sums = std::max<int>(4, 3 * lanes / 4);
 
 template <WeightFormat Format, int Rows = most_sums / std::max(strip_vectors, 2)>
 void multiply_panel(const BlockProduct& product, int64_t rows, int64_t strips) {
