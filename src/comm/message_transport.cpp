@@ -91,7 +91,7 @@ class MessageTransport final : public MpiTransport {
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
     check_cut(vector, columns);
     constexpr int64_t float_bytes = size_of(DType::f32);
-    const int64_t capacity = buffer_bytes / size() / float_bytes * float_bytes;
+    const int64_t capacity = buffer_bytes / (size() + 1) / float_bytes * float_bytes;
     const int64_t largest = largest_share_bytes(vector, columns);
     for (int64_t offset = 0; offset < largest; offset += capacity) {
       const auto piece_of = [&](int owner) {
@@ -105,10 +105,12 @@ class MessageTransport final : public MpiTransport {
         lent_->counts[owner] = static_cast<int>(piece.size() / float_bytes);
       }
       MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(MPI_Ireduce_scatter(MPI_IN_PLACE, buffer(), lent_->counts.data(), MPI_FLOAT,
-                                    MPI_SUM, group().handle(), &request));
+      // Not in place: with uneven counts, MPICH then copies between ranges that overlap.
+      std::byte* sums = buffer() + (size() * capacity);
+      check_mpi(MPI_Ireduce_scatter(buffer(), sums, lent_->counts.data(), MPI_FLOAT, MPI_SUM,
+                                    group().handle(), &request));
       group().wait(request);
-      piece_of(rank()).copy_from(buffer());
+      piece_of(rank()).copy_from(sums);
     }
   }
 
