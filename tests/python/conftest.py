@@ -1,10 +1,13 @@
 """Model folders for the tests. They are shared: copy one before changing it."""
 
 import functools
+import signal
 from pathlib import Path
 
 import pytest
 
+# A shell's background job ignores SIGINT, and the programs that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("program", "small_runs")
 
 

@@ -5,6 +5,8 @@ import pty
 import select
 import shutil
 import subprocess
+import termios
+import time
 
 import pytest
 
@@ -64,6 +66,10 @@ def test_lines_can_be_edited_and_recalled_on_a_terminal(smollm2, tmp_path, ranks
             while not shown.endswith(b"\n> "):
                 assert select.select([controller], [], [], 60)[0], shown
                 shown += os.read(controller, 4096)
+            # The editor shows its prompt just before it takes over the terminal.
+            while termios.tcgetattr(terminal)[3] & termios.ICANON:
+                assert process.poll() is None
+                time.sleep(0.001)
             os.write(controller, keys.encode())
 
         try:

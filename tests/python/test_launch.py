@@ -45,6 +45,11 @@ def is_stopped(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
 
+def shared_memory_files():
+    """PyTorch's OpenMP leaves one of its own whenever this process forks."""
+    return {path for path in Path("/dev/shm").iterdir() if not path.name.startswith("__KMP")}
+
+
 @pytest.fixture(autouse=True)
 def job_processes(monkeypatch, tmp_path):
     """Lists the processes that the test started. Afterwards none may be left, nor any file."""
@@ -54,14 +59,14 @@ def job_processes(monkeypatch, tmp_path):
     monkeypatch.setenv("TEST_MARK", mark)
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setenv("UCX_MEM_EVENTS", "no")
-    shared_before = set(Path("/dev/shm").iterdir())
+    shared_before = shared_memory_files()
     yield lambda: processes_with(mark)
     try:
         wait_until(lambda: not processes_with(mark))
     finally:
         for pid in processes_with(mark):
             os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: set(Path("/dev/shm").iterdir()) <= shared_before)
+    wait_until(lambda: shared_memory_files() <= shared_before)
     assert not list(scratch.iterdir())
 
 

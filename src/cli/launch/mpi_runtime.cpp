@@ -14,6 +14,29 @@
 #include "comm/mpi_group.h"
 
 namespace shardlm {
+namespace {
+
+constexpr std::string_view mpich_files = "/dev/shm/mpich_";
+
+void unlink_files_of(pid_t process, std::string_view prefix) {
+  namespace fs = std::filesystem;
+  const auto unlink_named_in = [prefix](const std::string& text) {
+    const size_t start = text.find(prefix);
+    if (start != std::string::npos) unlink(text.c_str() + start);
+  };
+  const fs::path folder = fmt::format("/proc/{}", process);
+  std::error_code gone;
+  for (fs::directory_iterator file(folder / "fd", gone); file != fs::end(file);
+       file.increment(gone)) {
+    unlink_named_in(fs::read_symlink(file->path(), gone));
+  }
+  std::ifstream mappings(folder / "maps");
+  for (std::string mapping; std::getline(mappings, mapping);) {
+    unlink_named_in(mapping);
+  }
+}
+
+}  // namespace
 
 void restart_without_memory_hooks(int /*argument_count*/, char** arguments, char** environment) {
   // The C library is not initialized yet: there is no getenv(), and we keep off the heap.
@@ -34,7 +57,7 @@ std::unique_ptr<Communicator> start_mpi() {
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
   std::unique_ptr<Communicator> world = mpi_communicator(MPI_COMM_WORLD);
   world->barrier();
-  unlink_mpi_memory(getpid());
+  unlink_files_of(getpid(), mpich_files);
   return world;
 }
 
@@ -44,21 +67,9 @@ void finish_mpi(std::unique_ptr<Communicator> world) {
 }
 
 void unlink_mpi_memory(pid_t process) {
-  namespace fs = std::filesystem;
-  const auto unlink_named_in = [](const std::string& text) {
-    const size_t start = text.find("/dev/shm/mpich_");
-    if (start != std::string::npos) unlink(text.c_str() + start);
-  };
-  const fs::path folder = fmt::format("/proc/{}", process);
-  std::error_code gone;
-  for (fs::directory_iterator file(folder / "fd", gone); file != fs::end(file);
-       file.increment(gone)) {
-    unlink_named_in(fs::read_symlink(file->path(), gone));
-  }
-  std::ifstream mappings(folder / "maps");
-  for (std::string mapping; std::getline(mappings, mapping);) {
-    unlink_named_in(mapping);
-  }
+  unlink_files_of(process, mpich_files);
+  // UCX unlinks its own, unless it is ended while it makes one.
+  unlink_files_of(process, "/dev/shm/ucx_shm_posix_");
 }
 
 }  // namespace shardlm
