@@ -9,32 +9,10 @@
 #include <vector>
 
 #include "infer/logit_processor.h"
+#include "infer/request.h"
 #include "text/reply_text.h"
 
 namespace shardlm {
-
-struct Request {
-  std::vector<int32_t> prompt;
-  Sampling sampling;
-  // Default: until the context is full.
-  std::optional<int64_t> max_tokens;
-  std::vector<int32_t> eos_ids;
-  std::vector<std::string> stop_strings;
-};
-
-enum class FinishReason { stop, length };
-
-struct Completion {
-  // With the final EOS, if any.
-  std::vector<int32_t> tokens;
-  std::vector<float> logprobs;
-  // Without EOS or the stop string. Empty if there is no tokenizer.
-  std::string text;
-  FinishReason finish_reason = FinishReason::length;
-};
-
-// Throws InputError unless the prompt is in the vocabulary and leaves room for a reply.
-void check_prompt(std::span<const int32_t> prompt, int64_t vocabulary, int64_t context);
 
 // The KV cache that these requests must have, and the most that they could use.
 KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimits limits);

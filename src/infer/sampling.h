@@ -7,6 +7,11 @@
 
 namespace shardlm {
 
+struct LogitBias {
+  int32_t id = 0;
+  float bias = 0;
+};
+
 // The defaults are greedy, with every filter and penalty off.
 struct Sampling {
   float temperature = 0;
@@ -18,7 +23,11 @@ struct Sampling {
   // Subtracted from the logits of the reply's tokens: once, and for each time they occur.
   float presence_penalty = 0;
   float frequency_penalty = 0;
+  // Added to the logits before anything else.
+  std::vector<LogitBias> logit_bias;
   uint64_t seed = 0;
+  // Tells apart several replies with one seed.
+  int64_t choice = 0;
 };
 
 struct Candidate {

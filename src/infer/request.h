@@ -1,0 +1,78 @@
+// What is asked of a Generator, and what comes back.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "infer/sampling.h"
+
+namespace shardlm {
+
+class Grammar;
+
+constexpr int64_t max_top_logprobs = 20;
+
+struct Request {
+  std::vector<int32_t> prompt;
+  Sampling sampling;
+  // The reply ends sooner if the context is full. With 0 the prompt is only read.
+  std::optional<int64_t> max_tokens;
+  std::vector<int32_t> eos_ids;
+  std::vector<std::string> stop_strings;
+  // How many of the likeliest tokens to report at each position.
+  int64_t top_logprobs = 0;
+  // Whether to report the prompt's log-probabilities too. It is then read whole, cached or not.
+  bool scores_prompt = false;
+  // What the reply must match, if anything.
+  std::shared_ptr<const Grammar> grammar;
+};
+
+// Log-probabilities are under the logits as the model gave them.
+struct LikelyToken {
+  int32_t id = 0;
+  float logprob = 0;
+  bool operator==(const LikelyToken&) const = default;
+};
+
+struct ScoredToken {
+  int32_t id = 0;
+  float logprob = 0;
+  // The likeliest first.
+  std::vector<LikelyToken> top;
+  bool operator==(const ScoredToken&) const = default;
+};
+
+enum class FinishReason { stop, length };
+
+struct Completion {
+  // With the final EOS, if any.
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+  // Without EOS or the stop string. Empty if there is no tokenizer.
+  std::string text;
+  FinishReason finish_reason = FinishReason::length;
+  // How many of the prompt's tokens did not have to be read.
+  int64_t cached_tokens = 0;
+};
+
+// Hears of a batch of requests, each by its index. A request that is not cancelled ends with one
+// call of on_finish or on_error. All but on_finish may be left empty.
+struct Listener {
+  // Before the reply, if scores_prompt is set: each token of the prompt but the first.
+  std::function<void(size_t request, std::vector<ScoredToken> tokens)> on_prompt;
+  // For each token, with the text that it made ready, which may be none.
+  std::function<void(size_t request, const ScoredToken& token, std::string_view text)> on_token;
+  std::function<void(size_t request, Completion completion)> on_finish;
+  // If this is empty, the error is thrown instead.
+  std::function<void(size_t request, const std::string& message)> on_error;
+};
+
+// Throws InputError unless the prompt is in the vocabulary and leaves room for a reply.
+void check_prompt(std::span<const int32_t> prompt, int64_t vocabulary, int64_t context);
+
+}  // namespace shardlm

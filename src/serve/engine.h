@@ -1,0 +1,89 @@
+// Runs a server's requests on a TpDecoder, in one batch that they join and leave between steps.
+// One thread calls run(). Everything else is safe from any thread, and never waits for a step.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "base/split.h"
+#include "infer/request.h"
+#include "text/tokenizer.h"
+
+namespace shardlm {
+
+class TpDecoder;
+
+// The queue is full, or the engine is stopping. The same request may do well later.
+class Unavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// What a rank holds of every layer.
+struct RankHolding {
+  Range query_heads;
+  Range kv_heads;
+  Range mlp_rows;
+  Range vocabulary_rows;
+  int64_t weights_bytes = 0;
+  // When every page is in use.
+  int64_t kv_cache_bytes = 0;
+};
+
+struct EngineFacts {
+  int64_t vocabulary = 0;
+  // The most tokens of a prompt and its reply.
+  int64_t context = 0;
+  int64_t layers = 0;
+  // "q8"
+  std::string weights;
+  // "avx2", or a GPU's name.
+  std::string device;
+  std::vector<RankHolding> ranks;
+};
+
+// Dropping it cancels what is left of the requests that it was given for. Their listener may still
+// hear of the step under way, so it must own what it uses.
+class Ticket {
+ public:
+  Ticket() = default;
+  explicit Ticket(std::shared_ptr<void> claim) : claim_(std::move(claim)) {}
+
+  void cancel() { claim_.reset(); }
+
+ private:
+  std::shared_ptr<void> claim_;
+};
+
+class Engine {
+ public:
+  // The most requests, running and waiting. Each choice of each prompt is one.
+  static constexpr int64_t max_open_requests = 1024;
+
+  Engine(TpDecoder& decoder, Tokenizer tokenizer);
+  ~Engine();
+
+  // Takes all the requests or none, and throws InputError for one that cannot run, or Unavailable.
+  // The listener is called on run()'s thread, and must neither block nor throw.
+  [[nodiscard]] Ticket submit(std::vector<Request> requests, Listener listener);
+
+  // Refuses new requests from now on.
+  void drain();
+
+  // Returns once drained, with no request left, and releases the other ranks. If it throws, every
+  // open request has had its on_error.
+  void run();
+
+  const EngineFacts& facts() const;
+
+  // In Prometheus's text format, version 0.0.4.
+  std::string metrics() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardlm
