@@ -89,11 +89,11 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
                            const std::optional<std::filesystem::path>& file, TemplateClock clock)
     : origin_(file ? *file : own_template(folder)) {
   const TokenizerSettings settings(folder);
-  const std::string source = read_chat_template(origin_);
-  require_utf8(source, origin_);
+  source_ = std::make_shared<const std::string>(read_chat_template(origin_));
+  require_utf8(*source_, origin_);
 
   BridgeTemplate* compiled = nullptr;
-  take_output(bridge_template_new(bridge_text(source), &compiled), origin_,
+  take_output(bridge_template_new(bridge_text(*source_), &compiled), origin_,
               "the chat template does not compile");
   handle_.reset(compiled, bridge_template_free);
 
@@ -106,7 +106,8 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
 }
 
 std::string ChatTemplate::render(const Json& messages, const RenderOptions& options) const {
-  Json variables = *constants_;
+  Json variables = options.variables == nullptr ? Json::object() : *options.variables;
+  variables.update(*constants_);
   variables["add_generation_prompt"] = options.add_generation_prompt;
   variables["tools"] = options.tools == nullptr ? Json() : *options.tools;
   variables["documents"] = nullptr;

@@ -26,6 +26,8 @@ struct RenderOptions {
   bool add_generation_prompt = false;
   // A list of the tools' schemas.
   const nlohmann::ordered_json* tools = nullptr;
+  // An object of more variables. The template's usual ones win over these.
+  const nlohmann::ordered_json* variables = nullptr;
   // Written before and after each {% generation %} block.
   std::string generation_begin;
   std::string generation_end;
@@ -53,8 +55,12 @@ class ChatTemplate {
   std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt) const;
   std::string render(std::span<const ChatMessage> messages, bool add_generation_prompt) const;
 
+  // Whether the template's source has this text anywhere.
+  bool mentions(std::string_view text) const { return source_->find(text) != std::string::npos; }
+
  private:
   std::shared_ptr<BridgeTemplate> handle_;
+  std::shared_ptr<const std::string> source_;
   std::shared_ptr<const nlohmann::ordered_json> constants_;
   std::string origin_;
 };

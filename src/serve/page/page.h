@@ -1,0 +1,23 @@
+// The chat page's files, which are built into the program.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+namespace shardlm {
+
+// The Content-Security-Policy to serve them with.
+constexpr std::string_view page_security_policy =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+struct PageAsset {
+  std::string_view content_type;
+  std::string_view body;
+};
+
+// The file at a URL's path, such as "/" or "/chat.js". They hold no secret, and a browser asks for
+// them without the API key.
+std::optional<PageAsset> find_page_asset(std::string_view path);
+
+}  // namespace shardlm

@@ -1,0 +1,56 @@
+// Splits a reply's text into reasoning, content and tool calls as it arrives.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/reply_form.h"
+
+namespace shardlm {
+
+struct ReplyPiece {
+  enum class Kind : uint8_t {
+    reasoning,
+    content,
+    call,       // starts a call; the text is the tool's whole name
+    arguments,  // more of the JSON object of the latest call
+  };
+
+  Kind kind = Kind::content;
+  // Never empty, and valid UTF-8.
+  std::string text;
+
+  bool operator==(const ReplyPiece&) const = default;
+};
+
+// Joined by kind, the pieces do not depend on how the text was cut. Text that is not the start of a
+// call to one of the form's tools is content. No text makes it throw.
+class ReplyParser {
+ public:
+  explicit ReplyParser(const ReplyForm& form);
+  ReplyParser(ReplyParser&&) noexcept;
+  ReplyParser& operator=(ReplyParser&&) noexcept;
+  ~ReplyParser();
+
+  // Takes whole characters, from a ReplyText that shows the markers.
+  std::vector<ReplyPiece> push(std::string_view text);
+
+  // Returns what was held back. Call it once, after the last text.
+  std::vector<ReplyPiece> finish();
+
+  // The calls that have started. The latest has the index call_count() - 1.
+  int call_count() const;
+
+  // Whether the only call that the form allows has ended. Any more text is dropped, so the
+  // sequence may as well be stopped.
+  bool done() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardlm
