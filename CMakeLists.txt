@@ -21,7 +21,7 @@ endif()
 include(cmake/layers.cmake)
 
 # Each layer may use those before it.
-foreach(layer base formats text device comm model infer train cli)
+foreach(layer base formats text device comm model infer train serve cli)
   add_subdirectory(src/${layer})
 endforeach()
 

@@ -4,7 +4,7 @@ find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
 find_library(EDIT_LIBRARY edit REQUIRED)
 
-shardlm_layer(cli FOLDERS launch scaling PUBLIC shardlm_infer shardlm_train
+shardlm_layer(cli FOLDERS launch scaling PUBLIC shardlm_serve shardlm_train
   PRIVATE CLI11::CLI11 ${HWLOC_LIBRARY} ${EDIT_LIBRARY})
 target_include_directories(shardlm_cli SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_definitions(shardlm_cli PUBLIC SHARDLM_VERSION="${PROJECT_VERSION}")

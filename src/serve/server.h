@@ -1,0 +1,56 @@
+// OpenAI's HTTP API and the chat page, in front of an Engine. It lives on rank 0.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "text/tokenizer.h"
+
+namespace shardlm {
+
+class Engine;
+
+struct ServerSettings {
+  std::string host = "127.0.0.1";
+  // 0 takes any free port.
+  int port = 8000;
+  // If it is empty, none is asked for.
+  std::string api_key;
+  // The web pages, other than the server's own, that may call it: "https://example.com", or "*".
+  std::vector<std::string> allowed_origins;
+};
+
+struct ServedModel {
+  // What clients call it.
+  std::string name;
+  // Has the chat template and the generation config, if there are any.
+  std::filesystem::path folder;
+  Tokenizer tokenizer;
+};
+
+class Server {
+ public:
+  // Listens at once, on threads of its own, so that a port in use shows before a model is loaded.
+  // It answers 503 until serve(). Throws InputError, which names --host, --port or --allow-origin.
+  explicit Server(ServerSettings settings);
+  ~Server();
+
+  // "http://127.0.0.1:8000"
+  std::string url() const;
+
+  // Whether other machines may be able to connect.
+  bool is_exposed() const;
+
+  // Takes requests, calls `on_ready`, and runs the engine on this thread until it has drained.
+  // Then it sends what is left of the replies, and closes. Call it once.
+  void serve(Engine& engine, const ServedModel& model, const std::function<void()>& on_ready);
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardlm
