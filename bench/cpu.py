@@ -11,6 +11,7 @@ os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX512_E3"
 
 import engines
 import torch
+import torch_engine
 import transformers
 from shapes import SHAPES
 
@@ -18,13 +19,13 @@ from shapes import SHAPES
 def run_shape(name: str, arguments: argparse.Namespace) -> None:
     workload = engines.Workload(arguments.input_length, arguments.output_length, 1, 1)
     flags = ["--weights", arguments.weights, "--threads", str(arguments.threads)]
-    model = engines.build_transformers(SHAPES[name], arguments.weights, "cpu")
+    model = torch_engine.build_transformers(SHAPES[name], arguments.weights, "cpu")
     ours, theirs = [], []
     for round_index in range(arguments.rounds):
         ours += engines.time_shardlm(arguments.program, SHAPES[name], workload, [1], *flags)
         # shardlm starts afresh in each round, while the model here stays warm.
         warm_up = 1 if round_index == 0 else 0
-        theirs.append(engines.time_transformers(model, replace(workload, warm_up=warm_up), 1))
+        theirs.append(torch_engine.time_transformers(model, replace(workload, warm_up=warm_up), 1))
     engines.print_row(
         name,
         *engines.compare([rates.prompt for rates in ours], [rates.prompt for rates in theirs]),
@@ -40,7 +41,7 @@ def main() -> None:
     parser.add_argument(
         "--shapes", nargs="+", choices=SHAPES, default=["SmolLM2-135M", "Llama-3.2-1B"]
     )
-    parser.add_argument("--weights", choices=engines.DTYPES, default="bf16")
+    parser.add_argument("--weights", choices=torch_engine.DTYPES, default="bf16")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--input-length", type=int, default=512)
     parser.add_argument("--output-length", type=int, default=32)

@@ -16,6 +16,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import engines
 import torch
+import torch_engine
 import trainers
 from shapes import SHAPES
 from torch.distributed.device_mesh import init_device_mesh
@@ -106,7 +107,7 @@ def main() -> None:
     speed = ("Tokens/s", "PyTorch", "Ratio (least to most)")
     engines.print_header("Strategy", *speed, "MiB a rank", "PyTorch", "Share", "Last losses")
     with tempfile.TemporaryDirectory() as model:
-        engines.build_transformers(shape, "bf16", "cpu").save_pretrained(model)
+        torch_engine.build_transformers(shape, "bf16", "cpu").save_pretrained(model)
         for strategy in arguments.strategies:
             compare(strategy, Path(model), batch, arguments)
 

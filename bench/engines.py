@@ -1,20 +1,16 @@
-"""Runs the same greedy generation on shardlm and on transformers, with random weights."""
+"""What the benchmarks share: a workload, shardlm's rates on it, and Markdown tables."""
 
+import contextlib
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-import transformers
 from shapes import Config
-
-DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -33,13 +29,27 @@ class Rates:
     generation: float
 
 
-def seconds_for(work: Callable[[], object], device: str) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - start
+def output_of(*command: object) -> str:
+    """Both streams of a program. If it fails, the benchmark ends with its last words."""
+    words = [str(word) for word in command]
+    try:
+        result = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    except OSError as error:
+        raise SystemExit(f"cannot run {words[0]}: {error.strerror}") from error
+    output = result.stdout.decode(errors="replace")
+    if result.returncode != 0:
+        raise SystemExit(f"{output[-2000:]}\n{' '.join(words)} ended with {result.returncode}")
+    return output
+
+
+@contextlib.contextmanager
+def appearing_whole(path: Path) -> Iterator[Path]:
+    """Lends another name to write under, so that the cache never holds half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    print(f"writing {path}", file=sys.stderr)
+    partial = path.with_name(path.name + ".part")
+    yield partial
+    partial.replace(path)
 
 
 def time_shardlm(
@@ -57,39 +67,6 @@ def time_shardlm(
         Rates(result["context_tokens_per_s"], result["generate_tokens_per_s"])
         for result in report["results"]
     ]
-
-
-def build_transformers(config: Config, weights: str, device: str) -> Any:
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config),
-            dtype=DTYPES[weights],
-            attn_implementation="sdpa",
-        ).eval()
-
-
-def time_transformers(model: Any, workload: Workload, batch_size: int) -> Rates:
-    """The same greedy loop as shardlm's, without the bookkeeping of generate()."""
-    device = model.device.type
-    shape = (batch_size, workload.input_length)
-    prompts = torch.randint(model.config.vocab_size, shape, device=device)
-    steps = workload.output_length - 1
-
-    def run_once() -> tuple[float, float]:
-        cache = transformers.DynamicCache(config=model.config)
-        tokens = [prompts]
-
-        def step() -> None:
-            logits = model(tokens[-1], past_key_values=cache, logits_to_keep=1).logits
-            tokens.append(logits.argmax(-1))
-
-        prompt_s = seconds_for(step, device)
-        return prompt_s, sum(seconds_for(step, device) for _ in range(steps))
-
-    with torch.inference_mode():
-        runs = [run_once() for _ in range(workload.warm_up + workload.iterations)]
-    prompt_s, generation_s = map(statistics.median, zip(*runs[workload.warm_up :], strict=True))
-    return Rates(prompts.numel() / prompt_s, batch_size * steps / generation_s)
 
 
 def compare(ours: list[float], theirs: list[float]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import engines
 import torch
+import torch_engine
 import transformers
 from shapes import SHAPES
 
@@ -30,7 +31,7 @@ def memory_bandwidth(device: str) -> float:
         for _ in range(copies):
             target.copy_(source)
 
-    return 2 * size * copies / min(engines.seconds_for(copy, device) for _ in range(5))
+    return 2 * size * copies / min(torch_engine.seconds_for(copy, device) for _ in range(5))
 
 
 def bytes_per_step(model: Any, batch_size: int, input_length: int) -> float:
@@ -45,14 +46,14 @@ def bytes_per_step(model: Any, batch_size: int, input_length: int) -> float:
 def compare(
     name: str, cases: dict[int, list[int]], program: Path, device: str, bandwidth: float
 ) -> None:
-    model = engines.build_transformers(SHAPES[name], "bf16", device)
+    model = torch_engine.build_transformers(SHAPES[name], "bf16", device)
     for length, batch_sizes in cases.items():
         workload = engines.Workload(length, OUTPUT_LENGTH, warm_up=1, iterations=3)
         torch.cuda.empty_cache()
         flags = ("--device", device, "--weights", "bf16")
         all_ours = engines.time_shardlm(program, SHAPES[name], workload, batch_sizes, *flags)
         for batch_size, ours in zip(batch_sizes, all_ours, strict=True):
-            theirs = engines.time_transformers(model, workload, batch_size)
+            theirs = torch_engine.time_transformers(model, workload, batch_size)
             read_rate = bytes_per_step(model, batch_size, length) * ours.generation / batch_size
             engines.print_row(
                 name,

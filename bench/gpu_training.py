@@ -6,6 +6,7 @@ from typing import Any
 
 import engines
 import torch
+import torch_engine
 import trainers
 from gpu import parse_arguments
 from shapes import SHAPES
@@ -42,7 +43,7 @@ def main() -> None:
     name, cases = PLANS[device]
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as model:
-        engines.build_transformers(SHAPES[name], "bf16", device).save_pretrained(model)
+        torch_engine.build_transformers(SHAPES[name], "bf16", device).save_pretrained(model)
         print(f"Training the {name} shape on one batch for {STEPS} steps. Rates are tokens/s.\n")
         engines.print_header(
             "Rows x tokens", "shardlm", "PyTorch", "Ratio", "Loss", "PyTorch's loss"

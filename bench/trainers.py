@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import engines
 import torch
+import torch_engine
 import transformers
 
 LEARNING_RATE = 1e-4
@@ -89,4 +89,6 @@ def train_pytorch(model: Any, batch: Any, steps: int, autocast: bool = True) -> 
     def peak_mb() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-    return [Step(engines.seconds_for(step, device), losses[-1], peak_mb()) for _ in range(steps)]
+    return [
+        Step(torch_engine.seconds_for(step, device), losses[-1], peak_mb()) for _ in range(steps)
+    ]

@@ -1,0 +1,73 @@
+"""Times llama.cpp and ik_llama.cpp through their llama-batched-bench."""
+
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines import Rates, Workload, output_of
+
+LLAMA = "llama.cpp"
+IK = "ik_llama.cpp"
+
+Q8_CACHE = "-ctk q8_0 -ctv q8_0"
+
+# The settings that won some row in a trial of all of them, for short and for long contexts.
+BEST_SETTINGS = {
+    LLAMA: (["-fa on"], ["-fa on"]),
+    IK: (["-fa on", "-fa on -rtr"], ["-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"]),
+}
+OTHER_SETTINGS = {
+    LLAMA: ["-fa off", "-fa on -ub 128", f"-fa on {Q8_CACHE}", "-fa on --no-repack"],
+    IK: ["-fa off -rtr", "-fa on -rtr -ub 128", "-fa on -rtr -mqkv", "-fa on -rtr -ctk q8_0"],
+}
+LONG_CONTEXT = 2048
+
+# Prompt length, steps, sequences, cache size, the prompts' time and rate, generation's, and both's.
+RESULT_ROW = re.compile(r"^\|" + r" *([\d.]+) *\|" * 10, re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Peer:
+    engine: str
+    programs: Path
+    settings: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.engine} {self.settings}"
+
+    def time(
+        self, model: Path, workload: Workload, batch_sizes: list[int], threads: int
+    ) -> list[Rates]:
+        """The program warms up on 16 tokens of its own, and then runs each prompt length given."""
+        runs = workload.warm_up + workload.iterations
+        # shardlm's first token comes with the prompt, and is no step of generation.
+        steps = workload.output_length - 1
+        output = output_of(
+            self.programs / "llama-batched-bench",
+            *("-m", model, "-t", threads, "-tb", threads),
+            *("-c", max(batch_sizes) * (workload.input_length + steps)),
+            *("-npp", ",".join([str(workload.input_length)] * runs)),
+            *("-ntg", steps, "-npl", ",".join(map(str, batch_sizes))),
+            *self.settings.split(),
+        )
+        rows = [[float(cell) for cell in row] for row in RESULT_ROW.findall(output)]
+        if [row[2] for row in rows] != batch_sizes * runs:
+            raise SystemExit(f"{output[-2000:]}\n{self.name} did not report every run")
+        timed = rows[workload.warm_up * len(batch_sizes) :]
+        return [
+            Rates(*(statistics.median(row[at] for row in timed if row[2] == size) for at in (5, 7)))
+            for size in batch_sizes
+        ]
+
+
+def peers_for(folders: dict[str, Path], workload: Workload, all_settings: bool) -> list[Peer]:
+    peers = []
+    for engine, programs in folders.items():
+        short, long = BEST_SETTINGS[engine]
+        chosen = long if workload.input_length >= LONG_CONTEXT else short
+        if all_settings:
+            chosen = list(dict.fromkeys(short + long + OTHER_SETTINGS[engine]))
+        peers += [Peer(engine, programs, settings) for settings in chosen]
+    return peers
