@@ -13,7 +13,7 @@
 
 namespace shardlm {
 
-class Grammar;
+class GrammarMatcher;
 
 constexpr int64_t max_top_logprobs = 20;
 
@@ -28,8 +28,8 @@ struct Request {
   int64_t top_logprobs = 0;
   // Whether to report the prompt's log-probabilities too. It is then read whole, cached or not.
   bool scores_prompt = false;
-  // What the reply must match, if anything.
-  std::shared_ptr<const Grammar> grammar;
+  // What the reply must match, if anything. The request follows a copy of it.
+  std::shared_ptr<const GrammarMatcher> grammar;
 };
 
 // Log-probabilities are under the logits as the model gave them.

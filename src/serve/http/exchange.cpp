@@ -1,0 +1,63 @@
+#include "serve/http/exchange.h"
+
+#include <utility>
+
+namespace shardlm::http {
+
+template <class Change>
+void Exchange::update(const Change& change) {
+  const std::scoped_lock lock(mutex_);
+  if (!wake_) return;
+  change();
+  if (!std::exchange(woken_, true)) wake_();
+}
+
+void Exchange::respond(Response response) {
+  update([&] { output_.response = std::move(response); });
+}
+
+void Exchange::start_events() {
+  update([&] { output_.streams = true; });
+}
+
+void Exchange::send_event(std::string_view data) {
+  update([&] {
+    if (output_.events.size() > max_backlog_bytes_) {
+      output_.overflowed = true;
+    } else {
+      output_.events.append("data: ").append(data).append("\n\n");
+    }
+  });
+}
+
+void Exchange::end_events() {
+  update([&] { output_.ended = true; });
+}
+
+void Exchange::hold(std::shared_ptr<void> work) {
+  const std::scoped_lock lock(mutex_);
+  if (wake_) work_.swap(work);
+}
+
+bool Exchange::closed() const {
+  const std::scoped_lock lock(mutex_);
+  return !wake_;
+}
+
+Exchange::Output Exchange::take() {
+  const std::scoped_lock lock(mutex_);
+  woken_ = false;
+  if (!output_.response && !output_.streams) return {};
+  return std::exchange(output_, {.streams = output_.streams});
+}
+
+void Exchange::close() {
+  // Dropped after the lock, as it may take locks of its own.
+  std::shared_ptr<void> work;
+  const std::scoped_lock lock(mutex_);
+  wake_ = nullptr;
+  output_ = {};
+  work.swap(work_);
+}
+
+}  // namespace shardlm::http

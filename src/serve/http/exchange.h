@@ -1,0 +1,62 @@
+// Carries the answer to one request from any thread to its connection.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "serve/http/message.h"
+
+namespace shardlm::http {
+
+// No call waits for the network, and those after close() do nothing.
+class Exchange {
+ public:
+  // `wake` is called when there is something new to take().
+  Exchange(std::function<void()> wake, size_t max_backlog_bytes)
+      : wake_(std::move(wake)), max_backlog_bytes_(max_backlog_bytes) {}
+
+  void respond(Response response);
+
+  // Answers with server-sent events instead. Those that were sent before this call wait for it.
+  void start_events();
+  // `data` is one line.
+  void send_event(std::string_view data);
+  void end_events();
+
+  // Keeps `work` alive until the answer has been sent or the client has gone, and no longer.
+  void hold(std::shared_ptr<void> work);
+
+  bool closed() const;
+
+  // The rest is for the connection.
+  struct Output {
+    std::optional<Response> response;
+    bool streams = false;
+    std::string events;
+    bool ended = false;
+    // The client left too many events unread.
+    bool overflowed = false;
+  };
+
+  Output take();
+  void close();
+
+ private:
+  template <class Change>
+  void update(const Change& change);
+
+  mutable std::mutex mutex_;
+  // Empty once closed.
+  std::function<void()> wake_;
+  size_t max_backlog_bytes_;
+  bool woken_ = false;
+  Output output_;
+  std::shared_ptr<void> work_;
+};
+
+}  // namespace shardlm::http

@@ -1,0 +1,49 @@
+// A place in a request's JSON. Its errors carry its path, which OpenAI's errors have as `param`.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/json_file.h"
+#include "formats/json_object.h"
+
+namespace shardlm::openai {
+
+// A view, which must not outlive the JSON. Null counts as absent. Each accessor throws RequestError
+// for a value of another type or out of range.
+class Field {
+ public:
+  explicit Field(const Json& body) : value_(&body) {}
+
+  explicit operator bool() const { return value_ != nullptr; }
+  const Json* json() const { return value_; }
+
+  // The member of an absent object is absent.
+  Field operator[](std::string_view key) const;
+  const Field& required() const;
+
+  std::optional<bool> flag() const;
+  std::optional<std::string> text() const;
+  std::optional<float> number(Limits<double> limits) const;
+  // One too large for the type counts as the largest.
+  std::optional<int64_t> integer(Limits<int64_t> limits) const;
+  std::vector<int32_t> token_ids() const;
+  std::vector<Field> items(size_t most) const;
+  std::vector<std::pair<std::string, Field>> members(size_t most) const;
+
+  // Throws RequestError("PATH PROBLEM").
+  [[noreturn]] void refuse(std::string_view problem, std::string code = "invalid_value") const;
+
+ private:
+  Field(const Json& value, std::string path);
+
+  void expect(bool holds, std::string_view type) const;
+
+  const Json* value_;
+  std::string path_;
+};
+
+}  // namespace shardlm::openai

@@ -1,0 +1,35 @@
+// Checks who is calling, and sends each request to its route.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "serve/http/access.h"
+#include "serve/http/endpoint.h"
+#include "serve/work_queue.h"
+
+namespace shardlm::openai {
+
+class Service;
+
+class Router final : public http::Handler {
+ public:
+  explicit Router(http::Access access) : access_(std::move(access)) {}
+
+  // Until this is called, the routes that need the model answer 503. The service and the queue, on
+  // which it reads requests, must last until the endpoint has closed.
+  void open(const Service& service, WorkQueue& readers);
+
+  std::optional<http::Response> screen(const http::Request& head) override;
+  void handle(http::Request request, std::shared_ptr<http::Exchange> exchange) override;
+  http::Headers common_headers(const http::Request& head) const override;
+  http::Response refusal(int status, const std::string& message) const override;
+
+ private:
+  http::Access access_;
+  WorkQueue* readers_ = nullptr;
+  std::atomic<const Service*> service_ = nullptr;
+};
+
+}  // namespace shardlm::openai

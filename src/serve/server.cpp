@@ -1,0 +1,66 @@
+#include "serve/server.h"
+
+#include <utility>
+
+#include "serve/engine.h"
+#include "serve/http/endpoint.h"
+#include "serve/openai/router.h"
+#include "serve/openai/service.h"
+#include "serve/work_queue.h"
+
+namespace shardlm {
+namespace {
+
+// Enough that a few long texts or hard schemas hold up no other request.
+constexpr int reader_threads = 4;
+
+struct CloseEndpoint {
+  void operator()(http::Endpoint* endpoint) const { endpoint->close(); }
+};
+
+}  // namespace
+
+class Server::State {
+ public:
+  explicit State(ServerSettings settings)
+      : endpoint(settings.host, settings.port),
+        router(http::Access({.api_key = std::move(settings.api_key),
+                             .allowed_origins = std::move(settings.allowed_origins),
+                             .host = settings.host,
+                             .port = endpoint.port(),
+                             .loopback = endpoint.is_loopback()})) {
+    endpoint.start(router);
+  }
+
+  ~State() { endpoint.close(); }
+
+  http::Endpoint endpoint;
+  openai::Router router;
+};
+
+Server::Server(ServerSettings settings) : state_(std::make_unique<State>(std::move(settings))) {}
+
+Server::~Server() = default;
+
+std::string Server::url() const {
+  return "http://" + state_->endpoint.address();
+}
+
+bool Server::is_exposed() const {
+  return !state_->endpoint.is_loopback();
+}
+
+void Server::serve(Engine& engine, const ServedModel& model,
+                   const std::function<void()>& on_ready) {
+  // Each of these uses those before it, and so has to end first.
+  WorkQueue writer(1);
+  const openai::Service service(engine, model, writer);
+  WorkQueue readers(reader_threads);
+  const std::unique_ptr<http::Endpoint, CloseEndpoint> open(&state_->endpoint);
+
+  state_->router.open(service, readers);
+  on_ready();
+  engine.run();
+}
+
+}  // namespace shardlm
