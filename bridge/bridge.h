@@ -1,4 +1,5 @@
-// A C interface to the Rust crates tokenizers and minijinja. Text is UTF-8 and carries its size.
+// A C interface to the Rust crates tokenizers, minijinja and llguidance. Text is UTF-8 and carries
+// its size.
 #pragma once
 
 #include <stdbool.h>
@@ -11,6 +12,8 @@ extern "C" {
 
 struct BridgeTokenizer;
 struct BridgeTemplate;
+struct BridgeGrammarCompiler;
+struct BridgeMatcher;
 
 // Borrowed for the length of a call. `data` may be null if `size` is 0.
 struct BridgeText {
@@ -73,6 +76,27 @@ void bridge_template_free(struct BridgeTemplate* compiled);
 // seconds since 1970, takes the place of the clock.
 struct BridgeResult bridge_template_render(const struct BridgeTemplate* compiled,
                                            struct BridgeText variables);
+
+// Takes the bytes of each token, which need not be UTF-8. A token without any is never allowed. The
+// id `count` stands for the end of the text. A compiler may be used from several threads.
+struct BridgeResult bridge_grammar_compiler_new(const struct BridgeText* tokens, size_t count,
+                                                struct BridgeGrammarCompiler** compiler);
+void bridge_grammar_compiler_free(struct BridgeGrammarCompiler* compiler);
+
+// Compiles a grammar in llguidance's dialect of Lark, on a thread of its own, and waits for it.
+struct BridgeResult bridge_matcher_new(const struct BridgeGrammarCompiler* compiler,
+                                       struct BridgeText lark, struct BridgeMatcher** matcher);
+struct BridgeResult bridge_matcher_copy(const struct BridgeMatcher* original,
+                                        struct BridgeMatcher** matcher);
+void bridge_matcher_free(struct BridgeMatcher* matcher);
+
+// Writes a bit for each id, the end's too: whether it may come next.
+struct BridgeResult bridge_matcher_mask(struct BridgeMatcher* matcher, uint32_t* words,
+                                        size_t count);
+struct BridgeResult bridge_matcher_accept(struct BridgeMatcher* matcher, uint32_t id);
+
+// Whether only the end can come next.
+bool bridge_matcher_complete(const struct BridgeMatcher* matcher);
 
 #ifdef __cplusplus
 }

@@ -3,6 +3,7 @@
 //! Every function requires that its pointers are live: handles from the matching `_new`, and
 //! arrays of the stated size.
 
+mod grammar;
 mod python;
 mod template;
 mod tokenizer;
@@ -11,6 +12,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 use std::{ptr, slice, str};
 
+use llguidance::{Matcher, ParserFactory};
 use template::Template;
 use tokenizers::{Model, Result, Tokenizer};
 
@@ -178,4 +180,72 @@ unsafe extern "C" fn bridge_template_render(
     variables: BridgeText,
 ) -> BridgeResult {
     guarded(|| Ok(handle.render(serde_json::from_str(unsafe { variables.as_str() }?)?)?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_grammar_compiler_new(
+    tokens: *const BridgeText,
+    count: usize,
+    handle: &mut Option<Box<ParserFactory>>,
+) -> BridgeResult {
+    guarded(|| {
+        let bytes = |token: &BridgeText| unsafe { borrow(token.data, token.size) }.to_vec();
+        let tokens = unsafe { borrow(tokens, count) }.iter().map(bytes).collect();
+        *handle = Some(Box::new(grammar::factory(tokens)?));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_grammar_compiler_free(_handle: Option<Box<ParserFactory>>) {}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_matcher_new(
+    compiler: &ParserFactory,
+    lark: BridgeText,
+    handle: &mut Option<Box<Matcher>>,
+) -> BridgeResult {
+    guarded(|| {
+        let lark = unsafe { lark.as_str() }?;
+        *handle = Some(Box::new(grammar::matcher(compiler, lark)?));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_matcher_copy(
+    original: &Matcher,
+    handle: &mut Option<Box<Matcher>>,
+) -> BridgeResult {
+    guarded(|| {
+        *handle = Some(Box::new(original.deep_clone()));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_matcher_free(_handle: Option<Box<Matcher>>) {}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_matcher_mask(
+    handle: &mut Matcher,
+    words: *mut u32,
+    count: usize,
+) -> BridgeResult {
+    guarded(|| {
+        let mask = handle.compute_mask_or_eos()?;
+        unsafe { slice::from_raw_parts_mut(words, count) }
+            .copy_from_slice(&mask.as_slice()[..count]);
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_matcher_accept(handle: &mut Matcher, id: u32) -> BridgeResult {
+    guarded(|| Ok(handle.consume_token(id).map(|()| "")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_matcher_complete(handle: &Matcher) -> bool {
+    handle.is_stopped() && !handle.is_error()
 }

@@ -1,6 +1,7 @@
 // Turns a conversation as OpenAI's clients send it into a prompt, and the form of its reply.
 #pragma once
 
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -36,7 +37,8 @@ class ChatFormat {
   explicit ChatFormat(ChatTemplate chat_template);
 
   // Throws InputError, naming the field, for inputs of the wrong shape and for those that the
-  // template refuses or would leave out.
+  // template refuses. If it has no place for tools, or writes calls in an unknown way, the
+  // system message describes them instead.
   ChatPrompt prompt(const ChatInputs& inputs) const;
 
  private:

@@ -106,8 +106,8 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
 }
 
 std::string ChatTemplate::render(const Json& messages, const RenderOptions& options) const {
-  Json variables = options.variables == nullptr ? Json::object() : *options.variables;
-  variables.update(*constants_);
+  Json variables = *constants_;
+  if (options.variables != nullptr) variables.update(*options.variables);
   variables["add_generation_prompt"] = options.add_generation_prompt;
   variables["tools"] = options.tools == nullptr ? Json() : *options.tools;
   variables["documents"] = nullptr;

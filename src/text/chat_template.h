@@ -26,7 +26,7 @@ struct RenderOptions {
   bool add_generation_prompt = false;
   // A list of the tools' schemas.
   const nlohmann::ordered_json* tools = nullptr;
-  // An object of more variables. The template's usual ones win over these.
+  // An object of more variables. They may replace special tokens, but no other of the usual ones.
   const nlohmann::ordered_json* variables = nullptr;
   // Written before and after each {% generation %} block.
   std::string generation_begin;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "text/reply_form.h"
 #include "text/tokenizer.h"
@@ -28,9 +29,9 @@ class GrammarMatcher {
   ~GrammarMatcher() = default;
 
   // Bit `id % 32` of word `id / 32` is set if that token may come next. The mask covers the model's
-  // vocabulary, is never empty, has the EOS ids where the reply may end, and lasts until the next
-  // call. Both functions throw InputError if the grammar takes too much work at this place, which
-  // ends this sequence alone.
+  // vocabulary, has the EOS ids where the reply may end, and lasts until the next call. It is empty
+  // only for a complete reply of a model without EOS. Both functions throw InputError if the
+  // grammar takes too much work at this place, which ends this sequence alone.
   std::span<const uint32_t> allowed_tokens();
 
   // Takes an allowed token, which may be an EOS.
@@ -45,9 +46,13 @@ class GrammarMatcher {
     void operator()(BridgeMatcher* matcher) const;
   };
 
-  explicit GrammarMatcher(BridgeMatcher* matcher) : handle_(matcher) {}
+  GrammarMatcher(BridgeMatcher* matcher, int64_t vocab_size, std::vector<int32_t> eos_ids);
 
   std::unique_ptr<BridgeMatcher, Free> handle_;
+  int64_t vocab_size_;
+  std::vector<int32_t> eos_ids_;
+  std::vector<uint32_t> mask_;
+  bool ended_ = false;
 };
 
 // Cheap to copy, and safe to use from several threads.

@@ -1,0 +1,217 @@
+#include "text/chat_format.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/json_file.h"
+#include "text/chat_messages.h"
+#include "text/reply_parser.h"
+
+namespace shardlm {
+namespace {
+
+constexpr size_t max_tool_name_bytes = 256;
+constexpr std::array<std::string_view, 7> efforts{"none", "minimal", "low", "medium",
+                                                  "high", "xhigh",   "max"};
+
+const Json* given(const Json* field) {
+  return field == nullptr || field->is_null() ? nullptr : field;
+}
+
+// Null if it is absent.
+const Json& member(const Json& object, const char* key) {
+  static const Json absent;
+  const auto found = object.find(key);
+  return found == object.end() ? absent : *found;
+}
+
+// Nothing if the template refuses the messages.
+std::string try_render(const ChatTemplate& chat, std::string_view messages,
+                       const RenderOptions& options = {}) {
+  try {
+    return chat.render(Json::parse(messages), options);
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+SystemMessages find_system_messages(const ChatTemplate& chat) {
+  const auto shows = [&](std::string_view messages) {
+    return try_render(chat, messages).find("sample_rule") != std::string::npos;
+  };
+  if (!shows(
+          R"([{"role": "system", "content": "sample_rule"}, {"role": "user", "content": "a"}])")) {
+    return SystemMessages::nowhere;
+  }
+  // Some would show only the last of several.
+  return shows(R"([{"role": "system", "content": "a"}, {"role": "user", "content": "b"},
+                   {"role": "system", "content": "sample_rule"}, {"role": "assistant", "content": "c"},
+                   {"role": "system", "content": "d"}, {"role": "user", "content": "e"}])")
+             ? SystemMessages::anywhere
+             : SystemMessages::first_only;
+}
+
+// The one in which the parser finds a call that the template has written.
+std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
+  const Json tools = Json::parse(R"([{"type": "function", "function": {
+      "name": "sample_tool", "description": "a", "parameters": {"type": "object", "required": [],
+      "properties": {"count": {"type": "integer", "description": "b"}}}}}])");
+  const std::string asked = try_render(chat, R"([{"role": "user", "content": "c"}])",
+                                       {.add_generation_prompt = true, .tools = &tools});
+  if (asked.find("sample_tool") == std::string::npos) return std::nullopt;
+  const std::string called = try_render(chat, R"([{"role": "user", "content": "c"},
+      {"role": "assistant", "content": "", "tool_calls": [{"id": "000000000", "type": "function",
+       "function": {"name": "sample_tool", "arguments": {"count": 7}}}]}])",
+                                        {.tools = &tools});
+  const std::string turn(std::ranges::mismatch(asked, called).in2, called.end());
+
+  for (const CallSyntax syntax : {CallSyntax::tagged_json, CallSyntax::tagged_xml,
+                                  CallSyntax::json_list, CallSyntax::bare_json}) {
+    ReplyParser parser({.tools = {{"sample_tool", "{}"}}, .call_syntax = syntax});
+    for (const ReplyPiece& piece : parser.push(syntax == CallSyntax::bare_json ? turn : called)) {
+      if (piece.kind == ReplyPiece::Kind::arguments && piece.text == R"({"count": 7})") {
+        return syntax;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Tool read_tool(const Json& tool, size_t index) {
+  const Json& function = member(tool, "function");
+  if (member(tool, "type") != "function" || !member(function, "name").is_string()) {
+    throw InputError(
+        R"(tools[{}] must be {{"type": "function", "function": {{"name": ...}}}}; no other type is )"
+        "supported",
+        index);
+  }
+  const std::string name = function["name"];
+  if (name.empty() || name.size() > max_tool_name_bytes ||
+      name.find_first_of("<>\n") != std::string::npos) {
+    throw InputError("tools[{}].function.name must have 1 to {} bytes, and no <, > or line end",
+                     index, max_tool_name_bytes);
+  }
+  const Json& parameters = member(function, "parameters");
+  const Json& properties = member(parameters, "properties");
+  if (!(parameters.is_null() || parameters.is_object()) ||
+      !(properties.is_null() || properties.is_object())) {
+    throw InputError("tools[{}].function.parameters must be the JSON schema of an object", index);
+  }
+  return {.name = name,
+          .parameters = parameters.empty() ? R"({"properties": {}})" : parameters.dump(),
+          .strict = member(function, "strict") == true};
+}
+
+std::vector<Tool> read_tools(const Json* list) {
+  if (list == nullptr) return {};
+  if (!list->is_array()) throw InputError("tools must be a list");
+  std::vector<Tool> tools;
+  std::set<std::string> names;
+  for (const Json& tool : *list) {
+    tools.push_back(read_tool(tool, tools.size()));
+    if (!names.insert(tools.back().name).second) {
+      throw InputError("tools has two functions named {}", tools.back().name);
+    }
+  }
+  return tools;
+}
+
+void apply_tool_choice(const Json* choice, ReplyForm& form) {
+  if (choice == nullptr || *choice == "auto") return;
+  if (*choice == "none") {
+    form.tools.clear();
+    return;
+  }
+  form.call_required = true;
+  if (*choice == "required") {
+    if (form.tools.empty()) throw InputError("tool_choice requires a call, but there are no tools");
+    return;
+  }
+  const Json& name = member(member(*choice, "function"), "name");
+  if (member(*choice, "type") != "function" || !name.is_string()) {
+    throw InputError(R"(tool_choice must be "none", "auto", "required" or )"
+                     R"({"type": "function", "function": {"name": ...}})");
+  }
+  std::erase_if(form.tools, [&](const Tool& tool) { return name != tool.name; });
+  if (form.tools.empty()) {
+    throw InputError("tool_choice names {:.100}, which is not among the tools", name.dump());
+  }
+  form.parallel_calls = false;
+}
+
+Json template_variables(const ChatInputs& inputs) {
+  Json variables = Json::object();
+  if (const auto& effort = inputs.reasoning_effort) {
+    if (std::ranges::find(efforts, *effort) == efforts.end()) {
+      throw InputError("reasoning_effort must be one of {}", fmt::join(efforts, ", "));
+    }
+    variables = {{"reasoning_effort", *effort}, {"enable_thinking", *effort != "none"}};
+  }
+  const Json* more = given(inputs.chat_template_kwargs);
+  if (more == nullptr) return variables;
+  if (!more->is_object()) throw InputError("chat_template_kwargs must be an object");
+  for (const auto& [name, value] : more->items()) {
+    if (name == "messages" || name == "tools" || name == "documents" ||
+        name == "add_generation_prompt" || name.starts_with('_')) {
+      throw InputError("chat_template_kwargs cannot set {:.100}", name);
+    }
+  }
+  variables.update(*more);
+  return variables;
+}
+
+Reasoning reasoning_after(std::string_view prompt) {
+  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
+  if (prompt.ends_with(think_begin)) return Reasoning::open;
+  return prompt.ends_with(think_end) ? Reasoning::none : Reasoning::possible;
+}
+
+}  // namespace
+
+struct ChatFormat::Traits {
+  SystemMessages system_messages;
+  // None if tools have to be spelled out.
+  std::optional<CallSyntax> call_syntax;
+  bool thinks;
+};
+
+ChatFormat::ChatFormat(ChatTemplate chat_template)
+    : template_(std::move(chat_template)),
+      traits_(std::make_shared<Traits>(
+          find_system_messages(template_), find_call_syntax(template_),
+          template_.mentions(think_begin) || template_.mentions(think_end))) {}
+
+ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
+  ReplyForm reply{.tools = read_tools(given(inputs.tools)),
+                  .call_syntax = traits_->call_syntax.value_or(CallSyntax::tagged_json)};
+  // A template without markers has no way to write a second call.
+  reply.parallel_calls = inputs.parallel_tool_calls && reply.call_syntax != CallSyntax::bare_json;
+  apply_tool_choice(given(inputs.tool_choice), reply);
+  const Json* tools = reply.tools.empty() ? nullptr : inputs.tools;
+
+  if (inputs.messages == nullptr) throw InputError("messages is missing");
+  Json messages = normalize_messages(*inputs.messages);
+  if (!traits_->call_syntax) {
+    messages = spell_out_tools(std::move(messages), std::exchange(tools, nullptr));
+  }
+  if (reply.call_syntax == CallSyntax::json_list) shorten_call_ids(messages);
+  messages = place_system_messages(std::move(messages), traits_->system_messages);
+
+  const Json variables = template_variables(inputs);
+  std::string text =
+      template_.render(messages, {.add_generation_prompt = inputs.add_generation_prompt,
+                                  .tools = tools,
+                                  .variables = &variables});
+  if (traits_->thinks) reply.reasoning = reasoning_after(text);
+  return {std::move(text), std::move(reply)};
+}
+
+}  // namespace shardlm

@@ -1,0 +1,29 @@
+// Brings messages as clients send them into the shapes that chat templates take.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+namespace shardlm {
+
+// Checks them, and gives each a known role, one string as its content and no null field. A call's
+// arguments become an object. Throws InputError with the place of a fault.
+nlohmann::ordered_json normalize_messages(const nlohmann::ordered_json& messages);
+
+// The rest take normalized messages.
+
+enum class SystemMessages { anywhere, first_only, nowhere };
+
+// Joins those at the start, and makes the others part of the user's turn. They stay in their place,
+// so that the prompt's start remains the same from turn to turn.
+nlohmann::ordered_json place_system_messages(nlohmann::ordered_json messages,
+                                             SystemMessages allowed);
+
+// Writes the tools, earlier calls and their results into the messages' text, with calls as JSON in
+// <tool_call> tags. `tools` is a list, or null.
+nlohmann::ordered_json spell_out_tools(nlohmann::ordered_json messages,
+                                       const nlohmann::ordered_json* tools);
+
+// Replaces the ids of calls by nine digits, the only length that Mistral's templates take.
+void shorten_call_ids(nlohmann::ordered_json& messages);
+
+}  // namespace shardlm

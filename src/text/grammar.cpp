@@ -1,0 +1,130 @@
+#include "text/grammar.h"
+
+#include <algorithm>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+#include "text/bridge_call.h"
+#include "text/reply_grammar.h"
+#include "text/reply_text.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int64_t word_bits = 32;
+// llguidance's index cannot hold tokens of any length. Shorter ones spell the same text.
+constexpr size_t max_token_bytes = 256;
+
+uint32_t bit_of(int64_t id) {
+  return 1U << static_cast<uint32_t>(id % word_bits);
+}
+
+// llguidance's message, without what it quotes of a grammar that the user never saw.
+void check(BridgeResult result, std::string_view failure) {
+  try {
+    take_output(result, "the JSON schema", failure);
+  } catch (const InputError& error) {
+    const std::string_view message = error.what();
+    throw InputError(std::string(message.substr(0, message.find('\n'))));
+  }
+}
+
+}  // namespace
+
+void GrammarMatcher::Free::operator()(BridgeMatcher* matcher) const {
+  bridge_matcher_free(matcher);
+}
+
+GrammarMatcher::GrammarMatcher(BridgeMatcher* matcher, int64_t vocab_size,
+                               std::vector<int32_t> eos_ids)
+    : handle_(matcher), vocab_size_(vocab_size), eos_ids_(std::move(eos_ids)) {}
+
+GrammarMatcher::GrammarMatcher(const GrammarMatcher& other)
+    : vocab_size_(other.vocab_size_), eos_ids_(other.eos_ids_), ended_(other.ended_) {
+  BridgeMatcher* copy = nullptr;
+  check(bridge_matcher_copy(other.handle_.get(), &copy), "cannot be copied");
+  handle_.reset(copy);
+}
+
+GrammarMatcher& GrammarMatcher::operator=(const GrammarMatcher& other) {
+  if (this != &other) *this = GrammarMatcher(other);
+  return *this;
+}
+
+std::span<const uint32_t> GrammarMatcher::allowed_tokens() {
+  // To the bridge, the end of the text is one more id, after the vocabulary.
+  mask_.assign((vocab_size_ / word_bits) + 1, 0);
+  if (!ended_) {
+    check(bridge_matcher_mask(handle_.get(), mask_.data(), mask_.size()),
+          "cannot be enforced at this point of the reply");
+  }
+  if (ended_ || (mask_.back() & bit_of(vocab_size_)) != 0) {
+    mask_.back() &= ~bit_of(vocab_size_);
+    for (const int32_t id : eos_ids_)
+      mask_[id / word_bits] |= bit_of(id);
+  }
+  return std::span(mask_).first((vocab_size_ + word_bits - 1) / word_bits);
+}
+
+void GrammarMatcher::accept(int32_t id) {
+  if (std::ranges::find(eos_ids_, id) != eos_ids_.end()) {
+    ended_ = true;
+    return;
+  }
+  check(bridge_matcher_accept(handle_.get(), static_cast<uint32_t>(id)),
+        "cannot be enforced at this point of the reply");
+}
+
+bool GrammarMatcher::complete() const {
+  return ended_ || bridge_matcher_complete(handle_.get());
+}
+
+struct GrammarCompiler::Vocabulary {
+  Tokenizer tokenizer;
+  int64_t size;
+  std::vector<int32_t> eos_ids;
+  std::mutex indexing;
+  std::shared_ptr<BridgeGrammarCompiler> compiler;
+
+  const BridgeGrammarCompiler* indexed() {
+    const std::scoped_lock lock(indexing);
+    if (compiler) return compiler.get();
+
+    std::vector<std::string> tokens(size);
+    for (int32_t id = 0; id < size; ++id) {
+      tokens[id] = tokenizer.is_hidden(id) ? hidden_marker(tokenizer, id)
+                                           : tokenizer.token_bytes(id, /*starts_text=*/false);
+      if (tokens[id].size() > max_token_bytes) tokens[id].clear();
+    }
+    for (const int32_t id : eos_ids)
+      tokens[id].clear();
+    std::vector<BridgeText> texts(tokens.size());
+    std::ranges::transform(tokens, texts.begin(), bridge_text);
+
+    BridgeGrammarCompiler* made = nullptr;
+    check(bridge_grammar_compiler_new(texts.data(), texts.size(), &made),
+          "cannot be enforced with this tokenizer");
+    compiler.reset(made, bridge_grammar_compiler_free);
+    return made;
+  }
+};
+
+GrammarCompiler::GrammarCompiler(Tokenizer tokenizer, int64_t vocab_size,
+                                 std::span<const int32_t> eos_ids)
+    : vocabulary_(std::make_shared<Vocabulary>(std::move(tokenizer), vocab_size)) {
+  std::ranges::copy_if(eos_ids, std::back_inserter(vocabulary_->eos_ids),
+                       [&](int32_t id) { return id >= 0 && id < vocab_size; });
+}
+
+std::optional<GrammarMatcher> GrammarCompiler::compile(const ReplyForm& form) const {
+  const std::optional<std::string> grammar = reply_grammar(form);
+  if (!grammar) return std::nullopt;
+  BridgeMatcher* matcher = nullptr;
+  check(bridge_matcher_new(vocabulary_->indexed(), bridge_text(*grammar), &matcher),
+        "cannot be enforced");
+  return GrammarMatcher(matcher, vocabulary_->size, vocabulary_->eos_ids);
+}
+
+}  // namespace shardlm
