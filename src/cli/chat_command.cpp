@@ -123,7 +123,7 @@ class ChatCommand final : public ReplyCommand {
     std::string reply;
     generator.generate(
         {&request, 1},
-        {.on_token = [](size_t, std::string_view text) { print_output(text); },
+        {.on_token = [](size_t, const ScoredToken&, std::string_view text) { print_output(text); },
          .on_finish = [&](size_t, const Completion& completion) { reply = completion.text; }});
     print_output("\n");
     return reply;

@@ -128,7 +128,7 @@ class GenerateCommand final : public ReplyCommand {
       Speedometer speed;
       generator.generate(requests,
                          {.on_token =
-                              [&](size_t /*request*/, std::string_view text) {
+                              [&](size_t, const ScoredToken&, std::string_view text) {
                                 speed.count_token();
                                 printer.on_text(text);
                               },

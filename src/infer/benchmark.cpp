@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 
+#include "base/error.h"
 #include "comm/exchange.h"
 #include "infer/logit_processor.h"
 
@@ -60,9 +61,15 @@ std::vector<SequenceId> add_random_prompts(TpDecoder& decoder, LogitProcessor& l
   for (SequenceId& sequence : sequences) {
     std::ranges::generate(prompt, [&] { return random() % decoder.spec().vocabulary; });
     sequence = decoder.scheduler().add(prompt);
-    logits.set_sampling(sequence, {});
+    logits.set_rules(sequence, {});
   }
   return sequences;
+}
+
+void sample(LogitProcessor& logits) {
+  for (const Choice& choice : logits.forward()) {
+    if (choice.fault) throw InputError(*choice.fault);
+  }
 }
 
 void generate_once(TpDecoder& decoder, LogitProcessor& logits, int64_t output_length,
@@ -71,11 +78,11 @@ void generate_once(TpDecoder& decoder, LogitProcessor& logits, int64_t output_le
   decoder.sync();
   Stopwatch stopwatch(decoder);
   decoder.forward_context();
-  logits.forward();
+  sample(logits);
   stopwatch.lap(timings.context);
   for (int64_t produced = 1; produced < output_length; ++produced) {
     decoder.forward_generate();
-    logits.forward();
+    sample(logits);
     stopwatch.lap(timings.generation);
   }
 }

@@ -7,22 +7,6 @@
 
 namespace shardlm {
 
-void check_prompt(std::span<const int32_t> prompt, int64_t vocabulary, int64_t context) {
-  if (prompt.empty()) throw InputError("the prompt is empty; give it at least one token");
-  if (std::ssize(prompt) >= context) {
-    throw InputError(
-        "the prompt has {} tokens, but the context of {} is too short for it and a reply; shorten "
-        "the prompt",
-        prompt.size(), context);
-  }
-  for (const int32_t id : prompt) {
-    if (id < 0 || id >= vocabulary) {
-      throw InputError("token id {} is out of range: the model's vocabulary has ids 0 to {}", id,
-                       vocabulary - 1);
-    }
-  }
-}
-
 KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimits limits) {
   KvDemand demand;
   std::vector<int64_t> pages;
@@ -37,77 +21,118 @@ KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimit
   std::ranges::sort(pages, std::greater{});
   pages.resize(std::min(std::ssize(pages), limits.sequences));
   demand.most_pages = std::reduce(pages.begin(), pages.end());
+  demand.idle_pages = divide_up(demand.least_tokens, page_tokens);
   return demand;
 }
 
 Generator::Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
     : decoder_(decoder), logits_(decoder), tokenizer_(std::move(tokenizer)) {}
 
+RequestId Generator::start(Request request, const Listener& listener, size_t index) {
+  invariant(tokenizer_ || request.stop_strings.empty(), "stop strings have a tokenizer");
+  const int64_t room = decoder_.context() - std::ssize(request.prompt);
+  const int64_t max_tokens = std::min(room, request.max_tokens.value_or(room));
+  waiting_.emplace(next_id_, Job{next_id_, std::move(request), &listener, index, max_tokens});
+  return next_id_++;
+}
+
+bool Generator::cancel(RequestId id) {
+  if (waiting_.erase(id) > 0) return true;
+  const auto entry = std::ranges::find(running_, id, [](auto& pair) { return pair.second.id; });
+  if (entry == running_.end()) return false;
+  remove(entry);
+  return true;
+}
+
+void Generator::step() {
+  while (!waiting_.empty() && running() < decoder_.limits().sequences) {
+    admit(std::move(waiting_.extract(waiting_.begin()).mapped()));
+  }
+  if (running_.empty()) return;
+  invariant(decoder_.step(), "a running request has a token to read");
+  for (const Choice& choice : logits_.forward()) {
+    take(choice);
+  }
+}
+
 void Generator::generate(std::span<const Request> requests, const Listener& listener) {
   for (const Request& request : requests) {
-    check_prompt(request.prompt, decoder_.spec().vocabulary, decoder_.context());
+    check_request(request, decoder_.spec().vocabulary, decoder_.context());
   }
-  size_t started = 0;
-  while (started < requests.size() || !running_.empty()) {
-    for (; started < requests.size() && std::ssize(running_) < decoder_.limits().sequences;
-         ++started) {
-      start(requests[started], started);
-    }
-    invariant(decoder_.step(), "a running request has a token to read");
-    for (const Choice& choice : logits_.forward()) {
-      if (!accept(running_.at(choice.sequence), choice, listener)) continue;
-      running_.erase(choice.sequence);
-      logits_.forget(choice.sequence);
-      if (running_.empty()) {
-        kept_ = choice.sequence;
-      } else {
-        decoder_.scheduler().remove(choice.sequence);
-      }
-    }
+  for (size_t index = 0; index < requests.size(); ++index) {
+    start(requests[index], listener, index);
+  }
+  while (!is_idle()) {
+    step();
   }
 }
 
 void Generator::finish() {
-  if (kept_) decoder_.scheduler().remove(*kept_);
-  kept_.reset();
   invariant(!decoder_.step(), "no request is left");
 }
 
-void Generator::start(const Request& request, size_t index) {
-  const int64_t room = decoder_.context() - std::ssize(request.prompt);
-  Running running{index, request, std::min(room, request.max_tokens.value_or(room))};
-  invariant(running.max_tokens > 0 && (tokenizer_ || request.stop_strings.empty()),
-            "a request wants a token, and its stop strings have a tokenizer");
-  if (tokenizer_) running.text.emplace(*tokenizer_, request.prompt, request.stop_strings);
-
-  if (kept_) decoder_.scheduler().restart(*kept_, request.prompt);
-  const SequenceId id = kept_ ? *kept_ : decoder_.scheduler().add(request.prompt);
-  kept_.reset();
-  logits_.set_sampling(id, request.sampling);
-  running_.emplace(id, std::move(running));
+void Generator::admit(Job job) {
+  const Request& request = job.request;
+  if (tokenizer_) job.text.emplace(*tokenizer_, request.prompt, request.stop_strings);
+  SamplingRules rules{request.sampling, request.top_logprobs};
+  if (request.grammar) rules.grammar = *request.grammar;
+  const SequenceId sequence = decoder_.scheduler().add(request.prompt, request.scores_prompt);
+  logits_.set_rules(sequence, std::move(rules));
+  running_.emplace(sequence, std::move(job));
 }
 
-bool Generator::accept(Running& running, const Choice& choice, const Listener& listener) {
-  Completion& completion = running.completion;
-  completion.tokens.push_back(choice.token);
-  completion.logprobs.push_back(choice.logprob);
-  const bool is_eos = std::ranges::count(running.request.eos_ids, choice.token) > 0;
-  const bool is_last = is_eos || std::ssize(completion.tokens) == running.max_tokens;
+void Generator::take(const Choice& choice) {
+  const auto entry = running_.find(choice.sequence);
+  // An earlier row of this step had a fault.
+  if (entry == running_.end()) return;
+  Job& job = entry->second;
+  const Listener& listener = *job.listener;
+  const size_t index = job.index;
+
+  if (choice.fault) {
+    remove(entry);
+    if (!choice.has_finite_logits) decoder_.scheduler().distrust_unused_pages();
+    if (!listener.on_error) throw InputError(*choice.fault);
+    listener.on_error(index, *choice.fault);
+    return;
+  }
+  if (choice.is_in_prompt) {
+    job.scored_prompt.push_back(choice.token);
+    return;
+  }
+  if (job.completion.tokens.empty() && job.request.scores_prompt && listener.on_prompt) {
+    listener.on_prompt(index, std::move(job.scored_prompt));
+  }
+  if (job.max_tokens > 0 && !extend_reply(job, choice)) return;
+  job.completion.cached_tokens = *decoder_.scheduler().sequence(choice.sequence).reused;
+  listener.on_finish(index, remove(entry).completion);
+}
+
+bool Generator::extend_reply(Job& job, const Choice& choice) {
+  Completion& completion = job.completion;
+  const ScoredToken& token = choice.token;
+  completion.tokens.push_back(token.id);
+  completion.logprobs.push_back(token.logprob);
+  const bool is_eos = std::ranges::count(job.request.eos_ids, token.id) > 0;
+  bool stops = is_eos || choice.completes_grammar;
+  const bool is_last = stops || std::ssize(completion.tokens) == job.max_tokens;
 
   std::string text;
-  bool met_stop_string = false;
-  if (running.text) {
-    if (!is_eos) text = running.text->push(choice.token);
-    if (is_last) text += running.text->finish();
-    met_stop_string = running.text->stopped();
+  if (job.text) {
+    if (!is_eos) text = job.text->push(token.id);
+    if (is_last) text += job.text->finish();
+    stops = stops || job.text->stopped();
   }
   completion.text += text;
-  listener.on_token(running.index, text);
-  if (!is_last && !met_stop_string) return false;
+  if (job.listener->on_token) job.listener->on_token(job.index, token, text);
+  if (stops) completion.finish_reason = FinishReason::stop;
+  return is_last || stops;
+}
 
-  if (is_eos || met_stop_string) completion.finish_reason = FinishReason::stop;
-  listener.on_finish(running.index, std::move(completion));
-  return true;
+Generator::Job Generator::remove(Running::iterator entry) {
+  logits_.forget(entry->first);
+  decoder_.scheduler().remove(entry->first);
+  return std::move(running_.extract(entry).mapped());
 }
 
 }  // namespace shardlm

@@ -1,11 +1,9 @@
-// Runs requests to their end on a TpDecoder, many at a time. It lives on rank 0, while the other
-// ranks loop on `decoder.step()` until finish().
+// Runs requests on a TpDecoder, many at a time; they may come and go between steps. It lives on
+// rank 0, while the other ranks loop on `decoder.step()` until finish().
 #pragma once
 
-#include <functional>
 #include <map>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "infer/logit_processor.h"
@@ -17,42 +15,57 @@ namespace shardlm {
 // The KV cache that these requests must have, and the most that they could use.
 KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimits limits);
 
+using RequestId = int64_t;
+
 class Generator {
  public:
-  // `request` is an index into the requests.
-  struct Listener {
-    // For each token, with the text that it made ready, which may be none.
-    std::function<void(size_t request, std::string_view text)> on_token;
-    std::function<void(size_t request, Completion completion)> on_finish;
-  };
-
   Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer);
 
-  // The first request reuses what it has in common with the last one of the call before, so a
-  // conversation is not read again at every turn.
+  // Queues a request that has passed check_request(). The listener hears of it as `index`, from
+  // step() alone, and must last until the request has ended or is cancelled.
+  RequestId start(Request request, const Listener& listener, size_t index);
+
+  // Returns false if it had ended already. Not to be called by a listener.
+  bool cancel(RequestId id);
+
+  // Runs one step of the model, unless no request is open.
+  void step();
+
+  // Checks the requests, and runs them to their end.
   void generate(std::span<const Request> requests, const Listener& listener);
 
   // Releases the other ranks.
   void finish();
 
+  int64_t running() const { return std::ssize(running_); }
+  int64_t waiting() const { return std::ssize(waiting_); }
+  bool is_idle() const { return running_.empty() && waiting_.empty(); }
+
  private:
-  struct Running {
+  struct Job {
+    RequestId id;
+    Request request;
+    const Listener* listener;
     size_t index;
-    const Request& request;
     int64_t max_tokens;
     std::optional<ReplyText> text;
+    std::vector<ScoredToken> scored_prompt;
     Completion completion;
   };
+  using Running = std::map<SequenceId, Job>;
 
-  void start(const Request& request, size_t index);
-  // Returns whether the request has ended.
-  static bool accept(Running& running, const Choice& choice, const Listener& listener);
+  void admit(Job job);
+  void take(const Choice& choice);
+  // Returns whether the reply has ended.
+  static bool extend_reply(Job& job, const Choice& choice);
+  Job remove(Running::iterator entry);
 
   TpDecoder& decoder_;
   LogitProcessor logits_;
   std::optional<Tokenizer> tokenizer_;
-  std::map<SequenceId, Running> running_;
-  std::optional<SequenceId> kept_;
+  std::map<RequestId, Job> waiting_;
+  Running running_;
+  RequestId next_id_ = 0;
 };
 
 }  // namespace shardlm

@@ -1,6 +1,7 @@
 // How much memory each rank needs for inference, and how large a KV cache then fits.
 #pragma once
 
+#include <limits>
 #include <span>
 
 #include "base/memory.h"
@@ -29,6 +30,8 @@ struct KvDemand {
   int64_t least_tokens = 1;
   // More would go unused.
   int64_t most_pages = 1;
+  // How many pages may take up memory only in case their tokens come again.
+  int64_t idle_pages = std::numeric_limits<int64_t>::max();
 };
 
 // The most pages that fit when `ranks` share `budget`. If that is too few, throws an InputError

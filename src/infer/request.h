@@ -75,4 +75,7 @@ struct Listener {
 // Throws InputError unless the prompt is in the vocabulary and leaves room for a reply.
 void check_prompt(std::span<const int32_t> prompt, int64_t vocabulary, int64_t context);
 
+// The same, and for all else that a request holds.
+void check_request(const Request& request, int64_t vocabulary, int64_t context);
+
 }  // namespace shardlm

@@ -36,19 +36,29 @@ struct Candidate {
   float score = 0;
 };
 
+bool has_penalty(const Sampling& sampling);
+
 // How many of the largest logits decide the choice, or 0 if it takes them all.
 int64_t deciding_candidates(const Sampling& sampling);
-
-// Turns a row of logits into candidates, with the penalties for `tokens` applied.
-void penalize(const Sampling& sampling, std::span<const float> logits,
-              std::span<const int32_t> tokens, int64_t prompt_length,
-              std::vector<Candidate>& candidates);
 
 // Applies temperature, top-k, top-p and min-p, and returns the candidates that remain, with their
 // weights. Of equal logits the lowest id ranks first.
 std::span<Candidate> keep_likely(const Sampling& sampling, std::span<Candidate> candidates);
 
-// The random number depends on the seed and position alone, never on earlier draws.
-int32_t draw(std::span<const Candidate> weighted, uint64_t seed, int64_t position);
+// In [0, 1). It depends on the seed, choice and position alone, never on earlier draws.
+double uniform(const Sampling& sampling, int64_t position);
+
+// The candidate at that fraction of their total weight.
+int32_t draw(std::span<const Candidate> weighted, double fraction);
+
+// The steps of keep_likely().
+
+// Turns logits into weights, of which the best logit's is 1.
+void weigh(std::span<Candidate> candidates, float best, float temperature);
+double total_weight(std::span<const Candidate> weighted);
+// Keeps their order.
+std::span<Candidate> drop_below(std::span<Candidate> weighted, double weight);
+// The fewest that together have this weight, and at least one, the heaviest first.
+std::span<Candidate> heaviest(std::span<Candidate> weighted, double weight);
 
 }  // namespace shardlm

@@ -1,13 +1,16 @@
 // Decides which sequences' tokens go into each step, and which KV pages they get.
 //
-// The oldest sequences go first. When pages run out, the youngest gives up its own and is read
-// again later, which changes none of its results.
+// Pages go to the oldest sequences first. When they run out, the youngest gives up its own and is
+// read again later. Neither that nor a page shared with another sequence changes any result.
 #pragma once
 
+#include <limits>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "infer/page_pool.h"
 #include "infer/step_plan.h"
 
 namespace shardlm {
@@ -20,43 +23,80 @@ struct Sequence {
   // How many of the tokens have their keys and values in `pages`.
   int64_t cached = 0;
   std::vector<int32_t> pages;
+  // How many of the pages others can share.
+  int64_t published = 0;
+  // Logits are wanted for each token from this one on, and always for the last.
+  int64_t next_scored = std::numeric_limits<int64_t>::max();
+  // Once it has begun to be read: how many tokens were cached already.
+  std::optional<int64_t> reused;
+};
+
+// What a row of logits is for. The token at `position` is there already if a prompt is being scored.
+struct Prediction {
+  SequenceId sequence = 0;
+  int64_t position = 0;
+  bool operator==(const Prediction&) const = default;
 };
 
 class Scheduler {
  public:
-  Scheduler(StepLimits limits, int64_t pages);
+  Scheduler(StepLimits limits, PagePool pool) : limits_(limits), pool_(std::move(pool)) {}
 
-  SequenceId add(std::span<const int32_t> prompt);
+  // With `scores_prompt`, each token of the prompt gives a prediction, not only the last.
+  SequenceId add(std::span<const int32_t> prompt, bool scores_prompt = false);
   void append(SequenceId id, int32_t token);
+
+  // Its full pages stay, for any later sequence that starts with the same tokens.
   void remove(SequenceId id);
 
-  // Gives a sequence a new prompt, and keeps what is cached of their common start.
-  void restart(SequenceId id, std::span<const int32_t> prompt);
+  // After a sequence that was not finite has been removed. Attention gives no weight to what is
+  // left in a page from before, but zero times NaN is not zero.
+  void distrust_unused_pages() { pool_.distrust_unused(); }
 
   // Cuts every sequence back to its prompt, with nothing cached.
   void forget_progress();
 
-  // Plans the next step, empty if no token is unread, and counts it as done. Appends to
-  // `predicted` each sequence that it reads to the end; its index there is its row of logits.
-  void plan_step(StepPlan& plan, std::vector<SequenceId>& predicted);
+  // Plans the next step, empty if no token is unread, and counts it as done. Appends its
+  // predictions to `predicted`, where each one's index is its row of logits.
+  void plan_step(StepPlan& plan, std::vector<Prediction>& predicted);
 
   const Sequence& sequence(SequenceId id) const { return sequences_.at(id); }
-  int64_t free_pages() const { return std::ssize(returned_pages_) + pages_ - next_fresh_page_; }
+  const PagePool& pool() const { return pool_; }
+  int64_t free_pages() const { return pool_.available(); }
+  int64_t preemptions() const { return preemptions_; }
 
  private:
   using Sequences = std::map<SequenceId, Sequence>;
 
-  bool provide_pages(Sequences::iterator needy);
-  int32_t take_page();
-  void cut_cache(Sequence& sequence, int64_t length);
+  struct Budget {
+    int64_t tokens = 0;
+    int64_t logit_rows = 0;
+  };
+
+  // A sequence that has its pages, and how far the step is to read it.
+  struct Turn {
+    SequenceId id = 0;
+    Sequence* sequence = nullptr;
+    int64_t end = 0;
+
+    int64_t unread() const { return std::ssize(sequence->tokens) - end; }
+    void extend(Budget& budget);
+  };
+
+  void admit(int64_t places, StepPlan& plan);
+  void reuse_pages(Sequence& sequence);
+  bool can_share_next_page_soon(const Sequence& sequence) const;
+  bool provide_pages(Sequences::iterator needy, StepPlan& plan);
+  void divide(Budget budget);
+  void publish_pages(Sequence& sequence);
+  void release_pages(Sequence& sequence);
 
   StepLimits limits_;
-  int64_t pages_;
-  // Returned pages are used first, since fresh ones take up no memory yet.
-  std::vector<int32_t> returned_pages_;
-  int32_t next_fresh_page_ = 0;
+  PagePool pool_;
   Sequences sequences_;
   SequenceId next_id_ = 0;
+  int64_t preemptions_ = 0;
+  std::vector<Turn> turns_;
 };
 
 }  // namespace shardlm

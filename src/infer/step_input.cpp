@@ -12,8 +12,10 @@ constexpr int64_t run_fields = sizeof(Run) / sizeof(int32_t);
 
 }  // namespace
 
-StepInput::StepInput(Device& device, StepLimits limits, int64_t kv_pages)
-    : staged_((3 * limits.tokens) + ((run_fields + 1) * limits.sequences) + kv_pages),
+StepInput::StepInput(Device& device, StepLimits limits, int64_t context)
+    // Sequences may share pages, so each may list a whole context of them.
+    : staged_((3 * limits.tokens) +
+              ((run_fields + 1 + divide_up(context, page_tokens)) * limits.sequences)),
       memory_(device.allocate(std::ssize(staged_) * size_of(DType::i32), MemoryUse::dense)) {}
 
 template <class Fill>

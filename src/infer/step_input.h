@@ -18,7 +18,7 @@ struct StepTensors {
 
 class StepInput {
  public:
-  StepInput(Device& device, StepLimits limits, int64_t kv_pages);
+  StepInput(Device& device, StepLimits limits, int64_t context);
 
   // The tensors' addresses depend only on the counts of tokens, runs and predictions, as
   // Queue::replay needs.

@@ -23,6 +23,8 @@ struct StepPlan {
   std::vector<int32_t> predicting;
   // The row of the decoder's logits that the first of those goes to.
   int32_t first_logit_row = 0;
+  // To be zeroed before the step.
+  std::vector<int32_t> wiped_pages;
 
   bool empty() const { return tokens.empty(); }
 
@@ -33,6 +35,7 @@ struct StepPlan {
     pages.clear();
     predicting.clear();
     first_logit_row = 0;
+    wiped_pages.clear();
   }
 };
 

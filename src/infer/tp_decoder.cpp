@@ -56,6 +56,7 @@ void broadcast_plan(Communicator& communicator, StepPlan& plan) {
   broadcast_sequence(communicator, plan.runs, 0);
   broadcast_sequence(communicator, plan.pages, 0);
   broadcast_sequence(communicator, plan.predicting, 0);
+  broadcast_sequence(communicator, plan.wiped_pages, 0);
 }
 
 }  // namespace
@@ -69,14 +70,14 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
     : device_(device),
       communicator_(communicator),
       spec_(std::move(spec)),
-      limits_(settings.limits),
+      settings_(settings),
       queue_(device.create_queue()),
       link_(link_ranks(communicator, device, *queue_)),
       kv_pages_(agree_on_kv_pages(device, communicator, spec_, settings)),
       weights_(device, *queue_, spec_, parameters, settings.format,
                {communicator.rank(), settings.shares}),
-      input_(device, limits_, kv_pages_),
-      scheduler_(limits_, kv_pages_) {
+      input_(device, limits(), context()),
+      scheduler_(limits(), {kv_pages_, settings.kv.idle_pages}) {
   allocate_workspace();
   sync();
 }
@@ -84,8 +85,8 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
 void TpDecoder::allocate_workspace() {
   const WeightLayout& weights = weights_.layout();
   activation_memory_ =
-      device_.allocate(lay_out_activations(spec_, weights, limits_).bytes, MemoryUse::sparse);
-  activations_ = lay_out_activations(spec_, weights, limits_, activation_memory_.get());
+      device_.allocate(lay_out_activations(spec_, weights, limits()).bytes, MemoryUse::sparse);
+  activations_ = lay_out_activations(spec_, weights, limits(), activation_memory_.get());
   kv_memory_ = device_.allocate(lay_out_kv_cache(weights, kv_pages_).bytes, MemoryUse::sparse);
   cache_ = lay_out_kv_cache(weights, kv_pages_, kv_memory_.get());
 
@@ -111,9 +112,12 @@ bool TpDecoder::share_and_run_plan() {
   if (plan_.empty()) return false;
   const int64_t tokens = std::ssize(plan_.tokens);
   const int64_t predictions = std::ssize(plan_.predicting);
-  invariant(tokens <= limits_.tokens && plan_.first_logit_row + predictions <= limits_.sequences,
+  invariant(tokens <= limits().tokens && plan_.first_logit_row + predictions <= limits().sequences,
             "a step is within the limits");
 
+  for (const int32_t page : plan_.wiped_pages) {
+    wipe_page(page);
+  }
   const StepTensors tensors = input_.upload(*queue_, plan_);
   const auto forward = [this, &tensors] {
     InferencePass pass({*queue_, *link_, communicator_.rank(), spec_, activations_, cache_},
@@ -128,6 +132,16 @@ bool TpDecoder::share_and_run_plan() {
     forward();
   }
   return true;
+}
+
+void TpDecoder::wipe_page(int32_t page) {
+  for (const auto& [shape, data] : cache_.layers) {
+    const int64_t words = shape.page_bytes() / size_of(DType::i32);
+    if (words == 0) continue;
+    std::vector<int32_t> zeros(words);
+    queue_->upload(Tensor::dense(zeros.data(), DType::i32, 1, words),
+                   Tensor::dense(data + (page * shape.page_bytes()), DType::i32, 1, words));
+  }
 }
 
 Predictions TpDecoder::take_predictions() {

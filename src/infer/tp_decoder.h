@@ -26,9 +26,9 @@ struct DecoderSettings {
   KvDemand kv;
 };
 
-// The logits that await sampling: a row for each of these sequences.
+// The logits that await sampling: what each row is for, and the rows.
 struct Predictions {
-  std::span<const SequenceId> sequences;
+  std::span<const Prediction> rows;
   Tensor logits;
 };
 
@@ -63,7 +63,8 @@ class TpDecoder {
   int64_t context() const;
 
   const ModelSpec& spec() const { return spec_; }
-  StepLimits limits() const { return limits_; }
+  const DecoderSettings& settings() const { return settings_; }
+  StepLimits limits() const { return settings_.limits; }
   Scheduler& scheduler() { return scheduler_; }
   Device& device() const { return device_; }
   Queue& queue() const { return *queue_; }
@@ -73,11 +74,12 @@ class TpDecoder {
  private:
   void allocate_workspace();
   bool share_and_run_plan();
+  void wipe_page(int32_t page);
 
   Device& device_;
   Communicator& communicator_;
   ModelSpec spec_;
-  StepLimits limits_;
+  DecoderSettings settings_;
   std::unique_ptr<Queue> queue_;
   std::unique_ptr<TensorLink> link_;
   int64_t kv_pages_;
@@ -89,8 +91,8 @@ class TpDecoder {
   StepInput input_;
   Scheduler scheduler_;
   StepPlan plan_;
-  std::vector<SequenceId> predicted_;
-  std::vector<SequenceId> handed_over_;
+  std::vector<Prediction> predicted_;
+  std::vector<Prediction> handed_over_;
 };
 
 }  // namespace shardlm
