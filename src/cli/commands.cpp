@@ -6,6 +6,7 @@ Commands all_commands() {
   Commands commands;
   commands.push_back(generate_command());
   commands.push_back(chat_command());
+  commands.push_back(serve_command());
   commands.push_back(train_command());
   commands.push_back(merge_command());
   commands.push_back(scaling_command());

@@ -1,5 +1,6 @@
 #include "cli/model_flags.h"
 
+#include <fmt/format.h>
 #include <utility>
 
 #include "cli/model_folder.h"
@@ -8,6 +9,13 @@
 #include "model/family.h"
 
 namespace shardlm {
+namespace {
+
+std::string counted(int count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+}  // namespace
 
 DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
   return {.format = format,
@@ -45,6 +53,13 @@ OpenedModel ModelFlags::open() const {
     opened.chat_template = find_chat_template(*adapter);
   }
   return opened;
+}
+
+std::string describe_job(const Rank& rank, WeightFormat format) {
+  const std::string threads =
+      rank.device.is_host() ? " x " + counted(rank.placement.threads, "thread") : "";
+  return fmt::format("{}{}, {}, {}", counted(rank.communicator.size(), "rank"), threads,
+                     rank.device.description(), name_of(format));
 }
 
 }  // namespace shardlm

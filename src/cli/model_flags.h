@@ -42,4 +42,7 @@ struct ModelFlags {
   OpenedModel open() const;
 };
 
+// "2 ranks x 1 thread, avx2, bf16"
+std::string describe_job(const Rank& rank, WeightFormat format);
+
 }  // namespace shardlm

@@ -15,10 +15,6 @@ TpDecoder load_together(const Rank& rank, const OpenedModel& model, KvDemand dem
   return model.load(rank, settings);
 }
 
-std::string counted(int count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 }  // namespace
 
 void ReplyCommand::run(Launcher& launcher) {
@@ -52,13 +48,6 @@ void ReplyCommand::with_generator(
   work(generator, decoder.context());
   generator.finish();
   decoder.sync();
-}
-
-std::string ReplyCommand::describe_job(const Rank& rank, WeightFormat format) {
-  const std::string threads =
-      rank.device.is_host() ? " x " + counted(rank.placement.threads, "thread") : "";
-  return fmt::format("{}{}, {}, {}", counted(rank.communicator.size(), "rank"), threads,
-                     rank.device.description(), name_of(format));
 }
 
 }  // namespace shardlm

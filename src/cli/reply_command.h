@@ -24,9 +24,6 @@ class ReplyCommand : public JobCommand {
       const std::optional<Tokenizer>& tokenizer,
       const std::function<void(Generator& generator, int64_t context)>& work);
 
-  // "2 ranks x 1 thread, avx2, bf16"
-  static std::string describe_job(const Rank& rank, WeightFormat format);
-
   ModelFlags model_flags;
   ReplyFlags reply_flags;
 };

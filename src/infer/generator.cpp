@@ -73,7 +73,10 @@ void Generator::finish() {
 
 void Generator::admit(Job job) {
   const Request& request = job.request;
-  if (tokenizer_) job.text.emplace(*tokenizer_, request.prompt, request.stop_strings);
+  job.completion.prompt_tokens = std::ssize(request.prompt);
+  if (tokenizer_) {
+ job.text.emplace(*tokenizer_, request.prompt, request.stop_strings, request.markers);
+}
   SamplingRules rules{request.sampling, request.top_logprobs};
   if (request.grammar) rules.grammar = *request.grammar;
   const SequenceId sequence = decoder_.scheduler().add(request.prompt, request.scores_prompt);

@@ -25,6 +25,9 @@ struct RankMemory {
 RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, StepLimits limits,
                             bool on_host);
 
+// Slots in the cache are numbered in 32 bits.
+constexpr int64_t max_kv_pages = std::numeric_limits<int32_t>::max() / page_tokens;
+
 struct KvDemand {
   // The longest sequence that must be possible.
   int64_t least_tokens = 1;

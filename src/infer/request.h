@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "infer/sampling.h"
+#include "text/reply_text.h"
 
 namespace shardlm {
 
@@ -24,6 +25,7 @@ struct Request {
   std::optional<int64_t> max_tokens;
   std::vector<int32_t> eos_ids;
   std::vector<std::string> stop_strings;
+  Markers markers = Markers::hidden;
   // How many of the likeliest tokens to report at each position.
   int64_t top_logprobs = 0;
   // Whether to report the prompt's log-probabilities too. It is then read whole, cached or not.
@@ -56,7 +58,8 @@ struct Completion {
   // Without EOS or the stop string. Empty if there is no tokenizer.
   std::string text;
   FinishReason finish_reason = FinishReason::length;
-  // How many of the prompt's tokens did not have to be read.
+  int64_t prompt_tokens = 0;
+  // How many of those did not have to be read.
   int64_t cached_tokens = 0;
 };
 

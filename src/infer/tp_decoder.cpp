@@ -1,7 +1,6 @@
 #include "infer/tp_decoder.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "comm/exchange.h"
 #include "infer/inference_pass.h"
@@ -34,9 +33,7 @@ int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, cons
     }
   }
   KvDemand demand = settings.kv;
-  // Slots in the cache are numbered in 32 bits.
-  demand.most_pages =
-      std::min(demand.most_pages, std::numeric_limits<int32_t>::max() / page_tokens);
+  demand.most_pages = std::min(demand.most_pages, max_kv_pages);
   int64_t pages = 0;
   agree(communicator, [&] {
     pages = fit_kv_pages(sharing, device.memory_budget(), settings.format, demand);
@@ -166,7 +163,7 @@ void TpDecoder::sync() {
 }
 
 int64_t TpDecoder::context() const {
-  return std::min(spec_.context, kv_pages_ * page_tokens);
+  return std::min(settings_.max_context.value_or(spec_.context), kv_pages_ * page_tokens);
 }
 
 }  // namespace shardlm

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct DecoderSettings {
   std::vector<double> shares{1.0};
   StepLimits limits;
   KvDemand kv;
+  // In place of the model's own, which is no shorter.
+  std::optional<int64_t> max_context;
 };
 
 // The logits that await sampling: what each row is for, and the rows.

@@ -1,0 +1,276 @@
+#include "serve/engine.h"
+
+#include <fmt/format.h>
+#include <chrono>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+
+#include "base/error.h"
+#include "infer/generator.h"
+#include "serve/metrics.h"
+
+namespace shardlm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+EngineFacts facts_of(const TpDecoder& decoder, int64_t pages) {
+  const ModelSpec& spec = decoder.spec();
+  const DecoderSettings& settings = decoder.settings();
+  EngineFacts facts{.vocabulary = spec.vocabulary,
+                    .context = decoder.context(),
+                    .layers = std::ssize(spec.layers),
+                    .weights = std::string(name_of(settings.format)),
+                    .device = decoder.device().description()};
+  for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
+    const WeightLayout weights = lay_out_weights(spec, settings.format, {rank, settings.shares});
+    const auto& attention = std::get<AttentionWeights>(weights.layers.front().mixer);
+    const auto& mlp = std::get<DenseMlpWeights>(weights.layers.front().mlp);
+    facts.ranks.push_back({.query_heads = attention.query_heads,
+                           .kv_heads = attention.kv_heads,
+                           .mlp_rows = mlp.up.outputs.share(rank),
+                           .vocabulary_rows = weights.outer.head.outputs.share(rank),
+                           .weights_bytes = weights.bytes,
+                           .kv_cache_bytes = lay_out_kv_cache(weights, pages).bytes});
+  }
+  return facts;
+}
+
+// The requests of one submit().
+struct Submission {
+  struct Progress {
+    RequestId id = 0;
+    bool has_token = false;
+  };
+
+  // Until the generator has them.
+  std::vector<Request> requests;
+  Listener client;
+  std::weak_ptr<void> ticket;
+  Clock::time_point arrival = Clock::now();
+  // By index, those that have not ended.
+  std::map<size_t, Progress> open;
+  // What the generator calls: it keeps the accounts, then calls the client.
+  Listener relay;
+
+  double age_s() const { return std::chrono::duration<double>(Clock::now() - arrival).count(); }
+};
+
+}  // namespace
+
+class Engine::State {
+ public:
+  State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
+      : facts(facts_of(decoder, decoder.scheduler().pool().capacity())),
+        scheduler_(decoder.scheduler()),
+        generator_(decoder, std::move(tokenizer)) {
+    read_gauges();
+  }
+
+  void queue(Submission submission) {
+    const int64_t count = std::ssize(submission.requests);
+    for (size_t index = 0; index < submission.requests.size(); ++index) {
+      submission.open.try_emplace(index);
+    }
+    const std::scoped_lock lock(mutex_);
+    if (is_draining_ || open_requests_ + count > max_open_requests) {
+      metrics_.refused += count;
+      if (is_draining_) throw Unavailable("the server is shutting down");
+      throw Unavailable(
+          fmt::format("the server has {} requests open, and takes at most {}; try again later",
+                      open_requests_, max_open_requests));
+    }
+    open_requests_ += count;
+    inbox_.push_back(std::move(submission));
+    has_news_.notify_one();
+  }
+
+  void drain() {
+    const std::scoped_lock lock(mutex_);
+    is_draining_ = true;
+    has_news_.notify_one();
+  }
+
+  void run() {
+    try {
+      while (wait_for_work()) {
+        start_arrivals();
+        cancel_abandoned();
+        read_gauges();
+        if (generator_.is_idle()) continue;
+        generator_.step();
+        started_.remove_if([](const Submission& submission) { return submission.open.empty(); });
+        count([](Metrics& metrics) { ++metrics.steps; });
+        read_gauges();
+      }
+    } catch (const std::exception& error) {
+      fail_all(fmt::format("the engine failed: {}", error.what()));
+      throw;
+    }
+    generator_.finish();
+  }
+
+  Metrics metrics() const {
+    const std::scoped_lock lock(mutex_);
+    Metrics metrics = metrics_;
+    metrics.running = std::min(metrics.running, open_requests_);
+    metrics.waiting = open_requests_ - metrics.running;
+    return metrics;
+  }
+
+  const EngineFacts facts;
+
+ private:
+  // Returns false when there will be no more.
+  bool wait_for_work() {
+    std::unique_lock lock(mutex_);
+    const auto has_work = [this] { return !inbox_.empty() || !generator_.is_idle(); };
+    has_news_.wait(lock, [&] { return has_work() || is_draining_; });
+    return has_work();
+  }
+
+  void take_inbox() {
+    const std::scoped_lock lock(mutex_);
+    started_.splice(started_.end(), inbox_);
+  }
+
+  void start_arrivals() {
+    take_inbox();
+    for (Submission& submission : started_) {
+      if (submission.requests.empty()) continue;
+      submission.relay = relay_for(submission);
+      for (auto& [index, progress] : submission.open) {
+        progress.id =
+            generator_.start(std::move(submission.requests[index]), submission.relay, index);
+      }
+      submission.requests.clear();
+    }
+  }
+
+  void cancel_abandoned() {
+    for (Submission& submission : started_) {
+      while (!submission.open.empty() && submission.ticket.expired()) {
+        const auto [index, progress] = *submission.open.begin();
+        invariant(generator_.cancel(progress.id), "an open request is in the generator");
+        close(submission, index, &Metrics::cancelled);
+      }
+    }
+    started_.remove_if([](const Submission& submission) { return submission.open.empty(); });
+  }
+
+  void fail_all(const std::string& message) {
+    drain();
+    take_inbox();
+    for (Submission& submission : started_) {
+      while (!submission.open.empty()) {
+        fail(submission, submission.open.begin()->first, message);
+      }
+    }
+  }
+
+  Listener relay_for(Submission& submission) {
+    return {.on_prompt = submission.client.on_prompt,
+            .on_token = std::bind_front(&State::pass_token, this, std::ref(submission)),
+            .on_finish = std::bind_front(&State::finish, this, std::ref(submission)),
+            .on_error = std::bind_front(&State::fail, this, std::ref(submission))};
+  }
+
+  void pass_token(Submission& submission, size_t index, const ScoredToken& token,
+                  std::string_view text) {
+    const bool is_first = !std::exchange(submission.open.at(index).has_token, true);
+    count([&](Metrics& metrics) {
+      ++metrics.generated_tokens;
+      if (is_first) metrics.first_token.add(submission.age_s());
+    });
+    if (submission.client.on_token) submission.client.on_token(index, token, text);
+  }
+
+  void finish(Submission& submission, size_t index, Completion completion) {
+    count([&](Metrics& metrics) {
+      metrics.prompt_tokens += completion.prompt_tokens;
+      metrics.cached_prompt_tokens += completion.cached_tokens;
+      metrics.duration.add(submission.age_s());
+    });
+    const bool stopped = completion.finish_reason == FinishReason::stop;
+    close(submission, index, stopped ? &Metrics::stopped : &Metrics::cut_short);
+    submission.client.on_finish(index, std::move(completion));
+  }
+
+  void fail(Submission& submission, size_t index, const std::string& message) {
+    close(submission, index, &Metrics::failed);
+    if (submission.client.on_error) submission.client.on_error(index, message);
+  }
+
+  void close(Submission& submission, size_t index, int64_t Metrics::* outcome) {
+    submission.open.erase(index);
+    read_gauges();
+    const std::scoped_lock lock(mutex_);
+    --open_requests_;
+    ++(metrics_.*outcome);
+  }
+
+  void read_gauges() {
+    const PagePool& pool = scheduler_.pool();
+    count([&](Metrics& metrics) {
+      metrics.running = generator_.running();
+      metrics.preemptions = scheduler_.preemptions();
+      metrics.used_pages = pool.used();
+      metrics.cached_pages = pool.idle();
+      metrics.free_pages = pool.available() - pool.idle();
+    });
+  }
+
+  void count(const std::function<void(Metrics&)>& change) {
+    const std::scoped_lock lock(mutex_);
+    change(metrics_);
+  }
+
+  // Only run()'s thread touches these.
+  const Scheduler& scheduler_;
+  Generator generator_;
+  std::list<Submission> started_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable has_news_;
+  std::list<Submission> inbox_;
+  int64_t open_requests_ = 0;
+  bool is_draining_ = false;
+  Metrics metrics_;
+};
+
+Engine::Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
+    : state_(std::make_unique<State>(decoder, std::move(tokenizer))) {}
+
+Engine::~Engine() = default;
+
+Ticket Engine::submit(std::vector<Request> requests, Listener listener) {
+  if (std::ssize(requests) > max_open_requests) {
+    throw InputError("this asks for {} replies, and the most at a time is {}; send it in parts",
+                     requests.size(), max_open_requests);
+  }
+  for (const Request& request : requests) {
+    check_request(request, facts().vocabulary, facts().context);
+  }
+  const auto claim = std::make_shared<bool>();
+  state_->queue({std::move(requests), std::move(listener), claim});
+  return Ticket(claim);
+}
+
+void Engine::drain() {
+  state_->drain();
+}
+
+void Engine::run() {
+  state_->run();
+}
+
+const EngineFacts& Engine::facts() const {
+  return state_->facts;
+}
+
+std::string Engine::metrics() const {
+  return prometheus_text(state_->metrics());
+}
+
+}  // namespace shardlm
