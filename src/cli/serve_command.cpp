@@ -51,12 +51,13 @@ class ServeCommand final : public JobCommand {
     model_flags_.add_adapter_to(flags);
     flags.add_text({"--chat-template", "FILE", "A Jinja template to use in place of the model's"},
                    chat_template_);
-    flags.add_text({"--served-model-name", "NAME", "What clients call the model (default: --model)"},
-                   name_);
+    flags.add_text(
+        {"--served-model-name", "NAME", "What clients call the model (default: --model)"}, name_);
     flags.add_text({"--host", "ADDRESS", "Where to listen"}, server_.host);
     flags.add_number({"--port", "N", "The port; 0 takes any free one"}, server_.port, {0, 65535});
-    flags.add_text({"--api-key", "KEY", "The key that clients must send (default: $SHARDLM_API_KEY)"},
-                   api_key_);
+    flags.add_text(
+        {"--api-key", "KEY", "The key that clients must send (default: $SHARDLM_API_KEY)"},
+        api_key_);
     flags.add_texts({"--allow-origin", "URL", "A web origin that may call; may be given again"},
                     server_.allowed_origins);
     flags.add_number(

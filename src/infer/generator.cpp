@@ -75,8 +75,8 @@ void Generator::admit(Job job) {
   const Request& request = job.request;
   job.completion.prompt_tokens = std::ssize(request.prompt);
   if (tokenizer_) {
- job.text.emplace(*tokenizer_, request.prompt, request.stop_strings, request.markers);
-}
+    job.text.emplace(*tokenizer_, request.prompt, request.stop_strings, request.markers);
+  }
   SamplingRules rules{request.sampling, request.top_logprobs};
   if (request.grammar) rules.grammar = *request.grammar;
   const SequenceId sequence = decoder_.scheduler().add(request.prompt, request.scores_prompt);

@@ -31,7 +31,8 @@ struct Sequence {
   std::optional<int64_t> reused;
 };
 
-// What a row of logits is for. The token at `position` is there already if a prompt is being scored.
+// What a row of logits is for. The token at `position` is there already if a prompt is being
+// scored.
 struct Prediction {
   SequenceId sequence = 0;
   int64_t position = 0;

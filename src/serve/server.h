@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct ServedModel {
   // Has the chat template and the generation config, if there are any.
   std::filesystem::path folder;
   Tokenizer tokenizer;
+  // A file to use in place of the folder's template.
+  std::optional<std::filesystem::path> chat_template;
 };
 
 class Server {

@@ -45,8 +45,7 @@ std::vector<Completion> generate_on(Device& device, const char* config, WeightFo
                      .kv = {.least_tokens = 4 * page_tokens, .most_pages = 4}});
   std::vector<Completion> completions(requests.size());
   const auto keep = [&](size_t index, Completion done) { completions[index] = std::move(done); };
-  Generator(decoder, std::nullopt)
-      .generate(requests, {.on_token = [](size_t, std::string_view) {}, .on_finish = keep});
+  Generator(decoder, std::nullopt).generate(requests, {.on_finish = keep});
   return completions;
 }
 

@@ -16,17 +16,17 @@ namespace {
 // OpenAI's, for a model that asks for none.
 constexpr float default_temperature = 1;
 
-std::optional<ChatFormat> read_chat_format(const std::filesystem::path& folder) {
-  if (!has_chat_template(folder)) return std::nullopt;
-  return ChatFormat(ChatTemplate(folder));
+std::optional<ChatFormat> read_chat_format(const ServedModel& model) {
+  if (!model.chat_template && !has_chat_template(model.folder)) return std::nullopt;
+  return ChatFormat(ChatTemplate(model.folder, model.chat_template));
 }
 
-Json read_tokenizer_info(const std::filesystem::path& folder) {
-  const TokenizerSettings settings(folder);
+Json read_tokenizer_info(const ServedModel& model) {
+  const TokenizerSettings settings(model.folder);
   Json info{{"bos_token", nullptr}, {"eos_token", nullptr}, {"pad_token", nullptr}};
   for (const auto& [name, token] : settings.named_tokens.items())
     info[name] = token.at("content");
-  const auto file = find_chat_template(folder);
+  const auto file = model.chat_template ? model.chat_template : find_chat_template(model.folder);
   info["chat_template"] = file ? Json(read_chat_template(*file)) : Json();
   return info;
 }
@@ -64,9 +64,9 @@ Service::Service(Engine& engine, ServedModel model, WorkQueue& writer)
       model_(std::move(model)),
       writer_(writer),
       config_(read_generation_config(model_.folder)),
-      chat_format_(read_chat_format(model_.folder)),
+      chat_format_(read_chat_format(model_)),
       grammars_(model_.tokenizer, engine.facts().vocabulary, config_.eos_ids),
-      tokenizer_info_(json_response(read_tokenizer_info(model_.folder))),
+      tokenizer_info_(json_response(read_tokenizer_info(model_))),
       created_s_(std::time(nullptr)) {}
 
 void Service::chat(std::string_view body, const std::shared_ptr<http::Exchange>& exchange) const {
@@ -77,6 +77,7 @@ void Service::chat(std::string_view body, const std::shared_ptr<http::Exchange>&
   prompt.reply.content_schema = asked.reply.schema;
   Request request = request_for(asked.reply, prompt.reply);
   request.prompt = std::move(ids);
+  request.markers = Markers::shown;
 
   AnswerPlan plan = plan_for(Route::chat, asked.reply);
   plan.prompt_tokens = std::ssize(request.prompt);
