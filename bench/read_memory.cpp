@@ -1,4 +1,5 @@
-// The fastest reader of memory that we know how to write, which limits.py builds for this processor.
+// The fastest reader of memory that we know how to write, which limits.py builds for this
+// processor.
 #include <cstddef>
 #include <cstdint>
 

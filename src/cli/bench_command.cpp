@@ -65,6 +65,7 @@ class BenchCommand final : public JobCommand {
     flags.add_numbers({"--rank-counts", "1,2,3", "Repeat the benchmark on each number of ranks"},
                       rank_counts_, {1, max_ranks});
     job.add_to(flags);
+    job.add_profile_to(flags);
     add_json_flag(flags, json_);
     flags.add_switch("--csv", "Print the results as CSV", csv_);
   }
@@ -73,6 +74,9 @@ class BenchCommand final : public JobCommand {
     if (json_ && csv_) throw InputError("give only one of --json and --csv");
     if (!rank_counts_.empty() && job.cut.rank_count()) {
       throw InputError("--rank-counts cannot be combined with --ranks or --split");
+    }
+    if (rank_counts_.size() > 1 && !job.profile.value_or("").empty()) {
+      throw InputError("--profile can save the trace of one rank count only; leave its file out");
     }
     if (input_config_) {
       apply_input_config(*input_config_, settings_);

@@ -33,6 +33,7 @@ void declare(CLI::App& app, const Flags::Flag& flag) {
   // As elsewhere on Unix, a later flag overrides an earlier one.
   CLI::Option* option = app.add_option(flag.help.name)->description(flag.help.text);
   option->option_text(flag.help.value_name)->take_all();
+  if (flag.takes == Flags::Takes::optional_value) option->expected(0, 1);
 }
 
 void apply(const CLI::App& app, const Flags::Flag& flag) {

@@ -46,7 +46,7 @@ Number parse_number(std::string_view text, Bounds bounds) {
 class Flags {
  public:
   using Setter = std::function<void(const std::string&)>;
-  enum class Takes { nothing, one_value };
+  enum class Takes { nothing, one_value, optional_value };
 
   struct Flag {
     FlagHelp help;
@@ -54,7 +54,7 @@ class Flags {
     Setter set;
   };
 
-  // An InputError from `set` is reported under the flag's name.
+  // An InputError from `set` is reported under the flag's name. A value left out is empty.
   void add(FlagHelp help, Setter set, Takes takes = Takes::one_value);
 
   // A flag that another Flags made.

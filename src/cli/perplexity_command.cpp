@@ -65,6 +65,7 @@ class PerplexityCommand final : public JobCommand {
     flags.add_number({"--max-length", "N", "Tokens in a window (default: up to 1024)"}, window_,
                      {2, 2e9});
     job.add_to(flags);
+    job.add_profile_to(flags);
     add_json_flag(flags, json_);
   }
 

@@ -37,6 +37,9 @@ class OwnLauncher final : public Launcher {
   explicit OwnLauncher(const std::vector<std::string>& arguments) : arguments_(arguments) {}
 
   std::string run_job(JobCommand& command, const std::string& note) override {
+    if (command.job.cut.follows_nodes && command.job.device != DeviceKind::cpu) {
+      throw InputError("--ranks auto is for CPUs; give the number of GPUs");
+    }
     const int ranks = command.job.cut.rank_count().value_or(1);
     if (ranks == 1) return run_as_rank(command, *single_communicator(), note);
     return run_fresh_job(command, note, ranks);

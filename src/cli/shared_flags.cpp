@@ -1,6 +1,7 @@
 #include "cli/shared_flags.h"
 
 #include "base/error.h"
+#include "cli/host_cpus.h"
 
 namespace shardlm {
 namespace {
@@ -27,7 +28,13 @@ void add_json_flag(Flags& flags, bool& json) {
 }
 
 void CutFlags::add_to(Flags& flags) {
-  flags.add_number({"--ranks", "N", "Ranks to share the work (default: 1)"}, ranks, {1, max_ranks});
+  flags.add(
+      {"--ranks", "N|auto", "Ranks to share the work, or one for each NUMA node (default: 1)"},
+      [this](const std::string& text) {
+        follows_nodes = text == "auto";
+        ranks = follows_nodes ? count_node_ranks(HostCpus().allowed_cores(), cpu_quota())
+                              : parse_number<int>(text, {1, max_ranks});
+      });
   flags.add_numbers({"--split", "A,B,...", "Each rank's share of the work (default: equal shares)"},
                     split, {1e-6, 1e6});
 }
@@ -64,6 +71,12 @@ void JobFlags::add_to(Flags& flags) {
                    isa, std::vector{Isa::portable, Isa::avx2, Isa::avx512, Isa::avx512bf16});
   flags.add_number({"--rank-timeout", "SECONDS", "How long a rank waits for another"},
                    rank_timeout_s, {0.1, 1e7});
+}
+
+void JobFlags::add_profile_to(Flags& flags) {
+  flags.add(
+      {"--profile", "[FILE]", "Show time by operation and rank, and save a trace for Perfetto"},
+      [this](const std::string& path) { profile = path; }, Flags::Takes::optional_value);
 }
 
 std::chrono::milliseconds JobFlags::rank_timeout() const {

@@ -24,6 +24,8 @@ void add_json_flag(Flags& flags, bool& json);
 // --ranks and --split: how the work is cut.
 struct CutFlags {
   std::optional<int> ranks;
+  // --ranks auto, which sets `ranks` for this host.
+  bool follows_nodes = false;
   std::vector<double> split;
 
   void add_to(Flags& flags);
@@ -48,8 +50,11 @@ struct JobFlags {
   DeviceKind device = DeviceKind::cpu;
   std::optional<Isa> isa;
   double rank_timeout_s = 600;
+  // The file for the trace, or empty for the table alone.
+  std::optional<std::string> profile;
 
   void add_to(Flags& flags);
+  void add_profile_to(Flags& flags);
   std::chrono::milliseconds rank_timeout() const;
 };
 

@@ -110,6 +110,7 @@ class TrainCommand final : public JobCommand {
                    deepspeed_);
     flags.add_switch("--dry-run", "Show the rows as they would be trained on, and stop", dry_run_);
     job.add_to(flags);
+    job.add_profile_to(flags);
     flags.add_switch("--json", "Print each step's metrics as a line of JSON", json_);
   }
 

@@ -1,31 +1,17 @@
 #include "comm/tensor_link.h"
 
-#include <chrono>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "base/stopwatch.h"
 #include "comm/exchange.h"
 #include "comm/nccl_link.h"
+#include "comm/profiled.h"
 
 namespace shardlm {
 namespace {
-
-// Adds its own lifetime to a total.
-class Stopwatch {
- public:
-  explicit Stopwatch(double& total_s) : total_s_(total_s) {}
-  Stopwatch(const Stopwatch&) = delete;
-  Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() { total_s_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  double& total_s_;
-  Clock::time_point start_ = Clock::now();
-};
 
 class LoneLink final : public TensorLink {
  public:
@@ -41,18 +27,21 @@ class DirectLink final : public TensorLink {
   explicit DirectLink(Communicator& communicator) : communicator_(communicator) {}
 
   void all_gather_columns(const Tensor& tensor, const Split& columns) override {
-    const Stopwatch stopwatch(spent_s_);
+    const Stopwatch stopwatch;
     communicator_.all_gather_columns(tensor, columns);
+    spent_s_ += stopwatch.seconds();
   }
 
   void merge(const Tensor& tensor) override {
-    const Stopwatch stopwatch(spent_s_);
+    const Stopwatch stopwatch;
     communicator_.merge(tensor);
+    spent_s_ += stopwatch.seconds();
   }
 
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
-    const Stopwatch stopwatch(spent_s_);
+    const Stopwatch stopwatch;
     communicator_.reduce_scatter(vector, columns);
+    spent_s_ += stopwatch.seconds();
   }
 
   bool is_replayable() const override { return false; }
@@ -72,26 +61,29 @@ class StagedLink final : public TensorLink {
   void all_gather_columns(const Tensor& tensor, const Split& columns) override {
     if (tensor.empty()) return;
     const Tensor host = stage(tensor, columns.share(communicator_.rank()));
-    const Stopwatch stopwatch(spent_s_);
+    const Stopwatch stopwatch;
     communicator_.all_gather_columns(host, columns);
     queue_.upload(host, tensor);
+    spent_s_ += stopwatch.seconds();
   }
 
   void merge(const Tensor& tensor) override {
     if (tensor.empty()) return;
     const Tensor host = stage(tensor, {0, tensor.columns});
-    const Stopwatch stopwatch(spent_s_);
+    const Stopwatch stopwatch;
     communicator_.merge(host);
     queue_.upload(host, tensor);
+    spent_s_ += stopwatch.seconds();
   }
 
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
     if (vector.empty()) return;
     const Tensor host = stage(vector, {0, vector.columns});
-    const Stopwatch stopwatch(spent_s_);
+    const Stopwatch stopwatch;
     communicator_.reduce_scatter(host, columns);
     const Range own = columns.share(communicator_.rank());
     if (!own.empty()) queue_.upload(host.slice_columns(own), vector.slice_columns(own));
+    spent_s_ += stopwatch.seconds();
   }
 
   bool is_replayable() const override { return false; }
@@ -125,15 +117,19 @@ bool each_rank_has_its_own(Communicator& communicator, const Device& device) {
   return std::ssize(devices) == communicator.size();
 }
 
-}  // namespace
-
-std::unique_ptr<TensorLink> link_ranks(Communicator& communicator, Device& device, Queue& queue) {
-  if (communicator.size() == 1) return std::make_unique<LoneLink>();
+std::unique_ptr<TensorLink> link_several(Communicator& communicator, Device& device, Queue& queue) {
   if (device.is_host()) return std::make_unique<DirectLink>(communicator);
   if (each_rank_has_its_own(communicator, device)) {
     if (auto link = link_through_nccl(communicator, device, queue)) return link;
   }
   return std::make_unique<StagedLink>(communicator, queue);
+}
+
+}  // namespace
+
+std::unique_ptr<TensorLink> link_ranks(Communicator& communicator, Device& device, Queue& queue) {
+  if (communicator.size() == 1) return std::make_unique<LoneLink>();
+  return profiled_link(queue, [&](Queue& own) { return link_several(communicator, device, own); });
 }
 
 }  // namespace shardlm

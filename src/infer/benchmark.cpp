@@ -1,12 +1,12 @@
 #include "infer/benchmark.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <numeric>
 #include <random>
 
 #include "base/error.h"
+#include "base/stopwatch.h"
 #include "comm/exchange.h"
 #include "infer/logit_processor.h"
 
@@ -23,26 +23,24 @@ struct Phase {
 };
 
 // Syncs the queue before each look at the clock.
-class Stopwatch {
+class PhaseTimer {
  public:
-  explicit Stopwatch(TpDecoder& decoder) : decoder_(decoder) {
+  explicit PhaseTimer(TpDecoder& decoder) : decoder_(decoder) {
     Phase before;
     lap(before);
   }
 
   void lap(Phase& phase) {
     decoder_.queue().sync();
-    const auto now = std::chrono::steady_clock::now();
+    phase.seconds.push_back(stopwatch_.lap());
     const double communication_seconds = decoder_.communication_seconds();
-    phase.seconds.push_back(std::chrono::duration<double>(now - start_).count());
     phase.communication_seconds += communication_seconds - communication_at_start_;
-    start_ = now;
     communication_at_start_ = communication_seconds;
   }
 
  private:
   TpDecoder& decoder_;
-  std::chrono::steady_clock::time_point start_;
+  Stopwatch stopwatch_;
   double communication_at_start_ = 0;
 };
 
@@ -76,14 +74,14 @@ void generate_once(TpDecoder& decoder, LogitProcessor& logits, int64_t output_le
                    Timings& timings) {
   decoder.reset_generate_progress();
   decoder.sync();
-  Stopwatch stopwatch(decoder);
+  PhaseTimer timer(decoder);
   decoder.forward_context();
   sample(logits);
-  stopwatch.lap(timings.context);
+  timer.lap(timings.context);
   for (int64_t produced = 1; produced < output_length; ++produced) {
     decoder.forward_generate();
     sample(logits);
-    stopwatch.lap(timings.generation);
+    timer.lap(timings.generation);
   }
 }
 

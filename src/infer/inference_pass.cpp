@@ -1,5 +1,7 @@
 #include "infer/inference_pass.h"
 
+#include "comm/profiled.h"
+
 namespace shardlm {
 
 InferencePass::InferencePass(const Resources& resources, const StepTensors& step)
@@ -29,6 +31,7 @@ Tensor InferencePass::add_positions(const Tensor& residual, const Matrix& table)
 }
 
 Tensor InferencePass::project(const Tensor& input, const Norm& norm, const Projection& projection) {
+  mark_part(resources_.queue, "attention");
   const Tensor output =
       for_tokens(resources_.activations.projected, projection.matrix.shape.outputs);
   resources_.queue.run(Linear{.input = input,
@@ -63,6 +66,7 @@ Tensor InferencePass::attend(const Tensor& qkv, const AttentionWeights& weights,
 
 Tensor InferencePass::project_and_activate(const Tensor& input, const Norm& norm,
                                            const Projection& projection, Activation activation) {
+  mark_part(resources_.queue, "MLP");
   const Tensor hidden = for_tokens(resources_.activations.gathered, projection.outputs.total())
                             .slice_rows({0, input.rows});
   return run_and_gather({.input = input, .norm = norm, .activation = activation, .output = hidden},
@@ -82,6 +86,7 @@ Tensor InferencePass::drop_idle_rows(const Tensor& residual, int64_t layer) {
 }
 
 void InferencePass::predict(const Tensor& residual, const Norm& norm, const Projection& head) {
+  mark_part(resources_.queue, "head");
   const Tensor logits = resources_.activations.logits.slice_rows(
       {step_.first_logit_row, step_.first_logit_row + residual.rows});
   run_and_gather({.input = residual, .norm = norm, .output = logits}, head);

@@ -13,26 +13,46 @@ constexpr int64_t host_allowance_bytes = 16 * mebibyte;
 // What a GPU's libraries take for themselves once they run.
 constexpr int64_t gpu_allowance_bytes = 512 * mebibyte;
 
-std::string what_would_fit(const RankMemory& needs, int64_t ranks, int64_t available_bytes,
+RankMemory sum_of(const std::vector<RankMemory>& ranks) {
+  RankMemory sum;
+  for (const RankMemory& rank : ranks) {
+    sum.weights_bytes += rank.weights_bytes;
+    sum.working_bytes += rank.working_bytes;
+    sum.kv_page_bytes += rank.kv_page_bytes;
+  }
+  return sum;
+}
+
+std::string what_would_fit(const NeedsByFormat& needs_in, int64_t available_bytes,
                            WeightFormat format, int64_t least_pages) {
+  const std::vector<RankMemory> ranks = needs_in(format);
+  const RankMemory needs = sum_of(ranks);
   const int64_t room_bytes = available_bytes - needs.working_bytes;
   if (needs.kv_page_bytes > 0 && room_bytes - needs.weights_bytes >= needs.kv_page_bytes) {
     return fmt::format("Up to {} tokens, prompts and replies together, would fit",
                        (room_bytes - needs.weights_bytes) / needs.kv_page_bytes * page_tokens);
   }
   const int64_t stored_bytes = needs.total_bytes(least_pages) - needs.working_bytes;
-  if (stored_bytes + (needs.working_bytes / ranks) <= available_bytes) {
+  if (stored_bytes + (needs.working_bytes / std::ssize(ranks)) <= available_bytes) {
     return "It would fit on fewer ranks, since each has working memory of its own";
   }
-  if (format == WeightFormat::f32 && stored_bytes / 2 <= room_bytes) {
-    return "It would fit with --weights bf16";
+  WeightFormat smallest = format;
+  for (const WeightFormat other : {WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4}) {
+    const std::vector<RankMemory> other_ranks = needs_in(other);
+    if (code_bits(other) >= code_bits(format) || other_ranks.empty()) continue;
+    if (sum_of(other_ranks).total_bytes(least_pages) <= available_bytes) {
+      return fmt::format("It would fit with --weights {}", name_of(other));
+    }
+    smallest = other;
   }
-  const int64_t parameters = room_bytes / size_of(DType::bf16);
-  if (parameters < 1'000'000) return "No model would fit; free some memory, or use fewer ranks";
+  const MatrixShape sample{.outputs = 1024, .columns = 1024, .format = smallest};
+  const int64_t millions =
+      room_bytes / sample.bytes() * sample.outputs * sample.columns / 1'000'000;
+  if (millions < 1) return "No model would fit; free some memory, or use fewer ranks";
   return fmt::format(
-      "A model of up to about {} million parameters would fit in bf16; for this one, spread the "
+      "A model of up to about {} million parameters would fit in {}; for this one, spread the "
       "ranks over more machines",
-      parameters / 1'000'000);
+      millions, name_of(smallest));
 }
 
 }  // namespace
@@ -49,14 +69,9 @@ RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, 
           .kv_page_bytes = lay_out_kv_cache(weights, 1).bytes};
 }
 
-int64_t fit_kv_pages(std::span<const RankMemory> ranks, const MemoryBudget& budget,
-                     WeightFormat format, KvDemand demand) {
-  RankMemory needs;
-  for (const RankMemory& rank : ranks) {
-    needs.weights_bytes += rank.weights_bytes;
-    needs.working_bytes += rank.working_bytes;
-    needs.kv_page_bytes += rank.kv_page_bytes;
-  }
+int64_t fit_kv_pages(const NeedsByFormat& needs_in, const MemoryBudget& budget, WeightFormat format,
+                     KvDemand demand) {
+  const RankMemory needs = sum_of(needs_in(format));
   const int64_t least_pages = divide_up(demand.least_tokens, page_tokens);
   if (needs.total_bytes(least_pages) > budget.available_bytes) {
     throw InputError(
@@ -67,7 +82,7 @@ int64_t fit_kv_pages(std::span<const RankMemory> ranks, const MemoryBudget& budg
         divide_up(needs.working_bytes, mebibyte),
         divide_up(least_pages * needs.kv_page_bytes, mebibyte), budget.limited_by,
         std::max<int64_t>(0, budget.available_bytes) / mebibyte,
-        what_would_fit(needs, std::ssize(ranks), budget.available_bytes, format, least_pages));
+        what_would_fit(needs_in, budget.available_bytes, format, least_pages));
   }
   const int64_t wanted = std::max(least_pages, demand.most_pages);
   if (needs.kv_page_bytes == 0) return wanted;

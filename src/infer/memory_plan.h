@@ -1,8 +1,9 @@
 // How much memory each rank needs for inference, and how large a KV cache then fits.
 #pragma once
 
+#include <functional>
 #include <limits>
-#include <span>
+#include <vector>
 
 #include "base/memory.h"
 #include "infer/step_plan.h"
@@ -37,9 +38,12 @@ struct KvDemand {
   int64_t idle_pages = std::numeric_limits<int64_t>::max();
 };
 
-// The most pages that fit when `ranks` share `budget`. If that is too few, throws an InputError
+// What each of some ranks would need with weights in a format. Empty if they cannot run it.
+using NeedsByFormat = std::function<std::vector<RankMemory>(WeightFormat)>;
+
+// The most pages that fit when those ranks share `budget`. If that is too few, throws an InputError
 // that says what would fit.
-int64_t fit_kv_pages(std::span<const RankMemory> ranks, const MemoryBudget& budget,
-                     WeightFormat format, KvDemand demand);
+int64_t fit_kv_pages(const NeedsByFormat& needs_in, const MemoryBudget& budget, WeightFormat format,
+                     KvDemand demand);
 
 }  // namespace shardlm

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "comm/exchange.h"
+#include "comm/memory_limits.h"
+#include "comm/profiled.h"
 #include "infer/inference_pass.h"
 #include "model/decoder.h"
 
@@ -12,7 +14,6 @@ namespace {
 // Ranks that draw on one memory share its budget, and all take the smallest cache among them.
 int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
                           const DecoderSettings& settings) {
-  const int rank = communicator.rank();
   invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
   if (is_quantized(settings.format) && !device.is_host()) {
     agree(communicator, [&] {
@@ -20,27 +21,20 @@ int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, cons
                        name_of(settings.format));
     });
   }
-  const WeightLayout weights = lay_out_weights(spec, settings.format, {rank, settings.shares});
-  const auto needs = all_gather_values(
-      communicator, plan_rank_memory(spec, weights, settings.limits, device.is_host()));
-  const auto memory_ids = all_gather_sequences(communicator, device.memory_id());
-
-  std::vector<RankMemory> sharing;
-  for (int other = 0; other < communicator.size(); ++other) {
-    if (communicator.host_of(other) == communicator.host_of(rank) &&
-        memory_ids[other] == memory_ids[rank]) {
-      sharing.push_back(needs[other]);
-    }
-  }
   KvDemand demand = settings.kv;
   demand.most_pages = std::min(demand.most_pages, max_kv_pages);
-  int64_t pages = 0;
-  agree(communicator, [&] {
-    pages = fit_kv_pages(sharing, device.memory_budget(), settings.format, demand);
-    if (const auto own_budget = address_space_budget(); own_budget && device.is_host()) {
-      pages =
-          std::min(pages, fit_kv_pages({&needs[rank], 1}, *own_budget, settings.format, demand));
-    }
+  int64_t pages = max_kv_pages;
+  check_memory_limits(communicator, device, [&](std::span<const int> ranks, const auto& budget) {
+    const auto needs_in = [&](WeightFormat format) {
+      std::vector<RankMemory> needs;
+      if (is_quantized(format) && !device.is_host()) return needs;
+      for (const int rank : ranks) {
+        const WeightLayout weights = lay_out_weights(spec, format, {rank, settings.shares});
+        needs.push_back(plan_rank_memory(spec, weights, settings.limits, device.is_host()));
+      }
+      return needs;
+    };
+    pages = std::min(pages, fit_kv_pages(needs_in, budget, settings.format, demand));
   });
   return std::ranges::min(all_gather_values(communicator, pages));
 }
@@ -107,6 +101,7 @@ bool TpDecoder::step(const StepPlan& plan) {
 bool TpDecoder::share_and_run_plan() {
   broadcast_plan(communicator_, plan_);
   if (plan_.empty()) return false;
+  mark_phase(*queue_, plan_.tokens.size() == plan_.runs.size() ? "generation" : "prompt");
   const int64_t tokens = std::ssize(plan_.tokens);
   const int64_t predictions = std::ssize(plan_.predicting);
   invariant(tokens <= limits().tokens && plan_.first_logit_row + predictions <= limits().sequences,

@@ -1,10 +1,12 @@
 #include "train/strategy.h"
 
 #include <exception>
+#include <functional>
 #include <numeric>
 #include <utility>
 
 #include "comm/exchange.h"
+#include "comm/memory_limits.h"
 #include "train/training_memory.h"
 
 namespace shardlm {
@@ -21,7 +23,8 @@ class ShardingStrategy final : public Strategy {
 
   void init() override {
     // Within a host, a CPU's collectives are copies that need the same cores as compute does.
-    const bool is_local = device_.is_host() && std::ssize(neighbours()) == world_size();
+    const bool is_local =
+        device_.is_host() && std::ssize(ranks_on_own_host(communicator_)) == world_size();
     const bool overlap = world_size() > 1 && settings_.execution.overlap.value_or(!is_local);
     settings_.execution.overlap = overlap;
     queue_ = device_.create_queue();
@@ -90,19 +93,10 @@ class ShardingStrategy final : public Strategy {
     return communicator_;
   }
 
-  std::vector<int> neighbours() const { return ranks_on_own_host(communicator_); }
-
   void check_memory(const FlatLayout& layout, const TapePlan& plan) {
-    const auto memory_ids = all_gather_sequences(idle_communicator(), device_.memory_id());
-    std::vector<int> sharing = neighbours();
-    std::erase_if(sharing, [&](int other) { return memory_ids[other] != memory_ids[rank()]; });
     const TrainingDemand demand{layout, settings_, plan, partition_.shares, device_.is_host()};
-    agree([&] {
-      check_training_fits(demand, sharing, device_.memory_budget());
-      if (const auto own_budget = address_space_budget(); own_budget && device_.is_host()) {
-        check_training_fits(demand, {&partition_.rank, 1}, *own_budget);
-      }
-    });
+    check_memory_limits(idle_communicator(), device_,
+                        std::bind_front(check_training_fits, std::cref(demand)));
   }
 
   TrainSettings settings_;

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "base/error.h"
+#include "comm/profiled.h"
 #include "model/export.h"
 #include "model/family.h"
 #include "model/initial_parameters.h"
@@ -147,6 +148,7 @@ class Trainer {
   }
 
   StepReport update() {
+    mark_phase(strategy_.queue(), "training");
     const Clock::time_point start = Clock::now();
     const double communication_before_s = strategy_.communication_seconds();
     const std::vector<Example> batch = data_.order().batch(state_.steps_done);
@@ -205,6 +207,7 @@ class Trainer {
   }
 
   double evaluate(Corpus& data) {
+    mark_phase(strategy_.queue(), "evaluation");
     double loss_sum = 0;
     for (int64_t batch = 0; batch < data.order().steps_per_epoch(); ++batch) {
       for (const MicroBatch& micro_batch : strategy_.shard_data(data.order().batch(batch))) {
@@ -224,6 +227,7 @@ class Trainer {
   bool wants_to_stop() const { return hooks_.should_stop && hooks_.should_stop(); }
 
   void save() {
+    mark_phase(strategy_.queue(), "saving");
     if (!job_.output) return;
     const std::filesystem::path& output = *job_.output;
     on_main_worker(strategy_, [&] {
@@ -246,6 +250,7 @@ class Trainer {
 
   // From the last checkpoint, so that no rank has to gather the model.
   void export_result() const {
+    mark_phase(strategy_.queue(), "saving");
     if (!job_.output) return;
     const std::unique_ptr<SavedCheckpoint> checkpoint = find_checkpoint(*job_.output);
     invariant(checkpoint != nullptr, "a finished run has a checkpoint");

@@ -1,8 +1,10 @@
 // The program's frame around a subcommand that does what no real one does on request: it shows
 // what each rank was given, and fails or stalls on chosen ranks.
+#include <sched.h>
 #include <unistd.h>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <fstream>
 #include <iterator>
@@ -15,6 +17,23 @@
 
 namespace shardlm {
 namespace {
+
+// As JSON: what was decided, and what the kernel then says of this thread.
+std::string describe_placement(const Rank& rank) {
+  cpu_set_t affinity{};
+  sched_getaffinity(0, sizeof(affinity), &affinity);
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &affinity)) cpus.push_back(cpu);
+  }
+  std::string address;
+  std::string policy;
+  std::ifstream("/proc/self/numa_maps") >> address >> policy;
+  return fmt::format(R"({{"share": {}, "cores": {}, "nodes": {}, "cpus": {}, "policy": "{}"}})"
+                     "\n",
+                     rank.shares[rank.communicator.rank()], rank.placement.cores,
+                     rank.placement.nodes, cpus, policy);
+}
 
 class Probe final : public JobCommand {
  public:
@@ -38,13 +57,16 @@ class Probe final : public JobCommand {
 
   std::string run_rank(const Rank& rank) override {
     Communicator& ranks = rank.communicator;
-    const std::string own = fmt::format("{} {} {} {}\n", getpid(), rank.shares[ranks.rank()],
-                                        rank.placement.threads, rank.placement.cores.size());
+    const std::string own = action_ == "place"
+                                ? describe_placement(rank)
+                                : fmt::format("{} {} {} {}\n", getpid(), rank.shares[ranks.rank()],
+                                              rank.placement.threads, rank.placement.cores.size());
     std::string lines;
     for (const std::string& line : all_gather_sequences(ranks, own)) {
       lines += line;
     }
-    if (ranks.rank() == 0 && (action_ == "describe" || action_ == "stall")) print_output(lines);
+    if (ranks.rank() == 0 && (action_ == "describe" || action_ == "place" || action_ == "stall"))
+      print_output(lines);
     if (std::ranges::count(chosen_, ranks.rank()) != 0) act(ranks.rank());
     ranks.barrier();
     return fmt::format("{} ranks got {} bytes\n", ranks.size(), rank.note.size());

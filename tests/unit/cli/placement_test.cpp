@@ -3,6 +3,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <random>
 #include <set>
 
 #include "cli/host_cpus.h"
@@ -77,6 +79,79 @@ TEST(Placement, RunsNoMoreThreadsThanTheQuotaPaysFor) {
   EXPECT_EQ(place_rank(host, 0, 6.5, unset).threads, 3);
   EXPECT_THAT(place_rank(host, 0, 6.5, unset).cores, IsEmpty());
   expect_crowded(place_rank(host, 0, 0.5, unset), 1);
+}
+
+std::vector<Core> on_nodes(const std::vector<int>& counts) {
+  std::vector<Core> list;
+  for (int node = 0; node < std::ssize(counts); ++node) {
+    for (Core core : cores(static_cast<int>(list.size()), counts[node])) {
+      core.node = node;
+      list.push_back(core);
+    }
+  }
+  return list;
+}
+
+TEST(Placement, KeepsEachRankOnOneNodeAndUsesEveryNode) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 500; ++trial) {
+    std::vector<int> counts(1 + (random() % 4));
+    std::ranges::generate(counts, [&] { return 1 + (random() % 9); });
+    const std::vector<Core> all = on_nodes(counts);
+    const Host host(counts.size() + (random() % all.size()), all);
+    std::vector<int> nodes;
+    std::set<int> taken;
+    for (int rank = 0; rank < std::ssize(host); ++rank) {
+      const Placement placement = place_rank(host, rank, unset, unset);
+      ASSERT_EQ(placement.nodes.size(), 1);
+      nodes.push_back(placement.nodes.front());
+      EXPECT_TRUE(host.size() > all.size() || std::ssize(placement.cores) == placement.threads);
+      for (const int cpu : placement.cores) {
+        EXPECT_EQ(all[cpu].node, nodes.back());
+        EXPECT_TRUE(taken.insert(cpu).second);
+      }
+    }
+    EXPECT_TRUE(std::ranges::is_sorted(nodes));
+    EXPECT_EQ(std::set(nodes.begin(), nodes.end()).size(), counts.size());
+  }
+}
+
+TEST(Placement, GivesALargerNodeMoreRanks) {
+  const Host host(4, on_nodes({6, 2}));
+  EXPECT_THAT(place_rank(host, 2, unset, unset).cores, ElementsAre(4, 5));
+  EXPECT_THAT(place_rank(host, 3, unset, unset).cores, ElementsAre(6, 7));
+}
+
+TEST(Placement, SpreadsFewerRanksThanNodesOverAllOfThem) {
+  const Placement alone = place_rank(Host(1, on_nodes({2, 2})), 0, unset, unset);
+  EXPECT_THAT(alone.cores, ElementsAre(0, 1, 2, 3));
+  EXPECT_THAT(alone.nodes, ElementsAre(0, 1));
+  EXPECT_THAT(place_rank(Host(2, on_nodes({2, 2, 2, 2})), 1, unset, unset).nodes,
+              ElementsAre(2, 3));
+}
+
+TEST(Placement, LeavesTheNodeOfOneSmallRankToTheKernel) {
+  EXPECT_THAT(place_rank(Host(1, on_nodes({8, 8})), 0, unset, 4).nodes, IsEmpty());
+  EXPECT_THAT(place_rank(Host(2, on_nodes({8, 8})), 1, unset, 2).nodes, ElementsAre(1));
+}
+
+TEST(Placement, CrossesNodesRatherThanCrowdOneWithTheThreadsAskedFor) {
+  const Placement middle = place_rank(Host(3, on_nodes({3, 3})), 1, unset, 2);
+  EXPECT_THAT(middle.cores, ElementsAre(2, 3));
+  EXPECT_THAT(middle.nodes, ElementsAre(0, 1));
+}
+
+TEST(Placement, TakesTheNodeThatTheLauncherChose) {
+  const std::vector<Core> all = on_nodes({2, 2});
+  const Host host{{all[2], all[3]}, {all[0], all[1]}};
+  EXPECT_THAT(place_rank(host, 0, unset, unset).nodes, ElementsAre(1));
+}
+
+TEST(Placement, StartsARankForEachNodeThatTheQuotaPaysFor) {
+  EXPECT_EQ(count_node_ranks(on_nodes({2, 2, 2}), unset), 3);
+  EXPECT_EQ(count_node_ranks(on_nodes({2, 2, 2}), 2.5), 2);
+  EXPECT_EQ(count_node_ranks(on_nodes({2, 2, 2}), 0.5), 1);
+  EXPECT_EQ(count_node_ranks(cores(0, 4), unset), 1);
 }
 
 TEST(CpuQuota, IsTheTightestOfTheNestedCgroups) {

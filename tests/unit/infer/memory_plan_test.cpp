@@ -5,11 +5,14 @@
 namespace shardlm {
 namespace {
 
-// Two ranks that together need 1,000 MiB of weights, 100 to work in, and 2 for each page.
+// Two ranks that together need 1,000 MiB of weights in bf16, 100 to work in, and 2 for each page.
 int64_t pages_within(int64_t available_mib, KvDemand demand,
-                     WeightFormat format = WeightFormat::bf16) {
-  const std::vector<RankMemory> ranks(2, {500 * mebibyte, 50 * mebibyte, mebibyte});
-  return fit_kv_pages(ranks, {available_mib * mebibyte, "the test's limit"}, format, demand);
+                     WeightFormat format = WeightFormat::bf16, bool can_quantize = true) {
+  const auto needs_in = [&](WeightFormat weights) {
+    const RankMemory rank{500 * mebibyte * code_bits(weights) / 16, 50 * mebibyte, mebibyte};
+    return std::vector<RankMemory>(is_quantized(weights) && !can_quantize ? 0 : 2, rank);
+  };
+  return fit_kv_pages(needs_in, {available_mib * mebibyte, "the test's limit"}, format, demand);
 }
 
 TEST(MemoryPlan, TakesNoMorePagesThanCouldBeUsed) {
@@ -25,8 +28,13 @@ TEST(MemoryPlan, SaysWhatWouldFit) {
   EXPECT_THAT([] { pages_within(1300, {.least_tokens = 6401}); },
               refuses_with("Up to 6400 tokens"));
   EXPECT_THAT([] { pages_within(1060, {}); }, refuses_with("on fewer ranks"));
-  EXPECT_THAT([] { pages_within(700, {}, WeightFormat::f32); }, refuses_with("--weights bf16"));
-  EXPECT_THAT([] { pages_within(700, {}); }, refuses_with("about 314 million parameters"));
+  EXPECT_THAT([] { pages_within(1200, {}, WeightFormat::f32); }, refuses_with("--weights bf16"));
+  EXPECT_THAT([] { pages_within(700, {}, WeightFormat::f32); }, refuses_with("--weights q8"));
+  EXPECT_THAT([] { pages_within(600, {}); }, refuses_with("--weights q4"));
+  EXPECT_THAT([] { pages_within(190, {}); },
+              refuses_with("167 million parameters would fit in q4"));
+  EXPECT_THAT([] { pages_within(700, {}, WeightFormat::bf16, /*can_quantize=*/false); },
+              refuses_with("314 million parameters would fit in bf16"));
   EXPECT_THAT([] { pages_within(50, {}); }, refuses_with("the test's limit allows 50 MiB"));
 }
 
