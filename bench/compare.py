@@ -1,6 +1,6 @@
 """Times shardlm against llama.cpp and ik_llama.cpp in turn, on the same cores, shapes and lengths.
 
-It uses one core of each that the process is allowed, so choose them with taskset.
+It uses one hardware thread of each core that it is allowed, so choose the cores with taskset.
 """
 
 import argparse
@@ -9,10 +9,6 @@ import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-# shardlm does not use AMX, so the comparison is without it. PyTorch reads these as it loads.
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
-os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX512_E3"
 
 import peers
 import ratios
@@ -92,6 +88,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     given = parse_arguments()
+    # shardlm does not use AMX, so the comparison is without it. PyTorch has yet to load.
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
+    os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX512_E3"
     cores = physical_cores()
     os.sched_setaffinity(0, cores)
     folders = {peers.LLAMA: given.llama, peers.IK: given.ik}
@@ -108,11 +107,11 @@ def main() -> None:
             print(f"round {round_index + 1}: {case}", file=sys.stderr)
             bench.run(case, backwards=round_index % 2 == 1)
         if given.json:
-            report = {"cores": cores, "isa": given.isa, "limits": bench.limits}
+            report = {"cores": cores, "isa": given.isa, "limits": bench.measured_limits}
             given.json.write_text(json.dumps(report | {"rows": list(map(vars, bench.rows))}))
 
     print(f"{len(cores)} cores, {given.rounds} rounds. Medians, in tokens/s unless marked.")
-    for name, values in bench.limits.items():
+    for name, values in bench.measured_limits.items():
         print(f"{name}: {ratios.with_spread(values, '.1f')}.")
     print()
     ratios.print_table(bench.rows)

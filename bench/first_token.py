@@ -13,7 +13,7 @@ from pathlib import Path
 from engines import appearing_whole
 from shapes import Config
 
-PROMPT_IDS = list(range(100, 116))
+PROMPT_IDS = list(range(10, 26))
 
 
 def random_folder(cache: Path, name: str, config: Config) -> Path:

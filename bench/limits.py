@@ -13,10 +13,11 @@ import numpy as np
 from engines import output_of
 from shapes import Sizes
 
+READ_BYTES = 2**30
 LINE_BYTES = 64
 KV_VALUE_BYTES = 2
 # Streams for each core, and how many lines ahead to prefetch.
-READING_STYLES = [(1, 32), (2, 0), (2, 16), (4, 0), (4, 16), (8, 0), (8, 8)]
+READING_STYLES = [(1, 0), (1, 32), (2, 0), (2, 16), (4, 0), (4, 16), (8, 0)]
 # Each core's lines divide into pairs for any of those, and its streams do not share cache sets.
 LINE_GRANULE = 16 * 1021
 
@@ -24,7 +25,7 @@ LINE_GRANULE = 16 * 1021
 class MemoryReader:
     """Reads random bytes in huge pages. A host may back constant pages with a single one."""
 
-    def __init__(self, cores: list[int], size_bytes: int = 2**30) -> None:
+    def __init__(self, cores: list[int]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_name("read_memory.cpp"), f"{folder}/reader.so"
             flags = ("-O3", "-march=native", "-shared", "-fPIC")
@@ -32,7 +33,7 @@ class MemoryReader:
             self._read = ctypes.CDLL(library).read_memory
         self._read.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3]
         self._cores = cores
-        self._lines = size_bytes // len(cores) // LINE_BYTES // LINE_GRANULE * LINE_GRANULE
+        self._lines = READ_BYTES // len(cores) // LINE_BYTES // LINE_GRANULE * LINE_GRANULE
         with ThreadPoolExecutor(len(cores)) as pool:
             self._parts = list(pool.map(self._fill_part, cores))
 

@@ -95,8 +95,8 @@ class Sizes:
 
 def sizes_of(config: Config) -> Sizes:
     is_gpt2 = config["model_type"] == "gpt2"
-    hidden = config["n_embd" if is_gpt2 else "hidden_size"]
-    heads = config["n_head" if is_gpt2 else "num_attention_heads"]
+    hidden: int = config["n_embd" if is_gpt2 else "hidden_size"]
+    heads: int = config["n_head" if is_gpt2 else "num_attention_heads"]
     return Sizes(
         vocabulary=config["vocab_size"],
         context=config["n_positions" if is_gpt2 else "max_position_embeddings"],

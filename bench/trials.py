@@ -55,7 +55,7 @@ class Bench:
     all_settings: bool
     cache: Path
     rows: list[Row] = field(default_factory=list)
-    limits: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    measured_limits: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def model_for(self, case: Case) -> Path | None:
         """The file or folder that a case reads, written if the cache lacks it."""
@@ -91,11 +91,11 @@ class Bench:
         return engines.time_shardlm(self.program, config, case.workload, batch_sizes, *flags)
 
     @functools.cached_property
-    def _reader(self) -> "limits.MemoryReader":
+    def _reader(self) -> limits.MemoryReader:
         return limits.MemoryReader(self.cores)
 
     @functools.cached_property
-    def _gemm(self) -> "limits.Gemm":
+    def _gemm(self) -> limits.Gemm:
         return limits.Gemm(len(self.cores))
 
     def _time_ours_beside_limits(self, case: Case, batch_sizes: list[int]) -> list[Rates]:
@@ -106,9 +106,9 @@ class Bench:
         all_rates = self._time_ours(case, batch_sizes)
         bytes_per_s = self._reader.bytes_per_s()
 
-        self.limits["Read bandwidth, GB/s"].append(bytes_per_s / 1e9)
+        self.measured_limits["Read bandwidth, GB/s"].append(bytes_per_s / 1e9)
         if flop_per_s:
-            self.limits["oneDNN's bf16 GEMM, GFLOP/s"].append(flop_per_s / 1e9)
+            self.measured_limits["oneDNN's bf16 GEMM, GFLOP/s"].append(flop_per_s / 1e9)
             flop = limits.flop_per_prompt_token(sizes, workload.input_length)
             row = self._row(case, prompt_label(case))
             row.limit = "GEMM"

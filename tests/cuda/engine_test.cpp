@@ -5,6 +5,8 @@
 #include <numeric>
 #include <vector>
 
+#include "comm/profile.h"
+#include "comm/profiled.h"
 #include "cuda/deferred_device.h"
 #include "cuda/host_stream.h"
 #include "device/cpu/cpu_device.h"
@@ -72,6 +74,26 @@ TEST(Engine, GivesTheSameBitsOnAQueueThatRunsNothingUntilSynced) {
 
 TEST(Engine, GivesTheSameTokensOnTheCudaKernels) {
   expect_what_the_cpu_generates(*open_stand_in_gpu(), WeightFormat::f32, 1e-5);
+}
+
+TEST(Engine, GivesTheSameTokensOnTheCudaKernelsWhenProfiled) {
+  Profile profile(0);
+  const auto gpu = open_stand_in_gpu();
+  expect_what_the_cpu_generates(*profiled(*gpu, profile), WeightFormat::f32, 1e-5);
+}
+
+TEST(Profile, WaitsForEachKernelAndReplaysNone) {
+  int64_t repeats = 0;
+  Profile profile(0);
+  const auto late = deferred(open_cpu_device({}), repeats);
+  const auto device = profiled(*late, profile);
+  expect_what_the_cpu_generates(*device, WeightFormat::f32, 0);
+  EXPECT_EQ(repeats, 0);
+
+  float value = 1;
+  const auto queue = device->create_queue();
+  queue->run(Clear{Tensor::dense(&value, DType::f32, 1, 1)});
+  EXPECT_EQ(value, 0);
 }
 
 }  // namespace

@@ -1,0 +1,123 @@
+"""bench/compare.py and bench/quality.py, against programs that stand in for the peers."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import compare
+import gguf
+import gguf_files
+import numpy
+import pytest
+import quality
+import ratios
+import torch
+from shapes import SHAPES, llama, sizes_of
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from program import BIN, SHARDLM
+from test_reference import load, logits_of
+
+SMALL = {"vocab_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+TINY_SHAPES = {
+    "llama": llama(256, 64, 2, **SMALL),
+    "qwen3": SHAPES["Qwen3-0.6B"] | SMALL | {"hidden_size": 64, "num_hidden_layers": 1},
+    "gpt2": SHAPES["GPT-2"] | {"vocab_size": 96, "n_embd": 256, "n_head": 4, "n_layer": 1},
+}
+
+# Its first run is slow, as a warm-up is, and -rtr speeds up prompts alone.
+BATCHED_BENCH = """
+import sys
+flags = dict(zip(sys.argv[1:], sys.argv[2:]))
+assert open(flags["-m"], "rb").read(4) == b"GGUF"
+for run, length in enumerate(flags["-npp"].split(",")):
+    for size in map(int, flags["-npl"].split(",")):
+        assert size * (int(length) + int(flags["-ntg"])) <= int(flags["-c"])
+        prompt = PROMPT * (3 if "-rtr" in sys.argv else 1) if run else 1
+        print(f"| {length} | 8 | {size} | 9 | 0.1 | {prompt} | 0.1 | {GENERATION * size} | 1 | 1 |")
+"""
+
+
+def mock_peer(folder, prompt, generation):
+    folder.mkdir()
+    program = folder / "llama-batched-bench"
+    program.write_text(
+        f"#!{sys.executable}\nPROMPT, GENERATION = {prompt}, {generation}{BATCHED_BENCH}"
+    )
+    program.chmod(0o755)
+    return folder
+
+
+def test_each_row_is_against_the_peer_that_is_best_at_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(SHAPES, "tiny", TINY_SHAPES["llama"])
+    monkeypatch.setattr("os.sched_setaffinity", lambda *_: None)
+    monkeypatch.setattr(compare, "physical_cores", lambda: [0, 1])
+    # compare.py sets these, which must not reach other tests.
+    for name in ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"):
+        monkeypatch.setenv(name, "")
+    monkeypatch.setattr("limits.READ_BYTES", 2**24)
+    arguments = [
+        *("--program", SHARDLM, "--cache", tmp_path / "cache", "--rounds", 1),
+        *("--shapes", "tiny", "--formats", "bf16", "--input-length", 16),
+        *("--works", "single", "batches", "ranks", "start"),
+        *("--llama", mock_peer(tmp_path / "llama", prompt=200, generation=50)),
+        *("--ik", mock_peer(tmp_path / "ik", prompt=100, generation=40)),
+        *("--chart", tmp_path / "chart.svg", "--json", tmp_path / "timings.json"),
+    ]
+    monkeypatch.setattr("sys.argv", ["compare.py", *map(str, arguments)])
+    compare.main()
+
+    lines = [line.split("|") for line in capsys.readouterr().out.splitlines() if "| tiny" in line]
+    table = {cells[3].strip(): [cell.strip() for cell in cells[4:]] for cells in lines}
+    assert len(table) == 8
+    _, theirs, which, ratio, *_ = table["prompt of 16"]
+    assert (theirs, "-rtr" in which) == ("300.0", True)
+    _, theirs, which, _, share, _ = table["generation, 4 sequences"]
+    assert (theirs, which.split()[0], share.split()[-1]) == ("200.0", "llama.cpp", "bandwidth")
+    [ours] = json.loads((tmp_path / "timings.json").read_text())["rows"][0]["by_engine"]["shardlm"]
+    assert ratio.startswith(f"{ours / 300:.2f} ")
+    texts = {each.text for each in ElementTree.parse(tmp_path / "chart.svg").iter()}
+    assert {f"tiny, bf16: {work}" for work in table} <= texts
+
+
+def test_a_ratio_pairs_the_timings_of_one_round():
+    timings = {"shardlm": [2, 8, 3], "steady": [1, 4, 3], "lucky once": [9, 1, 1]}
+    assert ratios.Row("", "", "", by_engine=timings).ratios() == [2, 2, 1]
+    assert ratios.Row("", "", "", "s", by_engine=timings).ratios() == [4.5, 1 / 8, 1 / 3]
+
+
+@pytest.mark.parametrize("weights", ["bf16", "q8", "q4"])
+@pytest.mark.parametrize("name", TINY_SHAPES)
+def test_a_random_file_has_the_models_size_and_lifelike_weights(name, weights, tmp_path):
+    config = TINY_SHAPES[name]
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    tensors = gguf.GGUFReader(gguf_files.random_file(tmp_path, name, config, weights)).tensors
+    assert sum(tensor.n_elements for tensor in tensors) == model.num_parameters()
+    matrices = [each for each in tensors if each.tensor_type != gguf.GGMLQuantizationType.F32]
+    for matrix in matrices:
+        assert 0.015 < gguf.dequantize(matrix.data, matrix.tensor_type).std() < 0.025
+    sizes = sizes_of(config)
+    embedding = 0 if sizes.is_tied else sizes.vocabulary * sizes.hidden
+    assert sum(matrix.n_elements for matrix in matrices) == sizes.multiplied_weights + embedding
+
+
+def test_quality_scores_saved_predictions_as_pytorch_does(tiny_model, tmp_path):
+    folder = tiny_model("llama")
+    model = load(folder)
+    vocabulary = model.config.vocab_size
+    ids = numpy.random.default_rng(1).integers(vocabulary, size=quality.WINDOW, dtype=numpy.int32)
+    ours = logits_of(model, ids.tolist())[quality.FIRST_SCORED : -1].log_softmax(-1)
+    saved = (ours / 2).log_softmax(-1)
+    with (tmp_path / "predictions").open("wb") as file:
+        file.write(b"_logits_" + numpy.int32([quality.WINDOW, vocabulary, 1, *ids]).tobytes())
+        for row in saved.numpy():
+            scale = numpy.ptp(row) / 65535
+            steps = numpy.pad(((row - row.min()) / scale).round(), (0, vocabulary % 2))
+            file.write(numpy.float32([scale, row.min()]).tobytes() + steps.astype("u2").tobytes())
+
+    score = quality.score_shardlm(BIN / "infer_tool", folder, "f32", tmp_path / "predictions")
+    targets = torch.tensor(ids[quality.FIRST_SCORED + 1 :]).long()
+    perplexity = torch.nn.functional.nll_loss(ours, targets).exp()
+    divergence = torch.nn.functional.kl_div(ours, saved, reduction="batchmean", log_target=True)
+    assert score == pytest.approx((perplexity.item(), divergence.item()), rel=1e-3)
