@@ -40,8 +40,7 @@ enum class Activation { none, relu, gelu, gelu_tanh, silu };
 
 // With y = weights * norm(input) + bias, the output is activation(y), or for a gated matrix
 // activation(y's first half) * y's second half. With bf16 weights a device may round the
-// normalized input to bf16. With quantized weights it is rounded to 127 steps either side of zero,
-// on a scale for each token and block.
+// normalized input to bf16. With quantized weights it may round it as device/quantization.h says.
 struct Linear {
   Tensor input;  // [tokens, columns]; f32, or with no norm the weights' activation dtype
   Norm norm;

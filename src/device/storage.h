@@ -12,24 +12,16 @@
 
 namespace shardlm {
 
-// A quantized weight is a small signed integer, times an f16 scale for each block of its row. q6 is
-// only for the head of a q4 model.
+// q6 is only for the head of a q4 model. device/quantization.h says what their numbers mean.
 enum class WeightFormat { f32, bf16, q8, q6, q4 };
-
-constexpr int64_t block_columns = 32;
-// Blocks are stored in pairs.
-constexpr int64_t group_columns = 2 * block_columns;
 
 constexpr bool is_quantized(WeightFormat format) {
   return format >= WeightFormat::q8;
 }
 
-// Whether each block of weights and of activations is first multiplied by a Hadamard matrix. That
-// leaves their dot product alone, and spreads an outlier that would make the others' steps coarse.
-// With four bits it was measured to do harm.
-constexpr bool mixes_blocks(WeightFormat format) {
-  return format == WeightFormat::q8 || format == WeightFormat::q6;
-}
+// A quantized row is padded to whole groups, and cut into blocks, of which the last may be short.
+constexpr int64_t group_columns = 64;
+constexpr int64_t block_columns = 256;
 
 // For each weight, without the scales.
 constexpr int code_bits(WeightFormat format) {
@@ -61,9 +53,10 @@ struct MatrixShape {
     return round_up(columns, is_quantized(format) ? group_columns : 8);
   }
   constexpr int64_t strip_bytes() const {
-    const int64_t scales = is_quantized(format) ? padded_columns() / block_columns : 0;
-    return strip_rows *
-           ((padded_columns() * code_bits(format) / 8) + (scales * size_of(DType::f16)));
+    // Words of 4 bytes: a scale for each block, and in q4 the factors of each two groups.
+    const int64_t scales = is_quantized(format) ? divide_up(columns, block_columns) : 0;
+    const int64_t factors = format == WeightFormat::q4 ? divide_up(columns, 2 * group_columns) : 0;
+    return strip_rows * ((padded_columns() * code_bits(format) / 8) + (4 * (scales + factors)));
   }
   constexpr int64_t bytes() const { return padded_rows() / strip_rows * strip_bytes(); }
 };
@@ -72,6 +65,10 @@ struct MatrixShape {
 struct Matrix {
   MatrixShape shape;
   std::byte* data = nullptr;
+  // Null, or for a quantized matrix a positive number for each column, on the device before any row
+  // is. Weights are kept times it and inputs divided by it, which only moves the rounding: away
+  // from the columns with large inputs.
+  const float* balance = nullptr;
 };
 
 // The positions in a KV page. Position p of a sequence lives in its page p / page_tokens.

@@ -8,13 +8,12 @@ namespace {
 
 class PackedPlacer final : public WeightPlacer {
  public:
-  PackedPlacer(const ModelSpec& spec, WeightFormat format, Arena& arena,
-               std::vector<PlacedRows>& placements)
-      : spec_(spec), format_(format), arena_(arena), placements_(placements) {}
+  PackedPlacer(const ModelSpec& spec, WeightFormat format, Arena& arena, WeightLayout& layout)
+      : spec_(spec), format_(format), arena_(arena), layout_(layout) {}
 
   Tensor place_vector(ParameterId parameter) override {
     const Tensor vector = arena_.take(DType::f32, 1, spec_.parameters.at(parameter).rows);
-    placements_.push_back({parameter, {0, vector.columns}, vector});
+    layout_.placements.push_back({parameter, {0, vector.columns}, vector});
     return vector;
   }
 
@@ -30,13 +29,17 @@ class PackedPlacer final : public WeightPlacer {
     const MatrixShape shape{gated ? rows / 2 : rows, spec_.parameters.at(first).columns,
                             format_of(first), gated};
     Projection stacked{.matrix = {shape, arena_.take(shape.bytes())}};
+    if (first == spec_.head && is_quantized(shape.format) && spec_.final_norm.weight) {
+      layout_.head_balance = arena_.take(DType::f32, 1, shape.columns);
+      stacked.matrix.balance = layout_.head_balance.row<float>(0);
+    }
     if (has_bias) stacked.bias = arena_.take(DType::f32, 1, rows);
 
     int64_t row = 0;
     for (const auto& [projection, own_rows] : slices) {
-      placements_.push_back({projection.weight, own_rows, MatrixRows{stacked.matrix, row}});
+      layout_.placements.push_back({projection.weight, own_rows, MatrixRows{stacked.matrix, row}});
       if (projection.bias && stacked.bias.data != nullptr) {
-        placements_.push_back(
+        layout_.placements.push_back(
             {*projection.bias, own_rows, stacked.bias.slice_columns({row, row + own_rows.size()})});
       }
       row += own_rows.size();
@@ -54,7 +57,7 @@ class PackedPlacer final : public WeightPlacer {
   const ModelSpec& spec_;
   WeightFormat format_;
   Arena& arena_;
-  std::vector<PlacedRows>& placements_;
+  WeightLayout& layout_;
 };
 
 }  // namespace
@@ -63,7 +66,7 @@ WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const P
                              std::byte* memory) {
   WeightLayout layout;
   Arena arena(memory);
-  PackedPlacer placer(spec, format, arena, layout.placements);
+  PackedPlacer placer(spec, format, arena, layout);
   layout.outer = arrange_outer(spec, partition, placer);
   for (const LayerSpec& layer : spec.layers) {
     layout.layers.push_back(arrange_layer(spec, layer, partition, placer));

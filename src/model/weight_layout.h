@@ -25,6 +25,8 @@ struct WeightLayout {
   OuterWeights outer;
   std::vector<LayerWeights> layers;
   std::vector<PlacedRows> placements;
+  // The Matrix::balance of a quantized head, or none.
+  Tensor head_balance;
   int64_t bytes = 0;
 };
 

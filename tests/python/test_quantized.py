@@ -45,18 +45,15 @@ def exact(folder):
     return model, ids, logits_of(model, ids)
 
 
-# q4 is not yet as accurate as Q4_0, so its bounds only keep it from getting worse.
-@pytest.mark.parametrize(
-    ("name", "weights", "most"),
-    [("gpt2", "q8", 1), ("gpt2", "q4", 2), ("smollm2", "q8", 1), ("smollm2", "q4", 1.1)],
-)
-def test_the_divergence_from_f32_as_a_multiple_of_ggufs(name, weights, most, request, tmp_path):
+@pytest.mark.parametrize("weights", ["q8", "q4"])
+@pytest.mark.parametrize("name", ["gpt2", "smollm2"])
+def test_a_format_diverges_from_f32_no_more_than_ggufs(name, weights, request, tmp_path):
     folder = request.getfixturevalue(name)
     model, ids, expected = exact(folder)
     theirs = mean_divergence(expected, logits_of(as_gguf(model, weights), ids))
     ours = mean_divergence(expected, our_logits(folder, weights, ids, tmp_path))
     print(f"mean KL divergence from f32: ours {ours:.3g}, GGUF's {theirs:.3g}")
-    assert ours <= most * theirs
+    assert ours <= theirs
 
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])

@@ -75,6 +75,7 @@ class BlockAttention {
     const int32_t* pages = kernel_.batch.pages.row<int32_t>(0) + block_.run.first_page;
     const int64_t end = visible_[count_ - 1].end;
     for (int64_t page = visible_[0].begin / page_tokens; page * page_tokens < end; ++page) {
+      lookahead_ = (page + 1) * page_tokens < end ? look_ahead_to(pages[page + 1]) : Lookahead();
       attend_to_page({kernel_.cache, pages[page], block_.kv_head}, page * page_tokens,
                      std::min(page_tokens, end - (page * page_tokens)));
       fold_page();
@@ -117,16 +118,23 @@ class BlockAttention {
     std::fill_n(total_.outputs, count_ * width_, 0.0F);
   }
 
+  Lookahead look_ahead_to(int32_t page) const {
+    const PageHead<Element> head(kernel_.cache, page, block_.kv_head);
+    const int64_t bytes = 2 * page_tokens * width_ * int64_t{sizeof(Element)} / panel_strips;
+    return {reinterpret_cast<const std::byte*>(head.keys), panel_strips, bytes, bytes,
+            fetches_in_product(count_, bytes)};
+  }
+
   void attend_to_page(const PageHead<Element>& page, int64_t first_position, int64_t keys) {
     const int64_t key_strips = divide_up(keys, strip_rows);
-    multiply(Product<Element>{queries_, width_, page.keys, width_, width_, scores_[0], page_tokens},
+    multiply(Product<Element>{queries_, width_, page.keys, width_, width_, scores_[0], page_tokens, false, &lookahead_},
              count_, key_strips);
     for (int64_t query = 0; query < count_; ++query) {
       weigh_keys(query, key_strips * strip_rows,
                  {visible_[query].begin - first_position, visible_[query].end - first_position});
     }
     multiply(Product<Element>{weights_[0], page_tokens, page.values, page_tokens, round_up(keys, 2),
-                              page_.outputs, width_},
+                              page_.outputs, width_, false, &lookahead_},
              count_, width_ / strip_rows);
   }
 
@@ -194,6 +202,7 @@ class BlockAttention {
   Partial page_;
   Partial total_;
   Range visible_[max_block_queries];
+  Lookahead lookahead_;
   const Attention& kernel_;
   const QueryBlock& block_;
   int64_t count_;

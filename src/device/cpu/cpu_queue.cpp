@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "base/error.h"
+#include "device/cpu/lookahead.h"
 #include "device/cpu/quantized/kernels.h"
 #include "device/cpu/strips.h"
 #include "device/cpu/training/kernels.h"
@@ -76,29 +78,16 @@ class CpuQueue final : public Queue {
                   kernel.output.columns == shape.outputs,
               "a projection's input and output fit its matrix");
 
-    const Tensor operands = operand_scratch(tokens, shape);
-    const bool takes_blocks = is_quantized(shape.format);
-    team_.for_ranges(tokens, takes_blocks ? 4 : tokens_per_task, [&](Range range) {
-      simd_.make_operands(kernel, range, operands);
-      if (takes_blocks)
-        quantize_operands(workshop_.isa(), shape.format, operands.slice_rows(range));
-    });
-
-    // A few tasks a thread make up for a core that is held back; more would cut the streams short.
-    const int64_t strips_per_thread = divide_up(shape.padded_rows(), strip_rows * team_.size());
-    const int64_t output_parts = team_.size() * std::clamp<int64_t>(strips_per_thread / 16, 1, 16);
-    const int64_t output_granule = strip_rows * (strips_per_thread >= 32 ? 4 : 1);
-    const int64_t token_parts = divide_up(tokens, max_linear_tokens);
-    team_.for_each(token_parts * output_parts, [&](int64_t task) {
-      const Range rows = part_of(tokens, linear_token_granule, token_parts, task / output_parts);
-      const Range outputs =
-          part_of(shape.outputs, output_granule, output_parts, task % output_parts);
-      if (takes_blocks) {
-        project_quantized(workshop_.isa(), kernel, operands, rows, outputs);
-      } else {
-        simd_.project(kernel, operands, rows, outputs);
-      }
-    });
+    if (is_quantized(shape.format)) {
+      const int64_t bytes = tokens * block_count(shape) * int64_t{sizeof(OperandBlock)};
+      const Operands operands{reinterpret_cast<OperandBlock*>(workshop_.shared_scratch(bytes)), tokens};
+      team_.for_ranges(tokens, 4, [&](Range range) { quantize_input(workshop_.isa(), kernel, range, operands); });
+      for_each_piece(kernel, [&](const LinearPiece& piece) { project_quantized(workshop_.isa(), kernel, operands, piece); });
+    } else {
+      const Tensor operands = operand_scratch(tokens, shape);
+      team_.for_ranges(tokens, tokens_per_task, [&](Range range) { simd_.make_operands(kernel, range, operands); });
+      for_each_piece(kernel, [&](const LinearPiece& piece) { simd_.project(kernel, operands, piece); });
+    }
   }
 
   void run(const RopeAngles& kernel) override {
@@ -140,6 +129,24 @@ class CpuQueue final : public Queue {
   template <class Task>
   void for_each_row(const Tensor& tensor, const Task& task) {
     workshop_.for_each_row(tensor, task, tokens_per_task);
+  }
+
+  // Each thread has a share of the outputs, in pieces so small that another can take over its last.
+  template <class Task>
+  void for_each_piece(const Linear& kernel, const Task& task) {
+    const MatrixShape& shape = kernel.weights.shape;
+    const int64_t tokens = kernel.output.rows;
+    static const int64_t mt = getenv("MT") ? atoi(getenv("MT")) : max_linear_tokens;
+    const int64_t token_parts = divide_up(tokens, mt);
+    const int64_t shares = team_.size() / std::gcd(team_.size(), token_parts);
+    const int64_t share_outputs = round_up(divide_up(shape.outputs, shares), strip_rows);
+    const int64_t piece_outputs = panel_rows * divide_up(share_outputs, 64 * panel_rows);
+    const int64_t pieces = divide_up(share_outputs, piece_outputs);
+    team_.for_each(token_parts * shares * pieces, [&](int64_t index) {
+      const Range share = part_of(shape.outputs, strip_rows, shares, index / pieces % shares);
+      task({part_of(tokens, linear_token_granule, token_parts, index / pieces / shares),
+            block_of(share, piece_outputs, index % pieces), share.end});
+    });
   }
 
   Tensor operand_scratch(int64_t tokens, const MatrixShape& shape) {

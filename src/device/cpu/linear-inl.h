@@ -37,28 +37,36 @@ inline void make_operands(const Linear& kernel, Range tokens, const Tensor& oper
 }
 
 template <class Element>
-void project_as(const Linear& kernel, const Tensor& operands, Range tokens, Range outputs) {
-  const int64_t columns = kernel.weights.shape.padded_columns();
-  Product<Element> product{
-      .operands = operands.row<Operand<Element>>(tokens.begin),
-      .operand_stride = operands.stride,
-      .strip_columns = columns,
-      .depth = columns,
-      .sum_stride = panel_rows,
-  };
-  project_panels(kernel, tokens, outputs, [&](Range strips, float* sums) {
-    product.strips = reinterpret_cast<const Element*>(kernel.weights.data) +
-                     (strips.begin * strip_rows * columns);
-    product.sums = sums;
-    multiply(product, tokens.size(), strips.size());
+void project_as(const Linear& kernel, const Tensor& operands, const LinearPiece& piece) {
+  static const int64_t block_bytes = (getenv("BL") ? atoi(getenv("BL")) : 64) * line_bytes;
+  constexpr int64_t column_bytes = strip_rows * sizeof(Element);
+  const int64_t strip_bytes = kernel.weights.shape.strip_bytes();
+  const int64_t rows = piece.tokens.size();
+  project_panels(kernel, piece, block_bytes, [&](PanelBlock block, PanelBlock next, float* sums) {
+    static const bool nopf = getenv("NOPF");
+    Lookahead lookahead(next.data, next.strips, strip_bytes, nopf ? 0 : next.bytes,
+                        fetches_in_product(rows, block.bytes));
+    const Product<Element> product{
+        .operands = operands.row<Operand<Element>>(piece.tokens.begin) +
+                    (block.index * block_bytes / column_bytes),
+        .operand_stride = operands.stride,
+        .strips = reinterpret_cast<const Element*>(block.data),
+        .strip_columns = strip_bytes / column_bytes,
+        .depth = block.bytes / column_bytes,
+        .sums = sums,
+        .sum_stride = panel_rows,
+        .accumulate = block.index > 0,
+        .lookahead = &lookahead,
+    };
+    multiply(product, rows, block.strips);
   });
 }
 
-inline void project(const Linear& kernel, const Tensor& operands, Range tokens, Range outputs) {
+inline void project(const Linear& kernel, const Tensor& operands, const LinearPiece& piece) {
   if (kernel.weights.shape.format == WeightFormat::f32) {
-    project_as<float>(kernel, operands, tokens, outputs);
+    project_as<float>(kernel, operands, piece);
   } else {
-    project_as<Bf16>(kernel, operands, tokens, outputs);
+    project_as<Bf16>(kernel, operands, piece);
   }
 }
 

@@ -10,13 +10,12 @@
 #include <algorithm>
 
 #include "device/cpu/activation-inl.h"
+#include "device/cpu/lookahead.h"
 #include "device/cpu/product-inl.h"
 #include "device/cpu/simd_kernels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
-
-constexpr int64_t panel_rows = max_tile_strips * strip_rows;
 
 // Turns one token's sums, in the order of the strips, into its outputs.
 template <class Target>
@@ -41,20 +40,44 @@ void finish_outputs(const Linear& kernel, const float* sums, Range outputs, Targ
   }
 }
 
-// `multiply(strips, sums)` leaves panel_rows sums for each token.
+// One block of a panel's strips.
+struct PanelBlock {
+  const std::byte* data;
+  int64_t strips;
+  int64_t index;
+  // Of one strip.
+  int64_t bytes;
+};
+
+// Cuts strips into blocks of `block_bytes`, so that a panel's block stays in the first-level cache
+// while all the tokens pass. `multiply(block, next, sums)` adds a block's terms to panel_rows sums
+// for each token, and may fetch `next` meanwhile.
 template <class Multiply>
-void project_panels(const Linear& kernel, Range tokens, Range outputs, const Multiply& multiply) {
+void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t block_bytes,
+                    const Multiply& multiply) {
   const int64_t rows_per_output = kernel.weights.shape.gated ? 2 : 1;
   const int64_t panel_outputs = panel_rows / rows_per_output;
+  const int64_t strip_bytes = kernel.weights.shape.strip_bytes();
+  const int64_t blocks = divide_up(strip_bytes, block_bytes);
+  const auto block_at = [&](int64_t first, int64_t index) -> PanelBlock {
+    const int64_t outputs = std::min(panel_outputs, piece.horizon - first);
+    if (outputs <= 0) return {};
+    const int64_t strip = first / strip_rows * rows_per_output;
+    return {kernel.weights.data + (strip * strip_bytes) + (index * block_bytes),
+            divide_up(outputs, strip_rows) * rows_per_output, index,
+            std::min(block_bytes, strip_bytes - (index * block_bytes))};
+  };
 
   HWY_ALIGN float sums[max_linear_tokens][panel_rows];
-  for (int64_t first = outputs.begin; first < outputs.end; first += panel_outputs) {
-    const Range panel{first, std::min(outputs.end, first + panel_outputs)};
-    multiply(Range{first / strip_rows, divide_up(panel.end, strip_rows)}.scaled(rows_per_output),
-             &sums[0][0]);
-
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      const float* token_sums = sums[token - tokens.begin];
+  for (int64_t first = piece.outputs.begin; first < piece.outputs.end; first += panel_outputs) {
+    for (int64_t index = 0; index < blocks; ++index) {
+      multiply(block_at(first, index),
+               index + 1 < blocks ? block_at(first, index + 1) : block_at(first + panel_outputs, 0),
+               &sums[0][0]);
+    }
+    const Range panel{first, std::min(piece.outputs.end, first + panel_outputs)};
+    for (int64_t token = piece.tokens.begin; token < piece.tokens.end; ++token) {
+      const float* token_sums = sums[token - piece.tokens.begin];
       if (kernel.output.dtype == DType::f32) {
         finish_outputs(kernel, token_sums, panel, kernel.output.row<float>(token));
       } else {

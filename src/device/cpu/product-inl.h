@@ -7,8 +7,7 @@
 #define SHARDLM_CPU_PRODUCT_INL_H
 #endif
 
-#include <hwy/cache_control.h>
-
+#include "device/cpu/lookahead.h"
 #include "device/cpu/strips.h"
 #include "device/cpu/vectors-inl.h"
 
@@ -32,6 +31,7 @@ struct Product {
   int64_t sum_stride;
   // Carries on from the sums that are there.
   bool accumulate = false;
+  Lookahead* lookahead = nullptr;
 
   Product from(int64_t row, int64_t strip) const {
     Product rest = *this;
@@ -49,10 +49,13 @@ constexpr int strip_vectors = strip_rows / lanes;
 // Three quarters of the registers accumulate.
 constexpr int tile_vectors = HWY_ARCH_X86 && lanes < 16 ? 12 : 24;
 constexpr int tile_rows = std::min(6, tile_vectors / strip_vectors);
-constexpr int max_tile_strips = 4;
-// Strips are often a power of two apart. Further ahead, their lines crowd each other out of the
-// first-level cache, which costs a quarter of generation's speed.
-constexpr int64_t prefetch_bytes = 256;
+constexpr int64_t lines_between_fetches = 4;
+
+// How often, at least, a product calls its lookahead on a panel whose strips have this many bytes.
+constexpr int64_t fetches_in_product(int64_t rows, int64_t bytes) {
+  return divide_up(rows * panel_strips * strip_vectors, tile_vectors) *
+         divide_up(bytes, lines_between_fetches * line_bytes);
+}
 
 // AVX2 has no register to spare in a full tile. Left alone, GCC spills five sums between a line's
 // two halves, which costs a third of the speed.
@@ -76,9 +79,6 @@ HWY_INLINE void add_terms(const Product<Element>& product, int64_t column,
   for (int vector = 0; vector < Vectors; ++vector) {
     const Element* line =
         product.strips + (((vector / strip_vectors * product.strip_columns) + column) * strip_rows);
-    if (Half == 0 && vector % strip_vectors == 0) {
-      hwy::Prefetch(line + (prefetch_bytes / sizeof(Element)));
-    }
     const auto loaded = hn::Load(elements, line + (vector % strip_vectors * hn::Lanes(elements)));
     if constexpr (!is_bf16 || takes_pairs) {
       weights[vector] = hn::BitCast(floats, loaded);
@@ -145,7 +145,9 @@ template <int Rows, int Strips, class Element>
 HWY_NOINLINE void multiply_tile(const Product<Element> product) {
   Vector sums[Rows][Strips * strip_vectors];
   start_sums(product, sums);
+  Lookahead ahead = product.lookahead == nullptr ? Lookahead() : *product.lookahead;
   for (int64_t column = 0; column < product.depth; column += per_lane<Element>) {
+    if (column % (lines_between_fetches * per_lane<Element>) == 0) ahead.fetch();
     add_terms<0>(product, column, sums);
     if constexpr (!std::is_same_v<Element, Operand<Element>>) {
       // Loading the line again is cheaper than the registers that would keep it.
@@ -153,12 +155,13 @@ HWY_NOINLINE void multiply_tile(const Product<Element> product) {
       add_terms<1>(product, column, sums);
     }
   }
+  if (product.lookahead != nullptr) *product.lookahead = ahead;
   store_sums(sums, product.sums, product.sum_stride);
 }
 
 // Takes rows in tiles of `Rows`, and strips in the widest tiles that fit; then the rest in smaller.
 // Few rows thus read several strips at once, which draws more from memory.
-template <int Rows = tile_rows, int Strips = max_tile_strips, class Element>
+template <int Rows = tile_rows, int Strips = panel_strips, class Element>
 void multiply(const Product<Element>& product, int64_t rows, int64_t strips) {
   if constexpr (Rows * Strips * strip_vectors > tile_vectors) {
     multiply<Rows, Strips / 2>(product, rows, strips);

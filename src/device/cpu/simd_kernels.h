@@ -10,10 +10,19 @@
 namespace shardlm {
 
 // The most tokens in a piece of Linear, and queries in a piece of Attention.
-constexpr int64_t max_linear_tokens = 96;
+constexpr int64_t max_linear_tokens = 258;
 constexpr int64_t max_block_queries = 48;
 // Linear is fastest on whole multiples of this many tokens.
 constexpr int64_t linear_token_granule = 6;
+
+// A thread's task within Linear.
+struct LinearPiece {
+  Range tokens;
+  // They start on a strip.
+  Range outputs;
+  // How far the thread will likely go on, and so may fetch ahead.
+  int64_t horizon = 0;
+};
 
 // Queries of one run that share a KV head, numbered token by token and then head by head.
 struct QueryBlock {
@@ -29,8 +38,8 @@ struct SimdKernels {
 
   // Linear, first pass: normalizes the input, and converts it to operands padded with zeros.
   void (*make_operands)(const Linear& kernel, Range tokens, const Tensor& operands);
-  // Second pass. The outputs start on a strip.
-  void (*project)(const Linear& kernel, const Tensor& operands, Range tokens, Range outputs);
+  // Second pass.
+  void (*project)(const Linear& kernel, const Tensor& operands, const LinearPiece& piece);
 
   // Attention, first pass: normalizes and rotates the heads in place, and fills the cache.
   void (*store_keys_and_values)(const Attention& kernel, Range tokens);

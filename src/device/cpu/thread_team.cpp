@@ -22,7 +22,7 @@ void bind_to_core(pthread_t thread, int core) {
 
 }  // namespace
 
-ThreadTeam::ThreadTeam(const CpuSettings& settings) : wait_style_(settings.wait_style) {
+ThreadTeam::ThreadTeam(const CpuSettings& settings) : shares_(settings.threads), wait_style_(settings.wait_style) {
   invariant(settings.threads >= 1 &&
                 (settings.cores.empty() || std::ssize(settings.cores) == settings.threads),
             "a team has threads, and a core for each or for none");
@@ -62,7 +62,9 @@ void ThreadTeam::run(const Job& job) {
   // A job waits for its tasks, not for the workers, so one that gets no core holds nothing up.
   const auto all_finished = static_cast<uint32_t>(tasks_finished_.value() + job.count);
   job_ = job;
-  unclaimed_tasks_.store(job.count, std::memory_order_release);
+  for (int64_t member = 0; member < size(); ++member) {
+    shares_[member].unclaimed.store(first_task(member + 1) - first_task(member), std::memory_order_release);
+  }
   jobs_started_.advance();
   take_tasks(0);
   tasks_finished_.wait(all_finished, wait_style_);
@@ -71,10 +73,18 @@ void ThreadTeam::run(const Job& job) {
 // A claimed task keeps its job from ending, so job_ is read only after a claim.
 void ThreadTeam::take_tasks(int member) {
   uint32_t finished = 0;
-  for (int64_t left = unclaimed_tasks_.fetch_sub(1, std::memory_order_acquire); left > 0;
-       left = unclaimed_tasks_.fetch_sub(1, std::memory_order_acquire)) {
-    job_.call(job_.task, job_.count - left, member);
-    ++finished;
+  // Looking at a share takes its line from its owner, so only the first member looks at them all.
+  const int64_t members = std::ssize(shares_);
+  const int64_t reach = member == 0 ? members : std::min<int64_t>(members, 4);
+  for (int64_t distance = 0; distance < reach; ++distance) {
+    const int64_t owner = (member + distance) % members;
+    std::atomic<int64_t>& unclaimed = shares_[owner].unclaimed;
+    while (unclaimed.load(std::memory_order_relaxed) > 0) {
+      const int64_t left = unclaimed.fetch_sub(1, std::memory_order_acquire);
+      if (left <= 0) break;
+      job_.call(job_.task, first_task(owner + 1) - left, member);
+      ++finished;
+    }
   }
   if (finished > 0) tasks_finished_.advance(finished);
 }

@@ -22,6 +22,8 @@ class ThreadTeam {
   int64_t size() const { return std::ssize(workers_) + 1; }
 
   // Calls `task(index)`, which must not throw, for each index below `count`, and waits for all.
+  // Each thread goes through an equal run of the indices, and then helps with the others' runs. So
+  // data mostly stays with one core from job to job.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     for_each_by_member(count, [&](int64_t index, int /*member*/) { task(index); });
@@ -50,6 +52,11 @@ class ThreadTeam {
     void (*call)(const void* task, int64_t index, int member) = nullptr;
   };
 
+  struct alignas(64) Share {
+    std::atomic<int64_t> unclaimed{0};
+  };
+
+  int64_t first_task(int64_t member) const { return job_.count * member / std::ssize(shares_); }
   void run(const Job& job);
   void take_tasks(int member);
   void serve(int member);
@@ -57,9 +64,9 @@ class ThreadTeam {
 
   Beacon jobs_started_;
   Beacon tasks_finished_;
-  alignas(64) std::atomic<int64_t> unclaimed_tasks_{0};
+  alignas(64) Job job_;
   std::atomic<bool> is_dismissed_{false};
-  Job job_;
+  std::vector<Share> shares_;
   WaitStyle wait_style_;
   std::vector<std::thread> workers_;
 };

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <vector>
 
+#include "device/quantization.h"
 #include "unit/device/drivers.h"
 #include "unit/device/reference.h"
 #include "unit/device/suite.h"
@@ -17,11 +18,11 @@ constexpr auto formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
 constexpr const char* host_only = "only host devices have quantized weights";
 
 // The values that the device keeps for these rows.
-Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random) {
+Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random, const float* balance = nullptr) {
   std::vector<int64_t> ids(rows.rows);
   std::iota(ids.begin(), ids.end(), 0);
   const Embed kernel{
-      .table = rig.matrix({rows.rows, rows.columns, format}, rows, DType::f32, random),
+      .table = rig.matrix({rows.rows, rows.columns, format}, rows, DType::f32, random, balance),
       .ids = rig.input(row_of(ids), DType::i32, Layout::dense),
       .output = rig.output(rows.rows, rows.columns, DType::f32, Layout::dense)};
   rig.queue().run(kernel);
@@ -29,32 +30,33 @@ Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random)
 }
 
 template <class Visit>
-void for_each_block(Values& values, const Visit& visit) {
+void for_each_block(Values& values, int64_t length, const Visit& visit) {
   for (int64_t row = 0; row < values.rows; ++row) {
-    for (int64_t first = 0; first < values.columns; first += block_columns) {
-      visit(std::span(values[row] + first, std::min(block_columns, values.columns - first)));
+    for (int64_t first = 0; first < values.columns; first += length) {
+      visit(std::span(values[row] + first, std::min(length, values.columns - first)));
     }
   }
 }
 
-// Times the Hadamard matrix and `factor`, for a format that mixes its blocks. They must be whole.
-Values mixed(Values values, WeightFormat format, double factor) {
-  if (!mixes_blocks(format)) return values;
-  for_each_block(values, [&](std::span<double> block) {
+// The values that mixing turns into these. They must be whole groups.
+Values unmixed(Values values) {
+  for_each_block(values, block_columns, [&](std::span<double> block) {
     const std::vector<double> before(block.begin(), block.end());
+    const size_t order = block.size() == 192 ? 64 : block.size();
     for (size_t row = 0; row < block.size(); ++row) {
-      block[row] = 0;
-      for (size_t column = 0; column < block.size(); ++column) {
-        block[row] += factor * before[column] * (std::popcount(row & column) % 2 == 0 ? 1 : -1);
+      double sum = 0;
+      for (size_t column = 0; column < order; ++column) {
+        sum += before[(row / order * order) + column] * (std::popcount(row & column) % 2 == 0 ? 1 : -1);
       }
+      block[row] = (flips_sign(row) ? -sum : sum) / static_cast<double>(order);
     }
   });
   return values;
 }
 
-// To nearest, with each block's extreme value at `extreme_level`.
-Values plainly_rounded(Values values, double extreme_level, double most_level) {
-  for_each_block(values, [&](std::span<double> block) {
+// To nearest, with the extreme of each `length` values at `extreme_level`.
+Values plainly_rounded(Values values, int64_t length, double extreme_level, double most_level) {
+  for_each_block(values, length, [&](std::span<double> block) {
     const double extreme = std::ranges::max(block, {}, [](double each) { return std::abs(each); });
     const double step = extreme / extreme_level;
     for (double& value : block) {
@@ -64,26 +66,71 @@ Values plainly_rounded(Values values, double extreme_level, double most_level) {
   return values;
 }
 
+// Bell-shaped, as trained weights are.
+Values random_rows(int64_t columns, Random& random) {
+  Values rows(40, columns);
+  const double size = random.pick({1e-6, 0.02, 30.0});
+  for (double& value : rows.cells) {
+    for (int term = 0; term < 12; ++term) {
+      value += size * random.real(-1, 1);
+    }
+  }
+  return rounded(rows, DType::f32);
+}
+
 double squared_error(const Values& left, const Values& right) {
   return std::inner_product(left.cells.begin(), left.cells.end(), right.cells.begin(), 0.0,
                             std::plus{}, [](double a, double b) { return (a - b) * (a - b); });
 }
 
-TEST_P(Kernels, QuantizingLosesLessThanPlainRounding) {
+TEST_P(Kernels, Q8AndQ6RoundMixedWeightsToNearest) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  for (const WeightFormat format : {WeightFormat::q8, WeightFormat::q6}) {
+    with_seeds(4, [&](Random& random) {
+      const Values mixed = random_rows(group_columns * random.between(1, 9), random);
+      const double top = top_level(format);
+      const double least = squared_error(unmixed(plainly_rounded(mixed, block_columns, top, top)), unmixed(mixed));
+      const Values rows = rounded(unmixed(mixed), DType::f32);
+      EXPECT_NEAR(squared_error(stored(rig(), format, rows, random), rows), least, 1e-3 * least) << name_of(format);
+    });
+  }
+}
+
+TEST_P(Kernels, Q4LosesLessThanAScaleForEach32Weights) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  with_seeds(8, [&](Random& random) {
+    const Values rows = random_rows(group_columns * random.between(2, 9), random);
+    EXPECT_LT(squared_error(stored(rig(), WeightFormat::q4, rows, random), rows),
+              0.85 * squared_error(plainly_rounded(rows, 32, -8, 7), rows));
+  });
+}
+
+// Weights for the large columns' inputs are kept finer, and the product still means the same.
+TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   for (const WeightFormat format : formats) {
-    with_seeds(4, [&](Random& random) {
-      Values rows(40, block_columns * random.between(2, 9));
-      const double size = random.pick({0.02, 30.0});
-      for (double& value : rows.cells) {
-        value = size * (random.real(-1, 1) + random.real(-1, 1) + random.real(-1, 1));
+    with_seeds(2, [&](Random& random) {
+      LinearProblem problem = random_problem({.tokens = 8, .matrix = {200, 300, WeightFormat::f32}}, random);
+      Values balance(1, 300);
+      for (int64_t column = 0; column < balance.columns; ++column) {
+        balance[0][column] = column % 70 == 5 ? 8 : 1;
+        for (int64_t token = 0; token < problem.input.rows; ++token) {
+          problem.input[token][column] *= balance[0][column] * balance[0][column];
+        }
       }
-      rows = rounded(rows, DType::f32);
-      const double levels = 1 << (code_bits(format) - 1);
-      const Values plain = plainly_rounded(mixed(rows, format, 1), -levels, levels - 1);
-      EXPECT_LT(squared_error(stored(rig(), format, rows, random), rows),
-                0.95 * squared_error(mixed(plain, format, 1.0 / block_columns), rows))
-          << name_of(format);
+      const Values exact = solve(rig(), problem, random);
+      const auto error_with = [&](const float* factors) {
+        const Linear kernel{
+            .input = rig().input(problem.input, DType::f32, Layout::dense),
+            .weights = rig().matrix({200, 300, format}, problem.weights, DType::f32, random, factors),
+            .output = rig().output(8, 200, DType::f32, Layout::dense)};
+        rig().queue().run(kernel);
+        return squared_error(rig().read(kernel.output), exact);
+      };
+      const float* factors = rig().input(balance, DType::f32, Layout::dense).row<float>(0);
+      EXPECT_LT(error_with(factors), 0.2 * error_with(nullptr)) << name_of(format);
+      EXPECT_LT(squared_error(stored(rig(), format, problem.weights, random, factors), problem.weights),
+                0.02 * squared_error(problem.weights, Values(200, 300)));
     });
   }
 }
@@ -103,33 +150,31 @@ TEST_P(Kernels, QuantizingKeepsZerosAndHidesNoDamage) {
   }
 }
 
-// Its input is a whole number of steps from zero, so rounding it to 8 bits changes nothing.
+// Once mixed, its input is a whole number of steps from zero, so rounding it to 8 bits changes nothing.
 LinearProblem exact_problem(int64_t tokens, WeightFormat format, Random& random) {
   LinearShape shape = random_linear_shape(tokens, awkward_size(100, random),
-                                          awkward_size(300, random), format, random);
+                                          awkward_size(700, random), format, random);
   shape.norm = NormKind::none;
   shape.norm_bias = false;
-  if (mixes_blocks(format)) {
-    shape.matrix.columns = round_up(shape.matrix.columns, block_columns);
-    shape.input_dtype = DType::f32;
-  }
+  shape.matrix.columns = round_up(shape.matrix.columns, group_columns);
+  shape.input_dtype = DType::f32;
   LinearProblem problem = random_problem(shape, random);
-  for_each_block(problem.input, [&](std::span<double> block) {
-    const double step = random.pick({0x1p-9, 0x1p-7, 0x1p-6});
+  for_each_block(problem.input, block_columns, [&](std::span<double> block) {
+    const double step = random.pick({0x1p-5, 0x1p-4, 0x1p-3});
     const bool is_extreme = random.between(0, 3) == 0;
     for (double& value : block) {
       value = step * static_cast<double>(is_extreme ? 127 : random.between(-127, 127));
     }
     block[random.between(0, std::ssize(block) - 1)] = step * random.pick({-127, 127});
   });
-  problem.input = mixed(problem.input, format, 1);
+  problem.input = unmixed(problem.input);
   return problem;
 }
 
 TEST_P(Kernels, LinearIsRightForQuantizedWeights) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   use_threads(2);
-  for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 11, 100}) {
+  for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 11, 300}) {
     for (const WeightFormat format : formats) {
       with_seeds(tokens < 100 ? 4 : 1, [&](Random& random) {
         LinearProblem problem = exact_problem(tokens, format, random);
@@ -147,16 +192,16 @@ TEST_P(Kernels, QuantizedLinearRoundsEachBlockOfItsInputToNearest) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(8, [&](Random& random) {
     LinearProblem problem =
-        random_problem({.tokens = 3, .matrix = {20, 90, WeightFormat::q4}}, random);
+        random_problem({.tokens = 3, .matrix = {20, 320, WeightFormat::q4}}, random);
     // Away from ties, which f32 and f64 may break differently.
-    const Values nearest = plainly_rounded(problem.input, 127, 127);
+    const Values nearest = plainly_rounded(problem.input, block_columns, 127, 127);
     for (size_t index = 0; index < nearest.cells.size(); ++index) {
       problem.input.cells[index] = std::lerp(problem.input.cells[index], nearest.cells[index], 0.1);
     }
-    problem.input = rounded(problem.input, DType::f32);
+    problem.input = rounded(unmixed(problem.input), DType::f32);
     const Values output = solve(rig(), problem, random);
     problem.weights = stored(rig(), WeightFormat::q4, problem.weights, random);
-    problem.input = nearest;
+    problem.input = unmixed(nearest);
     problem.shape.matrix.format = WeightFormat::f32;
     EXPECT_TRUE(within_any(output, reference(problem)));
   });
@@ -168,7 +213,7 @@ TEST_P(Kernels, QuantizedLinearIsCloseToExactForRaggedRowsAndNorms) {
     const WeightFormat format = random.pick(formats);
     const NormKind norm = random.pick({NormKind::none, NormKind::rms, NormKind::layer});
     LinearProblem problem = random_problem(
-        {.tokens = 9, .matrix = {50, random.between(20, 200), format}, .norm = norm}, random);
+        {.tokens = 9, .matrix = {50, random.between(20, 600), format}, .norm = norm}, random);
     SCOPED_TRACE(problem.shape);
     const Values output = solve(rig(), problem, random);
     problem.shape.matrix.format = WeightFormat::f32;

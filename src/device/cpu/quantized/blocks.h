@@ -1,59 +1,68 @@
-// The CPU's layout of quantized matrices, and of the activations that they multiply.
+// The CPU's layout of quantized matrices, and of the inputs that they multiply.
 //
-// A strip's columns go in groups of two blocks. In each line of a group, a row's lane has four
-// adjacent columns (a quad), as unsigned codes: the integer weight plus zero_code().
+// A block of a strip has a line of scales, in q4 a line of factors for each 8 parts, and then each
+// part's codes. A row's lane holds four adjacent columns (a quad), a byte for each:
 //
-//   q8: a line for each of the 16 quads
-//   q4: 8 lines, with the first block's quads in the low halves of the bytes
-//   q6: the same for the low four bits, then 4 lines of the high two
+//   q8: four lines, one for each quad
+//   q6: three lines, whose top two bits are the fourth quad's, lowest first
+//   q4: two lines, with the third and fourth quads in the high halves
 //
-// The group's last line has the 16 rows' f16 scales for each block.
+// Codes are stored unsigned, as x86's byte products want one side to be.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
 #include "device/cpu/strips.h"
+#include "device/quantization.h"
 
 namespace shardlm {
 
-constexpr int block_quads = block_columns / 4;
+constexpr int part_quads = part_columns / 4;
+constexpr int block_parts = block_columns / part_columns;
+constexpr int parts_per_factor_line = 8;
 
+// What is stored for a code of zero.
 constexpr int zero_code(WeightFormat format) {
-  return 1 << (code_bits(format) - 1);
+  return format == WeightFormat::q4 ? 8 : top_level(format);
 }
 
-constexpr int64_t scale_offset_bytes(WeightFormat format) {
-  return line_bytes * 2 * code_bits(format);
+constexpr int part_lines(WeightFormat format) {
+  return code_bits(format) / 2;
 }
 
-constexpr int64_t group_bytes(WeightFormat format) {
-  return scale_offset_bytes(format) + line_bytes;
+// Of a block that has this many parts.
+constexpr int64_t header_bytes(WeightFormat format, int64_t parts) {
+  return line_bytes * (1 + (format == WeightFormat::q4 ? divide_up(parts, parts_per_factor_line) : 0));
 }
 
-// Some bits of a quad's codes: `mask` << `shift` in each byte of a line's lane.
-struct CodeBits {
-  int line = 0;
-  int shift = 0;
-  uint8_t mask = 0;
+constexpr int64_t block_bytes(WeightFormat format, int64_t parts = block_parts) {
+  return header_bytes(format, parts) + (parts * part_lines(format) * line_bytes);
+}
+
+constexpr int64_t block_count(const MatrixShape& shape) {
+  return divide_up(shape.columns, block_columns);
+}
+
+constexpr int64_t parts_in_block(const MatrixShape& shape, int64_t block) {
+  return std::min(block_columns, shape.padded_columns() - (block * block_columns)) / part_columns;
+}
+
+// A token's mixed input in one block.
+struct OperandBlock {
+  std::array<int8_t, block_columns> levels;
+  float scale;
+  // Where dot products with unsigned codes start, to cancel the offset: the block's, or each part's.
+  std::array<int32_t, block_parts + 1> starts;
 };
 
-constexpr CodeBits low_bits(WeightFormat format, int block, int quad) {
-  if (format == WeightFormat::q8) return {(block * block_quads) + quad, 0, 0xFF};
-  return {quad, 4 * block, 0x0F};
-}
+// A step's tokens, a block at a time.
+struct Operands {
+  OperandBlock* blocks = nullptr;
+  int64_t tokens = 0;
 
-// Only q6 has them.
-constexpr CodeBits high_bits(int block, int quad) {
-  return {block_quads + (quad / 2), (quad % 2 * 4) + (2 * block), 0x03};
-}
-
-// A token's activations in one block of columns.
-struct OperandBlock {
-  std::array<int8_t, block_columns> values;
-  float scale;
-  // Where a dot product with the codes starts, so that it cancels their zero_code().
-  int32_t start;
+  OperandBlock* at(int64_t block, int64_t token) const { return blocks + (block * tokens) + token; }
 };
 
 }  // namespace shardlm

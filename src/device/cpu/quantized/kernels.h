@@ -4,7 +4,8 @@
 #include <cstdint>
 
 #include "device/cpu/cpu_device.h"
-#include "device/kernels.h"
+#include "device/cpu/quantized/blocks.h"
+#include "device/cpu/simd_kernels.h"
 
 namespace shardlm {
 
@@ -12,10 +13,8 @@ namespace shardlm {
 void quantize_rows(Isa isa, const Tensor& rows, const Matrix& matrix, int64_t first_row);
 void add_quantized_row(Isa isa, const Matrix& matrix, int64_t row, float* target);
 
-// Turns rows of f32 operands into OperandBlocks, in place.
-void quantize_operands(Isa isa, WeightFormat format, const Tensor& operands);
-// As SimdKernels::project.
-void project_quantized(Isa isa, const Linear& kernel, const Tensor& operands, Range tokens,
-                       Range outputs);
+// As SimdKernels::make_operands and SimdKernels::project.
+void quantize_input(Isa isa, const Linear& kernel, Range tokens, Operands operands);
+void project_quantized(Isa isa, const Linear& kernel, Operands operands, const LinearPiece& piece);
 
 }  // namespace shardlm

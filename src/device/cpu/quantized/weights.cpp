@@ -1,10 +1,8 @@
-// Quantizes weights a block at a time. Several scales are tried, one in each lane, and the one with
-// the least squared error is kept.
+// Quantizes rows of weights a block at a time, and restores them.
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "device/cpu/quantized/blocks.h"
 #include "device/cpu/quantized/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -12,156 +10,201 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "device/cpu/quantized/integers-inl.h"
+#include "device/cpu/quantized/mixing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t trials = 16;
-
-class BlockQuantizer {
- public:
-  explicit BlockQuantizer(WeightFormat format)
-      : least_(static_cast<float>(-zero_code(format))), most_(-least_ - 1) {
-    // With few levels it pays to clip the largest weight a little, and with many it never does.
-    const float first = format == WeightFormat::q4 ? least_ - 1.4F : least_ - 0.4F;
-    const float step = format == WeightFormat::q4 ? 0.175F : -least_ / 160;
-    for (int64_t trial = 0; trial < trials; ++trial) {
-      extreme_levels_[trial] = first + (step * static_cast<float>(trial));
-    }
-  }
-
-  // Returns the scale. A weight that is not finite spoils it, and so every product.
-  hwy::float16_t quantize(const float* weights, uint8_t* codes) const {
-    const float size = largest_size(weights);
-    const bool is_usable = size > 1e-12F && size < 1e12F;
-    const hwy::float16_t scale = hwy::F16FromF32(is_usable ? best_scale(weights, size) : size);
-    const float rounded = hwy::F32FromF16(scale);
-    const Vector inverse = splat(rounded == 0 ? 0 : 1 / rounded);
-    const hn::Rebind<uint8_t, Floats> narrow;
-    for (int64_t index = 0; index < block_columns; index += lanes) {
-      const Vector code = hn::Sub(level(load(weights + index), inverse), splat(least_));
-      hn::StoreU(hn::DemoteTo(narrow, hn::ConvertTo(integers, code)), narrow, codes + index);
-    }
-    return scale;
-  }
-
- private:
-  Vector level(Vector weight, Vector inverse_scale) const {
-    return hn::Clamp(hn::Round(hn::Mul(weight, inverse_scale)), splat(least_), splat(most_));
-  }
-
-  float best_scale(const float* weights, float size) const {
-    // The levels reach further on the negative side, so the extreme weight goes there.
-    auto is_positive = hn::Eq(load(weights), splat(size));
-    for (int64_t index = lanes; index < block_columns; index += lanes) {
-      is_positive = hn::Or(is_positive, hn::Eq(load(weights + index), splat(size)));
-    }
-    const Vector per_extreme = splat((hn::AllFalse(floats, is_positive) ? -1 : 1) / size);
-
-    float least_error = hwy::HighestValue<float>();
-    float best = 0;
-    for (int64_t trial = 0; trial < trials; trial += lanes) {
-      const Vector inverse = hn::Mul(load(&extreme_levels_[trial]), per_extreme);
-      // In units of a level, and as the small residues, which keeps the errors apart in f32.
-      Vector residues = splat(0);
-      Vector products = splat(0);
-      Vector squares = splat(0);
-      for (int64_t index = 0; index < block_columns; ++index) {
-        const Vector levels = level(splat(weights[index]), inverse);
-        const Vector residue = hn::MulSub(splat(weights[index]), inverse, levels);
-        residues = hn::MulAdd(residue, residue, residues);
-        products = hn::MulAdd(residue, levels, products);
-        squares = hn::MulAdd(levels, levels, squares);
-      }
-      // Each scale is then fitted to its levels by least squares.
-      const Vector stretch = hn::Div(products, squares);
-      const Vector scales = hn::Div(hn::Add(splat(1), stretch), inverse);
-      const Vector errors =
-          hn::Div(hn::NegMulAdd(stretch, products, residues), hn::Mul(inverse, inverse));
-      const float error = hn::ReduceMin(floats, errors);
-      if (error >= least_error) continue;
-      least_error = error;
-      best = hn::GetLane(hn::Compress(scales, hn::Eq(errors, splat(error))));
-    }
-    return best;
-  }
-
-  float least_;
-  float most_;
-  // What the extreme weight is scaled to, in each trial.
-  std::array<float, trials> extreme_levels_{};
+// One row's part of a block.
+struct RoundedBlock {
+  float scale = 0;
+  std::array<uint32_t, block_parts / parts_per_factor_line> factor_bits{};
+  std::array<uint32_t, block_columns / 4> quads;
 };
 
-void store_codes(WeightFormat format, const uint8_t* codes, std::byte* lane) {
-  std::array<uint32_t, size_t{2} * block_quads> words{};
-  const auto add = [&](CodeBits bits, uint32_t quad) {
-    words[bits.line] |= (quad & (bits.mask * 0x01010101U)) << bits.shift;
-  };
-  for (int block = 0; block < 2; ++block) {
-    for (int quad = 0; quad < block_quads; ++quad, codes += lane_bytes) {
-      uint32_t word = 0;
-      std::memcpy(&word, codes, lane_bytes);
-      add(low_bits(format, block, quad), word);
-      if (format == WeightFormat::q6) add(high_bits(block, quad), word >> 4);
+void store_codes(WeightFormat format, Vector codes, int64_t column, RoundedBlock& block) {
+  const hn::Rebind<uint8_t, Floats> narrow;
+  const Integers raised = hn::Add(hn::NearestInt(codes), hn::Set(integers, zero_code(format)));
+  hn::StoreU(hn::DemoteTo(narrow, raised), narrow,
+             reinterpret_cast<uint8_t*>(block.quads.data()) + column);
+}
+
+void round_plainly(WeightFormat format, const float* mixed, int64_t columns, float size,
+                   RoundedBlock& block) {
+  block.scale = size / static_cast<float>(top_level(format));
+  const Vector inverse = splat(inverse_of(block.scale));
+  for (int64_t column = 0; column < columns; column += lanes) {
+    store_codes(format, hn::Mul(load(mixed + column), inverse), column, block);
+  }
+}
+
+HWY_INLINE Vector nearest_code(Vector quotient) {
+  return hn::Clamp(hn::Round(quotient), splat(-8), splat(7));
+}
+
+// For a part in each lane, the factor that leaves the least squared error.
+Vector best_factors(const float* parts, Vector inverse_scale) {
+  const Integers offsets = hn::Mul(hn::Iota(integers, 0), hn::Set(integers, part_columns));
+  Vector weights[part_columns];
+  Vector highest = splat(0);
+  Vector lowest = splat(0);
+  for (int64_t column = 0; column < part_columns; ++column) {
+    weights[column] = hn::Mul(hn::GatherIndex(floats, parts + column, offsets), inverse_scale);
+    highest = hn::Max(highest, weights[column]);
+    lowest = hn::Min(lowest, weights[column]);
+  }
+  // The extreme weight goes to the negative codes, which reach further.
+  const auto is_negative = hn::Gt(highest, hn::Neg(lowest));
+  Vector best = splat(factor_of(0));
+  Vector least_error = splat(hwy::HighestValue<float>());
+  for (int bits = 0; bits < 8; ++bits) {
+    const Vector factor = hn::IfThenElse(is_negative, splat(static_cast<float>(factor_of(bits + 8))),
+                                         splat(static_cast<float>(factor_of(bits))));
+    const Vector inverse = hn::Div(splat(1), factor);
+    Vector error = splat(0);
+#pragma GCC unroll 16
+    for (const Vector weight : weights) {
+      const Vector residue = hn::NegMulAdd(nearest_code(hn::Mul(weight, inverse)), factor, weight);
+      error = hn::MulAdd(residue, residue, error);
+    }
+    best = hn::IfThenElse(hn::Lt(error, least_error), factor, best);
+    least_error = hn::Min(error, least_error);
+  }
+  return best;
+}
+
+void round_in_parts(float* mixed, int64_t columns, float size, RoundedBlock& block) {
+  std::fill(mixed + columns, mixed + block_columns, 0.0F);
+  // Measured to be about the best level for the largest weight.
+  const float first_scale = size / 123;
+  const Vector inverse_scale = splat(inverse_of(first_scale));
+  const int64_t parts = columns / part_columns;
+  std::array<float, block_parts> factors{};
+  for (int64_t part = 0; part < parts; part += lanes) {
+    store(best_factors(mixed + (part * part_columns), inverse_scale), &factors[part]);
+  }
+
+  Vector products = splat(0);
+  Vector squares = splat(0);
+  for (int64_t part = 0; part < parts; ++part) {
+    const float factor = factors[part];
+    const auto bits = static_cast<uint32_t>(static_cast<int>(factor) + 8) & 0xF;
+    block.factor_bits[part / parts_per_factor_line] |= bits << (4 * (part % parts_per_factor_line));
+    for (int64_t column = part * part_columns; column < (part + 1) * part_columns; column += lanes) {
+      const Vector weights = hn::Mul(load(mixed + column), inverse_scale);
+      const Vector codes = nearest_code(hn::Mul(weights, splat(1 / factor)));
+      store_codes(WeightFormat::q4, codes, column, block);
+      const Vector levels = hn::Mul(codes, splat(factor));
+      products = hn::MulAdd(levels, weights, products);
+      squares = hn::MulAdd(levels, levels, squares);
     }
   }
-  for (int line = 0; line < 2 * code_bits(format); ++line) {
-    std::memcpy(lane + (line * line_bytes), &words[line], lane_bytes);
+  // The scale is then fitted to the levels by least squares.
+  const float square = hn::ReduceSum(floats, squares);
+  block.scale = first_scale * (square > 0 ? hn::ReduceSum(floats, products) / square : 1);
+}
+
+void store_block(WeightFormat format, const RoundedBlock& block, int64_t parts, std::byte* lane) {
+  const auto put = [&lane](auto word) {
+    std::memcpy(lane, &word, lane_bytes);
+    lane += line_bytes;
+  };
+  put(block.scale);
+  for (int64_t line = 1; line < header_bytes(format, parts) / line_bytes; ++line) {
+    put(block.factor_bits[line - 1]);
   }
+  for (int64_t part = 0; part < parts; ++part) {
+    const uint32_t* quads = &block.quads[part * part_quads];
+    if (format == WeightFormat::q8) {
+      for (int line = 0; line < 4; ++line) put(quads[line]);
+    } else if (format == WeightFormat::q6) {
+      for (int line = 0; line < 3; ++line) put(quads[line] | ((quads[3] << (6 - (2 * line))) & 0xC0C0C0C0));
+    } else {
+      for (int line = 0; line < 2; ++line) put(quads[line] | (quads[line + 2] << 4));
+    }
+  }
+}
+
+template <class Element>
+void quantize_block(const Element* weights, int64_t count, const Matrix& matrix, int64_t index,
+                    std::byte* lane) {
+  const MatrixShape shape = matrix.shape;
+  const int64_t parts = parts_in_block(shape, index);
+  const int64_t columns = parts * part_columns;
+  HWY_ALIGN float mixed[block_columns];
+  const float size = mix_block(columns, mixed, [&](int64_t column) HWY_ATTR {
+    if (column >= count) return splat(0);
+    const Vector value = load(weights + column, count - column);
+    if (matrix.balance == nullptr) return value;
+    return hn::Mul(value, load(matrix.balance + (index * block_columns) + column, count - column));
+  });
+  RoundedBlock block;
+  if (shape.format == WeightFormat::q4) {
+    round_in_parts(mixed, columns, size, block);
+  } else {
+    round_plainly(shape.format, mixed, columns, size, block);
+  }
+  store_block(shape.format, block, parts, lane);
 }
 
 void quantize(const Tensor& rows, const Matrix& matrix, int64_t first_row) {
-  const WeightFormat format = matrix.shape.format;
-  const BlockQuantizer quantizer(format);
+  const MatrixShape shape = matrix.shape;
   for (int64_t row = 0; row < rows.rows; ++row) {
-    auto [group, lane] = find_row(matrix, first_row + row);
-    for (int64_t column = 0; column < rows.columns; column += group_columns) {
-      const int64_t count = std::min(group_columns, rows.columns - column);
-      std::array<float, group_columns> weights{};
+    const auto [strip, lane] = find_row(matrix, first_row + row);
+    for (int64_t index = 0; index < block_count(shape); ++index) {
+      const int64_t first = index * block_columns;
+      const int64_t count = std::min(block_columns, shape.columns - first);
+      std::byte* target = strip + (index * block_bytes(shape.format)) + (lane * lane_bytes);
       if (rows.dtype == DType::bf16) {
-        convert(rows.row<Bf16>(row) + column, count, weights.data());
-      } else {
-        widen(rows.dtype, rows.row(row) + (column * size_of(rows.dtype)),
-              {weights.data(), static_cast<size_t>(count)});
+        quantize_block(rows.row<Bf16>(row) + first, count, matrix, index, target);
+        continue;
       }
-      std::array<uint8_t, group_columns> codes{};
-      auto* scales = reinterpret_cast<hwy::float16_t*>(group + scale_offset_bytes(format));
-      for (int64_t block = 0; block < 2; ++block) {
-        if (mixes_blocks(format)) mix_block(&weights[block * block_columns], 1);
-        scales[(block * strip_rows) + lane] =
-            quantizer.quantize(&weights[block * block_columns], &codes[block * block_columns]);
-      }
-      store_codes(format, codes.data(), group + (lane * lane_bytes));
-      group += group_bytes(format);
+      std::array<float, block_columns> wide;
+      widen(rows.dtype, rows.row(row) + (first * size_of(rows.dtype)),
+            {wide.data(), static_cast<size_t>(count)});
+      quantize_block(wide.data(), count, matrix, index, target);
     }
   }
 }
 
-void add_restored_row(const Matrix& matrix, int64_t row, float* target) {
-  const WeightFormat format = matrix.shape.format;
-  const auto [strip, lane] = find_row(matrix, row);
-  for (int64_t first = 0; first < matrix.shape.columns; first += block_columns) {
-    const std::byte* group = strip + (first / group_columns * group_bytes(format));
-    const auto block = static_cast<int>(first / block_columns % 2);
-    const auto* scales = reinterpret_cast<const uint16_t*>(group + scale_offset_bytes(format));
-    const float scale = float_from_f16(scales[(block * strip_rows) + lane]);
+int level_at(WeightFormat format, const std::byte* lane, int64_t parts, int64_t column) {
+  const int64_t part = column / part_columns;
+  const int64_t quad = column / 4 % part_quads;
+  const auto byte = [&](int64_t line) {
+    return std::to_integer<int>(lane[header_bytes(format, parts) + (column % 4) +
+                                     (((part * part_lines(format)) + line) * line_bytes)]);
+  };
+  if (format == WeightFormat::q8) return byte(quad) - zero_code(format);
+  if (format == WeightFormat::q6) {
+    const int code = quad < 3 ? byte(quad) & 63 : (byte(0) >> 6) | (byte(1) >> 6 << 2) | (byte(2) >> 6 << 4);
+    return code - zero_code(format);
+  }
+  uint32_t factor_bits = 0;
+  std::memcpy(&factor_bits, lane + ((1 + (part / parts_per_factor_line)) * line_bytes), lane_bytes);
+  return (((byte(quad % 2) >> (quad / 2 * 4)) & 15) - zero_code(format)) *
+         factor_of(static_cast<int>((factor_bits >> (4 * (part % parts_per_factor_line))) & 15));
+}
 
-    std::array<float, block_columns> weights{};
-    for (int column = 0; column < block_columns; ++column) {
-      const auto read = [&](CodeBits bits) {
-        const std::byte byte = group[(bits.line * line_bytes) + (lane * lane_bytes) + (column % 4)];
-        return std::to_integer<int>(byte >> bits.shift) & bits.mask;
-      };
-      int level = read(low_bits(format, block, column / 4)) - zero_code(format);
-      if (format == WeightFormat::q6) level += 16 * read(high_bits(block, column / 4));
-      weights[column] = static_cast<float>(level) * scale;
+void add_restored_row(const Matrix& matrix, int64_t row, float* target) {
+  const MatrixShape shape = matrix.shape;
+  const auto [strip, lane] = find_row(matrix, row);
+  for (int64_t index = 0; index < block_count(shape); ++index) {
+    const std::byte* source = strip + (index * block_bytes(shape.format)) + (lane * lane_bytes);
+    const int64_t parts = parts_in_block(shape, index);
+    const int64_t columns = parts * part_columns;
+    HWY_ALIGN float block[block_columns];
+    for (int64_t column = 0; column < columns; ++column) {
+      block[column] = static_cast<float>(level_at(shape.format, source, parts, column));
     }
-    if (mixes_blocks(format)) mix_block(weights.data(), 1.0F / block_columns);
-    for (int64_t column = first; column < std::min(matrix.shape.columns, first + block_columns);
-         ++column) {
-      target[column] += weights[column - first];
+    transform(columns, block, [&](int64_t column) HWY_ATTR { return load(block + column); });
+    float scale = 0;
+    std::memcpy(&scale, source, lane_bytes);
+    scale /= static_cast<float>(mixing_order(columns));
+    const int64_t first = index * block_columns;
+    for (int64_t column = 0; column < std::min(columns, shape.columns - first); ++column) {
+      const float balance = matrix.balance == nullptr ? 1 : matrix.balance[first + column];
+      target[first + column] += block[column] * column_signs[column] * scale / balance;
     }
   }
 }

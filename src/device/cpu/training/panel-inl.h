@@ -15,7 +15,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 
-constexpr int64_t panel_columns = max_tile_strips * strip_rows;
+constexpr int64_t panel_columns = panel_rows;
 constexpr int tile_strips = tile_vectors / tile_rows / strip_vectors;
 
 // Matmul's last steps, for some rows of one panel.
@@ -64,7 +64,7 @@ HWY_INLINE void finish_tile(const Ending& ending, const float* bias,
 inline void run_errands(std::span<Errand> errands) {
   for (Errand& errand : errands) {
     for (int64_t count = errand.take_share(); count > 0; --count) {
-      hwy::Prefetch(errand.next());
+      fetch_line(errand.next());
     }
   }
 }
@@ -77,7 +77,7 @@ HWY_INLINE void add_terms_on_errands(const Product<Packed>& tile, std::span<Erra
   int64_t column = 0;
   for (Errand& errand : errands) {
     for (int64_t count = errand.take_share(); count > 0; --count) {
-      hwy::Prefetch(errand.next());
+      fetch_line(errand.next());
       for (const int64_t end = std::min(tile.depth, column + pace); column < end;
            column += per_lane<Packed>) {
         add_terms<0>(tile, column, sums);
@@ -125,7 +125,7 @@ struct PanelPass {
           .take(Row(ending.bias, 0), panel_columns, false);
     }
     for (int64_t row = 0; row < rows; row += tile_rows) {
-      for (int64_t strip = 0; strip < max_tile_strips; strip += tile_strips) {
+      for (int64_t strip = 0; strip < panel_strips; strip += tile_strips) {
         const Product<Packed> tile = product.from(row, strip);
         Vector sums[tile_rows][tile_strips * strip_vectors];
         start_sums(tile, sums);

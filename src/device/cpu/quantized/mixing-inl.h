@@ -1,0 +1,122 @@
+// What weights and inputs both do to a block, and vectors of integers as wide as those of f32.
+#if defined(SHARDLM_CPU_QUANTIZED_MIXING_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDLM_CPU_QUANTIZED_MIXING_INL_H
+#undef SHARDLM_CPU_QUANTIZED_MIXING_INL_H
+#else
+#define SHARDLM_CPU_QUANTIZED_MIXING_INL_H
+#endif
+
+#include <array>
+#include <bit>
+
+#include "device/cpu/dispatch.h"
+#include "device/cpu/vectors-inl.h"
+#include "device/quantization.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+
+constexpr hn::Repartition<int32_t, Floats> integers;
+constexpr hn::Repartition<int16_t, Floats> shorts;
+constexpr hn::Repartition<int8_t, Floats> signed_bytes;
+constexpr hn::Repartition<uint8_t, Floats> bytes;
+using Integers = hn::Vec<decltype(integers)>;
+
+// Without it, byte products are added in pairs that saturate at 16 bits.
+constexpr bool has_quad_sums = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
+
+HWY_ALIGN constexpr auto column_signs = [] {
+  std::array<float, block_columns> signs{};
+  for (uint32_t column = 0; column < signs.size(); ++column) {
+    signs[column] = flips_sign(column) ? -1 : 1;
+  }
+  return signs;
+}();
+
+template <int Distance = 1>
+HWY_INLINE Vector mix_lanes(Vector values) {
+  if constexpr (Distance == lanes) {
+    return values;
+  } else {
+    const Integers places = hn::Iota(integers, 0);
+    const Integers bit = hn::Set(integers, Distance);
+    const Vector partner =
+        hn::TableLookupLanes(values, hn::IndicesFromVec(floats, hn::Xor(places, bit)));
+    const Vector sign =
+        hn::IfThenElse(hn::RebindMask(floats, hn::TestBit(places, bit)), splat(-1), splat(1));
+    return mix_lanes<2 * Distance>(hn::MulAdd(values, sign, partner));
+  }
+}
+
+template <int Count>
+HWY_INLINE void mix_vectors(Vector (&vectors)[Count]) {
+#pragma GCC unroll 4
+  for (int distance = 1; distance < Count; distance *= 2) {
+#pragma GCC unroll 16
+    for (int index = 0; index < Count; ++index) {
+      if ((index & distance) != 0) continue;
+      const Vector difference = hn::Sub(vectors[index], vectors[index | distance]);
+      vectors[index] = hn::Add(vectors[index], vectors[index | distance]);
+      vectors[index | distance] = difference;
+    }
+  }
+}
+
+template <int Groups>
+HWY_INLINE void mix_groups(float* block) {
+  for (int64_t column = 0; column < group_columns; column += lanes) {
+    Vector vectors[Groups];
+#pragma GCC unroll 4
+    for (int group = 0; group < Groups; ++group) {
+      vectors[group] = load(block + (group * group_columns) + column);
+    }
+    mix_vectors(vectors);
+#pragma GCC unroll 4
+    for (int group = 0; group < Groups; ++group) {
+      store(vectors[group], block + (group * group_columns) + column);
+    }
+  }
+}
+
+// Stores the Hadamard matrix times the vectors that `read(column)` gives.
+template <class Read>
+HWY_INLINE void transform(int64_t columns, float* block, const Read& read) {
+  constexpr int count = group_columns / lanes;
+  for (int64_t first = 0; first < columns; first += group_columns) {
+    Vector vectors[count];
+#pragma GCC unroll 16
+    for (int index = 0; index < count; ++index) {
+      vectors[index] = mix_lanes(read(first + (index * lanes)));
+    }
+    mix_vectors(vectors);
+#pragma GCC unroll 16
+    for (int index = 0; index < count; ++index) {
+      store(vectors[index], block + first + (index * lanes));
+    }
+  }
+  if (mixing_order(columns) == 2 * group_columns) mix_groups<2>(block);
+  if (mixing_order(columns) == 4 * group_columns) mix_groups<4>(block);
+}
+
+// Returns the largest magnitude. They are compared as bits, so that NaN wins.
+template <class Read>
+HWY_INLINE float mix_block(int64_t columns, float* block, const Read& read) {
+  transform(columns, block, [&](int64_t column) HWY_ATTR {
+    return hn::Mul(read(column), load(&column_signs[column]));
+  });
+  Integers largest = hn::Zero(integers);
+  for (int64_t column = 0; column < columns; column += lanes) {
+    largest = hn::Max(largest, hn::BitCast(integers, hn::Abs(load(block + column))));
+  }
+  return std::bit_cast<float>(hn::ReduceMax(integers, largest));
+}
+
+// Zero where the inverse would overflow. A scale that is not finite spoils the products by itself.
+HWY_INLINE float inverse_of(float scale) {
+  return scale > 1e-30F ? 1 / scale : 0;
+}
+
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

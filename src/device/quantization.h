@@ -1,0 +1,43 @@
+// What the numbers of a quantized matrix mean, on every device.
+//
+// Each block of a row is first mixed: some columns' signs are flipped, and it is multiplied by a
+// Hadamard matrix. Inputs are mixed alike, and divided by the matrix's order, so dot products stay
+// as they were. Mixing spreads outliers, which lets a long block share one f32 scale, and so lets
+// nearly all of a product be integer arithmetic.
+//
+// A mixed weight is its block's scale times an integer level. A mixed input is rounded to 127 steps
+// either side of zero, on a scale for each token and block.
+#pragma once
+
+#include <cstdint>
+
+#include "device/storage.h"
+
+namespace shardlm {
+
+// Without the flips, a block's mean would become an outlier. `column` counts from the block's start.
+constexpr bool flips_sign(uint32_t column) {
+  const uint32_t spread = (column + 1) * 0x9E3779B1U;
+  return ((spread ^ (spread >> 15)) * 0x85EBCA6BU) >> 31 != 0;
+}
+
+// A block of three groups is mixed as three of one, as Sylvester's matrices have no such order.
+constexpr int64_t mixing_order(int64_t columns_in_block) {
+  return columns_in_block & -columns_in_block;
+}
+
+// The levels of q8 and q6 run from -top_level() to top_level().
+constexpr int top_level(WeightFormat format) {
+  return (1 << (code_bits(format) - 1)) - 1;
+}
+
+// In q4, a level is a code from -8 to 7, times a factor that each part of the block has. So it fits
+// a byte, as those of q8 do.
+constexpr int64_t part_columns = 16;
+
+// Four bits give -16 to -9, or 8 to 15. The sign picks the side on which the codes reach further.
+constexpr int factor_of(int bits) {
+  return bits < 8 ? bits + 8 : bits - 24;
+}
+
+}  // namespace shardlm
