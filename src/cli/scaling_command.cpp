@@ -124,7 +124,8 @@ class ScalingCommand final : public JobCommand {
     }
     if (!rank_counts_.empty()) return {rank_counts_.begin(), rank_counts_.end()};
     std::set<int> counts{1};
-    for (int ranks = 2; ranks * *job.threads <= std::ssize(allowed_cores()); ranks *= 2) {
+    const int64_t cores = std::ssize(HostCpus().allowed_cores());
+    for (int ranks = 2; ranks * *job.threads <= cores; ranks *= 2) {
       counts.insert(ranks);
     }
     return counts;
