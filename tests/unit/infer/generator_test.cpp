@@ -27,11 +27,8 @@ struct Engine {
 
   std::vector<Completion> complete(std::span<const Request> requests) {
     std::vector<Completion> completions(requests.size());
-    generator.generate(requests, {.on_token = [](size_t, std::string_view) {},
-                                  .on_finish =
-                                      [&](size_t index, Completion completion) {
-                                        completions.at(index) = std::move(completion);
-                                      }});
+    const auto keep = [&](size_t index, Completion done) { completions[index] = std::move(done); };
+    generator.generate(requests, {.on_finish = keep});
     return completions;
   }
 
@@ -57,7 +54,8 @@ void expect_same(const Completion& actual, const Completion& expected) {
 }
 
 TEST(Generator, GivesTheSameBitsAloneAsAmongOthersInSmallChunksAndTooFewPages) {
-  const std::vector requests{sampled(60), sampled(1, 3), sampled(58, 40), sampled(70, 80)};
+  const std::vector requests{sampled(60), sampled(58, 40), sampled(62), sampled(1, 3),
+                             sampled(70, 80)};
   for (const WeightFormat format : {WeightFormat::f32, WeightFormat::bf16}) {
     Engine cramped(
         {.format = format, .limits = {.tokens = 7, .sequences = 3}, .kv = {.most_pages = 3}});
@@ -67,6 +65,7 @@ TEST(Generator, GivesTheSameBitsAloneAsAmongOthersInSmallChunksAndTooFewPages) {
                   Engine({.format = format, .kv = {.most_pages = 2}}).complete(requests[index]));
     }
     cramped.generator.finish();
+    EXPECT_GT(cramped.decoder.scheduler().preemptions(), 0);
     EXPECT_EQ(cramped.decoder.scheduler().free_pages(), 3);
   }
 }
@@ -77,7 +76,65 @@ TEST(Generator, GivesTheSameBitsFromTheLastRequestsCache) {
   const Completion first = warm.complete(request);
   request.prompt.insert(request.prompt.end(), first.tokens.begin(), first.tokens.begin() + 8);
   request.prompt.insert(request.prompt.end(), {1, 2, 3});
-  expect_same(warm.complete(request), Engine().complete(request));
+  const Completion second = warm.complete(request);
+  expect_same(second, Engine().complete(request));
+  EXPECT_EQ(first.cached_tokens, 0);
+  EXPECT_EQ(second.cached_tokens, page_tokens);
+}
+
+TEST(Generator, ACancelledRequestSaysNoMoreAndLeavesItsPagesToTheRetry) {
+  Engine engine({.limits = {.sequences = 1}, .kv = {.most_pages = 3}});
+  int64_t tokens = 0;
+  const Listener listener{.on_token = [&](auto&&...) { ++tokens; },
+                          .on_finish = [](auto&&...) { ADD_FAILURE(); }};
+  const RequestId running = engine.generator.start(sampled(70), listener, 0);
+  const RequestId waiting = engine.generator.start(sampled(5), listener, 1);
+  engine.generator.step();
+  EXPECT_TRUE(engine.generator.cancel(waiting));
+  EXPECT_TRUE(engine.generator.cancel(running));
+  EXPECT_FALSE(engine.generator.cancel(running));
+  EXPECT_EQ(engine.decoder.scheduler().free_pages(), 3);
+
+  const Completion retry = engine.complete(sampled(70));
+  expect_same(retry, Engine().complete(sampled(70)));
+  EXPECT_EQ(retry.cached_tokens, page_tokens);
+  EXPECT_EQ(tokens, 1);
+}
+
+TEST(Generator, ScoresAReplyInAPromptAsWhenItWasGenerated) {
+  Engine engine;
+  Request request = sampled(70);
+  const Completion reply = engine.complete(request);
+  request.prompt.insert(request.prompt.end(), reply.tokens.begin(), reply.tokens.end());
+  request.scores_prompt = true;
+  request.max_tokens = 0;
+
+  std::vector<ScoredToken> scored;
+  engine.generator.generate(
+      {&request, 1},
+      {.on_prompt = [&](size_t, std::vector<ScoredToken> tokens) { scored = std::move(tokens); },
+       .on_finish = [](size_t, const Completion& done) { EXPECT_TRUE(done.tokens.empty()); }});
+  ASSERT_EQ(scored.size(), request.prompt.size() - 1);
+  for (size_t index = 0; index < reply.tokens.size(); ++index) {
+    EXPECT_EQ(scored[69 + index], (ScoredToken{reply.tokens[index], reply.logprobs[index]}));
+  }
+}
+
+TEST(Generator, ARequestThatCannotGoOnFailsAlone) {
+  Request stuck = sampled(5);
+  for (int32_t id = 0; id < vocabulary; ++id) {
+    stuck.sampling.logit_bias.push_back({id, -std::numeric_limits<float>::infinity()});
+  }
+  Engine engine;
+  std::vector<size_t> failed;
+  Completion other;
+  engine.generator.generate(
+      std::vector{stuck, sampled(9)},
+      {.on_finish = [&](size_t, Completion done) { other = std::move(done); },
+       .on_error = [&](size_t index, const std::string&) { failed.push_back(index); }});
+  EXPECT_EQ(failed, std::vector<size_t>{0});
+  expect_same(other, Engine().complete(sampled(9)));
+  EXPECT_EQ(engine.decoder.scheduler().pool().used(), 0);
 }
 
 TEST(Generator, EndsWithAnyEosAndKeepsIt) {

@@ -32,7 +32,7 @@ TEST(MemoryPlan, SaysWhatWouldFit) {
   EXPECT_THAT([] { pages_within(700, {}, WeightFormat::f32); }, refuses_with("--weights q8"));
   EXPECT_THAT([] { pages_within(600, {}); }, refuses_with("--weights q4"));
   EXPECT_THAT([] { pages_within(190, {}); },
-              refuses_with("167 million parameters would fit in q4"));
+              refuses_with("171 million parameters would fit in q4"));
   EXPECT_THAT([] { pages_within(700, {}, WeightFormat::bf16, /*can_quantize=*/false); },
               refuses_with("314 million parameters would fit in bf16"));
   EXPECT_THAT([] { pages_within(50, {}); }, refuses_with("the test's limit allows 50 MiB"));

@@ -9,11 +9,12 @@ namespace shardlm {
 namespace {
 
 using testing::ElementsAre;
-using testing::Field;
 
 std::vector<int32_t> survivors(const Sampling& sampling, const std::vector<float>& logits) {
   std::vector<Candidate> candidates;
-  penalize(sampling, logits, {}, 0, candidates);
+  for (const float logit : logits) {
+    candidates.push_back({static_cast<int32_t>(candidates.size()), logit});
+  }
   std::vector<int32_t> ids;
   for (const Candidate& candidate : keep_likely(sampling, candidates)) {
     ids.push_back(candidate.id);
@@ -50,27 +51,21 @@ TEST(Sampling, ExtremeValuesLeaveOnlyPossibleTokens) {
   EXPECT_THAT(survivors({.temperature = 1e-42F}, logits), ElementsAre(1));
 }
 
-TEST(Sampling, RepetitionCoversThePromptAndTheOtherPenaltiesOnlyTheReply) {
-  const Sampling sampling{
-      .repetition_penalty = 2, .presence_penalty = 1, .frequency_penalty = 0.25F};
-  std::vector<Candidate> candidates;
-  penalize(sampling, std::vector<float>{8, -8, 8, 8}, std::vector{0, 0, 1, 2, 2, 2}, 4, candidates);
-  const auto scores = [](float score) { return Field(&Candidate::score, score); };
-  EXPECT_THAT(candidates, ElementsAre(scores(4), scores(-16), scores(2.5F), scores(8)));
-}
-
-TEST(Sampling, DrawsFollowTheWeightsAcrossPositionsAndAcrossSeeds) {
+TEST(Sampling, DrawsFollowTheWeightsAcrossPositionsSeedsAndChoices) {
   const std::vector<Candidate> weighted{{0, 1}, {1, 0.25F}, {2, 0.75F}};
   constexpr int draws = 20'000;
   std::vector<double> by_position(3);
   std::vector<double> by_seed(3);
+  std::vector<double> by_choice(3);
   for (int index = 0; index < draws; ++index) {
-    by_position.at(draw(weighted, 7, index)) += 1.0 / draws;
-    by_seed.at(draw(weighted, index, 7)) += 1.0 / draws;
+    by_position.at(draw(weighted, uniform({.seed = 7}, index))) += 1.0 / draws;
+    by_seed.at(draw(weighted, uniform({.seed = static_cast<uint64_t>(index)}, 7))) += 1.0 / draws;
+    by_choice.at(draw(weighted, uniform({.seed = 7, .choice = index}, 7))) += 1.0 / draws;
   }
   for (const Candidate& candidate : weighted) {
     EXPECT_NEAR(by_position.at(candidate.id), candidate.score / 2, 0.012);
     EXPECT_NEAR(by_seed.at(candidate.id), candidate.score / 2, 0.012);
+    EXPECT_NEAR(by_choice.at(candidate.id), candidate.score / 2, 0.012);
   }
 }
 
