@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 
-all_steps=(kernels sanitizer reference bench bench_training)
+all_steps=(kernels sanitizer reference bench bench_quantized bench_training)
 device=cuda
 if [[ ${1:-} == --device ]]; then
   device=${2:-}
@@ -40,13 +40,15 @@ sanitize() {
 check_sanitizer() {
   local shared_memory_users=('LinearIsRightForLargeAlignedMatrices' 'AttentionIsRightInLongContexts'
     'AttentionIsRightForEachHeadSize' 'TopCandidatesMayAllLie*' 'SelfAttention*RaggedAlignedHeads'
-    'Normalize*' 'CrossEntropyIsRight' 'ColumnSums*' 'SumSquares*')
+    'Normalize*' 'CrossEntropyIsRight' 'ColumnSums*' 'SumSquares*'
+    'QuantizedLinearAgrees*')
   sanitize memcheck '*' && sanitize racecheck "${shared_memory_users[@]}" &&
     sanitize synccheck "${shared_memory_users[@]}"
 }
 
 check_reference() { python3 -m pytest -q -p no:cacheprovider tests/python/test_gpu*.py; }
 check_bench() { python3 bench/gpu.py --program bin/shardlm --device "$device"; }
+check_bench_quantized() { python3 bench/gpu_quantized.py --program bin/shardlm --device "$device"; }
 check_bench_training() { python3 bench/gpu_training.py --program bin/shardlm --device "$device"; }
 
 summary=()

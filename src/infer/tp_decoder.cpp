@@ -15,19 +15,12 @@ namespace {
 int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
                           const DecoderSettings& settings) {
   invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
-  if (is_quantized(settings.format) && !device.is_host()) {
-    agree(communicator, [&] {
-      throw InputError("--weights {} runs only on CPUs; use bf16 on a GPU",
-                       name_of(settings.format));
-    });
-  }
   KvDemand demand = settings.kv;
   demand.most_pages = std::min(demand.most_pages, max_kv_pages);
   int64_t pages = max_kv_pages;
   check_memory_limits(communicator, device, [&](std::span<const int> ranks, const auto& budget) {
     const auto needs_in = [&](WeightFormat format) {
       std::vector<RankMemory> needs;
-      if (is_quantized(format) && !device.is_host()) return needs;
       for (const int rank : ranks) {
         const WeightLayout weights = lay_out_weights(spec, format, {rank, settings.shares});
         needs.push_back(plan_rank_memory(spec, weights, settings.limits, device.is_host()));

@@ -2,4 +2,5 @@
 #include "device/cuda/attention.cu"
 #include "device/cuda/exchange.cu"
 #include "device/cuda/linear.cu"
+#include "device/cuda/quantized.cu"
 #include "device/cuda/rows.cu"

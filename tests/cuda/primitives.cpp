@@ -12,9 +12,32 @@ uint32_t element_of(const Chunk& row, int index) {
   return (row[index / 2] >> (index % 2 * 16)) & 0xFFFFU;
 }
 
-float dot(uint32_t left, uint32_t right) {
+float dot_of_pairs(uint32_t left, uint32_t right) {
   return (float_from_bits(left << 16) * float_from_bits(right << 16)) +
          (float_from_bits(left & 0xFFFF0000U) * float_from_bits(right & 0xFFFF0000U));
+}
+
+int32_t dot_of_bytes(uint32_t left, uint32_t right) {
+  int32_t sum = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += static_cast<int8_t>(left >> shift) * static_cast<int8_t>(right >> shift);
+  }
+  return sum;
+}
+
+// `dot` multiplies the elements of two words.
+template <auto dot, class Sums>
+void multiply_fragments(Sums& sums, const Chunk& a, uint32_t b_low, uint32_t b_high) {
+  const test::WarpOffers& lanes = test::meet_warp({a, {b_low, b_high}});
+  const int own = lane();
+  for (int word = 0; word < 4; ++word) {
+    const Chunk& left = lanes[(own / 4 * 4) + word].chunk;
+    for (int column = 0; column < 2; ++column) {
+      const auto [low, high] = lanes[(((own % 4 * 2) + column) * 4) + word].words;
+      sums[column] += dot(left[0], low) + dot(left[2], high);
+      sums[2 + column] += dot(left[1], low) + dot(left[3], high);
+    }
+  }
 }
 
 }  // namespace
@@ -81,16 +104,11 @@ Chunk load_matrices_transposed(const void* row) {
 }
 
 void multiply_add(Quad& sums, const Chunk& a, uint32_t b_low, uint32_t b_high) {
-  const test::WarpOffers& lanes = test::meet_warp({a, {b_low, b_high}});
-  const int own = lane();
-  for (int pair = 0; pair < 4; ++pair) {
-    const Chunk& left = lanes[(own / 4 * 4) + pair].chunk;
-    for (int column = 0; column < 2; ++column) {
-      const auto [low, high] = lanes[(((own % 4 * 2) + column) * 4) + pair].words;
-      sums[column] += dot(left[0], low) + dot(left[2], high);
-      sums[2 + column] += dot(left[1], low) + dot(left[3], high);
-    }
-  }
+  multiply_fragments<dot_of_pairs>(sums, a, b_low, b_high);
+}
+
+void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high) {
+  multiply_fragments<dot_of_bytes>(sums, a, b_low, b_high);
 }
 
 }  // namespace shardlm::gpu

@@ -13,29 +13,39 @@ from tiny_models import FAMILIES, prompt_ids
 
 DEVICE = os.environ.get("SHARDLM_TEST_DEVICE")
 
-pytestmark = pytest.mark.skipif(DEVICE is None, reason="needs a GPU: see docs/gpu.md")
+needs_gpu = pytest.mark.skipif(DEVICE is None, reason="needs a GPU: see docs/gpu.md")
+pytestmark = needs_gpu
 
 # Between them the last two have windows, biases, f16 weights and heads of 128.
 MODELS = [*FAMILIES, "gpt2-options", "qwen3-window"]
 
 
-def generate_on_device(folder, tmp_path, **flags):
+def generate_on_device(folder, tmp_path, device=DEVICE, **flags):
     rows = [{"prompt_ids": prompt_ids(length)} for length in (1, 58, 64, 150, 490)]
     prompts = write_json_lines(tmp_path / "prompts.jsonl", rows)
     results = generate(
-        folder, device=DEVICE, input=prompts, max_tokens=12, ignore_eos=True, threads=1, **flags
+        folder, device=device, input=prompts, max_tokens=12, ignore_eos=True, threads=1, **flags
     )
     assert [len(result["token_ids"]) for result in results] == [12] * len(rows)
     return results
 
 
-def device_logits(folder, weights, ids, tmp_path):
+def device_logits(folder, weights, ids, tmp_path, device=DEVICE):
     output = tmp_path / "logits.bin"
     result = run(
-        folder, weights, ",".join(map(str, ids)), output, DEVICE, program=BIN / "infer_tool"
+        folder, weights, ",".join(map(str, ids)), output, device, program=BIN / "infer_tool"
     )
     assert result.returncode == 0, result.stderr
     return torch.from_numpy(numpy.fromfile(output, dtype=numpy.float32)).view(len(ids), -1)
+
+
+def logprobs_under(model, results):
+    parts = []
+    for result in results:
+        prompt, tokens = result["prompt_ids"], result["token_ids"]
+        logits = logits_of(model, prompt + tokens[:-1])[len(prompt) - 1 :]
+        parts.append(logits.log_softmax(-1)[range(len(tokens)), tokens])
+    return torch.cat(parts)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -53,16 +63,8 @@ def test_bf16_generation_errs_no_more_than_in_transformers(name, ranks, tiny_mod
     folder = tiny_model(name)
     results = generate_on_device(folder, tmp_path, weights="bf16", temperature=0, ranks=ranks)
 
-    def logprobs_under(model):
-        parts = []
-        for result in results:
-            prompt, tokens = result["prompt_ids"], result["token_ids"]
-            logits = logits_of(model, prompt + tokens[:-1])[len(prompt) - 1 :]
-            parts.append(logits.log_softmax(-1)[range(len(tokens)), tokens])
-        return torch.cat(parts)
-
-    exact = logprobs_under(load(folder))
-    theirs = logprobs_under(load(folder, torch.bfloat16))
+    exact = logprobs_under(load(folder), results)
+    theirs = logprobs_under(load(folder, torch.bfloat16), results)
     ours = torch.tensor([result["logprobs"] for result in results]).flatten()
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
 
@@ -79,7 +81,29 @@ def test_every_logit_of_a_prompt_matches(name, tiny_model, tmp_path):
     assert mean_divergence(exact, device_logits(folder, "bf16", ids, tmp_path)) <= 1.5 * theirs
 
 
-@pytest.mark.parametrize("weights", ["f32", "bf16"])
+@pytest.mark.parametrize("weights", ["q8", "q4"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_quantized_prompt_errs_no_more_than_on_the_cpu(name, weights, tiny_model, tmp_path):
+    folder, ids = tiny_model(name), list(TEXT.encode()[:400])
+    exact = logits_of(load(folder), ids)
+    on_cpu = mean_divergence(exact, device_logits(folder, weights, ids, tmp_path, "cpu"))
+    assert mean_divergence(exact, device_logits(folder, weights, ids, tmp_path)) <= 1.25 * on_cpu
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("weights", ["q8", "q4"])
+def test_quantized_generation_errs_no_more_than_on_the_cpu(weights, ranks, tiny_model, tmp_path):
+    folder = tiny_model("llama")
+
+    def error(**flags):
+        results = generate_on_device(folder, tmp_path, weights=weights, temperature=0, **flags)
+        ours = torch.tensor([result["logprobs"] for result in results]).flatten()
+        return (ours - logprobs_under(load(folder), results)).norm()
+
+    assert error(ranks=ranks) <= 1.5 * error(device="cpu")
+
+
+@pytest.mark.parametrize("weights", ["f32", "bf16", "q8", "q4"])
 def test_a_sampled_run_repeats_bit_for_bit(weights, tiny_model, tmp_path):
     flags = {"weights": weights, "temperature": 1, "top_k": 40, "seed": 7}
     first, second = (generate_on_device(tiny_model("llama"), tmp_path, **flags) for _ in range(2))

@@ -19,6 +19,7 @@ template <class Element, int size>
 struct alignas(sizeof(Element) * size) Vector : std::array<Element, size> {};
 
 using Quad = Vector<float, 4>;
+using Dots = Vector<int32_t, 4>;
 // Sixteen bytes of anything.
 using Chunk = Vector<uint32_t, 4>;
 

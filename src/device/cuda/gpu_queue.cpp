@@ -24,20 +24,22 @@ void GpuQueue::upload_rows(const Tensor& host, const Matrix& target, int64_t fir
   const MatrixShape& shape = target.shape;
   invariant(host.columns == shape.columns && first_row + host.rows <= shape.rows(),
             "uploaded rows fit their matrix");
-  const Tensor stored = stored_rows(target).slice_columns({0, shape.columns});
   const int64_t in_first_half = std::clamp<int64_t>(shape.outputs - first_row, 0, host.rows);
-  const auto upload_part = [&](Range rows, int64_t offset) {
-    if (rows.empty() || host.empty()) return;
-    upload_converted(host.slice_rows(rows),
-                     stored.slice_rows({rows.begin + offset, rows.end + offset}));
-  };
-  upload_part({0, in_first_half}, first_row);
-  upload_part({in_first_half, host.rows}, first_row - shape.outputs + (stored.rows / 2));
+  store_rows(host.slice_rows({0, in_first_half}), target, first_row);
+  store_rows(host.slice_rows({in_first_half, host.rows}), target,
+             first_row + in_first_half - shape.outputs + (shape.padded_rows() / 2));
 }
 
-void GpuQueue::upload_converted(const Tensor& host, const Tensor& target) {
-  if (host.dtype == target.dtype) {
-    upload(host, target);
+void GpuQueue::store_rows(const Tensor& host, const Matrix& target, int64_t first_row) {
+  if (host.empty()) return;
+  const bool quantizes = is_quantized(target.shape.format);
+  const auto stored = [&](Range rows) {
+    return stored_rows(target)
+        .slice_rows({first_row + rows.begin, first_row + rows.end})
+        .slice_columns({0, host.columns});
+  };
+  if (!quantizes && host.dtype == activation_dtype(target.shape.format)) {
+    upload(host, stored({0, host.rows}));
     return;
   }
   const int64_t piece_rows = divide_up(16 * mebibyte, host.row_bytes());
@@ -46,12 +48,21 @@ void GpuQueue::upload_converted(const Tensor& host, const Tensor& target) {
     const Tensor piece = Tensor::dense(workspace_.scratch(rows.size() * host.row_bytes()),
                                        host.dtype, rows.size(), host.columns);
     upload(host.slice_rows(rows), piece);
-    enqueue_conversion(workspace_, piece, target.slice_rows(rows));
+    if (quantizes) {
+      enqueue_quantization(workspace_, piece, target, first_row + row);
+    } else {
+      enqueue_conversion(workspace_, piece, stored(rows));
+    }
   }
 }
 
 void GpuQueue::run(const Embed& kernel) {
-  if (!kernel.output.empty()) enqueue(workspace_, kernel);
+  if (kernel.output.empty()) return;
+  if (is_quantized(kernel.table.shape.format)) {
+    enqueue_quantized(workspace_, kernel);
+  } else {
+    enqueue(workspace_, kernel);
+  }
 }
 
 void GpuQueue::run(const SelectRows& kernel) {
@@ -59,7 +70,12 @@ void GpuQueue::run(const SelectRows& kernel) {
 }
 
 void GpuQueue::run(const Linear& kernel) {
-  if (!kernel.output.empty()) enqueue(workspace_, kernel);
+  if (kernel.output.empty()) return;
+  if (is_quantized(kernel.weights.shape.format)) {
+    enqueue_quantized(workspace_, kernel);
+  } else {
+    enqueue(workspace_, kernel);
+  }
 }
 
 void GpuQueue::run(const RopeAngles& kernel) {

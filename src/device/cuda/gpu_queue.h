@@ -33,7 +33,8 @@ class GpuQueue final : public Queue {
   void sync() override;
 
  private:
-  void upload_converted(const Tensor& host, const Tensor& target);
+  // `first_row` counts the padding of a gated matrix's first half.
+  void store_rows(const Tensor& host, const Matrix& target, int64_t first_row);
 
   Workspace workspace_;
   Transfers transfers_;

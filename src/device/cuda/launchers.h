@@ -10,7 +10,7 @@ namespace shardlm::gpu {
 // A Linear takes its tokens in slabs if their sums would need more scratch memory than this.
 constexpr int64_t most_sums_bytes = 256 * mebibyte;
 
-// A matrix is stored row by row, with the padding of each half after that half.
+// An f32 or bf16 matrix is stored row by row, with the padding of each half after that half.
 inline Tensor stored_rows(const Matrix& matrix) {
   return Tensor::dense(matrix.data, activation_dtype(matrix.shape.format),
                        matrix.shape.padded_rows(), matrix.shape.padded_columns());
@@ -23,6 +23,10 @@ void enqueue(Workspace& workspace, const Linear& kernel);
 void enqueue(Workspace& workspace, const RopeAngles& kernel);
 void enqueue(Workspace& workspace, const Attention& kernel);
 void enqueue(Workspace& workspace, const TopCandidates& kernel);
+
+// These two take the place of the above for a quantized matrix.
+void enqueue_quantized(Workspace& workspace, const Embed& embed);
+void enqueue_quantized(Workspace& workspace, const Linear& linear);
 
 void enqueue(Workspace& workspace, const Matmul& kernel);
 void enqueue(Workspace& workspace, const Convert& kernel);
@@ -44,5 +48,8 @@ void enqueue(Workspace& workspace, const SgdUpdate& kernel);
 
 // From any floating-point dtype to f32 or bf16.
 void enqueue_conversion(Workspace& workspace, const Tensor& source, const Tensor& target);
+// From any floating-point dtype. `first_row` counts the padding of a gated matrix's first half.
+void enqueue_quantization(Workspace& workspace, const Tensor& rows, const Matrix& target,
+                          int64_t first_row);
 
 }  // namespace shardlm::gpu

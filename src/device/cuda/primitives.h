@@ -150,6 +150,14 @@ GPU_FUNCTION void multiply_add(Quad& sums, const Chunk& a, uint32_t b_low, uint3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
+// The same for signed bytes and a depth of 32: each word holds four of them in place of a pair.
+GPU_FUNCTION void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
 // Rounds both to nearest even.
 GPU_FUNCTION uint32_t bf16_pair(float first, float second) {
   uint32_t pair = 0;

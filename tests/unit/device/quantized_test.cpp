@@ -15,7 +15,6 @@ namespace shardlm::test {
 namespace {
 
 constexpr auto formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
-constexpr const char* host_only = "only host devices have quantized weights";
 
 // The values that the device keeps for these rows.
 Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random, const float* balance = nullptr) {
@@ -84,7 +83,6 @@ double squared_error(const Values& left, const Values& right) {
 }
 
 TEST_P(Kernels, Q8AndQ6RoundMixedWeightsToNearest) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   for (const WeightFormat format : {WeightFormat::q8, WeightFormat::q6}) {
     with_seeds(4, [&](Random& random) {
       const Values mixed = random_rows(group_columns * random.between(1, 9), random);
@@ -97,7 +95,6 @@ TEST_P(Kernels, Q8AndQ6RoundMixedWeightsToNearest) {
 }
 
 TEST_P(Kernels, Q4LosesLessThanAScaleForEach32Weights) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(8, [&](Random& random) {
     const Values rows = random_rows(group_columns * random.between(2, 9), random);
     EXPECT_LT(squared_error(stored(rig(), WeightFormat::q4, rows, random), rows),
@@ -107,7 +104,6 @@ TEST_P(Kernels, Q4LosesLessThanAScaleForEach32Weights) {
 
 // Weights for the large columns' inputs are kept finer, and the product still means the same.
 TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   for (const WeightFormat format : formats) {
     with_seeds(2, [&](Random& random) {
       LinearProblem problem = random_problem({.tokens = 8, .matrix = {200, 300, WeightFormat::f32}}, random);
@@ -136,7 +132,6 @@ TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
 }
 
 TEST_P(Kernels, QuantizingKeepsZerosAndHidesNoDamage) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   for (const WeightFormat format : formats) {
     with_seed([&](Random& random) {
       Values rows(4, 40);
@@ -172,7 +167,6 @@ LinearProblem exact_problem(int64_t tokens, WeightFormat format, Random& random)
 }
 
 TEST_P(Kernels, LinearIsRightForQuantizedWeights) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   use_threads(2);
   for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 11, 300}) {
     for (const WeightFormat format : formats) {
@@ -189,7 +183,6 @@ TEST_P(Kernels, LinearIsRightForQuantizedWeights) {
 }
 
 TEST_P(Kernels, QuantizedLinearRoundsEachBlockOfItsInputToNearest) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(8, [&](Random& random) {
     LinearProblem problem =
         random_problem({.tokens = 3, .matrix = {20, 320, WeightFormat::q4}}, random);
@@ -208,7 +201,6 @@ TEST_P(Kernels, QuantizedLinearRoundsEachBlockOfItsInputToNearest) {
 }
 
 TEST_P(Kernels, QuantizedLinearIsCloseToExactForRaggedRowsAndNorms) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(24, [&](Random& random) {
     const WeightFormat format = random.pick(formats);
     const NormKind norm = random.pick({NormKind::none, NormKind::rms, NormKind::layer});
@@ -224,7 +216,6 @@ TEST_P(Kernels, QuantizedLinearIsCloseToExactForRaggedRowsAndNorms) {
 }
 
 TEST_P(Kernels, QuantizedLinearHidesNoNaNInItsInput) {
-  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seed([&](Random& random) {
     LinearProblem problem = random_problem({.matrix = {1, 70, WeightFormat::q8}}, random);
     problem.input[0][41] = std::numeric_limits<double>::quiet_NaN();

@@ -90,6 +90,7 @@ void finish_copies();
 Chunk load_matrices(const void* row);
 Chunk load_matrices_transposed(const void* row);
 void multiply_add(Quad& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
+void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
 
 template <class Kernel>
 void launch(Stream& stream, const Grid& grid, const Kernel& kernel) {
