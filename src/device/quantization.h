@@ -9,11 +9,21 @@
 // either side of zero, on a scale for each token and block.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "device/storage.h"
 
 namespace shardlm {
+
+constexpr int64_t block_count(const MatrixShape& shape) {
+  return divide_up(shape.columns, block_columns);
+}
+
+// With the padding.
+constexpr int64_t columns_in_block(const MatrixShape& shape, int64_t block) {
+  return std::min(int64_t{block_columns}, shape.padded_columns() - (block * block_columns));
+}
 
 // Without the flips, a block's mean would become an outlier. `column` counts from the block's start.
 constexpr bool flips_sign(uint32_t column) {
@@ -22,8 +32,8 @@ constexpr bool flips_sign(uint32_t column) {
 }
 
 // A block of three groups is mixed as three of one, as Sylvester's matrices have no such order.
-constexpr int64_t mixing_order(int64_t columns_in_block) {
-  return columns_in_block & -columns_in_block;
+constexpr int64_t mixing_order(int64_t columns) {
+  return columns & -columns;
 }
 
 // The levels of q8 and q6 run from -top_level() to top_level().
@@ -38,6 +48,14 @@ constexpr int64_t part_columns = 16;
 // Four bits give -16 to -9, or 8 to 15. The sign picks the side on which the codes reach further.
 constexpr int factor_of(int bits) {
   return bits < 8 ? bits + 8 : bits - 24;
+}
+
+// Measured to be about the best level for the largest weight of a block in q4.
+constexpr float q4_extreme_level = 123;
+
+// Zero where the inverse would overflow. A scale that is not finite spoils the products by itself.
+constexpr float inverse_of(float scale) {
+  return scale > 1e-30F ? 1 / scale : 0;
 }
 
 }  // namespace shardlm

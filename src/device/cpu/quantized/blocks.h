@@ -41,12 +41,8 @@ constexpr int64_t block_bytes(WeightFormat format, int64_t parts = block_parts) 
   return header_bytes(format, parts) + (parts * part_lines(format) * line_bytes);
 }
 
-constexpr int64_t block_count(const MatrixShape& shape) {
-  return divide_up(shape.columns, block_columns);
-}
-
 constexpr int64_t parts_in_block(const MatrixShape& shape, int64_t block) {
-  return std::min(block_columns, shape.padded_columns() - (block * block_columns)) / part_columns;
+  return columns_in_block(shape, block) / part_columns;
 }
 
 // A token's mixed input in one block.

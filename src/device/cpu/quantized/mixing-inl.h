@@ -111,11 +111,6 @@ HWY_INLINE float mix_block(int64_t columns, float* block, const Read& read) {
   return std::bit_cast<float>(hn::ReduceMax(integers, largest));
 }
 
-// Zero where the inverse would overflow. A scale that is not finite spoils the products by itself.
-HWY_INLINE float inverse_of(float scale) {
-  return scale > 1e-30F ? 1 / scale : 0;
-}
-
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -76,8 +76,7 @@ Vector best_factors(const float* parts, Vector inverse_scale) {
 
 void round_in_parts(float* mixed, int64_t columns, float size, RoundedBlock& block) {
   std::fill(mixed + columns, mixed + block_columns, 0.0F);
-  // Measured to be about the best level for the largest weight.
-  const float first_scale = size / 123;
+  const float first_scale = size / q4_extreme_level;
   const Vector inverse_scale = splat(inverse_of(first_scale));
   const int64_t parts = columns / part_columns;
   std::array<float, block_parts> factors{};
