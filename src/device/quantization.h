@@ -25,7 +25,8 @@ constexpr int64_t columns_in_block(const MatrixShape& shape, int64_t block) {
   return std::min(int64_t{block_columns}, shape.padded_columns() - (block * block_columns));
 }
 
-// Without the flips, a block's mean would become an outlier. `column` counts from the block's start.
+// Without the flips, a block's mean would become an outlier. `column` counts from the block's
+// start.
 constexpr bool flips_sign(uint32_t column) {
   const uint32_t spread = (column + 1) * 0x9E3779B1U;
   return ((spread ^ (spread >> 15)) * 0x85EBCA6BU) >> 31 != 0;

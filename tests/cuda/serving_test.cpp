@@ -103,7 +103,8 @@ class Serving : public testing::Test {
     const Listener listener{
         .on_prompt =
             [&](size_t, const std::vector<ScoredToken>& tokens) {
-              for (const ScoredToken& token : tokens) heard.add(token);
+              for (const ScoredToken& token : tokens)
+                heard.add(token);
             },
         .on_token = [&](size_t, const ScoredToken& token, std::string_view) { heard.add(token); },
         .on_finish =
@@ -117,7 +118,8 @@ class Serving : public testing::Test {
     for (int step = 0; step <= visits.back().arrival_step || !generator.is_idle(); ++step) {
       for (size_t index = 0; index < visits.size(); ++index) {
         const Visit& visit = visits[index];
-        if (step == visit.arrival_step) ids[index] = generator.start(visit.request, listener, index);
+        if (step == visit.arrival_step)
+          ids[index] = generator.start(visit.request, listener, index);
         if (step != visit.cancel_step) continue;
         EXPECT_TRUE(generator.cancel(ids[index]));
         // As after logits that were not finite, so that pages get wiped between replayed steps.

@@ -73,14 +73,14 @@ void enqueue_quantized(Workspace& workspace, const Embed& embed) {
 
 void enqueue_quantized(Workspace& workspace, const Linear& linear) {
   with_format_of(linear.weights, [&](auto format) {
-    using Gemm = QuantizedGemmKernel<format()>;
-    using MatVec = QuantizedMatVecKernel<format()>;
+    using Many = QuantizedGemmKernel<format()>;
+    using Few = QuantizedMatVecKernel<format()>;
     // Large tiles pay only if there are enough of them to fill the GPU.
-    if (linear.input.rows > MatVec::tokens &&
-        product_grid<Gemm>(linear).x >= workspace.stream().traits().multiprocessors) {
-      enqueue_product<Gemm>(workspace, linear);
+    if (linear.input.rows > Few::tokens &&
+        product_grid<Many>(linear).x >= workspace.stream().traits().multiprocessors) {
+      enqueue_product<Many>(workspace, linear);
     } else {
-      enqueue_product<MatVec>(workspace, linear);
+      enqueue_product<Few>(workspace, linear);
     }
   });
 }

@@ -1,8 +1,8 @@
 // The GPU's layout of quantized matrices, and of the inputs that they multiply.
 //
 // Both lie in the order in which a warp hands them to the tensor cores, so each load is one run of
-// memory. Of each group, lane 4r + c takes part c of a strip's rows r and r + 8 (its two sides), and
-// part c of token r. A block of a strip has its scales, in q4 its factors, and then each group:
+// memory. Of each group, lane 4r + c takes part c of a strip's rows r and r + 8 (its two sides),
+// and part c of token r. A block of a strip has its scales, in q4 its factors, and then each group:
 //
 //   q8: for each half of the part, a chunk of signed levels
 //   q4: a chunk with a word for each half and side, whose last four codes are in the high nibbles

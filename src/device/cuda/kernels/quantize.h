@@ -222,8 +222,8 @@ struct QuantizedEmbedKernel : Blockwise {
   }
 };
 
-// Normalizes, balances, mixes and rounds. The grid's x is the token, and each block of threads finds
-// the norm's sums for itself.
+// Normalizes, balances, mixes and rounds. The grid's x is the token, and each block of threads
+// finds the norm's sums for itself.
 struct RoundInputKernel {
   static constexpr int max_threads = 512;
   static constexpr int min_resident_blocks = 2;

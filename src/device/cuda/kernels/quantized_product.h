@@ -1,5 +1,5 @@
-// A quantized matrix times a rounded input, with a Linear's epilogue. Tensor cores give each block's
-// dot products as exact integers, which are then scaled and added in f32.
+// A quantized matrix times a rounded input, with a Linear's epilogue. Tensor cores give each
+// block's dot products as exact integers, which are then scaled and added in f32.
 #pragma once
 
 #include "device/cuda/kernels/codes.h"
@@ -13,7 +13,8 @@ struct TileShare {
   Pair<float> scales{};
 
   // It loads only the levels of the tile's first `tokens`.
-  GPU_FUNCTION TileShare(const InputTile& tile, int tokens) : scales(tile.scales[lane_index() % 4]) {
+  GPU_FUNCTION TileShare(const InputTile& tile, int tokens)
+      : scales(tile.scales[lane_index() % 4]) {
     GPU_UNROLL
     for (int group = 0; group < block_groups; ++group) {
       if (lane_index() < 4 * tokens) levels[group] = tile.levels[group][lane_index()];
