@@ -19,6 +19,7 @@ namespace shardlm {
 namespace {
 
 constexpr size_t max_tool_name_bytes = 256;
+constexpr size_t max_template_variables = 64;
 constexpr std::array<std::string_view, 7> efforts{"none", "minimal", "low", "medium",
                                                   "high", "xhigh",   "max"};
 
@@ -73,7 +74,8 @@ std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
                                         {.tools = &tools});
   const std::string turn(std::ranges::mismatch(asked, called).in2, called.end());
 
-  for (const CallSyntax syntax : {CallSyntax::tagged_json, CallSyntax::tagged_xml,
+  const bool is_xml = turn.find("<function=sample_tool>") != std::string::npos;
+  for (const CallSyntax syntax : {is_xml ? CallSyntax::tagged_xml : CallSyntax::tagged_json,
                                   CallSyntax::json_list, CallSyntax::bare_json}) {
     ReplyParser parser({.tools = {{"sample_tool", "{}"}}, .call_syntax = syntax});
     for (const ReplyPiece& piece : parser.push(syntax == CallSyntax::bare_json ? turn : called)) {
@@ -157,7 +159,10 @@ Json template_variables(const ChatInputs& inputs) {
   }
   const Json* more = given(inputs.chat_template_kwargs);
   if (more == nullptr) return variables;
-  if (!more->is_object()) throw InputError("chat_template_kwargs must be an object");
+  if (!more->is_object() || more->size() > max_template_variables) {
+    throw InputError("chat_template_kwargs must be an object with at most {} keys",
+                     max_template_variables);
+  }
   for (const auto& [name, value] : more->items()) {
     if (name == "messages" || name == "tools" || name == "documents" ||
         name == "add_generation_prompt" || name.starts_with('_')) {

@@ -18,6 +18,8 @@ namespace {
 
 // Templates tend to skip a message of any other role without a word.
 constexpr std::array<std::string_view, 4> roles{"system", "user", "assistant", "tool"};
+// Copying an object a member at a time takes the square of its size.
+constexpr size_t max_message_fields = 64;
 
 // A model's broken arguments come back with every later turn, and must not end the conversation.
 Json arguments_object(const Json& arguments) {
@@ -50,6 +52,9 @@ void normalize_calls(Json& calls, size_t message) {
 
 Json normalize_message(const Json& given, size_t index) {
   if (!given.is_object()) return given;
+  if (given.size() > max_message_fields) {
+    throw InputError("messages[{}] has more than {} fields, the limit", index, max_message_fields);
+  }
   Json message = Json::object();
   for (const auto& [key, value] : given.items()) {
     if (!value.is_null()) message[key] = value;

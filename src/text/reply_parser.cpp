@@ -49,9 +49,7 @@ class ReplyParser::State {
     return std::exchange(pieces_, {});
   }
 
-  int call_count() const { return ended_calls_ + (reader_ && reader_->started() ? 1 : 0); }
-
-  bool done() const { return ended_calls_ > 0 && !form_.parallel_calls; }
+  bool done() const { return has_ended_call_ && !form_.parallel_calls; }
 
  private:
   enum class Place : uint8_t { start, reasoning, before_content, content, after_call };
@@ -135,20 +133,26 @@ class ReplyParser::State {
 
   void begin_call() {
     place_ = Place::content;
-    reader_ = form_.call_syntax == CallSyntax::tagged_xml
-                  ? make_xml_call_reader(form_.tools)
-                  : make_json_call_reader(form_.tools, form_.call_syntax);
+    reader_ = make_json_call_reader(form_.tools, form_.call_syntax);
     // That marker is the call's own first byte.
     if (form_.call_syntax == CallSyntax::bare_json) read_call(std::exchange(marker_, {}).front());
   }
 
+  // Models mix up the two forms that stand in tags, so the first byte decides.
+  bool starts_xml(char byte) const {
+    const bool tagged =
+        form_.call_syntax == CallSyntax::tagged_json || form_.call_syntax == CallSyntax::tagged_xml;
+    return tagged && byte == '<' && std::ranges::all_of(call_text_, is_space);
+  }
+
   void read_call(char byte) {
+    if (starts_xml(byte)) reader_ = make_xml_call_reader(form_.tools);
     if (!reader_->started()) call_text_ += byte;
     const std::optional<std::string> unread = reader_->read(byte, pieces_);
     if (!unread) return;
 
     if (std::exchange(reader_, nullptr)->started()) {
-      ++ended_calls_;
+      has_ended_call_ = true;
       enter(Place::after_call);
     } else {
       show(space_ + marker_ + call_text_.substr(0, call_text_.size() - unread->size()));
@@ -169,7 +173,7 @@ class ReplyParser::State {
   std::string marker_;
   std::string call_text_;
   std::unique_ptr<CallReader> reader_;
-  int ended_calls_ = 0;
+  bool has_ended_call_ = false;
 };
 
 ReplyParser::ReplyParser(const ReplyForm& form) : state_(std::make_unique<State>(form)) {}
@@ -183,10 +187,6 @@ std::vector<ReplyPiece> ReplyParser::push(std::string_view text) {
 
 std::vector<ReplyPiece> ReplyParser::finish() {
   return state_->finish();
-}
-
-int ReplyParser::call_count() const {
-  return state_->call_count();
 }
 
 bool ReplyParser::done() const {

@@ -41,11 +41,7 @@ class ReplyParser {
   // Returns what was held back. Call it once, after the last text.
   std::vector<ReplyPiece> finish();
 
-  // The calls that have started. The latest has the index call_count() - 1.
-  int call_count() const;
-
-  // Whether the only call that the form allows has ended. Any more text is dropped, so the
-  // sequence may as well be stopped.
+  // Whether the only call that the form allows has ended. Any more text is dropped.
   bool done() const;
 
  private:

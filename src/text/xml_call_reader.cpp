@@ -95,7 +95,7 @@ class XmlCallReader final : public CallReader {
     if (!started()) {
       tool_ = find_tool(tools_, name);
       if (tool_ == nullptr) return false;
-      schema_ = Json::parse(tool_->parameters, nullptr, /*allow_exceptions=*/false);
+      schema_ = parse_json(tool_->parameters, name);
       add_piece(pieces, Kind::call, name);
       add_piece(pieces, Kind::arguments, "{");
       return true;

@@ -162,7 +162,8 @@ Connection::Task<bool> Connection::answer(Request request) {
   const bool sent = co_await relay_answer();
   std::exchange(exchange_, nullptr)->close();
   socket_.cancel();
-  co_return sent&& terms_.keep_alive && !site_.closing;
+  if (!sent) co_return false;
+  co_return terms_.keep_alive && !site_.closing;
 }
 
 Connection::Task<bool> Connection::relay_answer() {

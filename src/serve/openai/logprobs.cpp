@@ -73,6 +73,8 @@ void ReplyTokens::push(ScoredToken token, std::string_view text) {
   text_bytes_ += text.size();
   while (!held_.empty() && held_.front().end_byte <= text_bytes_)
     release_first();
+  // A marker or a U+FFFD makes more text than its token has bytes.
+  token_bytes_ = std::max(token_bytes_, text_bytes_);
 }
 
 void ReplyTokens::finish(bool met_stop_string) {

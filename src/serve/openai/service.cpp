@@ -5,6 +5,7 @@
 #include <random>
 #include <utility>
 
+#include "base/integers.h"
 #include "formats/chat_template_file.h"
 #include "formats/json_object.h"
 #include "serve/openai/error.h"
@@ -15,6 +16,8 @@ namespace {
 
 // OpenAI's, for a model that asks for none.
 constexpr float default_temperature = 1;
+// Tokenizing takes some hundred times the text's memory, so a longer one must fit the context.
+constexpr size_t max_tokenized_bytes = mebibyte;
 
 std::optional<ChatFormat> read_chat_format(const ServedModel& model) {
   if (!model.chat_template && !has_chat_template(model.folder)) return std::nullopt;
@@ -129,10 +132,16 @@ void Service::tokenize(std::string_view body,
                        const std::shared_ptr<http::Exchange>& exchange) const {
   const TokenizeRequest asked = read_tokenize_request(body);
   check_name(asked.model);
-  const auto* text = std::get_if<std::string>(&asked.input);
-  const std::vector<int32_t> ids = model_.tokenizer.encode(
-      text != nullptr ? *text : render(std::get<Conversation>(asked.input)).text,
-      asked.add_special_tokens);
+  const auto* given = std::get_if<std::string>(&asked.input);
+  const std::string text =
+      given != nullptr ? *given : render(std::get<Conversation>(asked.input)).text;
+  if (text.size() > max_tokenized_bytes) {
+    const char* field = given != nullptr ? "prompt" : "messages";
+    throw RequestError(fmt::format("the {} must be at most {} bytes of text; send it in parts",
+                                   field, max_tokenized_bytes),
+                       {.param = field, .code = "invalid_value"});
+  }
+  const std::vector<int32_t> ids = model_.tokenizer.encode(text, asked.add_special_tokens);
   exchange->respond(json_response(
       {{"count", ids.size()}, {"max_model_len", engine_.facts().context}, {"tokens", ids}}));
 }
@@ -206,7 +215,10 @@ ChatPrompt Service::render(const Conversation& conversation) const {
 std::vector<int32_t> Service::encode(std::string_view text, bool add_special_tokens,
                                      const char* field) const {
   const int64_t context = engine_.facts().context;
-  const size_t least = model_.tokenizer.min_token_count(text);
+  size_t least = model_.tokenizer.min_token_count(text);
+  if (std::cmp_less(least, context) && text.size() > max_tokenized_bytes) {
+    least = model_.tokenizer.locate(text, add_special_tokens, context).size();
+  }
   if (std::cmp_greater_equal(least, context)) {
     throw too_long(field, context, fmt::format("at least {}", least));
   }

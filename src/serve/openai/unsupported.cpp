@@ -72,9 +72,17 @@ constexpr auto everywhere = std::to_array<Unsupported>({
     {"num_beams", "1"},
 });
 
+constexpr std::string_view use_effort = "use reasoning_effort";
+
 constexpr auto in_chat = std::to_array<Unsupported>({
     {"add_special_tokens", "false"},
     {"echo", "false"},
+    // Other providers' ways to turn reasoning on or off
+    {"enable_thinking", "null", use_effort},
+    {"reasoning", "null", use_effort},
+    {"think", "null", use_effort},
+    {"thinking", "null", use_effort},
+    {"thinking_token_budget", "null", use_effort},
 });
 
 constexpr std::string_view use_chat = "use /v1/chat/completions";

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "draws.h"
 #include "small_tokenizers.h"
 #include "text/utf8.h"
 
@@ -88,21 +89,6 @@ std::string cut_at_first_stop(const std::string& text, const Strings& stops) {
     }
   }
   return text;
-}
-
-size_t draw(size_t limit) {
-  return *rc::gen::resize(100, rc::gen::inRange<size_t>(0, limit));
-}
-
-// Up to `limit` draws from `parts`, one after another.
-template <class Sequence>
-Sequence draw_joined(const std::vector<Sequence>& parts, size_t limit) {
-  Sequence joined;
-  for (size_t count = draw(limit + 1); count > 0; --count) {
-    const Sequence& part = parts[draw(parts.size())];
-    joined.insert(joined.end(), part.begin(), part.end());
-  }
-  return joined;
 }
 
 void check_pieces(const Tokenizer& tokenizer, const std::vector<Ids>& parts) {

@@ -1,0 +1,267 @@
+#include "text/grammar.h"
+
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "formats/json_file.h"
+#include "parsed_reply.h"
+#include "small_tokenizers.h"
+#include "support/input_error.h"
+#include "text/reply_text.h"
+
+namespace shardlm {
+namespace {
+
+// The tokenizer's special token is <think>. The model has two more ids, and ends with the last.
+constexpr int32_t think_id = bos_id;
+constexpr int32_t unused_id = 261;
+constexpr int32_t eos_id = 262;
+
+const Tokenizer& tokenizer() {
+  static const Tokenizer loaded = [] {
+    std::string json = byte_level_json();
+    for (size_t place = 0; (place = json.find("<s>")) != std::string::npos;) {
+      json.replace(place, 3, think_begin);
+    }
+    return load_tokenizer(json);
+  }();
+  return loaded;
+}
+
+std::optional<GrammarMatcher> compile(const ReplyForm& form) {
+  static const GrammarCompiler compiler(tokenizer(), eos_id + 1, std::array{eos_id});
+  return compiler.compile(form);
+}
+
+std::vector<int32_t> allowed_ids(GrammarMatcher& matcher) {
+  const std::span<const uint32_t> mask = matcher.allowed_tokens();
+  std::vector<int32_t> ids;
+  for (uint32_t id = 0; id < 32 * mask.size(); ++id) {
+    if ((mask[id / 32] >> (id % 32) & 1U) != 0) ids.push_back(static_cast<int32_t>(id));
+  }
+  return ids;
+}
+
+bool allows(GrammarMatcher& matcher, int32_t id) {
+  return std::ranges::binary_search(allowed_ids(matcher), id);
+}
+
+// Returns whether every byte was allowed.
+bool feed(GrammarMatcher& matcher, std::string_view text) {
+  for (const unsigned char byte : text) {
+    if (!allows(matcher, byte)) return false;
+    matcher.accept(byte);
+  }
+  return true;
+}
+
+bool matches(const ReplyForm& form, std::string_view text) {
+  GrammarMatcher matcher = compile(form).value();
+  return feed(matcher, text) && allows(matcher, eos_id);
+}
+
+constexpr std::string_view note_schema = R"({
+  "type": "object", "required": ["text", "colour"], "additionalProperties": false,
+  "$defs": {"digit": {"type": "integer", "minimum": 0, "maximum": 9}},
+  "properties": {"text": {"type": "string"}, "colour": {"enum": ["red", "é\"", null]},
+                 "digits": {"type": "array", "items": {"$ref": "#/$defs/digit"}, "maxItems": 2}}})";
+
+void expect_note(const std::string& text) {
+  Json note = parse_json(text, "the note");
+  EXPECT_TRUE(note.at("text").is_string());
+  EXPECT_THAT(note.at("colour").dump(), testing::AnyOf(R"("red")", R"("é\"")", "null"));
+  EXPECT_THAT(note["digits"].dump(), testing::MatchesRegex(R"(null|\[([0-9](,[0-9])?)?\])"));
+  EXPECT_EQ(note.size(), 3);
+}
+
+ReplyForm json_form(std::string_view schema) {
+  return {.content_schema = std::string(schema)};
+}
+
+ReplyForm call_form(CallSyntax syntax) {
+  return {.tools = {{"note", std::string(note_schema)}, {"wait", R"({"properties": {}})"}},
+          .call_syntax = syntax,
+          .call_required = true};
+}
+
+// The reply of a model that says anything that it may, but now and then tries to wind up.
+std::string babble(GrammarMatcher matcher, std::mt19937& random) {
+  const std::array<std::string_view, 5> endings{"\"", "}", "]", "</think>", "\n</parameter>"};
+  ReplyText reply(tokenizer(), {}, {}, Markers::shown);
+  std::string text;
+  while (!matcher.complete() && text.size() < 100'000) {
+    const std::string_view ending = endings.at(random() % endings.size());
+    if (random() % 2 == 0 && allows(matcher, ending.front())) {
+      if (GrammarMatcher tried = matcher; feed(tried, ending)) {
+        matcher = std::move(tried);
+        text += ending;
+        continue;
+      }
+    }
+    const std::vector<int32_t> ids = allowed_ids(matcher);
+    const int32_t id = ids.at(random() % std::max<size_t>(ids.size(), 1));
+    EXPECT_NE(id, unused_id);
+    matcher.accept(id);
+    text += reply.push(id);
+  }
+  EXPECT_THAT(allowed_ids(matcher), testing::ElementsAre(eos_id));
+  return text + reply.finish();
+}
+
+TEST(Grammar, AnyReplyThatItAllowsFitsTheSchema) {
+  std::mt19937 random(1);
+  for (const Reasoning reasoning : {Reasoning::none, Reasoning::possible, Reasoning::open}) {
+    ReplyForm form = json_form(note_schema);
+    form.reasoning = reasoning;
+    const GrammarMatcher start = compile(form).value();
+    for (int round = 0; round < 20; ++round) {
+      const std::string text = babble(start, random);
+      SCOPED_TRACE(text);
+      expect_note(parse_reply(form, text).content);
+    }
+  }
+}
+
+void expect_only_calls(const ReplyForm& form, const std::string& text) {
+  SCOPED_TRACE(text);
+  const ParsedReply reply = parse_reply(form, text);
+  EXPECT_EQ(reply.content, "");
+  EXPECT_FALSE(reply.calls.empty());
+  for (const auto& [name, arguments] : reply.calls) {
+    if (name == "note") {
+      expect_note(arguments);
+    } else {
+      EXPECT_EQ(parse_json(arguments, name).dump(), "{}");
+    }
+  }
+}
+
+TEST(Grammar, AnyReplyThatItAllowsForARequiredCallIsParsedAsValidCalls) {
+  std::mt19937 random(2);
+  for (const CallSyntax syntax : call_syntaxes) {
+    for (const Reasoning reasoning : {Reasoning::none, Reasoning::possible, Reasoning::open}) {
+      ReplyForm form = call_form(syntax);
+      form.reasoning = reasoning;
+      const GrammarMatcher start = compile(form).value();
+      for (int round = 0; round < 6; ++round)
+        expect_only_calls(form, babble(start, random));
+    }
+  }
+}
+
+TEST(Grammar, AllowsCallsAsTheTemplatesWriteThemAndASecondOnlyIfParallel) {
+  const std::string json = R"({"name": "note", "arguments": {"text": "a", "colour": "red"}})";
+  const std::string tagged = "<tool_call>\n" + json + "\n</tool_call>";
+  const std::string xml =
+      "<tool_call>\n<function=note>\n<parameter=text>\na < b\n</parameter>\n<parameter=colour>\n"
+      "red\n</parameter>\n<parameter=digits>\n[1, 2]\n</parameter>\n</function>\n</tool_call>";
+  const std::vector<std::tuple<CallSyntax, std::string, std::string>> cases{
+      {CallSyntax::tagged_json, tagged, tagged + "\n" + tagged},
+      {CallSyntax::tagged_xml, xml, xml + "\n" + xml},
+      {CallSyntax::json_list, "[TOOL_CALLS] [" + json + "]",
+       "[TOOL_CALLS][" + json + ", " + json + "]"}};
+  for (const auto& [syntax, one, two] : cases) {
+    ReplyForm form = call_form(syntax);
+    form.reasoning = Reasoning::possible;
+    EXPECT_TRUE(matches(form, two)) << two;
+    EXPECT_TRUE(matches(form, "<think>\nHm.\n</think>\n\n" + one)) << one;
+    EXPECT_FALSE(matches(form, "Sure. " + one)) << one;
+    form.parallel_calls = false;
+    EXPECT_TRUE(matches(form, one)) << one;
+    EXPECT_FALSE(matches(form, two)) << two;
+  }
+}
+
+TEST(Grammar, LeavesTextFreeAndHoldsACallOnlyIfAToolIsStrict) {
+  ReplyForm form = call_form(CallSyntax::tagged_json);
+  form.call_required = false;
+  form.reasoning = Reasoning::possible;
+  EXPECT_FALSE(compile(form).has_value());
+
+  form.tools.front().strict = true;
+  const auto call_with = [](std::string_view arguments) {
+    return fmt::format("<tool_call>\n{{\"name\": \"wait\", \"arguments\": {}}}\n</tool_call>",
+                       arguments);
+  };
+  for (const std::string start : {"", "Let me <see>.\n", "<think>a</think>\n\nSo."}) {
+    EXPECT_TRUE(matches(form, start)) << start;
+    EXPECT_TRUE(matches(form, start + call_with("{}"))) << start;
+    EXPECT_FALSE(matches(form, start + call_with(R"({"made_up": 1})"))) << start;
+  }
+}
+
+TEST(Grammar, BoundsWhiteSpace) {
+  const ReplyForm form = json_form(any_object_schema);
+  EXPECT_TRUE(matches(form, "{\n  \"a\": [\n    1\n  ]\n}"));
+  EXPECT_FALSE(matches(form, "{\n\n}"));
+  EXPECT_FALSE(matches(form, "{  }"));
+  EXPECT_FALSE(matches(form, "     {}"));
+}
+
+TEST(Grammar, TakesASpecialTokenThatIsAMarkerAsItsText) {
+  ReplyForm form = json_form(any_object_schema);
+  GrammarMatcher plain = compile(form).value();
+  EXPECT_FALSE(allows(plain, think_id));
+  form.reasoning = Reasoning::possible;
+  GrammarMatcher thinking = compile(form).value();
+  ASSERT_TRUE(allows(thinking, think_id));
+  thinking.accept(think_id);
+  EXPECT_TRUE(feed(thinking, "a</think>{}"));
+  EXPECT_TRUE(thinking.complete());
+}
+
+TEST(Grammar, ACopyGoesOnByItself) {
+  GrammarMatcher first = compile(json_form(R"({"enum": [1, 12]})")).value();
+  ASSERT_TRUE(feed(first, "1"));
+  GrammarMatcher second = first;
+  ASSERT_TRUE(feed(first, "2"));
+  EXPECT_TRUE(first.complete());
+  EXPECT_FALSE(second.complete());
+  EXPECT_THAT(allowed_ids(second), testing::IsSupersetOf({int32_t{'2'}, eos_id}));
+}
+
+auto compiling(const ReplyForm& form) {
+  return [form] { compile(form); };
+}
+
+TEST(Grammar, NamesWhatItCannotEnforce) {
+  EXPECT_THAT(compiling(json_form(R"({"type": "colour"})")), refuses_with("colour"));
+  EXPECT_THAT(compiling(json_form(R"({"$ref": "#/$defs/lost"})")), refuses_with("$defs"));
+  EXPECT_THAT(compiling(json_form(R"({"enum": []})")), refuses_with("cannot be enforced"));
+  EXPECT_THAT(compiling(json_form(R"({"$ref": "#"})")), refuses_with("JSON schema"));
+
+  ReplyForm form = call_form(CallSyntax::tagged_json);
+  form.tools = {{"f", R"({"properties": {"a": {"type": "array", "uniqueItems": true},
+                                         "b": {"type": "string", "pattern": "^b+$"}}})"}};
+  EXPECT_TRUE(compile(form).has_value());
+  form.tools.front().strict = true;
+  EXPECT_THAT(compiling(form), refuses_with("uniqueItems"));
+  form.tools = {{"f", R"({"properties": {"b": {"type": "string", "pattern": "^b+$"}}})", true}};
+  form.call_syntax = CallSyntax::tagged_xml;
+  EXPECT_THAT(compiling(form), refuses_with("f's parameter b cannot be enforced"));
+}
+
+TEST(Grammar, RefusesASchemaThatIsTooLargeOrWouldMultiplyOut) {
+  const std::string large = fmt::format(R"({{"title": "{:{}}"}})", "", max_schema_bytes);
+  EXPECT_THAT(compiling(json_form(large)), refuses_with("at most 262144"));
+
+  std::string choices = "{}";
+  for (int index = 0; index < 40; ++index) {
+    choices += fmt::format(R"(, {{"anyOf": [{{"required": ["a{0}"]}}, {{"required": ["b{0}"]}}]}})",
+                           index);
+  }
+  EXPECT_THAT(compiling(json_form(R"({"allOf": [)" + choices + "]}")), refuses_with("too complex"));
+}
+
+TEST(Grammar, EnforcesASchemaThatRefersToItself) {
+  const ReplyForm form = json_form(R"({"type": "array", "items": {"$ref": "#"}, "title": "a"})");
+  EXPECT_TRUE(matches(form, "[[], [[]]]"));
+  EXPECT_FALSE(matches(form, "[[1]]"));
+}
+
+}  // namespace
+}  // namespace shardlm
