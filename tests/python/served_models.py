@@ -3,11 +3,12 @@
 import itertools
 import json
 
-import tiny_models
 import torch
-from text_support import add_bos
 from tokenizers import Tokenizer, decoders, models
 from tokenizers import pre_tokenizers as pre
+
+import tiny_models
+from text_support import add_bos
 
 BOS, EOS, OTHER_EOS = "<s>", "<|im_end|>", "<|endoftext|>"
 CONTEXT = tiny_models.CONTEXT
@@ -98,7 +99,8 @@ def save_scripted(folder, scripts, call=JSON_CALL, markers=()):
         chains.append([f"<{name}>", *(word for part in parts for word in part), OTHER_EOS])
     cues = [chain[0] for chain in chains]
     width = 512
-    ids = save_with_tokenizer(folder, words, call, [*cues, *markers], hidden_size=width)
+    config = {"hidden_size": width, "max_position_embeddings": 2 * CONTEXT}
+    ids = save_with_tokenizer(folder, words, call, [*cues, *markers], **config)
 
     def recite(tensors):
         # No layer adds anything, so the next token depends on the last one alone.

@@ -5,17 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import served_models
 import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import served_models
 from program import generate
 from served_models import CONTEXT
 from server import serve
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 HELLO = [{"role": "user", "content": "Hello, café"}]
 NO_EOS = {"ignore_eos": True}
+# Given the chance, a random model would never end its reasoning.
+AT_ONCE = {"reasoning_effort": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +104,11 @@ def test_echo_scores_the_prompt_as_transformers_does(
     assert choice.text == prompt + tokenizer.decode(ids[count:], skip_special_tokens=True)
     assert choice.finish_reason == "length"
     scores = choice.logprobs
-    assert (scores.tokens[0], scores.token_logprobs[0], scores.top_logprobs[0]) == ("<s>", None, None)
+    assert (scores.tokens[0], scores.token_logprobs[0], scores.top_logprobs[0]) == (
+        "<s>",
+        None,
+        None,
+    )
     chosen = expected[range(len(ids) - 1), ids[1:]].tolist()
     assert scores.token_logprobs[1:] == pytest.approx(chosen, abs=1e-4)
     for position, top in enumerate(scores.top_logprobs[1:]):
@@ -203,7 +210,11 @@ def test_a_bias_can_force_either_eos_and_ignore_eos_goes_on(chat, tokenizer, eos
     bias = {str(tokenizer.convert_tokens_to_ids(eos)): 100}
     reply = chat(logit_bias=bias, logprobs=True)
     (choice,) = reply.choices
-    assert (choice.message.content, choice.finish_reason, choice.logprobs.content) == ("", "stop", [])
+    assert (choice.message.content, choice.finish_reason, choice.logprobs.content) == (
+        "",
+        "stop",
+        [],
+    )
     assert reply.usage.completion_tokens == 1
     assert chat(logit_bias=bias, extra_body=NO_EOS).usage.completion_tokens == 12
 
@@ -236,14 +247,19 @@ def test_content_in_parts_and_a_developer_are_the_same_as_a_string_and_a_system(
     parts = [{"type": "text", "text": "Hello, "}, {"type": "text", "text": "café"}]
     plain = [{"role": "system", "content": "Be brief."}, *HELLO]
     modern = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
-    assert chat(messages=modern, logprobs=True).choices == chat(messages=plain, logprobs=True).choices
+    assert (
+        chat(messages=modern, logprobs=True).choices == chat(messages=plain, logprobs=True).choices
+    )
 
 
 def test_a_reply_fits_its_schema(chat, complete):
     properties = {"colour": {"enum": ["red", "vert é"]}, "sure": {"type": "boolean"}}
     schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
-    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema | {"type": "object"}}}
-    choices = chat(response_format=form, n=4, max_tokens=200).choices
+    form = {
+        "type": "json_schema",
+        "json_schema": {"name": "x", "schema": schema | {"type": "object"}},
+    }
+    choices = chat(response_format=form, n=4, max_tokens=200, **AT_ONCE).choices
     choices += complete(max_tokens=200, extra_body={"response_format": form}).choices
     for choice in choices:
         value = json.loads(choice.message.content if hasattr(choice, "message") else choice.text)
@@ -254,7 +270,8 @@ def test_a_reply_fits_its_schema(chat, complete):
 
 def test_a_json_object_is_one(chat, tokenizer):
     eager = {str(tokenizer.convert_tokens_to_ids(mark)): 6 for mark in '"}1'}
-    reply = chat(response_format={"type": "json_object"}, logit_bias=eager, n=4, max_tokens=300)
+    form = {"type": "json_object"}
+    reply = chat(response_format=form, logit_bias=eager, n=4, max_tokens=300, **AT_ONCE)
     assert all(isinstance(json.loads(choice.message.content), dict) for choice in reply.choices)
 
 
@@ -263,7 +280,9 @@ def test_the_tokenizer_is_transformers(server, tokenizer):
     ids = tokenizer.encode(text)
     counted = {"count": len(ids), "max_model_len": CONTEXT, "tokens": ids}
     assert server.json("/tokenize", {"prompt": text}) == counted
-    assert server.json("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"] == ids[1:]
+    assert (
+        server.json("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"] == ids[1:]
+    )
     assert server.json("/detokenize", {"tokens": ids}) == {"prompt": tokenizer.decode(ids)}
     chat_ids = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     assert server.json("/tokenize", {"messages": HELLO})["tokens"] == chat_ids

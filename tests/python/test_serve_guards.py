@@ -6,6 +6,7 @@ import socket
 
 import openai
 import pytest
+
 import served_models
 from program import run
 from server import serve

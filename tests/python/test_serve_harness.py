@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+
 from program import run, write_json_lines
 from server import serve
 from small_runs import REFERENCES
@@ -92,7 +93,9 @@ def test_gpt2_scores_the_same_through_the_server_and_through_transformers(gpt2, 
     assert done.returncode == 0, done.stderr
     expected, served = json.loads(done.stdout.splitlines()[-1]).values()
 
-    for ours, theirs in zip(*(side["responses"]["choose"] for side in (served, expected))):
+    for ours, theirs in zip(
+        *(side["responses"]["choose"] for side in (served, expected)), strict=True
+    ):
         assert [score for score, _ in ours] == pytest.approx([s for s, _ in theirs], abs=1e-3)
         assert [is_greedy for _, is_greedy in ours] == [is_greedy for _, is_greedy in theirs]
     assert served["responses"]["write"] == expected["responses"]["write"]

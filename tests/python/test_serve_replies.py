@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+
 import served_models
 from served_models import JSON_CALL, XML_CALL
 from server import serve
@@ -49,7 +50,7 @@ def server(request, tmp_path_factory):
 
 
 def fields_for(script, **fields):
-    cue = {"chat_template_kwargs": {"cue": f"<{script}>"}}
+    cue = {"chat_template_kwargs": {"cue": script and f"<{script}>"}}
     messages = [{"role": "user", "content": "Go on."}]
     return {"model": "m", "messages": messages, "seed": 1, "extra_body": cue} | fields
 
@@ -89,13 +90,13 @@ def test_no_byte_of_a_stop_string_that_spans_three_tokens_is_sent(recite):
 
 def test_reasoning_is_kept_apart_from_the_reply(recite):
     message = recite("thought").message
-    assert (message.reasoning_content.strip(), message.content) == ("Two and two.", "Four!")
+    assert (message.reasoning_content, message.content) == ("Two and two.", "Four!")
 
 
 def test_tool_calls_are_parsed(recite):
     choice = recite("calls", tools=TOOLS)
     assert calls_in(choice) == [("weather", {"city": "Orléans"}), ("wait", {"hours": 2})]
-    assert (choice.message.content.strip(), choice.finish_reason) == ("Let me look.", "tool_calls")
+    assert (choice.message.content, choice.finish_reason) == ("Let me look.", "tool_calls")
     first, second = choice.message.tool_calls
     assert first.id != second.id
     assert first.type == "function"
@@ -115,10 +116,18 @@ def test_without_tools_a_call_is_text(recite, server):
 
 @pytest.mark.parametrize(
     ("tool_choice", "names"),
-    [("required", ["weather", "wait"]), ({"type": "function", "function": {"name": "wait"}}, ["wait"])],
+    [
+        ("required", ["weather", "wait"]),
+        ({"type": "function", "function": {"name": "wait"}}, ["wait"]),
+    ],
 )
-def test_a_model_that_would_tell_a_story_is_made_to_call(recite, tool_choice, names):
-    choice = recite("story", tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False)
+@pytest.mark.parametrize(("script", "effort"), [(None, "none"), ("thought", None)])
+def test_a_model_that_would_talk_is_made_to_call(recite, script, effort, tool_choice, names):
+    asked = {"tools": TOOLS, "tool_choice": tool_choice, "parallel_tool_calls": False}
+    choice = recite(script, reasoning_effort=effort, **asked)
+    assert getattr(choice.message, "reasoning_content", None) == (
+        None if effort else "Two and two."
+    )
     ((name, arguments),) = calls_in(choice)
     assert name in names
     assert arguments in [{"city": "Orléans"}, {"city": "Oslo"}, {"hours": 1}, {"hours": 2}]

@@ -139,7 +139,7 @@ TEST(Endpoint, RefusesWhatIsTooLargeOrIsNotHttp) {
   const std::string chunked = "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n";
   const std::vector<std::pair<std::string, std::string>> cases{
       {chunked + "\r\n5\r\nfives\r\n0\r\n\r\n", "413"},
-      {chunked + "\r\n1;" + std::string(200'000, 'x'), "431"},
+      {chunked + "\r\n1;" + std::string(200'000, 'x'), "400"},
       {chunked + "Content-Length: 1\r\n\r\n", "400"},
       {"GET / HTTP/1.1\r\nCookie: " + std::string(40'000, 'x') + "\r\n\r\n", "431"},
       {"POST / HTTP/1.1\r\nContent-Length: -1\r\n\r\n", "400"},

@@ -202,19 +202,19 @@ TEST(ChatFormat, ToolChoiceDecidesWhatMayBeCalled) {
 }
 
 TEST(ChatFormat, TellsFromThePromptsEndWhetherTheReplyStartsWithReasoning) {
-  const ChatFormat format = format_with(
-      "", "",
-      "{{ reasoning_effort }}{% if enable_thinking is defined %}<think>\n"
-      "{% if not enable_thinking %}\n</think>\n\n{% endif %}{% endif %}");
+  const ChatFormat format =
+      format_with("", "",
+                  "{{ reasoning_effort }}{% if enable_thinking is defined %}<think>\n"
+                  "{% if not enable_thinking %}\n</think>\n\n{% endif %}{% endif %}");
   const ChatPrompt high = ask(format, R"("reasoning_effort": "high")");
   EXPECT_THAT(high.text, EndsWith("high<think>\n"));
   EXPECT_EQ(high.reply.reasoning, Reasoning::open);
   EXPECT_EQ(ask(format, R"("reasoning_effort": "none")").reply.reasoning, Reasoning::none);
   EXPECT_EQ(ask(format, R"("chat_template_kwargs": {})").reply.reasoning, Reasoning::possible);
-  EXPECT_EQ(
-      ask(format, R"("reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": false})")
-          .reply.reasoning,
-      Reasoning::none);
+  EXPECT_EQ(ask(format,
+                R"("reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": false})")
+                .reply.reasoning,
+            Reasoning::none);
   EXPECT_EQ(ask(format_with(), R"("reasoning_effort": "high")").reply.reasoning, Reasoning::none);
 }
 

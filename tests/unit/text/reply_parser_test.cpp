@@ -80,11 +80,10 @@ TEST(ReplyParser, ReadsEitherTaggedFormWhicheverTheTemplateWrites) {
 
 TEST(ReplyParser, ShowsWhatIsNoCallOfAKnownToolUnchanged) {
   for (const CallSyntax syntax : call_syntaxes) {
-    for (const char* text :
-         {R"(a <tool_call>{"name": "other", "arguments": {}}</tool_call> b)",
-          "<tool_call>\n<function=other>\n</function>\n</tool_call>", "Write <tool_call> first. ",
-          R"({"name": "note", "age": 7})", R"(<tool_call>{"name": "no)", "[TOOL_CALLS] none",
-          " <tool_ca"}) {
+    for (const char* text : {R"(a <tool_call>{"name": "other", "arguments": {}}</tool_call> b)",
+                             "<tool_call>\n<function=other>\n</function>\n</tool_call>",
+                             "Write <tool_call> first. ", R"({"name": "note", "age": 7})",
+                             R"(<tool_call>{"name": "no)", "[TOOL_CALLS] none", " <tool_ca"}) {
       EXPECT_EQ(parse_reply(with_tools(syntax), text), ParsedReply{.content = text});
     }
   }
@@ -92,12 +91,12 @@ TEST(ReplyParser, ShowsWhatIsNoCallOfAKnownToolUnchanged) {
 
 TEST(ReplyParser, GivesAnXmlValueTheTypeThatItsSchemaAsksFor) {
   const std::vector<std::array<std::string, 3>> cases{
-      {"text", "007", R"("007")"},    {"text", " a\n\"b\"\n", R"(" a\n\"b\"\n")"},
-      {"count", "7", "7"},            {"count", "seven", R"("seven")"},
-      {"urgent", "True", "true"},     {"tags", R"(["a", 1])", R"(["a", 1])"},
-      {"due", "None", "null"},        {"due", "2030", R"("2030")"},
-      {"size", "1", R"("1")"},        {"size", "2", "2"},
-      {"unknown", "1.5", "1.5"},      {"text", "", R"("")"}};
+      {"text", "007", R"("007")"}, {"text", " a\n\"b\"\n", R"(" a\n\"b\"\n")"},
+      {"count", "7", "7"},         {"count", "seven", R"("seven")"},
+      {"urgent", "True", "true"},  {"tags", R"(["a", 1])", R"(["a", 1])"},
+      {"due", "None", "null"},     {"due", "2030", R"("2030")"},
+      {"size", "1", R"("1")"},     {"size", "2", "2"},
+      {"unknown", "1.5", "1.5"},   {"text", "", R"("")"}};
   for (const auto& [name, value, json] : cases) {
     const std::string text = fmt::format(
         "<tool_call>\n<function=note>\n<parameter={}>\n{}\n</parameter>\n</function>", name, value);
@@ -137,7 +136,8 @@ Strings cut_anywhere(const std::string& text) {
 
 std::string draw_text() {
   return draw_joined<std::string>(
-      {"a", " ", "\n", "é", "🙂", "\"", "\\", "{", "}", "]", ",", "<", "</", "<tool_", "</param"}, 8);
+      {"a", " ", "\n", "é", "🙂", "\"", "\\", "{", "}", "]", ",", "<", "</", "<tool_", "</param"},
+      8);
 }
 
 // With no white space at its ends, where that would be layout.
