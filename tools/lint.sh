@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-steps=(layers format shell ruff mypy rust tidy)
+steps=(layers format shell ruff mypy page rust tidy)
 
 # sources FIND_TEST... lists the project's own files that pass the test.
 sources() {
@@ -32,6 +32,12 @@ check_format() { clang-format --dry-run --Werror "$@"; }
 check_shell() { shellcheck "$@"; }
 check_ruff() { ruff check --quiet "$@" && ruff format --quiet --diff "$@"; }
 check_mypy() { mypy --no-error-summary "$@"; }
+
+# conda-forge's tsc finds its own files through CONDA_PREFIX.
+check_page() (
+  cd src/serve/page && biome check --error-on-warnings &&
+    CONDA_PREFIX=$SHARDLM_WEB_TOOLS tsc --project jsconfig.json
+)
 
 check_rust() {
   cargo fmt --manifest-path bridge/Cargo.toml --check &&

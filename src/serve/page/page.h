@@ -6,10 +6,12 @@
 
 namespace shardlm {
 
-// The Content-Security-Policy to serve them with.
+// The Content-Security-Policy to serve them with. Its last part makes a browser refuse to turn any
+// string into markup.
 constexpr std::string_view page_security_policy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'";
 
 struct PageAsset {
   std::string_view content_type;

@@ -1,0 +1,46 @@
+"""Starts headless browsers that can resolve no name, and so reach only 127.0.0.1."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from selenium import webdriver
+
+
+def start_chromium():
+    """The system's own, as conda-forge has none."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    driver = shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    options.enable_bidi = True
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    for flag in ("headless", "no-first-run", "no-proxy-server"):
+        options.add_argument(f"--{flag}")
+    for feature in ("gpu", "quic", "background-networking", "component-update", "sync"):
+        options.add_argument(f"--disable-{feature}")
+    if os.geteuid() == 0:
+        # It does not start as root otherwise.
+        options.add_argument("--no-sandbox")
+    return webdriver.Chrome(options, webdriver.ChromeService(driver))
+
+
+def start_firefox():
+    """The one of env/web.txt, with the libraries beside it."""
+    prefix = Path(os.environ["SHARDLM_WEB_TOOLS"])
+    options = webdriver.FirefoxOptions()
+    options.binary_location = str(prefix / "bin/FirefoxApp/firefox")
+    options.enable_bidi = True
+    options.add_argument("--headless")
+    options.set_preference("network.dns.disabled", True)
+    options.set_preference("network.proxy.type", 0)
+    options.set_preference("network.connectivity-service.enabled", False)
+    env = os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib")}
+    service = webdriver.FirefoxService(str(prefix / "bin/geckodriver"), env=env)
+    return webdriver.Firefox(options, service)
+
+
+BROWSERS = {"chromium": start_chromium, "firefox": start_firefox}
