@@ -16,7 +16,7 @@ LAYERS = CONFIG["num_hidden_layers"]
 def read_tables(stderr):
     """{phase: {operation: (calls, each rank's milliseconds)}}"""
     tables = {}
-    for block in stderr.split("\n\n")[1:]:
+    for block in f"\n{stderr}".split("\n\n")[1:]:
         header, *lines = (re.split(r"\s{2,}", line.strip()) for line in block.splitlines())
         ranks = len(header) - 3
         tables[header[0]] = {

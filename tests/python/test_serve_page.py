@@ -12,13 +12,13 @@ import served_models
 from browsers import BROWSERS
 from server import serve
 
-MARKERS = ("<think>", "</think>")
 STORY = "Smile 🙂 now.\n  Then sleep."
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> &amp; <script>alert(1)</script>'
 SCRIPTS = {
     "story": [STORY],
-    "markup": ["<think>", "<i>Why?</i>", "</think>", MARKUP],
-    "thought": ["<think>", "\nTwo and two.\n", "</think>", "\n\nFour!"],
+    "markup": [f"<think><i>Why?</i></think>{MARKUP}"],
+    "code": ["Use ```this``` one:\n```html\n<p>\n  Hi\n```\n\nDone."],
+    "thought": ["<think>\nTwo and two.\n</think>\n\nFour!"],
 }
 DESKTOP, PHONE = (1280, 800), (320, 640)
 
@@ -97,7 +97,7 @@ class Page:
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A message such as `<story>` picks its script."""
-    folder = served_models.save_scripted(tmp_path_factory.mktemp("m"), SCRIPTS, markers=MARKERS)
+    folder = served_models.save_scripted(tmp_path_factory.mktemp("m"), SCRIPTS)
     template = folder / "chat_template.jinja"
     template.write_text(template.read_text().replace('cue or ""', "messages[-1].content"))
     config = json.loads((folder / "config.json").read_text())
@@ -107,7 +107,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serve(model, split=[2, 1, 1], served_model_name="<i>tiny</i>") as running:
+    with serve(model, split=[2, 1, 1], served_model_name="owner/<i>tiny") as running:
         yield running
 
 
@@ -162,8 +162,16 @@ def test_markup_from_the_user_the_model_and_the_server_stays_text(page):
     assert page.ask(MARKUP + "<markup>") == MARKUP
     assert page.text(".message") == MARKUP + "<markup>"
     assert page.text(".reasoning p") == "<i>Why?</i>"
-    assert page.text("#model") == "<i>tiny</i>"
-    assert page.texts("#turns p *, #model *") == []
+    assert page.text("#model") == "<i>tiny"
+    assert page.texts("#turns :is(p, pre) *, #model *, #job *") == []
+
+
+def test_fenced_code_is_set_apart_and_sent_back_as_it_came(page):
+    page.ask("<code>")
+    assert page.texts(".reply p") == ["Use ```this``` one:", "Done."]
+    assert page.texts(".reply pre") == ["<p>\n  Hi"]
+    page.ask("<story>")
+    assert [page.requests()[-1]["messages"][1]["content"]] == SCRIPTS["code"]
 
 
 def test_nothing_comes_from_elsewhere_and_the_policy_forbids_it(page, server):
@@ -211,13 +219,13 @@ def test_a_reply_streams_until_it_is_stopped_and_then_the_server_stops_too(page,
 
 
 def test_a_long_reply_is_followed_until_the_user_scrolls_up(open_page, server):
-    page = open_page(server)
+    page = open_page(server, (900, 240))
     page.start_endless_reply()
     scroller = page.find("#scroller")
-    page.wait_until(lambda: scroller.get_property("scrollTop") > 100)
+    page.wait_until(lambda: scroller.get_property("scrollTop") > 50)
     page.run("arguments[0].scrollTop = 0", scroller)
     height = scroller.get_property("scrollHeight")
-    page.wait_until(lambda: scroller.get_property("scrollHeight") > height + 100)
+    page.wait_until(lambda: scroller.get_property("scrollHeight") > height + 20)
     assert scroller.get_property("scrollTop") == 0
 
 

@@ -25,6 +25,12 @@ let replying;
 let retryTimer = 0;
 let followsReply = true;
 
+/** @param {string} text */
+function showStatus(text) {
+  // A screen reader would repeat it on every write.
+  if (modelLine.textContent !== text) modelLine.textContent = text;
+}
+
 /** @param {unknown} error */
 function showError(error) {
   let text = error instanceof Error ? error.message : `${error}`;
@@ -53,13 +59,15 @@ async function connect() {
   try {
     const job = await fetchJob();
     setLocked(false);
-    if (modelLine.textContent !== job.model) modelLine.textContent = job.model;
-    document.title = `${job.model} · shardlm`;
+    // An owner's name or a long path would crowd out the part that matters.
+    const name = job.model.split("/").filter(Boolean).at(-1) ?? job.model;
+    showStatus(name);
+    document.title = `${name} · shardlm`;
     drawRanks(job);
   } catch (error) {
     const status = statusOf(error);
     setLocked(status === 401);
-    modelLine.textContent = status === 503 ? "Loading the model…" : "Not connected";
+    showStatus(status === 503 ? "Loading the model…" : "Not connected");
     if (status === 401) {
       if (keyBox.value) showError("the server does not accept this key");
       keyBox.select();
@@ -72,9 +80,14 @@ async function connect() {
   }
 }
 
+function isTouchScreen() {
+  return matchMedia("(pointer: coarse)").matches;
+}
+
 function fitMessageBox() {
   messageBox.style.height = "auto";
-  messageBox.style.height = `${messageBox.scrollHeight}px`;
+  // A hidden box measures 0.
+  if (messageBox.scrollHeight > 0) messageBox.style.height = `${messageBox.scrollHeight}px`;
 }
 
 /** @param {string} text */
@@ -151,6 +164,8 @@ function followReplies() {
 
 composer.addEventListener("submit", (event) => {
   event.preventDefault();
+  // There a keyboard would come up and cover the reply.
+  if (!isTouchScreen()) messageBox.focus();
   if (replying) {
     replying.abort();
   } else {
@@ -158,10 +173,11 @@ composer.addEventListener("submit", (event) => {
   }
 });
 
+window.addEventListener("resize", fitMessageBox);
 messageBox.addEventListener("input", fitMessageBox);
 messageBox.addEventListener("keydown", (event) => {
   // A touch keyboard has no Shift-Enter, so there Enter starts a line.
-  const startsLine = event.shiftKey || matchMedia("(pointer: coarse)").matches;
+  const startsLine = event.shiftKey || isTouchScreen();
   if (event.key !== "Enter" || event.isComposing || startsLine) return;
   event.preventDefault();
   void send();

@@ -36,7 +36,7 @@ function formatBytes(bytes) {
 }
 
 /** @param {Job} job */
-export function drawRanks({ ranks, layers, context, weights, device }) {
+export function drawRanks({ model, ranks, layers, context, weights, device }) {
   const totals = cuts.map((cut) => Math.max(...ranks.map((rank) => rank[cut][1])));
   const rows = ranks.map((rank, number) =>
     make(
@@ -49,7 +49,7 @@ export function drawRanks({ ranks, layers, context, weights, device }) {
   );
   find("rank-rows", HTMLElement).replaceChildren(...rows);
   find("job", HTMLElement).textContent =
-    `${counted(layers, "layer")} in ${weights} on ${device}, ` +
+    `${model}: ${counted(layers, "layer")} in ${weights} on ${device}, ` +
     `with a context of ${counted(context, "token")}.`;
   find("ranks", HTMLElement).hidden = false;
 }

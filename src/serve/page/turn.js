@@ -1,16 +1,18 @@
 // One message and its reply, shown as it arrives.
 
 import { counted, make } from "./dom.js";
+import { drawReply } from "./reply.js";
 
 export class Turn {
   #reasoning = new Text();
-  #content = new Text();
+  #content = "";
   #thought = make(
     "details",
     { class: "reasoning", open: "", hidden: "" },
     make("summary", {}, "Reasoning"),
     make("p", { dir: "auto" }, this.#reasoning),
   );
+  #reply = make("div", { class: "reply" });
   #figures = make("p", { class: "figures note" });
 
   #sentMs = performance.now();
@@ -31,7 +33,7 @@ export class Turn {
       make("p", { class: "message", dir: "auto" }, message),
       make("h2", { class: "unseen" }, "Model"),
       this.#thought,
-      make("p", { class: "reply", dir: "auto" }, this.#content),
+      this.#reply,
       this.#figures,
     );
   }
@@ -45,7 +47,7 @@ export class Turn {
     const reasoning_content = this.#reasoning.data || undefined;
     return [
       { role: "user", content: this.message },
-      { role: "assistant", content: this.#content.data, reasoning_content },
+      { role: "assistant", content: this.#content, reasoning_content },
     ];
   }
 
@@ -57,8 +59,9 @@ export class Turn {
       this.#reasoning.appendData(reasoning);
     }
     if (content) {
-      if (this.#content.length === 0) this.#thought.open = false;
-      this.#content.appendData(content);
+      if (this.#content === "") this.#thought.open = false;
+      this.#content += content;
+      drawReply(this.#reply, this.#content);
     }
     if (reasoning || content) {
       this.#lastMs = performance.now();
