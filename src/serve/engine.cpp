@@ -99,9 +99,9 @@ class Engine::State {
         cancel_abandoned();
         read_gauges();
         if (generator_.is_idle()) continue;
+        count([](Metrics& metrics) { ++metrics.steps; });
         generator_.step();
         started_.remove_if([](const Submission& submission) { return submission.open.empty(); });
-        count([](Metrics& metrics) { ++metrics.steps; });
         read_gauges();
       }
     } catch (const std::exception& error) {

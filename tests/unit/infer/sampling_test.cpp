@@ -12,6 +12,7 @@ using testing::ElementsAre;
 
 std::vector<int32_t> survivors(const Sampling& sampling, const std::vector<float>& logits) {
   std::vector<Candidate> candidates;
+  candidates.reserve(logits.size());
   for (const float logit : logits) {
     candidates.push_back({static_cast<int32_t>(candidates.size()), logit});
   }
