@@ -9,7 +9,6 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <iterator>
 #include <numeric>
 #include <stdexcept>
 #include <vector>
@@ -130,19 +129,17 @@ std::string format_tables(const Gathered& profiles) {
 // Chrome's trace event format, in microseconds. The names are our own and need no escaping.
 void write_trace(const std::string& path, const Gathered& profiles) {
   std::ofstream file(path, std::ios::binary);
-  const std::ostreambuf_iterator<char> output(file);
   file << trace_opening;
   for (size_t rank = 0; rank < profiles.calls.size(); ++rank) {
     // Perfetto keeps the ids of 0 for the kernel's idle task.
     const size_t process = (2 * rank) + 1;
     file << (rank == 0 ? "\n" : ",\n");
-    fmt::format_to(output,
-                   R"({{"ph":"M","pid":{},"name":"process_name","args":{{"name":"rank {}"}}}})",
-                   process, rank);
+    file << fmt::format(
+        R"({{"ph":"M","pid":{},"name":"process_name","args":{{"name":"rank {}"}}}})", process,
+        rank);
     for (const TimedCall& call : profiles.calls[rank]) {
       const NamedTotal& total = profiles.totals[rank][call.operation];
-      fmt::format_to(
-          output,
+      file << fmt::format(
           ",\n"
           R"({{"ph":"X","pid":{},"tid":{},"cat":"{}","name":"{}","ts":{:.3f},"dur":{:.3f}}})",
           process, process + call.lane, total.phase.data(), total.name.data(),

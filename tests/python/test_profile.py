@@ -111,3 +111,10 @@ def test_a_trace_replaces_a_trace_and_nothing_else(tmp_path):
         assert (result.returncode, result.stdout) == (2, "")
         assert words in result.stderr
     assert notes.read_text() == "{}"
+
+
+def test_a_full_disk_is_reported_after_the_tables(tmp_path):
+    result = bench(tmp_path, iterations=20, profile="/dev/full")
+    assert result.returncode == 1
+    assert "between operations" in result.stderr
+    assert "cannot write /dev/full: No space left on device" in result.stderr
