@@ -18,6 +18,7 @@ namespace {
 
 // Templates tend to skip a message of any other role without a word.
 constexpr std::array<std::string_view, 4> roles{"system", "user", "assistant", "tool"};
+constexpr size_t max_messages = 16384;
 // Copying an object a member at a time takes the square of its size.
 constexpr size_t max_message_fields = 64;
 
@@ -121,6 +122,9 @@ std::string describe_tools(const Json& tools) {
 }  // namespace
 
 Json normalize_messages(const Json& messages) {
+  if (messages.size() > max_messages) {
+    throw InputError("messages has more than {} items, the limit", max_messages);
+  }
   Json normalized = Json::array();
   for (size_t index = 0; messages.is_array() && index < messages.size(); ++index) {
     normalized.push_back(normalize_message(messages[index], index));

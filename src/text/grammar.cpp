@@ -13,6 +13,7 @@
 namespace shardlm {
 namespace {
 
+constexpr std::string_view error_start = "the JSON schema ";
 constexpr int64_t word_bits = 32;
 // llguidance's index cannot hold tokens of any length. Shorter ones spell the same text.
 constexpr size_t max_token_bytes = 256;
@@ -21,17 +22,33 @@ uint32_t bit_of(int64_t id) {
   return 1U << static_cast<uint32_t>(id % word_bits);
 }
 
-// llguidance's message, without what it quotes of a grammar that the user never saw.
+// llguidance's message, without its places in a grammar that the user never saw, and its advice
+// about settings that the user cannot reach.
+std::string cause_in(std::string_view message) {
+  constexpr std::string_view compiling = "failed to compile JSON schema: ";
+  const size_t found = message.find(compiling);
+  if (found != std::string_view::npos) message.remove_prefix(found + compiling.size());
+  if (message.starts_with("oneOf constraints")) return "the options of a oneOf overlap; use anyOf";
+  if (message.starts_with("regex parse error")) return "a pattern is not a supported expression";
+  if (message.starts_with("NoExtension")) return "no text fits it";
+  return std::string(message.substr(0, std::min(message.find('\n'), message.find("; consider"))));
+}
+
 void check(BridgeResult result, std::string_view failure) {
   try {
-    take_output(result, "the JSON schema", failure);
+    take_output(result, "", "");
   } catch (const InputError& error) {
-    const std::string_view message = error.what();
-    throw InputError(std::string(message.substr(0, message.find('\n'))));
+    std::string_view message = error.what();
+    message.remove_prefix(std::min(message.find_first_not_of(": "), message.size()));
+    throw InputError("{}{}: {}", error_start, failure, cause_in(message));
   }
 }
 
 }  // namespace
+
+bool is_schema_error(std::string_view message) {
+  return message.starts_with(error_start);
+}
 
 void GrammarMatcher::Free::operator()(BridgeMatcher* matcher) const {
   bridge_matcher_free(matcher);

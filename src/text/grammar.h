@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "text/reply_form.h"
@@ -18,6 +19,9 @@ namespace shardlm {
 
 // For a reply's schemas together.
 constexpr size_t max_schema_bytes = size_t{256} * 1024;
+
+// Whether this is the message of one of a matcher's errors.
+bool is_schema_error(std::string_view message);
 
 // Follows one sequence through a grammar. A copy goes on by itself, from the same place.
 class GrammarMatcher {

@@ -58,7 +58,9 @@ class GrammarWriter {
     }
     if (form_.content_schema && !form_.call_required) {
       const Json schema = parse_json(*form_.content_schema, "response_format");
-      answers.push_back("GAP? " + json_rule(schema, Rigor::strict));
+      // Many tokens start with a space, but only a thought calls for a new line after it.
+      const char* gap = form_.reasoning == Reasoning::none ? R"(" "? )" : "GAP? ";
+      answers.push_back(gap + json_rule(schema, Rigor::strict));
     }
     std::string_view thought;
     if (form_.reasoning == Reasoning::possible) thought = "thought?";

@@ -8,6 +8,7 @@ import pytest
 import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import served_models
@@ -305,3 +306,18 @@ def test_the_ranks_hold_every_head_once(server):
     ranks = server.json("/ranks")["ranks"]
     assert len(ranks) == server.ranks
     assert [head for rank in ranks for head in range(*rank["query_heads"])] == [0, 1, 2, 3]
+
+
+def test_an_adapter_is_applied_as_peft_applies_it(folder, reference, tmp_path):
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config)
+    adapted.requires_grad_(False).save_pretrained(tmp_path)
+    ids = [5, 40, 41, 200, 7]
+    expected = adapted(torch.tensor([ids])).logits[0].log_softmax(-1)[range(4), ids[1:]].tolist()
+    assert reference(ids)[range(4), ids[1:]].tolist() != pytest.approx(expected, abs=1e-2)
+
+    with serve(folder, ranks=3, adapter=tmp_path) as server:
+        asked = {"prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}
+        (choice,) = server.json("/v1/completions", asked)["choices"]
+    assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-4)

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import served_models
-from program import run
+from program import flags, run
 from server import serve
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -64,6 +64,7 @@ def error_in(response, status):
         (COMPLETIONS, "prompt", ["a"] * 129),
         (COMPLETIONS, "logprobs", 21),
         ("/tokenize", "prompt", 7),
+        ("/tokenize", "prompt", "a" * (2**20 + 1)),
         ("/detokenize", "tokens", [2**32]),
     ],
     ids=lambda value: str(value)[:20],
@@ -83,6 +84,7 @@ def test_a_bad_value_is_refused_by_name(server, path, field, value):
         (CHAT, "guided_regex", "a+", None),
         (CHAT, "typical_p", 0.5, 1.0),
         (CHAT, "echo", True, False),
+        (CHAT, "thinking", {"type": "disabled"}, None),
         (COMPLETIONS, "suffix", "end", ""),
         (COMPLETIONS, "best_of", 2, 1),
     ],
@@ -112,6 +114,7 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
         (b"[" * 100_000, 400, "128 levels"),
         (b" " * (2**23 + 1), 413, "8388608 bytes"),
         ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user"}] * 16385}, 400, "16384"),
         ({"messages": PICTURE}, 400, "only text"),
         (with_schema({"type": "colour"}), 400, "colour"),
         (with_schema({"enum": list(range(100_000))}), 400, "schema"),
@@ -120,6 +123,14 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
 )
 def test_a_bad_body_is_refused(server, body, status, cause):
     assert cause in error_in(server.request("POST", CHAT, body), status)["message"]
+
+
+def test_a_schema_that_fails_during_the_reply_is_the_clients_fault(server):
+    optional = {"type": "object", "properties": {f"p{index}": {} for index in range(600)}}
+    asked = with_schema(optional) | {"reasoning_effort": "none", "max_tokens": 9}
+    assert "point of the reply" in error_in(server.request("POST", CHAT, asked), 400)["message"]
+    with pytest.raises(openai.APIError, match="point of the reply"):
+        list(server.client().chat.completions.create(model="", stream=True, **asked))
 
 
 def test_a_response_holds_only_so_many_log_probabilities(server):
@@ -212,3 +223,15 @@ def test_a_port_in_use_and_an_origin_with_a_path_are_bad_input(server, folder):
         result = run("serve", "--model", folder, flag, value, *others)
         assert result.returncode == 2
         assert f"{flag} {value}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"),
+    [("0.0.0.0", "", True), ("0.0.0.0", "sesame", False), ("localhost", "", False)],
+)
+def test_listening_beyond_loopback_without_a_key_gets_a_warning(folder, host, key, warns):
+    # With no room for a cache, it ends before it has served anyone.
+    arguments = flags(model=folder, host=host, port=0, kv_memory=0.001)
+    result = run("serve", *arguments, env={"SHARDLM_API_KEY": key})
+    assert "--kv-memory 0.001 is too little" in result.stderr
+    assert ("warning: anyone who can reach" in result.stderr) == warns

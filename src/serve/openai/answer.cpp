@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "serve/openai/error.h"
+#include "text/grammar.h"
 
 namespace shardlm::openai {
 namespace {
@@ -160,7 +161,9 @@ Listener answer_with(AnswerPlan plan, std::shared_ptr<http::Exchange> exchange, 
     });
   };
   listener.on_error = [later](size_t /*index*/, const std::string& message) {
-    later([message](Answer& answer) { answer.fail(error_response(message, {.status = 500})); });
+    // Clients retry after a 500, which would not help a schema.
+    const int status = is_schema_error(message) ? 400 : 500;
+    later([=](Answer& answer) { answer.fail(error_response(message, {.status = status})); });
   };
   return listener;
 }

@@ -199,7 +199,7 @@ TEST(Grammar, BoundsWhiteSpace) {
   EXPECT_TRUE(matches(form, "{\n  \"a\": [\n    1\n  ]\n}"));
   EXPECT_FALSE(matches(form, "{\n\n}"));
   EXPECT_FALSE(matches(form, "{  }"));
-  EXPECT_FALSE(matches(form, "     {}"));
+  EXPECT_FALSE(matches(form, "\n{}"));
 }
 
 TEST(Grammar, TakesASpecialTokenThatIsAMarkerAsItsText) {
@@ -229,10 +229,14 @@ auto compiling(const ReplyForm& form) {
 }
 
 TEST(Grammar, NamesWhatItCannotEnforce) {
-  EXPECT_THAT(compiling(json_form(R"({"type": "colour"})")), refuses_with("colour"));
+  EXPECT_THAT(compiling(json_form(R"({"type": "colour"})")),
+              refuses_with("enforced: Invalid type: colour"));
   EXPECT_THAT(compiling(json_form(R"({"$ref": "#/$defs/lost"})")), refuses_with("$defs"));
   EXPECT_THAT(compiling(json_form(R"({"enum": []})")), refuses_with("cannot be enforced"));
-  EXPECT_THAT(compiling(json_form(R"({"$ref": "#"})")), refuses_with("JSON schema"));
+  EXPECT_THAT(compiling(json_form(R"({"oneOf": [{}, {}]})")), refuses_with("use anyOf"));
+  EXPECT_THAT(compiling(json_form(R"({"pattern": "("})")), refuses_with("enforced: a pattern"));
+  // This fault shows only on the way.
+  EXPECT_THAT([] { matches(json_form(R"({"$ref": "#"})"), " 1"); }, refuses_with("no text fits"));
 
   ReplyForm form = call_form(CallSyntax::tagged_json);
   form.tools = {{"f", R"({"properties": {"a": {"type": "array", "uniqueItems": true},
