@@ -38,9 +38,8 @@ std::string what_would_fit(const NeedsByFormat& needs_in, int64_t available_byte
   }
   WeightFormat smallest = format;
   for (const WeightFormat other : {WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4}) {
-    const std::vector<RankMemory> other_ranks = needs_in(other);
-    if (code_bits(other) >= code_bits(format) || other_ranks.empty()) continue;
-    if (sum_of(other_ranks).total_bytes(least_pages) <= available_bytes) {
+    if (code_bits(other) >= code_bits(format)) continue;
+    if (sum_of(needs_in(other)).total_bytes(least_pages) <= available_bytes) {
       return fmt::format("It would fit with --weights {}", name_of(other));
     }
     smallest = other;

@@ -38,7 +38,7 @@ struct KvDemand {
   int64_t idle_pages = std::numeric_limits<int64_t>::max();
 };
 
-// What each of some ranks would need with weights in a format. Empty if they cannot run it.
+// What each of some ranks would need with weights in a format.
 using NeedsByFormat = std::function<std::vector<RankMemory>(WeightFormat)>;
 
 // The most pages that fit when those ranks share `budget`. If that is too few, throws an InputError

@@ -7,10 +7,10 @@ namespace {
 
 // Two ranks that together need 1,000 MiB of weights in bf16, 100 to work in, and 2 for each page.
 int64_t pages_within(int64_t available_mib, KvDemand demand,
-                     WeightFormat format = WeightFormat::bf16, bool can_quantize = true) {
+                     WeightFormat format = WeightFormat::bf16) {
   const auto needs_in = [&](WeightFormat weights) {
     const RankMemory rank{500 * mebibyte * code_bits(weights) / 16, 50 * mebibyte, mebibyte};
-    return std::vector<RankMemory>(is_quantized(weights) && !can_quantize ? 0 : 2, rank);
+    return std::vector<RankMemory>(2, rank);
   };
   return fit_kv_pages(needs_in, {available_mib * mebibyte, "the test's limit"}, format, demand);
 }
@@ -33,8 +33,6 @@ TEST(MemoryPlan, SaysWhatWouldFit) {
   EXPECT_THAT([] { pages_within(600, {}); }, refuses_with("--weights q4"));
   EXPECT_THAT([] { pages_within(190, {}); },
               refuses_with("171 million parameters would fit in q4"));
-  EXPECT_THAT([] { pages_within(700, {}, WeightFormat::bf16, /*can_quantize=*/false); },
-              refuses_with("314 million parameters would fit in bf16"));
   EXPECT_THAT([] { pages_within(50, {}); }, refuses_with("the test's limit allows 50 MiB"));
 }
 
