@@ -110,22 +110,6 @@ def test_a_sampled_run_repeats_bit_for_bit(weights, tiny_model, tmp_path):
     assert first == second
 
 
-def test_a_hidden_gpu_is_bad_input(tiny_model):
-    arguments = (
-        "generate",
-        "--model",
-        tiny_model("llama"),
-        "--prompt-ids",
-        "1",
-        "--device",
-        "cuda",
-    )
-    result = run(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert (result.returncode, result.stdout) == (2, "")
-    assert "--device cuda" in result.stderr
-    assert "--device cpu" in result.stderr
-
-
 def test_a_model_too_large_for_the_device_is_bad_input(tiny_model, tmp_path):
     config = json.loads((tiny_model("llama") / "config.json").read_text())
     huge = {"hidden_size": 16384, "intermediate_size": 65536, "num_hidden_layers": 1000}

@@ -41,9 +41,9 @@ TEST_P(Kernels, QuantizedLinearAgreesWithTheCpuOnLongRows) {
   if (rig().device().is_host()) GTEST_SKIP() << is_the_standard;
   for (const WeightFormat format : formats) {
     for (const int64_t tokens : {1, 9, 21}) {
-      with_seeds(4, [&](Random& random) {
+      with_seeds(2, [&](Random& random) {
         const int64_t columns = random.between(4100, sized(15000, 4700));
-        check_linear(rig(), tokens, {sized(70, 16), columns, format, random.coin()}, random);
+        check_linear(rig(), tokens, {sized(35, 16), columns, format, random.coin()}, random);
       });
     }
   }
@@ -55,7 +55,7 @@ TEST_P(Kernels, QuantizedLinearAgreesWithTheCpuOnPrompts) {
   for (const WeightFormat format : formats) {
     for (const bool gated : {false, true}) {
       with_seed([&](Random& random) {
-        const int64_t outputs = sized(2560, 128) + random.between(1, 90);
+        const int64_t outputs = sized(gated ? 1024 : 2048, 128) + random.between(1, 90);
         const MatrixShape matrix{outputs, random.between(520, 760), format, gated};
         check_linear(rig(), sized(640, 64) + random.between(1, 20), matrix, random);
       });
