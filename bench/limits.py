@@ -17,7 +17,7 @@ READ_BYTES = 2**30
 LINE_BYTES = 64
 KV_VALUE_BYTES = 2
 # Streams for each core, and how many lines ahead to prefetch.
-READING_STYLES = [(1, 0), (1, 32), (2, 0), (2, 16), (4, 0), (4, 16), (8, 0)]
+READING_STYLES = [(1, 0), (1, 64), (2, 0), (4, 0), (4, 16), (8, 0), (8, 16)]
 # Each core's lines divide into pairs for any of those, and its streams do not share cache sets.
 LINE_GRANULE = 16 * 1021
 

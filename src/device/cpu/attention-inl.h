@@ -1,6 +1,6 @@
-// The Attention kernel. Each page of keys yields a maximum, a sum and an output of its own, and
-// these fold in position order. A page that a query cannot see folds in as exactly nothing, so a
-// query's result does not depend on the others in its block.
+// The Attention kernel. A query takes the pages of keys in position order, with a running softmax.
+// A key that it cannot see adds exactly nothing, so its result does not depend on the others in
+// its block.
 #if defined(SHARDLM_CPU_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDLM_CPU_ATTENTION_INL_H
 #undef SHARDLM_CPU_ATTENTION_INL_H
@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "device/cpu/product-inl.h"
 #include "device/cpu/simd_kernels.h"
@@ -38,14 +39,28 @@ void store_token(const Attention& kernel, int64_t token) {
     position_head(kernel, kernel.key_norm, token, key);
     Element rounded_key[max_head_dim];
     Element rounded_value[max_head_dim];
-    convert(key, shape.head_dim, rounded_key);
-    convert(key + (shape.heads * shape.head_dim), shape.head_dim, rounded_value);
+    const float* value = key + (shape.heads * shape.head_dim);
+    for (int64_t index = 0; index < shape.padded_head_dim(); index += lanes) {
+      const int64_t left = std::max<int64_t>(0, shape.head_dim - index);
+      store(load(key + index, left), rounded_key + index);
+      store(load(value + index, left), rounded_value + index);
+    }
 
     const PageHead<Element> page(kernel.cache, slot / page_tokens, head);
-    for (int64_t index = 0; index < shape.head_dim; ++index) {
-      page.keys[strip_offset<Element>(position, index, shape.padded_head_dim())] =
-          rounded_key[index];
-      page.values[strip_offset<Element>(index, position, page_tokens)] = rounded_value[index];
+    // Each stays in one lane of successive lines, or takes one place in each lane of a line.
+    Element* key_lane = page.keys + strip_offset<Element>(position, 0, shape.padded_head_dim());
+    Element* value_line = page.values + strip_offset<Element>(0, position, page_tokens);
+    for (int64_t first = 0; first < shape.padded_head_dim(); first += strip_rows) {
+#pragma GCC unroll 16
+      for (int64_t index = 0; index < strip_rows; index += per_lane<Element>) {
+        hwy::CopyBytes<lane_bytes>(rounded_key + first + index,
+                                   key_lane + ((first + index) * strip_rows));
+      }
+#pragma GCC unroll 16
+      for (int64_t index = 0; index < strip_rows; ++index) {
+        value_line[(first * page_tokens) + (index * per_lane<Element>)] =
+            rounded_value[first + index];
+      }
     }
   }
 }
@@ -78,21 +93,15 @@ class BlockAttention {
       lookahead_ = (page + 1) * page_tokens < end ? look_ahead_to(pages[page + 1]) : Lookahead();
       attend_to_page({kernel_.cache, pages[page], block_.kv_head}, page * page_tokens,
                      std::min(page_tokens, end - (page * page_tokens)));
-      fold_page();
     }
     store_outputs();
   }
 
  private:
-  // Finite, so that the difference of two maxima is never NaN.
+  // Finite, so that a hidden key's distance from it is not NaN.
   static constexpr float no_score = std::numeric_limits<float>::lowest();
-
-  // What some keys amount to, for each query. Rows of `outputs` are width_ apart.
-  struct Partial {
-    HWY_ALIGN float maxima[max_block_queries];
-    HWY_ALIGN float sums[max_block_queries];
-    HWY_ALIGN float outputs[max_block_queries * max_head_dim];
-  };
+  // Weights may reach e to this power before they are all scaled down, which makes that rare.
+  static constexpr float headroom = 5;
 
   int64_t offset_in_run(int64_t query) const {
     return (block_.queries.begin + query) / block_.query_heads.size();
@@ -113,9 +122,9 @@ class BlockAttention {
       const int64_t end = block_.run.position + offset_in_run(query) + 1;
       visible_[query] = {kernel_.window > 0 ? std::max<int64_t>(0, end - kernel_.window) : 0, end};
     }
-    std::fill_n(total_.maxima, count_, no_score);
-    std::fill_n(total_.sums, count_, 0.0F);
-    std::fill_n(total_.outputs, count_ * width_, 0.0F);
+    std::fill_n(bases_, count_, no_score);
+    std::fill_n(sums_[0], count_ * lanes, 0.0F);
+    std::fill_n(outputs_, count_ * width_, 0.0F);
   }
 
   Lookahead look_ahead_to(int32_t page) const {
@@ -130,67 +139,77 @@ class BlockAttention {
     multiply(Product<Element>{queries_, width_, page.keys, width_, width_, scores_[0], page_tokens, false, &lookahead_},
              count_, key_strips);
     for (int64_t query = 0; query < count_; ++query) {
-      weigh_keys(query, key_strips * strip_rows,
-                 {visible_[query].begin - first_position, visible_[query].end - first_position});
+      const Range visible = visible_[query];
+      if (visible.begin > first_position || visible.end < first_position + page_tokens) {
+        hide_keys(query, {visible.begin - first_position, visible.end - first_position});
+      }
     }
+    weigh_keys();
     multiply(Product<Element>{weights_[0], page_tokens, page.values, page_tokens, round_up(keys, 2),
-                              page_.outputs, width_, false, &lookahead_},
+                              outputs_, width_, true, &lookahead_},
              count_, width_ / strip_rows);
   }
 
-  void weigh_keys(int64_t query, int64_t keys, Range visible) {
-    float* scores = scores_[query];
-    const float hidden = -std::numeric_limits<float>::infinity();
-    std::fill(scores, scores + std::clamp<int64_t>(visible.begin, 0, keys), hidden);
-    std::fill(scores + std::clamp<int64_t>(visible.end, 0, keys), scores + keys, hidden);
-
-    const Vector scale = splat(kernel_.scale);
-    Vector maximum = splat(no_score);
-    for (int64_t key = 0; key < keys; key += lanes) {
-      maximum = hn::Max(maximum, hn::Mul(load(scores + key), scale));
+  void hide_keys(int64_t query, Range visible) {
+    const auto place = [](int64_t key) HWY_ATTR {
+      return splat(static_cast<float>(std::clamp<int64_t>(key, 0, page_tokens)));
+    };
+    const Vector begin = place(visible.begin);
+    const Vector end = place(visible.end);
+    Vector keys = hn::Iota(floats, 0);
+    for (float* scores = scores_[query]; scores < scores_[query] + page_tokens; scores += lanes) {
+      store(hn::IfThenElse(hn::And(hn::Ge(keys, begin), hn::Lt(keys, end)), load(scores),
+                           splat(-std::numeric_limits<float>::infinity())),
+            scores);
+      keys = hn::Add(keys, splat(lanes));
     }
-    maximum = hn::MaxOfLanes(floats, maximum);
-    Vector sum = splat(0);
-    for (int64_t key = 0; key < keys; key += lanes) {
-      const Vector weight = decay(hn::Sub(hn::Mul(load(scores + key), scale), maximum));
-      sum = hn::Add(sum, weight);
-      store(weight, weights_[query] + key);
-    }
-    page_.maxima[query] = hn::GetLane(maximum);
-    page_.sums[query] = hn::ReduceSum(floats, sum);
   }
 
-  void fold_page() {
-    HWY_ALIGN float total_factors[max_block_queries];
-    HWY_ALIGN float page_factors[max_block_queries];
-    for (int64_t query = 0; query < count_; query += lanes) {
-      const int64_t left = count_ - query;
-      const Vector total_maximum = load(total_.maxima + query, left);
-      const Vector page_maximum = load(page_.maxima + query, left);
-      const Vector maximum = hn::Max(total_maximum, page_maximum);
-      store(maximum, total_.maxima + query);
-      store(decay(hn::Sub(total_maximum, maximum)), total_factors + query);
-      store(decay(hn::Sub(page_maximum, maximum)), page_factors + query);
-    }
-    for (int64_t query = 0; query < count_; ++query) {
-      total_.sums[query] =
-          (total_.sums[query] * total_factors[query]) + (page_.sums[query] * page_factors[query]);
-      const Vector total_factor = splat(total_factors[query]);
-      const Vector page_factor = splat(page_factors[query]);
-      for (int64_t index = query * width_; index < (query + 1) * width_; index += lanes) {
-        store(hn::MulAdd(load(page_.outputs + index), page_factor,
-                         hn::Mul(load(total_.outputs + index), total_factor)),
-              total_.outputs + index);
+  void weigh_keys() {
+    const float scale = kernel_.scale;
+    const Vector margin = splat(headroom / scale);
+    for (int64_t query = 0, count = count_; query < count; ++query) {
+      const float* scores = scores_[query];
+      Vector highest = load(scores);
+#pragma GCC unroll 16
+      for (int64_t key = lanes; key < page_tokens; key += lanes) {
+        highest = hn::Max(highest, load(scores + key));
       }
+      Vector base = splat(bases_[query]);
+      if (!hn::AllFalse(floats, hn::Gt(highest, hn::Add(base, margin)))) {
+        base = hn::MaxOfLanes(floats, highest);
+        raise_base(query, base);
+      }
+      Vector sum = load(sums_[query]);
+#pragma GCC unroll 16
+      for (int64_t key = 0; key < page_tokens; key += lanes) {
+        const Vector distance = hn::Sub(load(scores + key), base);
+        const Vector weight = std::is_same_v<Element, float>
+                                  ? decay(hn::Mul(distance, splat(scale)))
+                                  : rough_decay(distance, scale);
+        sum = hn::Add(sum, weight);
+        store(weight, weights_[query] + key);
+      }
+      store(sum, sums_[query]);
+    }
+  }
+
+  HWY_INLINE void raise_base(int64_t query, Vector base) {
+    const float earlier = std::exchange(bases_[query], hn::GetLane(base));
+    if (earlier == no_score) return;
+    const Vector factor = decay(hn::Mul(hn::Sub(splat(earlier), base), splat(kernel_.scale)));
+    store(hn::Mul(load(sums_[query]), factor), sums_[query]);
+    for (int64_t index = query * width_; index < (query + 1) * width_; index += lanes) {
+      store(hn::Mul(load(outputs_ + index), factor), outputs_ + index);
     }
   }
 
   void store_outputs() const {
     for (int64_t query = 0; query < count_; ++query) {
       auto* target = head_of<Element>(kernel_.output, query);
-      const Vector scale = splat(1 / total_.sums[query]);
+      const Vector scale = splat(1 / hn::ReduceSum(floats, load(sums_[query])));
       for (int64_t index = 0; index < head_dim_; index += lanes) {
-        store(hn::Mul(load(total_.outputs + (query * width_) + index), scale), target + index,
+        store(hn::Mul(load(outputs_ + (query * width_) + index), scale), target + index,
               head_dim_ - index);
       }
     }
@@ -199,8 +218,11 @@ class BlockAttention {
   HWY_ALIGN Operand<Element> queries_[max_block_queries * max_head_dim];
   HWY_ALIGN float scores_[max_block_queries][page_tokens];
   HWY_ALIGN Operand<Element> weights_[max_block_queries][page_tokens];
-  Partial page_;
-  Partial total_;
+  // For each query: the score that has a weight of 1, each lane's sum of weights, and the weighted
+  // sum of values, in rows width_ apart.
+  float bases_[max_block_queries];
+  HWY_ALIGN float sums_[max_block_queries][lanes];
+  HWY_ALIGN float outputs_[max_block_queries * max_head_dim];
   Range visible_[max_block_queries];
   Lookahead lookahead_;
   const Attention& kernel_;

@@ -136,8 +136,7 @@ class CpuQueue final : public Queue {
   void for_each_piece(const Linear& kernel, const Task& task) {
     const MatrixShape& shape = kernel.weights.shape;
     const int64_t tokens = kernel.output.rows;
-    static const int64_t mt = getenv("MT") ? atoi(getenv("MT")) : max_linear_tokens;
-    const int64_t token_parts = divide_up(tokens, mt);
+    const int64_t token_parts = divide_up(tokens, max_linear_tokens);
     const int64_t shares = team_.size() / std::gcd(team_.size(), token_parts);
     const int64_t share_outputs = round_up(divide_up(shape.outputs, shares), strip_rows);
     const int64_t piece_outputs = panel_rows * divide_up(share_outputs, 64 * panel_rows);

@@ -38,13 +38,12 @@ inline void make_operands(const Linear& kernel, Range tokens, const Tensor& oper
 
 template <class Element>
 void project_as(const Linear& kernel, const Tensor& operands, const LinearPiece& piece) {
-  static const int64_t block_bytes = (getenv("BL") ? atoi(getenv("BL")) : 64) * line_bytes;
+  constexpr int64_t block_bytes = 64 * line_bytes;
   constexpr int64_t column_bytes = strip_rows * sizeof(Element);
   const int64_t strip_bytes = kernel.weights.shape.strip_bytes();
   const int64_t rows = piece.tokens.size();
-  project_panels(kernel, piece, block_bytes, [&](PanelBlock block, PanelBlock next, float* sums) {
-    static const bool nopf = getenv("NOPF");
-    Lookahead lookahead(next.data, next.strips, strip_bytes, nopf ? 0 : next.bytes,
+  project_panels(kernel, piece, block_bytes, [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
+    Lookahead lookahead(next.data, next.strips, strip_bytes, next.bytes,
                         fetches_in_product(rows, block.bytes));
     const Product<Element> product{
         .operands = operands.row<Operand<Element>>(piece.tokens.begin) +

@@ -42,6 +42,12 @@ class Lookahead {
     }
   }
 
+  // For a copy that was made to stay in registers.
+  void catch_up_with(const Lookahead& copy) {
+    next_ = copy.next_;
+    due_ = copy.due_;
+  }
+
  private:
   const std::byte* next_ = nullptr;
   const std::byte* due_ = nullptr;

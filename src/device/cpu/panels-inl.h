@@ -17,26 +17,36 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 
-// Turns one token's sums, in the order of the strips, into its outputs.
+// Turns the tokens' sums, which are in the order of the strips, into their outputs.
 template <class Target>
-void finish_outputs(const Linear& kernel, const float* sums, Range outputs, Target* target) {
-  const MatrixShape shape = kernel.weights.shape;
-  const float* bias = kernel.bias.empty() ? nullptr : kernel.bias.row<float>(0);
+HWY_NOINLINE void finish_outputs(const Linear& kernel, const float* sums, Range tokens,
+                                 Range outputs) {
+  // Copied, as the compiler must assume that any store changes the kernel.
+  const bool is_gated = kernel.weights.shape.gated;
+  const bool accumulates = kernel.accumulate;
+  const Activation activation = kernel.activation;
+  const int64_t stride = kernel.output.stride;
+  const bool has_bias = !kernel.bias.empty();
+  const auto bias_at = [&](int64_t row, int64_t left) HWY_ATTR {
+    return has_bias ? load(kernel.bias.row<float>(0) + row, left) : splat(0);
+  };
+
   for (int64_t index = 0; index < outputs.size(); index += lanes) {
     const int64_t output = outputs.begin + index;
     const int64_t left = outputs.end - output;
-    const float* sum = sums + index + (shape.gated ? index / strip_rows * strip_rows : 0);
-
-    Vector value = load(sum);
-    if (bias != nullptr) value = hn::Add(value, load(bias + output, left));
-    value = activate(kernel.activation, value);
-    if (shape.gated) {
-      Vector gated = load(sum + strip_rows);
-      if (bias != nullptr) gated = hn::Add(gated, load(bias + shape.outputs + output, left));
-      value = hn::Mul(value, gated);
+    const Vector bias = bias_at(output, left);
+    const Vector gated_bias = is_gated ? bias_at(kernel.weights.shape.outputs + output, left) : bias;
+    const float* sum = sums + index + (is_gated ? index / strip_rows * strip_rows : 0);
+    Target* target = kernel.output.row<Target>(tokens.begin) + output;
+    for (int64_t token = tokens.begin; token < tokens.end;
+         ++token, sum += panel_rows, target += stride) {
+      // A panel writes a few lines of many rows, which the processor does not foresee.
+      __builtin_prefetch(target + (3 * tile_rows * stride), 1);
+      Vector value = activate(activation, hn::Add(load(sum), bias));
+      if (is_gated) value = hn::Mul(value, hn::Add(load(sum + strip_rows), gated_bias));
+      if (accumulates) value = hn::Add(load(target, left), value);
+      store(value, target, left);
     }
-    if (kernel.accumulate) value = hn::Add(load(target + output, left), value);
-    store(value, target + output, left);
   }
 }
 
@@ -76,13 +86,11 @@ void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t bloc
                &sums[0][0]);
     }
     const Range panel{first, std::min(piece.outputs.end, first + panel_outputs)};
-    for (int64_t token = piece.tokens.begin; token < piece.tokens.end; ++token) {
-      const float* token_sums = sums[token - piece.tokens.begin];
-      if (kernel.output.dtype == DType::f32) {
-        finish_outputs(kernel, token_sums, panel, kernel.output.row<float>(token));
-      } else {
-        finish_outputs(kernel, token_sums, panel, kernel.output.row<Bf16>(token));
-      }
+    // A few tokens at a time, whose lines of output stay in the cache until they are whole.
+    for (int64_t token = 0; token < piece.tokens.size(); token += tile_rows) {
+      const int64_t begin = piece.tokens.begin + token;
+      (kernel.output.dtype == DType::f32 ? finish_outputs<float> : finish_outputs<Bf16>)(
+          kernel, sums[token], {begin, std::min(piece.tokens.end, begin + tile_rows)}, panel);
     }
   }
 }

@@ -142,10 +142,9 @@ HWY_INLINE void store_sums(Vector (&sums)[Rows][Vectors], Target* first, int64_t
 }
 
 template <int Rows, int Strips, class Element>
-HWY_NOINLINE void multiply_tile(const Product<Element> product) {
+HWY_INLINE void multiply_tile(const Product<Element>& product, Lookahead& ahead) {
   Vector sums[Rows][Strips * strip_vectors];
   start_sums(product, sums);
-  Lookahead ahead = product.lookahead == nullptr ? Lookahead() : *product.lookahead;
   for (int64_t column = 0; column < product.depth; column += per_lane<Element>) {
     if (column % (lines_between_fetches * per_lane<Element>) == 0) ahead.fetch();
     add_terms<0>(product, column, sums);
@@ -155,36 +154,43 @@ HWY_NOINLINE void multiply_tile(const Product<Element> product) {
       add_terms<1>(product, column, sums);
     }
   }
-  if (product.lookahead != nullptr) *product.lookahead = ahead;
   store_sums(sums, product.sums, product.sum_stride);
 }
 
-// Takes rows in tiles of `Rows`, and strips in the widest tiles that fit; then the rest in smaller.
-// Few rows thus read several strips at once, which draws more from memory.
-template <int Rows = tile_rows, int Strips = panel_strips, class Element>
-void multiply(const Product<Element>& product, int64_t rows, int64_t strips) {
-  if constexpr (Rows * Strips * strip_vectors > tile_vectors) {
-    multiply<Rows, Strips / 2>(product, rows, strips);
-  } else {
-    const int64_t tiled_rows = rows / Rows * Rows;
-    const int64_t tiled_strips = strips / Strips * Strips;
-    for (int64_t strip = 0; strip < tiled_strips; strip += Strips) {
-      for (int64_t row = 0; row < tiled_rows; row += Rows) {
-        multiply_tile<Rows, Strips>(product.from(row, strip));
-      }
-    }
-    if constexpr (Strips > 1) {
-      if (tiled_strips < strips) {
-        multiply<Rows, Strips / 2>(product.from(0, tiled_strips), tiled_rows,
-                                   strips - tiled_strips);
-      }
-    }
-    if constexpr (Rows > 1) {
-      if (tiled_rows < rows) {
-        multiply<Rows - 1>(product.from(tiled_rows, 0), rows - tiled_rows, strips);
-      }
+template <int Rows, int Strips, class Element>
+HWY_NOINLINE void multiply_tiles(const Product<Element>& product, Range rows, int64_t strip) {
+  Lookahead ahead = product.lookahead == nullptr ? Lookahead() : *product.lookahead;
+  for (int64_t row = rows.begin; row < rows.end; row += Rows) {
+    multiply_tile<Rows, Strips>(product.from(row, strip), ahead);
+  }
+  if (product.lookahead != nullptr) product.lookahead->catch_up_with(ahead);
+}
+
+// In the widest tiles that fit. Few rows thus read several strips at once, which draws more from
+// memory.
+template <int Rows, int Strips = panel_strips, class Element>
+HWY_INLINE void multiply_rows(const Product<Element>& product, Range rows, Range strips) {
+  if constexpr (Rows * Strips * strip_vectors <= tile_vectors) {
+    for (; strips.size() >= Strips; strips.begin += Strips) {
+      multiply_tiles<Rows, Strips>(product, rows, strips.begin);
     }
   }
+  if constexpr (Strips > 1) multiply_rows<Rows, Strips / 2>(product, rows, strips);
+}
+
+// Takes rows in tiles of `Rows`, and then the rest in a smaller one.
+template <int Rows, class Element>
+HWY_INLINE void multiply_from(const Product<Element>& product, Range rows, int64_t strips) {
+  const int64_t tiled_end = rows.end - (rows.size() % Rows);
+  if (tiled_end > rows.begin) multiply_rows<Rows>(product, {rows.begin, tiled_end}, {0, strips});
+  if constexpr (Rows > 1) {
+    if (tiled_end < rows.end) multiply_from<Rows - 1>(product, {tiled_end, rows.end}, strips);
+  }
+}
+
+template <class Element>
+void multiply(const Product<Element>& product, int64_t rows, int64_t strips) {
+  multiply_from<tile_rows>(product, {0, rows}, strips);
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

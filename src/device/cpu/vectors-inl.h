@@ -67,7 +67,7 @@ void convert(const Source* source, int64_t count, Target* target) {
   }
 }
 
-// exp(x) for x up to a little over 0, within 3e-7 of its size. Results near the subnormal range
+// exp(x) for x up to 64, within 3e-7 of its size. Results near the subnormal range
 // become zero, as those are slow to multiply. NaN stays NaN.
 HWY_INLINE Vector decay(Vector exponent) {
   const auto vanishes = hn::Lt(exponent, splat(-64));
@@ -88,6 +88,24 @@ HWY_INLINE Vector decay(Vector exponent) {
   }
   const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted));
   return hn::IfThenZeroElse(vanishes, hn::Mul(series, hn::BitCast(floats, power)));
+}
+
+// decay(factor * exponent) within 1e-4 of its size, for what goes on to meet bf16. `factor` is
+// positive.
+HWY_INLINE Vector rough_decay(Vector exponent, float factor) {
+  const Vector shifter = splat(0x1.8p23F + 127);
+  const Vector to_binary = splat(factor * std::numbers::log2e_v<float>);
+  const Vector shifted = hn::MulAdd(exponent, to_binary, shifter);
+  const Vector rest = hn::MulSub(exponent, to_binary, hn::Sub(shifted, shifter));
+  // Fitted to 2^rest for the least greatest relative error.
+  Vector series = splat(0.0551716F);
+#pragma GCC unroll 3
+  for (const float term : {0.2426114F, 0.6932610F, 0.9999281F}) {
+    series = hn::MulAdd(series, rest, splat(term));
+  }
+  const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted));
+  return hn::IfThenZeroElse(hn::Lt(exponent, splat(-64 / factor)),
+                            hn::Mul(series, hn::BitCast(floats, power)));
 }
 
 HWY_INLINE auto first_lanes(int64_t count) {

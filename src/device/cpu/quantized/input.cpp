@@ -26,14 +26,16 @@ void sum_parts(OperandBlock& block, int64_t parts) {
 
 void round_block(WeightFormat format, const float* mixed, int64_t columns, float size,
                  OperandBlock& block) {
-  const hn::Rebind<int8_t, Floats> narrow;
   const Vector inverse = splat(inverse_of(size / 127));
   Integers sum = hn::Zero(integers);
+#pragma GCC unroll 4
   for (int64_t column = 0; column < columns; column += lanes) {
-    const Integers levels = hn::NearestInt(hn::Mul(load(mixed + column), inverse));
-    hn::StoreU(hn::DemoteTo(narrow, levels), narrow, &block.levels[column]);
-    sum = hn::Add(sum, levels);
+    const Vector levels = hn::MulAdd(load(mixed + column), inverse, splat(rounder));
+    store_low_bytes(levels, block.levels.data() + column);
+    sum = hn::Add(sum, hn::BitCast(integers, levels));
   }
+  // The rounder's bits are all in the upper half.
+  sum = hn::ShiftRight<16>(hn::ShiftLeft<16>(sum));
   block.scale = size / static_cast<float>(127 * mixing_order(columns));
 
   // These follow what the products in linear.cpp make of each format.
@@ -59,18 +61,19 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands) {
   const float* balance = kernel.weights.balance;
 
   for (int64_t block = 0; block < block_count(shape); ++block) {
+    const int64_t first = block * block_columns;
+    const int64_t count = std::min(block_columns, shape.columns - first);
     const int64_t columns = parts_in_block(shape, block) * part_columns;
     HWY_ALIGN float mixed[block_columns];
-    const float size = mix_block(columns, mixed, [&](int64_t offset) HWY_ATTR {
-      const int64_t column = (block * block_columns) + offset;
-      const int64_t left = shape.columns - column;
-      if (left <= 0) return splat(0);
+    const auto gather = [&](int64_t offset, int64_t left) HWY_ATTR {
+      const int64_t column = first + offset;
       Vector value = load(row + column, left);
       if (weight != nullptr) value = hn::Mul(standardize(value), load(weight + column, left));
       if (bias != nullptr) value = hn::Add(value, load(bias + column, left));
       if (balance == nullptr) return value;
-      return hn::Div(value, hn::LoadNOr(splat(1), floats, balance + column, std::min(lanes, left)));
-    });
+      return hn::Div(value, hn::LoadNOr(splat(1), floats, balance + column, left));
+    };
+    const float size = mix_block(count, columns, mixed, gather);
     round_block(shape.format, mixed, columns, size, *operands.at(block, token));
   }
 }

@@ -1,7 +1,6 @@
 // Linear on a quantized matrix. A block's dot product is an exact integer, however it is reached;
 // each lane scales and adds those from left to right.
 #include <cstddef>
-#include <cstdlib>
 
 #include "device/cpu/quantized/kernels.h"
 
@@ -30,46 +29,60 @@ struct BlockProduct {
 template <WeightFormat Format>
 constexpr bool stays_narrow = !has_quad_sums && Format == WeightFormat::q4;
 
+// `earlier` is `sums`, or zeros.
 template <int Rows, int Vectors>
-HWY_INLINE void add_scaled(const BlockProduct& product, Integers (&dots)[Rows][Vectors]) {
-  const PartPlace at{.strip_bytes = product.strip_bytes};
+HWY_INLINE void add_scaled(const PartPlace& at, const OperandBlock* operands,
+                           Integers (&dots)[Rows][Vectors], const float* earlier, float* sums) {
+  Vector scales[Vectors];
 #pragma GCC unroll 8
   for (int vector = 0; vector < Vectors; ++vector) {
-    const Vector scales = hn::BitCast(floats, load_line(product.blocks + at.offset(vector), 0));
+    scales[vector] = hn::BitCast(floats, load_line(at.blocks + at.offset(vector), 0));
+  }
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) {
-      float* sum = product.sums + (row * panel_rows) + (vector * lanes);
-      const Vector scale = hn::Mul(scales, splat(product.operands[row].scale));
-      const Vector dot = hn::ConvertTo(floats, dots[row][vector]);
-      store(hn::MulAdd(dot, scale, product.is_first ? splat(0) : load(sum)), sum);
+  for (int row = 0; row < Rows; ++row) {
+    const Vector input_scale = splat(operands[row].scale);
+#pragma GCC unroll 8
+    for (int vector = 0; vector < Vectors; ++vector) {
+      const int64_t index = (row * panel_rows) + (vector * lanes);
+      store(hn::MulAdd(hn::ConvertTo(floats, dots[row][vector]),
+                       hn::Mul(scales[vector], input_scale), load(earlier + index)),
+            sums + index);
     }
   }
 }
 
+// Takes whole tiles of rows, from one strip on.
 template <WeightFormat Format, int Rows, int Strips>
-HWY_NOINLINE void multiply_tile(const BlockProduct& product, Lookahead& lookahead) {
+HWY_NOINLINE void multiply_tiles(const BlockProduct& product, Range rows, int64_t strip,
+                                 Lookahead& lookahead) {
   constexpr int vectors = Strips * strip_vectors;
-  const OperandBlock* operands = product.operands;
-  Integers dots[Rows][vectors];
-#pragma GCC unroll 32
-  for (int index = 0; index < Rows * vectors; ++index) {
-    dots[index / vectors][index % vectors] =
-        hn::Set(integers, stays_narrow<Format> ? 0 : operands[index / vectors].starts[0]);
-  }
+  HWY_ALIGN static constexpr float zeros[Rows * panel_rows]{};
+  const int64_t parts = product.parts;
+  const int64_t strip_bytes = product.strip_bytes;
+  const std::byte* blocks = product.blocks + (strip * strip_bytes);
   Lookahead ahead = lookahead;
-  PartPlace at{product.blocks, product.blocks + header_bytes(Format, product.parts),
-               product.strip_bytes, 0};
-  for (const int64_t parts = product.parts; at.part < parts; ++at.part) {
-    ahead.fetch();
-    if constexpr (stays_narrow<Format>) {
-      add_narrow_part(at, operands, dots);
-    } else {
-      add_part<Format>(at, operands, dots);
+  for (int64_t row = rows.begin; row < rows.end; row += Rows) {
+    const OperandBlock* operands = product.operands + row;
+    Integers dots[Rows][vectors];
+#pragma GCC unroll 32
+    for (int index = 0; index < Rows * vectors; ++index) {
+      dots[index / vectors][index % vectors] =
+          hn::Set(integers, stays_narrow<Format> ? 0 : operands[index / vectors].starts[0]);
     }
-    at.codes += part_lines(Format) * line_bytes;
+    PartPlace at{blocks, blocks + header_bytes(Format, parts), strip_bytes, 0};
+    for (; at.part < parts; ++at.part) {
+      ahead.fetch();
+      if constexpr (stays_narrow<Format>) {
+        add_narrow_part(at, operands, dots);
+      } else {
+        add_part<Format>(at, operands, dots);
+      }
+      at.codes += part_lines(Format) * line_bytes;
+    }
+    float* sums = product.sums + (row * panel_rows) + (strip * strip_rows);
+    add_scaled(at, operands, dots, product.is_first ? zeros : sums, sums);
   }
-  lookahead = ahead;
-  add_scaled(product, dots);
+  lookahead.catch_up_with(ahead);
 }
 
 // What the registers have room for, beside the decoding.
@@ -85,29 +98,32 @@ template <WeightFormat Format, int Rows>
 constexpr int most_strips = std::bit_floor<unsigned>(std::min(panel_strips, most_dots<Format> / Rows / strip_vectors));
 
 template <WeightFormat Format, int Rows, int Strips = most_strips<Format, Rows>>
-HWY_INLINE void multiply_rows(BlockProduct product, int64_t strips, Lookahead& lookahead) {
-  for (; strips >= Strips; strips -= Strips) {
-    multiply_tile<Format, Rows, Strips>(product, lookahead);
-    product.blocks += Strips * product.strip_bytes;
-    product.sums += Strips * strip_rows;
+HWY_INLINE void multiply_rows(const BlockProduct& product, Range rows, Range strips,
+                              Lookahead& lookahead) {
+  for (; strips.size() >= Strips; strips.begin += Strips) {
+    multiply_tiles<Format, Rows, Strips>(product, rows, strips.begin, lookahead);
   }
-  if constexpr (Strips > 1) multiply_rows<Format, Rows, Strips / 2>(product, strips, lookahead);
+  if constexpr (Strips > 1) {
+    multiply_rows<Format, Rows, Strips / 2>(product, rows, strips, lookahead);
+  }
 }
 
 template <WeightFormat Format, int Rows = most_rows<Format>>
-void multiply_block(BlockProduct product, int64_t rows, int64_t strips, Lookahead& lookahead) {
-  for (; rows >= Rows; rows -= Rows) {
-    multiply_rows<Format, Rows>(product, strips, lookahead);
-    product.operands += Rows;
-    product.sums += Rows * panel_rows;
+HWY_INLINE void multiply_block(const BlockProduct& product, Range rows, int64_t strips,
+                               Lookahead& lookahead) {
+  const int64_t tiled_end = rows.end - (rows.size() % Rows);
+  if (tiled_end > rows.begin) {
+    multiply_rows<Format, Rows>(product, {rows.begin, tiled_end}, {0, strips}, lookahead);
   }
   if constexpr (Rows > 1) {
-    if (rows > 0) multiply_block<Format, Rows - 1>(product, rows, strips, lookahead);
+    if (tiled_end < rows.end) {
+      multiply_block<Format, Rows - 1>(product, {tiled_end, rows.end}, strips, lookahead);
+    }
   }
 }
 
 // For many tokens it pays to turn a block of q4 into q8 once.
-void multiply_widened(BlockProduct product, int64_t rows, int64_t strips, Lookahead& lookahead) {
+void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips, Lookahead& lookahead) {
   constexpr int64_t wide_bytes = block_bytes(WeightFormat::q8);
   HWY_ALIGN_MAX std::byte wide[panel_strips * wide_bytes];
   for (int64_t strip = 0; strip < strips; ++strip) {
@@ -124,9 +140,9 @@ void multiply_widened(BlockProduct product, int64_t rows, int64_t strips, Lookah
       }
     }
   }
-  product.blocks = wide;
-  product.strip_bytes = wide_bytes;
-  multiply_block<WeightFormat::q8>(product, rows, strips, lookahead);
+  multiply_block<WeightFormat::q8>(
+      {product.operands, wide, wide_bytes, product.parts, product.sums, product.is_first},
+      {0, rows}, strips, lookahead);
 }
 
 template <WeightFormat Format>
@@ -137,15 +153,14 @@ void project_as(const Linear& kernel, Operands operands, const LinearPiece& piec
   const bool widens = has_quad_sums && Format == WeightFormat::q4 && rows > most_rows<Format>;
   const int64_t tiles = divide_up(rows * panel_strips * strip_vectors,
                                   widens ? most_dots<WeightFormat::q8> : most_dots<Format>);
-  project_panels(kernel, piece, block_bytes(Format), [&](PanelBlock block, PanelBlock next, float* sums) {
+  project_panels(kernel, piece, block_bytes(Format), [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
     const BlockProduct product{operands.at(block.index, piece.tokens.begin), block.data, strip_bytes,
                                parts_in_block(shape, block.index), sums, block.index == 0};
-    static const bool nopf = getenv("NOPF");
-    Lookahead lookahead(next.data, next.strips, strip_bytes, nopf ? 0 : next.bytes, product.parts * tiles);
+    Lookahead lookahead(next.data, next.strips, strip_bytes, next.bytes, product.parts * tiles);
     if (widens) {
       multiply_widened(product, rows, block.strips, lookahead);
     } else {
-      multiply_block<Format>(product, rows, block.strips, lookahead);
+      multiply_block<Format>(product, {0, rows}, block.strips, lookahead);
     }
   });
 }

@@ -33,18 +33,26 @@ HWY_ALIGN constexpr auto column_signs = [] {
   return signs;
 }();
 
-template <int Distance = 1>
-HWY_INLINE Vector mix_lanes(Vector values) {
-  if constexpr (Distance == lanes) {
-    return values;
-  } else {
+// A stage at a time for all the vectors, as each stage waits for the one before.
+template <int Distance = 1, int Count>
+HWY_INLINE void mix_lanes(Vector (&vectors)[Count]) {
+  if constexpr (Distance < lanes) {
     const Integers places = hn::Iota(integers, 0);
     const Integers bit = hn::Set(integers, Distance);
-    const Vector partner =
-        hn::TableLookupLanes(values, hn::IndicesFromVec(floats, hn::Xor(places, bit)));
     const Vector sign =
         hn::IfThenElse(hn::RebindMask(floats, hn::TestBit(places, bit)), splat(-1), splat(1));
-    return mix_lanes<2 * Distance>(hn::MulAdd(values, sign, partner));
+#pragma GCC unroll 16
+    for (Vector& values : vectors) {
+      if constexpr (Distance == 1) {
+        values = hn::MulAdd(values, sign, hn::Reverse2(floats, values));
+      } else if constexpr (Distance == 2) {
+        values = hn::MulAdd(values, sign, hn::Shuffle1032(values));
+      } else {
+        const auto partners = hn::IndicesFromVec(floats, hn::Xor(places, bit));
+        values = hn::MulAdd(values, sign, hn::TableLookupLanes(values, partners));
+      }
+    }
+    mix_lanes<2 * Distance>(vectors);
   }
 }
 
@@ -78,16 +86,16 @@ HWY_INLINE void mix_groups(float* block) {
   }
 }
 
-// Stores the Hadamard matrix times the vectors that `read(column)` gives.
-template <class Read>
-HWY_INLINE void transform(int64_t columns, float* block, const Read& read) {
+// Multiplies a block by its Hadamard matrix.
+HWY_INLINE void transform(int64_t columns, float* block) {
   constexpr int count = group_columns / lanes;
   for (int64_t first = 0; first < columns; first += group_columns) {
     Vector vectors[count];
 #pragma GCC unroll 16
     for (int index = 0; index < count; ++index) {
-      vectors[index] = mix_lanes(read(first + (index * lanes)));
+      vectors[index] = load(block + first + (index * lanes));
     }
+    mix_lanes(vectors);
     mix_vectors(vectors);
 #pragma GCC unroll 16
     for (int index = 0; index < count; ++index) {
@@ -98,17 +106,38 @@ HWY_INLINE void transform(int64_t columns, float* block, const Read& read) {
   if (mixing_order(columns) == 4 * group_columns) mix_groups<4>(block);
 }
 
+// Fills a block of `columns` with the `count` values that `read(column, left)` gives, and mixes it.
 // Returns the largest magnitude. They are compared as bits, so that NaN wins.
 template <class Read>
-HWY_INLINE float mix_block(int64_t columns, float* block, const Read& read) {
-  transform(columns, block, [&](int64_t column) HWY_ATTR {
-    return hn::Mul(read(column), load(&column_signs[column]));
-  });
+HWY_INLINE float mix_block(int64_t count, int64_t columns, float* block, const Read& read) {
+  const auto fill = [&](int64_t column, int64_t left) HWY_ATTR {
+    store(hn::Mul(read(column, left), load(&column_signs[column])), block + column);
+  };
+  int64_t column = 0;
+  for (; column + lanes <= count; column += lanes) {
+    fill(column, lanes);
+  }
+  for (; column < columns; column += lanes) {
+    column < count ? fill(column, count - column) : store(splat(0), block + column);
+  }
+  transform(columns, block);
   Integers largest = hn::Zero(integers);
-  for (int64_t column = 0; column < columns; column += lanes) {
-    largest = hn::Max(largest, hn::BitCast(integers, hn::Abs(load(block + column))));
+  for (const float* next = block; next < block + columns; next += 4 * lanes) {
+    const auto size = [&](int64_t index) HWY_ATTR {
+      return hn::BitCast(integers, hn::Abs(load(next + (index * lanes))));
+    };
+    largest = hn::Max(largest, hn::Max(hn::Max(size(0), size(1)), hn::Max(size(2), size(3))));
   }
   return std::bit_cast<float>(hn::ReduceMax(integers, largest));
+}
+
+// Adding this rounds a number to a whole one, and leaves that in the low bits.
+constexpr float rounder = 0x1.8p23F;
+
+HWY_INLINE void store_low_bytes(Vector values, void* target) {
+  const hn::Rebind<uint8_t, Floats> narrow;
+  hn::StoreU(hn::TruncateTo(narrow, hn::BitCast(hn::RebindToUnsigned<Floats>(), values)), narrow,
+             static_cast<uint8_t*>(target));
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

@@ -23,19 +23,20 @@ struct RoundedBlock {
   std::array<uint32_t, block_columns / 4> quads;
 };
 
-void store_codes(WeightFormat format, Vector codes, int64_t column, RoundedBlock& block) {
-  const hn::Rebind<uint8_t, Floats> narrow;
-  const Integers raised = hn::Add(hn::NearestInt(codes), hn::Set(integers, zero_code(format)));
-  hn::StoreU(hn::DemoteTo(narrow, raised), narrow,
-             reinterpret_cast<uint8_t*>(block.quads.data()) + column);
+// Stores the codes nearest to `values` times `factor`.
+HWY_INLINE void store_codes(Vector values, Vector factor, int zero, int64_t column,
+                            RoundedBlock& block) {
+  store_low_bytes(hn::MulAdd(values, factor, splat(rounder + static_cast<float>(zero))),
+                  reinterpret_cast<uint8_t*>(block.quads.data()) + column);
 }
 
 void round_plainly(WeightFormat format, const float* mixed, int64_t columns, float size,
                    RoundedBlock& block) {
   block.scale = size / static_cast<float>(top_level(format));
   const Vector inverse = splat(inverse_of(block.scale));
+  const int zero = zero_code(format);
   for (int64_t column = 0; column < columns; column += lanes) {
-    store_codes(format, hn::Mul(load(mixed + column), inverse), column, block);
+    store_codes(load(mixed + column), inverse, zero, column, block);
   }
 }
 
@@ -93,7 +94,7 @@ void round_in_parts(float* mixed, int64_t columns, float size, RoundedBlock& blo
     for (int64_t column = part * part_columns; column < (part + 1) * part_columns; column += lanes) {
       const Vector weights = hn::Mul(load(mixed + column), inverse_scale);
       const Vector codes = nearest_code(hn::Mul(weights, splat(1 / factor)));
-      store_codes(WeightFormat::q4, codes, column, block);
+      store_codes(codes, splat(1), zero_code(WeightFormat::q4), column, block);
       const Vector levels = hn::Mul(codes, splat(factor));
       products = hn::MulAdd(levels, weights, products);
       squares = hn::MulAdd(levels, levels, squares);
@@ -116,6 +117,7 @@ void store_block(WeightFormat format, const RoundedBlock& block, int64_t parts, 
   for (int64_t part = 0; part < parts; ++part) {
     const uint32_t* quads = &block.quads[part * part_quads];
     if (format == WeightFormat::q8) {
+#pragma GCC unroll 4
       for (int line = 0; line < 4; ++line) put(quads[line]);
     } else if (format == WeightFormat::q6) {
       for (int line = 0; line < 3; ++line) put(quads[line] | ((quads[3] << (6 - (2 * line))) & 0xC0C0C0C0));
@@ -132,11 +134,11 @@ void quantize_block(const Element* weights, int64_t count, const Matrix& matrix,
   const int64_t parts = parts_in_block(shape, index);
   const int64_t columns = parts * part_columns;
   HWY_ALIGN float mixed[block_columns];
-  const float size = mix_block(columns, mixed, [&](int64_t column) HWY_ATTR {
-    if (column >= count) return splat(0);
-    const Vector value = load(weights + column, count - column);
-    if (matrix.balance == nullptr) return value;
-    return hn::Mul(value, load(matrix.balance + (index * block_columns) + column, count - column));
+  const float* balance = matrix.balance;
+  const float size = mix_block(count, columns, mixed, [&](int64_t column, int64_t left) HWY_ATTR {
+    const Vector value = load(weights + column, left);
+    if (balance == nullptr) return value;
+    return hn::Mul(value, load(balance + (index * block_columns) + column, left));
   });
   RoundedBlock block;
   if (shape.format == WeightFormat::q4) {
@@ -196,7 +198,7 @@ void add_restored_row(const Matrix& matrix, int64_t row, float* target) {
     for (int64_t column = 0; column < columns; ++column) {
       block[column] = static_cast<float>(level_at(shape.format, source, parts, column));
     }
-    transform(columns, block, [&](int64_t column) HWY_ATTR { return load(block + column); });
+    transform(columns, block);
     float scale = 0;
     std::memcpy(&scale, source, lane_bytes);
     scale /= static_cast<float>(mixing_order(columns));
