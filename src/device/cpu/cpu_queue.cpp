@@ -4,9 +4,9 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
-#include <vector>
 
 #include "base/error.h"
+#include "device/cpu/attention_tasks.h"
 #include "device/cpu/lookahead.h"
 #include "device/cpu/quantized/kernels.h"
 #include "device/cpu/strips.h"
@@ -15,9 +15,6 @@
 
 namespace shardlm {
 namespace {
-
-// Work on this many tokens' rows is about worth waking a thread for.
-constexpr int64_t tokens_per_task = 16;
 
 void copy(const Tensor& source, const Tensor& target) {
   invariant(source.rows == target.rows && source.row_bytes() == target.row_bytes(),
@@ -105,14 +102,7 @@ class CpuQueue final : public Queue {
   }
 
   void run(const Attention& kernel) override {
-    if (kernel.output.empty()) return;
-    invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is within the kernels' limit");
-    team_.for_ranges(kernel.qkv.rows, tokens_per_task,
-                     [&](Range tokens) { simd_.store_keys_and_values(kernel, tokens); });
-    list_query_blocks(kernel);
-    // Later queries see more keys, so starting with them leaves the short tasks for the end.
-    team_.for_each(std::ssize(query_blocks_),
-                   [&](int64_t task) { simd_.attend(kernel, query_blocks_.rbegin()[task]); });
+    attention_.run(kernel);
   }
 
   void run(const TopCandidates& kernel) override {
@@ -156,30 +146,10 @@ class CpuQueue final : public Queue {
             shape.padded_columns(), lines * line_bytes / size_of(dtype)};
   }
 
-  void list_query_blocks(const Attention& kernel) {
-    // Large blocks read the cache least often, but every thread should get one.
-    const int64_t block_size =
-        std::min(max_block_queries, divide_up(kernel.qkv.rows * kernel.query_heads, team_.size()));
-    query_blocks_.clear();
-    for (int64_t index = 0; index < kernel.batch.runs.rows; ++index) {
-      const Run& run = *kernel.batch.runs.row<Run>(index);
-      for (int64_t kv_head = 0; kv_head < kernel.cache.shape.heads; ++kv_head) {
-        const int64_t group_start = (kv_head * kernel.group_size) - kernel.group_offset;
-        const Range heads{std::max<int64_t>(0, group_start),
-                          std::min(kernel.query_heads, group_start + kernel.group_size)};
-        const int64_t queries = run.tokens * heads.size();
-        for (int64_t first = 0; first < queries; first += block_size) {
-          query_blocks_.push_back(
-              {run, kv_head, heads, {first, std::min(queries, first + block_size)}});
-        }
-      }
-    }
-  }
-
   Workshop workshop_;
   ThreadTeam& team_;
   const SimdKernels& simd_;
-  std::vector<QueryBlock> query_blocks_;
+  AttentionTasks attention_{workshop_, simd_};
 };
 
 }  // namespace

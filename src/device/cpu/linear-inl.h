@@ -43,7 +43,7 @@ void project_as(const Linear& kernel, const Tensor& operands, const LinearPiece&
   const int64_t strip_bytes = kernel.weights.shape.strip_bytes();
   const int64_t rows = piece.tokens.size();
   project_panels(kernel, piece, block_bytes, [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
-    Lookahead lookahead(next.data, next.strips, strip_bytes, next.bytes,
+    Lookahead lookahead = look_ahead(block, next, strip_bytes, rows,
                         fetches_in_product(rows, block.bytes));
     const Product<Element> product{
         .operands = operands.row<Operand<Element>>(piece.tokens.begin) +

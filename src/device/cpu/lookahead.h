@@ -32,12 +32,19 @@ class Lookahead {
     }
   }
 
+  // From `turn` on, it fetches what follows `target` instead.
+  void divert(const std::byte* turn, const std::byte* target) {
+    turn_ = turn;
+    jump_ = target - turn;
+  }
+
   [[gnu::always_inline]] void fetch() {
     for (due_ = std::min(end_, due_ + step_bytes_); next_ < due_; next_ += line_bytes) {
-      fetch_line(next_);
+      const std::byte* line = next_ + (next_ < turn_ ? 0 : jump_);
+      fetch_line(line);
 #pragma GCC unroll 4
       for (const int64_t offset : offsets_) {
-        fetch_line(next_ + offset);
+        fetch_line(line + offset);
       }
     }
   }
@@ -52,6 +59,8 @@ class Lookahead {
   const std::byte* next_ = nullptr;
   const std::byte* due_ = nullptr;
   const std::byte* end_ = nullptr;
+  const std::byte* turn_ = nullptr;
+  int64_t jump_ = 0;
   int64_t step_bytes_ = 0;
   std::array<int64_t, panel_strips - 1> offsets_{};
 };

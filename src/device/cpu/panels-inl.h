@@ -59,6 +59,19 @@ struct PanelBlock {
   int64_t bytes;
 };
 
+// Many tokens leave time to fetch the whole next block. For a few, memory was measured to deliver
+// more when the fetches stay just ahead of the loads.
+HWY_INLINE Lookahead look_ahead(const PanelBlock& block, const PanelBlock& next,
+                                int64_t strip_bytes, int64_t tokens, int64_t calls) {
+  constexpr int64_t short_lead = 16 * line_bytes;
+  if (tokens > 4 || next.strips != block.strips) {
+    return {next.data, next.strips, strip_bytes, next.bytes, calls};
+  }
+  Lookahead near(block.data + short_lead, block.strips, strip_bytes, block.bytes, calls);
+  near.divert(block.data + block.bytes, next.data);
+  return near;
+}
+
 // Cuts strips into blocks of `block_bytes`, so that a panel's block stays in the first-level cache
 // while all the tokens pass. `multiply(block, next, sums)` adds a block's terms to panel_rows sums
 // for each token, and may fetch `next` meanwhile.

@@ -8,6 +8,7 @@
 #include <hwy/highway.h>
 
 #include "device/cpu/attention-inl.h"
+#include "device/cpu/cache_write-inl.h"
 #include "device/cpu/candidates-inl.h"
 #include "device/cpu/linear-inl.h"
 

@@ -2,6 +2,7 @@
 // kernel is cut into pieces changes no bit of its result.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "device/cpu/cpu_device.h"
@@ -14,6 +15,9 @@ constexpr int64_t max_linear_tokens = 258;
 constexpr int64_t max_block_queries = 48;
 // Linear is fastest on whole multiples of this many tokens.
 constexpr int64_t linear_token_granule = 6;
+
+// Work on this many tokens' rows is about worth waking a thread for.
+constexpr int64_t tokens_per_task = 16;
 
 // A thread's task within Linear.
 struct LinearPiece {
@@ -32,6 +36,23 @@ struct QueryBlock {
   Range queries;
 };
 
+// A query meets the keys in segments of this many positions, which threads can share.
+constexpr int64_t segment_tokens = 4 * page_tokens;
+
+// The segments that a block's queries can see.
+constexpr Range visible_segments(const Attention& kernel, const QueryBlock& block) {
+  const int64_t heads = block.query_heads.size();
+  const int64_t first_end = block.run.position + (block.queries.begin / heads) + 1;
+  const int64_t begin = kernel.window > 0 ? std::max<int64_t>(0, first_end - kernel.window) : 0;
+  const int64_t end = block.run.position + divide_up(block.queries.end, heads);
+  return {begin / segment_tokens, divide_up(end, segment_tokens)};
+}
+
+// The floats of what a segment amounts to for one query.
+constexpr int64_t digest_floats(const KvShape& shape) {
+  return shape.padded_head_dim() + strip_rows;
+}
+
 struct SimdKernels {
   // The type in which these kernels multiply activations by bf16 weights.
   DType bf16_operand;
@@ -45,6 +66,11 @@ struct SimdKernels {
   void (*store_keys_and_values)(const Attention& kernel, Range tokens);
   // Second pass.
   void (*attend)(const Attention& kernel, const QueryBlock& block);
+  // The same in two steps: the queries' digests of each visible segment, and then their outputs
+  // from all those, which lie one after another.
+  void (*digest_segment)(const Attention& kernel, const QueryBlock& block, int64_t segment,
+                         float* digests);
+  void (*combine_digests)(const Attention& kernel, const QueryBlock& block, float* digests);
 
   void (*top_candidates)(const TopCandidates& kernel, int64_t row);
 };

@@ -36,12 +36,16 @@ HWY_INLINE Integers load_codes(const std::byte* part, int quad) {
   }
 }
 
-// factor_of() for a part of a q4 block, in both halves of each lane.
-HWY_INLINE auto load_factors(const std::byte* block, uint64_t part) {
+// The four bits of a part's factor, at the top of each lane.
+HWY_INLINE Integers load_factor_bits(const std::byte* block, uint64_t part) {
   const auto place = static_cast<int>(part % parts_per_factor_line);
   const Integers line = load_line(block, static_cast<int64_t>(1 + (part / parts_per_factor_line)));
-  const auto raised = hn::BitCast(shorts, hn::ShiftLeftSame(line, 28 - (4 * place)));
-  return hn::Xor(hn::ShiftRight<12>(hn::DupOdd(raised)), hn::Set(shorts, 8));
+  return hn::ShiftLeftSame(line, 28 - (4 * place));
+}
+
+// factor_of() in both halves of each lane.
+HWY_INLINE auto factor_pairs(Integers bits) {
+  return hn::Xor(hn::ShiftRight<12>(hn::DupOdd(hn::BitCast(shorts, bits))), hn::Set(shorts, 8));
 }
 
 // Turns q4's codes into those of q8. No byte leaves 0 to 255, so two can go in one short.
@@ -50,7 +54,7 @@ struct Widener {
   hn::Vec<decltype(shorts)> offsets;
 
   static HWY_INLINE Widener of(const std::byte* block, int64_t part) {
-    const auto factors = load_factors(block, part);
+    const auto factors = factor_pairs(load_factor_bits(block, part));
     const auto zero = hn::BitCast(shorts, each_byte(zero_code(WeightFormat::q4)));
     return {factors, hn::Sub(hn::BitCast(shorts, each_byte(zero_code(WeightFormat::q8))),
                              hn::Mul(factors, zero))};
@@ -92,11 +96,28 @@ struct PartPlace {
   }
 };
 
-// q4 without quad sums. A whole part fits 16 bits, and widening it applies the factor for free.
+// Without quad sums, a whole part of q4 is summed in the two halves of a lane.
+HWY_INLINE Integers add_q4_quad(Integers sums, Integers codes,
+                                hn::Vec<decltype(signed_bytes)> levels) {
+  if constexpr (has_quad_sums) {
+    return hn::SumOfMulQuadAccumulate(integers, hn::BitCast(bytes, codes), levels, sums);
+  } else {
+    return hn::BitCast(integers, hn::Add(hn::BitCast(shorts, sums), pair_products(codes, levels)));
+  }
+}
+
+HWY_INLINE Integers times_factors(Integers sums, Integers factor_bits) {
+  if constexpr (has_quad_sums) {
+    return hn::Mul(sums, hn::Xor(hn::ShiftRight<28>(factor_bits), hn::Set(integers, 8)));
+  } else {
+    return hn::WidenMulPairwiseAdd(integers, hn::BitCast(shorts, sums), factor_pairs(factor_bits));
+  }
+}
+
 template <int Rows, int Vectors>
-HWY_INLINE void add_narrow_part(const PartPlace& at, const OperandBlock* operands,
-                                Integers (&dots)[Rows][Vectors]) {
-  hn::Vec<decltype(shorts)> pairs[Rows][Vectors];
+HWY_INLINE void add_factored_part(const PartPlace& at, const OperandBlock* operands,
+                                  Integers (&dots)[Rows][Vectors]) {
+  Integers sums[Rows][Vectors];
 #pragma GCC unroll 4
   for (int quad = 0; quad < part_quads; ++quad) {
     Integers codes[Vectors];
@@ -107,19 +128,18 @@ HWY_INLINE void add_narrow_part(const PartPlace& at, const OperandBlock* operand
 #pragma GCC unroll 32
     for (int index = 0; index < Rows * Vectors; ++index) {
       const OperandBlock& row = operands[index / Vectors];
-      auto& own = pairs[index / Vectors][index % Vectors];
-      if (quad == 0) own = hn::BitCast(shorts, hn::Set(integers, row.starts[at.part]));
-      own = hn::Add(own, pair_products(codes[index % Vectors], quad_of(row, at.part, quad)));
+      Integers& own = sums[index / Vectors][index % Vectors];
+      if (quad == 0) own = hn::Set(integers, row.starts[at.part]);
+      own = add_q4_quad(own, codes[index % Vectors], quad_of(row, at.part, quad));
       settle(own);
     }
   }
 #pragma GCC unroll 8
   for (int vector = 0; vector < Vectors; ++vector) {
-    const auto factors = load_factors(at.blocks + at.offset(vector), at.part);
+    const Integers bits = load_factor_bits(at.blocks + at.offset(vector), at.part);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
-      dots[row][vector] =
-          hn::Add(dots[row][vector], hn::WidenMulPairwiseAdd(integers, pairs[row][vector], factors));
+      dots[row][vector] = hn::Add(dots[row][vector], times_factors(sums[row][vector], bits));
     }
   }
 }
@@ -144,20 +164,12 @@ HWY_INLINE Integers add_quad(Integers dots, Integers codes, hn::Vec<decltype(sig
 template <WeightFormat Format, int Rows, int Vectors>
 HWY_INLINE void add_part(const PartPlace& at, const OperandBlock* operands,
                          Integers (&dots)[Rows][Vectors]) {
-  [[maybe_unused]] Widener wideners[Vectors];
-  if constexpr (Format == WeightFormat::q4) {
-#pragma GCC unroll 8
-    for (int vector = 0; vector < Vectors; ++vector) {
-      wideners[vector] = Widener::of(at.blocks + at.offset(vector), at.part);
-    }
-  }
 #pragma GCC unroll 4
   for (int quad = 0; quad < part_quads; ++quad) {
     Integers codes[Vectors];
 #pragma GCC unroll 8
     for (int vector = 0; vector < Vectors; ++vector) {
       codes[vector] = load_codes<Format>(at.codes + at.offset(vector), quad);
-      if constexpr (Format == WeightFormat::q4) codes[vector] = wideners[vector](codes[vector]);
     }
 #pragma GCC unroll 32
     for (int index = 0; index < Rows * Vectors; ++index) {

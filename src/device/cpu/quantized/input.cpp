@@ -20,10 +20,13 @@ void sum_parts(OperandBlock& block, int64_t parts) {
         part_bytes, reinterpret_cast<const uint8_t*>(&block.levels[part * part_columns]));
     const auto raised = hn::ReduceSum(halves, hn::SumsOf8(hn::Xor(levels, hn::Set(part_bytes, 128))));
     const auto sum = static_cast<int32_t>(static_cast<int64_t>(raised) - (128 * part_columns));
-    block.starts[part] = static_cast<uint16_t>(-zero_code(WeightFormat::q4) * sum);
+    const int32_t start = -zero_code(WeightFormat::q4) * sum;
+    // Without quad sums, it is the first of two halves.
+    block.starts[part] = has_quad_sums ? start : static_cast<uint16_t>(start);
   }
 }
 
+// `format` is the one that the products take.
 void round_block(WeightFormat format, const float* mixed, int64_t columns, float size,
                  OperandBlock& block) {
   const Vector inverse = splat(inverse_of(size / 127));
@@ -38,13 +41,11 @@ void round_block(WeightFormat format, const float* mixed, int64_t columns, float
   sum = hn::ShiftRight<16>(hn::ShiftLeft<16>(sum));
   block.scale = size / static_cast<float>(127 * mixing_order(columns));
 
-  // These follow what the products in linear.cpp make of each format.
-  if (!has_quad_sums && format == WeightFormat::q4) {
+  if (format == WeightFormat::q4) {
     sum_parts(block, columns / part_columns);
   } else {
-    const int zero = zero_code(format == WeightFormat::q6 ? format : WeightFormat::q8);
     const bool is_signed = !has_quad_sums && format == WeightFormat::q8;
-    block.starts[0] = hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, is_signed ? 0 : -zero)));
+    block.starts[0] = is_signed ? 0 : hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, -zero_code(format))));
   }
 }
 
@@ -59,6 +60,8 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands) {
   const float* weight = has_norm ? norm.weight.row<float>(0) : nullptr;
   const float* bias = has_norm && !norm.bias.empty() ? norm.bias.row<float>(0) : nullptr;
   const float* balance = kernel.weights.balance;
+  const bool is_widened = shape.format == WeightFormat::q4 && widens_q4(operands.tokens);
+  const WeightFormat format = is_widened ? WeightFormat::q8 : shape.format;
 
   for (int64_t block = 0; block < block_count(shape); ++block) {
     const int64_t first = block * block_columns;
@@ -74,7 +77,7 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands) {
       return hn::Div(value, hn::LoadNOr(splat(1), floats, balance + column, left));
     };
     const float size = mix_block(count, columns, mixed, gather);
-    round_block(shape.format, mixed, columns, size, *operands.at(block, token));
+    round_block(format, mixed, columns, size, *operands.at(block, token));
   }
 }
 

@@ -26,9 +26,6 @@ struct BlockProduct {
   bool is_first;
 };
 
-template <WeightFormat Format>
-constexpr bool stays_narrow = !has_quad_sums && Format == WeightFormat::q4;
-
 // `earlier` is `sums`, or zeros.
 template <int Rows, int Vectors>
 HWY_INLINE void add_scaled(const PartPlace& at, const OperandBlock* operands,
@@ -67,13 +64,13 @@ HWY_NOINLINE void multiply_tiles(const BlockProduct& product, Range rows, int64_
 #pragma GCC unroll 32
     for (int index = 0; index < Rows * vectors; ++index) {
       dots[index / vectors][index % vectors] =
-          hn::Set(integers, stays_narrow<Format> ? 0 : operands[index / vectors].starts[0]);
+          hn::Set(integers, Format == WeightFormat::q4 ? 0 : operands[index / vectors].starts[0]);
     }
     PartPlace at{blocks, blocks + header_bytes(Format, parts), strip_bytes, 0};
     for (; at.part < parts; ++at.part) {
       ahead.fetch();
-      if constexpr (stays_narrow<Format>) {
-        add_narrow_part(at, operands, dots);
+      if constexpr (Format == WeightFormat::q4) {
+        add_factored_part(at, operands, dots);
       } else {
         add_part<Format>(at, operands, dots);
       }
@@ -122,7 +119,6 @@ HWY_INLINE void multiply_block(const BlockProduct& product, Range rows, int64_t 
   }
 }
 
-// For many tokens it pays to turn a block of q4 into q8 once.
 void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips, Lookahead& lookahead) {
   constexpr int64_t wide_bytes = block_bytes(WeightFormat::q8);
   HWY_ALIGN_MAX std::byte wide[panel_strips * wide_bytes];
@@ -150,13 +146,13 @@ void project_as(const Linear& kernel, Operands operands, const LinearPiece& piec
   const MatrixShape shape = kernel.weights.shape;
   const int64_t strip_bytes = shape.strip_bytes();
   const int64_t rows = piece.tokens.size();
-  const bool widens = has_quad_sums && Format == WeightFormat::q4 && rows > most_rows<Format>;
+  const bool widens = Format == WeightFormat::q4 && widens_q4(operands.tokens);
   const int64_t tiles = divide_up(rows * panel_strips * strip_vectors,
                                   widens ? most_dots<WeightFormat::q8> : most_dots<Format>);
   project_panels(kernel, piece, block_bytes(Format), [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
     const BlockProduct product{operands.at(block.index, piece.tokens.begin), block.data, strip_bytes,
                                parts_in_block(shape, block.index), sums, block.index == 0};
-    Lookahead lookahead(next.data, next.strips, strip_bytes, next.bytes, product.parts * tiles);
+    Lookahead lookahead = look_ahead(block, next, strip_bytes, rows, product.parts * tiles);
     if (widens) {
       multiply_widened(product, rows, block.strips, lookahead);
     } else {

@@ -25,6 +25,11 @@ using Integers = hn::Vec<decltype(integers)>;
 // Without it, byte products are added in pairs that saturate at 16 bits.
 constexpr bool has_quad_sums = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
 
+// For many tokens it pays to turn each block of q4 into q8 once.
+constexpr bool widens_q4(int64_t tokens) {
+  return has_quad_sums && tokens > 6;
+}
+
 HWY_ALIGN constexpr auto column_signs = [] {
   std::array<float, block_columns> signs{};
   for (uint32_t column = 0; column < signs.size(); ++column) {
