@@ -20,6 +20,8 @@ constexpr SimdKernels kernels{
     .project = project,
     .store_keys_and_values = store_keys_and_values,
     .attend = attend,
+    .digest_segment = digest_segment,
+    .combine_digests = combine_digests,
     .top_candidates = top_candidates,
 };
 
