@@ -6,6 +6,7 @@ It uses one hardware thread of each core that it is allowed, so choose the cores
 import argparse
 import json
 import os
+import statistics
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -112,7 +113,7 @@ def main() -> None:
 
     print(f"{len(cores)} cores, {given.rounds} rounds. Medians, in tokens/s unless marked.")
     for name, values in bench.measured_limits.items():
-        print(f"{name}: {ratios.with_spread(values, '.1f')}.")
+        print(f"{name}: {ratios.with_spread(statistics.median(values), values, '.1f')}.")
     print()
     ratios.print_table(bench.rows)
     if given.chart:

@@ -15,11 +15,14 @@ Q8_CACHE = "-ctk q8_0 -ctv q8_0"
 # The settings that won some row in a trial of all of them, for short and for long contexts.
 BEST_SETTINGS = {
     LLAMA: (["-fa on"], ["-fa on"]),
-    IK: (["-fa on", "-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"], ["-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"]),
+    IK: (
+        ["-fa on", "-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"],
+        ["-fa on -rtr -ctk q8_0", f"-fa on -rtr {Q8_CACHE}", "-fa off -rtr"],
+    ),
 }
 OTHER_SETTINGS = {
     LLAMA: ["-fa off", "-fa on -ub 128", f"-fa on {Q8_CACHE}", "-fa on --no-repack"],
-    IK: ["-fa off -rtr", "-fa on -rtr -ub 128", "-fa on -rtr -mqkv", "-fa on -rtr -ctk q8_0"],
+    IK: ["-fa on -rtr -ub 128", "-fa on -rtr -mqkv"],
 }
 LONG_CONTEXT = 2048
 

@@ -32,22 +32,30 @@ class Row:
         best = min if self.unit == "s" else max
         return best(medians, key=medians.__getitem__, default=None)
 
+    def _speed_up(self, ours: float, theirs: float) -> float:
+        return theirs / ours if self.unit == "s" else ours / theirs
+
+    def ratio(self) -> float:
+        """How many times as fast as the best peer shardlm was, by their medians."""
+        peer = self.best_peer()
+        assert peer is not None
+        return self._speed_up(*(statistics.median(self.by_engine[each]) for each in (OURS, peer)))
+
     def ratios(self) -> list[float]:
-        """How many times as fast as the best peer shardlm was, in each round."""
+        """The same for each round."""
         peer = self.best_peer()
         if peer is None:
             return []
         pairs = zip(self.by_engine[OURS], self.by_engine[peer], strict=True)
-        return [theirs / ours if self.unit == "s" else ours / theirs for ours, theirs in pairs]
+        return [self._speed_up(*pair) for pair in pairs]
 
     def median_of(self, engine: str) -> str:
         median = statistics.median(self.by_engine[engine])
         return f"{median:.2f} s" if self.unit == "s" else f"{median:,.1f}"
 
 
-def with_spread(values: list[float], style: str) -> str:
-    median, least, most = statistics.median(values), min(values), max(values)
-    return f"{median:{style}} ({least:{style}} to {most:{style}})"
+def with_spread(middle: float, values: list[float], style: str) -> str:
+    return f"{middle:{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
 def print_table(rows: list[Row]) -> None:
@@ -55,13 +63,15 @@ def print_table(rows: list[Row]) -> None:
     print_header("Shape", "Weights", "Work", OURS, *versus, "Of the limit")
     for row in rows:
         peer, shares = row.best_peer(), row.shares_of_limit
-        cells = (row.median_of(peer), peer, with_spread(row.ratios(), ".2f")) if peer else [""] * 3
+        cells = ["", "", ""]
+        if peer:
+            cells = [row.median_of(peer), peer, with_spread(row.ratio(), row.ratios(), ".2f")]
         share = f"{statistics.median(shares):.0%} of {row.limit}" if shares else ""
         print_row(row.shape, row.weights, row.work, row.median_of(OURS), *cells, share)
 
 
 def draw_chart(rows: list[Row]) -> str:
-    """A bar from 1 to each median ratio, on a logarithmic scale, and a whisker for its spread."""
+    """A bar from 1 to each ratio, on a logarithmic scale, and a whisker for its spread."""
     rows = [row for row in rows if row.best_peer()]
     powers = [math.log2(ratio) for row in rows for ratio in row.ratios()]
     lowest, highest = math.floor(min([-1, *powers])), math.ceil(max([1, *powers]))
@@ -81,7 +91,7 @@ def draw_chart(rows: list[Row]) -> str:
         parts.append(text(x_of(ratio), top - 8, "middle", f"{ratio:g}x"))
     for index, row in enumerate(rows):
         y, ratios = top + pitch * index + pitch // 2, row.ratios()
-        median = statistics.median(ratios)
+        median = row.ratio()
         colour = "#4c9ed9" if median >= 1 else "#e8923c"
         parts += [
             text(left - 10, y + 4, "end", f"{row.shape}, {row.weights}: {row.work}"),

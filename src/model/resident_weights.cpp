@@ -70,7 +70,8 @@ ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& 
       layout_(
           std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()))) {
   Loader loader(queue, source);
-  if (const auto norm_weight = spec.final_norm.weight; norm_weight && !layout_->head_balance.empty()) {
+  if (const auto norm_weight = spec.final_norm.weight;
+      norm_weight && !layout_->head_balance.empty()) {
     loader.balance(spec.parameters.at(*norm_weight), layout_->head_balance);
   }
   for (const PlacedRows& placement : layout_->placements) {

@@ -86,6 +86,11 @@ def test_a_ratio_pairs_the_timings_of_one_round():
     assert ratios.Row("", "", "", "s", by_engine=timings).ratios() == [4.5, 1 / 8, 1 / 3]
 
 
+def test_the_quoted_ratio_is_that_of_the_medians():
+    timings = {"shardlm": [2, 8, 3], "peer": [1, 4, 3]}
+    assert ratios.Row("", "", "", by_engine=timings).ratio() == 1
+
+
 @pytest.mark.parametrize("weights", ["bf16", "q8", "q4"])
 @pytest.mark.parametrize("name", TINY_SHAPES)
 def test_a_random_file_has_the_models_size_and_lifelike_weights(name, weights, tmp_path):

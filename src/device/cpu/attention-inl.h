@@ -1,6 +1,6 @@
-// Attention's second pass. Each segment of keys yields a digest, by a running softmax over its pages,
-// and the digests fold in position order. A key that a query cannot see adds exactly nothing, so
-// its result does not depend on the others in its block.
+// Attention's second pass. Each segment of keys yields a digest, by a running softmax over its
+// pages, and the digests fold in position order. A key that a query cannot see adds exactly
+// nothing, so its result does not depend on the others in its block.
 #if defined(SHARDLM_CPU_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDLM_CPU_ATTENTION_INL_H
 #undef SHARDLM_CPU_ATTENTION_INL_H
@@ -50,16 +50,17 @@ class BlockAttention {
     for (int64_t page = first_page; page < end_page; ++page) {
       const PageHead<Element> head(kernel_.cache, pages[page], block_.kv_head);
       const int64_t keys = std::min(page_tokens, end - (page * page_tokens));
-      Lookahead ahead = (page + 1) * page_tokens < end ? look_ahead_to(pages[page + 1]) : Lookahead();
+      Lookahead ahead =
+          (page + 1) * page_tokens < end ? look_ahead_to(pages[page + 1]) : Lookahead();
       multiply(Product<Element>{queries_, width_, head.keys, width_, width_, scores_[0],
                                 page_tokens, false, &ahead},
                count_, divide_up(keys, strip_rows));
       hide_keys(page * page_tokens);
       weigh_keys(digests);
-      multiply(Product<Element>{weights_[0], page_tokens, head.values, page_tokens,
-                                round_up(keys, 2), digests.values(0), digests.stride(),
-                                page > first_page, &ahead},
-               count_, width_ / strip_rows);
+      multiply(
+          Product<Element>{weights_[0], page_tokens, head.values, page_tokens, round_up(keys, 2),
+                           digests.values(0), digests.stride(), page > first_page, &ahead},
+          count_, width_ / strip_rows);
     }
     for (int64_t query = 0; query < count_; ++query) {
       digests.weight(query) = hn::ReduceSum(floats, load(sums_[query]));

@@ -77,13 +77,20 @@ class CpuQueue final : public Queue {
 
     if (is_quantized(shape.format)) {
       const int64_t bytes = tokens * block_count(shape) * int64_t{sizeof(OperandBlock)};
-      const Operands operands{reinterpret_cast<OperandBlock*>(workshop_.shared_scratch(bytes)), tokens};
-      team_.for_ranges(tokens, 4, [&](Range range) { quantize_input(workshop_.isa(), kernel, range, operands); });
-      for_each_piece(kernel, [&](const LinearPiece& piece) { project_quantized(workshop_.isa(), kernel, operands, piece); });
+      const Operands operands{reinterpret_cast<OperandBlock*>(workshop_.shared_scratch(bytes)),
+                              tokens};
+      team_.for_ranges(tokens, 4, [&](Range range) {
+        quantize_input(workshop_.isa(), kernel, range, operands);
+      });
+      for_each_piece(kernel, [&](const LinearPiece& piece) {
+        project_quantized(workshop_.isa(), kernel, operands, piece);
+      });
     } else {
       const Tensor operands = operand_scratch(tokens, shape);
-      team_.for_ranges(tokens, tokens_per_task, [&](Range range) { simd_.make_operands(kernel, range, operands); });
-      for_each_piece(kernel, [&](const LinearPiece& piece) { simd_.project(kernel, operands, piece); });
+      team_.for_ranges(tokens, tokens_per_task,
+                       [&](Range range) { simd_.make_operands(kernel, range, operands); });
+      for_each_piece(kernel,
+                     [&](const LinearPiece& piece) { simd_.project(kernel, operands, piece); });
     }
   }
 
@@ -101,9 +108,7 @@ class CpuQueue final : public Queue {
     });
   }
 
-  void run(const Attention& kernel) override {
-    attention_.run(kernel);
-  }
+  void run(const Attention& kernel) override { attention_.run(kernel); }
 
   void run(const TopCandidates& kernel) override {
     team_.for_each(kernel.logits.rows, [&](int64_t row) { simd_.top_candidates(kernel, row); });

@@ -42,23 +42,24 @@ void project_as(const Linear& kernel, const Tensor& operands, const LinearPiece&
   constexpr int64_t column_bytes = strip_rows * sizeof(Element);
   const int64_t strip_bytes = kernel.weights.shape.strip_bytes();
   const int64_t rows = piece.tokens.size();
-  project_panels(kernel, piece, block_bytes, [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
-    Lookahead lookahead = look_ahead(block, next, strip_bytes, rows,
-                        fetches_in_product(rows, block.bytes));
-    const Product<Element> product{
-        .operands = operands.row<Operand<Element>>(piece.tokens.begin) +
-                    (block.index * block_bytes / column_bytes),
-        .operand_stride = operands.stride,
-        .strips = reinterpret_cast<const Element*>(block.data),
-        .strip_columns = strip_bytes / column_bytes,
-        .depth = block.bytes / column_bytes,
-        .sums = sums,
-        .sum_stride = panel_rows,
-        .accumulate = block.index > 0,
-        .lookahead = &lookahead,
-    };
-    multiply(product, rows, block.strips);
-  });
+  project_panels(kernel, piece, block_bytes,
+                 [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
+                   Lookahead lookahead = look_ahead(block, next, strip_bytes, rows,
+                                                    fetches_in_product(rows, block.bytes));
+                   const Product<Element> product{
+                       .operands = operands.row<Operand<Element>>(piece.tokens.begin) +
+                                   (block.index * block_bytes / column_bytes),
+                       .operand_stride = operands.stride,
+                       .strips = reinterpret_cast<const Element*>(block.data),
+                       .strip_columns = strip_bytes / column_bytes,
+                       .depth = block.bytes / column_bytes,
+                       .sums = sums,
+                       .sum_stride = panel_rows,
+                       .accumulate = block.index > 0,
+                       .lookahead = &lookahead,
+                   };
+                   multiply(product, rows, block.strips);
+                 });
 }
 
 inline void project(const Linear& kernel, const Tensor& operands, const LinearPiece& piece) {

@@ -14,7 +14,8 @@ namespace shardlm {
 constexpr int panel_strips = 4;
 constexpr int64_t panel_rows = panel_strips * strip_rows;
 
-// Into the second-level cache. Asking for the first was measured to cost a quarter of the bandwidth.
+// Into the second-level cache. Asking for the first was measured to cost a quarter of the
+// bandwidth.
 [[gnu::always_inline]] inline void fetch_line(const std::byte* line) {
   __builtin_prefetch(line, 0, 2);
 }
@@ -25,7 +26,8 @@ class Lookahead {
   Lookahead() = default;
 
   // Fetches `bytes` of up to panel_strips strips, in the course of `calls` calls.
-  Lookahead(const std::byte* first, int64_t strips, int64_t strip_bytes, int64_t bytes, int64_t calls)
+  Lookahead(const std::byte* first, int64_t strips, int64_t strip_bytes, int64_t bytes,
+            int64_t calls)
       : next_(first), due_(first), end_(first + bytes), step_bytes_(divide_up(bytes, calls)) {
     for (int64_t strip = 1; strip < panel_strips; ++strip) {
       offsets_[strip - 1] = std::min(strip, strips - 1) * strip_bytes;

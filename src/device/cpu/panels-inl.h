@@ -35,7 +35,8 @@ HWY_NOINLINE void finish_outputs(const Linear& kernel, const float* sums, Range 
     const int64_t output = outputs.begin + index;
     const int64_t left = outputs.end - output;
     const Vector bias = bias_at(output, left);
-    const Vector gated_bias = is_gated ? bias_at(kernel.weights.shape.outputs + output, left) : bias;
+    const Vector gated_bias =
+        is_gated ? bias_at(kernel.weights.shape.outputs + output, left) : bias;
     const float* sum = sums + index + (is_gated ? index / strip_rows * strip_rows : 0);
     Target* target = kernel.output.row<Target>(tokens.begin) + output;
     for (int64_t token = tokens.begin; token < tokens.end;
@@ -102,8 +103,10 @@ void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t bloc
     // A few tokens at a time, whose lines of output stay in the cache until they are whole.
     for (int64_t token = 0; token < piece.tokens.size(); token += tile_rows) {
       const int64_t begin = piece.tokens.begin + token;
-      (kernel.output.dtype == DType::f32 ? finish_outputs<float> : finish_outputs<Bf16>)(
-          kernel, sums[token], {begin, std::min(piece.tokens.end, begin + tile_rows)}, panel);
+      (kernel.output.dtype == DType::f32
+           ? finish_outputs<float>
+           : finish_outputs<Bf16>)(kernel, sums[token],
+                                   {begin, std::min(piece.tokens.end, begin + tile_rows)}, panel);
     }
   }
 }

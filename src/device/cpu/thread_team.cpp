@@ -22,7 +22,8 @@ void bind_to_core(pthread_t thread, int core) {
 
 }  // namespace
 
-ThreadTeam::ThreadTeam(const CpuSettings& settings) : shares_(settings.threads), wait_style_(settings.wait_style) {
+ThreadTeam::ThreadTeam(const CpuSettings& settings)
+    : shares_(settings.threads), wait_style_(settings.wait_style) {
   invariant(settings.threads >= 1 &&
                 (settings.cores.empty() || std::ssize(settings.cores) == settings.threads),
             "a team has threads, and a core for each or for none");
@@ -63,7 +64,8 @@ void ThreadTeam::run(const Job& job) {
   const auto all_finished = static_cast<uint32_t>(tasks_finished_.value() + job.count);
   job_ = job;
   for (int64_t member = 0; member < size(); ++member) {
-    shares_[member].unclaimed.store(first_task(member + 1) - first_task(member), std::memory_order_release);
+    shares_[member].unclaimed.store(first_task(member + 1) - first_task(member),
+                                    std::memory_order_release);
   }
   jobs_started_.advance();
   take_tasks(0);

@@ -17,7 +17,8 @@ namespace {
 constexpr auto formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
 
 // The values that the device keeps for these rows.
-Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random, const float* balance = nullptr) {
+Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random,
+              const float* balance = nullptr) {
   std::vector<int64_t> ids(rows.rows);
   std::iota(ids.begin(), ids.end(), 0);
   const Embed kernel{
@@ -45,7 +46,8 @@ Values unmixed(Values values) {
     for (size_t row = 0; row < block.size(); ++row) {
       double sum = 0;
       for (size_t column = 0; column < order; ++column) {
-        sum += before[(row / order * order) + column] * (std::popcount(row & column) % 2 == 0 ? 1 : -1);
+        sum += before[(row / order * order) + column] *
+               (std::popcount(row & column) % 2 == 0 ? 1 : -1);
       }
       block[row] = (flips_sign(row) ? -sum : sum) / static_cast<double>(order);
     }
@@ -87,9 +89,11 @@ TEST_P(Kernels, Q8AndQ6RoundMixedWeightsToNearest) {
     with_seeds(4, [&](Random& random) {
       const Values mixed = random_rows(group_columns * random.between(1, 9), random);
       const double top = top_level(format);
-      const double least = squared_error(unmixed(plainly_rounded(mixed, block_columns, top, top)), unmixed(mixed));
+      const double least =
+          squared_error(unmixed(plainly_rounded(mixed, block_columns, top, top)), unmixed(mixed));
       const Values rows = rounded(unmixed(mixed), DType::f32);
-      EXPECT_NEAR(squared_error(stored(rig(), format, rows, random), rows), least, 1e-3 * least) << name_of(format);
+      EXPECT_NEAR(squared_error(stored(rig(), format, rows, random), rows), least, 1e-3 * least)
+          << name_of(format);
     });
   }
 }
@@ -106,7 +110,8 @@ TEST_P(Kernels, Q4LosesLessThanAScaleForEach32Weights) {
 TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
   for (const WeightFormat format : formats) {
     with_seeds(2, [&](Random& random) {
-      LinearProblem problem = random_problem({.tokens = 8, .matrix = {200, 300, WeightFormat::f32}}, random);
+      LinearProblem problem =
+          random_problem({.tokens = 8, .matrix = {200, 300, WeightFormat::f32}}, random);
       Values balance(1, 300);
       for (int64_t column = 0; column < balance.columns; ++column) {
         balance[0][column] = column % 70 == 5 ? 8 : 1;
@@ -116,17 +121,18 @@ TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
       }
       const Values exact = solve(rig(), problem, random);
       const auto error_with = [&](const float* factors) {
-        const Linear kernel{
-            .input = rig().input(problem.input, DType::f32, Layout::dense),
-            .weights = rig().matrix({200, 300, format}, problem.weights, DType::f32, random, factors),
-            .output = rig().output(8, 200, DType::f32, Layout::dense)};
+        const Linear kernel{.input = rig().input(problem.input, DType::f32, Layout::dense),
+                            .weights = rig().matrix({200, 300, format}, problem.weights, DType::f32,
+                                                    random, factors),
+                            .output = rig().output(8, 200, DType::f32, Layout::dense)};
         rig().queue().run(kernel);
         return squared_error(rig().read(kernel.output), exact);
       };
       const float* factors = rig().input(balance, DType::f32, Layout::dense).row<float>(0);
       EXPECT_LT(error_with(factors), 0.2 * error_with(nullptr)) << name_of(format);
-      EXPECT_LT(squared_error(stored(rig(), format, problem.weights, random, factors), problem.weights),
-                0.02 * squared_error(problem.weights, Values(200, 300)));
+      EXPECT_LT(
+          squared_error(stored(rig(), format, problem.weights, random, factors), problem.weights),
+          0.02 * squared_error(problem.weights, Values(200, 300)));
     });
   }
 }
@@ -145,7 +151,8 @@ TEST_P(Kernels, QuantizingKeepsZerosAndHidesNoDamage) {
   }
 }
 
-// Once mixed, its input is a whole number of steps from zero, so rounding it to 8 bits changes nothing.
+// Once mixed, its input is a whole number of steps from zero, so rounding it to 8 bits changes
+// nothing.
 LinearProblem exact_problem(int64_t tokens, WeightFormat format, Random& random) {
   LinearShape shape = random_linear_shape(tokens, awkward_size(100, random),
                                           awkward_size(700, random), format, random);

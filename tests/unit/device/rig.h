@@ -58,7 +58,8 @@ class Rig {
   size_t digest() const { return digest_; }
 
   // Uploads the rows as `source` elements, in uneven pieces and in any order.
-  Matrix matrix(const MatrixShape& shape, const Values& rows, DType source, Random& random, const float* balance = nullptr);
+  Matrix matrix(const MatrixShape& shape, const Values& rows, DType source, Random& random,
+                const float* balance = nullptr);
 
   // Zeros that last until release().
   std::byte* allocate(int64_t bytes, MemoryUse use);

@@ -145,7 +145,8 @@ TEST_P(Kernels, LinearBitsDoNotDependOnThreads) {
 TEST_P(Kernels, AttentionBitsDoNotDependOnChunkingOrPages) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(5, [&](Random& random) {
-    const AttentionProblem problem = some_attention(page_tokens * random.between(1, 5), random);
+    const AttentionProblem problem =
+        some_attention(page_tokens * random.pick({1, 3, 4, 8, 13}), random);
     SCOPED_TRACE(problem);
     const Values whole = solve(rig(), problem, Chunking::whole, random);
     EXPECT_TRUE(same_bits(solve(rig(), problem, Chunking::token_by_token, random), whole));
@@ -186,7 +187,7 @@ TEST_P(Kernels, AttentionBitsDoNotDependOnBatchNeighbours) {
 TEST_P(Kernels, AttentionBitsDoNotDependOnThreads) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(3, [&](Random& random) {
-    const AttentionProblem problem = some_attention(sized(400, 64), random);
+    const AttentionProblem problem = some_attention(sized(900, 300), random);
     SCOPED_TRACE(problem);
     const auto run = [&](int threads) {
       use_threads(threads);

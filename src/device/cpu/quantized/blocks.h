@@ -34,7 +34,8 @@ constexpr int part_lines(WeightFormat format) {
 
 // Of a block that has this many parts.
 constexpr int64_t header_bytes(WeightFormat format, int64_t parts) {
-  return line_bytes * (1 + (format == WeightFormat::q4 ? divide_up(parts, parts_per_factor_line) : 0));
+  return line_bytes *
+         (1 + (format == WeightFormat::q4 ? divide_up(parts, parts_per_factor_line) : 0));
 }
 
 constexpr int64_t block_bytes(WeightFormat format, int64_t parts = block_parts) {
@@ -49,7 +50,8 @@ constexpr int64_t parts_in_block(const MatrixShape& shape, int64_t block) {
 struct OperandBlock {
   std::array<int8_t, block_columns> levels;
   float scale;
-  // Where dot products with unsigned codes start, to cancel the offset: the block's, or each part's.
+  // Where dot products with unsigned codes start, to cancel the offset: the block's, or each
+  // part's.
   std::array<int32_t, block_parts + 1> starts;
 };
 

@@ -75,7 +75,8 @@ HWY_INLINE void settle([[maybe_unused]] Sums& sums) {
 
 HWY_INLINE auto quad_of(const OperandBlock& operands, int64_t part, int quad) {
   int32_t word = 0;
-  hwy::CopyBytes<lane_bytes>(operands.levels.data() + (part * part_columns) + (quad * lane_bytes), &word);
+  hwy::CopyBytes<lane_bytes>(operands.levels.data() + (part * part_columns) + (quad * lane_bytes),
+                             &word);
   return hn::BitCast(signed_bytes, hn::Set(integers, word));
 }
 
@@ -145,7 +146,8 @@ HWY_INLINE void add_factored_part(const PartPlace& at, const OperandBlock* opera
 }
 
 template <WeightFormat Format>
-HWY_INLINE Integers add_quad(Integers dots, Integers codes, hn::Vec<decltype(signed_bytes)> levels) {
+HWY_INLINE Integers add_quad(Integers dots, Integers codes,
+                             hn::Vec<decltype(signed_bytes)> levels) {
   if constexpr (has_quad_sums) {
     return hn::SumOfMulQuadAccumulate(integers, hn::BitCast(bytes, codes), levels, dots);
   } else {
@@ -156,8 +158,8 @@ HWY_INLINE Integers add_quad(Integers dots, Integers codes, hn::Vec<decltype(sig
       levels = hn::IfNegativeThenNegOrUndefIfZero(weights, levels);
       codes = hn::BitCast(integers, hn::Abs(weights));
     }
-    return hn::Add(dots, hn::WidenMulPairwiseAdd(integers, pair_products(codes, levels),
-                                                 hn::Set(shorts, 1)));
+    return hn::Add(
+        dots, hn::WidenMulPairwiseAdd(integers, pair_products(codes, levels), hn::Set(shorts, 1)));
   }
 }
 

@@ -16,9 +16,10 @@ void sum_parts(OperandBlock& block, int64_t parts) {
   const hn::FixedTag<uint8_t, part_columns> part_bytes;
   const hn::Repartition<uint64_t, decltype(part_bytes)> halves;
   for (int64_t part = 0; part < parts; ++part) {
-    const auto levels = hn::LoadU(
-        part_bytes, reinterpret_cast<const uint8_t*>(&block.levels[part * part_columns]));
-    const auto raised = hn::ReduceSum(halves, hn::SumsOf8(hn::Xor(levels, hn::Set(part_bytes, 128))));
+    const auto levels =
+        hn::LoadU(part_bytes, reinterpret_cast<const uint8_t*>(&block.levels[part * part_columns]));
+    const auto raised =
+        hn::ReduceSum(halves, hn::SumsOf8(hn::Xor(levels, hn::Set(part_bytes, 128))));
     const auto sum = static_cast<int32_t>(static_cast<int64_t>(raised) - (128 * part_columns));
     const int32_t start = -zero_code(WeightFormat::q4) * sum;
     // Without quad sums, it is the first of two halves.
@@ -45,7 +46,9 @@ void round_block(WeightFormat format, const float* mixed, int64_t columns, float
     sum_parts(block, columns / part_columns);
   } else {
     const bool is_signed = !has_quad_sums && format == WeightFormat::q8;
-    block.starts[0] = is_signed ? 0 : hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, -zero_code(format))));
+    block.starts[0] =
+        is_signed ? 0
+                  : hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, -zero_code(format))));
   }
 }
 

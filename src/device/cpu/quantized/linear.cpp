@@ -92,7 +92,8 @@ template <WeightFormat Format>
 constexpr int most_rows = std::min(6, most_dots<Format> / strip_vectors);
 
 template <WeightFormat Format, int Rows>
-constexpr int most_strips = std::bit_floor<unsigned>(std::min(panel_strips, most_dots<Format> / Rows / strip_vectors));
+constexpr int most_strips =
+    std::bit_floor<unsigned>(std::min(panel_strips, most_dots<Format> / Rows / strip_vectors));
 
 template <WeightFormat Format, int Rows, int Strips = most_strips<Format, Rows>>
 HWY_INLINE void multiply_rows(const BlockProduct& product, Range rows, Range strips,
@@ -119,7 +120,8 @@ HWY_INLINE void multiply_block(const BlockProduct& product, Range rows, int64_t 
   }
 }
 
-void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips, Lookahead& lookahead) {
+void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips,
+                      Lookahead& lookahead) {
   constexpr int64_t wide_bytes = block_bytes(WeightFormat::q8);
   HWY_ALIGN_MAX std::byte wide[panel_strips * wide_bytes];
   for (int64_t strip = 0; strip < strips; ++strip) {
@@ -149,16 +151,19 @@ void project_as(const Linear& kernel, Operands operands, const LinearPiece& piec
   const bool widens = Format == WeightFormat::q4 && widens_q4(operands.tokens);
   const int64_t tiles = divide_up(rows * panel_strips * strip_vectors,
                                   widens ? most_dots<WeightFormat::q8> : most_dots<Format>);
-  project_panels(kernel, piece, block_bytes(Format), [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
-    const BlockProduct product{operands.at(block.index, piece.tokens.begin), block.data, strip_bytes,
-                               parts_in_block(shape, block.index), sums, block.index == 0};
-    Lookahead lookahead = look_ahead(block, next, strip_bytes, rows, product.parts * tiles);
-    if (widens) {
-      multiply_widened(product, rows, block.strips, lookahead);
-    } else {
-      multiply_block<Format>(product, {0, rows}, block.strips, lookahead);
-    }
-  });
+  project_panels(kernel, piece, block_bytes(Format),
+                 [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
+                   const BlockProduct product{
+                       operands.at(block.index, piece.tokens.begin), block.data, strip_bytes,
+                       parts_in_block(shape, block.index),           sums,       block.index == 0};
+                   Lookahead lookahead =
+                       look_ahead(block, next, strip_bytes, rows, product.parts * tiles);
+                   if (widens) {
+                     multiply_widened(product, rows, block.strips, lookahead);
+                   } else {
+                     multiply_block<Format>(product, {0, rows}, block.strips, lookahead);
+                   }
+                 });
 }
 
 void project(const Linear& kernel, Operands operands, const LinearPiece& piece) {

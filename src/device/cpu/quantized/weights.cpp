@@ -60,8 +60,9 @@ Vector best_factors(const float* parts, Vector inverse_scale) {
   Vector best = splat(factor_of(0));
   Vector least_error = splat(hwy::HighestValue<float>());
   for (int bits = 0; bits < 8; ++bits) {
-    const Vector factor = hn::IfThenElse(is_negative, splat(static_cast<float>(factor_of(bits + 8))),
-                                         splat(static_cast<float>(factor_of(bits))));
+    const Vector factor =
+        hn::IfThenElse(is_negative, splat(static_cast<float>(factor_of(bits + 8))),
+                       splat(static_cast<float>(factor_of(bits))));
     const Vector inverse = hn::Div(splat(1), factor);
     Vector error = splat(0);
 #pragma GCC unroll 16
@@ -91,7 +92,8 @@ void round_in_parts(float* mixed, int64_t columns, float size, RoundedBlock& blo
     const float factor = factors[part];
     const auto bits = static_cast<uint32_t>(static_cast<int>(factor) + 8) & 0xF;
     block.factor_bits[part / parts_per_factor_line] |= bits << (4 * (part % parts_per_factor_line));
-    for (int64_t column = part * part_columns; column < (part + 1) * part_columns; column += lanes) {
+    for (int64_t column = part * part_columns; column < (part + 1) * part_columns;
+         column += lanes) {
       const Vector weights = hn::Mul(load(mixed + column), inverse_scale);
       const Vector codes = nearest_code(hn::Mul(weights, splat(1 / factor)));
       store_codes(codes, splat(1), zero_code(WeightFormat::q4), column, block);
@@ -118,11 +120,14 @@ void store_block(WeightFormat format, const RoundedBlock& block, int64_t parts, 
     const uint32_t* quads = &block.quads[part * part_quads];
     if (format == WeightFormat::q8) {
 #pragma GCC unroll 4
-      for (int line = 0; line < 4; ++line) put(quads[line]);
+      for (int line = 0; line < 4; ++line)
+        put(quads[line]);
     } else if (format == WeightFormat::q6) {
-      for (int line = 0; line < 3; ++line) put(quads[line] | ((quads[3] << (6 - (2 * line))) & 0xC0C0C0C0));
+      for (int line = 0; line < 3; ++line)
+        put(quads[line] | ((quads[3] << (6 - (2 * line))) & 0xC0C0C0C0));
     } else {
-      for (int line = 0; line < 2; ++line) put(quads[line] | (quads[line + 2] << 4));
+      for (int line = 0; line < 2; ++line)
+        put(quads[line] | (quads[line + 2] << 4));
     }
   }
 }
@@ -178,7 +183,8 @@ int level_at(WeightFormat format, const std::byte* lane, int64_t parts, int64_t 
   };
   if (format == WeightFormat::q8) return byte(quad) - zero_code(format);
   if (format == WeightFormat::q6) {
-    const int code = quad < 3 ? byte(quad) & 63 : (byte(0) >> 6) | (byte(1) >> 6 << 2) | (byte(2) >> 6 << 4);
+    const int code =
+        quad < 3 ? byte(quad) & 63 : (byte(0) >> 6) | (byte(1) >> 6 << 2) | (byte(2) >> 6 << 4);
     return code - zero_code(format);
   }
   uint32_t factor_bits = 0;
