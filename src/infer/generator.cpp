@@ -77,6 +77,7 @@ void Generator::admit(Job job) {
   if (tokenizer_) {
     job.text.emplace(*tokenizer_, request.prompt, request.stop_strings, request.markers);
   }
+  if (request.single_call) job.call_parser.emplace(*request.single_call);
   SamplingRules rules{request.sampling, request.top_logprobs};
   if (request.grammar) rules.grammar = *request.grammar;
   const SequenceId sequence = decoder_.scheduler().add(request.prompt, request.scores_prompt);
@@ -125,6 +126,10 @@ bool Generator::extend_reply(Job& job, const Choice& choice) {
     if (!is_eos) text = job.text->push(token.id);
     if (is_last) text += job.text->finish();
     stops = stops || job.text->stopped();
+  }
+  if (job.call_parser) {
+    job.call_parser->push(text);
+    stops = stops || job.call_parser->done();
   }
   completion.text += text;
   if (job.listener->on_token) job.listener->on_token(job.index, token, text);

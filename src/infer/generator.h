@@ -8,6 +8,7 @@
 
 #include "infer/logit_processor.h"
 #include "infer/request.h"
+#include "text/reply_parser.h"
 #include "text/reply_text.h"
 
 namespace shardlm {
@@ -49,6 +50,7 @@ class Generator {
     size_t index;
     int64_t max_tokens;
     std::optional<ReplyText> text;
+    std::optional<ReplyParser> call_parser;
     std::vector<ScoredToken> scored_prompt;
     Completion completion;
   };

@@ -15,6 +15,7 @@
 namespace shardlm {
 
 class GrammarMatcher;
+struct ReplyForm;
 
 constexpr int64_t max_top_logprobs = 20;
 
@@ -32,6 +33,8 @@ struct Request {
   bool scores_prompt = false;
   // What the reply must match, if anything. The request follows a copy of it.
   std::shared_ptr<const GrammarMatcher> grammar;
+  // If set, the reply ends with the only tool call that this form allows.
+  std::shared_ptr<const ReplyForm> single_call;
 };
 
 // Log-probabilities are under the logits as the model gave them.

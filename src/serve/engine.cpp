@@ -92,6 +92,11 @@ class Engine::State {
     has_news_.notify_one();
   }
 
+  bool is_draining() const {
+    const std::scoped_lock lock(mutex_);
+    return is_draining_;
+  }
+
   void run() {
     try {
       while (wait_for_work()) {
@@ -259,6 +264,10 @@ Ticket Engine::submit(std::vector<Request> requests, Listener listener) {
 
 void Engine::drain() {
   state_->drain();
+}
+
+bool Engine::is_draining() const {
+  return state_->is_draining();
 }
 
 void Engine::run() {

@@ -71,6 +71,7 @@ class Engine {
 
   // Refuses new requests from now on.
   void drain();
+  bool is_draining() const;
 
   // Returns once drained, with no request left, and releases the other ranks. If it throws, every
   // open request has had its on_error.

@@ -34,8 +34,9 @@ std::filesystem::path own_template(const std::filesystem::path& folder) {
 std::string join_text_parts(const Json& parts, std::string_view where) {
   std::string text;
   for (size_t index = 0; index < parts.size(); ++index) {
-    const std::string* part = string_at(parts[index], "text");
-    if (part == nullptr || !has_string(parts[index], "type", "text")) {
+    const char* type = has_string(parts[index], "type", "refusal") ? "refusal" : "text";
+    const std::string* part = string_at(parts[index], type);
+    if (part == nullptr || !has_string(parts[index], "type", type)) {
       throw InputError(
           R"({}[{}] must be {{"type": "text", "text": "..."}}; only text is supported)", where,
           index);

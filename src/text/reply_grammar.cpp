@@ -16,7 +16,8 @@
 namespace shardlm {
 namespace {
 
-constexpr double max_expanded_size = 250'000;
+// llguidance numbers its symbols in 16 bits, and a part may take several.
+constexpr double max_expanded_size = 30'000;
 
 // The lexer never backs up, so white space before <think> belongs to the same lexeme. All other
 // white space is bounded, as small models would go on with it for ever.

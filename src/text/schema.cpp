@@ -17,8 +17,9 @@ constexpr size_t max_alternatives = 1000;
 const Json* child(const Json& parent, const std::string& name) {
   if (parent.is_array()) {
     size_t index = parent.size();
-    std::from_chars(name.data(), name.data() + name.size(), index);
-    return index < parent.size() ? &parent[index] : nullptr;
+    const char* const end = name.data() + name.size();
+    const bool is_number = std::from_chars(name.data(), end, index).ptr == end;
+    return is_number && index < parent.size() ? &parent[index] : nullptr;
   }
   const auto found = parent.find(name);
   return found == parent.end() ? nullptr : &*found;

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "formats/json_file.h"
 #include "text/schema.h"
 
@@ -44,9 +45,11 @@ Copies copies_within(const Json& schema) {
   const int children = count_of(schema, "properties", "additionalProperties", "items",
                                 "prefixItems", "additionalItems", "required");
   if (wholes + std::min(children, 1) > 1) return Copies::all;
+  // llguidance passes over these alone. It meets even a keyword that it does not know.
   const int annotations =
-      count_of(schema, "title", "description", "default", "examples", "$defs", "definitions",
-               "$schema", "$id", "$comment", "deprecated", "discriminator", "x-guidance");
+      count_of(schema, "$anchor", "$comment", "$defs", "$id", "$schema", "contentEncoding",
+               "contentMediaType", "default", "definitions", "description", "examples", "id",
+               "readOnly", "title", "writeOnly", "x-guidance");
   return wholes == 1 && std::ssize(schema) > 1 + annotations ? Copies::outermost : Copies::none;
 }
 
@@ -106,7 +109,13 @@ class Estimate {
         factor *= factor_of(key, value, copies, depth);
       }
     }
-    if (const Json* target = referenced_schema(schema, root_)) {
+    if (schema.contains("$ref")) {
+      const Json* target = referenced_schema(schema, root_);
+      // What cannot be found cannot be measured, however llguidance would read its path.
+      if (target == nullptr) {
+        throw InputError("the JSON schema cannot be enforced: its $ref {:.100} is no part of it",
+                         schema["$ref"].dump());
+      }
       refer_to(*target);
       if (copies != Copies::none) factor *= size(*target, copies, depth);
     }

@@ -186,6 +186,7 @@ def test_sigterm_refuses_new_requests_finishes_the_open_ones_and_exits_0(folder,
                 server.process.send_signal(signal.SIGTERM)
                 server.wait_until(lambda: "stopping" in server.log())
                 assert server.request("POST", "/v1/completions", SEEDED).status == 503
+                assert server.request("GET", "/health").status == 503
                 wait_for_tokens(server, 2 * PLACES)
                 crowd.close()
                 assert bits_of(json.load(queued.getresponse())) == alone

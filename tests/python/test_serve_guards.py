@@ -66,6 +66,9 @@ def error_in(response, status):
         ("/tokenize", "prompt", 7),
         ("/tokenize", "prompt", "a" * (2**20 + 1)),
         ("/detokenize", "tokens", [2**32]),
+        ("/detokenize", "tokens", [1] * (2**17 + 1)),
+        (CHAT, "tool_choice", "always"),
+        (CHAT, "reasoning_effort", "some"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -94,6 +97,26 @@ def test_a_missing_feature_is_refused_unless_it_is_off(server, path, field, valu
     assert (error["param"], error["code"]) == (field, "unsupported_parameter")
     harmless = {"metadata": {"a": "b"}, "service_tier": "auto", "stop": None, "chat_id": "7"}
     server.json(path, BODIES[path] | harmless | {field: neutral})
+
+
+def test_tokenize_refuses_what_would_render_otherwise(server):
+    response = server.request("POST", "/tokenize", BODIES[CHAT] | {"continue_final_message": True})
+    assert error_in(response, 400)["param"] == "continue_final_message"
+
+
+def test_other_servers_ways_to_say_none_are_taken(server):
+    asked = {"prompt": "Hi", "max_tokens": -1, "logprobs": False, "ignore_eos": True}
+    reply = server.json(COMPLETIONS, asked)
+    assert reply["usage"]["total_tokens"] == server.json("/ranks")["context"]
+    assert reply["choices"][0]["logprobs"] is None
+
+
+def test_an_earlier_refusal_reads_as_its_text(server):
+    def tokens_of(content):
+        messages = [*BODIES[CHAT]["messages"], {"role": "assistant", "content": content}]
+        return server.json("/tokenize", {"messages": messages})["tokens"]
+
+    assert tokens_of([{"type": "refusal", "refusal": "No."}]) == tokens_of("No.")
 
 
 def with_schema(schema):

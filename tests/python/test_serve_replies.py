@@ -108,6 +108,25 @@ def test_parallel_calls_can_be_turned_off(recite):
     assert choice.finish_reason == "tool_calls"
 
 
+def test_a_reply_ends_with_its_only_call(server):
+    def spent(**fields):
+        reply = server.client().chat.completions.create(
+            **fields_for("calls", tools=TOOLS, **fields)
+        )
+        return reply.usage.completion_tokens
+
+    # The two calls are about as long as each other.
+    assert spent(parallel_tool_calls=False) < 0.7 * spent()
+
+
+def test_a_stop_string_does_not_break_a_required_call(recite):
+    asked = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    choice = recite(None, reasoning_effort="none", stop=["\n", "city"], **asked)
+    assert [(name, list(arguments)) for name, arguments in calls_in(choice)] == [
+        ("weather", ["city"])
+    ]
+
+
 def test_without_tools_a_call_is_text(recite, server):
     choice = recite("calls")
     assert (choice.message.content, calls_in(choice)) == ("Let me look.\n" + server.calls, [])

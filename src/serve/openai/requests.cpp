@@ -76,7 +76,9 @@ std::optional<std::string> read_schema(const Field& format) {
 }
 
 std::optional<int64_t> read_max_tokens(const Field& body, int64_t least) {
-  const auto older = body["max_tokens"].integer({least, unbounded});
+  // llama.cpp's clients ask for no limit with -1.
+  const Field field = body["max_tokens"];
+  const auto older = field && *field.json() == -1 ? unbounded : field.integer({least, unbounded});
   const auto newer = body["max_completion_tokens"].integer({least, unbounded});
   return newer ? newer : older;
 }
@@ -168,7 +170,9 @@ CompletionRequest read_completion_request(std::string_view bytes) {
   request.echo = body["echo"].flag().value_or(false);
   request.reply = read_reply_options(body);
   request.reply.max_tokens = read_max_tokens(body, 0).value_or(default_completion_tokens);
-  request.reply.top_logprobs = body["logprobs"].integer({0, max_top_logprobs});
+  if (const Field logprobs = body["logprobs"]; logprobs && *logprobs.json() != false) {
+    request.reply.top_logprobs = logprobs.integer({0, max_top_logprobs});
+  }
   if (request.reply.n * std::ssize(request.prompts) > max_choices) {
     body["n"].refuse(fmt::format("times the number of prompts must be at most {}", max_choices));
   }
@@ -181,6 +185,7 @@ TokenizeRequest read_tokenize_request(std::string_view bytes) {
   TokenizeRequest request;
   request.model = read_model(body);
   if (body["messages"]) {
+    refuse_unsupported_rendering(body);
     request.input = read_conversation(json);
   } else {
     request.input = *body["prompt"].required().text();
@@ -196,6 +201,10 @@ DetokenizeRequest read_detokenize_request(std::string_view bytes) {
   DetokenizeRequest request;
   request.model = read_model(body);
   request.tokens = body["tokens"].token_ids();
+  if (request.tokens.size() > max_detokenized_tokens) {
+    body["tokens"].refuse(
+        fmt::format("must be at most {} ids; send them in parts", max_detokenized_tokens));
+  }
   return request;
 }
 

@@ -21,6 +21,7 @@ constexpr int64_t max_choices = 128;
 constexpr size_t max_stop_strings = 64;
 constexpr size_t max_stop_bytes = 1024;
 constexpr size_t max_biased_tokens = 4096;
+constexpr size_t max_detokenized_tokens = 1 << 17;
 
 enum class Route : uint8_t { chat, completions };
 

@@ -22,7 +22,10 @@ struct PostRoute {
   void (Service::*answer)(std::string_view, const std::shared_ptr<http::Exchange>&) const;
 };
 
+constexpr std::string_view health_path = "/health";
+
 constexpr auto get_routes = std::to_array<GetRoute>({
+    {health_path, &Service::health},
     {"/v1/models", &Service::models},
     {"/tokenizer_info", &Service::tokenizer_info},
     {"/ranks", &Service::ranks},
@@ -36,7 +39,6 @@ constexpr auto post_routes = std::to_array<PostRoute>({
     {"/detokenize", &Service::detokenize},
 });
 
-constexpr std::string_view health_path = "/health";
 constexpr std::string_view model_prefix = "/v1/models/";
 
 template <class Entry, size_t count>
@@ -48,8 +50,8 @@ const Entry* find_route(const std::array<Entry, count>& routes, std::string_view
 // Empty if there is no such route.
 std::string_view method_of(std::string_view path) {
   if (find_route(post_routes, path) != nullptr) return "POST";
-  const bool known = find_route(get_routes, path) != nullptr || path == health_path ||
-                     path.starts_with(model_prefix) || find_page_asset(path);
+  const bool known = find_route(get_routes, path) != nullptr || path.starts_with(model_prefix) ||
+                     find_page_asset(path);
   return known ? "GET" : "";
 }
 
@@ -75,8 +77,6 @@ http::Response page_response(const PageAsset& asset) {
 
 http::Response answer_get(const Service& service, std::string_view path) {
   if (const GetRoute* route = find_route(get_routes, path)) return (service.*route->answer)();
-  if (path == health_path)
-    return {.content_type = "application/json", .body = R"({"status":"ok"})"};
   return service.model(percent_decoded(path.substr(model_prefix.size())));
 }
 

@@ -56,6 +56,14 @@ void check_ids(std::span<const int32_t> ids, int64_t vocabulary, const char* fie
   }
 }
 
+// ChatFormat's messages start with the input at fault.
+std::string chat_field_in(std::string_view message) {
+  for (const char* field : {"tools", "tool_choice", "reasoning_effort", "chat_template_kwargs"}) {
+    if (message.starts_with(field)) return field;
+  }
+  return "messages";
+}
+
 Json pair_of(Range range) {
   return Json::array({range.begin, range.end});
 }
@@ -183,6 +191,11 @@ http::Response Service::ranks() const {
                         {"ranks", ranks}});
 }
 
+http::Response Service::health() const {
+  if (engine_.is_draining()) throw Unavailable("the server is shutting down");
+  return json_response({{"status", "ok"}});
+}
+
 http::Response Service::metrics() const {
   return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = engine_.metrics()};
 }
@@ -209,7 +222,11 @@ ChatPrompt Service::render(const Conversation& conversation) const {
         "was tuned for chat",
         {.param = "messages"});
   }
-  return chat_format_->prompt(conversation.inputs);
+  try {
+    return chat_format_->prompt(conversation.inputs);
+  } catch (const InputError& error) {
+    throw RequestError(error.what(), {.param = chat_field_in(error.what())});
+  }
 }
 
 std::vector<int32_t> Service::encode(std::string_view text, bool add_special_tokens,
@@ -258,7 +275,14 @@ Request Service::request_for(const ReplyOptions& options, const ReplyForm& form)
   if (request.max_tokens)
     request.max_tokens = std::min(*request.max_tokens, engine_.facts().context);
   if (!options.ignore_eos) request.eos_ids = config_.eos_ids;
-  request.stop_strings = options.stop_strings.empty() ? config_.stop_strings : options.stop_strings;
+  // A stop string could only break a required call.
+  if (!form.call_required) {
+    request.stop_strings =
+        options.stop_strings.empty() ? config_.stop_strings : options.stop_strings;
+  }
+  if (!form.tools.empty() && !form.parallel_calls) {
+    request.single_call = std::make_shared<const ReplyForm>(form);
+  }
   request.top_logprobs = options.top_logprobs.value_or(0);
 
   if (options.ignore_eos && (form.content_schema || form.call_required)) {

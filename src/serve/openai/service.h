@@ -33,6 +33,7 @@ class Service {
   http::Response models() const;
   http::Response tokenizer_info() const { return tokenizer_info_; }
   http::Response ranks() const;
+  http::Response health() const;
   http::Response metrics() const;
 
  private:

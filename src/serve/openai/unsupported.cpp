@@ -17,11 +17,18 @@ struct Unsupported {
 
 constexpr std::string_view use_format = "use response_format";
 
+constexpr auto in_rendering = std::to_array<Unsupported>({
+    {"chat_template"},
+    {"continue_final_message", "false"},
+    {"documents"},
+    {"functions", "null", "use tools"},
+});
+
 constexpr auto everywhere = std::to_array<Unsupported>({
     // OpenAI's
     {"audio"},
     {"function_call", R"("none")", "use tool_choice"},
-    {"functions", "null", "use tools"},
+    {"max_output_tokens", "null", "use max_tokens"},
     {"modalities", R"(["text"])"},
     {"moderation"},
     {"suffix"},
@@ -29,9 +36,6 @@ constexpr auto everywhere = std::to_array<Unsupported>({
     // vLLM's and SGLang's
     {"allowed_token_ids", "null", "use logit_bias"},
     {"bad_words", "null", "use logit_bias"},
-    {"chat_template"},
-    {"continue_final_message", "false"},
-    {"documents"},
     {"ebnf", "null", use_format},
     {"guided_choice", "null", use_format},
     {"guided_grammar", "null", use_format},
@@ -54,12 +58,14 @@ constexpr auto everywhere = std::to_array<Unsupported>({
     // llama.cpp's and Ollama's
     {"dry_multiplier", "0"},
     {"dynatemp_range", "0"},
+    {"format", "null", use_format},
     {"grammar", "null", use_format},
     {"json_schema", "null", use_format},
     {"lora"},
     {"mirostat", "0"},
     {"n_predict", "-1", "use max_tokens"},
     {"num_predict", "-1", "use max_tokens"},
+    {"options", "null", "give each as a field of its own"},
     {"repeat_penalty", "1", "use repetition_penalty"},
     {"tfs_z", "1"},
     {"top_a", "0"},
@@ -67,9 +73,12 @@ constexpr auto everywhere = std::to_array<Unsupported>({
     {"typical_p", "1"},
     {"xtc_probability", "0"},
     // transformers'
+    {"do_sample", "true", "use a temperature of 0"},
     {"max_new_tokens", "null", "use max_tokens"},
+    {"min_length", "0"},
     {"no_repeat_ngram_size", "0"},
     {"num_beams", "1"},
+    {"stop_sequences", "null", "use stop"},
 });
 
 constexpr std::string_view use_effort = "use reasoning_effort";
@@ -105,7 +114,12 @@ void refuse_any(const Field& body, std::span<const Unsupported> fields) {
 
 }  // namespace
 
+void refuse_unsupported_rendering(const Field& body) {
+  refuse_any(body, in_rendering);
+}
+
 void refuse_unsupported(const Field& body, Route route) {
+  refuse_unsupported_rendering(body);
   refuse_any(body, everywhere);
   refuse_any(body, route == Route::chat ? std::span<const Unsupported>(in_chat) : in_completions);
   // Even an empty object turns this on.

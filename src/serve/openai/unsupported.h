@@ -9,4 +9,7 @@ namespace shardlm::openai {
 // Throws RequestError for the first such field, unless its value is one that changes nothing.
 void refuse_unsupported(const Field& body, Route route);
 
+// Only those that would change how `messages` are rendered.
+void refuse_unsupported_rendering(const Field& body);
+
 }  // namespace shardlm::openai

@@ -217,7 +217,8 @@ TEST_P(Kernels, QuantizedLinearIsCloseToExactForRaggedRowsAndNorms) {
     const Values output = solve(rig(), problem, random);
     problem.shape.matrix.format = WeightFormat::f32;
     const Values exact = solve(rig(), problem, random);
-    const double step = 2.5 / (1 << code_bits(format));
+    // The input is rounded too, to 8 bits, and independent errors add in squares.
+    const double step = std::hypot(2.5 / (1 << code_bits(format)), 2.0 / (1 << 8));
     EXPECT_LT(squared_error(output, exact), step * step * squared_error(exact, Values(9, 50)));
   });
 }

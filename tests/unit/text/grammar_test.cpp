@@ -261,8 +261,29 @@ TEST(Grammar, RefusesASchemaThatIsTooLargeOrWouldMultiplyOut) {
   EXPECT_THAT(compiling(json_form(R"({"allOf": [)" + choices + "]}")), refuses_with("too complex"));
 }
 
+// Each level has two copies of the one before.
+std::string doubling_schema(int levels, std::string_view sign) {
+  const auto level = [&](int index) {
+    return fmt::format(R"({{"$ref": "#/$defs/all/anyOf/{}{}", "type": "object"}})", sign, index);
+  };
+  std::string all = R"({"type": "object"})";
+  for (int index = 0; index < levels; ++index) {
+    all += fmt::format(R"(, {{"type": "object", "properties": {{"a": {0}, "b": {0}}}}})",
+                       level(index));
+  }
+  return fmt::format(R"({{"$defs": {{"all": {{"anyOf": [{}]}}}}, "items": {}}})", all,
+                     level(levels));
+}
+
+TEST(Grammar, RefusesReferencesThatDoubleHoweverTheyAreSpelled) {
+  EXPECT_TRUE(compile(json_form(doubling_schema(4, ""))).has_value());
+  EXPECT_THAT(compiling(json_form(doubling_schema(14, ""))), refuses_with("too complex"));
+  EXPECT_THAT(compiling(json_form(doubling_schema(14, "+"))), refuses_with("no part"));
+}
+
 TEST(Grammar, EnforcesASchemaThatRefersToItself) {
-  const ReplyForm form = json_form(R"({"type": "array", "items": {"$ref": "#"}, "title": "a"})");
+  const ReplyForm form =
+      json_form(R"({"type": "array", "items": {"$ref": "#", "readOnly": true}, "title": "a"})");
   EXPECT_TRUE(matches(form, "[[], [[]]]"));
   EXPECT_FALSE(matches(form, "[[1]]"));
 }
