@@ -90,7 +90,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     given = parse_arguments()
     # shardlm does not use AMX, so the comparison is without it. PyTorch has yet to load.
-    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2" if given.isa == "avx2" else "AVX512_CORE_BF16"
     os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX512_E3"
     cores = physical_cores()
     os.sched_setaffinity(0, cores)

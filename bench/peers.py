@@ -11,18 +11,30 @@ LLAMA = "llama.cpp"
 IK = "ik_llama.cpp"
 
 Q8_CACHE = "-ctk q8_0 -ctv q8_0"
+# shardlm asks for huge pages. With this, so does the peers' malloc.
+HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 
 # The settings that won some row in a trial of all of them, for short and for long contexts.
 BEST_SETTINGS = {
-    LLAMA: (["-fa on"], ["-fa on"]),
+    LLAMA: (["-fa on -lm none"], ["-fa on -lm none"]),
     IK: (
-        ["-fa on", "-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"],
+        ["-fa on --no-mmap", "-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"],
         ["-fa on -rtr -ctk q8_0", f"-fa on -rtr {Q8_CACHE}", "-fa off -rtr"],
     ),
 }
 OTHER_SETTINGS = {
-    LLAMA: ["-fa off", "-fa on -ub 128", f"-fa on {Q8_CACHE}", "-fa on --no-repack"],
-    IK: ["-fa on -rtr -ub 128", "-fa on -rtr -mqkv"],
+    LLAMA: ["-fa on"]
+    + [
+        f"{flags} -lm none"
+        for flags in (
+            "-fa off",
+            "-fa on -ub 128",
+            "-fa on -kvu",
+            f"-fa on {Q8_CACHE}",
+            "-fa on --no-repack",
+        )
+    ],
+    IK: ["-fa on", "-fa on -rtr -ub 128", "-fa on -rtr -mqkv"],
 }
 LONG_CONTEXT = 2048
 
@@ -48,7 +60,7 @@ class Peer:
         # shardlm's first token comes with the prompt, and is no step of generation.
         steps = workload.output_length - 1
         output = output_of(
-            self.programs / "llama-batched-bench",
+            *("env", HUGE_PAGES, self.programs / "llama-batched-bench"),
             *("-m", model, "-t", threads, "-tb", threads),
             *("-c", max(batch_sizes) * (workload.input_length + steps)),
             *("-npp", ",".join([str(workload.input_length)] * runs)),

@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import gguf
 import gguf_files
 import numpy as np
 from engines import appearing_whole, output_of, print_header, print_row
@@ -39,11 +40,24 @@ def read_predictions(path: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             yield tokens, rows["least"] + rows["scale"] * rows["steps"][:, :vocabulary]
 
 
-def score_shardlm(tool: Path, model: Path, weights: str, predictions: Path) -> tuple[float, float]:
+def added_bos(file: Path) -> int | None:
+    """llama-perplexity puts it in place of each window's first token."""
+    fields = gguf.GGUFReader(file).fields
+    adds = fields.get("tokenizer.ggml.add_bos_token")
+    return (
+        int(fields["tokenizer.ggml.bos_token_id"].contents()) if adds and adds.contents() else None
+    )
+
+
+def score_shardlm(
+    tool: Path, model: Path, weights: str, predictions: Path, bos: int | None
+) -> tuple[float, float]:
     """Perplexity, and the mean KL divergence."""
     losses, divergences = [], []
     with tempfile.NamedTemporaryFile() as output:
         for tokens, exact in read_predictions(predictions):
+            if bos is not None:
+                tokens[0] = bos
             output_of(tool, model, weights, ",".join(map(str, tokens)), output.name)
             logits = np.memmap(output.name, np.float32, "r").reshape(WINDOW, -1)[FIRST_SCORED:-1]
             ours = logits - logits.max(1, keepdims=True)
@@ -84,6 +98,7 @@ def compare(model: Path, given: argparse.Namespace) -> None:
     def print_score(engine: str, size_mb: float, score: tuple[float, float]) -> None:
         print_row(name, engine, f"{size_mb:.1f}", f"{score[0]:.3f}", f"{score[1]:.5f}")
 
+    bos = added_bos(file_of("f32"))
     for weights in given.formats:
         if weights != "f32":
             file = file_of(weights)
@@ -92,7 +107,7 @@ def compare(model: Path, given: argparse.Namespace) -> None:
             print_score(label, tensors, score_peer(given.llama, file, predictions))
         flags = ("--model", model, "--weights", weights, "--json")
         [rank] = json.loads(output_of(given.programs / "shardlm", "plan", *flags))["ranks"]
-        score = score_shardlm(given.programs / "infer_tool", model, weights, predictions)
+        score = score_shardlm(given.programs / "infer_tool", model, weights, predictions, bos)
         print_score(f"shardlm {weights}", rank["weights_mb"], score)
 
 

@@ -23,6 +23,7 @@ from clients import Ask
 from compare import physical_cores
 from engines import output_of
 from gguf_files import model_name
+from peers import HUGE_PAGES
 from ratios import OURS, Row
 from trials import take_turns
 
@@ -35,7 +36,7 @@ PREFIX_LENGTH, QUESTION_LENGTH = 2000, 16
 TOKEN_IDS = range(1000, 10000)
 
 # Its cache of old prompts costs time, and here can save none.
-LLAMA_FLAGS = ["-np", str(CLIENTS), "-cb", "--cache-ram", "0"]
+LLAMA_FLAGS = ["-np", str(CLIENTS), "-cb", "--cache-ram", "0", "-lm", "none"]
 LLAMA_SETTINGS = ["-fa on -no-kvu", "-fa on -kvu"]
 
 OFFLINE = "shardlm generate"
@@ -115,7 +116,7 @@ def peer_commands(given: argparse.Namespace, threads: int) -> dict[str, list[obj
     context = CLIENTS * (max(PROMPT_LENGTHS) + max(REPLY_LENGTHS) + 1)
     command = [given.llama_server, "-m", given.gguf, "-t", threads, "-tb", threads, "-c", context]
     return {
-        f"llama-server {settings}": [*command, *LLAMA_FLAGS, *settings.split()]
+        f"llama-server {settings}": ["env", HUGE_PAGES, *command, *LLAMA_FLAGS, *settings.split()]
         for settings in given.settings or LLAMA_SETTINGS
     }
 

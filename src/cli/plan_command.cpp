@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "cli/commands.h"
+#include "cli/host_cpus.h"
 #include "cli/model_flags.h"
 #include "cli/model_folder.h"
 #include "cli/output.h"
@@ -80,7 +81,7 @@ class PlanCommand final : public Command {
   }
 
   void run(Launcher& /*launcher*/) override {
-    const std::vector<double> shares = cut_.shares(cut_.rank_count().value_or(1));
+    const std::vector<double> shares = planned_shares();
     const ModelSpec spec = read_model_spec(model_folder(model_.model, ModelFiles::config));
     if (training_.is_given("--strategy")) {
       plan_training(spec, shares);
@@ -90,6 +91,17 @@ class PlanCommand final : public Command {
   }
 
  private:
+  std::vector<double> planned_shares() const {
+    const int ranks = cut_.rank_count().value_or(1);
+    std::vector<double> shares = cut_.shares(ranks);
+    if (!cut_.follows_nodes || !cut_.split.empty()) return shares;
+    const std::vector<std::vector<Core>> allowed(ranks, HostCpus().allowed_cores());
+    for (int rank = 0; rank < ranks; ++rank) {
+      shares[rank] = place_rank(allowed, rank, cpu_quota(), std::nullopt).threads;
+    }
+    return shares;
+  }
+
   void plan_training(const ModelSpec& spec, const std::vector<double>& shares) const {
     if (model_.weights) throw InputError("--weights is for inference; use --precision");
     if (context_) throw InputError("--max-context is for inference; use --max-length");

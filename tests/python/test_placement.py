@@ -77,6 +77,20 @@ def test_auto_is_a_rank_for_each_node_with_usable_cores_and_memory(
     assert len(json.loads(plan.stdout)["ranks"]) == len(nodes)
 
 
+def test_the_plan_for_auto_follows_each_nodes_cores(tmp_path):
+    if (quota := Path("/sys/fs/cgroup/cpu.max")).exists() and not quota.read_text().startswith(
+        "max"
+    ):
+        pytest.skip("a CPU quota may allow fewer threads")
+    env = host(tmp_path, "pack:2 [numa] core:3 pu:1", restrict="0x0f")
+    model = write_model(tmp_path / "model")
+    auto, by_hand = (
+        run("plan", *flags(model=model, json=True, **cut), env=env).stdout
+        for cut in ({"ranks": "auto"}, {"split": "3,1"})
+    )
+    assert json.loads(auto) == json.loads(by_hand)
+
+
 @needs_two_cpus
 def test_ranks_stay_on_their_nodes_cpus_even_with_no_core_of_their_own():
     ranks = place(REALLY_BINDING, ranks=4)
