@@ -1,7 +1,9 @@
 #include "model/resident_weights.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "model/balance.h"
+#include "model/float_rows.h"
 
 namespace shardlm {
 namespace {
@@ -21,33 +23,16 @@ class Loader {
   }
 
   void load(const Parameter& parameter, Range rows, const Tensor& target) {
-    std::vector<float> values = read_vector(parameter, rows);
-    queue_.upload(Tensor::dense(values.data(), DType::f32, 1, rows.size()), target);
+    std::vector<float> values(rows.size());
+    read_float_rows(source_, parameter, rows, values);
+    load(std::move(values), target);
   }
 
-  // A norm's weights tell how large its outputs are. Their roots share the rounding evenly between
-  // the matrix and its input.
-  void balance(const Parameter& norm_weight, const Tensor& target) {
-    std::vector<float> sizes = read_vector(norm_weight, {0, norm_weight.rows});
-    float mean = 0;
-    for (const float size : sizes) {
-      mean += std::abs(size) / static_cast<float>(sizes.size());
-    }
-    for (float& size : sizes) {
-      // A tied embedding needs its other columns too, hence the floor.
-      size = mean > 0 ? std::sqrt(std::max(std::abs(size) / mean, 0.25F)) : 1;
-    }
-    queue_.upload(Tensor::dense(sizes.data(), DType::f32, 1, std::ssize(sizes)), target);
+  void load(std::vector<float> values, const Tensor& target) {
+    queue_.upload(Tensor::dense(values.data(), DType::f32, 1, std::ssize(values)), target);
   }
 
  private:
-  std::vector<float> read_vector(const Parameter& parameter, Range rows) {
-    const Tensor stored = read(parameter, rows);
-    std::vector<float> values(rows.size());
-    widen(stored.dtype, stored.data, values);
-    return values;
-  }
-
   Tensor read(const Parameter& parameter, Range rows) {
     const DType dtype = source_.dtype(parameter);
     const auto bytes = static_cast<size_t>(rows.size() * parameter.columns * size_of(dtype));
@@ -72,7 +57,11 @@ ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& 
   Loader loader(queue, source);
   if (const auto norm_weight = spec.final_norm.weight;
       norm_weight && !layout_->head_balance.empty()) {
-    loader.balance(spec.parameters.at(*norm_weight), layout_->head_balance);
+    loader.load(balance_after_norm(source, spec.parameters.at(*norm_weight)),
+                layout_->head_balance);
+  }
+  for (const auto& [matrices, target] : layout_->balances) {
+    loader.load(balance_of_columns(source, spec, matrices), target);
   }
   for (const PlacedRows& placement : layout_->placements) {
     if (placement.rows.empty()) continue;

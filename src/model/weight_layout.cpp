@@ -29,10 +29,7 @@ class PackedPlacer final : public WeightPlacer {
     const MatrixShape shape{gated ? rows / 2 : rows, spec_.parameters.at(first).columns,
                             format_of(first), gated};
     Projection stacked{.matrix = {shape, arena_.take(shape.bytes())}};
-    if (first == spec_.head && is_quantized(shape.format) && spec_.final_norm.weight) {
-      layout_.head_balance = arena_.take(DType::f32, 1, shape.columns);
-      stacked.matrix.balance = layout_.head_balance.row<float>(0);
-    }
+    stacked.matrix.balance = place_balance(slices, shape);
     if (has_bias) stacked.bias = arena_.take(DType::f32, 1, rows);
 
     int64_t row = 0;
@@ -48,6 +45,22 @@ class PackedPlacer final : public WeightPlacer {
   }
 
  private:
+  // Other matrices are fine enough in q8 without one.
+  const float* place_balance(std::span<const ProjectionRows> slices, const MatrixShape& shape) {
+    const ParameterId first = slices.front().projection.weight;
+    if (first == spec_.head && is_quantized(shape.format) && spec_.final_norm.weight) {
+      layout_.head_balance = arena_.take(DType::f32, 1, shape.columns);
+      return layout_.head_balance.row<float>(0);
+    }
+    if (shape.format != WeightFormat::q4 || first == spec_.embedding) return nullptr;
+    PlacedBalance& placed = layout_.balances.emplace_back();
+    for (const ProjectionRows& slice : slices) {
+      placed.matrices.push_back(slice.projection.weight);
+    }
+    placed.target = arena_.take(DType::f32, 1, shape.columns);
+    return placed.target.row<float>(0);
+  }
+
   // These two lose the most by quantization.
   WeightFormat format_of(ParameterId matrix) const {
     if (is_quantized(format_) && matrix == spec_.position_embedding) return WeightFormat::bf16;

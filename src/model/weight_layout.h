@@ -21,10 +21,17 @@ struct PlacedRows {
   std::variant<MatrixRows, Tensor> target;
 };
 
+// The Matrix::balance of these parameters, which are stacked.
+struct PlacedBalance {
+  std::vector<ParameterId> matrices;
+  Tensor target;
+};
+
 struct WeightLayout {
   OuterWeights outer;
   std::vector<LayerWeights> layers;
   std::vector<PlacedRows> placements;
+  std::vector<PlacedBalance> balances;
   // The Matrix::balance of a quantized head, or none.
   Tensor head_balance;
   int64_t bytes = 0;

@@ -82,7 +82,8 @@ def memory_cgroup(limit_mib):
     ("limit_mib", "options", "words"),
     [
         (450, {"weights": "f32"}, "--weights bf16"),
-        (200, {"ranks": 2}, "million parameters"),
+        (225, {"ranks": 2}, "--weights q4"),
+        (130, {"ranks": 2}, "million parameters"),
         (100, {"ranks": 7}, "7 ranks"),
     ],
 )

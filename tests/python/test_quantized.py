@@ -12,6 +12,8 @@ from program import ROOT, flags, report, run
 from test_reference import TEXT, load, logits_of, mean_divergence, our_logits
 
 BYTES_PER_WEIGHT = {"q8": 34 / 32, "q6": 210 / 256, "q4": 18 / 32}
+# With the scales and factors, in a row of whole blocks.
+OUR_BITS = {"q8": 8.125, "q6": 6.125, "q4": 4.375}
 
 
 def q8_0(values):
@@ -60,15 +62,16 @@ def test_a_format_diverges_from_f32_no_more_than_ggufs(name, weights, request, t
 @pytest.mark.parametrize("name", ["gpt2", "smollm2"])
 def test_a_format_takes_no_more_bytes_than_ggufs(name, weights, request):
     folder = request.getfixturevalue(name)
-    model, limit = load(folder), 0
+    model, limit, least = load(folder), 0, 0
     for key, parameter in model.named_parameters():
         if parameter.ndim == 1 or "wpe" in key:
             limit += 4 * parameter.numel()
         else:
-            is_finer = weights == "q4" and parameter is model.lm_head.weight
-            limit += BYTES_PER_WEIGHT["q6" if is_finer else weights] * parameter.numel()
+            kind = "q6" if weights == "q4" and parameter is model.lm_head.weight else weights
+            limit += BYTES_PER_WEIGHT[kind] * parameter.numel()
+            least += OUR_BITS[kind] / 8 * parameter.numel()
     [rank] = report("plan", model=folder, weights=weights)["ranks"]
-    assert 0.95 * limit / 2**20 < rank["weights_mb"] <= round(limit / 2**20, 3)
+    assert least / 2**20 < rank["weights_mb"] <= round(limit / 2**20, 3)
 
 
 def test_a_merged_model_cannot_be_saved_quantized(tiny_model, tmp_path):
