@@ -14,9 +14,9 @@ Q8_CACHE = "-ctk q8_0 -ctv q8_0"
 # shardlm asks for huge pages. With this, so does the peers' malloc.
 HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 
-# The settings that won some row in a trial of all of them, for short and for long contexts.
+# The settings that did best in a trial of all of them, for short and for long contexts.
 BEST_SETTINGS = {
-    LLAMA: (["-fa on -lm none"], ["-fa on -lm none"]),
+    LLAMA: (["-fa on -kvu -lm none"], ["-fa on -kvu -lm none"]),
     IK: (
         ["-fa on --no-mmap", "-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"],
         ["-fa on -rtr -ctk q8_0", f"-fa on -rtr {Q8_CACHE}", "-fa off -rtr"],
@@ -29,7 +29,7 @@ OTHER_SETTINGS = {
         for flags in (
             "-fa off",
             "-fa on -ub 128",
-            "-fa on -kvu",
+            "-fa on",
             f"-fa on {Q8_CACHE}",
             "-fa on --no-repack",
         )
