@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "device/cpu/attention_tasks.h"
+#include "device/cpu/fault_in.h"
 #include "device/cpu/lookahead.h"
 #include "device/cpu/quantized/kernels.h"
 #include "device/cpu/strips.h"
@@ -36,6 +37,7 @@ class CpuQueue final : public Queue {
   void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) override {
     invariant(host.columns == target.shape.columns && first_row + host.rows <= target.shape.rows(),
               "uploaded rows fit their matrix");
+    if (first_row == 0) fault_in(team_, {target.data, static_cast<size_t>(target.shape.bytes())});
     team_.for_ranges(host.rows, 4 * strip_rows, [&](Range rows) {
       if (is_quantized(target.shape.format)) {
         quantize_rows(workshop_.isa(), host.slice_rows(rows), target, first_row + rows.begin);
