@@ -31,6 +31,7 @@ foreach(layer base formats text device comm model infer train serve cli)
 endforeach()
 target_link_libraries(device_tests PRIVATE kernel_suite)
 add_subdirectory(cuda)
+add_subdirectory(fuzz)
 add_subdirectory(mpi)
 
 # Each file in tools/ is a program through which the Python tests reach a layer. NAME_tool.cpp
