@@ -11,6 +11,7 @@
 #include "formats/json_file.h"
 #include "text/grammar.h"
 #include "text/schema.h"
+#include "text/schema_numbers.h"
 #include "text/schema_size.h"
 
 namespace shardlm {
@@ -81,6 +82,7 @@ class GrammarWriter {
   std::string json_rule(Json schema, Rigor rigor) {
     if (schema == true) schema = Json::object();
     if (!schema.is_object()) throw InputError("a JSON schema must be an object");
+    limit_numbers(schema);
     expanded_size_ += expanded_schema_size(schema);
     if (expanded_size_ > max_expanded_size) {
       throw InputError(

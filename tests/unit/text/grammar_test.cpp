@@ -249,6 +249,23 @@ TEST(Grammar, NamesWhatItCannotEnforce) {
   EXPECT_THAT(compiling(form), refuses_with("f's parameter b cannot be enforced"));
 }
 
+TEST(Grammar, TakesTheBoundsOfAnyIntegerTypeAndRefusesConstantsThatItWouldRound) {
+  for (const char* type : {"integer", "number"}) {
+    for (const char* bounds : {R"("minimum": -9223372036854775808, "maximum": 9223372036854775807)",
+                               R"("exclusiveMinimum": -1e308, "exclusiveMaximum": 1e308)",
+                               R"("minimum": -1e19)", R"("maximum": 18446744073709551615)"}) {
+      const ReplyForm form = json_form(fmt::format(R"({{"type": "{}", {}}})", type, bounds));
+      EXPECT_TRUE(matches(form, "-1234567890123456789")) << type << bounds;
+      EXPECT_TRUE(matches(form, "1234567890123456789")) << type << bounds;
+    }
+  }
+  for (const char* schema : {R"({"enum": ["a", -9223372036854775808]})",
+                             R"({"const": [9007199254740993]})", R"({"maximum": -1e19})"}) {
+    EXPECT_THAT(input_error_of([&] { compile(json_form(schema)); }),
+                testing::HasSubstr("is too large"));
+  }
+}
+
 TEST(Grammar, RefusesASchemaThatIsTooLargeOrWouldMultiplyOut) {
   const std::string large = fmt::format(R"({{"title": "{:{}}"}})", "", max_schema_bytes);
   EXPECT_THAT(compiling(json_form(large)), refuses_with("at most 262144"));
