@@ -1,5 +1,5 @@
-// Feeds each parser damaged inputs. SHARDLM_FUZZ_SECONDS runs each for that long in place of a fixed
-// count, and SHARDLM_FUZZ_SEED picks other inputs.
+// Feeds each parser damaged inputs. SHARDLM_FUZZ_SECONDS runs each for that long in place of a
+// fixed count, and SHARDLM_FUZZ_SEED picks other inputs.
 #include <gtest/gtest.h>
 
 #include <chrono>

@@ -10,15 +10,58 @@ using namespace std::string_view_literals;
 
 constexpr size_t max_input_bytes = 16384;
 
-constexpr auto odd_values = std::to_array<std::string_view>(
-    {"0", "1", "-1", "2", "3", "255", "4096", "2147483647", "2147483648", "-2147483649",
-     "4294967296", "4611686018427387904", "9223372036854775807", "-9223372036854775808",
-     "18446744073709551615", "0.5", "1e-320", "1e39", "-1e308", "null", "true", "false", "[]", "{}",
-     "[[]]", "[null]", R"("")", R"("auto")", R"("\u0000")", R"("#")", R"json("(")json"});
+constexpr auto odd_values = std::to_array<std::string_view>({"0",
+                                                             "1",
+                                                             "-1",
+                                                             "2",
+                                                             "3",
+                                                             "255",
+                                                             "4096",
+                                                             "2147483647",
+                                                             "2147483648",
+                                                             "-2147483649",
+                                                             "4294967296",
+                                                             "4611686018427387904",
+                                                             "9223372036854775807",
+                                                             "-9223372036854775808",
+                                                             "18446744073709551615",
+                                                             "0.5",
+                                                             "1e-320",
+                                                             "1e39",
+                                                             "-1e308",
+                                                             "null",
+                                                             "true",
+                                                             "false",
+                                                             "[]",
+                                                             "{}",
+                                                             "[[]]",
+                                                             "[null]",
+                                                             R"("")",
+                                                             R"("auto")",
+                                                             R"("\u0000")",
+                                                             R"("#")",
+                                                             R"json("(")json"});
 
-constexpr auto odd_bytes = std::to_array<std::string_view>(
-    {"\0"sv, "\n", "\r", "\r\n", "\t", " ", ",", ";", ":", "\"", "\\", "[", "]", "{", "}", "\xFF",
-     "\xC3", "\xEF\xBB\xBF", "\xF0\x9F\x98\x80", "\\ud800"});
+constexpr auto odd_bytes = std::to_array<std::string_view>({"\0"sv,
+                                                            "\n",
+                                                            "\r",
+                                                            "\r\n",
+                                                            "\t",
+                                                            " ",
+                                                            ",",
+                                                            ";",
+                                                            ":",
+                                                            "\"",
+                                                            "\\",
+                                                            "[",
+                                                            "]",
+                                                            "{",
+                                                            "}",
+                                                            "\xFF",
+                                                            "\xC3",
+                                                            "\xEF\xBB\xBF",
+                                                            "\xF0\x9F\x98\x80",
+                                                            "\\ud800"});
 
 // The length of the value that `text` starts with.
 size_t value_length(std::string_view text) {
