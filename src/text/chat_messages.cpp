@@ -25,7 +25,7 @@ constexpr size_t max_message_fields = 64;
 // A model's broken arguments come back with every later turn, and must not end the conversation.
 Json arguments_object(const Json& arguments) {
   if (arguments.is_object()) return arguments;
-  if (arguments.is_null() || arguments == "") return Json::object();
+  if (arguments.is_null() || arguments == Json("")) return Json::object();
   if (arguments.is_string()) {
     try {
       Json parsed = parse_json(arguments.get_ref<const std::string&>(), "arguments");

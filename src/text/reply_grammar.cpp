@@ -120,6 +120,7 @@ class GrammarWriter {
           tool.name, name);
     }
     std::vector<std::string> values;
+    values.reserve(kinds.texts.size() + 1);
     for (const std::string& text : kinds.texts)
       values.push_back(literal(text + "\n</parameter>"));
     if (!kinds.only_text() || values.empty()) {
@@ -165,6 +166,7 @@ class GrammarWriter {
 
   void write_call_rule() {
     std::vector<std::string> alternatives;
+    alternatives.reserve(form_.tools.size());
     for (const Tool& tool : form_.tools)
       alternatives.push_back(add_rule(call_of(tool)));
     rules_ += fmt::format("call: {}\n", one_of(alternatives));

@@ -29,10 +29,10 @@ class Answer {
     }
   }
 
-  void add_prompt(size_t index, std::vector<ScoredToken> scores) {
+  void add_prompt(size_t index, const std::vector<ScoredToken>& scores) {
     for (const ScoredToken& score : scores)
       count_logprobs(score);
-    plan_.choices[index]->add_prompt(std::move(scores));
+    plan_.choices[index]->add_prompt(scores);
   }
 
   void add_token(size_t index, ScoredToken token, std::string_view text) {
@@ -146,9 +146,8 @@ Listener answer_with(AnswerPlan plan, std::shared_ptr<http::Exchange> exchange, 
 
   Listener listener;
   listener.on_prompt = [later](size_t index, std::vector<ScoredToken> scores) {
-    later([index, scores = std::move(scores)](Answer& answer) mutable {
-      answer.add_prompt(index, std::move(scores));
-    });
+    later(
+        [index, scores = std::move(scores)](Answer& answer) { answer.add_prompt(index, scores); });
   };
   listener.on_token = [later](size_t index, const ScoredToken& token, std::string_view text) {
     later([index, token = token, text = std::string(text)](Answer& answer) mutable {

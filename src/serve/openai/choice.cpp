@@ -145,9 +145,8 @@ class CompletionChoice final : public ChoiceWriter {
         text_(prompt_->echo ? prompt_->text : ""),
         reply_tokens_(settings_.tokenizer, count_characters(prompt_->text)) {}
 
-  void add_prompt(std::vector<ScoredToken> scores) override {
-    prompt_tokens_ =
-        place_prompt(settings_.tokenizer, prompt_->text, prompt_->first_id, std::move(scores));
+  void add_prompt(const std::vector<ScoredToken>& scores) override {
+    prompt_tokens_ = place_prompt(settings_.tokenizer, prompt_->text, prompt_->first_id, scores);
   }
 
   void add_token(ScoredToken token, std::string_view text) override {

@@ -17,7 +17,7 @@ class ChoiceWriter {
  public:
   virtual ~ChoiceWriter() = default;
 
-  virtual void add_prompt(std::vector<ScoredToken> /*scores*/) {}
+  virtual void add_prompt(const std::vector<ScoredToken>& /*scores*/) {}
   virtual void add_token(ScoredToken token, std::string_view text) = 0;
   virtual void finish(const Completion& completion) = 0;
 

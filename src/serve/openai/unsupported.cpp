@@ -107,7 +107,7 @@ void refuse_any(const Field& body, std::span<const Unsupported> fields) {
     const Field field = body[name];
     if (!field) continue;
     const Json& value = *field.json();
-    if (value.empty() || value == "" || value == parse_json(neutral, name)) continue;
+    if (value.empty() || value == Json("") || value == parse_json(neutral, name)) continue;
     field.refuse(fmt::format("is not supported; {}", remedy), "unsupported_parameter");
   }
 }

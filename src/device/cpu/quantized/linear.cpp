@@ -83,10 +83,9 @@ HWY_NOINLINE void multiply_tiles(const BlockProduct& product, Range rows, int64_
 }
 
 // What the registers have room for, beside the decoding.
+constexpr int most_decoded_dots = tile_vectors == 24 ? 12 : 8;
 template <WeightFormat Format>
-constexpr int most_dots = Format == WeightFormat::q8 && has_quad_sums ? 24
-                          : tile_vectors == 24                        ? 12
-                                                                      : 8;
+constexpr int most_dots = Format == WeightFormat::q8 && has_quad_sums ? 24 : most_decoded_dots;
 
 template <WeightFormat Format>
 constexpr int most_rows = std::min(6, most_dots<Format> / strip_vectors);
