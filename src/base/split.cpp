@@ -33,10 +33,15 @@ Split Split::even(int64_t count, int parts, int64_t granule) {
 
 Split Split::of_sizes(std::span<const int64_t> sizes) {
   Split split;
-  for (const int64_t size : sizes) {
-    split.bounds_.push_back(split.total() + size);
-  }
+  split.assign_sizes(sizes);
   return split;
+}
+
+void Split::assign_sizes(std::span<const int64_t> sizes) {
+  bounds_.resize(1);
+  for (const int64_t size : sizes) {
+    bounds_.push_back(total() + size);
+  }
 }
 
 Split Split::scaled(int64_t factor) const {

@@ -19,6 +19,9 @@ class Split {
   static Split even(int64_t count, int parts, int64_t granule = 1);
   static Split of_sizes(std::span<const int64_t> sizes);
 
+  // Becomes of_sizes(sizes), in the memory that it has.
+  void assign_sizes(std::span<const int64_t> sizes);
+
   int parts() const { return static_cast<int>(bounds_.size()) - 1; }
   int64_t total() const { return bounds_.back(); }
   Range share(int part) const { return {bounds_.at(part), bounds_.at(part + 1)}; }

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -24,6 +25,23 @@ struct WaitPolicy {
   WaitStyle style = WaitStyle::yield;
   // A longer wait throws RankTimeout. Time in which this process was suspended does not count.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
+};
+
+// What a rank has asked of a communicator so far.
+struct Traffic {
+  // Collectives, sends and receives.
+  int64_t calls = 0;
+  // What the calls brought it from other ranks, whichever way the transport took.
+  int64_t received_bytes = 0;
+  // Waiting for other ranks included.
+  double seconds = 0;
+
+  Traffic operator+(const Traffic& other) const {
+    return {calls + other.calls, received_bytes + other.received_bytes, seconds + other.seconds};
+  }
+  Traffic operator-(const Traffic& other) const {
+    return {calls - other.calls, received_bytes - other.received_bytes, seconds - other.seconds};
+  }
 };
 
 class Communicator {
@@ -55,6 +73,20 @@ class Communicator {
   // Afterwards each rank's share of the f32 vector holds the sum over all ranks, added in the same
   // order each time. The other shares keep their values.
   virtual void reduce_scatter(const Tensor& vector, const Split& columns) = 0;
+
+  // Each rank has filled in its share of the columns. Afterwards rank 0 has them all.
+  virtual void gather_columns(const Tensor& tensor, const Split& columns) = 0;
+
+  // Between two ranks, which must agree on the size. A send may wait for its receive.
+  virtual void send(std::span<const std::byte> bytes, int target) = 0;
+  virtual void receive(std::span<std::byte> bytes, int source) = 0;
+  // With no deadline, as in broadcast_when_ready().
+  virtual void receive_when_ready(std::span<std::byte> bytes, int source) = 0;
+
+  // The ranks that name the same group, in their order here, with this one's wait policy.
+  virtual std::unique_ptr<Communicator> subgroup(int group) = 0;
+
+  virtual Traffic traffic() const = 0;
 };
 
 // One rank, and no MPI.

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <map>
+#include <numeric>
 #include <stdexcept>
 #include <thread>
 
@@ -13,7 +15,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-constexpr Clock::duration awake_time = 1ms;
+// A rank with a core of its own stays awake through the gaps in a step over a slow link.
+constexpr Clock::duration spin_time = 20ms;
+constexpr Clock::duration yield_time = 1ms;
 constexpr Clock::duration longest_sleep = 10ms;
 // A longer gap between two polls means that this process was suspended.
 constexpr Clock::duration longest_counted_gap = 1s;
@@ -29,7 +33,7 @@ bool poll_until_done(MPI_Request& request, WaitStyle style, Clock::duration time
     if (done != 0) return true;
     if (waited >= timeout) return false;
 
-    if (waited >= awake_time) {
+    if (waited >= (style == WaitStyle::spin ? spin_time : yield_time)) {
       std::this_thread::sleep_for(std::min(waited / sleep_divisor, longest_sleep));
     } else if (style == WaitStyle::yield) {
       std::this_thread::yield();
@@ -40,11 +44,14 @@ bool poll_until_done(MPI_Request& request, WaitStyle style, Clock::duration time
   }
 }
 
-// The lowest rank on the caller's host.
-int first_neighbour(MPI_Comm ranks, int rank) {
+// The lowest rank on the caller's host and island.
+int first_neighbour(MPI_Comm ranks, int rank, int island) {
   MPI_Comm host = MPI_COMM_NULL;
+  MPI_Comm neighbours = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(ranks, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host));
-  check_mpi(MPI_Bcast(&rank, 1, MPI_INT, 0, host));
+  check_mpi(MPI_Comm_split(host, island, rank, &neighbours));
+  check_mpi(MPI_Bcast(&rank, 1, MPI_INT, 0, neighbours));
+  check_mpi(MPI_Comm_free(&neighbours));
   check_mpi(MPI_Comm_free(&host));
   return rank;
 }
@@ -59,7 +66,8 @@ void check_mpi(int status) {
   throw std::runtime_error(fmt::format("MPI failed: {}", text.data()));
 }
 
-MpiGroup::MpiGroup(MPI_Comm ranks, const WaitPolicy& policy) : policy_(policy) {
+MpiGroup::MpiGroup(MPI_Comm ranks, const WaitPolicy& policy, int island)
+    : shared_(std::make_shared<Shared>(policy)) {
   // Some of what follows has no non-blocking form, so first see that everyone is here.
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Ibarrier(ranks, &request));
@@ -71,24 +79,34 @@ MpiGroup::MpiGroup(MPI_Comm ranks, const WaitPolicy& policy) : policy_(policy) {
   check_mpi(MPI_Comm_size(handle_, &count));
   check_mpi(MPI_Comm_rank(handle_, &rank_));
   hosts_.resize(count);
-  const int host = first_neighbour(handle_, rank_);
+  const int host = first_neighbour(handle_, rank_, island);
   check_mpi(MPI_Allgather(&host, 1, MPI_INT, hosts_.data(), 1, MPI_INT, handle_));
+  job_ranks_.resize(count);
+  std::iota(job_ranks_.begin(), job_ranks_.end(), 0);
+}
+
+MpiGroup::MpiGroup(MpiGroup& parent, int group) : shared_(parent.shared_) {
+  parent.barrier();
+  std::vector<int> groups(parent.size());
+  check_mpi(MPI_Allgather(&group, 1, MPI_INT, groups.data(), 1, MPI_INT, parent.handle_));
+  check_mpi(MPI_Comm_split(parent.handle_, group, parent.rank_, &handle_));
+  check_mpi(MPI_Comm_rank(handle_, &rank_));
+  std::map<int, int> first_on_host;
+  for (int rank = 0; rank < parent.size(); ++rank) {
+    if (groups[rank] != group) continue;
+    hosts_.push_back(first_on_host.try_emplace(parent.host_of(rank), size()).first->second);
+    job_ranks_.push_back(parent.job_ranks_[rank]);
+  }
 }
 
 MpiGroup::~MpiGroup() {
   if (is_in_step()) MPI_Comm_free(&handle_);
 }
 
-bool MpiGroup::is_on_one_host() const {
-  return std::ranges::max(hosts_) == 0;
-}
-
-void MpiGroup::wait(MPI_Request& request) {
-  if (!poll_until_done(request, policy_.style, policy_.timeout)) time_out("the other ranks");
-}
-
-void MpiGroup::wait_without_deadline(MPI_Request& request) const {
-  poll_until_done(request, policy_.style, Clock::duration::max());
+void MpiGroup::wait(MPI_Request& request, Patience patience, std::optional<int> peer) {
+  const Clock::duration timeout =
+      patience == Patience::endless ? Clock::duration::max() : policy().timeout;
+  if (!poll_until_done(request, policy().style, timeout)) time_out(peer);
 }
 
 void MpiGroup::barrier() {
@@ -97,10 +115,12 @@ void MpiGroup::barrier() {
   wait(request);
 }
 
-void MpiGroup::time_out(std::string_view awaited) {
-  has_timed_out_ = true;
-  throw RankTimeout(fmt::format("no answer from {} in {} s", awaited,
-                                std::chrono::duration<double>(policy_.timeout).count()));
+void MpiGroup::time_out(std::optional<int> peer) {
+  shared_->has_timed_out = true;
+  throw RankTimeout(
+      fmt::format("no answer from {} in {} s",
+                  peer ? fmt::format("rank {}", job_ranks_.at(*peer)) : "the other ranks",
+                  std::chrono::duration<double>(policy().timeout).count()));
 }
 
 }  // namespace shardlm

@@ -134,6 +134,8 @@ class ProfiledCommunicator final : public Communicator {
  public:
   ProfiledCommunicator(Communicator& communicator, Profile& profile)
       : communicator_(communicator), profile_(profile) {}
+  ProfiledCommunicator(std::unique_ptr<Communicator> owned, Profile& profile)
+      : owned_(std::move(owned)), communicator_(*owned_), profile_(profile) {}
 
   int rank() const override { return communicator_.rank(); }
   int size() const override { return communicator_.size(); }
@@ -170,9 +172,36 @@ class ProfiledCommunicator final : public Communicator {
     communicator_.reduce_scatter(vector, columns);
   }
 
+  void gather_columns(const Tensor& tensor, const Split& columns) override {
+    const Span span = time("gather");
+    communicator_.gather_columns(tensor, columns);
+  }
+
+  void send(std::span<const std::byte> bytes, int target) override {
+    const Span span = time("send");
+    communicator_.send(bytes, target);
+  }
+
+  void receive(std::span<std::byte> bytes, int source) override {
+    const Span span = time("receive");
+    communicator_.receive(bytes, source);
+  }
+
+  void receive_when_ready(std::span<std::byte> bytes, int source) override {
+    const Span span = time("wait for a stage");
+    communicator_.receive_when_ready(bytes, source);
+  }
+
+  std::unique_ptr<Communicator> subgroup(int group) override {
+    return std::make_unique<ProfiledCommunicator>(communicator_.subgroup(group), profile_);
+  }
+
+  Traffic traffic() const override { return communicator_.traffic(); }
+
  private:
   Span time(std::string_view name) const { return {profile_, name, Span::Scope::rank}; }
 
+  std::unique_ptr<Communicator> owned_;
   Communicator& communicator_;
   Profile& profile_;
 };

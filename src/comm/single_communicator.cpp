@@ -1,5 +1,7 @@
 #include "comm/communicator.h"
 
+#include "base/error.h"
+
 namespace shardlm {
 namespace {
 
@@ -15,6 +17,15 @@ class SingleCommunicator final : public Communicator {
   void all_gather_columns(const Tensor& /*tensor*/, const Split& /*columns*/) override {}
   void merge(const Tensor& /*tensor*/) override {}
   void reduce_scatter(const Tensor& /*vector*/, const Split& /*columns*/) override {}
+  void gather_columns(const Tensor& /*tensor*/, const Split& /*columns*/) override {}
+  void send(std::span<const std::byte> /*bytes*/, int /*target*/) override { lack_peer(); }
+  void receive(std::span<std::byte> /*bytes*/, int /*source*/) override { lack_peer(); }
+  void receive_when_ready(std::span<std::byte> /*bytes*/, int /*source*/) override { lack_peer(); }
+  std::unique_ptr<Communicator> subgroup(int /*group*/) override { return single_communicator(); }
+  Traffic traffic() const override { return {}; }
+
+ private:
+  static void lack_peer() { invariant(false, "a message is for another rank"); }
 };
 
 }  // namespace

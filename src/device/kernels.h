@@ -112,6 +112,8 @@ struct TopCandidates {
   Tensor ids;       // i32 [rows, count], with 1 <= count <= min(max_candidates, vocabulary)
   Tensor values;    // [rows, count]
   Tensor log_sums;  // [rows, 1]
+  // Only on the host, and optional: [rows, 2 * blocks], a BlockSum of device/logit_blocks.h each.
+  Tensor block_sums;
 };
 
 }  // namespace shardlm

@@ -10,39 +10,10 @@
 #include <limits>
 
 #include "device/cpu/vectors-inl.h"
+#include "device/logit_blocks.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
-
-constexpr int64_t logit_block = 256;
-
-// The largest values offered so far, in falling order. Of equals, the first offered comes first.
-struct Leaders {
-  int32_t* ids;
-  float* values;
-  int64_t capacity;
-  int64_t count = 0;
-
-  bool would_take(float value) const { return count < capacity || value > values[count - 1]; }
-
-  void offer(int64_t id, float value) {
-    if (!would_take(value)) return;
-    count = std::min(capacity, count + 1);
-    int64_t place = count - 1;
-    for (; place > 0 && value > values[place - 1]; --place) {
-      ids[place] = ids[place - 1];
-      values[place] = values[place - 1];
-    }
-    ids[place] = static_cast<int32_t>(id);
-    values[place] = value;
-  }
-};
-
-struct BlockSum {
-  float maximum;
-  // Of exp(logit - maximum). NaN if a logit is.
-  float sum;
-};
 
 inline BlockSum sum_block(const float* logits, int64_t count) {
   const Vector absent = splat(-std::numeric_limits<float>::infinity());
@@ -64,22 +35,18 @@ inline BlockSum sum_block(const float* logits, int64_t count) {
 inline void top_candidates(const TopCandidates& kernel, int64_t row) {
   const float* logits = kernel.logits.row<float>(row);
   Leaders leaders{kernel.ids.row<int32_t>(row), kernel.values.row<float>(row), kernel.ids.columns};
-  double maximum = std::numeric_limits<float>::lowest();
-  double sum = 0;
+  LogSum log_sum;
   for (int64_t first = 0; first < kernel.logits.columns; first += logit_block) {
     const int64_t count = std::min(logit_block, kernel.logits.columns - first);
     const BlockSum block = sum_block(logits + first, count);
-    if (block.maximum > maximum) {
-      sum *= std::exp(maximum - block.maximum);
-      maximum = block.maximum;
-    }
-    sum += block.sum * std::exp(block.maximum - maximum);
+    log_sum.add(block);
+    if (!kernel.block_sums.empty()) kernel.block_sums.row<BlockSum>(row)[first / logit_block] = block;
     if (!leaders.would_take(block.maximum)) continue;
     for (int64_t id = first; id < first + count; ++id) {
       leaders.offer(id, logits[id]);
     }
   }
-  *kernel.log_sums.row<float>(row) = static_cast<float>(maximum + std::log(sum));
+  *kernel.log_sums.row<float>(row) = log_sum.value();
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "comm/mpi_transports.h"
+#include "comm/collectives.h"
 #include "comm/pieces.h"
 
 namespace shardlm {
@@ -14,64 +14,39 @@ namespace {
 
 constexpr int64_t buffer_bytes = 8 * mebibyte;
 
-class MessageTransport final : public MpiTransport {
+class MessageCollectives final : public Collectives {
  public:
-  using MpiTransport::MpiTransport;
-  MessageTransport(const MessageTransport&) = delete;
-  MessageTransport& operator=(const MessageTransport&) = delete;
+  using Collectives::Collectives;
 
-  ~MessageTransport() override {
+  ~MessageCollectives() override {
     // A collective cannot be cancelled, so MPI may still use these.
     if (group().has_timed_out()) std::ignore = lent_.release();
   }
 
   void barrier() override { group().barrier(); }
 
-  void broadcast(std::span<std::byte> bytes, int root) override {
-    while (!bytes.empty()) {
+  void broadcast(std::span<std::byte> bytes, int root, Patience patience) override {
+    if (rank() == root) patience = Patience::limited;
+    do {
       const auto piece = bytes.first(std::min(buffer_bytes, std::ssize(bytes)));
       bytes = bytes.subspan(piece.size());
       if (rank() == root) std::ranges::copy(piece, buffer());
-      MPI_Request request = start_broadcast(static_cast<int>(piece.size()), root);
-      group().wait(request);
+      // MPI may skip a broadcast of nothing, but the others are to wait for the root.
+      const auto count = static_cast<int>(std::max<size_t>(piece.size(), 1));
+      MPI_Request request = MPI_REQUEST_NULL;
+      check_mpi(MPI_Ibcast(buffer(), count, MPI_BYTE, root, group().handle(), &request));
+      group().wait(request, patience);
       if (rank() != root) std::copy_n(buffer(), piece.size(), piece.begin());
-    }
-  }
-
-  void broadcast_when_ready(std::span<std::byte> bytes, int root) override {
-    // One byte says that the root has come. What follows has a deadline again.
-    MPI_Request request = start_broadcast(1, root);
-    if (rank() == root) {
-      group().wait(request);
-    } else {
-      group().wait_without_deadline(request);
-    }
-    broadcast(bytes, root);
+      patience = Patience::limited;
+    } while (!bytes.empty());
   }
 
   void all_gather_columns(const Tensor& tensor, const Split& columns) override {
-    check_cut(tensor, columns);
-    std::vector<int>& counts = lent_->counts;
-    std::vector<int>& starts = lent_->starts;
-    const int64_t capacity = buffer_bytes / size();
-    const int64_t largest = largest_share_bytes(tensor, columns);
-    for (int64_t offset = 0; offset < largest; offset += capacity) {
-      const auto piece_of = [&](int owner) {
-        return Piece(tensor.slice_columns(columns.share(owner)), offset, capacity);
-      };
-      for (int owner = 0; owner < size(); ++owner) {
-        counts[owner] = static_cast<int>(piece_of(owner).size());
-        starts[owner] = owner == 0 ? 0 : starts[owner - 1] + counts[owner - 1];
-      }
-      piece_of(rank()).copy_to(buffer() + starts[rank()]);
-      MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, buffer(), counts.data(),
-                                starts.data(), MPI_BYTE, group().handle(), &request));
-      group().wait(request);
-      for (int owner = 0; owner < size(); ++owner) {
-        if (owner != rank()) piece_of(owner).copy_from(buffer() + starts[owner]);
-      }
-    }
+    gather(tensor, columns, /*is_for_all=*/true);
+  }
+
+  void gather_columns(const Tensor& tensor, const Split& columns) override {
+    gather(tensor, columns, /*is_for_all=*/false);
   }
 
   void merge(const Tensor& tensor) override {
@@ -89,7 +64,6 @@ class MessageTransport final : public MpiTransport {
   }
 
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
-    check_cut(vector, columns);
     constexpr int64_t float_bytes = size_of(DType::f32);
     const int64_t capacity = buffer_bytes / (size() + 1) / float_bytes * float_bytes;
     const int64_t largest = largest_share_bytes(vector, columns);
@@ -127,10 +101,34 @@ class MessageTransport final : public MpiTransport {
 
   std::byte* buffer() const { return lent_->buffer.get(); }
 
-  MPI_Request start_broadcast(int bytes, int root) {
-    MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Ibcast(buffer(), bytes, MPI_BYTE, root, group().handle(), &request));
-    return request;
+  void gather(const Tensor& tensor, const Split& columns, bool is_for_all) {
+    std::vector<int>& counts = lent_->counts;
+    std::vector<int>& starts = lent_->starts;
+    const int64_t capacity = buffer_bytes / size();
+    const int64_t largest = largest_share_bytes(tensor, columns);
+    for (int64_t offset = 0; offset < largest; offset += capacity) {
+      const auto piece_of = [&](int owner) {
+        return Piece(tensor.slice_columns(columns.share(owner)), offset, capacity);
+      };
+      for (int owner = 0; owner < size(); ++owner) {
+        counts[owner] = static_cast<int>(piece_of(owner).size());
+        starts[owner] = owner == 0 ? 0 : starts[owner - 1] + counts[owner - 1];
+      }
+      std::byte* own = buffer() + starts[rank()];
+      piece_of(rank()).copy_to(own);
+      MPI_Request request = MPI_REQUEST_NULL;
+      if (is_for_all) {
+        check_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, buffer(), counts.data(),
+                                  starts.data(), MPI_BYTE, group().handle(), &request));
+      } else {
+        check_mpi(MPI_Igatherv(rank() == 0 ? MPI_IN_PLACE : own, counts[rank()], MPI_BYTE, buffer(),
+                               counts.data(), starts.data(), MPI_BYTE, 0, group().handle(), &request));
+      }
+      group().wait(request);
+      for (int owner = 0; owner < size() && (is_for_all || rank() == 0); ++owner) {
+        if (owner != rank()) piece_of(owner).copy_from(buffer() + starts[owner]);
+      }
+    }
   }
 
   std::unique_ptr<Lent> lent_ = std::make_unique<Lent>(size());
@@ -138,8 +136,8 @@ class MessageTransport final : public MpiTransport {
 
 }  // namespace
 
-std::unique_ptr<Communicator> message_transport(std::unique_ptr<MpiGroup> group) {
-  return std::make_unique<MessageTransport>(std::move(group));
+std::unique_ptr<Collectives> message_collectives(MpiGroup& group) {
+  return std::make_unique<MessageCollectives>(group);
 }
 
 }  // namespace shardlm

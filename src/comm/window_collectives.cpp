@@ -4,13 +4,12 @@
 // A rank has two slots and uses them in turn, so nobody waits for a slot to have been read: whoever
 // starts round n + 2 has seen everyone publish round n + 1, which they did after reading round n.
 // That holds only because every rank waits for every other in every round.
-#include <fmt/format.h>
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
 
-#include "comm/mpi_transports.h"
+#include "comm/collectives.h"
 #include "comm/pieces.h"
 
 namespace shardlm {
@@ -27,10 +26,10 @@ constexpr int64_t largest_slot_bytes = mebibyte / 4;
 // A wait is counted in slices, so that a suspension of any length costs one.
 constexpr std::chrono::milliseconds wait_slice = 1s;
 
-class WindowTransport final : public MpiTransport {
+class WindowCollectives final : public Collectives {
  public:
-  explicit WindowTransport(std::unique_ptr<MpiGroup> ranks)
-      : MpiTransport(std::move(ranks)),
+  explicit WindowCollectives(MpiGroup& ranks)
+      : Collectives(ranks),
         slot_bytes_(
             std::min(round_up(window_bytes / (2 * size()), page_bytes), largest_slot_bytes)) {
     const int64_t beacons_bytes = round_up(size() * sizeof(Beacon), page_bytes);
@@ -41,10 +40,7 @@ class WindowTransport final : public MpiTransport {
     group().barrier();
   }
 
-  WindowTransport(const WindowTransport&) = delete;
-  WindowTransport& operator=(const WindowTransport&) = delete;
-
-  ~WindowTransport() override {
+  ~WindowCollectives() override {
     if (group().is_in_step()) MPI_Win_free(&window_);
   }
 
@@ -53,25 +49,26 @@ class WindowTransport final : public MpiTransport {
     for_each_arrival([](int /*peer*/) {});
   }
 
-  void broadcast(std::span<std::byte> bytes, int root) override {
-    broadcast_in_rounds(bytes, root, /*is_root_punctual=*/true);
-  }
-
-  void broadcast_when_ready(std::span<std::byte> bytes, int root) override {
-    broadcast_in_rounds(bytes, root, /*is_root_punctual=*/false);
+  void broadcast(std::span<std::byte> bytes, int root, Patience patience) override {
+    do {
+      const auto piece = bytes.first(std::min(slot_bytes_, std::ssize(bytes)));
+      bytes = bytes.subspan(piece.size());
+      if (rank() == root) std::ranges::copy(piece, next_slot());
+      publish();
+      if (patience == Patience::endless) beacons_[root].wait(round_, group().policy().style);
+      for_each_arrival([&](int peer) {
+        if (peer == root) std::copy_n(slot_of(root), piece.size(), piece.begin());
+      });
+      patience = Patience::limited;
+    } while (!bytes.empty());
   }
 
   void all_gather_columns(const Tensor& tensor, const Split& columns) override {
-    check_cut(tensor, columns);
-    const int64_t largest = largest_share_bytes(tensor, columns);
-    for (int64_t offset = 0; offset < largest; offset += slot_bytes_) {
-      const auto piece_of = [&](int owner) {
-        return Piece(tensor.slice_columns(columns.share(owner)), offset, slot_bytes_);
-      };
-      piece_of(rank()).share_through(next_slot());
-      publish();
-      for_each_arrival([&](int peer) { piece_of(peer).copy_from(slot_of(peer)); });
-    }
+    gather(tensor, columns, /*wants_all=*/true);
+  }
+
+  void gather_columns(const Tensor& tensor, const Split& columns) override {
+    gather(tensor, columns, /*wants_all=*/rank() == 0);
   }
 
   void merge(const Tensor& tensor) override {
@@ -85,7 +82,6 @@ class WindowTransport final : public MpiTransport {
 
   // A slot has a cell for each other rank's share.
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
-    check_cut(vector, columns);
     const int64_t cell_granule = slot_bytes_ >= size() * line_bytes ? line_bytes : sizeof(float);
     const int64_t cell_bytes = slot_bytes_ / std::max(size() - 1, 1) / cell_granule * cell_granule;
     const auto cell = [&](int writer, int owner) {
@@ -118,18 +114,18 @@ class WindowTransport final : public MpiTransport {
     return static_cast<std::byte*>(std::align(page_bytes, bytes, memory, space));
   }
 
-  void broadcast_in_rounds(std::span<std::byte> bytes, int root, bool is_root_punctual) {
-    do {
-      const auto piece = bytes.first(std::min(slot_bytes_, std::ssize(bytes)));
-      bytes = bytes.subspan(piece.size());
-      if (rank() == root) std::ranges::copy(piece, next_slot());
+  void gather(const Tensor& tensor, const Split& columns, bool wants_all) {
+    const int64_t largest = largest_share_bytes(tensor, columns);
+    for (int64_t offset = 0; offset < largest; offset += slot_bytes_) {
+      const auto piece_of = [&](int owner) {
+        return Piece(tensor.slice_columns(columns.share(owner)), offset, slot_bytes_);
+      };
+      piece_of(rank()).share_through(next_slot());
       publish();
-      if (!is_root_punctual) beacons_[root].wait(round_, group().policy().style);
       for_each_arrival([&](int peer) {
-        if (peer == root) std::copy_n(slot_of(root), piece.size(), piece.begin());
+        if (wants_all) piece_of(peer).copy_from(slot_of(peer));
       });
-      is_root_punctual = true;
-    } while (!bytes.empty());
+    }
   }
 
   std::byte* slot(int owner, uint32_t round) const {
@@ -158,7 +154,7 @@ class WindowTransport final : public MpiTransport {
     std::chrono::milliseconds left = policy.timeout;
     while (!beacons_[peer].wait_for(round_, policy.style, std::min(left, wait_slice))) {
       left -= wait_slice;
-      if (left <= 0ms) group().time_out(fmt::format("rank {}", peer));
+      if (left <= 0ms) group().time_out(peer);
     }
   }
 
@@ -172,8 +168,8 @@ class WindowTransport final : public MpiTransport {
 
 }  // namespace
 
-std::unique_ptr<Communicator> window_transport(std::unique_ptr<MpiGroup> group) {
-  return std::make_unique<WindowTransport>(std::move(group));
+std::unique_ptr<Collectives> window_collectives(MpiGroup& group) {
+  return std::make_unique<WindowCollectives>(group);
 }
 
 }  // namespace shardlm
