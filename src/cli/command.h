@@ -66,6 +66,7 @@ struct Rank {
   std::vector<double> shares;
   // What run() gave the launcher.
   std::string note;
+  int stages = 1;
 };
 
 // A subcommand that has ranks. Its add_flags() calls job.add_to().

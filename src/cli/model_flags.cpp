@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cli/model_folder.h"
+#include "comm/exchange.h"
 #include "formats/chat_template_file.h"
 #include "model/adapter.h"
 #include "model/family.h"
@@ -20,7 +21,8 @@ std::string counted(int count, std::string_view noun) {
 DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
   return {.format = format,
           .shares = rank.shares,
-          .limits = default_step_limits(rank.device.is_host())};
+          .limits = default_step_limits(rank.device.is_host()),
+          .stages = rank.stages};
 }
 
 TpDecoder OpenedModel::load(const Rank& rank, const DecoderSettings& settings) const {
@@ -52,6 +54,12 @@ OpenedModel ModelFlags::open() const {
     opened.parameters = with_adapter(std::move(opened.parameters), opened.spec, *adapter);
     opened.chat_template = find_chat_template(*adapter);
   }
+  return opened;
+}
+
+OpenedModel ModelFlags::open(const Rank& rank) const {
+  OpenedModel opened = open();
+  wait_for_hosts(rank.communicator);
   return opened;
 }
 

@@ -40,6 +40,8 @@ struct ModelFlags {
   // Downloads what is missing. Calling it before the ranks start does that once, and reports a
   // bad model at once.
   OpenedModel open() const;
+  // Collective. Each host finds or downloads the model for itself, and waits for the others.
+  OpenedModel open(const Rank& rank) const;
 };
 
 // "2 ranks x 1 thread, avx2, bf16"

@@ -39,6 +39,11 @@ void CutFlags::add_to(Flags& flags) {
                     split, {1e-6, 1e6});
 }
 
+void CutFlags::add_stages_to(Flags& flags) {
+  flags.add_number({"--stages", "S", "Groups of ranks, each with a range of the layers"}, stages,
+                   {1, max_ranks});
+}
+
 std::optional<int> CutFlags::rank_count() const {
   if (split.empty()) return ranks;
   if (split.size() > max_ranks) {
@@ -49,6 +54,10 @@ std::optional<int> CutFlags::rank_count() const {
 }
 
 std::vector<double> CutFlags::shares(int rank_count) const {
+  if (stages > rank_count) {
+    throw InputError("--stages {} needs a rank for each stage, but there {} {}. Add --ranks or --hosts",
+                     stages, rank_count == 1 ? "is" : "are", rank_count);
+  }
   if (split.empty()) return std::vector<double>(rank_count, 1.0);
   if (std::ssize(split) != rank_count) {
     throw InputError("--split needs one share for each rank: expected {}, not {}", rank_count,
@@ -59,6 +68,7 @@ std::vector<double> CutFlags::shares(int rank_count) const {
 
 void JobFlags::add_to(Flags& flags) {
   cut.add_to(flags);
+  hosts.add_to(flags);
   flags.add_number({"--threads", "T",
                     "Threads of each rank (default: the allowed physical cores, divided among a "
                     "host's ranks)"},

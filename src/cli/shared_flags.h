@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cli/flags.h"
+#include "cli/host_flags.h"
 #include "device/cpu/cpu_device.h"
 #include "device/storage.h"
 
@@ -21,19 +22,23 @@ void add_model_flag(Flags& flags, std::string& model);
 void add_weights_flag(Flags& flags, std::optional<WeightFormat>& format);
 void add_json_flag(Flags& flags, bool& json);
 
-// --ranks and --split: how the work is cut.
+// --ranks, --split and --stages: how the work is cut.
 struct CutFlags {
   std::optional<int> ranks;
   // --ranks auto, which sets `ranks` for this host.
   bool follows_nodes = false;
   std::vector<double> split;
+  int stages = 1;
 
   void add_to(Flags& flags);
+  // Only inference has stages.
+  void add_stages_to(Flags& flags);
 
   // The count that the flags ask for, if any. Throws InputError if they disagree.
   std::optional<int> rank_count() const;
 
-  // Each rank's share of the work. Throws InputError unless --split has that many.
+  // Each rank's share of the work. Throws InputError unless --split has that many, and
+  // every stage gets a rank.
   std::vector<double> shares(int rank_count) const;
 };
 
@@ -46,6 +51,7 @@ constexpr std::string_view name_of(DeviceKind kind) {
 // The cut, and where and how the ranks run.
 struct JobFlags {
   CutFlags cut;
+  HostFlags hosts;
   std::optional<int> threads;
   DeviceKind device = DeviceKind::cpu;
   std::optional<Isa> isa;

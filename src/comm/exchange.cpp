@@ -57,6 +57,13 @@ int local_rank_of(const Communicator& communicator) {
   return static_cast<int>(std::ranges::find(ranks, communicator.rank()) - ranks.begin());
 }
 
+void wait_for_hosts(Communicator& communicator) {
+  if (std::ssize(ranks_on_own_host(communicator)) == communicator.size()) return;
+  for (int rank = 0; rank < communicator.size(); ++rank) {
+    if (communicator.host_of(rank) == rank) communicator.broadcast_when_ready({}, rank);
+  }
+}
+
 void agree(Communicator& communicator, const std::function<void()>& work) {
   if (communicator.size() == 1) {
     work();

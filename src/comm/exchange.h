@@ -64,6 +64,9 @@ std::vector<Value> all_gather_values(Communicator& communicator, const Value& ow
 std::vector<int> ranks_on_own_host(const Communicator& communicator);
 int local_rank_of(const Communicator& communicator);
 
+// Waits with no deadline until every host's first rank is here, as it may have a model to download.
+void wait_for_hosts(Communicator& communicator);
+
 // Errors that every rank throws at the same point, so the communicator is still in step.
 class AgreedInputError : public InputError {
  public:

@@ -27,6 +27,8 @@ struct DecoderSettings {
   KvDemand kv;
   // In place of the model's own, which is no shorter.
   std::optional<int64_t> max_context;
+  // Consecutive ranks form this many groups, each with a range of the layers.
+  int stages = 1;
 };
 
 // The logits that await sampling: what each row is for, and the rows.

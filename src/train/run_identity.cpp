@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <span>
 #include <string_view>
 
 #include "base/error.h"
 #include "formats/json_object.h"
+#include "model/fingerprint.h"
 
 namespace shardlm {
 namespace {
@@ -15,67 +14,6 @@ namespace {
 constexpr auto adjustable = std::to_array<std::string_view>(
     {"--adam-beta1", "--adam-beta2", "--adam-epsilon", "--max-grad-norm", "--momentum",
      "--precision", "--schedule", "--weight-decay"});
-
-// Spelt out, so that the checksum does not depend on the order of the enum.
-std::string_view stored_name(Activation activation) {
-  switch (activation) {
-    case Activation::relu:
-      return "relu";
-    case Activation::gelu:
-      return "gelu";
-    case Activation::gelu_tanh:
-      return "gelu_tanh";
-    case Activation::silu:
-      return "silu";
-    case Activation::none:
-      break;
-  }
-  return "none";
-}
-
-// Rounded to 12 significant bits, since the last ones may depend on the host's libm.
-uint32_t leading_bits(float value) {
-  return (std::bit_cast<uint32_t>(value) + 0x800U) >> 12U;
-}
-
-// What config.json decides, and the parameters' shapes do not show.
-std::string describe_computation(const ModelSpec& spec) {
-  std::string text = fmt::format("{};", leading_bits(spec.final_norm.epsilon));
-  for (const LayerSpec& layer : spec.layers) {
-    const auto& attention = std::get<AttentionSpec>(layer.mixer);
-    text += fmt::format("{} {} {} {} {} {} {};", leading_bits(layer.mixer_norm.epsilon),
-                        attention.query_heads, attention.kv_heads, leading_bits(attention.scale),
-                        attention.window, leading_bits(layer.mlp_norm.epsilon),
-                        stored_name(std::get<DenseMlpSpec>(layer.mlp).activation));
-  }
-  for (const RopeSpec& rope : spec.ropes) {
-    for (const float frequency : rope.frequencies) {
-      text += fmt::format("{} ", leading_bits(frequency));
-    }
-    text += fmt::format("{};", leading_bits(rope.scale));
-  }
-  return text;
-}
-
-// The first row of each parameter tells models apart, wherever their folders are.
-std::string describe_model(const ModelSpec& spec, const ParameterSource& base) {
-  uint64_t checksum = 0;
-  const auto add = [&](std::span<const std::byte> bytes) {
-    for (const std::byte byte : bytes) {
-      checksum = (checksum ^ std::to_integer<uint64_t>(byte)) * 0x100000001B3U;
-    }
-  };
-  const std::string computation = describe_computation(spec);
-  add(std::as_bytes(std::span(computation)));
-  int64_t count = 0;
-  for (const Parameter& parameter : spec.parameters) {
-    std::vector<std::byte> row(parameter.columns * size_of(base.dtype(parameter)));
-    base.read_rows(parameter, {0, 1}, row);
-    add(row);
-    count += parameter.rows * parameter.columns;
-  }
-  return fmt::format("{} with {} parameters, checksum {:016x}", spec.family, count, checksum);
-}
 
 std::string_view other_causes(std::string_view flag) {
   if (flag == "--data") return ", which --max-length and --chat-template change too";

@@ -53,7 +53,7 @@ std::string run_profiled(JobCommand& command, const Rank& rank, const std::strin
   const std::unique_ptr<Device> device = profiled(rank.device, profile);
   const std::unique_ptr<Communicator> timed = profiled(communicator, profile);
   std::string result = command.run_rank({communicator.size() > 1 ? *timed : communicator, *device,
-                                         rank.placement, rank.shares, rank.note});
+                                         rank.placement, rank.shares, rank.note, rank.stages});
   meet(communicator);
   report_profile(communicator, profile, trace_path);
   return result;
@@ -85,7 +85,7 @@ std::string run_as_rank(JobCommand& command, Communicator& communicator, const s
   if (job.cut.follows_nodes && job.cut.split.empty()) {
     shares = all_gather_values(communicator, static_cast<double>(placement.threads));
   }
-  const Rank rank{communicator, *device, placement, shares, note};
+  const Rank rank{communicator, *device, placement, shares, note, job.cut.stages};
   std::string result =
       job.profile ? run_profiled(command, rank, *job.profile) : command.run_rank(rank);
 

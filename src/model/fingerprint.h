@@ -1,0 +1,14 @@
+// Tells models apart, wherever their folders are.
+#pragma once
+
+#include <string>
+
+#include "model/parameter_source.h"
+
+namespace shardlm {
+
+// The family, the size, and a checksum of the config and of each parameter's first row. Checkpoints
+// store this text, so it must stay as it is.
+std::string describe_model(const ModelSpec& spec, const ParameterSource& base);
+
+}  // namespace shardlm
