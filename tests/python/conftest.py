@@ -56,3 +56,14 @@ def small_run(tmp_path):
     from small_runs import SmallRun
 
     return SmallRun(tmp_path)
+
+
+@pytest.fixture
+def cluster():
+    """Three hosts, as network namespaces."""
+    import namespaces
+
+    if reason := namespaces.why_unavailable():
+        pytest.skip(reason)
+    with namespaces.make_cluster(3) as made:
+        yield made
