@@ -67,6 +67,8 @@ struct Rank {
   // What run() gave the launcher.
   std::string note;
   int stages = 1;
+  // --split auto: the shares follow the ranks' speeds, and may yet be changed to fit their memory.
+  bool may_move_work = false;
 };
 
 // A subcommand that has ranks. Its add_flags() calls job.add_to().

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <utility>
 
+#include "cli/auto_split.h"
 #include "cli/model_folder.h"
 #include "comm/exchange.h"
 #include "formats/chat_template_file.h"
@@ -26,7 +27,9 @@ DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
 }
 
 TpDecoder OpenedModel::load(const Rank& rank, const DecoderSettings& settings) const {
-  return {rank.device, rank.communicator, spec, *parameters, settings};
+  DecoderSettings fitted = settings;
+  if (rank.may_move_work) fitted.shares = shares_within_memory(rank, spec, settings);
+  return {rank.device, rank.communicator, spec, *parameters, fitted};
 }
 
 void ModelFlags::add_to(Flags& flags) {

@@ -35,8 +35,16 @@ void CutFlags::add_to(Flags& flags) {
         ranks = follows_nodes ? count_node_ranks(HostCpus().allowed_cores(), cpu_quota())
                               : parse_number<int>(text, {1, max_ranks});
       });
-  flags.add_numbers({"--split", "A,B,...", "Each rank's share of the work (default: equal shares)"},
-                    split, {1e-6, 1e6});
+  flags.add({"--split", "A,B,...|auto",
+             "Each rank's share of the work, or by its speed and memory (default: equal shares)"},
+            [this](const std::string& text) {
+              split.clear();
+              follows_speeds = text == "auto";
+              if (follows_speeds) return;
+              for (const std::string_view share : split_at_commas(text)) {
+                split.push_back(parse_real(share, {1e-6, 1e6}));
+              }
+            });
 }
 
 void CutFlags::add_stages_to(Flags& flags) {
@@ -55,8 +63,9 @@ std::optional<int> CutFlags::rank_count() const {
 
 std::vector<double> CutFlags::shares(int rank_count) const {
   if (stages > rank_count) {
-    throw InputError("--stages {} needs a rank for each stage, but there {} {}. Add --ranks or --hosts",
-                     stages, rank_count == 1 ? "is" : "are", rank_count);
+    throw InputError(
+        "--stages {} needs a rank for each stage, but there {} {}. Add --ranks or --hosts", stages,
+        rank_count == 1 ? "is" : "are", rank_count);
   }
   if (split.empty()) return std::vector<double>(rank_count, 1.0);
   if (std::ssize(split) != rank_count) {

@@ -28,6 +28,8 @@ struct CutFlags {
   // --ranks auto, which sets `ranks` for this host.
   bool follows_nodes = false;
   std::vector<double> split;
+  // --split auto, which leaves `split` empty.
+  bool follows_speeds = false;
   int stages = 1;
 
   void add_to(Flags& flags);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cli/auto_split.h"
 #include "cli/host_cpus.h"
 #include "cli/output.h"
 #include "cli/profile_report.h"
@@ -52,8 +53,9 @@ std::string run_profiled(JobCommand& command, const Rank& rank, const std::strin
   Profile profile(trace_path.empty() ? 0 : most_traced_calls / communicator.size());
   const std::unique_ptr<Device> device = profiled(rank.device, profile);
   const std::unique_ptr<Communicator> timed = profiled(communicator, profile);
-  std::string result = command.run_rank({communicator.size() > 1 ? *timed : communicator, *device,
-                                         rank.placement, rank.shares, rank.note, rank.stages});
+  std::string result =
+      command.run_rank({communicator.size() > 1 ? *timed : communicator, *device, rank.placement,
+                        rank.shares, rank.note, rank.stages, rank.may_move_work});
   meet(communicator);
   report_profile(communicator, profile, trace_path);
   return result;
@@ -81,11 +83,14 @@ std::string run_as_rank(JobCommand& command, Communicator& communicator, const s
     device = job.device == DeviceKind::cuda ? open_cuda_device(local_rank_of(communicator))
                                             : open_cpu_device(settings);
   });
-  // A cpuset may leave more cores on one node than on another.
-  if (job.cut.follows_nodes && job.cut.split.empty()) {
+  const CutFlags& cut = job.cut;
+  if (cut.follows_speeds) {
+    shares = time_for_shares(communicator, *device, placement.threads);
+  } else if (cut.follows_nodes && cut.split.empty()) {
+    // A cpuset may leave more cores on one node than on another.
     shares = all_gather_values(communicator, static_cast<double>(placement.threads));
   }
-  const Rank rank{communicator, *device, placement, shares, note, job.cut.stages};
+  const Rank rank{communicator, *device, placement, shares, note, cut.stages, cut.follows_speeds};
   std::string result =
       job.profile ? run_profiled(command, rank, *job.profile) : command.run_rank(rank);
 
