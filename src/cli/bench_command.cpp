@@ -65,6 +65,7 @@ class BenchCommand final : public JobCommand {
     flags.add_numbers({"--rank-counts", "1,2,3", "Repeat the benchmark on each number of ranks"},
                       rank_counts_, {1, max_ranks});
     job.add_to(flags);
+    job.cut.add_stages_to(flags);
     job.add_profile_to(flags);
     add_json_flag(flags, json_);
     flags.add_switch("--csv", "Print the results as CSV", csv_);
@@ -107,7 +108,7 @@ class BenchCommand final : public JobCommand {
   std::string run_rank(const Rank& rank) override {
     const Json note = Json::parse(rank.note);
     const BenchmarkSettings settings{note[0], note[1], note[2], note[3], note[4]};
-    const OpenedModel model = model_.open();
+    const OpenedModel model = model_.open(rank);
     DecoderSettings decoder_settings = model.settings_for(rank);
     make_room_for(settings, decoder_settings);
     TpDecoder decoder = model.load(rank, decoder_settings);

@@ -46,6 +46,24 @@ std::string as_csv(Json report) {
   return format_csv(table);
 }
 
+// Nothing for one rank alone.
+std::string traffic_table(const Json& report) {
+  Table table{{"ranks", "stages", "batch", "phase", "collectives", "KiB received", "waiting ms"}};
+  for (const Json& result : report["results"]) {
+    if (result["ranks"] == 1) continue;
+    for (const auto& [phase, prefix] : {std::pair{"prompt", "context"}, {"generate", "generate"}}) {
+      const auto figure = [&](const char* name, double unit) {
+        return fmt::format(
+            "{:.2f}", result[fmt::format("{}_{}_per_token", prefix, name)].get<double>() / unit);
+      };
+      table.push_back({as_cell(result["ranks"]), as_cell(result["stages"]),
+                       as_cell(result["batch_size"]), phase, figure("collectives", 1),
+                       figure("bytes", 1024), figure("wait_ms", 1)});
+    }
+  }
+  return table.size() == 1 ? "" : "\nFor each token and rank:\n\n" + format_table(table);
+}
+
 std::string as_table(const Json& report) {
   Table table{{"ranks", "batch", "first token ms", "token ms", "p95 ms", "prompt tok/s", "comm",
                "generate tok/s", "comm", "peak MiB", "threads", "cores"}};
@@ -70,7 +88,7 @@ std::string as_table(const Json& report) {
       program_version(), as_cell(report["model"]), as_cell(report["weights"]),
       as_cell(report["results"][0]["processor"]), as_cell(report["input_length"]),
       as_cell(report["output_length"]), as_cell(report["iterations"]), as_cell(report["warm_up"]),
-      format_table(table));
+      format_table(table) + traffic_table(report));
 }
 
 }  // namespace
@@ -83,14 +101,21 @@ std::string describe_results(const Rank& rank, std::span<const BenchmarkResult> 
     std::vector<double> peaks(result.peak_resident_bytes.size());
     std::ranges::transform(result.peak_resident_bytes, peaks.begin(), in_mebibytes);
     list.push_back({{"ranks", rank.communicator.size()},
+                    {"stages", rank.stages},
                     {"batch_size", result.batch_size},
                     {"first_token_ms", result.first_token_ms},
                     {"token_median_ms", result.token_median_ms},
                     {"token_p95_ms", result.token_p95_ms},
                     {"context_tokens_per_s", result.context_tokens_per_s},
                     {"generate_tokens_per_s", result.generate_tokens_per_s},
-                    {"context_communication_share", result.context_communication_share},
-                    {"generate_communication_share", result.generate_communication_share},
+                    {"context_communication_share", result.context_communication.share},
+                    {"generate_communication_share", result.generate_communication.share},
+                    {"context_collectives_per_token", result.context_communication.calls},
+                    {"context_bytes_per_token", result.context_communication.received_bytes},
+                    {"context_wait_ms_per_token", result.context_communication.wait_ms},
+                    {"generate_collectives_per_token", result.generate_communication.calls},
+                    {"generate_bytes_per_token", result.generate_communication.received_bytes},
+                    {"generate_wait_ms_per_token", result.generate_communication.wait_ms},
                     {"peak_rss_mb", peaks},
                     {"processor", rank.device.description()},
                     {"threads", threads},

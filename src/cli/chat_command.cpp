@@ -84,6 +84,7 @@ class ChatCommand final : public ReplyCommand {
     flags.add_text({"--system", "TEXT", "A system message to start with"}, system_);
     reply_flags.add_to(flags);
     job.add_to(flags);
+    job.cut.add_stages_to(flags);
   }
 
  private:

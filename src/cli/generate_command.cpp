@@ -101,6 +101,7 @@ class GenerateCommand final : public ReplyCommand {
     prompts_.add_to(flags);
     reply_flags.add_to(flags);
     job.add_to(flags);
+    job.cut.add_stages_to(flags);
     job.add_profile_to(flags);
     add_json_flag(flags, json_);
   }

@@ -65,6 +65,7 @@ class PerplexityCommand final : public JobCommand {
     flags.add_number({"--max-length", "N", "Tokens in a window (default: up to 1024)"}, window_,
                      {2, 2e9});
     job.add_to(flags);
+    job.cut.add_stages_to(flags);
     job.add_profile_to(flags);
     add_json_flag(flags, json_);
   }
@@ -76,7 +77,7 @@ class PerplexityCommand final : public JobCommand {
   }
 
   std::string run_rank(const Rank& rank) override {
-    const OpenedModel model = model_.open();
+    const OpenedModel model = model_.open(rank);
     const int64_t window = window_for(model.spec);
     const bool leads = rank.communicator.rank() == 0;
     const std::vector<int32_t> ids = leads ? read_ids(text_, model) : std::vector<int32_t>{};

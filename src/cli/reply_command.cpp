@@ -23,7 +23,7 @@ void ReplyCommand::run(Launcher& launcher) {
 }
 
 std::string ReplyCommand::run_rank(const Rank& rank) {
-  const OpenedModel model = model_flags.open();
+  const OpenedModel model = model_flags.open(rank);
   if (rank.communicator.rank() == 0) {
     lead(rank, model);
     return "";

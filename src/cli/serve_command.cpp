@@ -66,6 +66,7 @@ class ServeCommand final : public JobCommand {
     flags.add_number({"--kv-memory", "MIB", "The KV cache of all ranks (default: as needed)"},
                      kv_memory_mb_, {0.001, 1e9});
     job.add_to(flags);
+    job.cut.add_stages_to(flags);
   }
 
   bool saves_on_sigterm() const override { return true; }
@@ -74,13 +75,13 @@ class ServeCommand final : public JobCommand {
     if (api_key_ && api_key_->empty()) {
       throw InputError("--api-key is empty; give a key, or leave the flag out to ask for none");
     }
-    const OpenedModel model = open_model();
+    const OpenedModel model = checked(model_flags_.open());
     if (chat_template_) ChatTemplate(model.folder, model.chat_template);
     launcher.run_job(*this, "");
   }
 
   std::string run_rank(const Rank& rank) override {
-    const OpenedModel model = open_model();
+    const OpenedModel model = checked(model_flags_.open(rank));
     if (rank.communicator.rank() == 0) {
       lead(rank, model);
       return "";
@@ -94,8 +95,7 @@ class ServeCommand final : public JobCommand {
   }
 
  private:
-  OpenedModel open_model() const {
-    OpenedModel model = model_flags_.open();
+  OpenedModel checked(OpenedModel model) const {
     if (max_context_ > model.spec.context) {
       throw InputError("--max-context {} is past the model's context of {}", *max_context_,
                        model.spec.context);
@@ -161,7 +161,7 @@ class ServeCommand final : public JobCommand {
   int64_t pages_in_kv_memory(const ModelSpec& spec, const DecoderSettings& settings) const {
     int64_t page_bytes = 0;
     for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
-      const WeightLayout weights = lay_out_weights(spec, settings.format, {rank, settings.shares});
+      const WeightLayout weights = lay_out_weights(spec, settings.format, settings.partition(rank));
       page_bytes += lay_out_kv_cache(weights, 1).bytes;
     }
     const int64_t pages = static_cast<int64_t>(*kv_memory_mb_ * mebibyte) / page_bytes;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "base/error.h"
 #include "base/stopwatch.h"
@@ -19,7 +20,7 @@ double sum(std::span<const double> values) {
 
 struct Phase {
   std::vector<double> seconds;
-  double communication_seconds = 0;
+  Traffic traffic;
 };
 
 // Syncs the queue before each look at the clock.
@@ -33,15 +34,14 @@ class PhaseTimer {
   void lap(Phase& phase) {
     decoder_.queue().sync();
     phase.seconds.push_back(stopwatch_.lap());
-    const double communication_seconds = decoder_.communication_seconds();
-    phase.communication_seconds += communication_seconds - communication_at_start_;
-    communication_at_start_ = communication_seconds;
+    const Traffic traffic = decoder_.traffic();
+    phase.traffic = phase.traffic + (traffic - std::exchange(traffic_at_start_, traffic));
   }
 
  private:
   TpDecoder& decoder_;
   Stopwatch stopwatch_;
-  double communication_at_start_ = 0;
+  Traffic traffic_at_start_;
 };
 
 struct Timings {
@@ -85,14 +85,23 @@ void generate_once(TpDecoder& decoder, LogitProcessor& logits, int64_t output_le
   }
 }
 
-double communication_share(Communicator& communicator, const Phase& phase) {
-  const double own = phase.communication_seconds / sum(phase.seconds);
-  return sum(all_gather_values(communicator, own)) / communicator.size();
+CommunicationCost cost_of(Communicator& communicator, const Phase& phase, int64_t tokens) {
+  const auto mean = [&](double own) {
+    return sum(all_gather_values(communicator, own)) / communicator.size();
+  };
+  const auto for_each_token = [&](auto own) {
+    return mean(static_cast<double>(own)) / static_cast<double>(tokens);
+  };
+  return {.share = mean(phase.traffic.seconds / sum(phase.seconds)),
+          .calls = for_each_token(phase.traffic.calls),
+          .received_bytes = for_each_token(phase.traffic.received_bytes),
+          .wait_ms = for_each_token(1000 * phase.traffic.seconds)};
 }
 
 BenchmarkResult summarize(Communicator& communicator, const BenchmarkSettings& settings,
                           int64_t batch_size, const Timings& timings) {
   const int64_t steps = settings.output_length - 1;
+  const int64_t replies = settings.iterations * batch_size;
   std::vector<double> generation_seconds(settings.iterations);
   for (int64_t iteration = 0; iteration < settings.iterations; ++iteration) {
     generation_seconds[iteration] =
@@ -108,8 +117,9 @@ BenchmarkResult summarize(Communicator& communicator, const BenchmarkSettings& s
           static_cast<double>(batch_size * settings.input_length) / context_seconds,
       .generate_tokens_per_s =
           static_cast<double>(batch_size * steps) / quantile(generation_seconds, 0.5),
-      .context_communication_share = communication_share(communicator, timings.context),
-      .generate_communication_share = communication_share(communicator, timings.generation),
+      .context_communication =
+          cost_of(communicator, timings.context, replies * settings.input_length),
+      .generate_communication = cost_of(communicator, timings.generation, replies * steps),
       .peak_resident_bytes = all_gather_values(communicator, peak_resident_bytes()),
   };
 }

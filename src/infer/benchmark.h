@@ -16,6 +16,16 @@ struct BenchmarkSettings {
   int64_t iterations = 3;
 };
 
+// Means over the ranks and iterations. The time includes waiting for slower ranks, or other stages.
+struct CommunicationCost {
+  // Of the phase's time.
+  double share = 0;
+  // A rank's Traffic, for each token.
+  double calls = 0;
+  double received_bytes = 0;
+  double wait_ms = 0;
+};
+
 // Medians over the iterations, unless stated.
 struct BenchmarkResult {
   int64_t batch_size = 0;
@@ -26,9 +36,8 @@ struct BenchmarkResult {
   double token_p95_ms = 0;
   double context_tokens_per_s = 0;
   double generate_tokens_per_s = 0;
-  // Of each phase's time, waiting for slower ranks included; the mean over the ranks.
-  double context_communication_share = 0;
-  double generate_communication_share = 0;
+  CommunicationCost context_communication;
+  CommunicationCost generate_communication;
   // For each rank, since it started.
   std::vector<int64_t> peak_resident_bytes;
 };

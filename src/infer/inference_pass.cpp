@@ -57,7 +57,7 @@ Tensor InferencePass::attend(const Tensor& qkv, const AttentionWeights& weights,
       .scale = spec.scale,
       .window = spec.window,
       .batch = step_.batch,
-      .cache = resources_.cache.layers.at(layer),
+      .cache = resources_.cache.layers.at(layer - resources_.cache.first_layer),
       .output = heads.slice_columns(weights.outputs.share(resources_.rank)),
   });
   resources_.link.all_gather_columns(heads, weights.outputs);
@@ -89,7 +89,12 @@ void InferencePass::predict(const Tensor& residual, const Norm& norm, const Proj
   mark_part(resources_.queue, "head");
   const Tensor logits = resources_.activations.logits.slice_rows(
       {step_.first_logit_row, step_.first_logit_row + residual.rows});
-  run_and_gather({.input = residual, .norm = norm, .output = logits}, head);
+  const Linear kernel{.input = residual, .norm = norm, .output = logits};
+  if (resources_.gathers_logits) {
+    run_and_gather(kernel, head);
+  } else {
+    run_own_share(kernel, head);
+  }
 }
 
 Tensor InferencePass::for_tokens(const Tensor& storage, int64_t columns) const {
@@ -100,15 +105,19 @@ Tensor InferencePass::rotation(int rope) const {
   return resources_.activations.rotations.at(rope).slice_rows({0, step_.ids.columns});
 }
 
-Tensor InferencePass::run_and_gather(Linear kernel, const Projection& projection) {
-  const Tensor whole = kernel.output;
-  if (whole.empty()) return whole;
+void InferencePass::run_own_share(Linear kernel, const Projection& projection) {
+  if (kernel.output.empty()) return;
   kernel.weights = projection.matrix;
   kernel.bias = projection.bias;
-  kernel.output = whole.slice_columns(projection.outputs.share(resources_.rank));
+  kernel.output = kernel.output.slice_columns(projection.outputs.share(resources_.rank));
   resources_.queue.run(kernel);
-  resources_.link.all_gather_columns(whole, projection.outputs);
-  return whole;
+}
+
+Tensor InferencePass::run_and_gather(const Linear& kernel, const Projection& projection) {
+  if (kernel.output.empty()) return kernel.output;
+  run_own_share(kernel, projection);
+  resources_.link.all_gather_columns(kernel.output, projection.outputs);
+  return kernel.output;
 }
 
 }  // namespace shardlm

@@ -18,6 +18,8 @@ class InferencePass final : public Pass {
     const ModelSpec& spec;
     const Activations& activations;
     const KvCache& cache;
+    // If not, each rank is left with its own columns of them.
+    bool gathers_logits;
   };
 
   // Queues the rope angles, which all layers share.
@@ -38,8 +40,9 @@ class InferencePass final : public Pass {
   // The start of `storage`, as a dense row for each token.
   Tensor for_tokens(const Tensor& storage, int64_t columns) const;
   Tensor rotation(int rope) const;
-  // Runs `kernel`, whose output has all the columns, on this rank's share, and gathers the rest.
-  Tensor run_and_gather(Linear kernel, const Projection& projection);
+  // Runs `kernel`, whose output has all the columns, on this rank's share of them.
+  void run_own_share(Linear kernel, const Projection& projection);
+  Tensor run_and_gather(const Linear& kernel, const Projection& projection);
 
   Resources resources_;
   StepTensors step_;

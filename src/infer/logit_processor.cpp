@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "base/error.h"
-#include "device/arena.h"
 
 namespace shardlm {
 namespace {
@@ -16,12 +15,6 @@ static_assert(max_top_logprobs <= max_candidates);
 int64_t best_needed(const SamplingRules& rules, int64_t vocabulary) {
   const int64_t count = std::min(deciding_candidates(rules.sampling), vocabulary);
   return count <= max_candidates && !rules.grammar ? count : 0;
-}
-
-TopCandidates lay_out_results(Arena& arena, int64_t rows, int64_t count) {
-  return {.ids = arena.take(DType::i32, rows, count),
-          .values = arena.take(DType::f32, rows, count),
-          .log_sums = arena.take(DType::f32, rows, 1)};
 }
 
 void keep_allowed(std::span<const uint32_t> mask, std::span<float> logits) {
@@ -39,119 +32,109 @@ void keep_allowed(std::span<const uint32_t> mask, std::span<float> logits) {
 
 }  // namespace
 
-LogitProcessor::LogitProcessor(TpDecoder& decoder) : decoder_(decoder) {
-  const int64_t rows = decoder.limits().sequences;
-  Arena arena(nullptr);
-  lay_out_results(arena, rows, max_candidates);
-  device_memory_ = decoder.device().allocate(arena.used_bytes(), MemoryUse::dense);
-  best_ids_.resize(rows * max_candidates);
-  best_logits_.resize(rows * max_candidates);
-  log_sums_.resize(rows);
-  chosen_logits_.resize(rows);
-}
-
 void LogitProcessor::set_rules(SequenceId sequence, SamplingRules rules) {
   rules_.insert_or_assign(sequence, std::move(rules));
 }
 
 std::span<const Choice> LogitProcessor::forward() {
   choices_.clear();
-  const Predictions predictions = decoder_.take_predictions();
-  if (predictions.rows.empty()) return choices_;
+  const std::span<const Prediction> predictions = decoder_.take_predictions();
+  if (predictions.empty()) return choices_;
 
-  fetch_best(predictions);
-  for (int64_t row = 0; row < predictions.logits.rows; ++row) {
+  const LogitDigest& logits = digest(predictions);
+  for (int64_t row = 0; row < std::ssize(predictions); ++row) {
+    const auto [sequence, position] = predictions[row];
+    // It was removed while its step was under way.
+    if (!rules_.contains(sequence)) continue;
     Choice& choice = choices_.emplace_back();
-    choice.sequence = predictions.rows[row].sequence;
-    choice.has_finite_logits = std::isfinite(log_sums_[row]);
+    choice.sequence = sequence;
+    choice.has_finite_logits = std::isfinite(logits.log_sum(row));
     try {
       if (!choice.has_finite_logits) {
         throw InputError("the model's logits are not finite; its weights may be damaged");
       }
-      choose(predictions, row);
+      choose(logits, row, position, choice);
     } catch (const InputError& error) {
       choice.fault = error.what();
     }
   }
-  decoder_.queue().sync();
-  for (size_t row = 0; row < choices_.size(); ++row) {
-    choices_[row].token.logprob = chosen_logits_[row] - log_sums_[row];
-  }
   return choices_;
 }
 
-void LogitProcessor::fetch_best(const Predictions& predictions) {
-  const int64_t vocabulary = predictions.logits.columns;
-  best_count_ = 1;
-  for (const Prediction& prediction : predictions.rows) {
-    const SamplingRules& rules = rules_.at(prediction.sequence);
-    best_count_ = std::max(
-        {best_count_, best_needed(rules, vocabulary), std::min(rules.top_logprobs, vocabulary)});
+const LogitDigest& LogitProcessor::digest(std::span<const Prediction> predictions) {
+  const int64_t vocabulary = decoder_.spec().vocabulary;
+  int64_t count = 1;
+  wishes_.clear();
+  for (const auto& [sequence, position] : predictions) {
+    int32_t& wish = wishes_.emplace_back(LogitDigest::nothing);
+    const auto rules = rules_.find(sequence);
+    if (rules == rules_.end()) continue;
+    const int64_t needed = best_needed(rules->second, vocabulary);
+    count = std::max({count, needed, std::min(rules->second.top_logprobs, vocabulary)});
+    const std::vector<int32_t>& tokens = decoder_.scheduler().sequence(sequence).tokens;
+    if (position < std::ssize(tokens)) {
+      wish = tokens[position];
+    } else if (needed == 0) {
+      wish = LogitDigest::whole_row;
+    }
   }
-  const int64_t rows = predictions.logits.rows;
-  Arena arena(device_memory_.get());
-  TopCandidates kernel = lay_out_results(arena, rows, best_count_);
-  kernel.logits = predictions.logits;
-
-  Queue& queue = decoder_.queue();
-  queue.run(kernel);
-  queue.download(kernel.ids, Tensor::dense(best_ids_.data(), DType::i32, rows, best_count_));
-  queue.download(kernel.values, Tensor::dense(best_logits_.data(), DType::f32, rows, best_count_));
-  queue.download(kernel.log_sums, Tensor::dense(log_sums_.data(), DType::f32, rows, 1));
-  queue.sync();
+  return decoder_.digest_logits(count, wishes_);
 }
 
-// Fills in the row's choice. Its token's logit is in chosen_logits_ after the next sync.
-void LogitProcessor::choose(const Predictions& predictions, int64_t row) {
-  const int64_t position = predictions.rows[row].position;
-  const Tensor logits = predictions.logits.slice_rows({row, row + 1});
-  Choice& choice = choices_[row];
+void LogitProcessor::choose(const LogitDigest& digest, int64_t row, int64_t position,
+                            Choice& choice) {
   SamplingRules& rules = rules_.at(choice.sequence);
   const Sequence& sequence = decoder_.scheduler().sequence(choice.sequence);
+  const int64_t vocabulary = decoder_.spec().vocabulary;
 
-  int32_t& token = choice.token.id;
+  Candidate chosen;
   choice.is_in_prompt = position < std::ssize(sequence.tokens);
   if (choice.is_in_prompt) {
-    token = sequence.tokens[position];
-  } else if (const int64_t count = best_needed(rules, logits.columns); count > 0) {
-    token =
-        draw(keep_likely(rules.sampling, best_of(row, count)), uniform(rules.sampling, position));
+    chosen = {sequence.tokens[position], digest.picked(row)};
+  } else if (const int64_t count = best_needed(rules, vocabulary); count > 0) {
+    const int32_t id = draw(keep_likely(rules.sampling, best_of(digest, row, count)),
+                            uniform(rules.sampling, position));
+    chosen = *std::ranges::find(best_of(digest, row, count), id, &Candidate::id);
   } else {
-    token = choose_among_all(rules, sequence, logits);
+    chosen = choose_among_all(rules, sequence, row);
     choice.completes_grammar = rules.grammar && rules.grammar->complete();
   }
-  if (!choice.is_in_prompt) decoder_.scheduler().append(choice.sequence, token);
+  if (!choice.is_in_prompt) decoder_.scheduler().append(choice.sequence, chosen.id);
 
-  const std::span<const Candidate> best = best_of(row, best_count_);
-  for (const auto& [id, logit] : best.first(std::min(rules.top_logprobs, best_count_))) {
-    choice.token.top.push_back({id, logit - log_sums_[row]});
-  }
-  if (const auto place = std::ranges::find(best, token, &Candidate::id); place != best.end()) {
-    chosen_logits_[row] = place->score;
-  } else {
-    decoder_.queue().download(logits.slice_columns({token, token + 1}),
-                              Tensor::dense(&chosen_logits_[row], DType::f32, 1, 1));
+  choice.token.id = chosen.id;
+  choice.token.logprob = chosen.score - digest.log_sum(row);
+  for (const auto& [id, logit] : best_of(digest, row, std::min(rules.top_logprobs, vocabulary))) {
+    choice.token.top.push_back({id, logit - digest.log_sum(row)});
   }
 }
 
-int32_t LogitProcessor::choose_among_all(SamplingRules& rules, const Sequence& sequence,
-                                         const Tensor& logits) {
+Candidate LogitProcessor::choose_among_all(SamplingRules& rules, const Sequence& sequence,
+                                           int64_t row) {
+  const Tensor logits = decoder_.logits({row, row + 1});
+  Queue& queue = decoder_.queue();
   all_logits_.resize(logits.columns);
-  decoder_.queue().download(logits,
-                            Tensor::dense(all_logits_.data(), DType::f32, 1, logits.columns));
-  decoder_.queue().sync();
+  queue.download(logits, Tensor::dense(all_logits_.data(), DType::f32, 1, logits.columns));
+  queue.sync();
   sampler_.penalize(rules.sampling, sequence.tokens, sequence.prompt_length, all_logits_);
   if (rules.grammar) keep_allowed(rules.grammar->allowed_tokens(), all_logits_);
   const auto token = sampler_.choose(rules.sampling, all_logits_, std::ssize(sequence.tokens));
   if (!token) throw InputError("the model gives no chance to any token that may come next");
   if (rules.grammar) rules.grammar->accept(*token);
-  return *token;
+
+  Candidate chosen{*token, all_logits_[*token]};
+  if (has_penalty(rules.sampling) || !rules.sampling.logit_bias.empty()) {
+    queue.download(logits.slice_columns({*token, *token + 1}),
+                   Tensor::dense(&chosen.score, DType::f32, 1, 1));
+    queue.sync();
+  }
+  return chosen;
 }
 
-std::span<Candidate> LogitProcessor::best_of(int64_t row, int64_t count) {
+std::span<Candidate> LogitProcessor::best_of(const LogitDigest& digest, int64_t row,
+                                             int64_t count) {
   candidates_.clear();
-  for (int64_t index = row * best_count_; index < (row * best_count_) + count; ++index) {
-    candidates_.push_back({best_ids_[index], best_logits_[index]});
+  for (int64_t place = 0; place < count; ++place) {
+    candidates_.push_back({digest.best_ids(row)[place], digest.best_logits(row)[place]});
   }
   return candidates_;
 }

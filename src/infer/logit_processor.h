@@ -33,31 +33,26 @@ struct Choice {
 
 class LogitProcessor {
  public:
-  explicit LogitProcessor(TpDecoder& decoder);
+  explicit LogitProcessor(TpDecoder& decoder) : decoder_(decoder) {}
 
   void set_rules(SequenceId sequence, SamplingRules rules);
   void forget(SequenceId sequence) { rules_.erase(sequence); }
 
   // Samples every prediction that the decoder has ready, and appends each token to its sequence.
-  // Unless a sequence needs all its logits, only the best few leave the device.
+  // Unless a sequence needs all its logits, only the best few leave the device or their rank.
   std::span<const Choice> forward();
 
  private:
-  void fetch_best(const Predictions& predictions);
-  void choose(const Predictions& predictions, int64_t row);
-  int32_t choose_among_all(SamplingRules& rules, const Sequence& sequence, const Tensor& logits);
+  const LogitDigest& digest(std::span<const Prediction> predictions);
+  void choose(const LogitDigest& digest, int64_t row, int64_t position, Choice& choice);
+  // Returns the token and its logit.
+  Candidate choose_among_all(SamplingRules& rules, const Sequence& sequence, int64_t row);
   // The first `count` of the row's best logits.
-  std::span<Candidate> best_of(int64_t row, int64_t count);
+  std::span<Candidate> best_of(const LogitDigest& digest, int64_t row, int64_t count);
 
   TpDecoder& decoder_;
   std::map<SequenceId, SamplingRules> rules_;
-  Buffer device_memory_;
-  // How many each row has in best_ids_ and best_logits_.
-  int64_t best_count_ = 0;
-  std::vector<int32_t> best_ids_;
-  std::vector<float> best_logits_;
-  std::vector<float> log_sums_;
-  std::vector<float> chosen_logits_;
+  std::vector<int32_t> wishes_;
   std::vector<float> all_logits_;
   std::vector<Candidate> candidates_;
   RowSampler sampler_;

@@ -8,6 +8,10 @@
 namespace shardlm {
 namespace {
 
+// A pipeline idles for one chunk in each stage, but short chunks make slow products.
+constexpr int64_t chunks_for_each_stage = 4;
+constexpr int64_t shortest_chunk = 64;
+
 // The first token whose logits are wanted. It has to be read, even if it is in some page.
 int64_t first_predicting(const Sequence& sequence) {
   return std::min(sequence.next_scored, std::ssize(sequence.tokens) - 1);
@@ -44,6 +48,7 @@ void add_run(SequenceId id, Sequence& sequence, int64_t end, StepPlan& plan,
   }
   if (!sequence.reused) sequence.reused = begin;
   sequence.cached = end;
+  sequence.awaits_token = end == std::ssize(sequence.tokens);
   sequence.next_scored = std::max(sequence.next_scored, end);
 }
 
@@ -59,7 +64,9 @@ SequenceId Scheduler::add(std::span<const int32_t> prompt, bool scores_prompt) {
 }
 
 void Scheduler::append(SequenceId id, int32_t token) {
-  sequences_.at(id).tokens.push_back(token);
+  Sequence& sequence = sequences_.at(id);
+  sequence.tokens.push_back(token);
+  sequence.awaits_token = false;
 }
 
 void Scheduler::remove(SequenceId id) {
@@ -72,11 +79,12 @@ void Scheduler::forget_progress() {
   for (auto& [id, sequence] : sequences_) {
     release_pages(sequence);
     sequence.tokens.resize(sequence.prompt_length);
+    sequence.awaits_token = false;
   }
   pool_.forget_idle();
 }
 
-void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted) {
+void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, int64_t depth) {
   plan.clear();
   plan.first_logit_row = static_cast<int32_t>(predicted.size());
   // Not any sooner, since no run may read a page that another run of its step writes.
@@ -85,7 +93,7 @@ void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted) {
   }
   const int64_t free_rows = limits_.sequences - std::ssize(predicted);
   admit(free_rows, plan);
-  divide({limits_.tokens, free_rows});
+  divide({depth == 1 ? limits_.tokens : thin_out(depth), free_rows});
   for (const auto& [id, sequence, end] : turns_) {
     if (end > sequence->cached) add_run(id, *sequence, end, plan, predicted);
   }
@@ -95,7 +103,7 @@ void Scheduler::admit(int64_t places, StepPlan& plan) {
   turns_.clear();
   for (auto entry = sequences_.begin(); entry != sequences_.end() && places > 0; ++entry) {
     auto& [id, sequence] = *entry;
-    if (sequence.cached == std::ssize(sequence.tokens)) continue;
+    if (sequence.awaits_token) continue;
     --places;
     reuse_pages(sequence);
     if (can_share_next_page_soon(sequence)) continue;
@@ -144,6 +152,28 @@ bool Scheduler::provide_pages(Sequences::iterator needy, StepPlan& plan) {
     sequence.pages.push_back(pool_.take(plan.wiped_pages));
   }
   return true;
+}
+
+// Leaves all but one part in `depth` of the replies to later steps. Returns the step's tokens.
+int64_t Scheduler::thin_out(int64_t depth) {
+  int64_t replies =
+      std::ranges::count(sequences_ | std::views::values, true, &Sequence::awaits_token);
+  int64_t prompt_tokens = 0;
+  for (const Turn& turn : turns_) {
+    const Sequence& sequence = *turn.sequence;
+    if (turn.unread() == 1) {
+      ++replies;
+    } else {
+      prompt_tokens += std::ssize(sequence.tokens) - sequence.reused.value_or(sequence.cached);
+    }
+  }
+  const int64_t most_replies = divide_up(replies, depth);
+  int64_t seen = 0;
+  std::erase_if(turns_,
+                [&](const Turn& turn) { return turn.unread() == 1 && ++seen > most_replies; });
+  const int64_t chunk =
+      std::max(shortest_chunk, divide_up(prompt_tokens, chunks_for_each_stage * depth));
+  return std::min(limits_.tokens, chunk + std::min(seen, most_replies));
 }
 
 // Every reply gets its one token. Half of the rest goes to the shortest prompts, so that a long one

@@ -27,6 +27,8 @@ struct Sequence {
   int64_t published = 0;
   // Logits are wanted for each token from this one on, and always for the last.
   int64_t next_scored = std::numeric_limits<int64_t>::max();
+  // Its next token has been asked for, and may be some steps in coming.
+  bool awaits_token = false;
   // Once it has begun to be read: how many tokens were cached already.
   std::optional<int64_t> reused;
 };
@@ -58,8 +60,9 @@ class Scheduler {
   void forget_progress();
 
   // Plans the next step, empty if no token is unread, and counts it as done. Appends its
-  // predictions to `predicted`, where each one's index is its row of logits.
-  void plan_step(StepPlan& plan, std::vector<Prediction>& predicted);
+  // predictions to `predicted`, where each one's index is its row of logits. With a `depth` of
+  // several steps under way at a time, each takes a part of the work, so that there are as many.
+  void plan_step(StepPlan& plan, std::vector<Prediction>& predicted, int64_t depth = 1);
 
   const Sequence& sequence(SequenceId id) const { return sequences_.at(id); }
   const PagePool& pool() const { return pool_; }
@@ -88,6 +91,7 @@ class Scheduler {
   void reuse_pages(Sequence& sequence);
   bool can_share_next_page_soon(const Sequence& sequence) const;
   bool provide_pages(Sequences::iterator needy, StepPlan& plan);
+  int64_t thin_out(int64_t depth);
   void divide(Budget budget);
   void publish_pages(Sequence& sequence);
   void release_pages(Sequence& sequence);

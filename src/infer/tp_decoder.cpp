@@ -2,48 +2,10 @@
 
 #include <algorithm>
 
-#include "comm/exchange.h"
-#include "comm/memory_limits.h"
-#include "comm/profiled.h"
-#include "infer/inference_pass.h"
-#include "model/decoder.h"
+#include "base/error.h"
+#include "infer/agreement.h"
 
 namespace shardlm {
-namespace {
-
-// Ranks that draw on one memory share its budget, and all take the smallest cache among them.
-int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
-                          const DecoderSettings& settings) {
-  invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
-  KvDemand demand = settings.kv;
-  demand.most_pages = std::min(demand.most_pages, max_kv_pages);
-  int64_t pages = max_kv_pages;
-  check_memory_limits(communicator, device, [&](std::span<const int> ranks, const auto& budget) {
-    const auto needs_in = [&](WeightFormat format) {
-      std::vector<RankMemory> needs;
-      for (const int rank : ranks) {
-        const WeightLayout weights = lay_out_weights(spec, format, {rank, settings.shares});
-        needs.push_back(plan_rank_memory(spec, weights, settings.limits, device.is_host()));
-      }
-      return needs;
-    };
-    pages = std::min(pages, fit_kv_pages(needs_in, budget, settings.format, demand));
-  });
-  return std::ranges::min(all_gather_values(communicator, pages));
-}
-
-void broadcast_plan(Communicator& communicator, StepPlan& plan) {
-  if (communicator.size() == 1) return;
-  // Between steps rank 0 may wait for a person, or for its output to be read.
-  communicator.broadcast_when_ready(std::as_writable_bytes(std::span(&plan.first_logit_row, 1)), 0);
-  broadcast_sequence(communicator, plan.tokens, 0);
-  broadcast_sequence(communicator, plan.runs, 0);
-  broadcast_sequence(communicator, plan.pages, 0);
-  broadcast_sequence(communicator, plan.predicting, 0);
-  broadcast_sequence(communicator, plan.wiped_pages, 0);
-}
-
-}  // namespace
 
 StepLimits default_step_limits(bool on_host) {
   return {.tokens = on_host ? 512 : 2048};
@@ -55,103 +17,189 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       communicator_(communicator),
       spec_(std::move(spec)),
       settings_(settings),
-      queue_(device.create_queue()),
-      link_(link_ranks(communicator, device, *queue_)),
-      kv_pages_(agree_on_kv_pages(device, communicator, spec_, settings)),
-      weights_(device, *queue_, spec_, parameters, settings.format,
-               {communicator.rank(), settings.shares}),
-      input_(device, limits(), context()),
+      kv_pages_(agree_on_model(device, communicator, spec_, parameters, settings)),
+      partition_(settings.partition(communicator.rank())),
+      stage_ranks_(ranks_by_stage(communicator.size(), settings.stages)),
+      own_stage_(settings.stages > 1 ? communicator.subgroup(partition_.stage) : nullptr),
+      shard_(device, stage(), spec_, parameters,
+             {settings.format, partition_, limits(), kv_pages_, context()}),
+      digest_(device, queue(), stage(), shard_.logits(), shard_.logit_columns()),
       scheduler_(limits(), {kv_pages_, settings.kv.idle_pages}) {
-  allocate_workspace();
-  sync();
-}
-
-void TpDecoder::allocate_workspace() {
-  const WeightLayout& weights = weights_.layout();
-  activation_memory_ =
-      device_.allocate(lay_out_activations(spec_, weights, limits()).bytes, MemoryUse::sparse);
-  activations_ = lay_out_activations(spec_, weights, limits(), activation_memory_.get());
-  kv_memory_ = device_.allocate(lay_out_kv_cache(weights, kv_pages_).bytes, MemoryUse::sparse);
-  cache_ = lay_out_kv_cache(weights, kv_pages_, kv_memory_.get());
-
-  for (size_t rope = 0; rope < spec_.ropes.size(); ++rope) {
-    std::vector<float>& frequencies = spec_.ropes[rope].frequencies;
-    queue_->upload(Tensor::dense(frequencies.data(), DType::f32, 1, std::ssize(frequencies)),
-                   activations_.frequencies[rope]);
-  }
+  queue().sync();
+  communicator.barrier();
 }
 
 bool TpDecoder::step() {
-  if (communicator_.rank() == 0) scheduler_.plan_step(plan_, predicted_);
-  return share_and_run_plan();
-}
-
-bool TpDecoder::step(const StepPlan& plan) {
-  plan_ = plan;
-  return share_and_run_plan();
-}
-
-bool TpDecoder::share_and_run_plan() {
-  broadcast_plan(communicator_, plan_);
-  if (plan_.empty()) return false;
-  mark_phase(*queue_, plan_.tokens.size() == plan_.runs.size() ? "generation" : "prompt");
-  const int64_t tokens = std::ssize(plan_.tokens);
-  const int64_t predictions = std::ssize(plan_.predicting);
-  invariant(tokens <= limits().tokens && plan_.first_logit_row + predictions <= limits().sequences,
-            "a step is within the limits");
-
-  for (const int32_t page : plan_.wiped_pages) {
-    wipe_page(page);
-  }
-  const StepTensors tensors = input_.upload(*queue_, plan_);
-  const auto forward = [this, &tensors] {
-    InferencePass pass({*queue_, *link_, communicator_.rank(), spec_, activations_, cache_},
-                       tensors);
-    Decoder(weights_, {0, std::ssize(spec_.layers)}).forward(pass);
-  };
-  // Steps of one new token for each sequence differ only in what is on the device.
-  const bool generates = tokens == std::ssize(plan_.runs) && tokens == predictions;
-  if (generates && plan_.first_logit_row == 0 && link_->is_replayable()) {
-    queue_->replay(tokens, forward);
-  } else {
-    forward();
-  }
-  return true;
-}
-
-void TpDecoder::wipe_page(int32_t page) {
-  for (const auto& [shape, data] : cache_.layers) {
-    const int64_t words = shape.page_bytes() / size_of(DType::i32);
-    if (words == 0) continue;
-    std::vector<int32_t> zeros(words);
-    queue_->upload(Tensor::dense(zeros.data(), DType::i32, 1, words),
-                   Tensor::dense(data + (page * shape.page_bytes()), DType::i32, 1, words));
-  }
-}
-
-Predictions TpDecoder::take_predictions() {
-  handed_over_.clear();
-  std::swap(handed_over_, predicted_);
-  return {handed_over_, logits({0, std::ssize(handed_over_)})};
+  if (communicator_.rank() != 0) return follow();
+  if (advance(settings_.stages)) return true;
+  release();
+  return false;
 }
 
 void TpDecoder::reset_generate_progress() {
+  abandon_steps();
   scheduler_.forget_progress();
-  predicted_.clear();
 }
 
 void TpDecoder::forward_context() {
-  while (step()) {
+  lead([this] { advance_to_end(settings_.stages); });
+}
+
+// With nothing to follow it, a step cut in parts would only read the weights once for each.
+void TpDecoder::forward_generate() {
+  lead([this] { advance_to_end(1); });
+}
+
+void TpDecoder::lead(const std::function<void()>& work) {
+  if (communicator_.rank() == 0) {
+    work();
+    release();
+    return;
+  }
+  while (follow()) {
   }
 }
 
 void TpDecoder::sync() {
-  queue_->sync();
+  lead([] {});
+  queue().sync();
   communicator_.barrier();
+}
+
+void TpDecoder::step(const StepPlan& plan) {
+  abandon_steps();
+  order_.reset(Order::Kind::step);
+  order_.plan = plan;
+  filled_rows_ = plan.first_logit_row;
+  start_step();
+  abandon_steps();
+}
+
+void TpDecoder::abandon_steps() {
+  while (steps_under_way_ > 0) {
+    end_oldest_step();
+  }
+  predicted_.clear();
+  filled_rows_ = 0;
+}
+
+std::span<const Prediction> TpDecoder::take_predictions() {
+  const auto end = predicted_.begin() + std::exchange(filled_rows_, 0);
+  handed_over_.assign(predicted_.begin(), end);
+  predicted_.erase(predicted_.begin(), end);
+  return handed_over_;
+}
+
+const LogitDigest& TpDecoder::digest_logits(int64_t count, std::span<const int32_t> wishes) {
+  order_.reset(Order::Kind::digest);
+  order_.count = static_cast<int32_t>(count);
+  order_.wishes.assign(wishes.begin(), wishes.end());
+  if (!shard_.gathers_logits()) post_.broadcast(stage(), order_);
+  carry_out(order_);
+  return digest_;
 }
 
 int64_t TpDecoder::context() const {
   return std::min(settings_.max_context.value_or(spec_.context), kv_pages_ * page_tokens);
+}
+
+Traffic TpDecoder::traffic() const {
+  const Traffic between_stages = own_stage_ ? communicator_.traffic() : Traffic{};
+  Traffic within_stage = stage().traffic();
+  if (!device_.is_host()) within_stage.seconds = shard_.link().seconds_spent();
+  return between_stages + within_stage;
+}
+
+int TpDecoder::first_rank_of_stage(int offset) const {
+  const int stage = (partition_.stage + offset + settings_.stages) % settings_.stages;
+  return static_cast<int>(stage_ranks_.share(stage).begin);
+}
+
+bool TpDecoder::advance(int64_t depth) {
+  order_.reset(Order::Kind::step);
+  scheduler_.plan_step(order_.plan, predicted_, depth);
+  if (!order_.plan.empty()) {
+    start_step();
+  } else if (steps_under_way_ > 0) {
+    end_oldest_step();
+  } else {
+    return false;
+  }
+  return true;
+}
+
+bool TpDecoder::follow() {
+  const bool is_first_of_stage = partition_.rank == 0;
+  if (is_first_of_stage) post_.receive_when_ready(communicator_, order_, first_rank_of_stage(-1));
+  post_.broadcast(stage(), order_);
+  carry_out(order_);
+
+  const bool is_release = order_.kind == Order::Kind::release;
+  const int next = first_rank_of_stage(1);
+  if (is_first_of_stage && next == 0) order_.plan.clear();
+  if (is_first_of_stage && !(is_release && next == 0)) post_.send(communicator_, order_, next);
+  return !is_release;
+}
+
+void TpDecoder::advance_to_end(int64_t depth) {
+  while (advance(depth)) {
+  }
+}
+
+void TpDecoder::release() {
+  while (steps_under_way_ > 0) {
+    end_oldest_step();
+  }
+  order_.reset(Order::Kind::release);
+  post_.broadcast(stage(), order_);
+  if (own_stage_) post_.send(communicator_, order_, first_rank_of_stage(1));
+}
+
+void TpDecoder::start_step() {
+  post_.broadcast(stage(), order_);
+  carry_out(order_);
+  if (!own_stage_) {
+    filled_rows_ += std::ssize(order_.plan.predicting);
+    return;
+  }
+  // A send may wait for its receive, so a full ring has to be emptied at its end first.
+  const bool is_full = steps_under_way_ + 1 == settings_.stages;
+  if (is_full) take_back_step();
+  post_.send(communicator_, order_, first_rank_of_stage(1));
+  ++steps_under_way_;
+  if (is_full) run_head();
+}
+
+void TpDecoder::end_oldest_step() {
+  take_back_step();
+  run_head();
+}
+
+void TpDecoder::take_back_step() {
+  post_.receive(communicator_, returned_, first_rank_of_stage(-1));
+  --steps_under_way_;
+}
+
+void TpDecoder::run_head() {
+  if (returned_.residual.empty()) return;
+  returned_.kind = Order::Kind::head;
+  returned_.plan.first_logit_row = static_cast<int32_t>(filled_rows_);
+  filled_rows_ += std::ssize(returned_.residual) / spec_.hidden;
+  post_.broadcast(stage(), returned_);
+  carry_out(returned_);
+}
+
+void TpDecoder::carry_out(Order& order) {
+  switch (order.kind) {
+    case Order::Kind::step:
+      return own_stage_ ? shard_.run_layers(order.plan, order.residual) : shard_.run(order.plan);
+    case Order::Kind::head:
+      return shard_.run_head(order.residual, order.plan.first_logit_row);
+    case Order::Kind::digest:
+      return digest_.make(order.count, order.wishes);
+    case Order::Kind::release:
+      return;
+  }
 }
 
 }  // namespace shardlm

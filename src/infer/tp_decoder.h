@@ -1,18 +1,19 @@
 // A model spread over a job's ranks. Rank 0 holds the sequences and plans each step; every rank
-// runs it on its own rows of the weights. Every method that runs a step is collective.
+// runs it on its own rows of its stage's layers. A step goes from stage to stage and back to the
+// first, which has the head, and as many steps can be under way as there are stages.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "comm/tensor_link.h"
+#include "infer/logit_digest.h"
 #include "infer/memory_plan.h"
+#include "infer/model_shard.h"
+#include "infer/order.h"
 #include "infer/scheduler.h"
-#include "infer/step_input.h"
-#include "infer/workspace.h"
-#include "model/resident_weights.h"
 
 namespace shardlm {
 
@@ -29,40 +30,47 @@ struct DecoderSettings {
   std::optional<int64_t> max_context;
   // Consecutive ranks form this many groups, each with a range of the layers.
   int stages = 1;
-};
 
-// The logits that await sampling: what each row is for, and the rows.
-struct Predictions {
-  std::span<const Prediction> rows;
-  Tensor logits;
+  Partition partition(int rank) const { return partition_of(rank, shares, stages); }
 };
 
 class TpDecoder {
  public:
-  // Collective. Throws InputError on every rank, before loading, if the model will not fit.
+  // Collective. Throws InputError on every rank, before loading, if the model will not fit, or if
+  // the ranks were given different models or settings.
   TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
             const ParameterSource& parameters, const DecoderSettings& settings);
+  TpDecoder(const TpDecoder&) = delete;
+  TpDecoder& operator=(const TpDecoder&) = delete;
 
-  // Runs the next step over the sequences' unread tokens. Returns false, on every rank, if there
-  // were none. So `while (step())` is all that the other ranks have to do.
+  // On rank 0, starts a step over the sequences' unread tokens, or ends one that is under way, or
+  // both. The other ranks do their part of whatever it asks next. Returns false, on every rank, if
+  // nothing was left to do. So `while (step())` is all that the others need.
   bool step();
 
-  // Runs rank 0's plan in place of the scheduler's.
-  bool step(const StepPlan& plan);
-
-  // On the device. A plan says which rows it fills.
-  Tensor logits(Range rows) const { return activations_.logits.slice_rows(rows); }
-
-  // Hands over the predictions made since the last call. They are valid until the next step.
-  Predictions take_predictions();
-
-  // The phases of generation, as steps.
+  // The phases of generation. Collective, and each leaves no step under way.
   void reset_generate_progress();
   void forward_context();
-  void forward_generate() { step(); }
+  void forward_generate();
 
-  // Waits until every rank has finished its work.
+  // Collective. Runs `work` on rank 0, while the others do their part of what it asks.
+  void lead(const std::function<void()>& work);
+
+  // Collective. Waits until every rank has finished its work.
   void sync();
+
+  // These are for rank 0, while the others are in one of the calls above.
+
+  // Runs this plan to its end, in place of the scheduler's.
+  void step(const StepPlan& plan);
+  // Ends the steps under way, and forgets all predictions.
+  void abandon_steps();
+  // Hands over the predictions made since the last call. Each one's index is its row of logits,
+  // until the next step.
+  std::span<const Prediction> take_predictions();
+  const LogitDigest& digest_logits(int64_t count, std::span<const int32_t> wishes);
+  // On the device. With several ranks, a row is whole only once a digest has wished for that.
+  Tensor logits(Range rows) const { return shard_.logits().slice_rows(rows); }
 
   // The model's context, or less if memory is short.
   int64_t context() const;
@@ -72,31 +80,47 @@ class TpDecoder {
   StepLimits limits() const { return settings_.limits; }
   Scheduler& scheduler() { return scheduler_; }
   Device& device() const { return device_; }
-  Queue& queue() const { return *queue_; }
+  Queue& queue() const { return shard_.queue(); }
   Communicator& communicator() const { return communicator_; }
-  double communication_seconds() const { return link_->seconds_spent(); }
+
+  // This rank's so far. Of what GPUs exchange among themselves, only the time counts.
+  Traffic traffic() const;
 
  private:
-  void allocate_workspace();
-  bool share_and_run_plan();
-  void wipe_page(int32_t page);
+  Communicator& stage() const { return own_stage_ ? *own_stage_ : communicator_; }
+  // Of the stage that is `offset` after this rank's, in a ring.
+  int first_rank_of_stage(int offset) const;
+
+  // These two return false if there was nothing to do.
+  bool advance(int64_t depth);
+  bool follow();
+  void advance_to_end(int64_t depth);
+  void release();
+  void start_step();
+  void end_oldest_step();
+  void take_back_step();
+  void run_head();
+  void carry_out(Order& order);
 
   Device& device_;
   Communicator& communicator_;
   ModelSpec spec_;
   DecoderSettings settings_;
-  std::unique_ptr<Queue> queue_;
-  std::unique_ptr<TensorLink> link_;
   int64_t kv_pages_;
-  ResidentWeights weights_;
-  Buffer activation_memory_;
-  Buffer kv_memory_;
-  Activations activations_;
-  KvCache cache_;
-  StepInput input_;
+  Partition partition_;
+  Split stage_ranks_;
+  // Only with several stages.
+  std::unique_ptr<Communicator> own_stage_;
+  ModelShard shard_;
+  LogitDigest digest_;
   Scheduler scheduler_;
-  StepPlan plan_;
+  OrderPost post_;
+  Order order_;
+  Order returned_;
+  int steps_under_way_ = 0;
+  // In order of their rows of logits, of which the first `filled_rows_` are there.
   std::vector<Prediction> predicted_;
+  int64_t filled_rows_ = 0;
   std::vector<Prediction> handed_over_;
 };
 

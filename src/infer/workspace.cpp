@@ -18,13 +18,13 @@ Activations lay_out_activations(const ModelSpec& spec, const WeightLayout& weigh
   }
 
   Arena arena(memory);
-  const DType rounded = activation_dtype(weights.outer.head.matrix.shape.format);
+  const DType rounded = activation_dtype(weights.format);
   Activations activations{
       .residual = arena.take(DType::f32, limits.tokens, spec.hidden),
       .projected = arena.take(DType::f32, limits.tokens, projected_columns),
       .gathered = arena.take(rounded, limits.tokens, gathered_columns),
       .predicting = arena.take(DType::f32, limits.sequences, spec.hidden),
-      .logits = arena.take(DType::f32, limits.sequences, spec.vocabulary),
+      .logits = arena.take(DType::f32, limits.sequences, weights.outer.head.outputs.total()),
   };
   for (const RopeSpec& rope : spec.ropes) {
     const int64_t pairs = std::ssize(rope.frequencies);
@@ -37,7 +37,7 @@ Activations lay_out_activations(const ModelSpec& spec, const WeightLayout& weigh
 
 KvCache lay_out_kv_cache(const WeightLayout& weights, int64_t pages, std::byte* memory) {
   Arena arena(memory);
-  KvCache cache;
+  KvCache cache{.first_layer = weights.layer_range.begin};
   for (const LayerWeights& layer : weights.layers) {
     const auto& attention = std::get<AttentionWeights>(layer.mixer);
     const KvShape shape{attention.kv_heads.size(), attention.spec.head_dim,

@@ -25,6 +25,7 @@ struct Activations {
 };
 
 struct KvCache {
+  int64_t first_layer = 0;
   std::vector<KvPages> layers;
   int64_t bytes = 0;
 };

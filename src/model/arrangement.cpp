@@ -18,12 +18,12 @@ class Arranger {
 
   OuterWeights outer() {
     OuterWeights outer;
-    outer.embedding = place({.weight = spec_.embedding});
+    outer.embedding = place_table(spec_.embedding);
     if (const auto positions = spec_.position_embedding) {
       outer.position_embedding = stack({{{.weight = *positions}, {0, rows_of(*positions)}}}).matrix;
     }
     outer.final_norm = place_norm(spec_.final_norm);
-    outer.head = spec_.head == spec_.embedding ? outer.embedding : place({.weight = spec_.head});
+    outer.head = spec_.head == spec_.embedding ? outer.embedding : place_table(spec_.head);
     return outer;
   }
 
@@ -53,7 +53,15 @@ class Arranger {
 
   Projection place(const ProjectionSpec& projection,
                    const std::optional<ProjectionSpec>& gate = std::nullopt) {
-    Split outputs = partition_.of_rows(rows_of(projection.weight));
+    return place(projection, gate, partition_.of_rows(rows_of(projection.weight)));
+  }
+
+  Projection place_table(ParameterId table) {
+    return place({.weight = table}, std::nullopt, partition_.of_vocabulary(rows_of(table)));
+  }
+
+  Projection place(const ProjectionSpec& projection, const std::optional<ProjectionSpec>& gate,
+                   Split outputs) {
     const Range rows = outputs.share(partition_.rank);
     Projection placed =
         gate ? stack({{*gate, rows}, {projection, rows}}, true) : stack({{projection, rows}});

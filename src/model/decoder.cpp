@@ -42,12 +42,15 @@ void Decoder::head(Pass& pass, const Tensor& residual) const {
   pass.predict(residual, outer->final_norm, outer->head);
 }
 
-void Decoder::forward(Pass& pass) const {
-  Tensor residual = embed(pass);
+Tensor Decoder::blocks(Pass& pass, Tensor residual) const {
   for (int64_t layer = layers_.begin; layer < layers_.end; ++layer) {
     residual = block(pass, layer, residual);
   }
-  head(pass, residual);
+  return residual;
+}
+
+void Decoder::forward(Pass& pass) const {
+  head(pass, blocks(pass, embed(pass)));
 }
 
 }  // namespace shardlm

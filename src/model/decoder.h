@@ -13,7 +13,9 @@ class Decoder {
   Tensor block(Pass& pass, int64_t layer, Tensor residual) const;
   void head(Pass& pass, const Tensor& residual) const;
 
-  // The embedding, this decoder's blocks, and the head.
+  // Those of this decoder's range.
+  Tensor blocks(Pass& pass, Tensor residual) const;
+  // The embedding, those blocks, and the head.
   void forward(Pass& pass) const;
 
  private:

@@ -16,7 +16,7 @@ class ResidentWeights final : public WeightStore {
   std::shared_ptr<const OuterWeights> outer() override { return {layout_, &layout_->outer}; }
 
   std::shared_ptr<const LayerWeights> layer(int64_t index) override {
-    return {layout_, &layout_->layers.at(index)};
+    return {layout_, &layout_->layers.at(index - layout_->layer_range.begin)};
   }
 
   const WeightLayout& layout() const { return *layout_; }

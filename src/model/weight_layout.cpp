@@ -77,12 +77,14 @@ class PackedPlacer final : public WeightPlacer {
 
 WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const Partition& partition,
                              std::byte* memory) {
-  WeightLayout layout;
+  WeightLayout layout{
+      .format = format,
+      .layer_range = partition.of_layers(std::ssize(spec.layers)).share(partition.stage)};
   Arena arena(memory);
   PackedPlacer placer(spec, format, arena, layout);
-  layout.outer = arrange_outer(spec, partition, placer);
-  for (const LayerSpec& layer : spec.layers) {
-    layout.layers.push_back(arrange_layer(spec, layer, partition, placer));
+  if (partition.stage == 0) layout.outer = arrange_outer(spec, partition, placer);
+  for (int64_t layer = layout.layer_range.begin; layer < layout.layer_range.end; ++layer) {
+    layout.layers.push_back(arrange_layer(spec, spec.layers[layer], partition, placer));
   }
   layout.bytes = arena.used_bytes();
   return layout;

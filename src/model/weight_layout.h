@@ -28,7 +28,11 @@ struct PlacedBalance {
 };
 
 struct WeightLayout {
+  WeightFormat format = WeightFormat::f32;
+  // Empty after the first stage.
   OuterWeights outer;
+  // The stage's layers, which may be none.
+  Range layer_range;
   std::vector<LayerWeights> layers;
   std::vector<PlacedRows> placements;
   std::vector<PlacedBalance> balances;

@@ -15,6 +15,24 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+RankHolding holding_of(const ModelSpec& spec, WeightFormat format, const Partition& partition,
+                       int64_t pages) {
+  const WeightLayout weights = lay_out_weights(spec, format, partition);
+  RankHolding holding{.layers = weights.layer_range,
+                      .weights_bytes = weights.bytes,
+                      .kv_cache_bytes = lay_out_kv_cache(weights, pages).bytes};
+  if (partition.stage == 0) {
+    holding.vocabulary_rows = weights.outer.head.outputs.share(partition.rank);
+  }
+  if (weights.layers.empty()) return holding;
+  const auto& attention = std::get<AttentionWeights>(weights.layers.front().mixer);
+  const auto& mlp = std::get<DenseMlpWeights>(weights.layers.front().mlp);
+  holding.query_heads = attention.query_heads;
+  holding.kv_heads = attention.kv_heads;
+  holding.mlp_rows = mlp.up.outputs.share(partition.rank);
+  return holding;
+}
+
 EngineFacts facts_of(const TpDecoder& decoder, int64_t pages) {
   const ModelSpec& spec = decoder.spec();
   const DecoderSettings& settings = decoder.settings();
@@ -24,15 +42,7 @@ EngineFacts facts_of(const TpDecoder& decoder, int64_t pages) {
                     .weights = std::string(name_of(settings.format)),
                     .device = decoder.device().description()};
   for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
-    const WeightLayout weights = lay_out_weights(spec, settings.format, {rank, settings.shares});
-    const auto& attention = std::get<AttentionWeights>(weights.layers.front().mixer);
-    const auto& mlp = std::get<DenseMlpWeights>(weights.layers.front().mlp);
-    facts.ranks.push_back({.query_heads = attention.query_heads,
-                           .kv_heads = attention.kv_heads,
-                           .mlp_rows = mlp.up.outputs.share(rank),
-                           .vocabulary_rows = weights.outer.head.outputs.share(rank),
-                           .weights_bytes = weights.bytes,
-                           .kv_cache_bytes = lay_out_kv_cache(weights, pages).bytes});
+    facts.ranks.push_back(holding_of(spec, settings.format, settings.partition(rank), pages));
   }
   return facts;
 }

@@ -21,8 +21,9 @@ class Unavailable : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// What a rank holds of every layer.
+// What a rank holds: its stage's layers, and its part of each.
 struct RankHolding {
+  Range layers;
   Range query_heads;
   Range kv_heads;
   Range mlp_rows;

@@ -1,0 +1,67 @@
+// One rank's part of a model on its device: its rows of its stage's layers, their KV pages, and
+// room for a step. Running it is collective over the ranks of the stage.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "comm/tensor_link.h"
+#include "infer/inference_pass.h"
+#include "model/decoder.h"
+#include "model/resident_weights.h"
+
+namespace shardlm {
+
+class ModelShard {
+ public:
+  struct Settings {
+    WeightFormat format = WeightFormat::f32;
+    Partition partition;
+    StepLimits limits;
+    int64_t kv_pages = 0;
+    int64_t context = 0;
+  };
+
+  // `spec` must outlive it.
+  ModelShard(Device& device, Communicator& stage, const ModelSpec& spec,
+             const ParameterSource& parameters, const Settings& settings);
+
+  // From tokens to logits, for a model in one stage.
+  void run(const StepPlan& plan);
+
+  // Takes `residual` through the stage's layers, on the host's side. The first stage starts from
+  // the tokens instead. After the model's last layer, only the tokens that predict have a row.
+  void run_layers(const StepPlan& plan, std::vector<float>& residual);
+
+  // The first stage turns what the last one gave into logits.
+  void run_head(std::vector<float>& residual, int64_t first_logit_row);
+
+  const Tensor& logits() const { return activations_.logits; }
+  // Which columns of them each rank computes.
+  const Split& logit_columns() const { return weights_.layout().outer.head.outputs; }
+  bool gathers_logits() const { return gathers_logits_; }
+
+  Queue& queue() const { return *queue_; }
+  const TensorLink& link() const { return *link_; }
+
+ private:
+  StepTensors begin_step(const StepPlan& plan);
+  void wipe_page(int32_t page);
+  InferencePass pass_over(const StepTensors& step);
+  Decoder decoder() { return {weights_, weights_.layout().layer_range}; }
+  Tensor upload(std::vector<float>& residual, const Tensor& storage);
+
+  const ModelSpec& spec_;
+  Settings settings_;
+  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<TensorLink> link_;
+  ResidentWeights weights_;
+  bool gathers_logits_;
+  Buffer activation_memory_;
+  Activations activations_;
+  Buffer kv_memory_;
+  KvCache cache_;
+  StepInput input_;
+};
+
+}  // namespace shardlm

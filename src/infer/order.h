@@ -1,0 +1,61 @@
+// What rank 0 asks of the other ranks, and how that travels: in one short message where it can.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "infer/step_plan.h"
+
+namespace shardlm {
+
+struct Order {
+  enum class Kind : int32_t {
+    // There is no more to do for now.
+    release,
+    // Run `plan`, on `residual` after the first stage.
+    step,
+    // Turn `residual`, which has been through every layer, into the rows of logits from
+    // `plan.first_logit_row` on.
+    head,
+    // Help with LogitDigest::make(count, wishes).
+    digest,
+  };
+
+  Kind kind = Kind::release;
+  StepPlan plan;
+  std::vector<float> residual;
+  int32_t count = 0;
+  std::vector<int32_t> wishes;
+
+  // Keeps the vectors' memory.
+  void reset(Kind new_kind) {
+    kind = new_kind;
+    plan.clear();
+    residual.clear();
+    wishes.clear();
+  }
+};
+
+class OrderPost {
+ public:
+  // From the first of `ranks`, which may take any time to have one.
+  void broadcast(Communicator& ranks, Order& order);
+
+  void send(Communicator& ranks, const Order& order, int target);
+  void receive(Communicator& ranks, Order& order, int source);
+  void receive_when_ready(Communicator& ranks, Order& order, int source);
+
+ private:
+  void pack(const Order& order);
+  void unpack(Order& order) const;
+  // The part of fixed size, which tells the size of the rest.
+  std::span<std::byte> start();
+  std::span<std::byte> rest();
+  void receive_rest(Communicator& ranks, Order& order, int source);
+
+  std::vector<std::byte> bytes_;
+};
+
+}  // namespace shardlm
