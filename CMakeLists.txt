@@ -25,11 +25,14 @@ endif()
 include(cmake/layers.cmake)
 
 # Each layer may use those before it.
-foreach(layer base formats text device comm model infer train serve cli)
+foreach(layer base formats text device comm model infer train serve api cli)
   add_subdirectory(src/${layer})
 endforeach()
+
+include(cmake/install.cmake)
 
 if(SHARDLM_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(examples)
 endif()

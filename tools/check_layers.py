@@ -1,4 +1,4 @@
-"""Checks the rules that keep the folders of src/ apart."""
+"""Checks the rules that keep the folders of src/ and the public headers apart."""
 
 import re
 import sys
@@ -23,6 +23,7 @@ BACK_ENDS = ("device/cpu/", "device/cuda/")
 SUFFIXES = {".h", ".cpp", ".cuh", ".cu"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)')
+PUBLIC_HEADER = re.compile(r"\w+|mpi\.h|shardlm/\w+\.h")
 CONDITIONAL = re.compile(r"\s*#\s*if")
 # Streams, and calls that are not to a member, that print, exit, take signals or start processes.
 PROCESS_CONTROL = re.compile(
@@ -48,6 +49,10 @@ def line_faults(name: str, line: str, code: str) -> Iterator[str]:
         folder = header.split("/")[0]
         if ".." in header.split("/"):
             yield f"name {header} by its path from src/"
+        elif folder == "shardlm" and layer != "api":
+            yield f"only api may include {header}"
+        elif header == "shardlm/shardlm.h":
+            yield f"include the parts of {header}, whose names would clash with the engine's"
         elif folder in LAYERS[LAYERS.index(layer) + 1 :]:
             yield f"{layer} may not include {header}, which is in a later layer"
         elif delimiter == "<" and header == "mpi.h" and layer not in ("comm", "api", "cli"):
@@ -58,6 +63,19 @@ def line_faults(name: str, line: str, code: str) -> Iterator[str]:
         yield f"only cli may use {use[0]}"
 
 
+def public_line_faults(line: str, code: str) -> Iterator[str]:
+    include = INCLUDE.match(line) if "#" in code else None
+    if include and not (include[1] == "<" and PUBLIC_HEADER.fullmatch(include[2])):
+        yield f"a public header may include only its like, mpi.h and standard C++, not {include[2]}"
+    if CONDITIONAL.match(code):
+        yield "a public header must be the same for every caller"
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, tuple[str, str]]]:
+    source = path.read_text(encoding="utf-8")
+    return enumerate(zip(source.split("\n"), code_only(source).split("\n"), strict=True), start=1)
+
+
 def faults(src: Path) -> Iterator[str]:
     for path in sorted(src.rglob("*")):
         if path.suffix not in SUFFIXES:
@@ -66,12 +84,18 @@ def faults(src: Path) -> Iterator[str]:
         if name.split("/")[0] not in LAYERS:
             yield f"src/{name}:1: this file is in no known layer"
             continue
-        source = path.read_text(encoding="utf-8")
-        lines = zip(source.split("\n"), code_only(source).split("\n"), strict=True)
-        for number, (line, code) in enumerate(lines, start=1):
+        for number, (line, code) in numbered_lines(path):
             for fault in line_faults(name, line, code):
                 yield f"src/{name}:{number}: {fault}"
 
 
+def public_faults(include: Path) -> Iterator[str]:
+    for path in sorted(include.rglob("*.h")):
+        for number, (line, code) in numbered_lines(path):
+            for fault in public_line_faults(line, code):
+                yield f"include/{path.relative_to(include)}:{number}: {fault}"
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(faults(Path(__file__).resolve().parent.parent / "src")) or None)
+    root = Path(__file__).resolve().parent.parent
+    sys.exit("\n".join([*faults(root / "src"), *public_faults(root / "include")]) or None)

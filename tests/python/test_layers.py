@@ -2,7 +2,7 @@
 
 import pytest
 
-from check_layers import faults
+from check_layers import faults, public_faults
 
 
 def check(src, name, source):
@@ -19,6 +19,10 @@ def check(src, name, source):
         ("device/cuda/a.cu", "#  include <comm/b.h>", "later layer"),
         ("base/a.h", '#include "../cli/b.h"', "path from src/"),
         ("formats/a.cpp", "#include <mpi.h>", "only through comm"),
+        ("cli/a.cpp", "#include <shardlm/train.h>", "only api"),
+        ("api/a.cpp", "#include <shardlm/shardlm.h>", "would clash"),
+        ("api/a.cpp", '#include "cli/b.h"', "later layer"),
+        ("api/a.cpp", "std::cerr << 1;", "std::cerr"),
         ("model/a.cpp", "#ifdef CUDA", "only a back end"),
         ("device/a.h", "#if 0", "only a back end"),
         ("infer/a.cpp", 'std::cerr << "//";', "std::cerr"),
@@ -51,3 +55,17 @@ def test_a_folder_that_is_no_layer_is_reported(tmp_path):
 )
 def test_code_within_the_rules_passes(tmp_path, name, source):
     assert check(tmp_path, name, source) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "count"),
+    [
+        ("#include <mpi.h>\n#include <string_view>\n#include <shardlm/error.h>", 0),
+        ('#include "base/error.h"', 1),
+        ("#include <fmt/format.h>", 1),
+        ("#ifdef NDEBUG", 1),
+    ],
+)
+def test_a_public_header_needs_nothing_but_standard_cpp_and_mpi(tmp_path, source, count):
+    (tmp_path / "a.h").write_text(source)
+    assert len(list(public_faults(tmp_path))) == count

@@ -1,0 +1,69 @@
+// Fine-tunes a model over the ranks, as `shardlm train` does.
+#pragma once
+
+#include <mpi.h>
+
+#include <shardlm/export.h>
+#include <shardlm/ranks.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace shardlm::v1 {
+
+enum class Strategy { ddp, zero1, zero2, zero3, fsdp };
+
+enum class Precision { f32, bf16 };
+
+struct StepReport {
+  // From 1.
+  int64_t step = 0;
+  int64_t total_steps = 0;
+  // The mean over the update's targets, before the update.
+  double loss = 0;
+  // Before clipping.
+  double grad_norm = 0;
+  double learning_rate = 0;
+};
+
+// The defaults, and all that has no member here, are those of `shardlm train`.
+struct TrainSettings {
+  // A Hugging Face folder, or a hub id, which is downloaded if need be.
+  std::string model{};
+  // Rows of text, JSON Lines, JSON or CSV.
+  std::filesystem::path data{};
+  // For the result, the checkpoint and the metrics. It must be new or empty, unless `resume` is
+  // set.
+  std::filesystem::path output{};
+  bool resume = false;
+
+  Strategy strategy = Strategy::ddp;
+  // Unset: bf16 for a bf16 checkpoint, else f32.
+  std::optional<Precision> precision{};
+  RankSettings ranks{};
+
+  // The updates of the whole run, across resumes. Unset: as many as `epochs` take.
+  std::optional<int64_t> steps{};
+  int64_t epochs = 1;
+  // The rows of one update, over all ranks.
+  int64_t batch_size = 8;
+  // Longer rows are cut. Unset: the model's context, at most 2,048.
+  std::optional<int64_t> max_length{};
+  double learning_rate = 5e-5;
+  uint64_t seed = 42;
+  // Trains a LoRA adapter of this rank, not the whole model.
+  std::optional<int64_t> lora_rank{};
+  // Steps between checkpoints. There is always one at the end.
+  int64_t save_every = 0;
+
+  // Called after each update, on rank 0. If it throws, all ranks throw Error.
+  std::function<void(const StepReport& report)> on_step{};
+};
+
+// Collective. It works on a copy of `communicator`, so the caller's own messages are safe.
+SHARDLM_API void train(MPI_Comm communicator, const TrainSettings& settings);
+
+}  // namespace shardlm::v1

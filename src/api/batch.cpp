@@ -1,0 +1,123 @@
+#include "api/batch.h"
+
+#include <algorithm>
+#include <array>
+
+#include "api/boundary.h"
+#include "comm/exchange.h"
+
+namespace shardlm::v1 {
+
+Batch::Batch(shardlm::TpDecoder& decoder)
+    : decoder_(decoder), logits_(decoder), kv_pages_(decoder.scheduler().free_pages()) {}
+
+void Batch::set_prompts(const std::vector<TokenIds>& prompts) {
+  Communicator& communicator = decoder_.communicator();
+  std::vector<int64_t> lengths;
+  agree(communicator, [&] {
+    if (communicator.rank() != 0) return;
+    check_range("the number of prompts (see max_batch_size)", std::ssize(prompts), 1,
+                decoder_.limits().sequences);
+    for (const TokenIds& prompt : prompts) {
+      check_prompt(prompt, decoder_.spec().vocabulary, decoder_.context());
+      lengths.push_back(std::ssize(prompt));
+    }
+  });
+  broadcast_sequence(communicator, lengths, 0);
+  check_room(lengths, 0);
+
+  clear();
+  for (size_t index = 0; communicator.rank() == 0 && index < prompts.size(); ++index) {
+    sequences_.push_back(decoder_.scheduler().add(prompts[index]));
+  }
+  prompt_lengths_ = std::move(lengths);
+  next_ = Next::forward_context;
+}
+
+void Batch::clear() {
+  // This drops logits that were never sampled, too.
+  if (!prompt_lengths_.empty()) reset();
+  for (const SequenceId sequence : sequences_) {
+    logits_.forget(sequence);
+    decoder_.scheduler().remove(sequence);
+  }
+  sequences_.clear();
+  prompt_lengths_.clear();
+  next_ = Next::set_prompts;
+}
+
+void Batch::reset() {
+  decoder_.reset_generate_progress();
+  if (next_ == Next::reset) decoder_.scheduler().distrust_unused_pages();
+  generated_ = 0;
+  next_ = prompt_lengths_.empty() ? Next::set_prompts : Next::forward_context;
+}
+
+void Batch::forward_context() {
+  expect(Next::forward_context);
+  decoder_.forward_context();
+  next_ = Next::sample;
+}
+
+void Batch::forward_generate() {
+  expect(Next::forward_generate);
+  check_room(prompt_lengths_, generated_);
+  decoder_.forward_generate();
+  next_ = Next::sample;
+}
+
+TokenIds Batch::sample(const Sampling& sampling) {
+  expect(Next::sample);
+  Communicator& communicator = decoder_.communicator();
+  agree(communicator, [&] {
+    for (const SequenceId sequence : sequences_) {
+      logits_.set_rules(sequence, {for_engine(sampling)});
+    }
+  });
+
+  next_ = Next::reset;
+  TokenIds tokens(prompt_lengths_.size());
+  std::string fault;
+  decoder_.lead([&] {
+    const std::span<const Choice> choices = logits_.forward();
+    invariant(choices.size() == tokens.size(), "every sequence of a batch has logits");
+    for (const Choice& choice : choices) {
+      if (choice.fault) fault = *choice.fault;
+      tokens[std::ranges::find(sequences_, choice.sequence) - sequences_.begin()] = choice.token.id;
+    }
+  });
+  broadcast_sequence(communicator, fault, 0);
+  if (!fault.empty()) throw AgreedInputError(fault);
+  communicator.broadcast(std::as_writable_bytes(std::span(tokens)), 0);
+  ++generated_;
+  next_ = Next::forward_generate;
+  return tokens;
+}
+
+void Batch::expect(Next call) const {
+  if (call == next_) return;
+  throw AgreedInputError("{} is out of turn: {} comes next", name_of(call), name_of(next_));
+}
+
+std::string_view Batch::name_of(Next call) {
+  constexpr std::array<std::string_view, 5> names{"set_prompts()", "forward_context()",
+                                                  "LogitProcessor::forward()", "forward_generate()",
+                                                  "reset_generate_progress()"};
+  return names.at(static_cast<size_t>(call));
+}
+
+void Batch::check_room(const std::vector<int64_t>& lengths, int64_t generated) const {
+  int64_t pages = 0;
+  for (const int64_t length : lengths) {
+    if (length + generated >= decoder_.context()) {
+      throw AgreedInputError("a sequence has filled the context of {} tokens", decoder_.context());
+    }
+    pages += divide_up(length + generated, page_tokens);
+  }
+  if (pages > kv_pages_) {
+    throw AgreedInputError("the batch outgrows the {} tokens that memory holds; use fewer prompts",
+                           kv_pages_ * page_tokens);
+  }
+}
+
+}  // namespace shardlm::v1

@@ -1,0 +1,39 @@
+// What every public call needs: checks of its arguments, and errors of the public types.
+//
+// In shardlm::v1 a bare name is the public type, and shardlm::Name is the engine's. So no file here
+// includes shardlm/shardlm.h, which brings the public names into shardlm.
+#pragma once
+
+#include <shardlm/error.h>
+
+#include <exception>
+#include <functional>
+#include <string_view>
+
+#include "base/error.h"
+#include "comm/communicator.h"
+
+namespace shardlm::v1 {
+
+// These two are for a handler. `ranks` made the call that threw; null means this rank alone.
+
+// Whether every rank has the current exception, so that they can still free what they share.
+// Otherwise that would wait for ranks that never come.
+bool is_shared_error(const Communicator* ranks);
+
+// The current exception as an Error, or as an InputError if it is one and every rank has it.
+std::exception_ptr public_error(const Communicator* ranks);
+
+// Runs the caller's code. Whatever it throws becomes an error that the ranks can agree on.
+void call_back(std::string_view name, const std::function<void()>& callback);
+
+void check_range(std::string_view name, double value, double least, double most);
+
+// The engine's value for a public enum's, which lists them in the same order as `choices`.
+template <class Enum, class Choices>
+auto choose(std::string_view name, Enum value, const Choices& choices) {
+  check_range(name, static_cast<int>(value), 0, static_cast<double>(choices.size() - 1));
+  return choices[static_cast<size_t>(value)];
+}
+
+}  // namespace shardlm::v1

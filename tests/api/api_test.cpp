@@ -1,0 +1,225 @@
+// The public library on every rank of a job: api_tests MODEL DATA SCRATCH_FOLDER.
+#include <mpi.h>
+
+#include <gmock/gmock.h>
+#include <shardlm/shardlm.h>
+
+#include <cmath>
+#include <fstream>
+
+namespace shardlm {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::HasSubstr;
+
+std::string model;
+fs::path data;
+fs::path scratch;
+int rank = 0;
+int ranks = 0;
+
+const std::vector<TokenIds> prompts{{5, 900, 7}, TokenIds(70, 11), {5, 900, 7}, {3000}};
+const Sampling varied{.temperature = 1, .top_p = 0.9, .seed = 3};
+
+auto refuses_with(const std::string& words) {
+  return testing::ThrowsMessage<InputError>(HasSubstr(words));
+}
+
+void expect_same(const std::vector<Completion>& actual, const std::vector<Completion>& expected) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (size_t index = 0; index < actual.size(); ++index) {
+    EXPECT_EQ(actual[index].token_ids, expected[index].token_ids);
+    EXPECT_EQ(actual[index].logprobs, expected[index].logprobs);
+    EXPECT_EQ(actual[index].text, expected[index].text);
+    EXPECT_EQ(actual[index].finish_reason, expected[index].finish_reason);
+  }
+}
+
+std::vector<Completion> generate_alone(const GenerateSettings& settings) {
+  return TpDecoder(MPI_COMM_SELF, {.model = model}).generate(prompts, settings);
+}
+
+TEST(Generate, GivesEveryRankTheBitsOfOneProcessHoweverTheWorkIsCut) {
+  const GenerateSettings settings{.max_tokens = 6, .sampling = varied, .ignore_eos = true};
+  const std::vector<Completion> expected = generate_alone(settings);
+  ASSERT_EQ(expected.at(3).token_ids.size(), 6);
+
+  std::vector<double> shares(ranks, 1);
+  shares.back() = 3;
+  for (const int stages : {1, std::min(ranks, 2)}) {
+    TpDecoder decoder(MPI_COMM_WORLD, {.model = model,
+                                       .ranks = {.shares = shares, .threads = 1 + (rank % 2)},
+                                       .stages = stages,
+                                       .max_batch_size = 3});
+    expect_same(decoder.generate(rank == 0 ? prompts : std::vector<TokenIds>{}, settings),
+                expected);
+    EXPECT_THAT(decoder.generate({}), testing::IsEmpty());
+  }
+}
+
+TEST(Generate, StreamsTextOnRankZeroAndStopsBeforeAStopString) {
+  TpDecoder decoder(MPI_COMM_WORLD, {.model = model, .weights = WeightFormat::q8});
+  const TokenIds prompt = decoder.encode_chat({{"user", "Ahoy"}});
+  EXPECT_THAT(decoder.decode(prompt), testing::EndsWith("user\nAhoy\nassistant\n"));
+
+  std::string streamed;
+  GenerateSettings settings{.max_tokens = 8, .sampling = varied};
+  settings.on_text = [&](size_t /*prompt*/, std::string_view text) { streamed += text; };
+  const Completion whole = decoder.generate({prompt}, settings).at(0);
+  EXPECT_EQ(streamed, rank == 0 ? whole.text : "");
+
+  settings.stop = {decoder.decode({whole.token_ids.at(4)})};
+  const Completion cut = decoder.generate({prompt}, settings).at(0);
+  EXPECT_EQ(cut.text, whole.text.substr(0, whole.text.find(settings.stop[0])));
+  EXPECT_EQ(cut.finish_reason, FinishReason::stop);
+}
+
+TEST(Generate, RefusesBadInputOnEveryRankAndGoesOn) {
+  for (const int stages : {1, std::min(ranks, 2)}) {
+    TpDecoder decoder(MPI_COMM_WORLD, {.model = model, .stages = stages});
+    const auto generating = [&](const TokenIds& prompt, const GenerateSettings& settings) {
+      return [&decoder, prompt, settings] {
+        decoder.generate({{1}, rank == 0 ? prompt : TokenIds{1}}, settings);
+      };
+    };
+    EXPECT_THAT(generating({}, {}), refuses_with("empty"));
+    EXPECT_THAT(generating({-1}, {}), refuses_with("out of range"));
+    EXPECT_THAT(generating(TokenIds(500, 1), {}), refuses_with("context"));
+    EXPECT_THAT(generating({1}, {.max_tokens = 0}), refuses_with("max_tokens"));
+    EXPECT_THAT(generating({1}, {.sampling = {.top_p = NAN}}), refuses_with("top_p"));
+    EXPECT_THAT(generating({1}, {.on_text = [](size_t, std::string_view) { throw 7; }}),
+                testing::ThrowsMessage<Error>(HasSubstr("on_text threw")));
+    EXPECT_THAT([&] { decoder.encode("\xff"); }, refuses_with("UTF-8"));
+    expect_same(decoder.generate(prompts, {.max_tokens = 3}), generate_alone({.max_tokens = 3}));
+  }
+}
+
+TEST(Steps, SampleWhatGenerateDoesAndAgainAfterAReset) {
+  const auto expected = generate_alone({.max_tokens = 4, .sampling = varied, .ignore_eos = true});
+  for (const int stages : {1, std::min(ranks, 2)}) {
+    TpDecoder decoder(MPI_COMM_WORLD, {.model = model, .stages = stages});
+    LogitProcessor logits(decoder, varied);
+    decoder.set_prompts(prompts);
+    for (int round = 0; round < 2; ++round) {
+      decoder.reset_generate_progress();
+      decoder.forward_context();
+      for (size_t position = 0; position < 4; ++position) {
+        const TokenIds tokens = logits.forward();
+        for (size_t index = 0; index < prompts.size(); ++index) {
+          EXPECT_EQ(tokens.at(index), expected[index].token_ids[position]);
+        }
+        decoder.forward_generate();
+      }
+      decoder.sync();
+    }
+    expect_same(decoder.generate(prompts, {.max_tokens = 3}), generate_alone({.max_tokens = 3}));
+  }
+}
+
+TEST(Steps, RefuseACallOutOfTurnAndAFullContext) {
+  TpDecoder decoder(MPI_COMM_WORLD, {.model = model, .max_batch_size = 2, .max_context = 5});
+  LogitProcessor logits(decoder);
+  EXPECT_THAT([&] { decoder.forward_context(); }, refuses_with("set_prompts() comes next"));
+  EXPECT_THAT([&] { decoder.set_prompts({{1}, {2}, {3}}); }, refuses_with("max_batch_size"));
+  decoder.set_prompts({{1, 2, 3}});
+  EXPECT_THAT([&] { logits.forward(); }, refuses_with("forward_context() comes next"));
+  decoder.forward_context();
+  EXPECT_THAT([&] { decoder.forward_generate(); }, refuses_with("forward() comes next"));
+  EXPECT_THAT([&] { LogitProcessor(decoder, {.top_k = -1}).forward(); }, refuses_with("top_k"));
+  logits.forward();
+  decoder.forward_generate();
+  logits.forward();
+  EXPECT_THAT([&] { decoder.forward_generate(); }, refuses_with("filled the context of 5"));
+}
+
+TEST(Load, ThrowsOnEveryRankForOneRanksBadSettings) {
+  const auto loading = [](const DecoderSettings& settings) {
+    return [settings] {
+      TpDecoder(MPI_COMM_WORLD, rank == ranks - 1 ? settings : DecoderSettings{.model = model});
+    };
+  };
+  EXPECT_THAT(loading({}), refuses_with("model is empty"));
+  EXPECT_THAT(loading({.model = scratch}), refuses_with("config.json"));
+  EXPECT_THAT(loading({.model = model, .adapter = scratch}), refuses_with("adapter"));
+  EXPECT_THAT(loading({.model = model, .ranks = {.threads = 0}}), refuses_with("threads"));
+  EXPECT_THAT(loading({.model = model, .ranks = {.shares = std::vector(9, 1.0)}}),
+              refuses_with("shares"));
+  EXPECT_THAT(loading({.model = model, .stages = ranks + 1}), refuses_with("stages"));
+  EXPECT_THAT([] { TpDecoder(MPI_COMM_NULL, {.model = model}); }, refuses_with("MPI_COMM_NULL"));
+  if (ranks == 1) return;
+  const auto differs = testing::Throws<InputError>();
+  EXPECT_THAT(loading({.model = model, .weights = WeightFormat::q4}), differs);
+  EXPECT_THAT(loading({.model = model, .ranks = {.shares = std::vector(ranks, 2.0)}}), differs);
+  EXPECT_THAT(loading({.model = model, .stages = 2}), differs);
+  EXPECT_THAT(loading({.model = model, .max_batch_size = 2}), differs);
+  EXPECT_THAT(loading({.model = model, .max_context = 9}), differs);
+}
+
+TrainSettings short_run(const std::string& output) {
+  return {.model = model, .data = data, .output = scratch / output, .steps = 2, .batch_size = 3};
+}
+
+TEST(Train, ResumesAndLeavesAnAdapterThatLoads) {
+  std::vector<int64_t> steps;
+  TrainSettings settings = short_run("adapter");
+  settings.lora_rank = 2;
+  settings.learning_rate = 0.1;
+  settings.on_step = [&](const StepReport& report) { steps.push_back(report.step); };
+  train(MPI_COMM_WORLD, settings);
+  EXPECT_THAT([&] { train(MPI_COMM_WORLD, settings); }, refuses_with("not empty"));
+
+  settings.resume = true;
+  settings.steps = 3;
+  settings.strategy = Strategy::fsdp;
+  train(MPI_COMM_WORLD, settings);
+  EXPECT_EQ(steps, (rank == 0 ? std::vector<int64_t>{1, 2, 3} : std::vector<int64_t>{}));
+
+  TpDecoder adapted(MPI_COMM_WORLD, {.model = model, .adapter = settings.output});
+  EXPECT_NE(adapted.generate(prompts, {.max_tokens = 1}).at(0).logprobs,
+            generate_alone({.max_tokens = 1}).at(0).logprobs);
+}
+
+TEST(Train, ThrowsOnEveryRankAlike) {
+  const auto training = [](const std::function<void(TrainSettings&)>& change) {
+    return [change] {
+      TrainSettings settings = short_run("refused");
+      change(settings);
+      train(MPI_COMM_WORLD, settings);
+    };
+  };
+  EXPECT_THAT(training([](auto& run) { run.batch_size = rank; }), refuses_with("batch_size"));
+  EXPECT_THAT(training([](auto& run) { run.data = scratch / "none"; }), refuses_with("none"));
+  EXPECT_THAT(training([](auto& run) { run.output = model; }), testing::Throws<InputError>());
+  if (ranks > 1) {
+    EXPECT_THAT(training([](auto& run) { run.seed = rank; }), refuses_with("must agree"));
+  }
+  const auto give_up = [](const StepReport&) { throw std::runtime_error("enough"); };
+  EXPECT_THAT(training([&](auto& run) { run.on_step = give_up; }),
+              testing::ThrowsMessage<Error>(HasSubstr("on_step threw: enough")));
+
+  if (rank == 0) std::ofstream(scratch / "refused" / "config.json") << "someone's own";
+  EXPECT_THAT(training([](auto& run) { run.resume = true; }), refuses_with("would replace"));
+}
+
+}  // namespace
+}  // namespace shardlm
+
+int main(int argc, char** argv) {
+  using namespace shardlm;
+  testing::InitGoogleMock(&argc, argv);
+  if (argc != 4) return 2;
+  model = argv[1];
+  data = argv[2];
+  scratch = argv[3];
+  EXPECT_THAT([] { train(MPI_COMM_WORLD, {}); }, refuses_with("MPI is not running"));
+
+  MPI_Init(&argc, &argv);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  const int status = RUN_ALL_TESTS();
+  // Many callers will let one outlive MPI like this.
+  const TpDecoder late(MPI_COMM_WORLD, {.model = model});
+  MPI_Finalize();
+  return status;
+}
