@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 from functools import partial
@@ -13,7 +14,7 @@ import pytest
 from mock_hub import LoopbackServer
 
 ROOT = Path(__file__).resolve().parents[2]
-REAL_TOOLS = "bash cat chmod cmp cp curl dirname env mkdir mv realpath rm sha256sum touch tr"
+REAL_TOOLS = "bash cat chmod cmp cp curl dirname env mkdir mv realpath rm rmdir sha256sum touch tr"
 
 LOGGER = '#!/usr/bin/env bash\necho "${0##*/} $*" >>"$HOME/calls"\n'
 INSTALLER = f"""{LOGGER}
@@ -26,6 +27,7 @@ CMAKE = f"""{LOGGER}
 echo "noise"
 env >"$HOME/build-environment"
 [[ -z $CONFIGURE_FAILS ]] || exit 1
+[[ $1 != --install ]] || exit 0
 while [[ $1 != --preset ]]; do shift; done
 mkdir -p "build/$2/bin"
 touch "build/$2/build.ninja"
@@ -50,6 +52,7 @@ class Machine:
             (home / "bin" / tool).symlink_to(shutil.which(tool))
         shardlm = f"{LOGGER}cat"
         packages = {"cmake": CMAKE, "ctest": LOGGER, "pytest": LOGGER, "shardlm": shardlm}
+        packages["patchelf"] = LOGGER
         packages["python"] = f"{LOGGER}[[ -z $PIP_FAILS ]]"
         for name, text in packages.items():
             write_program(home / "packages" / name, text)
@@ -187,3 +190,35 @@ def test_another_toolchains_variables_do_not_reach_the_build(machine):
     names = "CC CXX CFLAGS CXXFLAGS LDFLAGS CPATH CMAKE_PREFIX_PATH CONDA_PREFIX RUSTFLAGS MPI_HOME"
     machine.dev("build", **dict.fromkeys(names.split(), "/from/elsewhere"))
     assert "/from/elsewhere" not in (machine.home / "build-environment").read_text()
+
+
+def test_install_takes_an_empty_folder_and_later_updates_it(machine):
+    machine.install("conda")
+    prefix = machine.home / "my tools"
+    prefix.mkdir()
+    create = f"conda create --yes --prefix {prefix} "
+    assert any(call.startswith(create) for call in machine.dev("install", "my tools"))
+    assert [call.split()[0] for call in machine.dev("install", prefix)] == [
+        "cmake",
+        "cmake",
+        "patchelf",
+    ]
+
+
+def test_install_leaves_a_folder_of_other_files_alone(machine):
+    machine.install("conda")
+    assert machine.dev("install", "packages", status=1) == []
+    assert "is in use" in machine.result.stderr
+    for arguments in ([], [""], ["--help"]):
+        assert machine.dev("install", *arguments, status=2) == []
+
+
+def test_an_install_and_the_conda_package_have_the_builds_versions():
+    def pins(path):
+        return set(re.findall(r"^(?: +- )?([\w-]+=[\d.]+)$", (ROOT / path).read_text(), re.M))
+
+    build = pins("env/build.txt")
+    assert set() < pins("env/run.txt") < build
+    assert pins("recipe/recipe.yaml") == {pin for pin in build if not pin.startswith("ccache")}
+    version = re.search(r"shardlm VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
+    assert f"version: {version}\n" in (ROOT / "recipe/recipe.yaml").read_text()
