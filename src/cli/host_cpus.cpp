@@ -132,6 +132,11 @@ std::vector<Core> HostCpus::allowed_cores() const {
   return cores;
 }
 
+int HostCpus::count_cores() const {
+  const int depth = hwloc_get_type_or_below_depth(topology_.get(), HWLOC_OBJ_CORE);
+  return static_cast<int>(hwloc_get_nbobjs_by_depth(topology_.get(), depth));
+}
+
 bool HostCpus::bind_to_nodes(std::span<const int> nodes) const {
   hwloc_topology_t topology = topology_.get();
   if (nodes.empty() || hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_NUMANODE) == 1) return true;

@@ -21,6 +21,9 @@ class HostCpus {
   // Neighbours in the list are neighbours on the chip.
   std::vector<Core> allowed_cores() const;
 
+  // With those outside the affinity mask, but not those outside a cpuset.
+  int count_cores() const;
+
   // Keeps this thread, and those that it starts, on the allowed cores of those nodes. Its new pages
   // come from one node until that is full, or from several in turn; but a memory policy from a
   // launcher or numactl stays. Returns false if the system refuses, as containers often do.

@@ -27,6 +27,20 @@ void add_json_flag(Flags& flags, bool& json) {
   flags.add_switch("--json", "Print machine-readable results", json);
 }
 
+void add_threads_flag(Flags& flags, std::optional<int>& threads) {
+  flags.add_number({"--threads", "T",
+                    "Threads of each rank (default: the allowed physical cores, divided among a "
+                    "host's ranks)"},
+                   threads, {1, max_threads});
+}
+
+void add_isa_flag(Flags& flags, std::optional<Isa>& isa) {
+  flags.add_choice({"--isa", "NAME",
+                    "Instruction set: portable, avx2, avx512 or avx512bf16 (default: the best "
+                    "that all ranks have)"},
+                   isa, std::vector{Isa::portable, Isa::avx2, Isa::avx512, Isa::avx512bf16});
+}
+
 void CutFlags::add_to(Flags& flags) {
   flags.add(
       {"--ranks", "N|auto", "Ranks to share the work, or one for each NUMA node (default: 1)"},
@@ -78,16 +92,10 @@ std::vector<double> CutFlags::shares(int rank_count) const {
 void JobFlags::add_to(Flags& flags) {
   cut.add_to(flags);
   hosts.add_to(flags);
-  flags.add_number({"--threads", "T",
-                    "Threads of each rank (default: the allowed physical cores, divided among a "
-                    "host's ranks)"},
-                   threads, {1, max_threads});
+  add_threads_flag(flags, threads);
   flags.add_choice({"--device", "cpu|cuda", "Where to compute (default: cpu)"}, device,
                    std::vector{DeviceKind::cpu, DeviceKind::cuda});
-  flags.add_choice({"--isa", "NAME",
-                    "Instruction set: portable, avx2, avx512 or avx512bf16 (default: the best "
-                    "that all ranks have)"},
-                   isa, std::vector{Isa::portable, Isa::avx2, Isa::avx512, Isa::avx512bf16});
+  add_isa_flag(flags, isa);
   flags.add_number({"--rank-timeout", "SECONDS", "How long a rank waits for another"},
                    rank_timeout_s, {0.1, 1e7});
 }

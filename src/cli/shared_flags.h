@@ -21,6 +21,8 @@ constexpr int max_ranks = 1024;
 void add_model_flag(Flags& flags, std::string& model);
 void add_weights_flag(Flags& flags, std::optional<WeightFormat>& format);
 void add_json_flag(Flags& flags, bool& json);
+void add_threads_flag(Flags& flags, std::optional<int>& threads);
+void add_isa_flag(Flags& flags, std::optional<Isa>& isa);
 
 // --ranks, --split and --stages: how the work is cut.
 struct CutFlags {
