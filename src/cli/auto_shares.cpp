@@ -14,6 +14,7 @@ constexpr double like_speed = 0.85;
 // Free memory changes between a look at it and the load.
 constexpr double wanted_fullness = 0.97;
 constexpr int most_moves = 300;
+constexpr double fitted_steps = 1000;
 
 // The largest becomes 1, and each a multiple of 1 / `steps` above 0.
 std::vector<double> rounded(std::vector<double> shares, double steps) {
@@ -56,14 +57,17 @@ FittedShares fit_shares(const std::vector<double>& shares, const Fullness& fulln
       least_peak = fullest;
       nearest = tried;
     }
-    if (fullest <= wanted_fullness || emptiest == fullest) break;
+    const bool has_no_room = emptiest > 1 || (fullest <= 1 && emptiest > wanted_fullness);
+    if (fullest <= wanted_fullness || has_no_room) break;
+    // The fullest rank has no more work to give away.
+    if (tried[std::ranges::max_element(full) - full.begin()] == 1 / fitted_steps) break;
 
-    // Once all are too full, only an even fullness can help.
+    // Once all are nearly full, only an even fullness can help.
     const double goal = std::max(wanted_fullness, emptiest);
     for (size_t rank = 0; rank < exact.size(); ++rank) {
       if (full[rank] > goal) exact[rank] *= std::clamp(goal / full[rank], 0.75, 0.99);
     }
-    tried = rounded(exact, 1000);
+    tried = rounded(exact, fitted_steps);
   }
   return {nearest, least_peak <= 1};
 }

@@ -68,8 +68,10 @@ std::vector<double> shares_within_memory(const Rank& rank, const std::vector<Byt
     });
     if (fitted.fits) break;
   }
-  if (communicator.rank() == 0 && fitted.fits && fitted.shares != rank.shares) {
-    print_log(fmt::format("note: to fit the ranks' memory, {}\n", split_flag(fitted.shares)));
+  if (communicator.rank() == 0 && fitted.shares != rank.shares) {
+    print_log(fmt::format("note: {} the ranks' memory, {}\n",
+                          fitted.fits ? "to fit" : "nearest to fitting",
+                          split_flag(fitted.shares)));
   }
   return fitted.shares;
 }
