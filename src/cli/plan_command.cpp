@@ -1,4 +1,5 @@
-// shardlm plan: what each rank would hold for inference or training, from the config alone.
+// shardlm plan: what each rank would hold for inference or training, and how fast inference would
+// be, from the config alone.
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -8,6 +9,7 @@
 #include "cli/model_flags.h"
 #include "cli/model_folder.h"
 #include "cli/output.h"
+#include "cli/speed_plan.h"
 #include "cli/table.h"
 #include "cli/train_flags.h"
 #include "cli/train_plan.h"
@@ -38,35 +40,43 @@ std::string describe_range(const Json& pair) {
   return fmt::format("{}-{}", range.begin, range.end - 1);
 }
 
-std::string describe(const Json& plan) {
-  Table table{{"rank", "query heads", "KV heads", "MLP rows", "vocabulary", "weights MiB",
+std::string describe_ranks(const Json& plan) {
+  Table table{{"rank", "layers", "query heads", "KV heads", "MLP rows", "vocabulary", "weights MiB",
                "KV cache MiB", "working MiB", "total MiB"}};
   for (const Json& rank : plan["ranks"]) {
     auto& row = table.emplace_back(1, rank["rank"].dump());
-    for (const char* key : {"query_heads", "kv_heads", "mlp_rows", "vocabulary_rows"}) {
+    for (const char* key : {"layers", "query_heads", "kv_heads", "mlp_rows", "vocabulary_rows"}) {
       row.push_back(describe_range(rank[key]));
     }
     for (const char* key : {"weights_mb", "kv_cache_mb", "working_mb", "total_mb"}) {
       row.push_back(fmt::format("{:.1f}", rank[key].get<double>()));
     }
   }
+  return format_table(table);
+}
+
+std::string describe(const Json& plan) {
   return fmt::format(
       "{}, {} layers, {:.1f} million parameters in {}; KV cache for {} x {} tokens\n\n{}",
       plan["family"].get<std::string>(), plan["layers"].get<int64_t>(),
       plan["parameters"].get<double>() / 1e6, plan["weights"].get<std::string>(),
-      plan["batch_size"].get<int64_t>(), plan["max_context"].get<int64_t>(), format_table(table));
+      plan["batch_size"].get<int64_t>(), plan["max_context"].get<int64_t>(),
+      plan.contains("estimate") ? describe_estimate(plan["estimate"]) : describe_ranks(plan));
 }
 
 class PlanCommand final : public Command {
  public:
   Usage usage() const override {
-    return {"plan", "Show what each rank would hold, and its memory",
+    return {"plan", "Show what each rank would hold, or estimate the speed",
             "shardlm plan --model openai-community/gpt2 --split 2,1,1"};
   }
 
   void add_flags(Flags& flags) override {
     model_.add_to(flags);
     cut_.add_to(flags);
+    flags.replace_help(
+        {"--split", "A,B,...", "Each rank's share of the work (default: equal shares)"});
+    cut_.add_stages_to(flags);
     flags.add_choice({"--device", "cpu|cuda", "Where the ranks would run"}, device_,
                      std::vector{DeviceKind::cpu, DeviceKind::cuda});
     flags.add_number({"--max-context", "N", "Tokens in a sequence (default: up to 4096)"}, context_,
@@ -77,10 +87,14 @@ class PlanCommand final : public Command {
                         "Sequences at a time (default: 1), or rows of an update (default: 8)"});
     flags.replace_help(
         {"--strategy", "NAME", "Plan for training: ddp, zero1, zero2, zero3 or fsdp"});
+    speeds_.add_to(flags);
     add_json_flag(flags, json_);
   }
 
   void run(Launcher& /*launcher*/) override {
+    if (speeds_.is_wanted() && (training_.is_given("--strategy") || device_ != DeviceKind::cpu)) {
+      throw InputError("--estimate is for inference on CPUs");
+    }
     const std::vector<double> shares = planned_shares();
     const ModelSpec spec = read_model_spec(model_folder(model_.model, ModelFiles::config));
     if (training_.is_given("--strategy")) {
@@ -92,6 +106,11 @@ class PlanCommand final : public Command {
 
  private:
   std::vector<double> planned_shares() const {
+    if (cut_.follows_speeds) {
+      throw InputError(
+          "--split auto times running ranks, and plan starts none. Give the shares, which "
+          "`shardlm doctor` prints for unlike ranks");
+    }
     const int ranks = cut_.rank_count().value_or(1);
     std::vector<double> shares = cut_.shares(ranks);
     if (!cut_.follows_nodes || !cut_.split.empty()) return shares;
@@ -104,6 +123,7 @@ class PlanCommand final : public Command {
 
   void plan_training(const ModelSpec& spec, const std::vector<double>& shares) const {
     if (model_.weights) throw InputError("--weights is for inference; use --precision");
+    if (cut_.stages > 1) throw InputError("--stages is for inference; use --strategy fsdp");
     if (context_) throw InputError("--max-context is for inference; use --max-length");
     const bool on_host = device_ == DeviceKind::cpu;
     TrainSettings settings = training_.settings_for(spec);
@@ -129,27 +149,36 @@ class PlanCommand final : public Command {
               {"parameters", count_parameters(spec)},
               {"weights", name_of(format)},
               {"batch_size", batch_size_},
-              {"max_context", context}};
+              {"max_context", context},
+              {"stages", cut_.stages}};
+    const int64_t pages = batch_size_ * divide_up(context, page_tokens);
     for (int rank = 0; rank < std::ssize(shares); ++rank) {
-      plan["ranks"].push_back(plan_rank(spec, format, {rank, shares}, context));
+      plan["ranks"].push_back(plan_rank(spec, format, rank, shares, pages));
     }
+    if (speeds_.is_wanted()) plan["estimate"] = speeds_.estimate(spec, format, cut_, pages);
     print_output(json_ ? plan.dump() + '\n' : describe(plan));
   }
 
-  Json plan_rank(const ModelSpec& spec, WeightFormat format, const Partition& partition,
-                 int64_t context) const {
+  Json plan_rank(const ModelSpec& spec, WeightFormat format, int rank,
+                 const std::vector<double>& shares, int64_t pages) const {
+    const Partition partition = partition_of(rank, shares, cut_.stages);
     const WeightLayout weights = lay_out_weights(spec, format, partition);
-    const auto& attention = std::get<AttentionWeights>(weights.layers.front().mixer);
-    const auto& mlp = std::get<DenseMlpWeights>(weights.layers.front().mlp);
+    // A stage may have no layer, and only the first has the head.
+    const LayerWeights layer = weights.layers.empty() ? LayerWeights{} : weights.layers.front();
+    const auto own_rows = [&](const Projection& projection) {
+      return projection.outputs.parts() == 0 ? Range{} : projection.outputs.share(partition.rank);
+    };
+    const auto& attention = std::get<AttentionWeights>(layer.mixer);
     const bool on_host = device_ == DeviceKind::cpu;
     const RankMemory memory =
         plan_rank_memory(spec, weights, default_step_limits(on_host), on_host);
-    const int64_t pages = batch_size_ * divide_up(context, page_tokens);
-    return {{"rank", partition.rank},
+    return {{"rank", rank},
+            {"stage", partition.stage},
+            {"layers", as_pair(weights.layer_range)},
             {"query_heads", as_pair(attention.query_heads)},
             {"kv_heads", as_pair(attention.kv_heads)},
-            {"mlp_rows", as_pair(mlp.up.outputs.share(partition.rank))},
-            {"vocabulary_rows", as_pair(weights.outer.head.outputs.share(partition.rank))},
+            {"mlp_rows", as_pair(own_rows(std::get<DenseMlpWeights>(layer.mlp).up))},
+            {"vocabulary_rows", as_pair(own_rows(weights.outer.head))},
             {"weights_mb", in_mebibytes(memory.weights_bytes)},
             {"kv_cache_mb", in_mebibytes(pages * memory.kv_page_bytes)},
             {"working_mb", in_mebibytes(memory.working_bytes)},
@@ -159,6 +188,7 @@ class PlanCommand final : public Command {
   ModelFlags model_;
   CutFlags cut_;
   TrainFlags training_;
+  SpeedPlan speeds_;
   DeviceKind device_ = DeviceKind::cpu;
   std::optional<int64_t> context_;
   int64_t batch_size_ = 1;

@@ -54,11 +54,12 @@ LinkSpeed time_link(Communicator& pair) {
   invariant(pair.size() == 2, "a link has two ends");
   Exchanger exchanger(pair);
   const double latency_s = exchanger.median_seconds_for(small_bytes, 16, 0.1);
-  // Growing messages also open TCP's window.
+  // Growing messages also open TCP's window. One slow try may be a hiccup.
   int64_t bytes = largest_bytes / 64;
-  while (exchanger.seconds_for(bytes, 1) < long_message_s + (4 * latency_s) &&
-         bytes < largest_bytes) {
-    bytes *= 2;
+  for (int slow_tries = 0; slow_tries < 2 && bytes < largest_bytes;) {
+    const bool is_slow = exchanger.seconds_for(bytes, 1) > long_message_s + (4 * latency_s);
+    slow_tries = is_slow ? slow_tries + 1 : 0;
+    if (!is_slow) bytes *= 2;
   }
   return {latency_s, static_cast<double>(bytes) / exchanger.median_seconds_for(bytes, 2, 0.2)};
 }

@@ -12,7 +12,8 @@ struct LinkSpeed {
   double bytes_per_s = 0;
 };
 
-// Collective over two ranks. It takes about half a second, on a link of any speed.
+// Collective over two ranks. Its messages shrink with the link's speed, so it takes about half
+// a second.
 LinkSpeed time_link(Communicator& pair);
 
 }  // namespace shardlm

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from program import flags, report, run
+from small_runs import write_model
 from tiny_models import edit_json
 
 SHORT = {"input_length": 20, "output_length": 4, "warm_up": 0, "iterations": 2}
@@ -106,3 +107,50 @@ def test_plan_goes_by_the_weights_own_type_when_they_are_there(tiny_model, tmp_p
     assert report("plan", model=model)["weights"] == "f32"
     (model / "model.safetensors").unlink()
     assert report("plan", model=model)["weights"] == "bf16"
+
+
+def test_plan_deals_out_the_layers_to_the_stages(tmp_path):
+    model = write_model(tmp_path / "model", num_hidden_layers=4)
+    ranks = report("plan", model=model, split=[2, 1, 0.01, 0.01, 0.5, 0.5], stages=3)["ranks"]
+    assert [rank["stage"] for rank in ranks] == [0, 0, 1, 1, 2, 2]
+    assert [rank["layers"] for rank in ranks[::2]] == [[0, 3], [3, 3], [3, 4]]
+    assert [len(range(*rank["mlp_rows"])) for rank in ranks] == [32, 16, 0, 0, 32, 16]
+    assert sum(len(range(*rank["vocabulary_rows"])) for rank in ranks[:2]) == 64
+    assert all(rank["vocabulary_rows"] == [0, 0] for rank in ranks[2:])
+
+
+def test_plan_estimates_each_cut_and_advises_one_host_over_a_dreadful_link(config_alone):
+    link = {"latency": 1e4, "bandwidth": 1e-4}
+    plan = report("plan", model=config_alone, estimate=True, ranks=2, threads=1, **link)
+    cuts = plan["estimate"]["cuts"]
+    assert [(cut["hosts"], cut["stages"]) for cut in cuts] == [(1, 1), (2, 1), (2, 2)]
+    assert [cut["recommended"] for cut in cuts] == [True, False, False]
+    assert cuts[1]["host_mb"] == max(rank["total_mb"] for rank in plan["ranks"])
+    # A token crosses the link twice.
+    assert cuts[2]["generate_tokens_per_s"] == pytest.approx(1 / 20, rel=0.01)
+
+
+def test_plan_labels_its_estimate_and_says_when_nothing_fits(tmp_path):
+    model = write_model(tmp_path / "model", hidden_size=2**17, intermediate_size=2**24, head_dim=64)
+    lines = run("plan", *flags(model=model, estimate=True, ranks=2)).stdout.splitlines()
+    assert lines[2].startswith("An estimate, not a measurement")
+    assert [line.split()[-1] for line in lines[-5:-2]] == ["no"] * 3
+    assert "does not fit" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"latency": 1}, "--latency needs --estimate"),
+        ({"estimate": True, "strategy": "ddp"}, "for inference on CPUs"),
+        ({"estimate": True, "split": [2, 1]}, "like hosts"),
+        ({"estimate": True, "input_length": 10**6}, "past the model's context"),
+        ({"estimate": True, "threads": 1024}, "cannot be timed"),
+        ({"ranks": 2, "split": "auto"}, "shardlm doctor"),
+        ({"ranks": 2, "stages": 2, "strategy": "ddp"}, "--stages is for inference"),
+    ],
+)
+def test_plan_refuses_what_it_cannot_tell(config_alone, values, words):
+    result = run("plan", *flags(model=config_alone, **values))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
