@@ -51,8 +51,8 @@ def test_bench_prints_a_table_or_csv(config_alone, monkeypatch):
     arguments = flags(
         model=config_alone.name, random_weights=True, batch_sizes=[1, 2], ranks=2, **SHORT
     )
-    table = run("bench", *arguments).stdout.splitlines()
-    assert [line.split()[:2] for line in table[-3:]] == [["ranks", "batch"], ["2", "1"], ["2", "2"]]
+    table = run("bench", *arguments).stdout.split("\n\n")[1].splitlines()
+    assert [line.split()[:2] for line in table] == [["ranks", "batch"], ["2", "1"], ["2", "2"]]
 
     rows = list(csv.DictReader(run("bench", *arguments, "--csv").stdout.splitlines()))
     assert [row["batch_size"] for row in rows] == ["1", "2"]
@@ -131,7 +131,7 @@ def test_plan_estimates_each_cut_and_advises_one_host_over_a_dreadful_link(confi
 
 
 def test_plan_labels_its_estimate_and_says_when_nothing_fits(tmp_path):
-    model = write_model(tmp_path / "model", hidden_size=2**17, intermediate_size=2**24, head_dim=64)
+    model = write_model(tmp_path / "model", hidden_size=2**17, intermediate_size=2**20, head_dim=64)
     lines = run("plan", *flags(model=model, estimate=True, ranks=2)).stdout.splitlines()
     assert lines[2].startswith("An estimate, not a measurement")
     assert [line.split()[-1] for line in lines[-5:-2]] == ["no"] * 3
