@@ -68,13 +68,29 @@ class Namespace:
         command = [*self.enter(), "sh", "-ec", script]
         return subprocess.check_output(command, env={"PATH": SEARCH_PATH}, text=True)
 
+    @contextlib.contextmanager
+    def network(self) -> Iterator[None]:
+        """Meanwhile, the sockets that this thread opens are inside."""
+        with (
+            Path("/proc/thread-self/ns/net").open() as before,
+            Path(f"/proc/{self.pid}/ns/net").open() as inside,
+        ):
+            os.setns(inside, os.CLONE_NEWNET)
+            try:
+                yield
+            finally:
+                os.setns(before, os.CLONE_NEWNET)
+
     def processes(self) -> list[int]:
-        """The live processes inside, but for the holder."""
+        """The live processes inside, but for the holder and the caller."""
         own = Path(f"/proc/{self.pid}/ns/net").readlink()
         found = []
         for link in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if (link / "ns/net").readlink() == own and int(link.name) != self.pid:
+                if (link / "ns/net").readlink() == own and int(link.name) not in (
+                    self.pid,
+                    os.getpid(),
+                ):
                     found.append(int(link.name))
         return found
 

@@ -8,7 +8,7 @@ shardlm_layer(cli FOLDERS launch scaling PUBLIC shardlm_serve shardlm_train
   PRIVATE CLI11::CLI11 ${HWLOC_LIBRARY} ${EDIT_LIBRARY})
 target_include_directories(shardlm_cli SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_definitions(shardlm_cli PUBLIC SHARDLM_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(launch/job_process.cpp PROPERTIES
+set_source_files_properties(launch/mpi_launcher.cpp PROPERTIES
   COMPILE_DEFINITIONS SHARDLM_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 # Parsing a command line needs no speed, and CLI11 is slow to optimize.
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)

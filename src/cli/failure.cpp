@@ -11,16 +11,23 @@
 
 namespace shardlm {
 
-Failure current_failure(std::optional<int> rank) {
-  const std::string where = rank ? fmt::format("rank {}: ", *rank) : "";
+std::string rank_name(int rank, std::string_view host) {
+  return fmt::format("rank {}{}{}", rank, host.empty() ? "" : " on ", host);
+}
+
+Failure current_failure(std::optional<int> rank, std::string_view host) {
+  std::string where = rank ? rank_name(*rank, host) : std::string(host);
+  if (!where.empty()) where += ": ";
   try {
     throw;
   } catch (const Failure& failure) {
     return failure;
   } catch (const OutputClosed&) {
     return {exit_code_of_signal(SIGPIPE), ""};
-  } catch (const InputError& error) {
+  } catch (const AgreedInputError& error) {
     return {exit_bad_input, error.what()};
+  } catch (const InputError& error) {
+    return {exit_bad_input, (host.empty() ? "" : where) + error.what()};
   } catch (const AgreedFailure& error) {
     return {exit_failure, error.what()};
   } catch (const RankTimeout& error) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace shardlm {
 
@@ -27,8 +28,12 @@ class Failure : public std::runtime_error {
   int exit_code_;
 };
 
-// Describes the exception being handled. Failures other than bad input name `rank`.
-Failure current_failure(std::optional<int> rank = std::nullopt);
+// "rank 2", or "rank 2 on b" if there is a host to name.
+std::string rank_name(int rank, std::string_view host);
+
+// Describes the exception being handled. Failures other than bad input name `rank`. Those of a rank
+// on another `host` than rank 0's all name both, as the files there are not the user's.
+Failure current_failure(std::optional<int> rank = std::nullopt, std::string_view host = {});
 
 // "shardlm: MESSAGE\n", with the message's control characters escaped.
 std::string error_line(const Failure& failure);

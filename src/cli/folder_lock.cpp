@@ -18,9 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// NFS locks only what is open for writing, which rules out the folder itself.
-constexpr std::string_view lock_name = ".shardlm-lock";
-
 bool is_file_at(const Descriptor& file, const fs::path& path) {
   struct stat opened{};
   struct stat named{};

@@ -3,10 +3,14 @@
 
 #include <chrono>
 #include <filesystem>
+#include <string_view>
 
 #include "cli/launch/descriptor.h"
 
 namespace shardlm {
+
+// NFS locks only what is open for writing, which rules out the folder itself.
+constexpr std::string_view lock_name = ".shardlm-lock";
 
 // The lock ends with the process, however that ends.
 class FolderLock {

@@ -12,7 +12,9 @@
 #include "cli/launch/lifeline.h"
 #include "cli/launch/outside_launcher.h"
 #include "cli/launch/rank.h"
+#include "cli/launch/relay.h"
 #include "cli/launch/signals.h"
+#include "cli/launch/ssh.h"
 #include "cli/launch/supervised_rank.h"
 #include "cli/launch/supervisor.h"
 #include "cli/output.h"
@@ -40,16 +42,26 @@ class OwnLauncher final : public Launcher {
     if (command.job.cut.follows_nodes && command.job.device != DeviceKind::cpu) {
       throw InputError("--ranks auto is for CPUs; give the number of GPUs");
     }
-    const int ranks = command.job.cut.rank_count().value_or(1);
-    if (ranks == 1) return run_as_rank(command, *single_communicator(), note);
+    const HostFlags& hosts = command.job.hosts;
+    if (command.job.cut.follows_nodes && !hosts.listed.empty()) {
+      throw InputError("--ranks auto is for one host. Give each a count, as in --hosts a:2,b:1");
+    }
+    const int ranks = hosts.rank_count(command.job.cut.rank_count());
+    if (ranks == 1 && hosts.listed.empty())
+      return run_as_rank(command, *single_communicator(), note);
     return run_fresh_job(command, note, ranks);
   }
 
   std::string run_fresh_job(JobCommand& command, const std::string& note, int ranks) override {
-    check_room_for(ranks);
+    const HostFlags& flags = command.job.hosts;
+    JobRequest request{.orders = {ranks, arguments_, note},
+                       .flags = flags,
+                       .hosts = flags.deal(ranks),
+                       .passes_on_sigterm = command.saves_on_sigterm()};
+    check_room_for(request.hosts.empty() ? ranks : request.hosts.front().ranks);
+    if (!request.hosts.empty()) request.own_address = check_hosts(flags, request.hosts);
     flush_output();
-    return supervise_job(
-        {ranks, arguments_, note, command.job.rank_timeout(), command.saves_on_sigterm()});
+    return supervise_job(request);
   }
 
   bool is_first_process() const override { return true; }
@@ -67,6 +79,7 @@ void fill_closed_streams() {
 }
 
 int play_part(const Commands& commands, const std::vector<std::string>& arguments) {
+  if (const std::optional<int> exit_code = play_relay_part(arguments)) return *exit_code;
   if (const char* address = std::getenv(lifeline_variable)) {
     return run_supervised_rank(commands, address);
   }

@@ -12,6 +12,7 @@
 #include "cli/scaling/study_folder.h"
 #include "cli/scaling/sweep.h"
 #include "cli/train_flags.h"
+#include "cli/train_hosts.h"
 #include "model/family.h"
 
 namespace shardlm {
@@ -69,7 +70,9 @@ class ScalingCommand final : public JobCommand {
   }
 
   std::string run_rank(const Rank& rank) override {
-    return measure_cells(timed_job(), output_, rank);
+    const TimedJob timed = timed_job();
+    check_same_inputs(rank.communicator, timed.training);
+    return measure_cells(timed, output_, rank);
   }
 
  private:
@@ -77,9 +80,9 @@ class ScalingCommand final : public JobCommand {
     add_model_flag(flags, model_);
     flags.add({"--strategies", "A,B,...", "Strategies to time (default: ddp,zero1,zero2,fsdp)"},
               [this](const std::string& text) { strategies_ = parse_strategies(text); });
-    flags.add_numbers(
-        {"--rank-counts", "1,2,4", "Rank counts (default: 1, 2, 4 and on, as the cores allow)"},
-        rank_counts_, {1, max_ranks});
+    flags.add_numbers({"--rank-counts", "1,2,4",
+                       "Rank counts (default: 1, 2, 4 and on, as the cores or hosts allow)"},
+                      rank_counts_, {1, max_ranks});
     flags.add_switch("--weak", "Weak scaling: --batch-size counts each rank's rows", is_weak_);
     flags.add_number({"--steps", "N", "Timed steps"}, steps_, {1, 1e6});
     flags.add_number({"--warm-up", "N", "Untimed steps before them"}, warm_up_, {0, 1e6});
@@ -124,6 +127,13 @@ class ScalingCommand final : public JobCommand {
     }
     if (!rank_counts_.empty()) return {rank_counts_.begin(), rank_counts_.end()};
     std::set<int> counts{1};
+    if (!job.hosts.listed.empty()) {
+      const int all = job.hosts.rank_count(std::nullopt);
+      for (int ranks = 2; ranks < 2 * all; ranks *= 2) {
+        counts.insert(std::min(ranks, all));
+      }
+      return counts;
+    }
     const int64_t cores = std::ssize(HostCpus().allowed_cores());
     for (int ranks = 2; ranks * *job.threads <= cores; ranks *= 2) {
       counts.insert(ranks);

@@ -3,7 +3,6 @@
 
 #include <fmt/format.h>
 #include <algorithm>
-#include <cctype>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -11,8 +10,10 @@
 #include "cli/launch/signals.h"
 #include "cli/model_folder.h"
 #include "cli/output.h"
+#include "cli/shell_word.h"
 #include "cli/table.h"
 #include "cli/train_flags.h"
+#include "cli/train_hosts.h"
 #include "cli/train_notices.h"
 #include "cli/train_output.h"
 #include "cli/train_progress.h"
@@ -29,20 +30,6 @@ namespace fs = std::filesystem;
 
 void print_notice(std::string_view text) {
   print_log(fmt::format("note: {}\n", text));
-}
-
-// As one word of a shell's command.
-std::string shell_word(const std::string& text) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 ||
-           std::string_view("_-./@+:,").find(letter) != std::string::npos;
-  };
-  if (std::ranges::all_of(text, is_plain)) return text;
-  std::string word = "'";
-  for (const char letter : text) {
-    word += letter == '\'' ? std::string(R"('\'')") : std::string(1, letter);
-  }
-  return word + '\'';
 }
 
 bool can_chat(const TrainingJob& job) {
@@ -121,7 +108,8 @@ class TrainCommand final : public JobCommand {
     if (!dry_run_) output_.check_flags();
     // The file may be a pipe, so the ranks are given its text and do not read it again.
     const std::string deepspeed_text = deepspeed_ ? read_text_file(*deepspeed_) : "";
-    const int ranks = launcher.outside_ranks().value_or(job.cut.rank_count().value_or(1));
+    const int ranks = launcher.outside_ranks() ? *launcher.outside_ranks()
+                                               : job.hosts.rank_count(job.cut.rank_count());
     std::vector<std::string> notices;
     const TrainingJob training = describe_job(deepspeed_text, ranks, notices);
 
@@ -143,6 +131,8 @@ class TrainCommand final : public JobCommand {
     const int ranks = rank.communicator.size();
     std::vector<std::string> already_printed;
     const TrainingJob training = describe_job(rank.note, ranks, already_printed);
+    check_same_inputs(rank.communicator, training);
+    check_shared_output(rank.communicator, *output_.folder);
 
     const bool shares_terminal = json_ && isatty(STDOUT_FILENO) != 0;
     TrainProgress progress(isatty(STDERR_FILENO) != 0 && !shares_terminal);

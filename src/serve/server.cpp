@@ -1,5 +1,7 @@
 #include "serve/server.h"
 
+#include <mutex>
+#include <set>
 #include <utility>
 
 #include "serve/engine.h"
@@ -18,6 +20,17 @@ struct CloseEndpoint {
   void operator()(http::Endpoint* endpoint) const { endpoint->close(); }
 };
 
+// Whoever ends the process knows nothing of what its first thread has made.
+struct OpenEndpoints {
+  std::mutex mutex;
+  std::set<http::Endpoint*> all;
+};
+
+OpenEndpoints& open_endpoints() {
+  static OpenEndpoints endpoints;
+  return endpoints;
+}
+
 }  // namespace
 
 class Server::State {
@@ -30,9 +43,15 @@ class Server::State {
                              .port = endpoint.port(),
                              .loopback = endpoint.is_loopback()})) {
     endpoint.start(router);
+    const std::scoped_lock lock(open_endpoints().mutex);
+    open_endpoints().all.insert(&endpoint);
   }
 
-  ~State() { endpoint.close(); }
+  ~State() {
+    endpoint.close();
+    const std::scoped_lock lock(open_endpoints().mutex);
+    open_endpoints().all.erase(&endpoint);
+  }
 
   http::Endpoint endpoint;
   openai::Router router;
@@ -61,6 +80,13 @@ void Server::serve(Engine& engine, const ServedModel& model,
   state_->router.open(service, readers);
   on_ready();
   engine.run();
+}
+
+void fail_open_requests(const std::string& reason) {
+  const std::scoped_lock lock(open_endpoints().mutex);
+  for (http::Endpoint* endpoint : open_endpoints().all) {
+    endpoint->abandon("the server is ending: " + reason);
+  }
 }
 
 }  // namespace shardlm

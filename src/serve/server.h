@@ -56,4 +56,8 @@ class Server {
   std::unique_ptr<State> state_;
 };
 
+// For a process that is about to end while its engine may be stuck, and from any thread: each of
+// its servers answers every open request with an error, and takes no more. Waits a second at most.
+void fail_open_requests(const std::string& reason);
+
 }  // namespace shardlm

@@ -8,7 +8,7 @@ import pytest
 
 # A shell's background job ignores SIGINT, and the programs that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-pytest.register_assert_rewrite("program", "small_runs")
+pytest.register_assert_rewrite("jobs", "program", "small_runs")
 
 
 def hub_folder(model_id):

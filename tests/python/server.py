@@ -80,9 +80,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *arguments, env=None, **values):
-    """Yields a Server that is ready. `values` become flags, and `env` adds to the environment."""
-    command = [SHARDLM, "serve", *flags(model=model, **{"port": 0} | values), *arguments]
+def serve(model, *arguments, env=None, prefix=(), **values):
+    """Yields a Server that is ready. `values` become flags, `env` adds to the environment, and
+    `prefix` goes before the command."""
+    command = [*prefix, SHARDLM, "serve", *flags(model=model, **{"port": 0} | values), *arguments]
     inherited = {name: text for name, text in os.environ.items() if name != "SHARDLM_API_KEY"}
     with tempfile.TemporaryDirectory() as folder:
         log_file = Path(folder) / "log"

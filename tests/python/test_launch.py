@@ -8,9 +8,7 @@ import contextlib
 import json
 import os
 import pty
-import shutil
 import signal
-import subprocess
 import termios
 import time
 import uuid
@@ -18,18 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from program import BIN, SHARDLM, flags, generate, run
-
-TOOL = BIN / "cli_tool"
-MPIEXEC = shutil.which("mpiexec")
-PATIENCE_S = 30
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+from jobs import MPIEXEC, PATIENCE_S, TOOL, assert_one_error, finish, is_stopped, start, wait_until
+from program import SHARDLM, flags, generate, run
 
 
 def processes_with(variable):
@@ -39,10 +27,6 @@ def processes_with(variable):
             if variable.encode() in path.read_bytes():
                 found.append(int(path.parent.name))
     return found
-
-
-def is_stopped(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
 
 def shared_memory_files():
@@ -77,28 +61,10 @@ def probe(*, outside=None, stdin="", env=None, **values):
     return run(*arguments, program=program, stdin=stdin, env=env)
 
 
-def start(*command, **options):
-    defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([str(part) for part in command], text=True, **defaults | options)
-
-
 def start_stalled(ranks, **values):
     """A job whose rank 0 sleeps while the others wait for it, and its ranks' process ids."""
     job = start(TOOL, "probe", *flags(ranks=ranks, do="stall", **values), process_group=0)
     return job, [int(job.stdout.readline().split()[0]) for _ in range(ranks)]
-
-
-def finish(job):
-    stdout, stderr = job.communicate(timeout=PATIENCE_S)
-    return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
-
-
-def assert_one_error(result, exit_code, words):
-    assert result.returncode == exit_code, result.stderr
-    assert not result.stdout
-    (line,) = result.stderr.splitlines()
-    assert line.startswith("shardlm: ")
-    assert words in line
 
 
 def test_help_and_version_go_to_standard_output():
@@ -254,6 +220,56 @@ def test_a_frozen_rank_is_named_after_the_timeout():
     job, pids = start_stalled(2, rank_timeout=2)
     os.kill(pids[0], signal.SIGSTOP)
     assert_one_error(finish(job), 1, "no answer from rank 0 in 2 s")
+
+
+def test_a_frozen_rank_is_named_though_no_other_waits_for_it():
+    job, pids = start_stalled(2, host_timeout=3)
+    os.kill(pids[1], signal.SIGSTOP)
+    assert_one_error(finish(job), 1, "no sign of life from rank 1 in 3 s")
+
+
+def test_an_outside_launchers_ranks_must_have_the_same_arguments():
+    def run_pair(*second):
+        first = ["-n", 1, TOOL, "probe", "--text=secret"]
+        return run(*first, ":", "-n", 1, TOOL, "probe", *second, program=MPIEXEC)
+
+    assert run_pair("--threads", 1, "--text", "secret").returncode == 0
+    result = run_pair("--text", "other")
+    assert_one_error(result, 2, "differ in --text")
+    assert "secret" not in result.stderr
+
+
+def test_an_outside_launchers_ranks_must_have_one_version():
+    result = run(
+        "-n", 1, TOOL, "probe", ":", "-n", 1, TOOL, "--as-version", "99.0", program=MPIEXEC
+    )
+    assert_one_error(result, 2, "rank 1 on elsewhere is shardlm 99.0, but rank 0")
+
+
+def test_a_task_that_never_joins_ends_an_outside_start():
+    first = ["-n", 1, TOOL, "probe", "--start-timeout", 1]
+    result = run(*first, ":", "-n", 1, "sleep", 100, program=MPIEXEC)
+    assert result.returncode != 0
+    assert "did not start in 1 s (--start-timeout). This is task 0 of 2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"hosts": "localhost,-oProxyCommand"}, "is not a host"),
+        ({"hosts": "localhost,a;b"}, "is not a host"),
+        ({"hosts": "localhost,"}, "is not a host"),
+        ({"hosts": "localhost:0"}, "--hosts"),
+        ({"hosts": "localhost,localhost"}, "write localhost:2"),
+        ({"hosts": "localhost:2", "ranks": 3}, "--hosts needs 2 ranks"),
+        ({"hosts": "localhost", "ranks": "auto"}, "--ranks auto is for one host"),
+        ({"hosts": "localhost:2", "rank_counts": 3}, "room for 2 ranks"),
+        ({"ranks": 2, "interface": "absent0"}, "which has lo (127.0.0.1)"),
+        ({"ranks": 2, "interface": "10.0.0/8"}, "is not a subnet"),
+    ],
+)
+def test_bad_hosts_are_refused(values, words):
+    assert_one_error(probe(ssh="false", **values), 2, words)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

@@ -1,11 +1,13 @@
 // The program's frame around a subcommand that does what no real one does on request: it shows
 // what each rank was given, and fails or stalls on chosen ranks.
+#include <mpi.h>
 #include <sched.h>
 #include <unistd.h>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <iterator>
 #include <stdexcept>
@@ -92,10 +94,25 @@ class Probe final : public JobCommand {
   std::vector<int> rank_counts_;
 };
 
+// The second of two ranks, from another release: all releases open with these two gathers.
+int answer_roll_call(const char* version) {
+  MPI_Init(nullptr, nullptr);
+  for (const std::string_view text : {version, "elsewhere"}) {
+    std::array<char, 256> cards{};
+    text.copy(&cards[128], 127);
+    MPI_Allgather(MPI_IN_PLACE, 0, MPI_CHAR, cards.data(), 128, MPI_CHAR, MPI_COMM_WORLD);
+  }
+  MPI_Finalize();
+  return 0;
+}
+
 }  // namespace
 }  // namespace shardlm
 
 int main(int argc, char** argv) {
+  if (argc == 3 && std::string_view(argv[1]) == "--as-version") {
+    return shardlm::answer_roll_call(argv[2]);
+  }
   shardlm::Commands commands;
   commands.push_back(std::make_unique<shardlm::Probe>());
   return shardlm::run_program(commands, {argv + 1, argv + argc});

@@ -1,5 +1,6 @@
-// The connection between the process that the user started and each rank: a Unix socket with no
-// file, open only to the same user. Either side learns from its closing that the other has ended.
+// The line between the process that the user started and each rank. Either side learns from its
+// closing that the other has ended. On the user's host it is a Unix socket with no file, open only
+// to the same user. Ranks elsewhere come through a Gate.
 #pragma once
 
 #include <sys/types.h>
@@ -8,61 +9,35 @@
 #include <string>
 #include <vector>
 
-#include "cli/launch/descriptor.h"
+#include "cli/launch/line.h"
 
 namespace shardlm {
 
-// Tells a process that it is a rank, and where to connect.
+// Tells a process that it is a rank, and where to connect: a socket's name, or a gate's ticket.
 constexpr const char* lifeline_variable = "SHARDLM_LIFELINE";
+// Set only on the other hosts, to their names in --hosts.
+constexpr const char* host_variable = "SHARDLM_LIFELINE_HOST";
 
-// What a rank is given when it connects.
-struct Assignment {
+// A launcher would take some arguments for its own (":"), so they travel this way.
+struct Orders {
   int ranks = 0;
   std::vector<std::string> arguments;
   std::string note;
-  // The user's standard input, output and error.
+
+  static Orders from(const Message& message);
+  Message message() const;
+};
+
+struct Lifeline {
+  Line line;
+  // The user's standard input, output and error. None on another host.
   std::vector<Descriptor> streams;
-  // Where rank 0 leaves what it returns.
-  Descriptor result;
 };
 
-// What a rank tells of itself.
-struct Report {
-  enum class Kind { started, finished, failed };
+// A rank's end. Nothing if no one listens there any more.
+std::optional<Lifeline> connect_lifeline(const std::string& address);
 
-  Kind kind = Kind::started;
-  // The rank once started; the exit code once failed.
-  int number = 0;
-  std::string message;
-};
-
-class Lifeline {
- public:
-  // A rank's end. Nothing if no one listens there any more.
-  static std::optional<Lifeline> connect_to(const std::string& address);
-
-  explicit Lifeline(Descriptor socket) : socket_(std::move(socket)) {}
-
-  int descriptor() const { return socket_.number(); }
-  pid_t peer_process() const;
-
-  bool is_intact() const;
-  // A process that is stopped when the line breaks is woken to see it.
-  void wait_until_broken() const;
-
-  // Sending to a peer that has ended does nothing, and receiving from one returns nothing.
-  // `orders` comes from pack_orders().
-  void send_assignment(int ranks, const Descriptor& orders, const Descriptor& result) const;
-  std::optional<Assignment> receive_assignment() const;
-  void send_report(const Report& report) const;
-  std::optional<Report> receive_report() const;
-
- private:
-  Descriptor socket_;
-};
-
-// A launcher would take some arguments for its own (":"), so they travel this way too.
-Descriptor pack_orders(const std::vector<std::string>& arguments, const std::string& note);
+pid_t peer_process(const Line& local_line);
 
 class LifelineListener {
  public:
@@ -71,8 +46,8 @@ class LifelineListener {
   int descriptor() const { return socket_.number(); }
   std::string address() const;
 
-  // Nothing if the caller was another user.
-  std::optional<Lifeline> accept_rank() const;
+  // Hands the caller our standard streams. Nothing if it was another user.
+  std::optional<Line> accept_rank() const;
 
  private:
   Descriptor socket_;

@@ -52,9 +52,15 @@ void restart_without_memory_hooks(int /*argument_count*/, char** arguments, char
   execve(path, arguments, const_cast<char* const*>(extended.data()));
 }
 
-std::unique_ptr<Communicator> start_mpi() {
+int start_mpi() {
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+  int ranks = 0;
+  check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &ranks));
+  return ranks;
+}
+
+std::unique_ptr<Communicator> open_world() {
   std::unique_ptr<Communicator> world = mpi_communicator(MPI_COMM_WORLD);
   world->barrier();
   unlink_files_of(getpid(), mpich_files);

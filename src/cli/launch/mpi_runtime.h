@@ -14,10 +14,13 @@ namespace shardlm {
 // again with UCX_MEM_EVENTS=no. It belongs in .preinit_array, ahead of any library's start-up.
 void restart_without_memory_hooks(int argument_count, char** arguments, char** environment);
 
-// Collective. Initializes MPI, and returns all the launcher's ranks.
-std::unique_ptr<Communicator> start_mpi();
+// Collective. Initializes MPI, and returns how many ranks it joined.
+int start_mpi();
 
-// Collective.
+// Collective. All those ranks.
+std::unique_ptr<Communicator> open_world();
+
+// Collective. `world` is null if it was never opened.
 void finish_mpi(std::unique_ptr<Communicator> world);
 
 // MPICH removes its files from /dev/shm only after a job that ends well. This removes those that

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <climits>
 #include <cstdlib>
+#include <exception>
 #include <map>
 #include <thread>
 #include <utility>
@@ -14,9 +15,14 @@
 #include "base/error.h"
 #include "cli/command_line.h"
 #include "cli/failure.h"
+#include "cli/launch/deadline.h"
 #include "cli/launch/descriptor.h"
+#include "cli/launch/faults.h"
 #include "cli/launch/mpi_runtime.h"
+#include "cli/launch/network.h"
 #include "cli/launch/rank.h"
+#include "cli/launch/roll_call.h"
+#include "cli/launch/watchdog.h"
 #include "cli/output.h"
 #include "comm/exchange.h"
 
@@ -55,6 +61,11 @@ class OutsideLauncher final : public Launcher {
       throw InputError("--split asks for {} ranks, but mpiexec or srun started {}. Make them agree",
                        asked, world_.size());
     }
+    if (!command.job.hosts.listed.empty() && is_first_process()) {
+      print_log("note: --hosts is ignored, as mpiexec or srun started the ranks\n");
+    }
+    // Another host may still be downloading the model.
+    wait_for_hosts(world_);
     std::string result = run_as_rank(command, world_, note);
     broadcast_sequence(world_, result, 0);
     return result;
@@ -74,10 +85,9 @@ class OutsideLauncher final : public Launcher {
   Communicator& world_;
 };
 
-void run_command(const Commands& commands, const std::vector<std::string>& arguments,
-                 Communicator& world) {
+void run_command(Command* command, Communicator& world) {
   OutsideLauncher launcher(world);
-  if (Command* command = parse_command_line(commands, arguments)) command->run(launcher);
+  if (command != nullptr) command->run(launcher);
   flush_output();
   world.broadcast_when_ready({}, 0);
   world.barrier();
@@ -110,7 +120,9 @@ std::map<int, int> exchange_failures(const Communicator& world, const int& exit_
 }
 
 // If one rank simply exited, the launcher would kill the rest and report their fate instead.
-int end_job(std::unique_ptr<Communicator> world, const Failure& failure) {
+int end_job(std::unique_ptr<Communicator> world, std::optional<Watchdog>& watchdog,
+            const Failure& failure) {
+  if (watchdog) watchdog->announce(failure);
   const int own_exit_code = failure.exit_code();
   const std::map<int, int> failed = exchange_failures(*world, own_exit_code);
   const auto [lowest, exit_code] = *failed.begin();
@@ -122,12 +134,55 @@ int end_job(std::unique_ptr<Communicator> world, const Failure& failure) {
   if (std::ranges::count_if(failed, is_bad_input) < world->size()) {
     // An abort can overtake the message. The other ranks abort only if the lowest does not.
     std::this_thread::sleep_for(is_lowest ? 200ms : 3 * listening_time);
-    silence(STDERR_FILENO);
-    MPI_Abort(MPI_COMM_WORLD, exit_code);
+    abort_job(exit_code);
   }
+  if (watchdog) watchdog->retire();
   finish_mpi(std::move(world));
   return exit_code;
 }
+
+// MPI cannot tell who is missing, so every task that waits says so.
+[[noreturn]] void give_up_start(Task task, double timeout_s) {
+  const std::string own =
+      fmt::format("task {} of {} on {}", task.index, task.count, own_host_name());
+  print_log(error_line(
+      {exit_failure,
+       task.index != 0
+           ? own + " was waiting for the others"
+           : fmt::format("the ranks did not start in {} s (--start-timeout). This is {}; any task "
+                         "that does not report here never ran. {}",
+                         timeout_s, own, network_advice)}));
+  unlink_mpi_memory(getpid());
+  // The launcher may kill the others as soon as one exits.
+  std::this_thread::sleep_for(listening_time);
+  _exit(exit_failure);
+}
+
+// For an error that every task has before there is a communicator.
+int refuse_together(Task task, const std::string& message) {
+  finish_mpi(nullptr);
+  if (task.index == 0) throw InputError(message);
+  // The launcher may kill the first task as soon as another exits.
+  std::this_thread::sleep_for(listening_time);
+  return exit_bad_input;
+}
+
+// The flags bear on how MPI starts, but an error in them has to wait until it has.
+struct EarlyParse {
+  Command* command = nullptr;
+  HostFlags flags;
+  std::exception_ptr error;
+
+  EarlyParse(const Commands& commands, const std::vector<std::string>& arguments) {
+    try {
+      command = parse_command_line(commands, arguments);
+      if (const auto* job = dynamic_cast<JobCommand*>(command)) flags = job->job.hosts;
+      if (flags.interface) use_interface(*flags.interface);
+    } catch (...) {
+      error = std::current_exception();
+    }
+  }
+};
 
 }  // namespace
 
@@ -142,34 +197,43 @@ std::optional<Task> outside_task() {
 int run_outside_rank(const Commands& commands, const std::vector<std::string>& arguments,
                      Task task) {
   if (task.count == 1) {
-    run_command(commands, arguments, *single_communicator());
+    run_command(parse_command_line(commands, arguments), *single_communicator());
     return 0;
   }
-
-  std::unique_ptr<Communicator> world = start_mpi();
-  if (const int joined = world->size(); joined != task.count) {
-    finish_mpi(std::move(world));
-    if (task.index != 0) {
-      // The launcher may kill the first task as soon as another exits.
-      std::this_thread::sleep_for(listening_time);
-      return exit_bad_input;
-    }
-    throw InputError(
-        "the launcher started {} tasks, but MPI joined {}. Use the mpiexec of the MPI that shardlm "
-        "was built with, or give srun an --mpi that it speaks (pmi2 for MPICH)",
-        task.count, joined);
-  }
-
-  if (world->rank() != 0) {
+  if (task.index != 0) {
     silence(STDIN_FILENO);
     silence(STDOUT_FILENO);
   }
-  try {
-    run_command(commands, arguments, *world);
-  } catch (...) {
-    const Failure failure = current_failure(world->rank());
-    return end_job(std::move(world), failure);
+  const EarlyParse parsed(commands, arguments);
+  const HostFlags& flags = parsed.flags;
+  std::optional<Deadline> deadline(std::in_place, flags.start_timeout(),
+                                   [&] { give_up_start(task, flags.start_timeout_s); });
+  if (const int joined = start_mpi(); joined != task.count) {
+    return refuse_together(
+        task, fmt::format("the launcher started {} tasks, but MPI joined {}. Use the mpiexec of "
+                          "the MPI that shardlm was built with, or give srun an --mpi that it "
+                          "speaks (pmi2 for MPICH, pmix for Open MPI)",
+                          task.count, joined));
   }
+  RollCall roll = call_roll(arguments);
+  if (!roll.objection.empty()) return refuse_together(task, roll.objection);
+  std::unique_ptr<Communicator> world = open_world();
+  const std::string own_host = world->host_of(world->rank()) != 0 ? roll.hosts[world->rank()] : "";
+  if (std::ssize(ranks_on_own_host(*world)) == world->size()) std::ranges::fill(roll.hosts, "");
+
+  std::optional<Watchdog> watchdog;
+  try {
+    watchdog.emplace(*world, roll.hosts, parsed.error ? HostFlags{} : flags);
+    deadline.reset();
+    if (parsed.error) std::rethrow_exception(parsed.error);
+    run_command(parsed.command, *world);
+  } catch (...) {
+    const Failure failure = current_failure(world->rank(), own_host);
+    return end_job(std::move(world), watchdog, failure);
+  }
+  watchdog->retire();
+  // The work is done, so it is no failure if a host is lost now.
+  deadline.emplace(flags.host_timeout(), [] { abort_job(0); });
   finish_mpi(std::move(world));
   return 0;
 }

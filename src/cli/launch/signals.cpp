@@ -63,6 +63,8 @@ void handle_signals() {
   std::signal(SIGPIPE, SIG_IGN);
   // A write past ulimit -f then fails, and is reported, as on a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
+  // So Hydra tells of a rank's death, when it is not to kill the others.
+  std::signal(SIGUSR1, SIG_IGN);
   // If our parent left it ignored, we could not wait for mpiexec.
   std::signal(SIGCHLD, SIG_DFL);
 }
@@ -117,6 +119,11 @@ int SignalQueue::take() const {
   signalfd_siginfo signal{};
   check_system(static_cast<int>(read(descriptor(), &signal, sizeof(signal))), "read a signal");
   return static_cast<int>(signal.ssi_signo);
+}
+
+void fail_for_signal(int signal) {
+  raise(signal);
+  throw Failure(exit_code_of_signal(signal), "");
 }
 
 }  // namespace shardlm

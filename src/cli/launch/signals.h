@@ -38,4 +38,7 @@ class SignalQueue {
   Descriptor queue_;
 };
 
+// For an ending signal taken from a queue. Its handler runs once the queue has gone.
+[[noreturn]] void fail_for_signal(int signal);
+
 }  // namespace shardlm

@@ -1,9 +1,13 @@
 #include "cli/launch/supervised_rank.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <fmt/format.h>
+#include <array>
 #include <chrono>
+#include <csignal>
+#include <cstdlib>
 #include <future>
 #include <memory>
 #include <optional>
@@ -13,36 +17,73 @@
 #include "base/error.h"
 #include "cli/command_line.h"
 #include "cli/failure.h"
+#include "cli/launch/awake_clock.h"
+#include "cli/launch/gate.h"
 #include "cli/launch/lifeline.h"
 #include "cli/launch/mpi_runtime.h"
+#include "cli/launch/network.h"
 #include "cli/launch/rank.h"
 #include "cli/output.h"
+#include "serve/server.h"
 
 namespace shardlm {
 namespace {
 
 using namespace std::chrono_literals;
+using Kind = Message::Kind;
 
-// Whatever the main thread is doing, the rank must not outlive its supervisor.
-void exit_when_broken(const std::shared_ptr<const Lifeline>& lifeline,
-                      const std::future<void>& mpi_started) {
-  lifeline->wait_until_broken();
+// For a supervisor that is suspended. One that has ended is noticed at once.
+constexpr auto orders_patience = 24h;
+constexpr auto calling_patience = 30s;
+
+void obey(const Line& line, const Message& message) {
+  if (message.kind == Kind::suspend) raise(SIGSTOP);
+  if (message.kind == Kind::terminate) kill(getpid(), SIGTERM);
+  if (message.kind == Kind::ending) fail_open_requests(message.text);
+  if (message.kind == Kind::resume || message.kind == Kind::ending) line.send({message.kind});
+}
+
+// Whatever the main thread is doing, the rank shows that it lives, and ends with its supervisor.
+void tend(const std::shared_ptr<Line>& line, std::chrono::milliseconds interval,
+          const std::future<void>& mpi_started) {
+  line->wake_on_news();
+  const Poller poller;
+  poller.add(line->descriptor());
+  do {
+    while (const std::optional<Message> message = line->next()) {
+      obey(*line, *message);
+    }
+    line->send_beat();
+  } while (!poller.next_ready(interval) || line->read_some());
   // Ranks that end half-way through MPI's start could leave its shared memory behind.
   mpi_started.wait_for(1s);
   unlink_mpi_memory(getpid());
   _exit(exit_failure);
 }
 
-std::unique_ptr<Communicator> join_ranks(int ranks) {
-  if (ranks == 1) return single_communicator();
-  std::unique_ptr<Communicator> world = start_mpi();
-  if (world->size() != ranks) {
-    throw InputError(
-        "--ranks: mpiexec started {} processes, but MPI joined {}. Put the mpiexec of the MPI "
-        "that shardlm was built with first on PATH",
-        ranks, world->size());
+void forward_lines(const std::shared_ptr<const Line>& line, const Descriptor& source) {
+  std::string text;
+  std::array<char, 4096> block{};
+  while (true) {
+    const ssize_t size = TEMP_FAILURE_RETRY(read(source.number(), block.data(), block.size()));
+    if (size <= 0) return;
+    text.append(block.data(), size);
+    for (size_t end = text.find('\n'); end != std::string::npos; end = text.find('\n')) {
+      line->send({Kind::log, 0, text.substr(0, end)});
+      text.erase(0, end + 1);
+    }
   }
-  return world;
+}
+
+// Of a rank on another host, the user sees only the log.
+void forward_log(const std::shared_ptr<const Line>& line) {
+  silence(STDIN_FILENO);
+  silence(STDOUT_FILENO);
+  std::array<int, 2> ends{};
+  check_system(pipe2(ends.data(), O_CLOEXEC), "create a pipe");
+  const Descriptor sink(ends[1]);
+  check_system(dup2(sink.number(), STDERR_FILENO), "forward the log");
+  std::thread(forward_lines, line, Descriptor(ends[0])).detach();
 }
 
 void adopt_streams(std::vector<Descriptor> streams, int rank) {
@@ -55,44 +96,77 @@ void adopt_streams(std::vector<Descriptor> streams, int rank) {
   }
 }
 
-}  // namespace
-
-int run_supervised_rank(const Commands& commands, const std::string& lifeline_address) {
-  std::optional<Lifeline> connection = Lifeline::connect_to(lifeline_address);
-  std::optional<Assignment> assignment;
-  if (connection) assignment = connection->receive_assignment();
-  if (!assignment) {
-    throw Failure(exit_failure, fmt::format("{} is set, but no job is there", lifeline_variable));
+std::unique_ptr<Communicator> join_ranks(int ranks) {
+  if (ranks == 1) return single_communicator();
+  if (const int joined = start_mpi(); joined != ranks) {
+    throw InputError(
+        "--ranks: mpiexec started {} processes, but MPI joined {}. Put the mpiexec of the MPI "
+        "that shardlm was built with first on PATH",
+        ranks, joined);
   }
-  const auto lifeline = std::make_shared<const Lifeline>(std::move(*connection));
+  return open_world();
+}
+
+// `host` is empty on the user's own. `streams` are there only then.
+int carry_out(const Commands& commands, const Orders& orders, const std::shared_ptr<Line>& line,
+              const std::string& host, std::vector<Descriptor> streams) {
   std::promise<void> mpi_started;
-  std::thread(exit_when_broken, lifeline, mpi_started.get_future()).detach();
-
   std::unique_ptr<Communicator> world;
-  try {
-    world = join_ranks(assignment->ranks);
-    mpi_started.set_value();
-    lifeline->send_report({Report::Kind::started, world->rank()});
-    adopt_streams(std::move(assignment->streams), world->rank());
+  std::string result;
+  auto* command = dynamic_cast<JobCommand*>(parse_command_line(commands, orders.arguments));
+  invariant(command != nullptr, "only a subcommand with ranks starts any");
+  const HostFlags& flags = command->job.hosts;
+  if (!host.empty()) break_when_cut_off(*line, flags.host_timeout());
+  std::thread tender;
+  const auto start_tending = [&] {
+    if (tender.joinable()) return;
+    tender = std::thread(tend, line, beat_interval(flags.host_timeout()), mpi_started.get_future());
+  };
 
-    auto* command = dynamic_cast<JobCommand*>(parse_command_line(commands, assignment->arguments));
-    invariant(command != nullptr, "only a subcommand with ranks starts any");
-    const std::string result = run_as_rank(*command, *world, assignment->note);
-    if (world->rank() == 0) append_to(assignment->result, result);
+  try {
+    if (flags.interface) use_interface(*flags.interface);
+    start_tending();
+    world = join_ranks(orders.ranks);
+    mpi_started.set_value();
+    line->send({Kind::started, world->rank()});
+    if (host.empty()) {
+      adopt_streams(std::move(streams), world->rank());
+    } else {
+      forward_log(line);
+    }
+    result = run_as_rank(*command, *world, orders.note);
     flush_output();
   } catch (...) {
     const bool has_peers = world && world->size() > 1;
     const Failure failure =
-        current_failure(has_peers ? std::optional(world->rank()) : std::nullopt);
-    lifeline->send_report({Report::Kind::failed, failure.exit_code(), failure.what()});
+        current_failure(has_peers ? std::optional(world->rank()) : std::nullopt, host);
+    line->send({Kind::failed, failure.exit_code(), failure.what()});
     // The others may be waiting for us, so there is no orderly way out of MPI.
-    lifeline->wait_until_broken();
-    _exit(failure.exit_code());
+    start_tending();
+    tender.join();
   }
 
-  lifeline->send_report({Report::Kind::finished});
-  if (assignment->ranks > 1) finish_mpi(std::move(world));
+  tender.detach();
+  line->send({Kind::finished, 0, world->rank() == 0 ? result : ""});
+  if (orders.ranks > 1) finish_mpi(std::move(world));
   return 0;
+}
+
+}  // namespace
+
+int run_supervised_rank(const Commands& commands, const std::string& lifeline_address) {
+  const char* host = std::getenv(host_variable);
+  std::optional<Lifeline> lifeline =
+      host != nullptr ? Lifeline{call_gate(lifeline_address, host, getpid(), calling_patience)}
+                      : connect_lifeline(lifeline_address);
+  const std::optional<Message> orders =
+      lifeline ? lifeline->line.receive(orders_patience) : std::nullopt;
+  if (!orders) {
+    throw Failure(exit_failure, fmt::format("{} is set, but no job is there", lifeline_variable));
+  }
+  return carry_out(commands, Orders::from(*orders),
+                   std::make_shared<Line>(std::move(lifeline->line)), host != nullptr ? host : "",
+                   std::move(lifeline->streams));
 }
 
 }  // namespace shardlm

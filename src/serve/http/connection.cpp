@@ -70,6 +70,10 @@ void Connection::close_if_idle() {
   if (!exchange_) close();
 }
 
+void Connection::fail(Response error) {
+  if (exchange_) exchange_->fail(std::move(error));
+}
+
 void Connection::close() {
   error_code ignored;
   ignored = socket_.close(ignored);

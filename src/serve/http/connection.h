@@ -36,6 +36,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Ends the connection unless a request is being answered.
   void close_if_idle();
   void close();
+  // Ends the answer under way, if there is one, with this error.
+  void fail(Response error);
 
  private:
   template <class Result = void>

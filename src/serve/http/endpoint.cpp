@@ -18,6 +18,7 @@ using boost::system::error_code;
 // How many connections over the limit are told so at a time. Any more are just closed.
 constexpr size_t max_refused_connections = 256;
 constexpr std::chrono::milliseconds accept_retry_time{100};
+constexpr std::chrono::seconds abandoning_time{1};
 
 tcp::endpoint resolve(asio::io_context& context, const std::string& host, int port) {
   error_code error;
@@ -77,23 +78,34 @@ class Endpoint::State {
   // The thread ends by itself, when it has no connection left.
   void close() {
     if (!running_.valid()) return;
-    asio::post(context_, [this] {
-      site_.closing = true;
-      acceptor_.close();
-      retry_.cancel();
-      for (Connection* connection : site_.connections)
-        connection->close_if_idle();
-    });
+    asio::post(context_, [this] { stop_taking_requests(); });
     if (running_.wait_for(site_.limits.closing_time) == std::future_status::timeout) {
       asio::post(context_, [this] {
         for (Connection* connection : site_.connections)
           connection->close();
       });
     }
-    std::exchange(running_, {}).wait();
+    running_.wait();
+  }
+
+  void abandon(const std::string& message) {
+    asio::post(context_, [this, message] {
+      stop_taking_requests();
+      for (Connection* connection : site_.connections)
+        connection->fail(site_.handler->refusal(503, message));
+    });
+    std::shared_future(running_).wait_for(abandoning_time);
   }
 
  private:
+  void stop_taking_requests() {
+    site_.closing = true;
+    acceptor_.close();
+    retry_.cancel();
+    for (Connection* connection : site_.connections)
+      connection->close_if_idle();
+  }
+
   void accept() {
     if (site_.closing) return;
     acceptor_.async_accept([this](error_code error, tcp::socket socket) {
@@ -117,7 +129,7 @@ class Endpoint::State {
   asio::steady_timer retry_;
   tcp::endpoint place_;
   std::string address_;
-  std::future<void> running_;
+  std::shared_future<void> running_;
 };
 
 Endpoint::Endpoint(const std::string& host, int port, Limits limits)
@@ -145,6 +157,10 @@ void Endpoint::start(Handler& handler) {
 
 void Endpoint::close() {
   state_->close();
+}
+
+void Endpoint::abandon(const std::string& message) {
+  state_->abandon(message);
 }
 
 }  // namespace shardlm::http

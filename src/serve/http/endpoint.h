@@ -67,6 +67,10 @@ class Endpoint {
   // Takes no more requests, and returns when those under way have been answered or cut off.
   void close();
 
+  // From any thread, after start(). Takes no more requests, and answers those under way with a 503
+  // or a last event. Waits a second at most for that to be sent.
+  void abandon(const std::string& message);
+
  private:
   class State;
   std::unique_ptr<State> state_;

@@ -7,7 +7,7 @@ namespace shardlm::http {
 template <class Change>
 void Exchange::update(const Change& change) {
   const std::scoped_lock lock(mutex_);
-  if (!wake_) return;
+  if (!wake_ || has_failed_) return;
   change();
   if (!std::exchange(woken_, true)) wake_();
 }
@@ -32,6 +32,19 @@ void Exchange::send_event(std::string_view data) {
 
 void Exchange::end_events() {
   update([&] { output_.ended = true; });
+}
+
+void Exchange::fail(Response error) {
+  update([&] {
+    has_failed_ = true;
+    if (output_.response || output_.ended) return;
+    if (output_.streams) {
+      output_.events.append("data: ").append(error.body).append("\n\n");
+      output_.ended = true;
+    } else {
+      output_.response = std::move(error);
+    }
+  });
 }
 
 void Exchange::hold(std::shared_ptr<void> work) {

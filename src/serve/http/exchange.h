@@ -28,6 +28,9 @@ class Exchange {
   void send_event(std::string_view data);
   void end_events();
 
+  // Ends an unfinished answer with this response, or with its body as the last event.
+  void fail(Response error);
+
   // Keeps `work` alive until the answer has been sent or the client has gone, and no longer.
   void hold(std::shared_ptr<void> work);
 
@@ -55,6 +58,7 @@ class Exchange {
   std::function<void()> wake_;
   size_t max_backlog_bytes_;
   bool woken_ = false;
+  bool has_failed_ = false;
   Output output_;
   std::shared_ptr<void> work_;
 };
