@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <random>
 #include <thread>
@@ -63,10 +64,35 @@ bool same(const Bytes& left, const Bytes& right) {
          (left.empty() || std::memcmp(left.data(), right.data(), left.size()) == 0);
 }
 
-class Ranks : public testing::TestWithParam<Transport> {
+struct Layout {
+  const char* name;
+  Transport transport;
+  // Ranks with the same answer pretend to be alone on a host.
+  int (*island_of)(int rank);
+};
+
+void PrintTo(const Layout& layout, std::ostream* stream) {  // NOLINT(readability-identifier-naming)
+  *stream << layout.name;
+}
+
+constexpr std::array layouts{
+    Layout{"Window", Transport::fastest, [](int /*rank*/) { return 0; }},
+    Layout{"Messages", Transport::messages, [](int /*rank*/) { return 0; }},
+    // One rank on the first host, then two on each.
+    Layout{"TwoLevels", Transport::fastest, [](int rank) { return (rank + 1) / 2; }},
+    Layout{"HostsInTurns", Transport::fastest, [](int rank) { return rank % 2; }}};
+
+int world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+class Ranks : public testing::TestWithParam<Layout> {
  protected:
-  std::unique_ptr<Communicator> connect(const WaitPolicy& policy = {.timeout = 60s}) const {
-    return mpi_communicator(MPI_COMM_WORLD, policy, GetParam());
+  static std::unique_ptr<Communicator> connect(const WaitPolicy& policy = {.timeout = 60s}) {
+    return mpi_communicator(MPI_COMM_WORLD, policy, GetParam().transport,
+ GetParam().island_of(world_rank()));
   }
 
   int64_t draw(int64_t least, int64_t most) {
@@ -167,14 +193,16 @@ class Ranks : public testing::TestWithParam<Transport> {
 };
 
 TEST_P(Ranks, AreThoseOfTheCallersCommunicator) {
-  int mpi_rank = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &mpi_rank);
-  EXPECT_EQ(rank, mpi_rank);
-  EXPECT_EQ(world->host_of(last), 0);
+  EXPECT_EQ(rank, world_rank());
+  int first_neighbour = 0;
+  while (GetParam().island_of(first_neighbour) != GetParam().island_of(last)) {
+    ++first_neighbour;
+  }
+  EXPECT_EQ(world->host_of(last), first_neighbour);
 
   MPI_Comm same_parity = MPI_COMM_NULL;
   MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &same_parity);
-  const auto half = mpi_communicator(same_parity, {}, GetParam());
+  const auto half = mpi_communicator(same_parity, {}, GetParam().transport);
   MPI_Comm_free(&same_parity);
   std::vector<int> members;
   for (int member = rank % 2; member < size; member += 2) {
@@ -185,6 +213,47 @@ TEST_P(Ranks, AreThoseOfTheCallersCommunicator) {
 
 TEST_P(Ranks, GatherMergeAndReduceUnevenAndEmptyShares) {
   check_tensor_collectives(*world, 100);
+}
+
+TEST_P(Ranks, GatherOnTheFirstAlone) {
+  for (int index = 0; index < 30; ++index) {
+    const Split columns = index == 0 ? Split::even(large_bytes / 4, size) : draw_split();
+    const Shape shape = index == 0 ? Shape{DType::f32, 1, columns.total()} : draw_shape(columns.total());
+    const Bytes whole = draw_bytes(shape.bytes());
+    Bytes own = whole;
+    for (int other = 0; other < size; ++other) {
+      if (other != rank) fill(shape.over(own).slice_columns(columns.share(other)), 0xEE);
+    }
+    world->gather_columns(shape.over(own), columns);
+    EXPECT_TRUE(rank != 0 || same(own, whole)) << shape.rows << " x " << shape.columns;
+  }
+}
+
+TEST_P(Ranks, PassMessagesOfAnySizeAlongAndCountThem) {
+  const Traffic before = world->traffic();
+  for (const int64_t count : {int64_t{0}, int64_t{100}, large_bytes}) {
+    const Bytes sent = draw_bytes(count);
+    Bytes own = rank == 0 ? sent : Bytes(count);
+    if (rank > 0) (*world.*(count == 100 ? &Communicator::receive_when_ready : &Communicator::receive))(own, rank - 1);
+    if (rank < last) world->send(own, rank + 1);
+    EXPECT_TRUE(same(own, sent)) << count << " bytes on rank " << rank;
+  }
+  const Traffic traffic = world->traffic() - before;
+  EXPECT_EQ(traffic.calls, (rank > 0 ? 3 : 0) + (rank < last ? 3 : 0));
+  EXPECT_EQ(traffic.received_bytes, rank > 0 ? 100 + large_bytes : 0);
+}
+
+TEST_P(Ranks, FormSubgroupsThatKnowTheirHosts) {
+  const auto group_of = [](int member) { return member < 3 ? 0 : 1; };
+  const std::unique_ptr<Communicator> group = world->subgroup(group_of(rank));
+  const std::vector<int> members = all_gather_values(*group, rank);
+  EXPECT_EQ(group->size(), rank < 3 ? std::min(size, 3) : size - 3);
+  EXPECT_EQ(members.at(group->rank()), rank);
+  for (int member = 0; member < group->size(); ++member) {
+    const auto host_of = [&](int other) { return world->host_of(other); };
+    EXPECT_EQ(members[group->host_of(member)],
+              *std::ranges::find(members, host_of(members[member]), host_of));
+  }
 }
 
 TEST_P(Ranks, BroadcastFromAnyRoot) {
@@ -272,7 +341,7 @@ TEST_P(Ranks, GiveUpOnARankThatDoesNotCome) {
   } else {
     // Only the window shows who is missing, and there another rank may be late too.
     std::string message = "no answer from ";
-    if (size == 2 && GetParam() == Transport::fastest) message += "rank 1 in 0.05 s";
+    if (size == 2 && GetParam().name == layouts[0].name) message += "rank 1 in 0.05 s";
     EXPECT_THAT(keep_waiting, ThrowsMessage<RankTimeout>(HasSubstr(message)));
     meeting->barrier();
   }
@@ -290,10 +359,7 @@ TEST_P(Ranks, WaitPastTheDeadlineForARootThatMayTakeItsTime) {
   EXPECT_EQ(value, 42);
 }
 
-INSTANTIATE_TEST_SUITE_P(Mpi, Ranks, testing::Values(Transport::fastest, Transport::messages),
-                         [](const auto& test) {
-                           return test.param == Transport::fastest ? "Window" : "Messages";
-                         });
+INSTANTIATE_TEST_SUITE_P(Mpi, Ranks, testing::ValuesIn(layouts), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace shardlm

@@ -236,10 +236,10 @@ def test_the_picture_shows_each_ranks_part(page, server):
           const [own, bar] = [part, part.parentNode].map((each) => each.getBoundingClientRect());
           return [own.left, own.right].map((edge) => (edge - bar.left) / bar.width);
         }).flat()""")
-    cuts = ("query_heads", "kv_heads", "mlp_rows", "vocabulary_rows")
+    cuts = ("layers", "query_heads", "kv_heads", "mlp_rows", "vocabulary_rows")
     held = [edge / ranks[-1][cut][1] for rank in ranks for cut in cuts for edge in rank[cut]]
     assert drawn == pytest.approx(held, abs=0.01)
-    assert page.find(".bar").accessible_name == "0 to 1 of 4"
+    assert page.find("td:nth-of-type(2) .bar").accessible_name == "0 to 1 of 4"
 
 
 def test_tab_reaches_every_control_and_each_has_a_name(page):

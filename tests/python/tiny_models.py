@@ -116,6 +116,8 @@ VARIANTS = {
             rope_theta=500.0,
         )
     ),
+    # Enough layers for stages, and enough ids for each of several ranks to keep its own logits.
+    "llama-deep": Variant(llama(num_hidden_layers=5, vocab_size=1801)),
     "llama-two-heads": Variant(llama(num_attention_heads=2, num_key_value_heads=1)),
     "llama-wide-heads": Variant(llama(hidden_size=48, head_dim=32, num_key_value_heads=4)),
     "llama-biases": Variant(llama(attention_bias=True, mlp_bias=True, rms_norm_eps=0.01)),

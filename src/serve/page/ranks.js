@@ -1,8 +1,14 @@
-// Draws which part of each layer a rank holds: a row for each rank, and a bar for each cut.
+// Draws which layers a rank holds, and which part of each: a row for each rank, and a bar for each cut.
 
 import { counted, find, make } from "./dom.js";
 
-const cuts = /** @type {const} */ (["query_heads", "kv_heads", "mlp_rows", "vocabulary_rows"]);
+const cuts = /** @type {const} */ ([
+  "layers",
+  "query_heads",
+  "kv_heads",
+  "mlp_rows",
+  "vocabulary_rows",
+]);
 
 /**
  * @typedef {[first: number, pastLast: number]} Range

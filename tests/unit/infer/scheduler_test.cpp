@@ -42,6 +42,27 @@ TEST(Scheduler, ReadsALongPromptInChunksAndPredictsOnlyAtItsEnd) {
   EXPECT_TRUE(Step(scheduler).plan.empty());
 }
 
+TEST(Scheduler, CutsPromptsAndRepliesIntoEnoughStepsForAPipeline) {
+  Scheduler scheduler = with_pages(40);
+  const auto sizes_of_steps = [&] {
+    std::vector<size_t> sizes;
+    StepPlan plan;
+    std::vector<Prediction> predicted;
+    for (scheduler.plan_step(plan, predicted, 2); !plan.empty(); scheduler.plan_step(plan, predicted, 2)) {
+      sizes.push_back(plan.tokens.size());
+    }
+    return sizes;
+  };
+  const SequenceId prompt = scheduler.add(counting(800));
+  EXPECT_EQ(sizes_of_steps(), std::vector<size_t>(8, 100));
+
+  scheduler.append(prompt, 7);
+  for (int reply = 0; reply < 4; ++reply) {
+    scheduler.add(counting(1, reply));
+  }
+  EXPECT_THAT(sizes_of_steps(), ElementsAre(3, 2));
+}
+
 TEST(Scheduler, ALongPromptHoldsUpNeitherAReplyNorAShortPrompt) {
   Scheduler scheduler = with_pages(8, {.tokens = 10});
   scheduler.add(counting(100));

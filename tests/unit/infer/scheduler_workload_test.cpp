@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <deque>
 #include <random>
 #include <set>
 
@@ -65,7 +66,7 @@ struct Events {
 
 class Workload {
  public:
-  Workload(int seed, Events& events) : random_(seed), events_(events) {}
+  Workload(int seed, int64_t depth, Events& events) : random_(seed), depth_(depth), events_(events) {}
 
   void run() {
     for (int arrivals = 16; arrivals > 0 || !open_.empty();) {
@@ -101,19 +102,28 @@ class Workload {
                                                     length + up_to(255 - length)};
   }
 
+  // As through a ring of stages, a step's results come once `depth_` steps are under way.
   void step() {
     StepPlan plan;
-    std::vector<Prediction> predicted;
-    scheduler_.plan_step(plan, predicted);
-    ASSERT_FALSE(plan.empty());
+    scheduler_.plan_step(plan, predicted_, depth_);
+    ASSERT_FALSE(plan.empty() && under_way_.empty());
     ASSERT_LE(std::ssize(plan.tokens), limits_.tokens);
     ASSERT_LE(std::ssize(plan.runs), limits_.sequences);
-    ASSERT_LE(std::ssize(predicted), limits_.sequences);
-    std::vector<uint64_t> digests;
-    ASSERT_NO_FATAL_FAILURE(cache_.run(plan, digests));
-    for (size_t row = 0; row < predicted.size(); ++row) {
-      take(predicted[row], digests.at(plan.predicting.at(row)));
+    ASSERT_LE(std::ssize(predicted_), limits_.sequences);
+    if (!plan.empty()) {
+      std::vector<uint64_t> digests;
+      ASSERT_NO_FATAL_FAILURE(cache_.run(plan, digests));
+      std::vector<uint64_t>& results = under_way_.emplace_back();
+      for (const int32_t token : plan.predicting) {
+        results.push_back(digests.at(token));
+      }
     }
+    if (!plan.empty() && std::ssize(under_way_) < depth_) return;
+    for (const uint64_t digest : under_way_.front()) {
+      if (open_.contains(predicted_.front().sequence)) take(predicted_.front(), digest);
+      predicted_.erase(predicted_.begin());
+    }
+    under_way_.pop_front();
   }
 
   void take(const Prediction& prediction, uint64_t digest) {
@@ -142,19 +152,22 @@ class Workload {
   }
 
   std::mt19937 random_;
+  int64_t depth_;
   Events& events_;
   int64_t pages_ = 3 + up_to(12);
   StepLimits limits_{.tokens = up_to(200), .sequences = up_to(8)};
   Scheduler scheduler_{limits_, {pages_, up_to(pages_)}};
   DigestCache cache_{pages_};
   std::map<SequenceId, Progress> open_;
+  std::vector<Prediction> predicted_;
+  std::deque<std::vector<uint64_t>> under_way_;
 };
 
 TEST(Scheduler, WithTooFewPagesEverySequenceEndsSeesOnlyItsOwnTokensAndLeaksNoPage) {
   Events events;
-  for (int seed = 0; seed < 60; ++seed) {
+  for (int seed = 0; seed < 90; ++seed) {
     SCOPED_TRACE(seed);
-    ASSERT_NO_FATAL_FAILURE(Workload(seed, events).run());
+    ASSERT_NO_FATAL_FAILURE(Workload(seed, seed < 60 ? 1 : 2 + (seed % 3), events).run());
   }
   EXPECT_GT(events.reused_tokens, 100 * page_tokens);
   EXPECT_GT(events.preemptions, 100);
