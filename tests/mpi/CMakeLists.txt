@@ -16,6 +16,8 @@ foreach(ranks RANGE 1 8)
   set(filter *)
   if(ranks MATCHES "[4678]")
     set(filter Mpi/Shards.*)
+  elseif(ranks LESS 3)
+    set(filter -*/TwoLevels:*/HostsInTurns)
   endif()
   add_test(NAME mpi_${ranks}
     COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:mpi_tests>

@@ -92,7 +92,7 @@ class Ranks : public testing::TestWithParam<Layout> {
  protected:
   static std::unique_ptr<Communicator> connect(const WaitPolicy& policy = {.timeout = 60s}) {
     return mpi_communicator(MPI_COMM_WORLD, policy, GetParam().transport,
- GetParam().island_of(world_rank()));
+                            GetParam().island_of(world_rank()));
   }
 
   int64_t draw(int64_t least, int64_t most) {
@@ -218,7 +218,8 @@ TEST_P(Ranks, GatherMergeAndReduceUnevenAndEmptyShares) {
 TEST_P(Ranks, GatherOnTheFirstAlone) {
   for (int index = 0; index < 30; ++index) {
     const Split columns = index == 0 ? Split::even(large_bytes / 4, size) : draw_split();
-    const Shape shape = index == 0 ? Shape{DType::f32, 1, columns.total()} : draw_shape(columns.total());
+    const Shape shape =
+        index == 0 ? Shape{DType::f32, 1, columns.total()} : draw_shape(columns.total());
     const Bytes whole = draw_bytes(shape.bytes());
     Bytes own = whole;
     for (int other = 0; other < size; ++other) {
@@ -234,7 +235,9 @@ TEST_P(Ranks, PassMessagesOfAnySizeAlongAndCountThem) {
   for (const int64_t count : {int64_t{0}, int64_t{100}, large_bytes}) {
     const Bytes sent = draw_bytes(count);
     Bytes own = rank == 0 ? sent : Bytes(count);
-    if (rank > 0) (*world.*(count == 100 ? &Communicator::receive_when_ready : &Communicator::receive))(own, rank - 1);
+    if (rank > 0)
+      (*world.*(count == 100 ? &Communicator::receive_when_ready : &Communicator::receive))(
+          own, rank - 1);
     if (rank < last) world->send(own, rank + 1);
     EXPECT_TRUE(same(own, sent)) << count << " bytes on rank " << rank;
   }
@@ -326,9 +329,11 @@ TEST_P(Ranks, GiveUpOnARankThatDoesNotCome) {
   if (size == 1) GTEST_SKIP() << "one rank never waits";
   // Polling this one also lets MPI finish the barrier that the others abandon.
   const auto meeting = mpi_communicator(MPI_COMM_WORLD, {}, Transport::messages);
+  // In two levels, only a rank without neighbours can finish what they have abandoned.
+  const int late = GetParam().name == layouts[2].name ? 0 : last;
   const auto keep_waiting = [&] {
     const std::unique_ptr<Communicator> impatient = connect();
-    if (rank == last) {
+    if (rank == late) {
       meeting->barrier();
       impatient->barrier();
       throw std::runtime_error("the others have left, so cleaning up must not wait for them");
@@ -336,7 +341,7 @@ TEST_P(Ranks, GiveUpOnARankThatDoesNotCome) {
     impatient->set_wait_policy({.timeout = 50ms});
     impatient->barrier();
   };
-  if (rank == last) {
+  if (rank == late) {
     EXPECT_THAT(keep_waiting, ThrowsMessage<std::runtime_error>(HasSubstr("have left")));
   } else {
     // Only the window shows who is missing, and there another rank may be late too.

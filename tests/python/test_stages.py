@@ -68,7 +68,10 @@ def test_equal_logits_on_different_ranks_go_to_the_lowest_id(deep, tmp_path):
     tiny_models.edit_tensors(folder, with_one_row)
     settings = {"prompt_ids": [5], "max_tokens": 20, "ranks": 3}
     assert generate(folder, **settings, temperature=0)[0]["token_ids"] == [0] * 20
-    assert set(generate(folder, **settings, temperature=1, top_k=2, seed=1)[0]["token_ids"]) == {0, 1}
+    assert set(generate(folder, **settings, temperature=1, top_k=2, seed=1)[0]["token_ids"]) == {
+        0,
+        1,
+    }
 
 
 def test_a_logit_that_is_not_finite_on_the_last_rank_is_noticed(deep, tmp_path):

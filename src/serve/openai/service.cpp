@@ -177,7 +177,7 @@ http::Response Service::ranks() const {
   Json ranks = Json::array();
   for (const RankHolding& rank : facts.ranks) {
     ranks.push_back({{"layers", pair_of(rank.layers)},
-{"query_heads", pair_of(rank.query_heads)},
+                     {"query_heads", pair_of(rank.query_heads)},
                      {"kv_heads", pair_of(rank.kv_heads)},
                      {"mlp_rows", pair_of(rank.mlp_rows)},
                      {"vocabulary_rows", pair_of(rank.vocabulary_rows)},

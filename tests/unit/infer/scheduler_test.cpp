@@ -48,7 +48,8 @@ TEST(Scheduler, CutsPromptsAndRepliesIntoEnoughStepsForAPipeline) {
     std::vector<size_t> sizes;
     StepPlan plan;
     std::vector<Prediction> predicted;
-    for (scheduler.plan_step(plan, predicted, 2); !plan.empty(); scheduler.plan_step(plan, predicted, 2)) {
+    for (scheduler.plan_step(plan, predicted, 2); !plan.empty();
+         scheduler.plan_step(plan, predicted, 2)) {
       sizes.push_back(plan.tokens.size());
     }
     return sizes;

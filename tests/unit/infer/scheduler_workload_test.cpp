@@ -66,7 +66,8 @@ struct Events {
 
 class Workload {
  public:
-  Workload(int seed, int64_t depth, Events& events) : random_(seed), depth_(depth), events_(events) {}
+  Workload(int seed, int64_t depth, Events& events)
+      : random_(seed), depth_(depth), events_(events) {}
 
   void run() {
     for (int arrivals = 16; arrivals > 0 || !open_.empty();) {
