@@ -21,6 +21,13 @@ INTERFACE = "eth0"
 BRIDGE = "bridge"
 SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
+# If its maker is killed its input ends, and it takes along what runs in its own namespace.
+HOLDER = """echo; read -r _
+for process in /proc/[0-9]*; do
+  pid=${process#/proc/}
+  if [ "$pid" != $$ ] && [ "$process/ns/net" -ef /proc/$$/ns/net ]; then kill -9 "$pid"; fi
+done"""
+
 # Like ssh, it leaves a command running when it is killed, and passes on no environment.
 SSH = """#!/bin/sh
 while :; do
@@ -149,7 +156,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def _held_namespace() -> Iterator[int]:
-    command = ["unshare", "--net", "--uts", "--ipc", "--mount", "sh", "-c", "echo; exec cat"]
+    command = ["unshare", "--net", "--uts", "--ipc", "--mount", "sh", "-c", HOLDER]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
     ) as holder:

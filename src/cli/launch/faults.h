@@ -19,10 +19,9 @@ inline Failure killed_rank(const std::string& rank, int process) {
 }
 
 inline Failure silent_ranks(const std::vector<std::string>& ranks, double timeout_s) {
-  return {exit_failure,
-          fmt::format("no sign of life from {} in {} s: frozen, or cut off from rank 0's host. "
-                      "--host-timeout sets this limit",
-                      fmt::join(ranks, ", "), timeout_s)};
+  return {exit_failure, fmt::format("no sign of life from {} in {} s: frozen, or cut off. "
+                                    "--host-timeout sets this limit",
+                                    fmt::join(ranks, ", "), timeout_s)};
 }
 
 constexpr std::string_view network_advice =

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Trains in a Slurm allocation. Its arguments are those of `shardlm train`:
+#
+#   sbatch --nodes 3 train.sbatch --data chats.jsonl --output out --steps 500
+#
+# It saves before its time runs out. Submit it again to continue, on any number of nodes.
+#SBATCH --job-name=shardlm
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=1:00:00
+#SBATCH --signal=TERM@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+# MPICH speaks pmi2, and Open MPI pmix. The ranks divide each node's cores among themselves.
+exec srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --distribution=block --whole --cpu-bind=none \
+  shardlm train --strategy fsdp --save-every 100 --resume "$@"
