@@ -17,6 +17,7 @@
 #include "cli/train_notices.h"
 #include "cli/train_output.h"
 #include "cli/train_progress.h"
+#include "cli/train_split.h"
 #include "formats/json_file.h"
 #include "model/family.h"
 #include "text/chat_template.h"
@@ -155,7 +156,7 @@ class TrainCommand final : public JobCommand {
             },
         .should_stop = is_termination_requested};
     const TrainingOutcome outcome =
-        train(training, rank.communicator, rank.device, rank.shares, hooks);
+        train(training, rank.communicator, rank.device, training_shares(rank, training), hooks);
 
     progress.end_bar();
     if (is_first) (json_ ? print_log : print_result)(describe_end(training, outcome));

@@ -122,7 +122,8 @@ class MessageCollectives final : public Collectives {
                                   starts.data(), MPI_BYTE, group().handle(), &request));
       } else {
         check_mpi(MPI_Igatherv(rank() == 0 ? MPI_IN_PLACE : own, counts[rank()], MPI_BYTE, buffer(),
-                               counts.data(), starts.data(), MPI_BYTE, 0, group().handle(), &request));
+                               counts.data(), starts.data(), MPI_BYTE, 0, group().handle(),
+                               &request));
       }
       group().wait(request);
       for (int owner = 0; owner < size() && (is_for_all || rank() == 0); ++owner) {

@@ -21,6 +21,7 @@ enum class Transport {
 // reason or a wait has timed out: the others may never come then, and MPI keeps its resources.
 // Ranks that give different `island`s count as being on different hosts, wherever they are.
 std::unique_ptr<Communicator> mpi_communicator(MPI_Comm ranks, const WaitPolicy& policy = {},
-                                               Transport transport = Transport::fastest, int island = 0);
+                                               Transport transport = Transport::fastest,
+                                               int island = 0);
 
 }  // namespace shardlm

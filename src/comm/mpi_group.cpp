@@ -8,6 +8,7 @@
 #include <numeric>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 namespace shardlm {
 namespace {
@@ -23,24 +24,33 @@ constexpr Clock::duration longest_sleep = 10ms;
 constexpr Clock::duration longest_counted_gap = 1s;
 // Sleeping for this fraction of the time waited so far bounds the delay that sleep adds.
 constexpr int sleep_divisor = 16;
+// A poll that moved bytes takes much longer than the quickest. Over TCP a long message moves only
+// during polls, so it takes some idle ones in a row to sleep.
+constexpr int busy_poll_factor = 4;
+constexpr int idle_polls_before_sleep = 8;
 
 bool poll_until_done(MPI_Request& request, WaitStyle style, Clock::duration timeout) {
   Clock::duration waited{};
-  Clock::time_point last_poll = Clock::now();
+  Clock::duration quickest_poll = longest_counted_gap;
+  int idle_polls = 0;
+  Clock::time_point start = Clock::now();
   while (true) {
     int done = 0;
     check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
     if (done != 0) return true;
     if (waited >= timeout) return false;
 
-    if (waited >= (style == WaitStyle::spin ? spin_time : yield_time)) {
+    const Clock::duration poll = Clock::now() - start;
+    quickest_poll = std::min(quickest_poll, poll);
+    idle_polls = poll > (busy_poll_factor * quickest_poll) + 1us ? 0 : idle_polls + 1;
+    if (waited < (style == WaitStyle::spin ? spin_time : yield_time)) {
+      if (style == WaitStyle::yield) std::this_thread::yield();
+    } else if (idle_polls >= idle_polls_before_sleep) {
       std::this_thread::sleep_for(std::min(waited / sleep_divisor, longest_sleep));
-    } else if (style == WaitStyle::yield) {
-      std::this_thread::yield();
+      idle_polls = 0;
     }
     const Clock::time_point now = Clock::now();
-    waited += std::min(now - last_poll, longest_counted_gap);
-    last_poll = now;
+    waited += std::min(now - std::exchange(start, now), longest_counted_gap);
   }
 }
 

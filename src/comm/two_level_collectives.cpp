@@ -91,7 +91,8 @@ class TwoLevelCollectives final : public Collectives {
   bool is_first() const { return first_rank() == rank(); }
 
   int host_index(int rank) const {
-    return static_cast<int>(std::ranges::upper_bound(host_starts_, rank) - host_starts_.begin()) - 1;
+    return static_cast<int>(std::ranges::upper_bound(host_starts_, rank) - host_starts_.begin()) -
+           1;
   }
 
   Range host_share(const Split& columns, int host) const {
@@ -109,7 +110,8 @@ class TwoLevelCollectives final : public Collectives {
   }
 
   const Split& by_neighbour(const Split& columns) {
-    return cut(neighbours_.size(), [&](int part) { return columns.share(first_rank() + part).size(); });
+    return cut(neighbours_.size(),
+               [&](int part) { return columns.share(first_rank() + part).size(); });
   }
 
   const Split& by_host(const Split& columns) {

@@ -8,10 +8,6 @@
 namespace shardlm {
 namespace {
 
-// A pipeline idles for one chunk in each stage, but short chunks make slow products.
-constexpr int64_t chunks_for_each_stage = 4;
-constexpr int64_t shortest_chunk = 64;
-
 // The first token whose logits are wanted. It has to be read, even if it is in some page.
 int64_t first_predicting(const Sequence& sequence) {
   return std::min(sequence.next_scored, std::ssize(sequence.tokens) - 1);
@@ -53,6 +49,13 @@ void add_run(SequenceId id, Sequence& sequence, int64_t end, StepPlan& plan,
 }
 
 }  // namespace
+
+// A pipeline idles for one chunk in each stage, but short chunks make slow products.
+int64_t pipelined_chunk(int64_t prompt_tokens, int64_t depth) {
+  constexpr int64_t chunks_for_each_stage = 4;
+  constexpr int64_t shortest_chunk = 64;
+  return std::max(shortest_chunk, divide_up(prompt_tokens, chunks_for_each_stage * depth));
+}
 
 SequenceId Scheduler::add(std::span<const int32_t> prompt, bool scores_prompt) {
   invariant(!prompt.empty(), "a prompt has a token");
@@ -171,9 +174,8 @@ int64_t Scheduler::thin_out(int64_t depth) {
   int64_t seen = 0;
   std::erase_if(turns_,
                 [&](const Turn& turn) { return turn.unread() == 1 && ++seen > most_replies; });
-  const int64_t chunk =
-      std::max(shortest_chunk, divide_up(prompt_tokens, chunks_for_each_stage * depth));
-  return std::min(limits_.tokens, chunk + std::min(seen, most_replies));
+  return std::min(limits_.tokens,
+                  pipelined_chunk(prompt_tokens, depth) + std::min(seen, most_replies));
 }
 
 // Every reply gets its one token. Half of the rest goes to the shortest prompts, so that a long one

@@ -41,6 +41,9 @@ struct Prediction {
   bool operator==(const Prediction&) const = default;
 };
 
+// The tokens that a step reads of prompts this long in all, with `depth` steps under way.
+int64_t pipelined_chunk(int64_t prompt_tokens, int64_t depth);
+
 class Scheduler {
  public:
   Scheduler(StepLimits limits, PagePool pool) : limits_(limits), pool_(std::move(pool)) {}

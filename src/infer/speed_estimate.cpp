@@ -168,8 +168,7 @@ class Rehearsal {
 
 std::vector<Step> steps_of_prompt(int64_t tokens, int stages) {
   const int64_t most = default_step_limits(/*on_host=*/true).tokens;
-  const int64_t chunk =
-      stages == 1 ? most : std::clamp<int64_t>(divide_up(tokens, 4 * stages), 64, most);
+  const int64_t chunk = stages == 1 ? most : std::min(most, pipelined_chunk(tokens, stages));
   std::vector<Step> steps;
   for (int64_t position = 0; position < tokens; position += chunk) {
     steps.push_back({position, std::min(chunk, tokens - position), position + chunk >= tokens});

@@ -7,6 +7,7 @@ import pytest
 
 from across_hosts import run_on
 from program import flags, generate, run
+from small_runs import write_model
 from test_memory import memory_cgroup
 
 REPLY = {"prompt_ids": [5, 6, 7], "max_tokens": 3, "temperature": 0}
@@ -49,6 +50,20 @@ def test_work_moves_off_a_host_with_little_memory(cluster, smollm2, stages):
     assert auto.returncode == 0, auto.stderr
     assert float(last_split(auto.stderr).split(",")[1]) < 0.5
     assert [json.loads(auto.stdout)] == generate(smollm2, **common)
+
+
+def test_training_moves_off_a_host_with_little_memory(cluster, small_run, tmp_path):
+    model = write_model(
+        tmp_path / "wide", hidden_size=512, intermediate_size=1024, num_hidden_layers=16
+    )
+    arguments = small_run.arguments(model=model, steps=1, strategy="fsdp", overwrite=True)
+    with memory_cgroup(250) as cgroup:
+        scripts = {1: f"echo $$ > {cgroup}/cgroup.procs"}
+        even = run_on(cluster, 2, *arguments, scripts=scripts)
+        auto = run_on(cluster, 2, *arguments, "--split", "auto", scripts=scripts)
+    assert "not enough memory" in even.stderr
+    assert auto.returncode == 0, auto.stderr
+    assert float(last_split(auto.stderr).split(",")[1]) < 0.5
 
 
 def test_a_model_that_no_split_fits_is_refused(cluster, smollm2):

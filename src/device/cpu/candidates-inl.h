@@ -40,7 +40,8 @@ inline void top_candidates(const TopCandidates& kernel, int64_t row) {
     const int64_t count = std::min(logit_block, kernel.logits.columns - first);
     const BlockSum block = sum_block(logits + first, count);
     log_sum.add(block);
-    if (!kernel.block_sums.empty()) kernel.block_sums.row<BlockSum>(row)[first / logit_block] = block;
+    if (!kernel.block_sums.empty())
+      kernel.block_sums.row<BlockSum>(row)[first / logit_block] = block;
     if (!leaders.would_take(block.maximum)) continue;
     for (int64_t id = first; id < first + count; ++id) {
       leaders.offer(id, logits[id]);
