@@ -47,10 +47,15 @@ def own_launch(cluster, hosts=ALL_HOSTS):
     return cluster.hosts[0].command(), flags(hosts=hosts, ssh=cluster.ssh)
 
 
-def outside_launch(cluster, hosts=ALL_HOSTS):
-    """The same for plain mpiexec, as docs/clusters.md has it."""
-    options = ["-disable-auto-cleanup", "-launcher", "ssh", "-launcher-exec", cluster.ssh]
-    return cluster.hosts[0].command(MPIEXEC, *options, "-hosts", hosts), []
+def outside_launch(cluster, hosts=ALL_HOSTS, *options):
+    """The same for plain mpiexec."""
+    login = ["-launcher", "ssh", "-launcher-exec", cluster.ssh]
+    return cluster.hosts[0].command(MPIEXEC, *options, *login, "-hosts", hosts), []
+
+
+def sparing_launch(cluster, hosts=ALL_HOSTS):
+    """An mpiexec that leaves the other ranks alive when one is killed."""
+    return outside_launch(cluster, hosts, "-disable-auto-cleanup")
 
 
 def start_on(cluster, *command, hosts=ALL_HOSTS, launch=own_launch, **options):

@@ -17,6 +17,7 @@ from jobs import (
     outside_launch,
     own_launch,
     run_on,
+    sparing_launch,
     start_on,
     wait_until,
 )
@@ -67,7 +68,7 @@ def start_stalled(cluster, **options):
     [
         (own_launch, "kill", 0),
         (own_launch, "cut", 0),
-        (outside_launch, "kill", 0),
+        (sparing_launch, "kill", 0),
         (outside_launch, "freeze", 0),
         (outside_launch, "freeze", 2),
     ],
@@ -87,7 +88,7 @@ def test_a_fault_ends_the_job_and_is_named_once(cluster, launch, fault, rank):
         (own_launch, "kill", 1),
         (own_launch, "freeze", 0),
         (own_launch, "cut", 2),
-        (outside_launch, "kill", 2),
+        (sparing_launch, "kill", 2),
         (outside_launch, "cut", 1),
     ],
 )
@@ -112,6 +113,12 @@ def test_a_servers_open_requests_get_an_error(cluster, gpt2, launch, fault, rank
             assert json.loads(body)["error"]["message"]
         assert server.process.wait(PATIENCE_S) != 0
         assert server.log().count(words) == 1, server.log()
+
+
+def test_plain_mpiexec_ends_a_job_whose_rank_is_killed(cluster):
+    job, _ = start_stalled(cluster, launch=outside_launch)
+    strike(cluster, "kill", 1)
+    assert finish(job).returncode != 0
 
 
 def test_an_idle_server_notices_a_frozen_rank(cluster, gpt2):

@@ -20,12 +20,15 @@ from jobs import (
     start_on,
     wait_until,
 )
+from mock_hub import Handler, LoopbackServer, MockHub
 from program import SHARDLM, flags, generate
 from server import serve
 from small_runs import write_model
 
 PROMPT_IDS = list(range(100, 400))
 GPT2_HIDDEN = 768
+# The hosts share the machine's cores unawares. With more threads than cores, no rank spins.
+CROWDED = ["--threads", str(len(os.sched_getaffinity(0)) + 1)]
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +79,7 @@ def sampling(gpt2):
 )
 def test_generate_gives_the_bits_of_one_process(cluster, sampling, launch, hosts, stages):
     arguments, expected = sampling
-    command = [SHARDLM, "generate", *arguments, "--stages", stages]
+    command = [SHARDLM, "generate", *arguments, *CROWDED, "--stages", stages]
     result = run_on(cluster, *command, hosts=hosts, launch=launch)
     assert result.returncode == 0, result.stderr
     assert [json.loads(result.stdout)] == expected
@@ -97,7 +100,10 @@ def test_serve_gives_the_bits_of_one_process(cluster, gpt2, sampling, stages):
     (expected,) = sampling[1]
     request = {"prompt": PROMPT_IDS, "max_tokens": 4, "temperature": 0.8, "seed": 3, "logprobs": 0}
     before, after = own_launch(cluster)
-    with cluster.hosts[0].network(), serve(gpt2, *after, prefix=before, stages=stages) as server:
+    with (
+        cluster.hosts[0].network(),
+        serve(gpt2, *after, *CROWDED, prefix=before, stages=stages) as server,
+    ):
         at_rest = received_bytes(cluster)
         (choice,) = server.json("/v1/completions", {"model": str(gpt2)} | request)["choices"]
     assert choice["text"] == expected["text"]
@@ -115,7 +121,7 @@ def test_train_gives_the_losses_of_one_process(cluster, small_run, launch, hosts
     small_run.train(**values)
     expected = small_run.metric("loss")
     arguments = small_run.arguments(strategy=strategy, **values)
-    result = run_on(cluster, SHARDLM, *arguments, hosts=hosts, launch=launch)
+    result = run_on(cluster, SHARDLM, *arguments, *CROWDED, hosts=hosts, launch=launch)
     assert result.returncode == 0, result.stderr
     assert len(small_run.metric("peak_rss_mb")[0]) == 3 + hosts.count(":2")
     assert small_run.metric("loss") == pytest.approx(expected, rel=1e-5)
@@ -232,6 +238,31 @@ def test_a_model_that_one_host_lacks_is_reported_once(cluster, tmp_path, launch)
     result = run_on(cluster, SHARDLM, "bench", *arguments, launch=launch)
     assert_one_error(result, 2, "rank 2 on host2: ")
     assert str(model) in result.stderr
+
+
+def test_each_host_downloads_the_model_for_itself(cluster, small_run):
+    hub = MockHub()
+    hub.is_mirror = True
+    hub.publish({"config.json": (small_run.model / "config.json").read_bytes()})
+    with cluster.hosts[0].network():
+        mirror = LoopbackServer(Handler, cluster.hosts[0].address)
+    mirror.hub = hub
+    variables = {name: os.environ[name] for name in ("PATH", "HOME")}
+    variables |= {"HF_ENDPOINT": mirror.url, "HF_HOME": cluster.private}
+    arguments = flags(model=hub.id, random_weights=True, input_length=4, output_length=2)
+    with hub.front.socket, hub.store.socket, mirror:
+        result = run_on(cluster, SHARDLM, "bench", *arguments, "--iterations", 1, env=variables)
+    assert result.returncode == 0, result.stderr
+    assert len(hub.downloads("config.json")) == 3
+    assert "host2: Downloading config.json" in result.stderr
+
+
+def test_scaling_takes_its_rank_counts_from_the_hosts(cluster, small_run):
+    values = {"strategies": "ddp", "from_scratch": True, "steps": 1, "warm_up": 0}
+    arguments = flags(model=small_run.model, output=small_run.output, json=True, **values)
+    result = run_on(cluster, SHARDLM, "scaling", *arguments)
+    assert result.returncode == 0, result.stderr
+    assert [cell["hosts"] for cell in json.loads(result.stdout)["results"]] == [1, 2, 3]
 
 
 def test_another_failure_names_its_rank_and_host(cluster):

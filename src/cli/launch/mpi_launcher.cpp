@@ -57,7 +57,7 @@ fs::path find_mpiexec() {
 std::optional<fs::path> find_hydra_proxy() {
   std::error_code missing;
   const fs::path launcher = fs::canonical(find_mpiexec(), missing);
-  const fs::path proxy = launcher.parent_path() / "hydra_pmi_proxy";
+  fs::path proxy = launcher.parent_path() / "hydra_pmi_proxy";
   // One folder may hold the launchers of several MPIs.
   if (launcher.extension() != ".hydra" || !can_run(proxy)) return std::nullopt;
   return proxy;

@@ -176,6 +176,7 @@ RelayedJob::RelayedJob(const JobRequest& request, const std::string& lifeline_ad
     if (plan.contains(name)) mpiexec_.environment[name] = plan[name];
   }
   std::vector<std::string> hosts;
+  hosts.reserve(request.hosts.size());
   for (const HostShare& host : request.hosts) {
     hosts.push_back(fmt::format("{}:{}", host.name, host.ranks));
   }

@@ -105,7 +105,7 @@ void wait_for_logins(std::list<ChildProcess>& logins, const SignalQueue& signals
 std::string own_address(const std::string& other_host, const ChildProcess& login) {
   const std::vector<std::string> own = own_addresses();
   // This holds for a name that only ssh's configuration knows, but not behind a jump host.
-  const std::string seen = word_after("caller ", login.output());
+  std::string seen = word_after("caller ", login.output());
   if (std::ranges::count(own, seen) != 0) return seen;
   return address_towards(other_host).value_or(own.front());
 }
