@@ -62,8 +62,13 @@ class BenchCommand final : public JobCommand {
     add_overriding_flags(flags);
     flags.add_text({"--input-config", "FILE", "Those five settings as JSON; flags win over it"},
                    input_config_);
-    flags.add_numbers({"--rank-counts", "1,2,3", "Repeat the benchmark on each number of ranks"},
-                      rank_counts_, {1, max_ranks});
+    Flags counts;
+    counts.add_numbers({"--rank-counts", "1,2,3", "Repeat the benchmark on each number of ranks"},
+                       rank_counts_, {1, max_ranks});
+    flags.add(counts.all()[0].help, [this, set = counts.all()[0].set](const std::string& text) {
+      set(text);
+      job.cut.allows_fewer_stages = true;
+    });
     job.add_to(flags);
     job.cut.add_stages_to(flags);
     job.add_profile_to(flags);

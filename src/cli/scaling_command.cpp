@@ -12,7 +12,6 @@
 #include "cli/scaling/study_folder.h"
 #include "cli/scaling/sweep.h"
 #include "cli/train_flags.h"
-#include "cli/train_hosts.h"
 #include "model/family.h"
 
 namespace shardlm {
@@ -71,7 +70,6 @@ class ScalingCommand final : public JobCommand {
 
   std::string run_rank(const Rank& rank) override {
     const TimedJob timed = timed_job();
-    check_same_inputs(rank.communicator, timed.training);
     return measure_cells(timed, output_, rank);
   }
 

@@ -76,7 +76,7 @@ std::optional<int> CutFlags::rank_count() const {
 }
 
 std::vector<double> CutFlags::shares(int rank_count) const {
-  if (stages > rank_count) {
+  if (stages > rank_count && !allows_fewer_stages) {
     throw InputError(
         "--stages {} needs a rank for each stage, but there {} {}. Add --ranks or --hosts", stages,
         rank_count == 1 ? "is" : "are", rank_count);

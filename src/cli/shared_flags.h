@@ -33,6 +33,8 @@ struct CutFlags {
   // --split auto, which leaves `split` empty.
   bool follows_speeds = false;
   int stages = 1;
+  // For a series of rank counts: one too small for `stages` has a stage for each rank.
+  bool allows_fewer_stages = false;
 
   void add_to(Flags& flags);
   // Only inference has stages.

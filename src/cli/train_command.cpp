@@ -10,10 +10,10 @@
 #include "cli/launch/signals.h"
 #include "cli/model_folder.h"
 #include "cli/output.h"
+#include "cli/shared_output.h"
 #include "cli/shell_word.h"
 #include "cli/table.h"
 #include "cli/train_flags.h"
-#include "cli/train_hosts.h"
 #include "cli/train_notices.h"
 #include "cli/train_output.h"
 #include "cli/train_progress.h"
@@ -132,7 +132,6 @@ class TrainCommand final : public JobCommand {
     const int ranks = rank.communicator.size();
     std::vector<std::string> already_printed;
     const TrainingJob training = describe_job(rank.note, ranks, already_printed);
-    check_same_inputs(rank.communicator, training);
     check_shared_output(rank.communicator, *output_.folder);
 
     const bool shares_terminal = json_ && isatty(STDOUT_FILENO) != 0;

@@ -81,6 +81,7 @@ class Communicator {
   virtual void send(std::span<const std::byte> bytes, int target) = 0;
   virtual void receive(std::span<std::byte> bytes, int source) = 0;
   // With no deadline, as in broadcast_when_ready().
+  virtual void send_when_ready(std::span<const std::byte> bytes, int target) = 0;
   virtual void receive_when_ready(std::span<std::byte> bytes, int source) = 0;
 
   // The ranks that name the same group, in their order here, with this one's wait policy.

@@ -4,6 +4,8 @@
 #include <new>
 #include <string>
 
+#include "base/host_name.h"
+
 namespace shardlm {
 namespace {
 
@@ -91,6 +93,17 @@ void agree(Communicator& communicator, const std::function<void()>& work) {
     if (outcomes[rank] == Outcome::bad_input) throw AgreedInputError(message);
     throw AgreedFailure(fmt::format("rank {}: {}", rank, message));
   }
+}
+
+void agree_and_name_host(Communicator& communicator, const std::function<void()>& work) {
+  agree(communicator, [&] {
+    try {
+      work();
+    } catch (const InputError& error) {
+      if (communicator.rank() == 0) throw;
+      throw InputError("rank {} on {}: {}", communicator.rank(), own_host_name(), error.what());
+    }
+  });
 }
 
 }  // namespace shardlm

@@ -83,4 +83,7 @@ class AgreedFailure : public std::runtime_error {
 // error of the lowest such rank, as one of the two above. One rank alone throws it unchanged.
 void agree(Communicator& communicator, const std::function<void()>& work);
 
+// The same, for what differs from host to host: bad input after rank 0 tells where it was found.
+void agree_and_name_host(Communicator& communicator, const std::function<void()>& work);
+
 }  // namespace shardlm

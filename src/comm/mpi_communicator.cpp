@@ -76,15 +76,11 @@ class MpiCommunicator final : public Communicator {
   }
 
   void send(std::span<const std::byte> bytes, int target) override {
-    count(0, [&] {
-      for_each_letter(bytes, [&](std::span<const std::byte> letter) {
-        std::ranges::copy(letter, letter_.get());
-        MPI_Request request = MPI_REQUEST_NULL;
-        check_mpi(MPI_Isend(letter_.get(), static_cast<int>(letter.size()), MPI_BYTE, target, 0,
-                            group_->handle(), &request));
-        group_->wait(request, Patience::limited, target);
-      });
-    });
+    send(bytes, target, Patience::limited);
+  }
+
+  void send_when_ready(std::span<const std::byte> bytes, int target) override {
+    send(bytes, target, Patience::endless);
   }
 
   void receive(std::span<std::byte> bytes, int source) override {
@@ -118,6 +114,18 @@ class MpiCommunicator final : public Communicator {
   void broadcast(std::span<std::byte> bytes, int root, Patience patience) {
     count(rank() == root ? 0 : std::ssize(bytes),
           [&] { collectives_->broadcast(bytes, root, patience); });
+  }
+
+  void send(std::span<const std::byte> bytes, int target, Patience patience) {
+    count(0, [&] {
+      for_each_letter(bytes, [&](std::span<const std::byte> letter) {
+        std::ranges::copy(letter, letter_.get());
+        MPI_Request request = MPI_REQUEST_NULL;
+        check_mpi(MPI_Isend(letter_.get(), static_cast<int>(letter.size()), MPI_BYTE, target, 0,
+                            group_->handle(), &request));
+        group_->wait(request, patience, target);
+      });
+    });
   }
 
   void receive(std::span<std::byte> bytes, int source, Patience patience) {

@@ -182,6 +182,11 @@ class ProfiledCommunicator final : public Communicator {
     communicator_.send(bytes, target);
   }
 
+  void send_when_ready(std::span<const std::byte> bytes, int target) override {
+    const Span span = time("send");
+    communicator_.send_when_ready(bytes, target);
+  }
+
   void receive(std::span<std::byte> bytes, int source) override {
     const Span span = time("receive");
     communicator_.receive(bytes, source);

@@ -19,6 +19,9 @@ class SingleCommunicator final : public Communicator {
   void reduce_scatter(const Tensor& /*vector*/, const Split& /*columns*/) override {}
   void gather_columns(const Tensor& /*tensor*/, const Split& /*columns*/) override {}
   void send(std::span<const std::byte> /*bytes*/, int /*target*/) override { lack_peer(); }
+  void send_when_ready(std::span<const std::byte> /*bytes*/, int /*target*/) override {
+    lack_peer();
+  }
   void receive(std::span<std::byte> /*bytes*/, int /*source*/) override { lack_peer(); }
   void receive_when_ready(std::span<std::byte> /*bytes*/, int /*source*/) override { lack_peer(); }
   std::unique_ptr<Communicator> subgroup(int /*group*/) override { return single_communicator(); }

@@ -28,7 +28,8 @@ void check_all_have(Communicator& communicator, const std::string& own, std::str
                          what, all[0], *other, remedy);
 }
 
-// Ranks that draw on one memory share its budget, and all take the smallest cache among them.
+}  // namespace
+
 int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
                           const DecoderSettings& settings) {
   KvDemand demand = settings.kv;
@@ -48,20 +49,19 @@ int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, cons
   return std::ranges::min(all_gather_values(communicator, pages));
 }
 
-}  // namespace
-
-int64_t agree_on_model(const Device& device, Communicator& communicator, const ModelSpec& spec,
-                       const ParameterSource& parameters, const DecoderSettings& settings) {
+Partition agree_on_partition(const Device& device, Communicator& communicator,
+                             const ModelSpec& spec, const ParameterSource& parameters,
+                             const DecoderSettings& settings) {
   if (communicator.size() > 1) {
     std::string model;
-    agree(communicator, [&] { model = describe_model(spec, parameters); });
-    check_all_have(communicator, fmt::format("{}, context {}", model, spec.context), "models",
+    agree(communicator, [&] { model = describe_copy(spec, parameters); });
+    check_all_have(communicator, model, "models",
                    "Give every host the same files, or the same revision from the hub");
     check_all_have(communicator, describe_settings(device, settings), "settings",
                    "Give every rank the same");
   }
   invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
-  return agree_on_kv_pages(device, communicator, spec, settings);
+  return settings.partition(communicator.rank());
 }
 
 }  // namespace shardlm

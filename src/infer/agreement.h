@@ -5,9 +5,15 @@
 
 namespace shardlm {
 
-// Collective. Returns how many KV pages every rank has room for. Throws InputError on every rank if
-// they differ in model or settings, or if one has too little memory.
-int64_t agree_on_model(const Device& device, Communicator& communicator, const ModelSpec& spec,
-                       const ParameterSource& parameters, const DecoderSettings& settings);
+// Both are collective, and throw InputError on every rank alike.
+
+// Checks that all have the same model and settings, and returns this rank's place.
+Partition agree_on_partition(const Device& device, Communicator& communicator,
+                             const ModelSpec& spec, const ParameterSource& parameters,
+                             const DecoderSettings& settings);
+
+// Ranks that draw on one memory share its budget, and all take the smallest cache among them.
+int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
+                          const DecoderSettings& settings);
 
 }  // namespace shardlm

@@ -140,8 +140,6 @@ bool Generator::extend_reply(Job& job, const Choice& choice) {
 Generator::Job Generator::remove(Running::iterator entry) {
   logits_.forget(entry->first);
   decoder_.scheduler().remove(entry->first);
-  // The next step may be long in coming, and later stages would wait to hand theirs back.
-  if (running_.size() == 1) decoder_.abandon_steps();
   return std::move(running_.extract(entry).mapped());
 }
 

@@ -6,13 +6,13 @@
 
 namespace shardlm {
 
-ModelShard::ModelShard(Device& device, Communicator& stage, const ModelSpec& spec,
+ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
                        const ParameterSource& parameters, const Settings& settings)
     : spec_(spec),
       settings_(settings),
-      queue_(device.create_queue()),
-      link_(link_ranks(stage, device, *queue_)),
-      weights_(device, *queue_, spec, parameters, settings.format, settings.partition),
+      queue_(queue),
+      link_(link),
+      weights_(device, queue_, spec, parameters, settings.format, settings.partition),
       gathers_logits_(!LogitDigest::is_shared_work(device, logit_columns())),
       activation_memory_(device.allocate(
           lay_out_activations(spec, weights_.layout(), settings.limits).bytes, MemoryUse::sparse)),
@@ -24,8 +24,8 @@ ModelShard::ModelShard(Device& device, Communicator& stage, const ModelSpec& spe
       input_(device, settings.limits, settings.context) {
   for (size_t rope = 0; rope < spec.ropes.size(); ++rope) {
     std::vector<float> frequencies = spec.ropes[rope].frequencies;
-    queue_->upload(Tensor::dense(frequencies.data(), DType::f32, 1, std::ssize(frequencies)),
-                   activations_.frequencies[rope]);
+    queue_.upload(Tensor::dense(frequencies.data(), DType::f32, 1, std::ssize(frequencies)),
+                  activations_.frequencies[rope]);
   }
 }
 
@@ -38,8 +38,8 @@ void ModelShard::run(const StepPlan& plan) {
   // Steps of one new token for each sequence differ only in what is on the device.
   const size_t tokens = plan.tokens.size();
   const bool generates = tokens == plan.runs.size() && tokens == plan.predicting.size();
-  if (generates && plan.first_logit_row == 0 && link_->is_replayable()) {
-    queue_->replay(std::ssize(plan.tokens), forward);
+  if (generates && plan.first_logit_row == 0 && link_.is_replayable()) {
+    queue_.replay(std::ssize(plan.tokens), forward);
   } else {
     forward();
   }
@@ -52,10 +52,10 @@ void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) 
   const Tensor output = decoder().blocks(pass, input);
   residual.resize(output.rows * output.columns);
   if (settings_.partition.rank == 0 && !output.empty()) {
-    queue_->download(output,
-                     Tensor::dense(residual.data(), DType::f32, output.rows, output.columns));
+    queue_.download(output,
+                    Tensor::dense(residual.data(), DType::f32, output.rows, output.columns));
   }
-  queue_->sync();
+  queue_.sync();
 }
 
 void ModelShard::run_head(std::vector<float>& residual, int64_t first_logit_row) {
@@ -64,14 +64,14 @@ void ModelShard::run_head(std::vector<float>& residual, int64_t first_logit_row)
 }
 
 StepTensors ModelShard::begin_step(const StepPlan& plan) {
-  mark_phase(*queue_, plan.tokens.size() == plan.runs.size() ? "generation" : "prompt");
+  mark_phase(queue_, plan.tokens.size() == plan.runs.size() ? "generation" : "prompt");
   invariant(std::ssize(plan.tokens) <= settings_.limits.tokens &&
                 plan.first_logit_row + std::ssize(plan.predicting) <= settings_.limits.sequences,
             "a step is within the limits");
   for (const int32_t page : plan.wiped_pages) {
     wipe_page(page);
   }
-  return input_.upload(*queue_, plan);
+  return input_.upload(queue_, plan);
 }
 
 void ModelShard::wipe_page(int32_t page) {
@@ -79,20 +79,20 @@ void ModelShard::wipe_page(int32_t page) {
     const int64_t words = shape.page_bytes() / size_of(DType::i32);
     if (words == 0) continue;
     std::vector<int32_t> zeros(words);
-    queue_->upload(Tensor::dense(zeros.data(), DType::i32, 1, words),
-                   Tensor::dense(data + (page * shape.page_bytes()), DType::i32, 1, words));
+    queue_.upload(Tensor::dense(zeros.data(), DType::i32, 1, words),
+                  Tensor::dense(data + (page * shape.page_bytes()), DType::i32, 1, words));
   }
 }
 
 InferencePass ModelShard::pass_over(const StepTensors& step) {
-  return {{*queue_, *link_, settings_.partition.rank, spec_, activations_, cache_, gathers_logits_},
+  return {{queue_, link_, settings_.partition.rank, spec_, activations_, cache_, gathers_logits_},
           step};
 }
 
 Tensor ModelShard::upload(std::vector<float>& residual, const Tensor& storage) {
   const Tensor target = storage.slice_rows({0, std::ssize(residual) / spec_.hidden});
   if (target.empty()) return target;
-  queue_->upload(Tensor::dense(residual.data(), DType::f32, target.rows, target.columns), target);
+  queue_.upload(Tensor::dense(residual.data(), DType::f32, target.rows, target.columns), target);
   return target;
 }
 

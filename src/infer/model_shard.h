@@ -2,7 +2,6 @@
 // room for a step. Running it is collective over the ranks of the stage.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "comm/tensor_link.h"
@@ -22,8 +21,8 @@ class ModelShard {
     int64_t context = 0;
   };
 
-  // `spec` must outlive it.
-  ModelShard(Device& device, Communicator& stage, const ModelSpec& spec,
+  // The queue, the link and `spec` must outlive it.
+  ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
              const ParameterSource& parameters, const Settings& settings);
 
   // From tokens to logits, for a model in one stage.
@@ -41,9 +40,6 @@ class ModelShard {
   const Split& logit_columns() const { return weights_.layout().outer.head.outputs; }
   bool gathers_logits() const { return gathers_logits_; }
 
-  Queue& queue() const { return *queue_; }
-  const TensorLink& link() const { return *link_; }
-
  private:
   StepTensors begin_step(const StepPlan& plan);
   void wipe_page(int32_t page);
@@ -53,8 +49,8 @@ class ModelShard {
 
   const ModelSpec& spec_;
   Settings settings_;
-  std::unique_ptr<Queue> queue_;
-  std::unique_ptr<TensorLink> link_;
+  Queue& queue_;
+  TensorLink& link_;
   ResidentWeights weights_;
   bool gathers_logits_;
   Buffer activation_memory_;

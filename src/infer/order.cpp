@@ -41,6 +41,12 @@ void OrderPost::send(Communicator& ranks, const Order& order, int target) {
   if (!rest().empty()) ranks.send(rest(), target);
 }
 
+void OrderPost::send_when_ready(Communicator& ranks, const Order& order, int target) {
+  pack(order);
+  ranks.send_when_ready(start(), target);
+  if (!rest().empty()) ranks.send_when_ready(rest(), target);
+}
+
 void OrderPost::receive(Communicator& ranks, Order& order, int source) {
   ranks.receive(start(), source);
   receive_rest(ranks, order, source);

@@ -44,6 +44,7 @@ class OrderPost {
   void broadcast(Communicator& ranks, Order& order);
 
   void send(Communicator& ranks, const Order& order, int target);
+  void send_when_ready(Communicator& ranks, const Order& order, int target);
   void receive(Communicator& ranks, Order& order, int source);
   void receive_when_ready(Communicator& ranks, Order& order, int source);
 

@@ -17,13 +17,15 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       communicator_(communicator),
       spec_(std::move(spec)),
       settings_(settings),
-      kv_pages_(agree_on_model(device, communicator, spec_, parameters, settings)),
-      partition_(settings.partition(communicator.rank())),
+      partition_(agree_on_partition(device, communicator, spec_, parameters, settings)),
       stage_ranks_(ranks_by_stage(communicator.size(), settings.stages)),
       own_stage_(settings.stages > 1 ? communicator.subgroup(partition_.stage) : nullptr),
-      shard_(device, stage(), spec_, parameters,
+      queue_(device.create_queue()),
+      link_(link_ranks(stage(), device, *queue_)),
+      kv_pages_(agree_on_kv_pages(device, communicator, spec_, settings)),
+      shard_(device, *queue_, *link_, spec_, parameters,
              {settings.format, partition_, limits(), kv_pages_, context()}),
-      digest_(device, queue(), stage(), shard_.logits(), shard_.logit_columns()),
+      digest_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
       scheduler_(limits(), {kv_pages_, settings.kv.idle_pages}) {
   queue().sync();
   communicator.barrier();
@@ -106,7 +108,7 @@ int64_t TpDecoder::context() const {
 Traffic TpDecoder::traffic() const {
   const Traffic between_stages = own_stage_ ? communicator_.traffic() : Traffic{};
   Traffic within_stage = stage().traffic();
-  if (!device_.is_host()) within_stage.seconds = shard_.link().seconds_spent();
+  if (!device_.is_host()) within_stage.seconds = link_->seconds_spent();
   return between_stages + within_stage;
 }
 
@@ -136,8 +138,11 @@ bool TpDecoder::follow() {
 
   const bool is_release = order_.kind == Order::Kind::release;
   const int next = first_rank_of_stage(1);
-  if (is_first_of_stage && next == 0) order_.plan.clear();
-  if (is_first_of_stage && !(is_release && next == 0)) post_.send(communicator_, order_, next);
+  if (is_first_of_stage && !(is_release && next == 0)) {
+    if (next == 0) order_.plan.clear();
+    // Rank 0 may be waiting for its output to be read, with the whole ring held up behind it.
+    post_.send_when_ready(communicator_, order_, next);
+  }
   return !is_release;
 }
 

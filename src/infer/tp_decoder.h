@@ -80,7 +80,7 @@ class TpDecoder {
   StepLimits limits() const { return settings_.limits; }
   Scheduler& scheduler() { return scheduler_; }
   Device& device() const { return device_; }
-  Queue& queue() const { return shard_.queue(); }
+  Queue& queue() const { return *queue_; }
   Communicator& communicator() const { return communicator_; }
 
   // This rank's so far. Of what GPUs exchange among themselves, only the time counts.
@@ -106,11 +106,14 @@ class TpDecoder {
   Communicator& communicator_;
   ModelSpec spec_;
   DecoderSettings settings_;
-  int64_t kv_pages_;
   Partition partition_;
   Split stage_ranks_;
   // Only with several stages.
   std::unique_ptr<Communicator> own_stage_;
+  // On a GPU these take memory, so they come before the budget is read.
+  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<TensorLink> link_;
+  int64_t kv_pages_;
   ModelShard shard_;
   LogitDigest digest_;
   Scheduler scheduler_;

@@ -50,25 +50,51 @@ std::string describe_computation(const ModelSpec& spec) {
   return text;
 }
 
+class Checksum {
+ public:
+  void add(std::span<const std::byte> bytes) {
+    for (const std::byte byte : bytes) {
+      value_ = (value_ ^ std::to_integer<uint64_t>(byte)) * 0x100000001B3U;
+    }
+  }
+
+  void add_row(const ParameterSource& source, const Parameter& parameter, int64_t row) {
+    std::vector<std::byte> bytes(parameter.columns * size_of(source.dtype(parameter)));
+    source.read_rows(parameter, {row, row + 1}, bytes);
+    add(bytes);
+  }
+
+  uint64_t value() const { return value_; }
+
+ private:
+  uint64_t value_ = 0;
+};
+
 }  // namespace
 
 std::string describe_model(const ModelSpec& spec, const ParameterSource& base) {
-  uint64_t checksum = 0;
-  const auto add = [&](std::span<const std::byte> bytes) {
-    for (const std::byte byte : bytes) {
-      checksum = (checksum ^ std::to_integer<uint64_t>(byte)) * 0x100000001B3U;
-    }
-  };
+  Checksum checksum;
   const std::string computation = describe_computation(spec);
-  add(std::as_bytes(std::span(computation)));
+  checksum.add(std::as_bytes(std::span(computation)));
   int64_t count = 0;
   for (const Parameter& parameter : spec.parameters) {
-    std::vector<std::byte> row(parameter.columns * size_of(base.dtype(parameter)));
-    base.read_rows(parameter, {0, 1}, row);
-    add(row);
+    checksum.add_row(base, parameter, 0);
     count += parameter.rows * parameter.columns;
   }
-  return fmt::format("{} with {} parameters, checksum {:016x}", spec.family, count, checksum);
+  return fmt::format("{} with {} parameters, checksum {:016x}", spec.family, count,
+                     checksum.value());
+}
+
+// Added tokens are an embedding's last rows, and an unfinished copy ends in zeros.
+std::string describe_copy(const ModelSpec& spec, const ParameterSource& parameters) {
+  Checksum checksum;
+  for (const Parameter& parameter : spec.parameters) {
+    // A row of a transposed matrix takes a read for each element.
+    if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
+    checksum.add_row(parameters, parameter, parameter.rows - 1);
+  }
+  return fmt::format("{} and {:016x}, context {}", describe_model(spec, parameters),
+                     checksum.value(), spec.context);
 }
 
 }  // namespace shardlm

@@ -13,6 +13,7 @@
 #include "train/flat_values.h"
 #include "train/run_identity.h"
 #include "train/run_log.h"
+#include "train/same_inputs.h"
 
 namespace shardlm {
 namespace {
@@ -294,6 +295,7 @@ class Trainer {
 
 TrainingOutcome train(const TrainingJob& job, Communicator& communicator, Device& device,
                       const std::vector<double>& shares, const TrainingHooks& hooks) {
+  check_same_inputs(communicator, job);
   const std::unique_ptr<Strategy> strategy =
       make_strategy(job.settings, communicator, device, shares);
   strategy->init();

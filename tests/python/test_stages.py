@@ -1,13 +1,16 @@
 """Stages, and logits that stay on their ranks, change no bit of any result."""
 
 import contextlib
+import fcntl
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 
 import tiny_models
-from program import flags, generate, report, run, write_json_lines
+from program import SHARDLM, flags, generate, report, run, write_json_lines
 from server import serve
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 5, 64, 100, 1801
@@ -135,3 +138,37 @@ def test_every_stage_needs_a_rank(deep):
         result = run("generate", *flags(model=deep, prompt_ids=[1], stages=3, **cut))
         assert result.returncode == 2
         assert result.stderr.count("--stages 3 needs a rank for each stage") == 1
+
+
+def test_a_rank_count_below_the_stages_gets_a_stage_for_each_rank(deep):
+    settings = {"input_length": 4, "output_length": 2, "iterations": 1}
+    results = report("bench", model=deep, rank_counts=[3, 1], stages=2, **settings)["results"]
+    assert [(result["ranks"], result["stages"]) for result in results] == [(3, 2), (1, 1)]
+
+
+def test_stages_wait_for_a_reader_that_is_slower_than_the_timeout(smollm2, tmp_path):
+    rows = [{"prompt_ids": [100 + index]} for index in range(64)]
+    arguments = flags(model=smollm2, input=write_json_lines(tmp_path / "rows.jsonl", rows))
+    arguments += flags(max_tokens=1, weights="q8", ranks=2, stages=2, rank_timeout=5, json=True)
+    reader, writer = os.pipe()
+    os.write(writer, b"\n" * fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096))
+    with subprocess.Popen([SHARDLM, "generate", *arguments], stdout=writer) as process:
+        os.close(writer)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(9)
+        with os.fdopen(reader) as output:
+            assert sum(line.startswith("{") for line in output) == len(rows)
+    assert process.returncode == 0
+
+
+def test_copies_of_a_model_that_differ_in_an_added_token_are_refused(deep, tmp_path):
+    def with_another_last_token(tensors):
+        tensors["model.embed_tokens.weight"][-1] += 1
+        return tensors
+
+    other = shutil.copytree(deep, tmp_path / "model")
+    tiny_models.edit_tensors(other, with_another_last_token)
+    first, second = ([SHARDLM, "generate", "--prompt-ids", 1, "--model", m] for m in (deep, other))
+    result = run("-n", 1, *first, ":", "-n", 1, *second, program="mpiexec")
+    assert result.returncode == 2
+    assert result.stderr.count("ranks 0 and 1 have different models") == 1

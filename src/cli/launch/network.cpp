@@ -14,6 +14,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/host_name.h"
 #include "cli/flags.h"
 #include "cli/launch/descriptor.h"
 
@@ -73,12 +74,6 @@ std::optional<sockaddr_in> resolve(const std::string& host) {
 }
 
 }  // namespace
-
-std::string own_host_name() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  check_system(gethostname(name.data(), name.size()), "read the host's name");
-  return name.data();
-}
 
 std::vector<std::string> own_addresses() {
   std::vector<std::string> addresses;

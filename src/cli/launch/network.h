@@ -1,4 +1,4 @@
-// This host's name and IPv4 addresses, and which of them a job is to use.
+// This host's IPv4 addresses, and which of them a job is to use.
 #pragma once
 
 #include <optional>
@@ -13,8 +13,6 @@ struct NetworkAddress {
   std::string device;
   std::string address;
 };
-
-std::string own_host_name();
 
 // Of the devices that are up. The loopback address only if there is no other.
 std::vector<std::string> own_addresses();

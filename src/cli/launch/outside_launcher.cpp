@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/host_name.h"
 #include "cli/command_line.h"
 #include "cli/failure.h"
 #include "cli/launch/deadline.h"

@@ -90,7 +90,8 @@ std::string run_as_rank(JobCommand& command, Communicator& communicator, const s
     // A cpuset may leave more cores on one node than on another.
     shares = all_gather_values(communicator, static_cast<double>(placement.threads));
   }
-  const Rank rank{communicator, *device, placement, shares, note, cut.stages, cut.follows_speeds};
+  const int stages = std::min(cut.stages, communicator.size());
+  const Rank rank{communicator, *device, placement, shares, note, stages, cut.follows_speeds};
   std::string result =
       job.profile ? run_profiled(command, rank, *job.profile) : command.run_rank(rank);
 

@@ -8,6 +8,7 @@
 #include <map>
 #include <string_view>
 
+#include "base/host_name.h"
 #include "cli/failure.h"
 #include "cli/launch/line.h"
 #include "cli/launch/network.h"

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "base/host_name.h"
 #include "cli/launch/awake_clock.h"
 #include "cli/launch/child_process.h"
 #include "cli/launch/mpi_launcher.h"

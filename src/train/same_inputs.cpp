@@ -1,4 +1,4 @@
-#include "cli/train_hosts.h"
+#include "train/same_inputs.h"
 
 #include <fmt/format.h>
 #include <algorithm>
@@ -6,15 +6,8 @@
 #include <cerrno>
 #include <cstring>
 #include <fstream>
-#include <functional>
-#include <random>
-#include <thread>
 
 #include "base/error.h"
-#include "cli/failure.h"
-#include "cli/folder_lock.h"
-#include "cli/launch/line.h"
-#include "cli/launch/network.h"
 #include "comm/exchange.h"
 #include "formats/chat_template_file.h"
 #include "model/family.h"
@@ -25,27 +18,11 @@ namespace shardlm {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace std::chrono_literals;
-
-// A network file system may be slow to show what another host wrote.
-constexpr auto sharing_patience = 3s;
 
 struct Input {
   std::string name;
   std::string contents;
 };
-
-// As agree(), but bad input tells where it was found.
-void agree_by_name(Communicator& communicator, const std::function<void()>& work) {
-  agree(communicator, [&] {
-    try {
-      work();
-    } catch (const InputError& error) {
-      if (communicator.rank() == 0) throw;
-      throw InputError("{}: {}", rank_name(communicator.rank(), own_host_name()), error.what());
-    }
-  });
-}
 
 Input describe_file(const std::string& name, const std::optional<fs::path>& path) {
   if (!path || path->empty()) return {name, "none"};
@@ -80,7 +57,7 @@ std::vector<Input> describe_inputs(const TrainingJob& job) {
                                           : open_checkpoint(folder, spec);
   const std::optional<fs::path>& own_template = settings.rows.chat_template;
   return {
-      {"--model", describe_model(spec, *base)},
+      {"--model", describe_copy(spec, *base)},
       describe_file("--data", settings.data),
       describe_file("--eval-data", settings.eval_data),
       describe_file("the model's tokenizer", if_present(folder / "tokenizer.json")),
@@ -90,28 +67,14 @@ std::vector<Input> describe_inputs(const TrainingJob& job) {
 // Of the ranks that read the same files on one host, only the first has to look at them.
 std::vector<int> ranks_with_own_files(Communicator& communicator, const TrainingJob& job) {
   const std::vector<std::string> sources = all_gather_sequences(
-      communicator,
-      join_fields({std::to_string(communicator.host_of(communicator.rank())), job.model_folder,
-                   job.settings.data, job.settings.eval_data.value_or("")}));
+      communicator, fmt::format("{}\n{}\n{}\n{}", communicator.host_of(communicator.rank()),
+                                job.model_folder.string(), job.settings.data.string(),
+                                job.settings.eval_data.value_or("").string()));
   std::vector<int> ranks;
   for (int rank = 0; rank < communicator.size(); ++rank) {
     if (std::ranges::find(sources, sources[rank]) == sources.begin() + rank) ranks.push_back(rank);
   }
   return ranks;
-}
-
-bool shows_mark(const fs::path& output, const std::string& mark) {
-  const auto deadline = std::chrono::steady_clock::now() + sharing_patience;
-  while (true) {
-    // Opening the folder makes NFS forget that the file was not there.
-    std::error_code missing;
-    const fs::directory_iterator listing(output, missing);
-    std::string seen;
-    std::ifstream(output / lock_name) >> seen;
-    if (seen == mark) return true;
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(100ms);
-  }
 }
 
 }  // namespace
@@ -122,44 +85,22 @@ void check_same_inputs(Communicator& communicator, const TrainingJob& job) {
   if (readers.size() == 1) return;
 
   std::vector<Input> inputs;
-  agree_by_name(communicator, [&] {
+  agree_and_name_host(communicator, [&] {
     if (std::ranges::count(readers, communicator.rank()) != 0) inputs = describe_inputs(job);
   });
-  std::vector<std::string> contents(inputs.size());
-  std::ranges::transform(inputs, contents.begin(), &Input::contents);
-  std::string packed = join_fields(contents);
-  broadcast_sequence(communicator, packed, 0);
-  const std::vector<std::string> first = split_fields(packed);
-  agree_by_name(communicator, [&] {
+  uint64_t count = inputs.size();
+  broadcast_value(communicator, count, 0);
+  std::vector<std::string> first(count);
+  for (size_t index = 0; index < count; ++index) {
+    if (communicator.rank() == 0) first[index] = inputs[index].contents;
+    broadcast_sequence(communicator, first[index], 0);
+  }
+  agree_and_name_host(communicator, [&] {
     for (size_t index = 0; index < inputs.size(); ++index) {
-      if (contents[index] == first[index]) continue;
+      if (inputs[index].contents == first[index]) continue;
       throw InputError("{} is ({}) here, but ({}) for rank 0. Give every host the same files",
-                       inputs[index].name, contents[index], first[index]);
+                       inputs[index].name, inputs[index].contents, first[index]);
     }
-  });
-}
-
-void check_shared_output(Communicator& communicator, const fs::path& output) {
-  if (std::ssize(ranks_on_own_host(communicator)) == communicator.size()) return;
-  std::string mark;
-  agree(communicator, [&] {
-    if (communicator.rank() != 0) return;
-    std::random_device entropy;
-    mark = std::to_string(std::uniform_int_distribution<uint64_t>()(entropy));
-    std::ofstream file(output / lock_name);
-    file << mark;
-    file.close();
-    if (!file) {
-      throw InputError("--output {}: cannot be written: {}", output.string(), std::strerror(errno));
-    }
-  });
-  broadcast_sequence(communicator, mark, 0);
-  agree_by_name(communicator, [&] {
-    if (shows_mark(output, mark)) return;
-    throw InputError(
-        "--output {} is not the folder that rank 0 writes to. Checkpoints need a file system that "
-        "all hosts share, such as NFS, at the same path on each",
-        fs::absolute(output).string());
   });
 }
 
