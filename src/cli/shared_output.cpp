@@ -51,7 +51,7 @@ void check_shared_output(Communicator& communicator, const fs::path& output) {
     }
   });
   broadcast_sequence(communicator, mark, 0);
-  agree_and_name_host(communicator, [&] {
+  agree(communicator, [&] {
     if (shows_mark(output, mark)) return;
     throw InputError(
         "--output {} is not the folder that rank 0 writes to. Checkpoints need a file system that "

@@ -80,6 +80,9 @@ void agree(Communicator& communicator, const std::function<void()>& work) {
   } catch (const InputError& error) {
     outcome = Outcome::bad_input;
     message = error.what();
+    if (const int rank = communicator.rank(); communicator.host_of(rank) != 0) {
+      message = fmt::format("rank {} on {}: {}", rank, own_host_name(), message);
+    }
   } catch (const std::bad_alloc&) {
     message = "out of memory";
   } catch (const std::exception& error) {
@@ -93,17 +96,6 @@ void agree(Communicator& communicator, const std::function<void()>& work) {
     if (outcomes[rank] == Outcome::bad_input) throw AgreedInputError(message);
     throw AgreedFailure(fmt::format("rank {}: {}", rank, message));
   }
-}
-
-void agree_and_name_host(Communicator& communicator, const std::function<void()>& work) {
-  agree(communicator, [&] {
-    try {
-      work();
-    } catch (const InputError& error) {
-      if (communicator.rank() == 0) throw;
-      throw InputError("rank {} on {}: {}", communicator.rank(), own_host_name(), error.what());
-    }
-  });
 }
 
 }  // namespace shardlm

@@ -81,9 +81,7 @@ class AgreedFailure : public std::runtime_error {
 
 // Runs `work`, which must call no collective, on every rank. If it threw on any, all throw the
 // error of the lowest such rank, as one of the two above. One rank alone throws it unchanged.
+// Bad input on another host than rank 0's tells where it was found.
 void agree(Communicator& communicator, const std::function<void()>& work);
-
-// The same, for what differs from host to host: bad input after rank 0 tells where it was found.
-void agree_and_name_host(Communicator& communicator, const std::function<void()>& work);
 
 }  // namespace shardlm

@@ -85,7 +85,7 @@ void check_same_inputs(Communicator& communicator, const TrainingJob& job) {
   if (readers.size() == 1) return;
 
   std::vector<Input> inputs;
-  agree_and_name_host(communicator, [&] {
+  agree(communicator, [&] {
     if (std::ranges::count(readers, communicator.rank()) != 0) inputs = describe_inputs(job);
   });
   uint64_t count = inputs.size();
@@ -95,7 +95,7 @@ void check_same_inputs(Communicator& communicator, const TrainingJob& job) {
     if (communicator.rank() == 0) first[index] = inputs[index].contents;
     broadcast_sequence(communicator, first[index], 0);
   }
-  agree_and_name_host(communicator, [&] {
+  agree(communicator, [&] {
     for (size_t index = 0; index < inputs.size(); ++index) {
       if (inputs[index].contents == first[index]) continue;
       throw InputError("{} is ({}) here, but ({}) for rank 0. Give every host the same files",
