@@ -45,6 +45,9 @@ class Bench:
         self._model = ["--model", cluster.folder, "--weights", arguments.weights, "--threads", 1]
         self._model += ["--input-length", INPUT_LENGTH, "--json"]
         self._hosts = ["--hosts", "host0,host1", "--ssh", cluster.ssh]
+        # Linux's default, whatever this machine's is. BBR paces bursts, which slows gathers.
+        for host in cluster.hosts:
+            host.shell("ip route replace $(ip route show) congctl cubic")
         self._relay = cluster.folder / "slow_link"
         source = Path(__file__).with_name("slow_link.cpp")
         compiler = os.environ.get("CXX", "c++")
