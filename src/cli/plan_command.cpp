@@ -165,10 +165,11 @@ class PlanCommand final : public Command {
     const WeightLayout weights = lay_out_weights(spec, format, partition);
     // A stage may have no layer, and only the first has the head.
     const LayerWeights layer = weights.layers.empty() ? LayerWeights{} : weights.layers.front();
-    const auto own_rows = [&](const Projection& projection) {
-      return projection.outputs.parts() == 0 ? Range{} : projection.outputs.share(partition.rank);
+    const auto own_rows = [&](const Split& rows) {
+      return rows.parts() == 0 ? Range{} : rows.share(partition.rank);
     };
-    const auto& attention = std::get<AttentionWeights>(layer.mixer);
+    const AttentionWeights* const first_attention = weights.first_attention();
+    const auto attention = first_attention != nullptr ? *first_attention : AttentionWeights{};
     const bool on_host = device_ == DeviceKind::cpu;
     const RankMemory memory =
         plan_rank_memory(spec, weights, default_step_limits(on_host), on_host);
@@ -177,8 +178,8 @@ class PlanCommand final : public Command {
             {"layers", as_pair(weights.layer_range)},
             {"query_heads", as_pair(attention.query_heads)},
             {"kv_heads", as_pair(attention.kv_heads)},
-            {"mlp_rows", as_pair(own_rows(std::get<DenseMlpWeights>(layer.mlp).up))},
-            {"vocabulary_rows", as_pair(own_rows(weights.outer.head))},
+            {"mlp_rows", as_pair(own_rows(layer.mlp_hidden()))},
+            {"vocabulary_rows", as_pair(own_rows(weights.outer.head.outputs))},
             {"weights_mb", in_mebibytes(memory.weights_bytes)},
             {"kv_cache_mb", in_mebibytes(pages * memory.kv_page_bytes)},
             {"working_mb", in_mebibytes(memory.working_bytes)},

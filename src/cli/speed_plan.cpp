@@ -21,12 +21,15 @@ constexpr int64_t most_read_bytes = 512 * mebibyte;
 HostRates time_host(Device& device, int threads, const ModelSpec& spec, WeightFormat format) {
   const std::unique_ptr<Communicator> alone = single_communicator();
   SpeedTrial trial(*alone, device, threads, format);
-  const int64_t weights_bytes = lay_out_weights(spec, format, {}).bytes;
+  const WeightLayout weights = lay_out_weights(spec, format, {});
+  const AttentionWeights* const attention = weights.first_attention();
+  // A model of recurrent layers alone still needs a rate for their products.
+  const AttentionSpec typical{.query_heads = 8, .kv_heads = 2, .head_dim = 128};
   return {.products_per_s = trial.products_per_s(),
-          .read_bytes_per_s = trial.read_bytes_per_s(std::min(weights_bytes, most_read_bytes)),
+          .read_bytes_per_s = trial.read_bytes_per_s(std::min(weights.bytes, most_read_bytes)),
           .inputs_per_s = trial.inputs_per_s(),
           .attention_products_per_s =
-              trial.attention_products_per_s(std::get<AttentionSpec>(spec.layers.front().mixer))};
+              trial.attention_products_per_s(attention != nullptr ? attention->spec : typical)};
 }
 
 int64_t most_host_bytes(const ModelSpec& spec, WeightFormat format, const Cluster& cluster,

@@ -38,6 +38,13 @@ std::string_view name_of(const TrainingKernel& kernel) {
   return names.at(kernel.index());
 }
 
+std::string_view name_of(const HostKernel& kernel) {
+  static constexpr std::array names{"route", "experts and activation", "experts and add", "gate",
+                                    "delta rule"};
+  static_assert(names.size() == std::variant_size_v<HostKernel>);
+  return names.at(kernel.index());
+}
+
 class ProfiledQueue final : public Queue {
  public:
   ProfiledQueue(Device& device, Profile& profile)
@@ -62,6 +69,7 @@ class ProfiledQueue final : public Queue {
   void run(const Attention& kernel) override { time_kernel("attend", kernel); }
   void run(const TopCandidates& kernel) override { time_kernel("top candidates", kernel); }
   void run(const TrainingKernel& kernel) override { time_kernel(name_of(kernel), kernel); }
+  void run(const HostKernel& kernel) override { time_kernel(name_of(kernel), kernel); }
   void sync() override { queue_->sync(); }
 
   template <class Work>

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/memory.h"
+#include "device/host_kernels.h"
 #include "device/kernels.h"
 #include "device/tensor.h"
 #include "device/training_kernels.h"
@@ -35,6 +36,8 @@ class Queue {
   virtual void run(const Attention& kernel) = 0;
   virtual void run(const TopCandidates& kernel) = 0;
   virtual void run(const TrainingKernel& kernel) = 0;
+  // Only where Device::is_host().
+  virtual void run(const HostKernel& kernel) = 0;
 
   // Calls `work`, or repeats what an earlier call with this key queued. Under one key, `work` must
   // always queue the same kernels with the same arguments (but for the length of Batch::pages),

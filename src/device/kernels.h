@@ -34,6 +34,8 @@ struct Norm {
   float epsilon = 0;
   Tensor weight;  // [1, width]
   Tensor bias;    // [1, width] or none
+  // Added to the weight, in f32. Only Normalize and its gradient take one.
+  float weight_offset = 0;
 };
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu };

@@ -31,11 +31,13 @@ struct Matmul {
   Tensor output;  // f32 or narrow
 };
 
-// output = input, or output += input. Each is f32 or bf16; a sum's output is f32.
+// output = scale * input, or output += that. Each is f32 or bf16; a sum's output is f32. The output
+// may be the input.
 struct Convert {
   Tensor input;
   bool accumulate = false;
   Tensor output;
+  float scale = 1;
 };
 
 // Zeros, in any dtype.
@@ -69,7 +71,7 @@ struct ColumnSums {
 struct Normalize {
   Tensor input;   // f32 or narrow
   Norm norm;      // rms or layer, with a narrow weight and bias
-  Tensor output;  // narrow
+  Tensor output;  // narrow; it may be the input
 };
 
 // There is at least one row.

@@ -25,14 +25,18 @@ class InferencePass final : public Pass {
   // Queues the rope angles, which all layers share.
   InferencePass(const Resources& resources, const StepTensors& step);
 
-  Tensor embed_tokens(const Projection& table) override;
+  Tensor embed_tokens(const Projection& table, float scale) override;
   Tensor add_positions(const Tensor& residual, const Matrix& table) override;
   Tensor project(const Tensor& input, const Norm& norm, const Projection& projection) override;
   Tensor attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) override;
   Tensor project_and_activate(const Tensor& input, const Norm& norm, const Projection& projection,
                               Activation activation) override;
-  Tensor add_projection(const Tensor& residual, const Tensor& input,
-                        const Projection& projection) override;
+  Tensor add_projection(const Tensor& residual, const Tensor& input, const Projection& projection,
+                        const Norm& norm) override;
+  Tensor recur(const Tensor& residual, const Norm& norm, const DeltaNetWeights& weights,
+               int64_t layer) override;
+  Tensor add_experts(const Tensor& residual, const Norm& norm,
+                     const ExpertsWeights& weights) override;
   Tensor drop_idle_rows(const Tensor& residual, int64_t layer) override;
   void predict(const Tensor& residual, const Norm& norm, const Projection& head) override;
 
@@ -40,6 +44,7 @@ class InferencePass final : public Pass {
   // The start of `storage`, as a dense row for each token.
   Tensor for_tokens(const Tensor& storage, int64_t columns) const;
   Tensor rotation(int rope) const;
+  Choices route(const Tensor& residual, const Norm& norm, const ExpertsWeights& weights);
   // Runs `kernel`, whose output has all the columns, on this rank's share of them.
   void run_own_share(Linear kernel, const Projection& projection);
   Tensor run_and_gather(const Linear& kernel, const Projection& projection);

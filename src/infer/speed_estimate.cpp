@@ -35,16 +35,30 @@ void keep_larger(MatrixShape& shape, const MatrixShape& other) {
   if (other.outputs > shape.outputs) shape = other;
 }
 
-void keep_larger(LayerWeights& layer, const LayerWeights& other) {
-  auto& attention = std::get<AttentionWeights>(layer.mixer);
-  const auto& other_attention = std::get<AttentionWeights>(other.mixer);
-  if (other_attention.qkv.matrix.shape.outputs > attention.qkv.matrix.shape.outputs) {
-    attention = other_attention;
+void keep_larger(AttentionWeights& attention, const AttentionWeights& other) {
+  if (other.qkv.matrix.shape.outputs > attention.qkv.matrix.shape.outputs) attention = other;
+}
+
+void keep_larger(DeltaNetWeights& net, const DeltaNetWeights& other) {
+  if (other.inputs.matrix.shape.outputs > net.inputs.matrix.shape.outputs) net = other;
+}
+
+void keep_larger(DenseMlpWeights& mlp, const DenseMlpWeights& other) {
+  keep_larger(mlp.up.matrix.shape, other.up.matrix.shape);
+  keep_larger(mlp.down.matrix.shape, other.down.matrix.shape);
+}
+
+// A bank's first matrices stand for all.
+void keep_larger(ExpertsWeights& mixture, const ExpertsWeights& other) {
+  for (size_t bank = 0; bank < mixture.banks.size(); ++bank) {
+    keep_larger(mixture.banks[bank].up[0].shape, other.banks[bank].up[0].shape);
+    keep_larger(mixture.banks[bank].down[0].shape, other.banks[bank].down[0].shape);
   }
-  auto& mlp = std::get<DenseMlpWeights>(layer.mlp);
-  const auto& other_mlp = std::get<DenseMlpWeights>(other.mlp);
-  keep_larger(mlp.up.matrix.shape, other_mlp.up.matrix.shape);
-  keep_larger(mlp.down.matrix.shape, other_mlp.down.matrix.shape);
+}
+
+template <class... Kinds>
+void keep_larger(std::variant<Kinds...>& part, const std::variant<Kinds...>& other) {
+  std::visit([&]<class Kind>(Kind& own) { keep_larger(own, std::get<Kind>(other)); }, part);
 }
 
 std::vector<Stage> lay_out_stages(const ModelSpec& spec, WeightFormat format,
@@ -59,7 +73,8 @@ std::vector<Stage> lay_out_stages(const ModelSpec& spec, WeightFormat format,
     stage.layer_range = weights.layer_range;
     keep_larger(stage.head, weights.outer.head.matrix.shape);
     for (size_t layer = 0; layer < stage.layers.size(); ++layer) {
-      keep_larger(stage.layers[layer], weights.layers[layer]);
+      keep_larger(stage.layers[layer].mixer, weights.layers[layer].mixer);
+      keep_larger(stage.layers[layer].mlp, weights.layers[layer].mlp);
     }
   }
   return stages;
@@ -143,19 +158,55 @@ class Rehearsal {
            (products / cluster_.rates.attention_products_per_s);
   }
 
+  double mixer(const Stage& stage, const AttentionWeights& attention, const Step& step) const {
+    return linear(attention.qkv.matrix.shape, step.tokens) + attend(attention, step) +
+           gather(stage, step.tokens * attention.outputs.total(), rounded_) +
+           projection(stage, attention.output, step.tokens, DType::f32);
+  }
+
+  double mixer(const Stage& stage, const DeltaNetWeights& net, const Step& step) const {
+    // A token takes four products in f32 with each element of the state, which a step reads and
+    // writes once.
+    const StateShape state = net.state_shape();
+    const auto products =
+        static_cast<double>(4 * step.tokens * state.value_heads * state.head_floats());
+    return linear(net.inputs.matrix.shape, step.tokens) +
+           (products / cluster_.rates.attention_products_per_s) +
+           (static_cast<double>(2 * state.slot_bytes()) / cluster_.rates.read_bytes_per_s) +
+           gather(stage, step.tokens * net.outputs.total(), rounded_) +
+           projection(stage, net.output, step.tokens, DType::f32);
+  }
+
+  double mlp(const Stage& stage, const DenseMlpWeights& dense, int64_t tokens) const {
+    return projection(stage, dense.up, tokens, rounded_) +
+           projection(stage, dense.down, tokens, DType::f32);
+  }
+
+  // Tokens are taken to choose evenly.
+  double mlp(const Stage& stage, const ExpertsWeights& mixture, int64_t tokens) const {
+    if (tokens == 0) return 0;
+    double seconds = linear(mixture.router.shape, tokens) +
+                     gather(stage, tokens * mixture.outputs.total(), DType::f32);
+    for (const ExpertBank& bank : mixture.banks) {
+      const int64_t choices = tokens * bank.choices.size();
+      const int64_t used = std::min(choices, bank.experts.size());
+      const int64_t each = (choices + (used / 2)) / used;
+      seconds += (static_cast<double>(used) *
+                  (linear(bank.up[0].shape, each) + linear(bank.down[0].shape, each))) +
+                 gather(stage, choices * bank.hidden.total(), rounded_);
+    }
+    return seconds;
+  }
+
   double layers(const Stage& stage, const Step& step) const {
     double seconds = 0;
     int64_t index = stage.layer_range.begin;
     for (const LayerWeights& layer : stage.layers) {
-      const auto& attention = std::get<AttentionWeights>(layer.mixer);
-      seconds += linear(attention.qkv.matrix.shape, step.tokens) + attend(attention, step) +
-                 gather(stage, step.tokens * attention.outputs.total(), rounded_) +
-                 projection(stage, attention.output, step.tokens, DType::f32);
       const bool is_last = ++index == std::ssize(spec_.layers);
       const int64_t tokens = is_last ? static_cast<int64_t>(step.predicts) : step.tokens;
-      const auto& mlp = std::get<DenseMlpWeights>(layer.mlp);
-      seconds += projection(stage, mlp.up, tokens, rounded_) +
-                 projection(stage, mlp.down, tokens, DType::f32);
+      seconds +=
+          std::visit([&](const auto& part) { return mixer(stage, part, step); }, layer.mixer) +
+          std::visit([&](const auto& part) { return mlp(stage, part, tokens); }, layer.mlp);
     }
     return seconds;
   }

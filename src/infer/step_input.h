@@ -13,6 +13,8 @@ struct StepTensors {
   Tensor positions;
   Tensor predicting;
   Batch batch;
+  // As in DeltaRule.
+  Tensor state_runs;
   int64_t first_logit_row = 0;
 };
 

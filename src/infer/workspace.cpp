@@ -5,24 +5,64 @@
 #include "device/arena.h"
 
 namespace shardlm {
+namespace {
+
+// The most that a token needs of each tensor.
+struct Widths {
+  int64_t projected = 0;
+  int64_t gathered = 0;
+  int64_t choices = 0;
+  int64_t experts = 0;
+
+  void fit(const AttentionWeights& attention) {
+    projected = std::max(projected, attention.qkv.matrix.shape.outputs);
+    gathered = std::max(gathered, attention.outputs.total());
+  }
+
+  void fit(const DeltaNetWeights& net) {
+    projected =
+        std::max(projected, net.inputs.matrix.shape.outputs + net.controls.matrix.shape.outputs);
+    gathered = std::max(gathered, net.outputs.total());
+  }
+
+  void fit(const DenseMlpWeights& mlp) { gathered = std::max(gathered, mlp.up.outputs.total()); }
+
+  void fit(const ExpertsWeights& mixture) {
+    experts = std::max(experts, mixture.router.shape.outputs);
+    projected = std::max(projected, experts);
+    choices = std::max(choices, mixture.chosen + mixture.shared);
+    int64_t hidden = 0;
+    for (const ExpertBank& bank : mixture.banks) {
+      hidden += bank.choices.size() * bank.hidden.total();
+    }
+    gathered = std::max(gathered, hidden);
+  }
+};
+
+}  // namespace
 
 Activations lay_out_activations(const ModelSpec& spec, const WeightLayout& weights,
                                 StepLimits limits, std::byte* memory) {
-  int64_t projected_columns = 0;
-  int64_t gathered_columns = 0;
+  Widths widths;
   for (const LayerWeights& layer : weights.layers) {
-    const auto& attention = std::get<AttentionWeights>(layer.mixer);
-    projected_columns = std::max(projected_columns, attention.qkv.matrix.shape.outputs);
-    gathered_columns = std::max({gathered_columns, attention.outputs.total(),
-                                 std::get<DenseMlpWeights>(layer.mlp).up.outputs.total()});
+    const auto fit = [&](const auto& part) { widths.fit(part); };
+    std::visit(fit, layer.mixer);
+    std::visit(fit, layer.mlp);
+    if (layer.mixer_output_norm.kind != NormKind::none ||
+        layer.mlp_output_norm.kind != NormKind::none) {
+      widths.projected = std::max(widths.projected, spec.hidden);
+    }
   }
 
   Arena arena(memory);
   const DType rounded = activation_dtype(weights.format);
   Activations activations{
       .residual = arena.take(DType::f32, limits.tokens, spec.hidden),
-      .projected = arena.take(DType::f32, limits.tokens, projected_columns),
-      .gathered = arena.take(rounded, limits.tokens, gathered_columns),
+      .projected = arena.take(DType::f32, limits.tokens, widths.projected),
+      .gathered = arena.take(rounded, limits.tokens, widths.gathered),
+      .choices = {arena.take(DType::i32, 1, widths.experts == 0 ? 0 : widths.experts + 1),
+                  arena.take(DType::i32, 1, limits.tokens * widths.choices),
+                  arena.take(DType::f32, 1, limits.tokens * widths.choices)},
       .predicting = arena.take(DType::f32, limits.sequences, spec.hidden),
       .logits = arena.take(DType::f32, limits.sequences, weights.outer.head.outputs.total()),
   };
@@ -39,6 +79,12 @@ KvCache lay_out_kv_cache(const WeightLayout& weights, int64_t pages, std::byte* 
   Arena arena(memory);
   KvCache cache{.first_layer = weights.layer_range.begin};
   for (const LayerWeights& layer : weights.layers) {
+    if (const auto* net = std::get_if<DeltaNetWeights>(&layer.mixer)) {
+      cache.layers.emplace_back();
+      cache.states.push_back({net->state_shape()});
+      continue;
+    }
+    cache.states.emplace_back();
     const auto& attention = std::get<AttentionWeights>(layer.mixer);
     const KvShape shape{attention.kv_heads.size(), attention.spec.head_dim,
                         activation_dtype(attention.qkv.matrix.shape.format)};

@@ -12,10 +12,11 @@ namespace shardlm {
 // Each tensor is as large as any layer of any step needs.
 struct Activations {
   Tensor residual;
-  // What Pass::project returns.
+  // A mixer's inputs, a router's scores, or a branch on its way to a norm.
   Tensor projected;
-  // Attention's output, then the MLP's hidden values.
+  // A mixer's output, then the MLP's hidden values.
   Tensor gathered;
+  Choices choices;
   Tensor predicting;
   Tensor logits;
   // One for each of the model's ropes.
@@ -26,7 +27,9 @@ struct Activations {
 
 struct KvCache {
   int64_t first_layer = 0;
+  // A layer has pages or slots, and the other is empty.
   std::vector<KvPages> layers;
+  std::vector<StateSlots> states;
   int64_t bytes = 0;
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "model/partition.h"
 #include "model/weights.h"
@@ -21,6 +22,14 @@ class WeightPlacer {
   virtual Tensor place_vector(ParameterId parameter) = 0;
   // One matrix of the slices' rows, one below another.
   virtual Projection stack(std::span<const ProjectionRows> slices, bool gated) = 0;
+
+  // What is still to be added to the values of a placed vector: its Parameter::offset, or nothing.
+  virtual float offset_left(ParameterId parameter) const = 0;
+
+  // Only for inference: some rows of a parameter as the columns of a tensor, and gated matrices
+  // that all take one input, each of two slices.
+  virtual Tensor place_rows(ParameterId parameter, std::span<const Range> rows) = 0;
+  virtual std::vector<Matrix> stack_pairs(std::span<const ProjectionRows> slices) = 0;
 };
 
 OuterWeights arrange_outer(const ModelSpec& spec, const Partition& partition, WeightPlacer& placer);

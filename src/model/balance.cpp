@@ -41,7 +41,7 @@ std::vector<float> balance_after_norm(const ParameterSource& source, const Param
   std::vector<float> sizes(norm_weight.rows);
   read_float_rows(source, norm_weight, {0, norm_weight.rows}, sizes);
   for (float& size : sizes) {
-    size = std::abs(size);
+    size = std::abs(size + norm_weight.offset);
   }
   // Roots share the rounding evenly between the matrix and its input.
   return roots_of_shares(std::move(sizes));

@@ -172,6 +172,7 @@ bool have_equal_values(const StoredTensor& left, const StoredTensor& right) {
 std::vector<int64_t> stored_shape(const Parameter& parameter) {
   const int64_t rows = parameter.fused_rows > 0 ? parameter.fused_rows : parameter.rows;
   if (parameter.is_vector) return {rows};
+  if (parameter.is_filter) return {rows, 1, parameter.columns};
   if (parameter.transposed) return {parameter.columns, rows};
   return {rows, parameter.columns};
 }

@@ -28,6 +28,9 @@ constexpr auto families = std::to_array<Family>({
     {"mistral", read_mistral},
     {"qwen2", read_qwen2},
     {"qwen3", read_qwen3},
+    {"qwen3_5_moe_text", read_qwen3_5_moe},
+    {"qwen3_5_text", read_qwen3_5},
+    {"qwen3_moe", read_qwen3_moe},
 });
 
 const Family& find_family(const JsonObject& config) {

@@ -31,15 +31,32 @@ uint32_t leading_bits(float value) {
   return (std::bit_cast<uint32_t>(value) + 0x800U) >> 12U;
 }
 
+std::string describe_part(const AttentionSpec& attention) {
+  return fmt::format("{} {} {} {}", attention.query_heads, attention.kv_heads,
+                     leading_bits(attention.scale), attention.window);
+}
+
+std::string describe_part(const DeltaNetSpec& net) {
+  return fmt::format("delta {} {} {}", net.key_heads, net.value_heads, stored_name(net.activation));
+}
+
+std::string describe_part(const DenseMlpSpec& mlp) {
+  return std::string(stored_name(mlp.activation));
+}
+
+std::string describe_part(const ExpertsSpec& mixture) {
+  return fmt::format("experts {} {} {}", mixture.chosen, mixture.normalizes,
+                     describe_part(mixture.routed.front()));
+}
+
 // What config.json decides, and the parameters' shapes do not show.
 std::string describe_computation(const ModelSpec& spec) {
+  const auto describe = [](const auto& part) { return describe_part(part); };
   std::string text = fmt::format("{};", leading_bits(spec.final_norm.epsilon));
   for (const LayerSpec& layer : spec.layers) {
-    const auto& attention = std::get<AttentionSpec>(layer.mixer);
-    text += fmt::format("{} {} {} {} {} {} {};", leading_bits(layer.mixer_norm.epsilon),
-                        attention.query_heads, attention.kv_heads, leading_bits(attention.scale),
-                        attention.window, leading_bits(layer.mlp_norm.epsilon),
-                        stored_name(std::get<DenseMlpSpec>(layer.mlp).activation));
+    text += fmt::format("{} {} {} {};", leading_bits(layer.mixer_norm.epsilon),
+                        std::visit(describe, layer.mixer), leading_bits(layer.mlp_norm.epsilon),
+                        std::visit(describe, layer.mlp));
   }
   for (const RopeSpec& rope : spec.ropes) {
     for (const float frequency : rope.frequencies) {

@@ -72,7 +72,8 @@ class RandomParameters final : public ParameterSource {
     invariant(target.size() == static_cast<size_t>(rows.size()) * row_bytes,
               "the target fits the rows");
 
-    const bool is_norm_weight = parameter.is_vector && parameter.name.ends_with("weight");
+    const bool is_norm_weight =
+        parameter.is_vector && parameter.name.ends_with("weight") && parameter.offset == 0;
     const std::vector<std::byte>& pool = is_norm_weight ? near_one_ : near_zero_;
     const uint64_t seed = hash_name(parameter.name);
     for (int64_t row = rows.begin; row < rows.end; ++row) {

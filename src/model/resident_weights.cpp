@@ -23,9 +23,15 @@ class Loader {
   }
 
   void load(const Parameter& parameter, Range rows, const Tensor& target) {
-    std::vector<float> values(rows.size());
-    read_float_rows(source_, parameter, rows, values);
-    load(std::move(values), target);
+    std::vector<float> stored(rows.size() * parameter.columns);
+    read_float_rows(source_, parameter, rows, stored);
+    for (int64_t column = 0; column < parameter.columns; ++column) {
+      std::vector<float> values(rows.size());
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        values[row] = stored[(row * parameter.columns) + column] + parameter.offset;
+      }
+      load(std::move(values), target.slice_rows({column, column + 1}));
+    }
   }
 
   void load(std::vector<float> values, const Tensor& target) {

@@ -70,7 +70,8 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
   }
 }
 
-Tensor Tape::embed_tokens(const Projection& table) {
+Tensor Tape::embed_tokens(const Projection& table, float scale) {
+  invariant(scale == 1, "training takes an embedding as it is");
   const Tensor residual = wide(table.matrix.shape.columns);
   queue_.run(GatherRows{.table = rows_of(table.matrix), .indices = ids_, .output = residual});
   steps_.emplace_back([=, this](const Gradients& gradients) {
@@ -164,7 +165,8 @@ Tensor Tape::project_and_activate(const Tensor& input, const Norm& norm,
 }
 
 Tensor Tape::add_projection(const Tensor& residual, const Tensor& input,
-                            const Projection& projection) {
+                            const Projection& projection, const Norm& norm) {
+  invariant(norm.kind == NormKind::none, "training adds a branch as it is");
   // The norm's gradient needs the old residual, so it is not overwritten.
   const Tensor output = wide(residual.columns);
   multiply(input, projection, residual, output);
@@ -173,6 +175,18 @@ Tensor Tape::add_projection(const Tensor& residual, const Tensor& input,
     queue_.run(Convert{.input = residual_gradient_, .output = branch_gradient_});
   });
   return output;
+}
+
+Tensor Tape::recur(const Tensor& residual, const Norm& /*norm*/, const DeltaNetWeights& /*weights*/,
+                   int64_t /*layer*/) {
+  invariant(false, "training refuses recurrent layers beforehand");
+  return residual;
+}
+
+Tensor Tape::add_experts(const Tensor& residual, const Norm& /*norm*/,
+                         const ExpertsWeights& /*weights*/) {
+  invariant(false, "training refuses experts beforehand");
+  return residual;
 }
 
 void Tape::predict(const Tensor& residual, const Norm& norm, const Projection& head) {

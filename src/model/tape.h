@@ -53,14 +53,18 @@ class Tape final : public Pass {
   Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTokens& tokens,
        const TapeSettings& settings);
 
-  Tensor embed_tokens(const Projection& table) override;
+  Tensor embed_tokens(const Projection& table, float scale) override;
   Tensor add_positions(const Tensor& residual, const Matrix& table) override;
   Tensor project(const Tensor& input, const Norm& norm, const Projection& projection) override;
   Tensor attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) override;
   Tensor project_and_activate(const Tensor& input, const Norm& norm, const Projection& projection,
                               Activation activation) override;
-  Tensor add_projection(const Tensor& residual, const Tensor& input,
-                        const Projection& projection) override;
+  Tensor add_projection(const Tensor& residual, const Tensor& input, const Projection& projection,
+                        const Norm& norm) override;
+  Tensor recur(const Tensor& residual, const Norm& norm, const DeltaNetWeights& weights,
+               int64_t layer) override;
+  Tensor add_experts(const Tensor& residual, const Norm& norm,
+                     const ExpertsWeights& weights) override;
   void predict(const Tensor& residual, const Norm& norm, const Projection& head) override;
 
   Mark mark() const { return {memory_.used_bytes(), steps_.size()}; }

@@ -14,7 +14,7 @@ struct MatrixRows {
   int64_t first_row = 0;
 };
 
-// Rows of a parameter, and their place: in a matrix, or as an f32 vector.
+// Rows of a parameter, and their place: in a matrix, or as the columns of an f32 tensor.
 struct PlacedRows {
   ParameterId parameter = 0;
   Range rows;
@@ -39,6 +39,9 @@ struct WeightLayout {
   // The Matrix::balance of a quantized head, or none.
   Tensor head_balance;
   int64_t bytes = 0;
+
+  // Null if the stage has none.
+  const AttentionWeights* first_attention() const;
 };
 
 // With null `memory` the views point nowhere, which is enough to learn shapes and sizes.

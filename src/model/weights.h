@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/split.h"
+#include "device/host_kernels.h"
 #include "device/kernels.h"
 #include "model/spec.h"
 
@@ -38,10 +39,32 @@ struct AttentionWeights {
   Range query_heads;
   // Those that the query heads use. Another rank may hold some of them too.
   Range kv_heads;
+  // Gated attention's gates come last.
   Projection qkv;
   Norm query_norm;
   Norm key_norm;
   Projection output;
+};
+
+struct DeltaNetWeights {
+  DeltaNetSpec spec;
+  // The columns of the heads' output that each rank computes.
+  Split outputs;
+  Range value_heads;
+  // Those that the value heads use. Another rank may hold some of them too.
+  Range key_heads;
+  // As in DeltaRule, for this rank's heads.
+  Projection inputs;
+  Projection controls;
+  Tensor filters;
+  Tensor log_rates;
+  Tensor step_biases;
+  Norm norm;
+  Projection output;
+
+  StateShape state_shape() const {
+    return {key_heads.size(), value_heads.size(), spec.key_dim, spec.value_dim, filters.rows};
+  }
 };
 
 struct DenseMlpWeights {
@@ -50,16 +73,47 @@ struct DenseMlpWeights {
   Projection down;
 };
 
+// This rank's rows of consecutive experts of one width.
+struct ExpertBank {
+  Range experts;
+  // A token's choices among them, and among those before them.
+  Range choices;
+  Activation activation = Activation::none;
+  std::vector<Matrix> up;
+  Split hidden;
+  std::vector<Matrix> down;
+};
+
+struct ExpertsWeights {
+  // Whole on every rank, which saves a gather: the routed experts' scores, then the shared one's.
+  Matrix router;
+  int64_t shared = 0;
+  int64_t chosen = 1;
+  bool normalizes = false;
+  // One, or two if the shared expert has a width of its own.
+  std::vector<ExpertBank> banks;
+  Split outputs;
+};
+
 struct LayerWeights {
   Norm mixer_norm;
-  std::variant<AttentionWeights> mixer;
+  std::variant<AttentionWeights, DeltaNetWeights> mixer;
+  Norm mixer_output_norm;
   Norm mlp_norm;
-  std::variant<DenseMlpWeights> mlp;
+  std::variant<DenseMlpWeights, ExpertsWeights> mlp;
+  Norm mlp_output_norm;
+
+  // The columns of the MLP's hidden values that each rank computes; with experts, of a routed one.
+  const Split& mlp_hidden() const {
+    const auto* dense = std::get_if<DenseMlpWeights>(&mlp);
+    return dense != nullptr ? dense->up.outputs : std::get<ExpertsWeights>(mlp).banks[0].hidden;
+  }
 };
 
 // What comes before the first layer and after the last.
 struct OuterWeights {
   Projection embedding;
+  float embedding_scale = 1;
   // Whole on every rank.
   std::optional<Matrix> position_embedding;
   Norm final_norm;

@@ -25,11 +25,11 @@ RankHolding holding_of(const ModelSpec& spec, WeightFormat format, const Partiti
     holding.vocabulary_rows = weights.outer.head.outputs.share(partition.rank);
   }
   if (weights.layers.empty()) return holding;
-  const auto& attention = std::get<AttentionWeights>(weights.layers.front().mixer);
-  const auto& mlp = std::get<DenseMlpWeights>(weights.layers.front().mlp);
-  holding.query_heads = attention.query_heads;
-  holding.kv_heads = attention.kv_heads;
-  holding.mlp_rows = mlp.up.outputs.share(partition.rank);
+  if (const AttentionWeights* attention = weights.first_attention()) {
+    holding.query_heads = attention->query_heads;
+    holding.kv_heads = attention->kv_heads;
+  }
+  holding.mlp_rows = weights.layers.front().mlp_hidden().share(partition.rank);
   return holding;
 }
 

@@ -68,6 +68,20 @@ class FlatPlacer final : public WeightPlacer {
     return stacked;
   }
 
+  float offset_left(ParameterId parameter) const override {
+    return spec_.parameters.at(parameter).offset;
+  }
+
+  Tensor place_rows(ParameterId /*parameter*/, std::span<const Range> /*rows*/) override {
+    invariant(false, "training refuses recurrent layers beforehand");
+    return {};
+  }
+
+  std::vector<Matrix> stack_pairs(std::span<const ProjectionRows> /*slices*/) override {
+    invariant(false, "training refuses experts beforehand");
+    return {};
+  }
+
  private:
   Tensor place(ParameterId parameter) {
     return (adapters_.modules.empty() ? trained_ : frozen_).append(spec_.parameters.at(parameter));

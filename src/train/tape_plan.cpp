@@ -21,6 +21,7 @@ class IdleQueue final : public Queue {
   void run(const Attention& /*kernel*/) override {}
   void run(const TopCandidates& /*kernel*/) override {}
   void run(const TrainingKernel& /*kernel*/) override {}
+  void run(const HostKernel& /*kernel*/) override {}
   void sync() override {}
 };
 

@@ -55,6 +55,7 @@ class DeferredQueue final : public Queue {
   void run(const Attention& kernel) override { defer(kernel); }
   void run(const TopCandidates& kernel) override { defer(kernel); }
   void run(const TrainingKernel& kernel) override { defer(kernel); }
+  void run(const HostKernel& kernel) override { defer(kernel); }
 
   void replay(int64_t key, const std::function<void()>& work) override {
     if (recordings_.contains(key)) {

@@ -8,7 +8,9 @@
 #include "base/error.h"
 #include "device/cpu/attention_tasks.h"
 #include "device/cpu/fault_in.h"
+#include "device/cpu/host_kernels.h"
 #include "device/cpu/lookahead.h"
+#include "device/cpu/operand_rows.h"
 #include "device/cpu/quantized/kernels.h"
 #include "device/cpu/strips.h"
 #include "device/cpu/training/kernels.h"
@@ -77,23 +79,13 @@ class CpuQueue final : public Queue {
                   kernel.output.columns == shape.outputs,
               "a projection's input and output fit its matrix");
 
-    if (is_quantized(shape.format)) {
-      const int64_t bytes = tokens * block_count(shape) * int64_t{sizeof(OperandBlock)};
-      const Operands operands{reinterpret_cast<OperandBlock*>(workshop_.shared_scratch(bytes)),
-                              tokens};
-      team_.for_ranges(tokens, 4, [&](Range range) {
-        quantize_input(workshop_.isa(), kernel, range, operands);
-      });
-      for_each_piece(kernel, [&](const LinearPiece& piece) {
-        project_quantized(workshop_.isa(), kernel, operands, piece);
-      });
-    } else {
-      const Tensor operands = operand_scratch(tokens, shape);
-      team_.for_ranges(tokens, tokens_per_task,
-                       [&](Range range) { simd_.make_operands(kernel, range, operands); });
-      for_each_piece(kernel,
-                     [&](const LinearPiece& piece) { simd_.project(kernel, operands, piece); });
-    }
+    const Isa isa = workshop_.isa();
+    const OperandRows operands(
+        isa, shape, tokens,
+        workshop_.shared_scratch(tokens * OperandRows::bytes_per_token(isa, shape)));
+    team_.for_ranges(tokens, OperandRows::tokens_per_fill(shape),
+                     [&](Range range) { operands.fill(kernel, range); });
+    for_each_piece(kernel, [&](const LinearPiece& piece) { operands.multiply(kernel, piece); });
   }
 
   void run(const RopeAngles& kernel) override {
@@ -120,6 +112,10 @@ class CpuQueue final : public Queue {
     std::visit([&](const auto& chosen) { run_on_cpu(chosen, workshop_); }, kernel);
   }
 
+  void run(const HostKernel& kernel) override {
+    std::visit([&](const auto& chosen) { run_on_cpu(chosen, workshop_); }, kernel);
+  }
+
   void sync() override {}
 
  private:
@@ -143,14 +139,6 @@ class CpuQueue final : public Queue {
       task({part_of(tokens, linear_token_granule, token_parts, index / pieces / shares),
             block_of(share, piece_outputs, index % pieces), share.end});
     });
-  }
-
-  Tensor operand_scratch(int64_t tokens, const MatrixShape& shape) {
-    const DType dtype = shape.format == WeightFormat::bf16 ? simd_.bf16_operand : DType::f32;
-    // Rows an odd number of lines apart fall in different sets of the cache.
-    const int64_t lines = divide_up(shape.padded_columns() * size_of(dtype), line_bytes) | 1;
-    return {workshop_.shared_scratch(tokens * lines * line_bytes), dtype, tokens,
-            shape.padded_columns(), lines * line_bytes / size_of(dtype)};
   }
 
   Workshop workshop_;

@@ -2,6 +2,8 @@
 // again for each.
 #include "device/cpu/simd_kernels.h"
 
+#include "device/cpu/dispatch.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/simd_kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -29,6 +31,10 @@ constexpr SimdKernels kernels{
 
 #if HWY_ONCE
 namespace shardlm {
+
+const SimdKernels& simd_kernels(Isa isa) {
+  return *SHARDLM_BUILT_FOR(isa, kernels);
+}
 
 const SimdKernels* find_simd_kernels(Isa isa) {
   const auto if_supported = [](int64_t targets, const SimdKernels* kernels) {

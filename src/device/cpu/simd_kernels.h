@@ -77,5 +77,7 @@ struct SimdKernels {
 
 // Null if this build or processor cannot run `isa`.
 const SimdKernels* find_simd_kernels(Isa isa);
+// Without that check.
+const SimdKernels& simd_kernels(Isa isa);
 
 }  // namespace shardlm

@@ -39,9 +39,18 @@ class Workshop {
   // that holds anything at first.
   template <class Scratch, class Task>
   void for_each_with(int64_t count, const Task& task) {
-    auto* scratch = reinterpret_cast<Scratch*>(reserve(private_, team_.size() * sizeof(Scratch)));
-    team_.for_each_by_member(count,
-                             [&](int64_t index, int member) { task(index, scratch[member]); });
+    for_each_with_bytes(count, sizeof(Scratch), [&](int64_t index, std::byte* scratch) {
+      task(index, *reinterpret_cast<Scratch*>(scratch));
+    });
+  }
+
+  // Likewise with `bytes` of scratch, aligned to a cache line.
+  template <class Task>
+  void for_each_with_bytes(int64_t count, int64_t bytes, const Task& task) {
+    bytes = round_up(bytes, 64);
+    std::byte* scratch = reserve(private_, team_.size() * bytes);
+    team_.for_each_by_member(
+        count, [&](int64_t index, int member) { task(index, scratch + (member * bytes)); });
   }
 
   // Calls `task(row)` for each row, unless the tensor is empty. A thread takes `step` rows at a

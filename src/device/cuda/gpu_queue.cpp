@@ -96,6 +96,10 @@ void GpuQueue::run(const TrainingKernel& kernel) {
   std::visit([this](const auto& chosen) { enqueue(workspace_, chosen); }, kernel);
 }
 
+void GpuQueue::run(const HostKernel& /*kernel*/) {
+  invariant(false, "models that need the host's kernels are refused on a GPU");
+}
+
 void GpuQueue::replay(int64_t key, const std::function<void()>& work) {
   workspace_.replay(key, work);
 }

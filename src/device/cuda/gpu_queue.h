@@ -28,6 +28,7 @@ class GpuQueue final : public Queue {
   void run(const Attention& kernel) override;
   void run(const TopCandidates& kernel) override;
   void run(const TrainingKernel& kernel) override;
+  void run(const HostKernel& kernel) override;
 
   void replay(int64_t key, const std::function<void()>& work) override;
   void sync() override;

@@ -11,5 +11,8 @@ ModelSpec read_llama(const JsonObject& config);
 ModelSpec read_mistral(const JsonObject& config);
 ModelSpec read_qwen2(const JsonObject& config);
 ModelSpec read_qwen3(const JsonObject& config);
+ModelSpec read_qwen3_moe(const JsonObject& config);
+ModelSpec read_qwen3_5(const JsonObject& config);
+ModelSpec read_qwen3_5_moe(const JsonObject& config);
 
 }  // namespace shardlm

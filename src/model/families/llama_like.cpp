@@ -1,6 +1,7 @@
 #include "model/families/llama_like.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <utility>
@@ -21,43 +22,6 @@ std::optional<int64_t> read_padding_id(const JsonObject& config, int64_t vocabul
   const auto id = config.find<int64_t>("pad_token_id");
   if (!id || !Range{-vocabulary, vocabulary}.contains(*id)) return std::nullopt;
   return (*id + vocabulary) % vocabulary;
-}
-
-AttentionSpec add_attention(ModelSpec& spec, const JsonObject& config, const LlamaSizes& sizes,
-                            const LlamaOptions& options, size_t layer) {
-  const std::string module = fmt::format("model.layers.{}.self_attn", layer);
-  const int64_t query_width = sizes.query_heads * sizes.head_dim;
-  const int64_t kv_width = sizes.kv_heads * sizes.head_dim;
-  AttentionSpec attention{
-      .query_heads = sizes.query_heads,
-      .kv_heads = sizes.kv_heads,
-      .head_dim = sizes.head_dim,
-      .scale = static_cast<float>(1 / std::sqrt(static_cast<double>(sizes.head_dim))),
-      .window = options.windows.empty() ? 0 : options.windows.at(layer),
-      .rope = 0,
-      .query = add_linear(spec, module + ".q_proj", query_width, sizes.hidden, options.qkv_bias),
-      .key = add_linear(spec, module + ".k_proj", kv_width, sizes.hidden, options.qkv_bias),
-      .value = add_linear(spec, module + ".v_proj", kv_width, sizes.hidden, options.qkv_bias),
-      .output =
-          add_linear(spec, module + ".o_proj", sizes.hidden, query_width, options.output_bias),
-  };
-  if (options.head_norms) {
-    const double epsilon = read_epsilon(config);
-    attention.query_norm =
-        add_norm(spec, module + ".q_norm", NormKind::rms, epsilon, sizes.head_dim);
-    attention.key_norm = add_norm(spec, module + ".k_norm", NormKind::rms, epsilon, sizes.head_dim);
-  }
-  return attention;
-}
-
-DenseMlpSpec add_mlp(ModelSpec& spec, const JsonObject& config, const std::string& module,
-                     int64_t width, bool has_bias) {
-  return {
-      .activation = read_activation(config, "hidden_act", Activation::silu),
-      .gate = add_linear(spec, module + ".gate_proj", width, spec.hidden, has_bias),
-      .up = add_linear(spec, module + ".up_proj", width, spec.hidden, has_bias),
-      .down = add_linear(spec, module + ".down_proj", spec.hidden, width, has_bias),
-  };
 }
 
 }  // namespace
@@ -93,6 +57,25 @@ int64_t read_sliding_window(const JsonObject& config) {
   return config.find("sliding_window", position_limits).value_or(4096);
 }
 
+std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers,
+                                   std::string_view type) {
+  const auto names = config.get<std::vector<std::string>>("layer_types");
+  if (std::ssize(names) != layers) {
+    config.fail("layer_types",
+                fmt::format("has {} entries, but num_hidden_layers is {}", names.size(), layers));
+  }
+  std::vector<bool> matches;
+  for (const std::string& name : names) {
+    if (name != type && name != "full_attention") {
+      config.fail("layer_types",
+                  fmt::format("has \"{}\", but only full_attention and {} are supported",
+                              printable(name), type));
+    }
+    matches.push_back(name == type);
+  }
+  return matches;
+}
+
 std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers, int64_t window,
                                         int64_t first_sliding_layer) {
   std::vector<int64_t> windows;
@@ -103,19 +86,7 @@ std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers
     return windows;
   }
 
-  const auto types = config.get<std::vector<std::string>>("layer_types");
-  if (std::ssize(types) != layers) {
-    config.fail("layer_types",
-                fmt::format("has {} entries, but num_hidden_layers is {}", types.size(), layers));
-  }
-  for (const std::string& type : types) {
-    const bool slides = type == "sliding_attention";
-    if (!slides && type != "full_attention") {
-      config.fail("layer_types",
-                  fmt::format("has \"{}\", but only full_attention and sliding_attention are "
-                              "supported",
-                              printable(type)));
-    }
+  for (const bool slides : read_layer_types(config, layers, "sliding_attention")) {
     if (slides && window == 0) {
       config.fail("layer_types", "has sliding_attention, but no sliding_window is in use");
     }
@@ -124,29 +95,88 @@ std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers
   return windows;
 }
 
+LlamaBuilder::LlamaBuilder(const JsonObject& config, const LlamaSizes& sizes, LlamaOptions options,
+                           std::vector<ScaledRope> ropes)
+    : config_(config),
+      sizes_(sizes),
+      options_(std::move(options)),
+      spec_{.vocabulary = sizes.vocabulary, .hidden = sizes.hidden} {
+  for (ScaledRope& scaled : ropes) {
+    spec_.context = std::max(spec_.context, scaled.context);
+    spec_.ropes.push_back(std::move(scaled.rope));
+  }
+  spec_.embedding = add_matrix(spec_, "model.embed_tokens", spec_.vocabulary, spec_.hidden);
+  spec_.padding_id = read_padding_id(config, spec_.vocabulary);
+}
+
+NormSpec LlamaBuilder::norm(const std::string& module, int64_t width) {
+  const NormSpec norm = add_norm(spec_, module, NormKind::rms, read_epsilon(config_), width);
+  spec_.parameters.at(norm.weight.value()).offset = options_.norm_offset;
+  return norm;
+}
+
+AttentionSpec LlamaBuilder::attention(const std::string& module, int64_t layer) {
+  const int64_t width = sizes_.query_heads * sizes_.head_dim;
+  const int64_t kv_width = sizes_.kv_heads * sizes_.head_dim;
+  const auto input = [&](const char* name, int64_t outputs) {
+    return add_linear(spec_, module + name, outputs, sizes_.hidden, options_.qkv_bias);
+  };
+  AttentionSpec attention{
+      .query_heads = sizes_.query_heads,
+      .kv_heads = sizes_.kv_heads,
+      .head_dim = sizes_.head_dim,
+      .scale = static_cast<float>(1 / std::sqrt(static_cast<double>(sizes_.head_dim))),
+      .window = options_.windows.empty() ? 0 : options_.windows.at(layer),
+      .rope = 0,
+      .query = input(".q_proj", options_.gated_attention ? 2 * width : width),
+      .key = input(".k_proj", kv_width),
+      .value = input(".v_proj", kv_width),
+      .output = add_linear(spec_, module + ".o_proj", sizes_.hidden, width, options_.output_bias),
+      .gated = options_.gated_attention,
+  };
+  if (options_.head_norms) {
+    attention.query_norm = norm(module + ".q_norm", sizes_.head_dim);
+    attention.key_norm = norm(module + ".k_norm", sizes_.head_dim);
+  }
+  return attention;
+}
+
+DenseMlpSpec LlamaBuilder::mlp(const std::string& module, int64_t width, Activation activation) {
+  return {
+      .activation = activation,
+      .gate = add_linear(spec_, module + ".gate_proj", width, spec_.hidden, options_.mlp_bias),
+      .up = add_linear(spec_, module + ".up_proj", width, spec_.hidden, options_.mlp_bias),
+      .down = add_linear(spec_, module + ".down_proj", spec_.hidden, width, options_.mlp_bias),
+  };
+}
+
+DenseMlpSpec LlamaBuilder::mlp(const std::string& module) {
+  return mlp(module, sizes_.mlp_width, read_activation(config_, "hidden_act", Activation::silu));
+}
+
+ModelSpec LlamaBuilder::finish(
+    const std::function<LayerSpec(const std::string&, int64_t)>& make_layer) {
+  for (int64_t layer = 0; layer < sizes_.layers; ++layer) {
+    spec_.layers.push_back(make_layer(fmt::format("model.layers.{}", layer), layer));
+  }
+  spec_.final_norm = norm("model.norm");
+  spec_.head =
+      add_head(spec_, config_.find<bool>("tie_word_embeddings").value_or(options_.ties_head));
+  return std::move(spec_);
+}
+
 ModelSpec build_llama_like(const JsonObject& config, const LlamaSizes& sizes,
                            const LlamaOptions& options) {
-  ScaledRope scaled = read_rope(config, sizes.head_dim, sizes.max_positions);
-  ModelSpec spec{.vocabulary = sizes.vocabulary, .hidden = sizes.hidden, .context = scaled.context};
-  spec.ropes.push_back(std::move(scaled.rope));
-  const auto norm = [&](const std::string& module) {
-    return add_norm(spec, module, NormKind::rms, read_epsilon(config), spec.hidden);
-  };
-
-  spec.embedding = add_matrix(spec, "model.embed_tokens", spec.vocabulary, spec.hidden);
-  spec.padding_id = read_padding_id(config, spec.vocabulary);
-  for (size_t layer = 0; std::cmp_less(layer, sizes.layers); ++layer) {
-    const std::string module = fmt::format("model.layers.{}", layer);
-    spec.layers.push_back({
-        .mixer_norm = norm(module + ".input_layernorm"),
-        .mixer = add_attention(spec, config, sizes, options, layer),
-        .mlp_norm = norm(module + ".post_attention_layernorm"),
-        .mlp = add_mlp(spec, config, module + ".mlp", sizes.mlp_width, options.mlp_bias),
-    });
-  }
-  spec.final_norm = norm("model.norm");
-  spec.head = add_head(spec, config.find<bool>("tie_word_embeddings").value_or(false));
-  return spec;
+  LlamaBuilder build(config, sizes, options,
+                     {read_rope(config, sizes.head_dim, sizes.max_positions)});
+  return build.finish([&](const std::string& module, int64_t layer) {
+    return LayerSpec{
+        .mixer_norm = build.norm(module + ".input_layernorm"),
+        .mixer = build.attention(module + ".self_attn", layer),
+        .mlp_norm = build.norm(module + ".post_attention_layernorm"),
+        .mlp = build.mlp(module + ".mlp"),
+    };
+  });
 }
 
 }  // namespace shardlm

@@ -3,9 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "formats/json_object.h"
+#include "model/families/rope.h"
 #include "model/spec.h"
 
 namespace shardlm {
@@ -31,6 +35,39 @@ struct LlamaOptions {
   bool head_norms = false;
   // AttentionSpec::window for each layer, or empty if none has one.
   std::vector<int64_t> windows;
+  // As in AttentionSpec.
+  bool gated_attention = false;
+  // The Parameter::offset of every norm's weight.
+  float norm_offset = 0;
+  // Whether the head is tied if the config does not say.
+  bool ties_head = false;
+};
+
+// Makes the parts of such a model, and enters their parameters in its table. `module` is a part's
+// name in a checkpoint.
+class LlamaBuilder {
+ public:
+  // Starts with the embedding. Attention uses the first of the ropes.
+  LlamaBuilder(const JsonObject& config, const LlamaSizes& sizes, LlamaOptions options,
+               std::vector<ScaledRope> ropes);
+
+  // For parameters that these functions do not make.
+  ModelSpec& spec() { return spec_; }
+
+  NormSpec norm(const std::string& module, int64_t width);
+  NormSpec norm(const std::string& module) { return norm(module, sizes_.hidden); }
+  AttentionSpec attention(const std::string& module, int64_t layer);
+  DenseMlpSpec mlp(const std::string& module, int64_t width, Activation activation);
+  DenseMlpSpec mlp(const std::string& module);
+
+  // Adds `make_layer(module, index)` for each layer, then the final norm and the head.
+  ModelSpec finish(const std::function<LayerSpec(const std::string&, int64_t)>& make_layer);
+
+ private:
+  const JsonObject& config_;
+  LlamaSizes sizes_;
+  LlamaOptions options_;
+  ModelSpec spec_;
 };
 
 LlamaSizes read_llama_sizes(const JsonObject& config, const LlamaSizes& defaults);
@@ -38,11 +75,15 @@ LlamaSizes read_llama_sizes(const JsonObject& config, const LlamaSizes& defaults
 // `sliding_window`: 0 if it is null, 4096 if it is left out.
 int64_t read_sliding_window(const JsonObject& config);
 
+// Which layers `layer_types` gives this type. The others must be full_attention.
+std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers, std::string_view type);
+
 // Gives `window` to the layers that `layer_types` marks, or without that key to those from
 // `first_sliding_layer` on.
 std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers, int64_t window,
                                         int64_t first_sliding_layer);
 
+// With Llama's own layers and one rope.
 ModelSpec build_llama_like(const JsonObject& config, const LlamaSizes& sizes,
                            const LlamaOptions& options);
 

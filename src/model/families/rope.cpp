@@ -150,19 +150,16 @@ ScaledRope read_scaled(const JsonObject& config, const JsonObject& scaling, doub
   scaling.refuse(type_key, "the supported rope types are default, linear, llama3 and yarn");
 }
 
-}  // namespace
+std::optional<JsonObject> find_scaling(const JsonObject& config) {
+  return config.find<JsonObject>(config.is_set("rope_scaling") ? "rope_scaling"
+                                                               : "rope_parameters");
+}
 
-ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions) {
-  if (head_dim % 2 != 0) {
-    config.fail("head_dim", fmt::format("is {}, but rotary embeddings need it even", head_dim));
-  }
-  refuse_partial_rotation(config);
+ScaledRope read_of_width(const JsonObject& config, int64_t width, int64_t max_positions) {
   const double outer_theta = config.find("rope_theta", theta_limits).value_or(10000);
-  const auto scaling =
-      config.find<JsonObject>(config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  if (!scaling) return {linear_rope(outer_theta, head_dim, 1), max_positions};
+  const auto scaling = find_scaling(config);
+  if (!scaling) return {linear_rope(outer_theta, width, 1), max_positions};
 
-  refuse_partial_rotation(*scaling);
   for (const std::string_view layer_type : {"full_attention", "sliding_attention"}) {
     if (scaling->has(layer_type)) {
       scaling->fail(layer_type, "is set, but this family has one rope for all layers");
@@ -170,7 +167,33 @@ ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_pos
   }
   const double theta = scaling->find("rope_theta", theta_limits).value_or(outer_theta);
   refuse_lost_theta(config, theta);
-  return read_scaled(config, *scaling, theta, head_dim, max_positions);
+  return read_scaled(config, *scaling, theta, width, max_positions);
+}
+
+}  // namespace
+
+ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions) {
+  if (head_dim % 2 != 0) {
+    config.fail("head_dim", fmt::format("is {}, but rotary embeddings need it even", head_dim));
+  }
+  refuse_partial_rotation(config);
+  if (const auto scaling = find_scaling(config)) refuse_partial_rotation(*scaling);
+  return read_of_width(config, head_dim, max_positions);
+}
+
+ScaledRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,
+                             double default_part) {
+  constexpr std::string_view key = "partial_rotary_factor";
+  const auto scaling = find_scaling(config);
+  const JsonObject& holder = scaling && scaling->has(key) ? *scaling : config;
+  const double part = holder.find<double>(key, {0, 1}).value_or(default_part);
+  const auto width = static_cast<int64_t>(static_cast<double>(head_dim) * part);
+  if (width == 0 || width % 2 != 0) {
+    holder.fail(key, fmt::format("turns {} of a head's {} elements, but rotary embeddings need "
+                                 "pairs of them",
+                                 width, head_dim));
+  }
+  return read_of_width(config, width, max_positions);
 }
 
 }  // namespace shardlm

@@ -17,4 +17,9 @@ struct ScaledRope {
 // Takes both `rope_parameters` and the older `rope_theta` with `rope_scaling`.
 ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions);
 
+// Likewise, for a family that turns only the first part of each head: `partial_rotary_factor` of
+// it, or `default_part`.
+ScaledRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,
+                             double default_part);
+
 }  // namespace shardlm

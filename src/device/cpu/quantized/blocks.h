@@ -50,15 +50,18 @@ constexpr int64_t parts_in_block(const MatrixShape& shape, int64_t block) {
 struct OperandBlock {
   std::array<int8_t, block_columns> levels;
   float scale;
-  // Where dot products with unsigned codes start, to cancel the offset: the block's, or each
+  // Where dot products with unsigned codes start, to cancel the offset: the block's, and in q4 each
   // part's.
-  std::array<int32_t, block_parts + 1> starts;
+  int32_t start;
+  std::array<int32_t, block_parts> part_starts;
 };
 
 // A step's tokens, a block at a time.
 struct Operands {
   OperandBlock* blocks = nullptr;
   int64_t tokens = 0;
+  // They have both kinds of start, and not only the one that this many tokens use.
+  bool is_portable = false;
 
   OperandBlock* at(int64_t block, int64_t token) const { return blocks + (block * tokens) + token; }
 };

@@ -130,7 +130,7 @@ HWY_INLINE void add_factored_part(const PartPlace& at, const OperandBlock* opera
     for (int index = 0; index < Rows * Vectors; ++index) {
       const OperandBlock& row = operands[index / Vectors];
       Integers& own = sums[index / Vectors][index % Vectors];
-      if (quad == 0) own = hn::Set(integers, row.starts[at.part]);
+      if (quad == 0) own = hn::Set(integers, row.part_starts[at.part]);
       own = add_q4_quad(own, codes[index % Vectors], quad_of(row, at.part, quad));
       settle(own);
     }

@@ -23,11 +23,11 @@ void sum_parts(OperandBlock& block, int64_t parts) {
     const auto sum = static_cast<int32_t>(static_cast<int64_t>(raised) - (128 * part_columns));
     const int32_t start = -zero_code(WeightFormat::q4) * sum;
     // Without quad sums, it is the first of two halves.
-    block.starts[part] = has_quad_sums ? start : static_cast<uint16_t>(start);
+    block.part_starts[part] = has_quad_sums ? start : static_cast<uint16_t>(start);
   }
 }
 
-// `format` is the one that the products take.
+// `format` is the one that products of whole blocks take.
 void round_block(WeightFormat format, const float* mixed, int64_t columns, float size,
                  OperandBlock& block) {
   const Vector inverse = splat(inverse_of(size / 127));
@@ -42,14 +42,9 @@ void round_block(WeightFormat format, const float* mixed, int64_t columns, float
   sum = hn::ShiftRight<16>(hn::ShiftLeft<16>(sum));
   block.scale = size / static_cast<float>(127 * mixing_order(columns));
 
-  if (format == WeightFormat::q4) {
-    sum_parts(block, columns / part_columns);
-  } else {
-    const bool is_signed = !has_quad_sums && format == WeightFormat::q8;
-    block.starts[0] =
-        is_signed ? 0
-                  : hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, -zero_code(format))));
-  }
+  const bool is_signed = !has_quad_sums && format == WeightFormat::q8;
+  block.start =
+      is_signed ? 0 : hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, -zero_code(format))));
 }
 
 template <class Element>
@@ -63,8 +58,9 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands) {
   const float* weight = has_norm ? norm.weight.row<float>(0) : nullptr;
   const float* bias = has_norm && !norm.bias.empty() ? norm.bias.row<float>(0) : nullptr;
   const float* balance = kernel.weights.balance;
-  const bool is_widened = shape.format == WeightFormat::q4 && widens_q4(operands.tokens);
-  const WeightFormat format = is_widened ? WeightFormat::q8 : shape.format;
+  const bool is_q4 = shape.format == WeightFormat::q4;
+  const bool needs_parts = is_q4 && (operands.is_portable || !widens_q4(operands.tokens));
+  const WeightFormat format = is_q4 ? WeightFormat::q8 : shape.format;
 
   for (int64_t block = 0; block < block_count(shape); ++block) {
     const int64_t first = block * block_columns;
@@ -81,6 +77,7 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands) {
     };
     const float size = mix_block(count, columns, mixed, gather);
     round_block(format, mixed, columns, size, *operands.at(block, token));
+    if (needs_parts) sum_parts(*operands.at(block, token), columns / part_columns);
   }
 }
 

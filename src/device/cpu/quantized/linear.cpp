@@ -64,7 +64,7 @@ HWY_NOINLINE void multiply_tiles(const BlockProduct& product, Range rows, int64_
 #pragma GCC unroll 32
     for (int index = 0; index < Rows * vectors; ++index) {
       dots[index / vectors][index % vectors] =
-          hn::Set(integers, Format == WeightFormat::q4 ? 0 : operands[index / vectors].starts[0]);
+          hn::Set(integers, Format == WeightFormat::q4 ? 0 : operands[index / vectors].start);
     }
     PartPlace at{blocks, blocks + header_bytes(Format, parts), strip_bytes, 0};
     for (; at.part < parts; ++at.part) {

@@ -31,11 +31,11 @@ class Row {
   }
 
   // Replaces this row's first `count` elements with those of `source`, or adds those to them.
-  void take(Row source, int64_t count, bool accumulate) const {
+  void take(Row source, int64_t count, bool accumulate, float scale = 1) const {
     const Row target = *this;
     for (int64_t index = 0; index < count; index += lanes) {
       const int64_t left = count - index;
-      const Vector value = source.get(index, left);
+      const Vector value = hn::Mul(source.get(index, left), splat(scale));
       target.set(accumulate ? hn::Add(target.get(index, left), value) : value, index, left);
     }
   }

@@ -21,7 +21,8 @@ constexpr int64_t columns_per_task = 256;
 void convert_rows(const Convert& kernel, Workshop& workshop) {
   workshop.for_each_piece(kernel.output, [&](int64_t row, Range columns) {
     Row(kernel.output, row, columns.begin)
-        .take(Row(kernel.input, row, columns.begin), columns.size(), kernel.accumulate);
+        .take(Row(kernel.input, row, columns.begin), columns.size(), kernel.accumulate,
+              kernel.scale);
   });
 }
 

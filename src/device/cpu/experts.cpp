@@ -1,0 +1,156 @@
+// The products of a mixture of experts. All of a step's experts share one job of the thread team,
+// and each reads its matrix once for all the tokens that chose it.
+#include <algorithm>
+#include <span>
+
+#include "device/cpu/host_kernels.h"
+#include "device/cpu/lookahead.h"
+#include "device/cpu/operand_rows.h"
+
+namespace shardlm {
+namespace {
+
+// Some of one expert's choices, no more than a piece of Linear takes.
+struct Group {
+  int64_t expert;
+  // Numbered from the first of the kernel's experts, as its rows are.
+  Range rows;
+};
+
+int64_t most_groups(const Choices& choices, int64_t rows) {
+  return std::min(rows, choices.bounds.columns + (rows / max_linear_tokens));
+}
+
+// A kernel's groups in order, at the start of the shared scratch, and `extra_bytes` after them.
+class Groups {
+ public:
+  Groups(const Choices& choices, int64_t rows, int64_t extra_bytes, Workshop& workshop)
+      : choices_(choices), first_(choices.bounds.row<int32_t>(0)[0]) {
+    const int64_t bytes = round_up(most_groups(choices, rows) * int64_t{sizeof(Group)}, line_bytes);
+    std::byte* memory = workshop.shared_scratch(bytes + extra_bytes);
+    extra_ = memory + bytes;
+    auto* groups = reinterpret_cast<Group*>(memory);
+    size_t count = 0;
+    const int32_t* bounds = choices.bounds.row<int32_t>(0);
+    for (int64_t expert = 0; expert + 1 < choices.bounds.columns; ++expert) {
+      const int64_t size = bounds[expert + 1] - bounds[expert];
+      const int64_t parts = divide_up(size, max_linear_tokens);
+      const int64_t begin = bounds[expert] - first_;
+      for (int64_t index = 0; index < parts; ++index) {
+        const Range part = part_of(size, linear_token_granule, parts, index);
+        groups[count++] = {expert, {begin + part.begin, begin + part.end}};
+        largest_ = std::max(largest_, part.size());
+      }
+    }
+    groups_ = {groups, count};
+  }
+
+  std::span<const Group> all() const { return groups_; }
+  int64_t largest() const { return largest_; }
+  std::byte* extra() const { return extra_; }
+
+  const int32_t* tokens(const Group& group) const {
+    return choices_.tokens.row<int32_t>(0) + first_ + group.rows.begin;
+  }
+
+  const float* weights(const Group& group) const {
+    return choices_.weights.row<float>(0) + first_ + group.rows.begin;
+  }
+
+ private:
+  Choices choices_;
+  int64_t first_;
+  std::span<const Group> groups_;
+  int64_t largest_ = 0;
+  std::byte* extra_ = nullptr;
+};
+
+// The rows of a matrix that is not gated, from a strip on.
+Matrix rows_of(Matrix matrix, Range rows) {
+  matrix.data += rows.begin / strip_rows * matrix.shape.strip_bytes();
+  matrix.shape.outputs = rows.size();
+  return matrix;
+}
+
+void add_weighted(const float* __restrict values, float weight, int64_t count,
+                  float* __restrict sums) {
+  for (int64_t index = 0; index < count; ++index) {
+    sums[index] += weight * values[index];
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const ExpertsUp& kernel, Workshop& workshop) {
+  if (kernel.output.empty()) return;
+  const Isa isa = workshop.isa();
+  const MatrixShape& shape = kernel.weights.front().shape;
+  const int64_t tokens = kernel.input.rows;
+  const int64_t token_bytes = OperandRows::bytes_per_token(isa, shape);
+  const Groups groups(kernel.choices, kernel.output.rows, tokens * token_bytes, workshop);
+
+  OperandRows operands(isa, shape, tokens, groups.extra());
+  operands.make_portable();
+  const Linear any{.input = kernel.input, .norm = kernel.norm, .weights = kernel.weights.front()};
+  workshop.team().for_ranges(tokens, OperandRows::tokens_per_fill(shape),
+                             [&](Range range) { operands.fill(any, range); });
+
+  // Few groups are cut further, so that the threads end together.
+  const int64_t count = std::ssize(groups.all());
+  const int64_t pieces =
+      std::min(divide_up(16 * workshop.team().size(), count), divide_up(shape.outputs, panel_rows));
+  workshop.for_each_with_bytes(
+      count * pieces, groups.largest() * token_bytes, [&](int64_t index, std::byte* scratch) {
+        const Group& group = groups.all()[index / pieces];
+        const OperandRows own(isa, shape, group.rows.size(), scratch);
+        own.take(operands, groups.tokens(group));
+        own.multiply({.weights = kernel.weights[group.expert],
+                      .activation = kernel.activation,
+                      .output = kernel.output.slice_rows(group.rows)},
+                     {{0, group.rows.size()},
+                      part_of(shape.outputs, panel_rows, pieces, index % pieces),
+                      shape.outputs});
+      });
+}
+
+void run_on_cpu(const ExpertsDown& kernel, Workshop& workshop) {
+  if (kernel.output.empty()) return;
+  const Isa isa = workshop.isa();
+  const MatrixShape& shape = kernel.weights.front().shape;
+  const int64_t row_bytes = OperandRows::bytes_per_token(isa, shape);
+  const Groups groups(kernel.choices, kernel.input.rows, kernel.input.rows * row_bytes, workshop);
+  const auto operands_of = [&](const Group& group) {
+    return OperandRows(isa, shape, group.rows.size(),
+                       groups.extra() + (group.rows.begin * row_bytes));
+  };
+  workshop.team().for_each(std::ssize(groups.all()), [&](int64_t index) {
+    const Group& group = groups.all()[index];
+    operands_of(group).fill(
+        {.input = kernel.input.slice_rows(group.rows), .weights = kernel.weights[group.expert]},
+        {0, group.rows.size()});
+  });
+
+  // A task takes some outputs through every expert, so no two add to one sum.
+  constexpr int64_t most_outputs = 8 * panel_rows;
+  const int64_t tasks =
+      std::min(round_up(divide_up(shape.outputs, most_outputs), workshop.team().size()),
+               divide_up(shape.outputs, strip_rows));
+  workshop.for_each_with_bytes(
+      tasks, groups.largest() * most_outputs * size_of(DType::f32),
+      [&](int64_t task, std::byte* scratch) {
+        const Range outputs = part_of(shape.outputs, strip_rows, tasks, task);
+        for (const Group& group : groups.all()) {
+          const Tensor products =
+              Tensor::dense(scratch, DType::f32, group.rows.size(), outputs.size());
+          operands_of(group).multiply(
+              {.weights = rows_of(kernel.weights[group.expert], outputs), .output = products},
+              {{0, products.rows}, {0, products.columns}, products.columns});
+          for (int64_t row = 0; row < products.rows; ++row) {
+            add_weighted(products.row<float>(row), groups.weights(group)[row], products.columns,
+                         kernel.output.row<float>(groups.tokens(group)[row]) + outputs.begin);
+          }
+        }
+      });
+}
+
+}  // namespace shardlm

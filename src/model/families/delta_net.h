@@ -1,0 +1,13 @@
+// A Gated DeltaNet layer, as Qwen's checkpoints name its parts.
+#pragma once
+
+#include <string>
+
+#include "formats/json_object.h"
+#include "model/spec.h"
+
+namespace shardlm {
+
+DeltaNetSpec add_delta_net(ModelSpec& spec, const JsonObject& config, const std::string& module);
+
+}  // namespace shardlm

@@ -1,0 +1,80 @@
+// Qwen3.5 puts Gated DeltaNet layers between layers of gated attention, which turn only a part of
+// each head. Its norms' weights count from one. The larger models have experts, and share one.
+#include <optional>
+
+#include "model/families/builder.h"
+#include "model/families/delta_net.h"
+#include "model/families/experts.h"
+#include "model/families/families.h"
+
+namespace shardlm {
+namespace {
+
+constexpr LlamaSizes dense_defaults{.vocabulary = 248320,
+                                    .mlp_width = 12288,
+                                    .query_heads = 16,
+                                    .kv_heads = 4,
+                                    .head_dim = 256,
+                                    .max_positions = 32768};
+
+std::vector<bool> read_recurrent_layers(const JsonObject& config, int64_t layers) {
+  if (config.has("layer_types")) return read_layer_types(config, layers, "linear_attention");
+  const int64_t interval = config.find("full_attention_interval", layer_limits).value_or(4);
+  std::vector<bool> recurs;
+  for (int64_t layer = 1; layer <= layers; ++layer) {
+    recurs.push_back(layer % interval != 0);
+  }
+  return recurs;
+}
+
+ModelSpec build_model(const JsonObject& config, const LlamaSizes& sizes,
+                      const std::optional<ExpertSizes>& experts) {
+  const std::vector<bool> recurs = read_recurrent_layers(config, sizes.layers);
+  const Activation activation = read_activation(config, "hidden_act", Activation::silu);
+  const bool has_bias = config.find<bool>("attention_bias").value_or(false);
+  LlamaBuilder build(config, sizes,
+                     {.qkv_bias = has_bias,
+                      .output_bias = has_bias,
+                      .head_norms = true,
+                      .gated_attention = true,
+                      .norm_offset = 1},
+                     {read_partial_rope(config, sizes.head_dim, sizes.max_positions, 0.25)});
+
+  return build.finish([&](const std::string& module, int64_t index) {
+    LayerSpec layer{.mixer_norm = build.norm(module + ".input_layernorm"),
+                    .mlp_norm = build.norm(module + ".post_attention_layernorm")};
+    if (recurs[index]) {
+      layer.mixer = add_delta_net(build.spec(), config, module + ".linear_attn");
+    } else {
+      layer.mixer = build.attention(module + ".self_attn", index);
+    }
+    if (experts) {
+      layer.mlp = add_experts(build, module + ".mlp", *experts, activation);
+    } else {
+      layer.mlp = build.mlp(module + ".mlp");
+    }
+    return layer;
+  });
+}
+
+}  // namespace
+
+ModelSpec read_qwen3_5(const JsonObject& config) {
+  return build_model(config, read_llama_sizes(config, dense_defaults), std::nullopt);
+}
+
+ModelSpec read_qwen3_5_moe(const JsonObject& config) {
+  LlamaSizes defaults = dense_defaults;
+  defaults.hidden = 2048;
+  defaults.layers = 40;
+  defaults.kv_heads = 2;
+  const LlamaSizes sizes = read_llama_sizes(config, defaults);
+  ExpertSizes experts = read_expert_sizes(
+      config, {.experts = 256, .chosen = 8, .width = 512, .normalizes = true}, sizes.layers);
+  if (experts.experts == 0) config.fail("num_experts", "is 0, but every layer needs some");
+  experts.shared_width =
+      config.find("shared_expert_intermediate_size", mlp_width_limits).value_or(512);
+  return build_model(config, sizes, experts);
+}
+
+}  // namespace shardlm
