@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from program import BIN, generate, run, write_json_lines
-from tiny_models import FAMILIES, VARIANTS, edit_json, prompt_ids
+from tiny_models import FAMILIES, INFERENCE_FAMILIES, VARIANTS, edit_json, prompt_ids
 
 TOLERANCE = 1e-3
 
@@ -107,6 +107,10 @@ def rope_without(name, key):
         ("qwen2-window", {"max_window_layers": 0}),
         ("qwen2-window", {"sliding_window": 65}),
         ("qwen2-yarn", {"rope_scaling": None}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen3_moe-options", {"sliding_window": 41}),
+        ("qwen3_5-options", {"rms_norm_eps": 1e-6}),
+        rope_without("qwen3_5-options", "partial_rotary_factor"),
         rope_without("llama3", "rope_theta"),
         rope_without("qwen3-yarn", "beta_fast"),
         rope_without("qwen3-yarn", "beta_slow"),
@@ -143,7 +147,7 @@ def assert_bf16_is_close(folder, ids, tmp_path):
     assert ours <= 1.5 * theirs
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *INFERENCE_FAMILIES])
 def test_bf16_loses_no_more_than_in_transformers_on_a_tiny_model(family, tiny_model, tmp_path):
     assert_bf16_is_close(tiny_model(family), list(TEXT.encode()[:400]), tmp_path)
 
@@ -154,7 +158,7 @@ def test_bf16_loses_no_more_than_in_transformers_on_a_real_model(name, request, 
     assert_bf16_is_close(folder, AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, tmp_path)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "gpt2-options"])
+@pytest.mark.parametrize("name", [*FAMILIES, *INFERENCE_FAMILIES, "gpt2-options"])
 def test_every_logit_of_a_prompt_matches(name, tiny_model, tmp_path):
     # Ten times as strict, which tells the exact GELU from its tanh form.
     folder, ids = tiny_model(name), prompt_ids(200)

@@ -49,6 +49,12 @@ def baseline(run_batch):
     [
         *itertools.product(MODELS, ["f32", "bf16"]),
         *itertools.product(["gpt2", "llama-biases"], ["q8", "q4"]),
+        ("qwen3_moe", "f32"),
+        ("qwen3_moe", "q4"),
+        ("qwen3_5", "f32"),
+        ("qwen3_5", "q8"),
+        ("qwen3_5_moe", "q4"),
+        ("qwen3_5_moe-wide-shared", "bf16"),
     ],
 )
 class TestTinyModels:

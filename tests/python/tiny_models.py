@@ -59,6 +59,35 @@ def llama(model_type="llama", **changes):
     } | changes
 
 
+def qwen3_moe(**changes):
+    experts = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 52}
+    return llama("qwen3_moe", **experts | changes)
+
+
+def qwen3_5(model_type="qwen3_5_text", **changes):
+    """Two recurrent layers around one of attention. Three value heads share each key head."""
+    hybrid = {
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "head_dim": 24,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 20,
+        "linear_value_head_dim": 36,
+    }
+    return llama(model_type, **hybrid | changes)
+
+
+def qwen3_5_moe(**changes):
+    experts = {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 40,
+    }
+    return qwen3_5("qwen3_5_moe_text", **experts | changes)
+
+
 def as_first_published(tensors):
     """GPT-2 without the prefix, and with the attention masks that used to be saved."""
     bare = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
@@ -191,10 +220,48 @@ VARIANTS = {
             rope_parameters=YARN_SCALING | {"rope_type": "yarn", "attention_factor": 0.8},
         )
     ),
+    "qwen3_moe": Variant(qwen3_moe(head_dim=32, norm_topk_prob=True)),
+    # Only the second of four layers has experts.
+    "qwen3_moe-options": Variant(
+        qwen3_moe(
+            num_hidden_layers=4,
+            decoder_sparse_step=2,
+            mlp_only_layers=[3],
+            attention_bias=True,
+            use_sliding_window=True,
+            sliding_window=40,
+        ),
+        verbatim=True,
+    ),
+    "qwen3_5": Variant(qwen3_5(tie_word_embeddings=True)),
+    # With the published models' rope, and more of each head turned.
+    "qwen3_5-options": Variant(
+        qwen3_5(
+            layer_types=["full_attention", "linear_attention", "full_attention"],
+            attention_bias=True,
+            hidden_act="gelu_pytorch_tanh",
+            linear_conv_kernel_dim=3,
+            linear_num_key_heads=6,
+            rms_norm_eps=0.01,
+            rope_parameters={
+                "rope_type": "default",
+                "rope_theta": 500.0,
+                "partial_rotary_factor": 0.5,
+                "mrope_interleaved": True,
+                "mrope_section": [2, 2, 2],
+            },
+        ),
+        verbatim=True,
+    ),
+    "qwen3_5-yarn": Variant(qwen3_5(rope_parameters=YARN_SCALING | {"rope_type": "yarn"})),
+    "qwen3_5_moe": Variant(qwen3_5_moe()),
+    "qwen3_5_moe-wide-shared": Variant(qwen3_5_moe(shared_expert_intermediate_size=70)),
 }
 
 # Each is also the name of the family's plainest variant.
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+# Those that run only on CPUs, and do not train.
+INFERENCE_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
 
 
 def randomize(model):
@@ -202,11 +269,15 @@ def randomize(model):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 1:
-            parameter.data = 0.3 * noise + name.endswith("weight")
+        if name.endswith("A_log"):
+            # Some heads remember a few tokens, and some hundreds.
+            parameter.data = 1.5 * noise - 3
+        elif parameter.ndim == 1:
+            # transformers starts a norm's weight at one, or at zero if it counts from one.
+            parameter.data = 0.3 * noise + (name.endswith("weight") and parameter.any().item())
         else:
             is_transposed = ".c_" in name
-            parameter.data = 1.5 * noise / parameter.shape[0 if is_transposed else 1] ** 0.5
+            parameter.data = 1.5 * noise / parameter.shape[0 if is_transposed else -1] ** 0.5
 
 
 def save(variant, folder):
