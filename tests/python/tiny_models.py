@@ -60,7 +60,7 @@ def llama(model_type="llama", **changes):
 
 
 def qwen3_moe(**changes):
-    experts = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 52}
+    experts = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 56}
     return llama("qwen3_moe", **experts | changes)
 
 
