@@ -3,9 +3,9 @@ find_package(rapidcheck REQUIRED)
 
 add_custom_target(unit_tests)
 
-# The kernel suite, less the list of devices that a program runs it on.
+# The kernel suite, less the list of devices that a program runs it on, and the host's own kernels.
 file(GLOB suite_sources CONFIGURE_DEPENDS unit/device/*.cpp)
-list(FILTER suite_sources EXCLUDE REGEX "/devices\\.cpp$")
+list(FILTER suite_sources EXCLUDE REGEX "/(devices|host_[a-z_]+)\\.cpp$")
 add_library(kernel_suite OBJECT ${suite_sources})
 target_include_directories(kernel_suite PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(kernel_suite PUBLIC shardlm_device GTest::gmock rapidcheck)

@@ -1,0 +1,245 @@
+// DeltaRule and SigmoidGate against plain double precision.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "unit/device/host_suite.h"
+#include "unit/device/reference.h"
+
+namespace shardlm::test {
+namespace {
+
+constexpr float epsilon = 1e-3F;
+
+double sigmoid(double value) {
+  return 1 / (1 + std::exp(-value));
+}
+
+double sum_of_squares(const double* values, int64_t count) {
+  double sum = 0;
+  for (int64_t index = 0; index < count; ++index) {
+    sum += values[index] * values[index];
+  }
+  return sum;
+}
+
+// One sequence through one rank's heads.
+struct Problem {
+  Problem(int64_t tokens, Random& random)
+      : group_size(random.between(1, 3)),
+        group_offset(random.between(0, group_size - 1)),
+        shape{.value_heads = random.between(1, 3),
+              .key_dim = awkward_size(40, random),
+              .value_dim = awkward_size(70, random),
+              .taps = random.between(1, 5)} {
+    shape.key_heads = divide_up(group_offset + shape.value_heads, group_size);
+    inputs = random.values(tokens, shape.channels() + width());
+    controls = random.values(tokens, 2 * shape.value_heads, 2);
+    filters = random.values(shape.taps, shape.channels());
+    log_rates = random.values(1, shape.value_heads, 3);
+    step_biases = random.values(1, shape.value_heads);
+    norm_weight = random.values(1, shape.value_dim);
+  }
+
+  int64_t width() const { return shape.value_heads * shape.value_dim; }
+
+  int64_t group_size;
+  int64_t group_offset;
+  StateShape shape;
+  Values inputs;
+  Values controls;
+  Values filters;
+  Values log_rates;
+  Values step_biases;
+  Values norm_weight;
+};
+
+Values convolved(const Problem& problem) {
+  Values mixed(problem.inputs.rows, problem.shape.channels());
+  for (int64_t token = 0; token < mixed.rows; ++token) {
+    for (int64_t channel = 0; channel < mixed.columns; ++channel) {
+      double sum = 0;
+      for (int64_t back = 0; back < std::min(problem.shape.taps, token + 1); ++back) {
+        sum += problem.inputs[token - back][channel] *
+               problem.filters[problem.shape.taps - 1 - back][channel];
+      }
+      mixed[token][channel] = activate(Activation::silu, sum);
+    }
+  }
+  return mixed;
+}
+
+// A head's outputs ahead of the norm.
+Values recurrence(const Problem& problem, const Values& mixed, int64_t head) {
+  const auto [key_heads, value_heads, key_dim, value_dim, taps] = problem.shape;
+  const int64_t key_head = (problem.group_offset + head) / problem.group_size;
+  Values state(value_dim, key_dim);
+  Values outputs(mixed.rows, value_dim);
+  for (int64_t token = 0; token < mixed.rows; ++token) {
+    const double* query = mixed[token] + (key_head * key_dim);
+    const double* key = query + (key_heads * key_dim);
+    const double* value = mixed[token] + (2 * key_heads * key_dim) + (head * value_dim);
+    const double query_length =
+        std::sqrt((sum_of_squares(query, key_dim) + 1e-6) * static_cast<double>(key_dim));
+    const double key_length = std::sqrt(sum_of_squares(key, key_dim) + 1e-6);
+    const double step = problem.controls[token][value_heads + head] + problem.step_biases[0][head];
+    const double kept = std::pow(1 + std::exp(step), -std::exp(problem.log_rates[0][head]));
+    for (int64_t column = 0; column < value_dim; ++column) {
+      double missing = value[column];
+      for (int64_t row = 0; row < key_dim; ++row) {
+        state[column][row] *= kept;
+        missing -= state[column][row] * key[row] / key_length;
+      }
+      for (int64_t row = 0; row < key_dim; ++row) {
+        state[column][row] +=
+            key[row] / key_length * missing * sigmoid(problem.controls[token][head]);
+        outputs[token][column] += state[column][row] * query[row] / query_length;
+      }
+    }
+  }
+  return outputs;
+}
+
+Estimates expected_outputs(const Problem& problem) {
+  const Values mixed = convolved(problem);
+  const int64_t value_dim = problem.shape.value_dim;
+  Estimates expected(mixed.rows, problem.width());
+  for (int64_t head = 0; head < problem.shape.value_heads; ++head) {
+    const Values outputs = recurrence(problem, mixed, head);
+    for (int64_t token = 0; token < mixed.rows; ++token) {
+      const double size = std::sqrt(
+          (sum_of_squares(outputs[token], value_dim) / static_cast<double>(value_dim)) + epsilon);
+      for (int64_t index = 0; index < value_dim; ++index) {
+        const int64_t column = (head * value_dim) + index;
+        const double gate = problem.inputs[token][mixed.columns + column];
+        expected[token][column] = {
+            outputs[token][index] / size * problem.norm_weight[0][index] * gate * sigmoid(gate),
+            f32_error / size};
+      }
+    }
+  }
+  return expected;
+}
+
+// Runs steps of pieces of a problem's sequence, over slots that start out as NaN.
+class Stepper {
+ public:
+  struct Piece {
+    Range tokens;
+    StateRun slots;
+  };
+
+  Stepper(Rig& rig, const Problem& problem, DType dtype, Layout layout)
+      : rig_(rig), problem_(problem), dtype_(dtype), layout_(layout) {
+    const int64_t bytes = 4 * problem.shape.slot_bytes();
+    slots_ = rig.allocate(bytes, MemoryUse::sparse);
+    std::memset(slots_, 0xFF, bytes);
+  }
+
+  Values step(const std::vector<Piece>& pieces) {
+    Values inputs;
+    Values controls;
+    std::vector<Run> runs;
+    std::vector<StateRun> state_runs;
+    for (const auto& [tokens, slots] : pieces) {
+      runs.push_back({static_cast<int32_t>(inputs.rows), static_cast<int32_t>(tokens.size())});
+      state_runs.push_back(slots);
+      inputs.append_rows(problem_.inputs.slice_rows(tokens));
+      controls.append_rows(problem_.controls.slice_rows(tokens));
+    }
+    const auto input = [&](const Values& values) {
+      return rig_.input(values, DType::f32, layout_);
+    };
+    const DeltaRule kernel{
+        .inputs = input(inputs),
+        .controls = input(controls),
+        .filters = input(problem_.filters),
+        .activation = Activation::silu,
+        .log_rates = input(problem_.log_rates),
+        .step_biases = input(problem_.step_biases),
+        .group_size = problem_.group_size,
+        .group_offset = problem_.group_offset,
+        .norm = {NormKind::rms, epsilon, input(problem_.norm_weight)},
+        .runs = Tensor::dense(runs.data(), DType::i32, std::ssize(runs), 4),
+        .state_runs = Tensor::dense(state_runs.data(), DType::i32, std::ssize(runs), 4),
+        .states = {problem_.shape, slots_},
+        .output = rig_.output(inputs.rows, problem_.width(), dtype_, layout_)};
+    rig_.queue().run(kernel);
+    return rig_.read(kernel.output);
+  }
+
+ private:
+  Rig& rig_;
+  const Problem& problem_;
+  DType dtype_;
+  Layout layout_;
+  std::byte* slots_;
+};
+
+TEST_P(HostKernels, DeltaRuleIsRight) {
+  with_seeds_twice(24, [&](Random& random) {
+    const Problem problem(random.pick<int64_t>({1, 3, 20, 70}), random);
+    const DType dtype = any_narrow(random);
+    Stepper stepper(rig(), problem, dtype, any_layout(random));
+    EXPECT_TRUE(within(stepper.step({{{0, problem.inputs.rows}, {}}}),
+                       rounded_to(dtype, expected_outputs(problem))));
+  });
+}
+
+TEST_P(HostKernels, DeltaRuleHasTheSameBitsInAnyPiecesAndSlots) {
+  with_seeds(12, [&](Random& random) {
+    const Problem problem(random.pick<int64_t>({9, 140}), random);
+    Stepper stepper(rig(), problem, DType::f32, any_layout(random));
+    Values outputs;
+    int32_t slot = no_slot;
+    for (const Range piece : random.pieces(problem.inputs.rows, random.pick<int64_t>({2, 80}))) {
+      const auto target = static_cast<int32_t>(random.between(0, 1));
+      outputs.append_rows(stepper.step({{piece, {.source = slot, .target = target}}}));
+      slot = target;
+    }
+    EXPECT_TRUE(same_bits(outputs, stepper.step({{{0, problem.inputs.rows}, {}}})));
+  });
+}
+
+TEST_P(HostKernels, DeltaRuleCarriesOnFromASavedStateThatRunsShare) {
+  with_seeds(16, [&](Random& random) {
+    const Problem problem(random.pick<int64_t>({6, 90}), random);
+    const int64_t tokens = problem.inputs.rows;
+    Stepper stepper(rig(), problem, DType::f32, any_layout(random));
+    const Values whole = stepper.step({{{0, tokens}, {}}});
+
+    const int64_t saved_at = random.between(2, tokens - 1);
+    const Range saving{random.between(1, saved_at - 1), random.between(saved_at, tokens)};
+    stepper.step({{{0, saving.begin}, {}}});
+    const StateRun slots{0, 0, 1, static_cast<int32_t>(saved_at - saving.begin)};
+    EXPECT_TRUE(same_bits(stepper.step({{saving, slots}}), whole.slice_rows(saving)));
+
+    const Range rest{saved_at, tokens};
+    Values twice = whole.slice_rows(rest);
+    twice.append_rows(whole.slice_rows(rest));
+    EXPECT_TRUE(same_bits(stepper.step({{rest, {1, 2}}, {rest, {1, 3}}}), twice));
+  });
+}
+
+TEST_P(HostKernels, SigmoidGateIsRight) {
+  with_seeds_twice(12, [&](Random& random) {
+    const DType dtype = any_narrow(random);
+    const Values gate = random.values(random.between(1, 9), awkward_size(200, random), 6);
+    const Values values = rounded(random.values(gate.rows, gate.columns), dtype);
+    const SigmoidGate kernel{
+        rig().input(gate, DType::f32, any_layout(random)),
+        rig().output(values, gate.rows, gate.columns, dtype, any_layout(random))};
+    rig().queue().run(kernel);
+
+    Estimates expected(gate.rows, gate.columns);
+    for (size_t index = 0; index < expected.cells.size(); ++index) {
+      const double value = values.cells[index] * sigmoid(gate.cells[index]);
+      expected.cells[index] = {value, std::abs(value) * f32_error};
+    }
+    EXPECT_TRUE(within(rig().read(kernel.values), rounded_to(dtype, expected)));
+  });
+}
+
+}  // namespace
+}  // namespace shardlm::test
