@@ -8,8 +8,7 @@
 
 namespace shardlm::v1 {
 
-Batch::Batch(shardlm::TpDecoder& decoder)
-    : decoder_(decoder), logits_(decoder), kv_pages_(decoder.scheduler().free_pages()) {}
+Batch::Batch(shardlm::TpDecoder& decoder) : decoder_(decoder), logits_(decoder) {}
 
 void Batch::set_prompts(const std::vector<TokenIds>& prompts) {
   Communicator& communicator = decoder_.communicator();
@@ -107,16 +106,25 @@ std::string_view Batch::name_of(Next call) {
 }
 
 void Batch::check_room(const std::vector<int64_t>& lengths, int64_t generated) const {
-  int64_t pages = 0;
+  const CacheShape shape = cache_shape_of(decoder_.spec());
+  CacheSize needed{.states = shape.is_recurrent ? std::ssize(lengths) : 0};
   for (const int64_t length : lengths) {
     if (length + generated >= decoder_.context()) {
       throw AgreedInputError("a sequence has filled the context of {} tokens", decoder_.context());
     }
-    pages += divide_up(length + generated, page_tokens);
+    const int64_t pages = divide_up(length + generated, page_tokens);
+    needed.pages += pages;
+    if (shape.window) needed.window_pages += std::min(pages, shape.window->pages());
   }
-  if (pages > kv_pages_) {
-    throw AgreedInputError("the batch outgrows the {} tokens that memory holds; use fewer prompts",
-                           kv_pages_ * page_tokens);
+  const CacheSize size = decoder_.cache_size();
+  if (needed.states > size.states) {
+    throw AgreedInputError("memory holds the recurrent state of {} sequences; use fewer prompts",
+                           size.states);
+  }
+  if (needed.pages > size.pages || needed.window_pages > size.window_pages) {
+    throw AgreedInputError(
+        "the batch outgrows the {} tokens that memory holds; use fewer prompts",
+        (needed.pages > size.pages ? size.pages : size.window_pages) * page_tokens);
   }
 }
 

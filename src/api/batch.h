@@ -32,7 +32,6 @@ class Batch {
 
   shardlm::TpDecoder& decoder_;
   shardlm::LogitProcessor logits_;
-  int64_t kv_pages_;
   // On rank 0.
   std::vector<SequenceId> sequences_;
   std::vector<int64_t> prompt_lengths_;

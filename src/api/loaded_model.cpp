@@ -32,7 +32,8 @@ shardlm::DecoderSettings for_engine(const DecoderSettings& settings, const Model
           .limits = limits,
           .kv = {.least_tokens = settings.max_context.value_or(2),
                  .most_pages = limits.sequences * context_pages,
-                 .idle_pages = context_pages},
+                 .idle_pages = context_pages,
+                 .saved_prefixes = conversation_prefixes},
           .max_context = context,
           .stages = settings.stages};
 }

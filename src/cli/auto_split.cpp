@@ -78,16 +78,17 @@ std::vector<double> shares_within_memory(const Rank& rank, const std::vector<Byt
 
 std::vector<double> shares_within_memory(const Rank& rank, const ModelSpec& spec,
                                          const DecoderSettings& settings) {
+  const CacheRange range = settings.cache_range(spec);
   const auto with_pages = [&](int64_t pages) -> BytesFor {
     return [&, pages](const std::vector<double>& shares) {
       const WeightLayout weights = lay_out_weights(
           spec, settings.format, partition_of(rank.communicator.rank(), shares, settings.stages));
       return plan_rank_memory(spec, weights, settings.limits, rank.device.is_host())
-          .total_bytes(pages);
+          .total_bytes(range.with_pages(pages));
     };
   };
-  const int64_t least = divide_up(settings.kv.least_tokens, page_tokens);
-  const int64_t useful = std::min(settings.kv.most_pages, useful_tokens / page_tokens);
+  const int64_t least = range.least.pages;
+  const int64_t useful = std::min(range.most.pages, useful_tokens / page_tokens);
   return shares_within_memory(rank, {with_pages(std::max(least, useful)), with_pages(least)});
 }
 

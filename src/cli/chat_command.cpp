@@ -92,7 +92,9 @@ class ChatCommand final : public ReplyCommand {
     Conversation conversation(model, system_);
     Request request = reply_flags.defaults_for(model.folder);
     const KvDemand demand{.least_tokens = std::min(least_conversation_tokens, model.spec.context),
-                          .most_pages = divide_up(model.spec.context, page_tokens)};
+                          .most_pages = divide_up(model.spec.context, page_tokens),
+                          .most_sequences = 1,
+                          .saved_prefixes = conversation_prefixes};
 
     const auto talk = [&](Generator& generator, int64_t context) {
       LineReader reader;

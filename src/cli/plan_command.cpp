@@ -14,6 +14,7 @@
 #include "cli/train_flags.h"
 #include "cli/train_plan.h"
 #include "formats/json_file.h"
+#include "infer/agreement.h"
 #include "model/family.h"
 
 namespace shardlm {
@@ -138,6 +139,7 @@ class PlanCommand final : public Command {
       if (flag != "--batch-size") throw InputError("{} is for training; add --strategy", flag);
       batch_size_ = training_.unchecked_settings_for(spec).batches.batch_size;
     }
+    check_device_runs(spec, device_ == DeviceKind::cpu);
     const WeightFormat format = model_.format_for(spec);
     const int64_t context = context_.value_or(std::min(default_context, spec.context));
     if (context > spec.context) {
@@ -151,16 +153,16 @@ class PlanCommand final : public Command {
               {"batch_size", batch_size_},
               {"max_context", context},
               {"stages", cut_.stages}};
-    const int64_t pages = batch_size_ * divide_up(context, page_tokens);
+    const KvDemand demand = demand_of_batch(batch_size_, context);
     for (int rank = 0; rank < std::ssize(shares); ++rank) {
-      plan["ranks"].push_back(plan_rank(spec, format, rank, shares, pages));
+      plan["ranks"].push_back(plan_rank(spec, format, rank, shares, demand));
     }
-    if (speeds_.is_wanted()) plan["estimate"] = speeds_.estimate(spec, format, cut_, pages);
+    if (speeds_.is_wanted()) plan["estimate"] = speeds_.estimate(spec, format, cut_, demand);
     print_output(json_ ? plan.dump() + '\n' : describe(plan));
   }
 
   Json plan_rank(const ModelSpec& spec, WeightFormat format, int rank,
-                 const std::vector<double>& shares, int64_t pages) const {
+                 const std::vector<double>& shares, const KvDemand& demand) const {
     const Partition partition = partition_of(rank, shares, cut_.stages);
     const WeightLayout weights = lay_out_weights(spec, format, partition);
     // A stage may have no layer, and only the first has the head.
@@ -171,8 +173,9 @@ class PlanCommand final : public Command {
     const AttentionWeights* const first_attention = weights.first_attention();
     const auto attention = first_attention != nullptr ? *first_attention : AttentionWeights{};
     const bool on_host = device_ == DeviceKind::cpu;
-    const RankMemory memory =
-        plan_rank_memory(spec, weights, default_step_limits(on_host), on_host);
+    const StepLimits limits = default_step_limits(on_host);
+    const RankMemory memory = plan_rank_memory(spec, weights, limits, on_host);
+    const CacheSize cache = cache_range(cache_shape_of(spec), demand, limits).smallest();
     return {{"rank", rank},
             {"stage", partition.stage},
             {"layers", as_pair(weights.layer_range)},
@@ -181,9 +184,9 @@ class PlanCommand final : public Command {
             {"mlp_rows", as_pair(own_rows(layer.mlp_hidden()))},
             {"vocabulary_rows", as_pair(own_rows(weights.outer.head.outputs))},
             {"weights_mb", in_mebibytes(memory.weights_bytes)},
-            {"kv_cache_mb", in_mebibytes(pages * memory.kv_page_bytes)},
+            {"kv_cache_mb", in_mebibytes(memory.cache.bytes(cache))},
             {"working_mb", in_mebibytes(memory.working_bytes)},
-            {"total_mb", in_mebibytes(memory.total_bytes(pages))}};
+            {"total_mb", in_mebibytes(memory.total_bytes(cache))}};
   }
 
   ModelFlags model_;

@@ -24,6 +24,8 @@ using namespace std::chrono_literals;
 constexpr int64_t least_context = 1024;
 // Without --kv-memory, old prefixes take up the host's memory for this many tokens, or one context.
 constexpr int64_t kept_tokens = 32768;
+// And for this many, a recurrent state and a window.
+constexpr int64_t kept_prefixes = 32;
 
 // A signal handler may do no more than set a flag, so a thread looks at it.
 std::jthread drain_on_sigterm(Engine& engine) {
@@ -145,33 +147,33 @@ class ServeCommand final : public JobCommand {
     DecoderSettings settings = model.settings_for(rank);
     settings.max_context = max_context_;
     const int64_t context = max_context_.value_or(model.spec.context);
-    if (kv_memory_mb_) {
-      const int64_t pages = pages_in_kv_memory(model.spec, settings);
-      settings.kv = {.least_tokens = pages * page_tokens, .most_pages = pages};
-      return settings;
-    }
     const int64_t kept_pages = divide_up(std::max(context, kept_tokens), page_tokens);
     settings.kv = {
         .least_tokens = max_context_.value_or(std::min(context, least_context)),
-        .most_pages = (settings.limits.sequences * divide_up(context, page_tokens)) + kept_pages};
+        .most_pages = (settings.limits.sequences * divide_up(context, page_tokens)) + kept_pages,
+        .saved_prefixes = kept_prefixes};
     if (rank.device.is_host()) settings.kv.idle_pages = kept_pages;
+    if (kv_memory_mb_) settings.kv.exactly = cache_in_kv_memory(model.spec, settings);
     return settings;
   }
 
-  int64_t pages_in_kv_memory(const ModelSpec& spec, const DecoderSettings& settings) const {
-    int64_t page_bytes = 0;
+  CacheSize cache_in_kv_memory(const ModelSpec& spec, DecoderSettings settings) const {
+    CacheCost cost;
     for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
-      const WeightLayout weights = lay_out_weights(spec, settings.format, settings.partition(rank));
-      page_bytes += lay_out_kv_cache(weights, 1).bytes;
+      cost += cache_cost(lay_out_weights(spec, settings.format, settings.partition(rank)));
     }
-    const int64_t pages = static_cast<int64_t>(*kv_memory_mb_ * mebibyte) / page_bytes;
-    const int64_t tokens = max_context_.value_or(page_tokens);
-    if (pages * page_tokens < tokens) {
+    settings.kv.least_tokens = max_context_.value_or(page_tokens);
+    settings.kv.saved_prefixes = max_kv_pages;
+    // Pages that no layer stores anything in would be without end.
+    if (cost.page_bytes > 0) settings.kv.most_pages = max_kv_pages;
+    const auto bytes = static_cast<int64_t>(*kv_memory_mb_ * mebibyte);
+    const CacheSize size = largest_cache(cost, settings.cache_range(spec), bytes);
+    if (cost.bytes(size) > bytes) {
       throw InputError("--kv-memory {} is too little for {} tokens, which take {} MiB",
-                       *kv_memory_mb_, tokens,
-                       divide_up(divide_up(tokens, page_tokens) * page_bytes, mebibyte));
+                       *kv_memory_mb_, settings.kv.least_tokens,
+                       divide_up(cost.bytes(size), mebibyte));
     }
-    return std::min(pages, max_kv_pages);
+    return size;
   }
 
   ModelFlags model_flags_;

@@ -33,14 +33,14 @@ HostRates time_host(Device& device, int threads, const ModelSpec& spec, WeightFo
 }
 
 int64_t most_host_bytes(const ModelSpec& spec, WeightFormat format, const Cluster& cluster,
-                        int64_t kv_pages) {
+                        CacheSize cache) {
   const std::vector<double> shares(cluster.hosts, 1.0);
   int64_t most = 0;
   for (int rank = 0; rank < cluster.hosts; ++rank) {
     const WeightLayout weights =
         lay_out_weights(spec, format, partition_of(rank, shares, cluster.stages));
     const RankMemory memory = plan_rank_memory(spec, weights, default_step_limits(true), true);
-    most = std::max(most, memory.total_bytes(kv_pages));
+    most = std::max(most, memory.total_bytes(cache));
   }
   return most;
 }
@@ -128,7 +128,7 @@ bool SpeedPlan::is_wanted() const {
 }
 
 Json SpeedPlan::estimate(const ModelSpec& spec, WeightFormat format, const CutFlags& cut,
-                         int64_t kv_pages) const {
+                         KvDemand demand) const {
   if (!cut.split.empty() || cut.follows_nodes) {
     throw InputError("--estimate is for like hosts; give their number as --ranks, with no --split");
   }
@@ -138,7 +138,9 @@ Json SpeedPlan::estimate(const ModelSpec& spec, WeightFormat format, const CutFl
     throw InputError("--input-length {} is past the model's context of {}", prompt_tokens,
                      spec.context);
   }
-  kv_pages = std::max(kv_pages, divide_up(prompt_tokens, page_tokens));
+  demand.least_tokens = std::max(demand.least_tokens, prompt_tokens);
+  const CacheSize cache =
+      cache_range(cache_shape_of(spec), demand, default_step_limits(true)).smallest();
   const std::vector<std::vector<Core>> allowed{HostCpus().allowed_cores()};
   if (threads_ > std::ssize(allowed.front())) {
     throw InputError(
@@ -156,7 +158,7 @@ Json SpeedPlan::estimate(const ModelSpec& spec, WeightFormat format, const CutFl
     const Cluster cluster{
         one.hosts, one.stages, rates, {latency_ms_ / 1e3, gigabits_per_s_ * 1e9 / 8}};
     one.speed = estimate_speed(spec, format, cluster, prompt_tokens);
-    one.host_bytes = most_host_bytes(spec, format, cluster, kv_pages);
+    one.host_bytes = most_host_bytes(spec, format, cluster, cache);
     one.fits = one.host_bytes <= free_bytes;
   }
 

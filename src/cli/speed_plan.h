@@ -8,6 +8,7 @@
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
 #include "formats/json_file.h"
+#include "infer/cache_size.h"
 #include "infer/speed_estimate.h"
 
 namespace shardlm {
@@ -34,7 +35,7 @@ class SpeedPlan {
 
   // Times this host, which takes a second or two.
   Json estimate(const ModelSpec& spec, WeightFormat format, const CutFlags& cut,
-                int64_t kv_pages) const;
+                KvDemand demand) const;
 
  private:
   bool is_wanted_ = false;

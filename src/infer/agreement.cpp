@@ -30,11 +30,23 @@ void check_all_have(Communicator& communicator, const std::string& own, std::str
 
 }  // namespace
 
-int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
-                          const DecoderSettings& settings) {
-  KvDemand demand = settings.kv;
-  demand.most_pages = std::min(demand.most_pages, max_kv_pages);
-  int64_t pages = max_kv_pages;
+void check_device_runs(const ModelSpec& spec, bool on_host) {
+  std::vector<std::string_view> lacking;
+  if (spec.has_experts()) lacking.emplace_back("mixtures of experts");
+  if (spec.is_recurrent()) lacking.emplace_back("recurrent (Gated DeltaNet) layers");
+  if (on_host || lacking.empty()) return;
+  throw AgreedInputError("this {} model has {}, which run only on CPUs; use --device cpu",
+                         spec.family, fmt::join(lacking, " and "));
+}
+
+CacheSize agree_on_cache(const Device& device, Communicator& communicator, const ModelSpec& spec,
+                         const DecoderSettings& settings) {
+  const CacheRange range = settings.cache_range(spec);
+  CacheSize size = range.most;
+  const auto shrink_to = [&](const CacheSize& other) {
+    size = {std::min(size.pages, other.pages), std::min(size.window_pages, other.window_pages),
+            std::min(size.states, other.states)};
+  };
   check_memory_limits(communicator, device, [&](std::span<const int> ranks, const auto& budget) {
     const auto needs_in = [&](WeightFormat format) {
       std::vector<RankMemory> needs;
@@ -44,9 +56,10 @@ int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, cons
       }
       return needs;
     };
-    pages = std::min(pages, fit_kv_pages(needs_in, budget, settings.format, demand));
+    shrink_to(fit_cache(needs_in, budget, settings.format, range));
   });
-  return std::ranges::min(all_gather_values(communicator, pages));
+  std::ranges::for_each(all_gather_values(communicator, size), shrink_to);
+  return size;
 }
 
 Partition agree_on_partition(const Device& device, Communicator& communicator,
@@ -60,6 +73,7 @@ Partition agree_on_partition(const Device& device, Communicator& communicator,
     check_all_have(communicator, describe_settings(device, settings), "settings",
                    "Give every rank the same");
   }
+  check_device_runs(spec, device.is_host());
   invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
   return settings.partition(communicator.rank());
 }

@@ -5,15 +5,18 @@
 
 namespace shardlm {
 
-// Both are collective, and throw InputError on every rank alike.
+// Throws InputError if that kind of device cannot run the model's layers.
+void check_device_runs(const ModelSpec& spec, bool on_host);
 
-// Checks that all have the same model and settings, and returns this rank's place.
+// These two are collective, and throw InputError on every rank alike.
+
+// Checks that all have the same model and settings and can run them, and returns this rank's place.
 Partition agree_on_partition(const Device& device, Communicator& communicator,
                              const ModelSpec& spec, const ParameterSource& parameters,
                              const DecoderSettings& settings);
 
 // Ranks that draw on one memory share its budget, and all take the smallest cache among them.
-int64_t agree_on_kv_pages(const Device& device, Communicator& communicator, const ModelSpec& spec,
-                          const DecoderSettings& settings);
+CacheSize agree_on_cache(const Device& device, Communicator& communicator, const ModelSpec& spec,
+                         const DecoderSettings& settings);
 
 }  // namespace shardlm

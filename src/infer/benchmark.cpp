@@ -128,10 +128,8 @@ BenchmarkResult summarize(Communicator& communicator, const BenchmarkSettings& s
 
 void make_room_for(const BenchmarkSettings& benchmark, DecoderSettings& decoder) {
   const int64_t batch_size = std::ranges::max(benchmark.batch_sizes);
-  const int64_t pages =
-      batch_size * divide_up(benchmark.input_length + benchmark.output_length, page_tokens);
   decoder.limits = {.tokens = std::max(decoder.limits.tokens, batch_size), .sequences = batch_size};
-  decoder.kv = {.least_tokens = pages * page_tokens, .most_pages = pages};
+  decoder.kv = demand_of_batch(batch_size, benchmark.input_length + benchmark.output_length);
 }
 
 BenchmarkResult run_benchmark(TpDecoder& decoder, const BenchmarkSettings& settings,

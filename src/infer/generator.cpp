@@ -22,6 +22,9 @@ KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimit
   pages.resize(std::min(std::ssize(pages), limits.sequences));
   demand.most_pages = std::reduce(pages.begin(), pages.end());
   demand.idle_pages = divide_up(demand.least_tokens, page_tokens);
+  demand.most_sequences = std::ssize(pages);
+  // A few starts that the prompts may have in common.
+  demand.saved_prefixes = std::min<int64_t>(4, 2 * (std::ssize(requests) - 1));
   return demand;
 }
 

@@ -53,6 +53,7 @@ Tensor InferencePass::attend(const Tensor& qkv, const AttentionWeights& weights,
   const Tensor heads = for_tokens(resources_.activations.gathered, weights.outputs.total());
   const Tensor own_heads = heads.slice_columns(weights.outputs.share(resources_.rank));
   const int64_t first_gate = qkv.columns - (spec.gated ? own_heads.columns : 0);
+  const LayerCache& cache = resources_.cache.of(layer);
   resources_.queue.run(Attention{
       .qkv = qkv.slice_columns({0, first_gate}),
       .query_heads = weights.query_heads.size(),
@@ -63,8 +64,8 @@ Tensor InferencePass::attend(const Tensor& qkv, const AttentionWeights& weights,
       .rotation = spec.rope ? rotation(*spec.rope) : Tensor{},
       .scale = spec.scale,
       .window = spec.window,
-      .batch = step_.batch,
-      .cache = resources_.cache.layers.at(layer - resources_.cache.first_layer),
+      .batch = cache.is_local ? step_.local_batch : step_.batch,
+      .cache = cache.pages,
       .output = own_heads,
   });
   if (spec.gated) {
@@ -100,7 +101,7 @@ Tensor InferencePass::recur(const Tensor& residual, const Norm& norm,
       .norm = weights.norm,
       .runs = step_.batch.runs,
       .state_runs = step_.state_runs,
-      .states = resources_.cache.states.at(layer - resources_.cache.first_layer),
+      .states = resources_.cache.of(layer).states,
       .output = heads.slice_columns(weights.outputs.share(resources_.rank)),
   });
   resources_.link.all_gather_columns(heads, weights.outputs);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "comm/tensor_link.h"
+#include "infer/kv_cache.h"
 #include "infer/step_input.h"
 #include "infer/workspace.h"
 #include "model/pass.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "infer/kv_cache.h"
 #include "infer/workspace.h"
 
 namespace shardlm {
@@ -18,28 +19,46 @@ RankMemory sum_of(const std::vector<RankMemory>& ranks) {
   for (const RankMemory& rank : ranks) {
     sum.weights_bytes += rank.weights_bytes;
     sum.working_bytes += rank.working_bytes;
-    sum.kv_page_bytes += rank.kv_page_bytes;
+    sum.cache += rank.cache;
   }
   return sum;
 }
 
+// The largest of `counts` that fits, or else the first. A smaller one never fits worse.
+int64_t most_that_fit(Range counts, const std::function<bool(int64_t)>& fits) {
+  while (counts.size() > 1) {
+    const int64_t middle = counts.begin + (counts.size() / 2);
+    (fits(middle) ? counts.begin : counts.end) = middle;
+  }
+  return counts.begin;
+}
+
+// From `least` to `most`, as many as `bytes` pay for.
+int64_t affordable(int64_t bytes, int64_t each_bytes, int64_t least, int64_t most) {
+  return each_bytes == 0 ? most : std::clamp(bytes / each_bytes, least, most);
+}
+
 std::string what_would_fit(const NeedsByFormat& needs_in, int64_t available_bytes,
-                           WeightFormat format, int64_t least_pages) {
+                           WeightFormat format, const CacheRange& range) {
+  const CacheSize least = range.smallest();
   const std::vector<RankMemory> ranks = needs_in(format);
   const RankMemory needs = sum_of(ranks);
   const int64_t room_bytes = available_bytes - needs.working_bytes;
-  if (needs.kv_page_bytes > 0 && room_bytes - needs.weights_bytes >= needs.kv_page_bytes) {
+  const int64_t pages = most_that_fit({0, least.pages}, [&](int64_t count) {
+    return needs.total_bytes(range.with_pages(count)) <= available_bytes;
+  });
+  if (pages > 0) {
     return fmt::format("Up to {} tokens, prompts and replies together, would fit",
-                       (room_bytes - needs.weights_bytes) / needs.kv_page_bytes * page_tokens);
+                       pages * page_tokens);
   }
-  const int64_t stored_bytes = needs.total_bytes(least_pages) - needs.working_bytes;
+  const int64_t stored_bytes = needs.total_bytes(least) - needs.working_bytes;
   if (stored_bytes + (needs.working_bytes / std::ssize(ranks)) <= available_bytes) {
     return "It would fit on fewer ranks, since each has working memory of its own";
   }
   WeightFormat smallest = format;
   for (const WeightFormat other : {WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4}) {
     if (code_bits(other) >= code_bits(format)) continue;
-    if (sum_of(needs_in(other)).total_bytes(least_pages) <= available_bytes) {
+    if (sum_of(needs_in(other)).total_bytes(least) <= available_bytes) {
       return fmt::format("It would fit with --weights {}", name_of(other));
     }
     smallest = other;
@@ -56,6 +75,19 @@ std::string what_would_fit(const NeedsByFormat& needs_in, int64_t available_byte
 
 }  // namespace
 
+CacheCost& CacheCost::operator+=(const CacheCost& other) {
+  page_bytes += other.page_bytes;
+  window_page_bytes += other.window_page_bytes;
+  state_bytes += other.state_bytes;
+  return *this;
+}
+
+CacheCost cache_cost(const WeightLayout& weights) {
+  return {lay_out_kv_cache(weights, {.pages = 1}).bytes,
+          lay_out_kv_cache(weights, {.window_pages = 1}).bytes,
+          lay_out_kv_cache(weights, {.states = 1}).bytes};
+}
+
 RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, StepLimits limits,
                             bool on_host) {
   const Activations activations = lay_out_activations(spec, weights, limits);
@@ -65,29 +97,44 @@ RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, 
   return {.weights_bytes = weights.bytes,
           .working_bytes = activations.bytes + scratch_bytes +
                            (on_host ? host_allowance_bytes : gpu_allowance_bytes),
-          .kv_page_bytes = lay_out_kv_cache(weights, 1).bytes};
+          .cache = cache_cost(weights)};
 }
 
-int64_t fit_kv_pages(const NeedsByFormat& needs_in, const MemoryBudget& budget, WeightFormat format,
-                     KvDemand demand) {
+CacheSize largest_cache(CacheCost cost, const CacheRange& range, int64_t bytes) {
+  // With `share_bytes` for the windows, and as many for the states.
+  const auto size_with = [&](int64_t pages, int64_t share_bytes) {
+    const CacheSize least = range.with_pages(pages);
+    return CacheSize{pages,
+                     affordable(share_bytes, cost.window_page_bytes, least.window_pages,
+                                std::min(pages, range.most.window_pages)),
+                     affordable(share_bytes, cost.state_bytes, least.states, range.most.states)};
+  };
+  const int64_t pages =
+      most_that_fit({range.least.pages, range.most.pages + 1}, [&](int64_t count) {
+        return cost.bytes(size_with(count, count * cost.page_bytes)) <= bytes;
+      });
+  const int64_t share_bytes = most_that_fit(
+      {0, bytes + 1}, [&](int64_t share) { return cost.bytes(size_with(pages, share)) <= bytes; });
+  return size_with(pages, share_bytes);
+}
+
+CacheSize fit_cache(const NeedsByFormat& needs_in, const MemoryBudget& budget, WeightFormat format,
+                    const CacheRange& range) {
   const RankMemory needs = sum_of(needs_in(format));
-  const int64_t least_pages = divide_up(demand.least_tokens, page_tokens);
-  if (needs.total_bytes(least_pages) > budget.available_bytes) {
+  const CacheSize least = range.smallest();
+  if (needs.total_bytes(least) > budget.available_bytes) {
     throw InputError(
         "not enough memory: the model needs {} MiB ({} for {} weights, {} to work in, {} for the "
         "KV cache), but {} allows {} MiB more. {}",
-        divide_up(needs.total_bytes(least_pages), mebibyte),
-        divide_up(needs.weights_bytes, mebibyte), name_of(format),
-        divide_up(needs.working_bytes, mebibyte),
-        divide_up(least_pages * needs.kv_page_bytes, mebibyte), budget.limited_by,
+        divide_up(needs.total_bytes(least), mebibyte), divide_up(needs.weights_bytes, mebibyte),
+        name_of(format), divide_up(needs.working_bytes, mebibyte),
+        divide_up(needs.cache.bytes(least), mebibyte), budget.limited_by,
         std::max<int64_t>(0, budget.available_bytes) / mebibyte,
-        what_would_fit(needs_in, budget.available_bytes, format, least_pages));
+        what_would_fit(needs_in, budget.available_bytes, format, range));
   }
-  const int64_t wanted = std::max(least_pages, demand.most_pages);
-  if (needs.kv_page_bytes == 0) return wanted;
   // Beyond what is a must, leave a tenth for whatever else runs here.
-  const int64_t spare_bytes = (budget.available_bytes - needs.total_bytes(0)) / 10 * 9;
-  return std::clamp(spare_bytes / needs.kv_page_bytes, least_pages, wanted);
+  const int64_t spare_bytes = (budget.available_bytes - needs.total_bytes({})) / 10 * 9;
+  return largest_cache(needs.cache, range, spare_bytes);
 }
 
 }  // namespace shardlm

@@ -18,9 +18,9 @@ ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const Mod
           lay_out_activations(spec, weights_.layout(), settings.limits).bytes, MemoryUse::sparse)),
       activations_(
           lay_out_activations(spec, weights_.layout(), settings.limits, activation_memory_.get())),
-      kv_memory_(device.allocate(lay_out_kv_cache(weights_.layout(), settings.kv_pages).bytes,
+      kv_memory_(device.allocate(lay_out_kv_cache(weights_.layout(), settings.cache).bytes,
                                  MemoryUse::sparse)),
-      cache_(lay_out_kv_cache(weights_.layout(), settings.kv_pages, kv_memory_.get())),
+      cache_(lay_out_kv_cache(weights_.layout(), settings.cache, kv_memory_.get())),
       input_(device, settings.limits, settings.context) {
   for (size_t rope = 0; rope < spec.ropes.size(); ++rope) {
     std::vector<float> frequencies = spec.ropes[rope].frequencies;
@@ -69,18 +69,30 @@ StepTensors ModelShard::begin_step(const StepPlan& plan) {
                 plan.first_logit_row + std::ssize(plan.predicting) <= settings_.limits.sequences,
             "a step is within the limits");
   for (const int32_t page : plan.wiped_pages) {
-    wipe_page(page);
+    wipe_page(page, /*of_local_layers=*/false);
   }
+  wipe_begun_window_pages(plan);
   return input_.upload(queue_, plan);
 }
 
-void ModelShard::wipe_page(int32_t page) {
-  for (const auto& [shape, data] : cache_.layers) {
-    const int64_t words = shape.page_bytes() / size_of(DType::i32);
-    if (words == 0) continue;
-    std::vector<int32_t> zeros(words);
-    queue_.upload(Tensor::dense(zeros.data(), DType::i32, 1, words),
-                  Tensor::dense(data + (page * shape.page_bytes()), DType::i32, 1, words));
+void ModelShard::wipe_page(int32_t page, bool of_local_layers) {
+  for (const LayerCache& layer : cache_.layers) {
+    const int64_t bytes = layer.pages.shape.page_bytes();
+    if (bytes == 0 || layer.is_local != of_local_layers) continue;
+    queue_.run(Clear{Tensor::dense(layer.pages.data + (page * bytes), DType::f32, 1,
+                                   bytes / size_of(DType::f32))});
+  }
+}
+
+// A prompt passes its window pages on before its logits show whether it is finite, and zero times
+// what it left may be NaN. So a page is zeroed unless its first run fills it.
+void ModelShard::wipe_begun_window_pages(const StepPlan& plan) {
+  for (size_t index = 0; index < plan.window_origins.size(); ++index) {
+    const Run& run = plan.runs[index];
+    const int64_t end = run.position + run.tokens;
+    if (end % page_tokens == 0 || end % page_tokens > run.tokens) continue;
+    wipe_page(plan.window_pages[plan.window_origins[index] + (end / page_tokens)],
+              /*of_local_layers=*/true);
   }
 }
 

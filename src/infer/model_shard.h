@@ -1,4 +1,4 @@
-// One rank's part of a model on its device: its rows of its stage's layers, their KV pages, and
+// One rank's part of a model on its device: its rows of its stage's layers, their cache, and
 // room for a step. Running it is collective over the ranks of the stage.
 #pragma once
 
@@ -17,7 +17,7 @@ class ModelShard {
     WeightFormat format = WeightFormat::f32;
     Partition partition;
     StepLimits limits;
-    int64_t kv_pages = 0;
+    CacheSize cache;
     int64_t context = 0;
   };
 
@@ -42,7 +42,8 @@ class ModelShard {
 
  private:
   StepTensors begin_step(const StepPlan& plan);
-  void wipe_page(int32_t page);
+  void wipe_page(int32_t page, bool of_local_layers);
+  void wipe_begun_window_pages(const StepPlan& plan);
   InferencePass pass_over(const StepTensors& step);
   Decoder decoder() { return {weights_, weights_.layout().layer_range}; }
   Tensor upload(std::vector<float>& residual, const Tensor& storage);

@@ -22,6 +22,9 @@ void for_each_field(AnyOrder& order, const Visit& visit) {
   visit(order.plan.predicting);
   visit(order.plan.first_logit_row);
   visit(order.plan.wiped_pages);
+  visit(order.plan.window_pages);
+  visit(order.plan.window_origins);
+  visit(order.plan.state_runs);
   visit(order.residual);
 }
 

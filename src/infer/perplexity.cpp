@@ -2,19 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <vector>
 
 #include "base/error.h"
 
 namespace shardlm {
 namespace {
-
-std::vector<int32_t> count_up_to(int64_t end) {
-  std::vector<int32_t> numbers(end);
-  std::iota(numbers.begin(), numbers.end(), 0);
-  return numbers;
-}
 
 void add_losses(TpDecoder& decoder, std::span<const int32_t> targets, TextScore& score) {
   const LogitDigest& digest = decoder.digest_logits(1, targets);
@@ -38,11 +30,7 @@ TextScore score_text(TpDecoder& decoder, std::span<const int32_t> ids, int64_t w
     for (int64_t position = 0; position < inputs; position += chunk) {
       const int64_t count = std::min(chunk, inputs - position);
       const std::span<const int32_t> tokens = ids.subspan(start + position, count + 1);
-      decoder.step({.tokens = {tokens.begin(), tokens.end() - 1},
-                    .runs = {{.tokens = static_cast<int32_t>(count),
-                              .position = static_cast<int32_t>(position)}},
-                    .pages = count_up_to(divide_up(position + count, page_tokens)),
-                    .predicting = count_up_to(count)});
+      decoder.read_alone(tokens.first(count), position);
       add_losses(decoder, tokens.subspan(1), score);
     }
     on_window(score);

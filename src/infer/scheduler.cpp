@@ -8,45 +8,8 @@
 namespace shardlm {
 namespace {
 
-// The first token whose logits are wanted. It has to be read, even if it is in some page.
-int64_t first_predicting(const Sequence& sequence) {
-  return std::min(sequence.next_scored, std::ssize(sequence.tokens) - 1);
-}
-
-bool may_share_next_page(const Sequence& sequence) {
-  return sequence.cached % page_tokens == 0 &&
-         sequence.cached + page_tokens <= first_predicting(sequence);
-}
-
-int32_t last_published_page(const Sequence& sequence) {
-  return sequence.published == 0 ? PagePool::root : sequence.pages[sequence.published - 1];
-}
-
-std::span<const int32_t> first_unpublished_tokens(const Sequence& sequence) {
-  return std::span(sequence.tokens).subspan(sequence.published * page_tokens, page_tokens);
-}
-
-void add_run(SequenceId id, Sequence& sequence, int64_t end, StepPlan& plan,
-             std::vector<Prediction>& predicted) {
-  const int64_t begin = sequence.cached;
-  const int64_t first_token = std::ssize(plan.tokens);
-  plan.runs.push_back({.first_token = static_cast<int32_t>(first_token),
-                       .tokens = static_cast<int32_t>(end - begin),
-                       .position = static_cast<int32_t>(begin),
-                       .first_page = static_cast<int32_t>(plan.pages.size())});
-  plan.tokens.insert(plan.tokens.end(), sequence.tokens.begin() + begin,
-                     sequence.tokens.begin() + end);
-  plan.pages.insert(plan.pages.end(), sequence.pages.begin(),
-                    sequence.pages.begin() + divide_up(end, page_tokens));
-  for (int64_t position = first_predicting(sequence); position < end; ++position) {
-    plan.predicting.push_back(static_cast<int32_t>(first_token + position - begin));
-    predicted.push_back({id, position + 1});
-  }
-  if (!sequence.reused) sequence.reused = begin;
-  sequence.cached = end;
-  sequence.awaits_token = end == std::ssize(sequence.tokens);
-  sequence.next_scored = std::max(sequence.next_scored, end);
-}
+// The next turn of a chat may spell this many of a prompt's last tokens differently.
+constexpr int64_t rewritten_tokens = 16;
 
 }  // namespace
 
@@ -62,6 +25,9 @@ SequenceId Scheduler::add(std::span<const int32_t> prompt, bool scores_prompt) {
   Sequence& sequence = sequences_[next_id_];
   sequence.tokens.assign(prompt.begin(), prompt.end());
   sequence.prompt_length = std::ssize(prompt);
+  for (const int64_t changed : {int64_t{1}, rewritten_tokens}) {
+    sequence.save_points.insert(page_boundary(std::max<int64_t>(0, std::ssize(prompt) - changed)));
+  }
   if (scores_prompt) sequence.next_scored = 0;
   return next_id_++;
 }
@@ -73,32 +39,32 @@ void Scheduler::append(SequenceId id, int32_t token) {
 }
 
 void Scheduler::remove(SequenceId id) {
-  publish_pages(sequences_.at(id));
-  release_pages(sequences_.at(id));
+  cache_.publish(sequences_.at(id));
+  cache_.release(sequences_.at(id));
   sequences_.erase(id);
 }
 
 void Scheduler::forget_progress() {
   for (auto& [id, sequence] : sequences_) {
-    release_pages(sequence);
+    cache_.release(sequence);
     sequence.tokens.resize(sequence.prompt_length);
     sequence.awaits_token = false;
   }
-  pool_.forget_idle();
+  cache_.forget_idle();
 }
 
 void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, int64_t depth) {
   plan.clear();
   plan.first_logit_row = static_cast<int32_t>(predicted.size());
-  // Not any sooner, since no run may read a page that another run of its step writes.
+  // Not any sooner, since no run may read what another run of its step writes.
   for (auto& [id, sequence] : sequences_) {
-    publish_pages(sequence);
+    cache_.publish(sequence);
   }
   const int64_t free_rows = limits_.sequences - std::ssize(predicted);
   admit(free_rows, plan);
   divide({depth == 1 ? limits_.tokens : thin_out(depth), free_rows});
-  for (const auto& [id, sequence, end] : turns_) {
-    if (end > sequence->cached) add_run(id, *sequence, end, plan, predicted);
+  for (const Turn& turn : turns_) {
+    if (turn.end > turn.sequence->cached) add_run(turn, plan, predicted);
   }
 }
 
@@ -108,51 +74,40 @@ void Scheduler::admit(int64_t places, StepPlan& plan) {
     auto& [id, sequence] = *entry;
     if (sequence.awaits_token) continue;
     --places;
-    reuse_pages(sequence);
-    if (can_share_next_page_soon(sequence)) continue;
-    if (!provide_pages(entry, plan)) break;
+    const int64_t resumable = cache_.find_resumable(sequence);
+    if (waits_for_an_older(sequence, resumable)) continue;
+    cache_.resume(sequence, resumable);
+    if (!make_room(entry)) break;
+    cache_.provide(sequence, plan);
     turns_.push_back({id, &sequence, sequence.cached});
   }
 }
 
-void Scheduler::reuse_pages(Sequence& sequence) {
-  while (may_share_next_page(sequence)) {
-    const auto page =
-        pool_.share(last_published_page(sequence), first_unpublished_tokens(sequence));
-    if (!page) return;
-    if (sequence.published == std::ssize(sequence.pages)) {
-      sequence.pages.push_back(*page);
-    } else {
-      pool_.release(std::exchange(sequence.pages[sequence.published], *page));
-    }
-    ++sequence.published;
-    sequence.cached += page_tokens;
-  }
-}
-
 // Of prompts that arrive together and start alike, the oldest is read and the others wait for it.
-bool Scheduler::can_share_next_page_soon(const Sequence& sequence) const {
-  if (!may_share_next_page(sequence)) return false;
-  const auto start = std::views::take(sequence.cached + page_tokens);
-  return std::ranges::any_of(turns_, [&](const Turn& turn) {
-    return std::ranges::equal(turn.sequence->tokens | start, sequence.tokens | start);
-  });
+bool Scheduler::waits_for_an_older(const Sequence& sequence, int64_t resumable) {
+  const auto shareable =
+      std::span(sequence.tokens).first(page_boundary(sequence.first_predicting()));
+  if (resumable % page_tokens != 0 || resumable >= std::ssize(shareable)) return false;
+  Sequence* leader = nullptr;
+  int64_t longest = resumable;
+  for (const Turn& turn : turns_) {
+    const auto differs = std::ranges::mismatch(shareable, turn.sequence->tokens).in1;
+    const int64_t common = page_boundary(differs - shareable.begin());
+    if (common <= std::max(longest, turn.sequence->cached)) continue;
+    leader = turn.sequence;
+    longest = common;
+  }
+  if (leader != nullptr) leader->save_points.insert(longest);
+  return leader != nullptr;
 }
 
-// A sequence gets the pages for all its tokens at once, so that none is half read and then stuck.
-bool Scheduler::provide_pages(Sequences::iterator needy, StepPlan& plan) {
-  Sequence& sequence = needy->second;
-  const int64_t needed = divide_up(std::ssize(sequence.tokens), page_tokens);
-  invariant(needed <= pool_.capacity(), "a sequence fits the KV cache");
-  const int64_t missing = needed - std::ssize(sequence.pages);
-  for (auto youngest = std::prev(sequences_.end()); free_pages() < missing; --youngest) {
+bool Scheduler::make_room(Sequences::iterator needy) {
+  for (auto youngest = std::prev(sequences_.end()); !cache_.can_provide(needy->second);
+       --youngest) {
     if (youngest == needy) return false;
     Sequence& victim = youngest->second;
     if (victim.reused && !victim.pages.empty()) ++preemptions_;
-    release_pages(victim);
-  }
-  while (std::ssize(sequence.pages) < needed) {
-    sequence.pages.push_back(pool_.take(plan.wiped_pages));
+    cache_.release(victim);
   }
   return true;
 }
@@ -198,7 +153,7 @@ void Scheduler::divide(Budget budget) {
 }
 
 void Scheduler::Turn::extend(Budget& budget) {
-  const int64_t first_with_logits = std::max(end, first_predicting(*sequence));
+  const int64_t first_with_logits = std::max(end, sequence->first_predicting());
   const int64_t new_end = std::min(
       {std::ssize(sequence->tokens), end + budget.tokens, first_with_logits + budget.logit_rows});
   budget.tokens -= new_end - end;
@@ -206,20 +161,26 @@ void Scheduler::Turn::extend(Budget& budget) {
   end = new_end;
 }
 
-void Scheduler::publish_pages(Sequence& sequence) {
-  for (; sequence.published < sequence.cached / page_tokens; ++sequence.published) {
-    int32_t& page = sequence.pages[sequence.published];
-    page = pool_.publish(page, last_published_page(sequence), first_unpublished_tokens(sequence));
+void Scheduler::add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction>& predicted) {
+  Sequence& sequence = *turn.sequence;
+  const int64_t begin = sequence.cached;
+  const int64_t first_token = std::ssize(plan.tokens);
+  const int64_t first_page = std::ssize(plan.pages);
+  const int64_t end = cache_.add_run(sequence, turn.end, plan);
+  plan.runs.push_back({.first_token = static_cast<int32_t>(first_token),
+                       .tokens = static_cast<int32_t>(end - begin),
+                       .position = static_cast<int32_t>(begin),
+                       .first_page = static_cast<int32_t>(first_page)});
+  plan.tokens.insert(plan.tokens.end(), sequence.tokens.begin() + begin,
+                     sequence.tokens.begin() + end);
+  for (int64_t position = sequence.first_predicting(); position < end; ++position) {
+    plan.predicting.push_back(static_cast<int32_t>(first_token + position - begin));
+    predicted.push_back({turn.id, position + 1});
   }
-}
-
-void Scheduler::release_pages(Sequence& sequence) {
-  for (const int32_t page : std::views::reverse(sequence.pages)) {
-    pool_.release(page);
-  }
-  sequence.pages.clear();
-  sequence.cached = 0;
-  sequence.published = 0;
+  if (!sequence.reused) sequence.reused = begin;
+  sequence.cached = end;
+  sequence.awaits_token = end == std::ssize(sequence.tokens);
+  sequence.next_scored = std::max(sequence.next_scored, end);
 }
 
 }  // namespace shardlm

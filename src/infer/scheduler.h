@@ -1,37 +1,17 @@
-// Decides which sequences' tokens go into each step, and which KV pages they get.
+// Decides which sequences' tokens go into each step, and which of them get room in the cache.
 //
-// Pages go to the oldest sequences first. When they run out, the youngest gives up its own and is
-// read again later. Neither that nor a page shared with another sequence changes any result.
+// Room goes to the oldest sequences first. When it runs out, the youngest gives up its own and is
+// read again later. Neither that nor what is shared with another sequence changes any result.
 #pragma once
 
-#include <limits>
 #include <map>
-#include <optional>
 #include <span>
 #include <vector>
 
-#include "infer/page_pool.h"
+#include "infer/sequence_cache.h"
 #include "infer/step_plan.h"
 
 namespace shardlm {
-
-using SequenceId = int64_t;
-
-struct Sequence {
-  std::vector<int32_t> tokens;
-  int64_t prompt_length = 0;
-  // How many of the tokens have their keys and values in `pages`.
-  int64_t cached = 0;
-  std::vector<int32_t> pages;
-  // How many of the pages others can share.
-  int64_t published = 0;
-  // Logits are wanted for each token from this one on, and always for the last.
-  int64_t next_scored = std::numeric_limits<int64_t>::max();
-  // Its next token has been asked for, and may be some steps in coming.
-  bool awaits_token = false;
-  // Once it has begun to be read: how many tokens were cached already.
-  std::optional<int64_t> reused;
-};
 
 // What a row of logits is for. The token at `position` is there already if a prompt is being
 // scored.
@@ -46,18 +26,18 @@ int64_t pipelined_chunk(int64_t prompt_tokens, int64_t depth);
 
 class Scheduler {
  public:
-  Scheduler(StepLimits limits, PagePool pool) : limits_(limits), pool_(std::move(pool)) {}
+  Scheduler(StepLimits limits, SequenceCache cache) : limits_(limits), cache_(std::move(cache)) {}
 
   // With `scores_prompt`, each token of the prompt gives a prediction, not only the last.
   SequenceId add(std::span<const int32_t> prompt, bool scores_prompt = false);
   void append(SequenceId id, int32_t token);
 
-  // Its full pages stay, for any later sequence that starts with the same tokens.
+  // Its full pages and saved states stay, for any later sequence that starts with the same tokens.
   void remove(SequenceId id);
 
   // After a sequence that was not finite has been removed. Attention gives no weight to what is
   // left in a page from before, but zero times NaN is not zero.
-  void distrust_unused_pages() { pool_.distrust_unused(); }
+  void distrust_unused_pages() { cache_.distrust_unused(); }
 
   // Cuts every sequence back to its prompt, with nothing cached.
   void forget_progress();
@@ -68,8 +48,9 @@ class Scheduler {
   void plan_step(StepPlan& plan, std::vector<Prediction>& predicted, int64_t depth = 1);
 
   const Sequence& sequence(SequenceId id) const { return sequences_.at(id); }
-  const PagePool& pool() const { return pool_; }
-  int64_t free_pages() const { return pool_.available(); }
+  const SequenceCache& cache() const { return cache_; }
+  const PagePool& pool() const { return cache_.pages(); }
+  int64_t free_pages() const { return pool().available(); }
   int64_t preemptions() const { return preemptions_; }
 
  private:
@@ -80,7 +61,7 @@ class Scheduler {
     int64_t logit_rows = 0;
   };
 
-  // A sequence that has its pages, and how far the step is to read it.
+  // A sequence that has its room, and how far the step is to read it.
   struct Turn {
     SequenceId id = 0;
     Sequence* sequence = nullptr;
@@ -91,16 +72,14 @@ class Scheduler {
   };
 
   void admit(int64_t places, StepPlan& plan);
-  void reuse_pages(Sequence& sequence);
-  bool can_share_next_page_soon(const Sequence& sequence) const;
-  bool provide_pages(Sequences::iterator needy, StepPlan& plan);
+  bool waits_for_an_older(const Sequence& sequence, int64_t resumable);
+  bool make_room(Sequences::iterator needy);
   int64_t thin_out(int64_t depth);
   void divide(Budget budget);
-  void publish_pages(Sequence& sequence);
-  void release_pages(Sequence& sequence);
+  void add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction>& predicted);
 
   StepLimits limits_;
-  PagePool pool_;
+  SequenceCache cache_;
   Sequences sequences_;
   SequenceId next_id_ = 0;
   int64_t preemptions_ = 0;

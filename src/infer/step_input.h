@@ -1,6 +1,7 @@
 // A StepPlan as the index tensors that kernels read, sent to the device in one copy.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "device/device.h"
@@ -13,6 +14,8 @@ struct StepTensors {
   Tensor positions;
   Tensor predicting;
   Batch batch;
+  // For local layers. Its runs' pages are listed only from the first that each one sees.
+  Batch local_batch;
   // As in DeltaRule.
   Tensor state_runs;
   int64_t first_logit_row = 0;
@@ -29,9 +32,13 @@ class StepInput {
  private:
   template <class Fill>
   Tensor add(int64_t rows, int64_t columns, const Fill& fill);
+  // Of runs whose pages are in `pages`, which will be `offset` entries into the table on the
+  // device.
+  Batch add_batch(std::span<const Run> runs, std::span<const int32_t> pages, int64_t offset);
 
   std::vector<int32_t> staged_;
   int64_t staged_count_ = 0;
+  std::vector<Run> local_runs_;
   Buffer memory_;
 };
 

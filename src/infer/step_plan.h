@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/host_kernels.h"
 #include "device/kernels.h"
 
 namespace shardlm {
@@ -25,6 +26,12 @@ struct StepPlan {
   int32_t first_logit_row = 0;
   // To be zeroed before the step.
   std::vector<int32_t> wiped_pages;
+  // With local layers: of each run's pages there, only those that it sees. Its page number n is
+  // window_pages[its origin + n].
+  std::vector<int32_t> window_pages;
+  std::vector<int32_t> window_origins;
+  // With recurrent layers: one for each run.
+  std::vector<StateRun> state_runs;
 
   bool empty() const { return tokens.empty(); }
 
@@ -36,6 +43,9 @@ struct StepPlan {
     predicting.clear();
     first_logit_row = 0;
     wiped_pages.clear();
+    window_pages.clear();
+    window_origins.clear();
+    state_runs.clear();
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "infer/agreement.h"
+#include "infer/lone_plan.h"
 
 namespace shardlm {
 
@@ -22,11 +23,11 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       own_stage_(settings.stages > 1 ? communicator.subgroup(partition_.stage) : nullptr),
       queue_(device.create_queue()),
       link_(link_ranks(stage(), device, *queue_)),
-      kv_pages_(agree_on_kv_pages(device, communicator, spec_, settings)),
+      cache_size_(agree_on_cache(device, communicator, spec_, settings)),
       shard_(device, *queue_, *link_, spec_, parameters,
-             {settings.format, partition_, limits(), kv_pages_, context()}),
+             {settings.format, partition_, limits(), cache_size_, context()}),
       digest_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
-      scheduler_(limits(), {kv_pages_, settings.kv.idle_pages}) {
+      scheduler_(limits(), {cache_shape_of(spec_), cache_size_, settings.cache_range(spec_).idle}) {
   queue().sync();
   communicator.barrier();
 }
@@ -68,11 +69,10 @@ void TpDecoder::sync() {
   communicator_.barrier();
 }
 
-void TpDecoder::step(const StepPlan& plan) {
+void TpDecoder::read_alone(std::span<const int32_t> tokens, int64_t position) {
   abandon_steps();
   order_.reset(Order::Kind::step);
-  order_.plan = plan;
-  filled_rows_ = plan.first_logit_row;
+  order_.plan = lone_plan(tokens, position, cache_shape_of(spec_), cache_size_);
   start_step();
   abandon_steps();
 }
@@ -102,7 +102,7 @@ const LogitDigest& TpDecoder::digest_logits(int64_t count, std::span<const int32
 }
 
 int64_t TpDecoder::context() const {
-  return std::min(settings_.max_context.value_or(spec_.context), kv_pages_ * page_tokens);
+  return std::min(settings_.max_context.value_or(spec_.context), cache_size_.pages * page_tokens);
 }
 
 Traffic TpDecoder::traffic() const {

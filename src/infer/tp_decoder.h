@@ -32,12 +32,15 @@ struct DecoderSettings {
   int stages = 1;
 
   Partition partition(int rank) const { return partition_of(rank, shares, stages); }
+  CacheRange cache_range(const ModelSpec& spec) const {
+    return shardlm::cache_range(cache_shape_of(spec), kv, limits);
+  }
 };
 
 class TpDecoder {
  public:
-  // Collective. Throws InputError on every rank, before loading, if the model will not fit, or if
-  // the ranks were given different models or settings.
+  // Collective. Throws InputError on every rank, before loading, if the model will not fit or the
+  // device cannot run it, or if the ranks were given different models or settings.
   TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
             const ParameterSource& parameters, const DecoderSettings& settings);
   TpDecoder(const TpDecoder&) = delete;
@@ -61,8 +64,8 @@ class TpDecoder {
 
   // These are for rank 0, while the others are in one of the calls above.
 
-  // Runs this plan to its end, in place of the scheduler's.
-  void step(const StepPlan& plan);
+  // Runs a lone_plan to its end, in place of the scheduler's.
+  void read_alone(std::span<const int32_t> tokens, int64_t position);
   // Ends the steps under way, and forgets all predictions.
   void abandon_steps();
   // Hands over the predictions made since the last call. Each one's index is its row of logits,
@@ -77,6 +80,7 @@ class TpDecoder {
 
   const ModelSpec& spec() const { return spec_; }
   const DecoderSettings& settings() const { return settings_; }
+  CacheSize cache_size() const { return cache_size_; }
   StepLimits limits() const { return settings_.limits; }
   Scheduler& scheduler() { return scheduler_; }
   Device& device() const { return device_; }
@@ -113,7 +117,7 @@ class TpDecoder {
   // On a GPU these take memory, so they come before the budget is read.
   std::unique_ptr<Queue> queue_;
   std::unique_ptr<TensorLink> link_;
-  int64_t kv_pages_;
+  CacheSize cache_size_;
   ModelShard shard_;
   LogitDigest digest_;
   Scheduler scheduler_;

@@ -75,23 +75,4 @@ Activations lay_out_activations(const ModelSpec& spec, const WeightLayout& weigh
   return activations;
 }
 
-KvCache lay_out_kv_cache(const WeightLayout& weights, int64_t pages, std::byte* memory) {
-  Arena arena(memory);
-  KvCache cache{.first_layer = weights.layer_range.begin};
-  for (const LayerWeights& layer : weights.layers) {
-    if (const auto* net = std::get_if<DeltaNetWeights>(&layer.mixer)) {
-      cache.layers.emplace_back();
-      cache.states.push_back({net->state_shape()});
-      continue;
-    }
-    cache.states.emplace_back();
-    const auto& attention = std::get<AttentionWeights>(layer.mixer);
-    const KvShape shape{attention.kv_heads.size(), attention.spec.head_dim,
-                        activation_dtype(attention.qkv.matrix.shape.format)};
-    cache.layers.push_back({shape, arena.take(pages * shape.page_bytes())});
-  }
-  cache.bytes = arena.used_bytes();
-  return cache;
-}
-
 }  // namespace shardlm

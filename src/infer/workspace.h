@@ -1,5 +1,5 @@
-// The device memory that inference needs beside the weights: one step's activations, and the KV
-// cache. Both are laid out once, so the token loop allocates nothing.
+// The device memory for one step's activations. It is laid out once, so the token loop allocates
+// nothing.
 #pragma once
 
 #include <vector>
@@ -25,17 +25,8 @@ struct Activations {
   int64_t bytes = 0;
 };
 
-struct KvCache {
-  int64_t first_layer = 0;
-  // A layer has pages or slots, and the other is empty.
-  std::vector<KvPages> layers;
-  std::vector<StateSlots> states;
-  int64_t bytes = 0;
-};
-
 // As with lay_out_weights, null `memory` gives shapes and sizes alone.
 Activations lay_out_activations(const ModelSpec& spec, const WeightLayout& weights,
                                 StepLimits limits, std::byte* memory = nullptr);
-KvCache lay_out_kv_cache(const WeightLayout& weights, int64_t pages, std::byte* memory = nullptr);
 
 }  // namespace shardlm

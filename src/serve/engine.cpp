@@ -16,11 +16,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 RankHolding holding_of(const ModelSpec& spec, WeightFormat format, const Partition& partition,
-                       int64_t pages) {
+                       CacheSize cache) {
   const WeightLayout weights = lay_out_weights(spec, format, partition);
   RankHolding holding{.layers = weights.layer_range,
                       .weights_bytes = weights.bytes,
-                      .kv_cache_bytes = lay_out_kv_cache(weights, pages).bytes};
+                      .kv_cache_bytes = lay_out_kv_cache(weights, cache).bytes};
   if (partition.stage == 0) {
     holding.vocabulary_rows = weights.outer.head.outputs.share(partition.rank);
   }
@@ -33,7 +33,7 @@ RankHolding holding_of(const ModelSpec& spec, WeightFormat format, const Partiti
   return holding;
 }
 
-EngineFacts facts_of(const TpDecoder& decoder, int64_t pages) {
+EngineFacts facts_of(const TpDecoder& decoder) {
   const ModelSpec& spec = decoder.spec();
   const DecoderSettings& settings = decoder.settings();
   EngineFacts facts{.vocabulary = spec.vocabulary,
@@ -42,7 +42,8 @@ EngineFacts facts_of(const TpDecoder& decoder, int64_t pages) {
                     .weights = std::string(name_of(settings.format)),
                     .device = decoder.device().description()};
   for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
-    facts.ranks.push_back(holding_of(spec, settings.format, settings.partition(rank), pages));
+    facts.ranks.push_back(
+        holding_of(spec, settings.format, settings.partition(rank), decoder.cache_size()));
   }
   return facts;
 }
@@ -72,7 +73,7 @@ struct Submission {
 class Engine::State {
  public:
   State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
-      : facts(facts_of(decoder, decoder.scheduler().pool().capacity())),
+      : facts(facts_of(decoder)),
         scheduler_(decoder.scheduler()),
         generator_(decoder, std::move(tokenizer)) {
     read_gauges();

@@ -2,7 +2,6 @@
 // Reads the ids as a prompt, and writes every position's logits as raw f32 [tokens, vocabulary].
 #include <fstream>
 #include <iostream>
-#include <numeric>
 #include <sstream>
 
 #include "device/cpu/cpu_device.h"
@@ -31,13 +30,8 @@ WeightFormat parse_format(const std::string& name) {
 
 void write_logits(const std::vector<std::string>& arguments) {
   const ModelSpec spec = read_model_spec(arguments.at(1));
-  StepPlan plan{.tokens = parse_ids(arguments.at(3))};
-  const int64_t tokens = std::ssize(plan.tokens);
-  plan.runs = {{.tokens = static_cast<int32_t>(tokens)}};
-  plan.pages.resize(divide_up(tokens, page_tokens));
-  std::iota(plan.pages.begin(), plan.pages.end(), 0);
-  plan.predicting.resize(tokens);
-  std::iota(plan.predicting.begin(), plan.predicting.end(), 0);
+  const std::vector<int32_t> ids = parse_ids(arguments.at(3));
+  const int64_t tokens = std::ssize(ids);
 
   const auto device =
       arguments.back() == "cuda" ? open_cuda_device(0) : open_cpu_device({.threads = 2});
@@ -46,7 +40,7 @@ void write_logits(const std::vector<std::string>& arguments) {
                     {.format = parse_format(arguments.at(2)),
                      .limits = {.tokens = tokens, .sequences = tokens},
                      .kv = {.least_tokens = tokens}});
-  decoder.step(plan);
+  decoder.read_alone(ids, 0);
 
   std::vector<float> logits(tokens * spec.vocabulary);
   decoder.queue().download(decoder.logits({0, tokens}),

@@ -9,10 +9,12 @@ namespace {
 int64_t pages_within(int64_t available_mib, KvDemand demand,
                      WeightFormat format = WeightFormat::bf16) {
   const auto needs_in = [&](WeightFormat weights) {
-    const RankMemory rank{500 * mebibyte * code_bits(weights) / 16, 50 * mebibyte, mebibyte};
+    const RankMemory rank{500 * mebibyte * code_bits(weights) / 16, 50 * mebibyte, {mebibyte}};
     return std::vector<RankMemory>(2, rank);
   };
-  return fit_kv_pages(needs_in, {available_mib * mebibyte, "the test's limit"}, format, demand);
+  return fit_cache(needs_in, {available_mib * mebibyte, "the test's limit"}, format,
+                   cache_range({}, demand, {}))
+      .pages;
 }
 
 TEST(MemoryPlan, TakesNoMorePagesThanCouldBeUsed) {
@@ -22,6 +24,31 @@ TEST(MemoryPlan, TakesNoMorePagesThanCouldBeUsed) {
 TEST(MemoryPlan, ShrinksTheCacheToFitButNotBelowTheLongestSequence) {
   EXPECT_EQ(pages_within(1301, {.least_tokens = 64, .most_pages = 1000}), 90);
   EXPECT_EQ(pages_within(1301, {.least_tokens = 6400, .most_pages = 1000}), 100);
+}
+
+constexpr CacheShape hybrid{Window{128}, true};
+constexpr CacheCost cost{.page_bytes = 1, .window_page_bytes = 5, .state_bytes = 20};
+
+CacheSize hybrid_within(int64_t bytes, const KvDemand& demand) {
+  return largest_cache(cost, cache_range(hybrid, demand, {}), bytes);
+}
+
+TEST(MemoryPlan, OneSequenceTakesOneStateAndOneWindowWithAChunk) {
+  EXPECT_EQ(hybrid_within(1'000'000, {.most_pages = 1000, .most_sequences = 1}),
+            (CacheSize{1000, 3 + 8, 1}));
+  EXPECT_EQ(hybrid_within(1'000'000, demand_of_batch(4, 6400)), (CacheSize{400, 12 + 8, 4}));
+  EXPECT_EQ(hybrid_within(1'000'000, demand_of_batch(1, 100)), (CacheSize{2, 2, 1}));
+}
+
+TEST(MemoryPlan, SharesTooLittleMemoryAmongPagesWindowsAndStates) {
+  const KvDemand demand{.most_pages = 10'000, .saved_prefixes = 32};
+  EXPECT_EQ(hybrid_within(3000, demand), (CacheSize{1000, 200, 50}));
+  for (int64_t bytes = 26; bytes < 15'000; bytes += 7) {
+    const CacheSize size = hybrid_within(bytes, demand);
+    ASSERT_LE(cost.bytes(size), bytes);
+    ASSERT_GE(size.window_pages, std::min<int64_t>(size.pages, 3 + 8));
+    ASSERT_GE(size.states, 1);
+  }
 }
 
 TEST(MemoryPlan, SaysWhatWouldFit) {

@@ -16,7 +16,7 @@ std::vector<int32_t> counting(int64_t count, int32_t first = 0) {
 }
 
 Scheduler with_pages(int64_t pages, StepLimits limits = {}) {
-  return {limits, {pages, pages}};
+  return {limits, {{}, {pages}, {pages}}};
 }
 
 struct Step {

@@ -1,20 +1,18 @@
-// The scheduler under random traffic, with a stand-in for the KV cache.
+// The scheduler under random traffic, with a stand-in for the cache.
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
+#include <functional>
 #include <random>
 #include <set>
 
+#include "digest_cache.h"
 #include "infer/scheduler.h"
 
 namespace shardlm {
 namespace {
-
-// Like real keys and values, a digest depends on its token and on all before it.
-uint64_t digest_after(uint64_t before, int32_t token) {
-  return (before * 0x9E3779B97F4A7C15U) + token + 1;
-}
 
 uint64_t digest_of(std::span<const int32_t> tokens) {
   uint64_t digest = 0;
@@ -24,40 +22,6 @@ uint64_t digest_of(std::span<const int32_t> tokens) {
   return digest;
 }
 
-class DigestCache {
- public:
-  explicit DigestCache(int64_t pages) : slots_(pages * page_tokens) {}
-
-  // Fills in the digest of each of the step's tokens.
-  void run(const StepPlan& plan, std::vector<uint64_t>& digests) {
-    std::multiset<int32_t> listed(plan.pages.begin(), plan.pages.end());
-    for (const Run& run : plan.runs) {
-      uint64_t digest = 0;
-      for (int32_t position = 0; position < run.position + run.tokens; ++position) {
-        const int32_t page = plan.pages.at(run.first_page + (position / page_tokens));
-        Slot& slot = slots_.at((page * page_tokens) + (position % page_tokens));
-        const bool is_new = position >= run.position;
-        if (is_new) slot.token = plan.tokens.at(run.first_token + position - run.position);
-        digest = digest_after(digest, slot.token);
-        if (is_new) {
-          ASSERT_EQ(listed.count(page), 1U) << "another run uses a page that this one writes";
-          slot.digest = digest;
-          digests.push_back(digest);
-        }
-        ASSERT_EQ(slot.digest, digest) << "a page was written after another prefix";
-      }
-    }
-  }
-
- private:
-  struct Slot {
-    int32_t token = -1;
-    uint64_t digest = 0;
-  };
-
-  std::vector<Slot> slots_;
-};
-
 struct Events {
   int64_t reused_tokens = 0;
   int64_t preemptions = 0;
@@ -66,8 +30,12 @@ struct Events {
 
 class Workload {
  public:
-  Workload(int seed, int64_t depth, Events& events)
-      : random_(seed), depth_(depth), events_(events) {}
+  Workload(int seed, CacheShape shape, int64_t longest, Events& events)
+      : random_(seed),
+        depth_(seed % 3 == 0 ? 2 + (seed % 4) : 1),
+        shape_(shape),
+        longest_(longest),
+        events_(events) {}
 
   void run() {
     for (int arrivals = 16; arrivals > 0 || !open_.empty();) {
@@ -79,9 +47,9 @@ class Workload {
         remove(std::next(open_.begin(), up_to(std::ssize(open_)) - 1)->first);
         ++events_.cancellations;
       }
-      ASSERT_EQ(scheduler_.pool().used(), held_pages());
+      ASSERT_EQ(scheduler_.cache().used(), held());
     }
-    EXPECT_EQ(scheduler_.free_pages(), pages_);
+    EXPECT_EQ(scheduler_.cache().used(), CacheSize{});
     events_.preemptions += scheduler_.preemptions();
   }
 
@@ -95,12 +63,12 @@ class Workload {
 
   // Prompts repeat one token, but for one other, so that they share prefixes of any length.
   void arrive() {
-    std::vector<int32_t> prompt(up_to(190), static_cast<int32_t>(up_to(2)));
+    std::vector<int32_t> prompt(up_to(longest_ - 65), static_cast<int32_t>(up_to(2)));
     if (up_to(2) == 1) prompt[up_to(std::ssize(prompt)) - 1] = 3;
     const bool scores_prompt = up_to(8) == 1;
     const int64_t length = std::ssize(prompt);
-    open_[scheduler_.add(prompt, scores_prompt)] = {scores_prompt ? 1 : length,
-                                                    length + up_to(255 - length)};
+    open_[scheduler_.add(prompt, scores_prompt)] = {
+        scores_prompt ? 1 : length, length + up_to(std::min<int64_t>(200, longest_ - length))};
   }
 
   // As through a ring of stages, a step's results come once `depth_` steps are under way.
@@ -144,35 +112,68 @@ class Workload {
     open_.erase(id);
   }
 
-  int64_t held_pages() const {
+  CacheSize held() const {
     std::set<int32_t> pages;
+    std::set<int32_t> window_pages;
+    std::set<int32_t> states{no_slot};
     for (const auto& [id, progress] : open_) {
-      pages.insert(scheduler_.sequence(id).pages.begin(), scheduler_.sequence(id).pages.end());
+      const Sequence& sequence = scheduler_.sequence(id);
+      pages.insert(sequence.pages.begin(), sequence.pages.end());
+      window_pages.insert(sequence.window.pages.begin(), sequence.window.pages.end());
+      states.insert({sequence.states.own, sequence.states.source, sequence.states.saved});
     }
-    return std::ssize(pages);
+    return {std::ssize(pages), std::ssize(window_pages), std::ssize(states) - 1};
+  }
+
+  // From the least with which one sequence can go on.
+  CacheSize any_size() {
+    return {(longest_ / page_tokens) + up_to(12),
+            shape_.window ? shape_.window->pages() - 1 + up_to(16) : 0, up_to(10)};
   }
 
   std::mt19937 random_;
   int64_t depth_;
+  CacheShape shape_;
+  int64_t longest_;
   Events& events_;
-  int64_t pages_ = 3 + up_to(12);
+  CacheSize size_ = any_size();
   StepLimits limits_{.tokens = up_to(200), .sequences = up_to(8)};
-  Scheduler scheduler_{limits_, {pages_, up_to(pages_)}};
-  DigestCache cache_{pages_};
+  Scheduler scheduler_{limits_,
+                       {shape_, size_, {up_to(size_.pages), up_to(16) - 1, up_to(10) - 1}}};
+  DigestCache cache_{shape_, size_};
   std::map<SequenceId, Progress> open_;
   std::vector<Prediction> predicted_;
   std::deque<std::vector<uint64_t>> under_way_;
 };
 
-TEST(Scheduler, WithTooFewPagesEverySequenceEndsSeesOnlyItsOwnTokensAndLeaksNoPage) {
+void expect_sound_under_pressure(int seeds, int64_t longest,
+                                 const std::function<CacheShape(int seed)>& shape_for) {
   Events events;
-  for (int seed = 0; seed < 90; ++seed) {
+  for (int seed = 0; seed < seeds; ++seed) {
     SCOPED_TRACE(seed);
-    ASSERT_NO_FATAL_FAILURE(Workload(seed, seed < 60 ? 1 : 2 + (seed % 3), events).run());
+    ASSERT_NO_FATAL_FAILURE(Workload(seed, shape_for(seed), longest, events).run());
   }
   EXPECT_GT(events.reused_tokens, 100 * page_tokens);
-  EXPECT_GT(events.preemptions, 100);
-  EXPECT_GT(events.cancellations, 100);
+  EXPECT_GT(events.preemptions, seeds);
+  EXPECT_GT(events.cancellations, seeds);
+}
+
+Window window_for(int seed) {
+  constexpr std::array sizes{1, 2, 23, 64, 65, 66, 130};
+  return {sizes.at(seed % sizes.size())};
+}
+
+TEST(Scheduler, WithTooFewPagesEverySequenceEndsSeesOnlyItsOwnTokensAndLeaksNoPage) {
+  expect_sound_under_pressure(90, 255, [](int) { return CacheShape{}; });
+}
+
+TEST(Scheduler, WithTooFewSlotsEveryRunStartsFromItsOwnState) {
+  expect_sound_under_pressure(50, 383, [](int) { return CacheShape{.is_recurrent = true}; });
+}
+
+TEST(Scheduler, WithTooFewWindowPagesEveryRunSeesItsOwnWindow) {
+  expect_sound_under_pressure(56, 447,
+                              [](int seed) { return CacheShape{window_for(seed), seed % 4 == 0}; });
 }
 
 }  // namespace

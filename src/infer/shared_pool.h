@@ -1,0 +1,118 @@
+// Numbered pieces of the cache: who uses them, and which ones can be found again by a key. One that
+// nobody uses can still be found, until its room is needed.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+
+namespace shardlm {
+
+// Where a piece goes among those that nobody uses, of which the first is the next to be evicted.
+enum class Eviction { first, last };
+
+template <class Key>
+class SharedPool {
+ public:
+  // A piece that was never used takes up no memory, so with more than `most_idle` kept for their
+  // keys alone, one of those is used instead.
+  SharedPool(int64_t capacity, int64_t most_idle) : capacity_(capacity), most_idle_(most_idle) {}
+
+  // A piece for the caller alone.
+  int32_t take() {
+    invariant(available() > 0, "a piece of the cache is available");
+    if (blank_.empty() && (std::ssize(pieces_) == capacity_ || idle() > most_idle_)) {
+      withdraw(idle_.front());
+    }
+    if (blank_.empty()) {
+      blank_.push_back(static_cast<int32_t>(pieces_.size()));
+      pieces_.emplace_back();
+    }
+    const int32_t piece = blank_.back();
+    blank_.pop_back();
+    pieces_[piece].users = 1;
+    return piece;
+  }
+
+  std::optional<int32_t> find(const Key& key) const {
+    const auto entry = index_.find(key);
+    return entry == index_.end() ? std::nullopt : std::optional(entry->second);
+  }
+
+  // Makes the caller a user of a piece that it has found.
+  int32_t share(int32_t piece) {
+    if (pieces_[piece].users++ == 0) idle_.erase(pieces_[piece].in_idle);
+    return piece;
+  }
+
+  // Lets others find a piece that the caller has filled. Returns the piece to use in its place,
+  // which is another if one with this key came first.
+  int32_t publish(int32_t piece, const Key& key) {
+    const auto [entry, is_new] = index_.try_emplace(key, piece);
+    if (is_new) {
+      pieces_[piece].in_index = entry;
+      return piece;
+    }
+    release(piece);
+    return share(entry->second);
+  }
+
+  // Undoes publish().
+  void withdraw(int32_t piece) {
+    Piece& state = pieces_[piece];
+    index_.erase(*std::exchange(state.in_index, std::nullopt));
+    if (state.users > 0) return;
+    idle_.erase(state.in_idle);
+    blank_.push_back(piece);
+  }
+
+  void release(int32_t piece, Eviction eviction = Eviction::last) {
+    Piece& state = pieces_[piece];
+    invariant(state.users > 0, "only a user releases a piece of the cache");
+    if (--state.users > 0) return;
+    if (state.in_index) {
+      state.in_idle = idle_.insert(eviction == Eviction::last ? idle_.end() : idle_.begin(), piece);
+    } else {
+      blank_.push_back(piece);
+    }
+  }
+
+  void forget_idle() {
+    while (!idle_.empty()) {
+      withdraw(idle_.front());
+    }
+  }
+
+  int64_t users(int32_t piece) const { return pieces_[piece].users; }
+  int64_t capacity() const { return capacity_; }
+  bool keeps_idle() const { return most_idle_ > 0; }
+  int64_t idle() const { return std::ssize(idle_); }
+  int64_t used() const { return std::ssize(pieces_) - std::ssize(blank_) - idle(); }
+  int64_t available() const { return capacity_ - used(); }
+
+ private:
+  using Index = std::map<Key, int32_t>;
+
+  struct Piece {
+    int64_t users = 0;
+    std::optional<typename Index::iterator> in_index;
+    std::list<int32_t>::iterator in_idle;
+  };
+
+  int64_t capacity_;
+  int64_t most_idle_;
+  // Those that have ever been used.
+  std::vector<Piece> pieces_;
+  Index index_;
+  // In the index but unused.
+  std::list<int32_t> idle_;
+  // Neither used nor in the index.
+  std::vector<int32_t> blank_;
+};
+
+}  // namespace shardlm

@@ -1,0 +1,151 @@
+// Which prefixes a model with recurrent or local layers can go on from.
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "infer/scheduler.h"
+
+namespace shardlm {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+Tokens counting(int64_t count, int32_t first = 0, Tokens start = {}) {
+  start.resize(start.size() + count);
+  std::iota(start.end() - count, start.end(), first);
+  return start;
+}
+
+class SavedPrefixes : public testing::TestWithParam<CacheShape> {
+ protected:
+  static Scheduler serving(int64_t sequences, int64_t pages = 100) {
+    const CacheRange range = cache_range(
+        GetParam(),
+        {.most_pages = pages, .most_sequences = sequences, .saved_prefixes = conversation_prefixes},
+        {});
+    return {{}, {GetParam(), range.most, range.idle}};
+  }
+
+  // Returns the tokens of the step, if there was one.
+  int64_t step() {
+    StepPlan plan;
+    std::vector<Prediction> predicted;
+    scheduler_.plan_step(plan, predicted);
+    return std::ssize(plan.tokens);
+  }
+
+  int64_t read_all() {
+    int64_t total = 0;
+    while (const int64_t tokens = step()) {
+      total += tokens;
+    }
+    return total;
+  }
+
+  // Returns how much of the prompt was cached.
+  int64_t complete(const Tokens& prompt, const Tokens& reply = {}) {
+    const SequenceId id = scheduler_.add(prompt);
+    read_all();
+    for (const int32_t token : reply) {
+      scheduler_.append(id, token);
+      step();
+    }
+    const int64_t reused = scheduler_.sequence(id).reused.value_or(-1);
+    scheduler_.remove(id);
+    return reused;
+  }
+
+  Scheduler scheduler_ = serving(1);
+};
+
+TEST_P(SavedPrefixes, APromptThatComesAgainIsReadFromItsLastPage) {
+  for (const int32_t length : {65, 128, 130, 200, 1030}) {
+    const Tokens prompt = counting(length, 10000 * length);
+    EXPECT_EQ(complete(prompt, counting(300)), 0);
+    EXPECT_EQ(complete(prompt), page_boundary(length - 1));
+  }
+}
+
+TEST_P(SavedPrefixes, AChatGoesOnAfterItsReply) {
+  Tokens chat = counting(700);
+  for (int32_t turn = 1; turn <= 5; ++turn) {
+    const int64_t expected = turn == 1 ? 0 : page_boundary(std::ssize(chat));
+    chat = counting(30, 1000 * turn, chat);
+    EXPECT_EQ(complete(chat, counting(500)), expected);
+    chat = counting(500, 0, chat);
+  }
+}
+
+TEST_P(SavedPrefixes, AChatGoesOnBeforeAReplyThatItsTemplateRewrites) {
+  // The first prompt's last four tokens straddle the end of a page.
+  Tokens chat = counting(548);
+  for (int32_t turn = 1; turn <= 5; ++turn) {
+    const int64_t expected = turn == 1 ? 0 : page_boundary(std::ssize(chat));
+    chat = counting(90, 1000 * turn, chat);
+    EXPECT_EQ(complete(counting(4, -10, chat), counting(2000, -5000)), expected);
+  }
+}
+
+TEST_P(SavedPrefixes, ACommonStartIsSavedOnceASecondPromptShowsWhereItEnds) {
+  const Tokens system = counting(1400);
+  complete(counting(400, 10000, system));
+  complete(counting(400, 20000, system));
+  for (int32_t user = 3; user < 20; ++user) {
+    EXPECT_EQ(complete(counting(400, 10000 * user, system), counting(100)), page_boundary(1400));
+  }
+}
+
+TEST_P(SavedPrefixes, PromptsThatArriveTogetherReadTheirCommonStartOnce) {
+  scheduler_ = serving(8);
+  for (int32_t user = 1; user <= 8; ++user) {
+    scheduler_.add(counting(200, 10000 * user, counting(11 * page_tokens)));
+  }
+  EXPECT_EQ(read_all(), (11 * page_tokens) + (8 * 200));
+}
+
+TEST_P(SavedPrefixes, ARetryGoesOnFromTheLastChunkThatWasRead) {
+  const SequenceId cancelled = scheduler_.add(counting(3000));
+  const int64_t read = step() + step();
+  scheduler_.remove(cancelled);
+  EXPECT_EQ(complete(counting(3000)), read);
+}
+
+TEST_P(SavedPrefixes, ASequenceThatGaveUpItsRoomReadsAgainOnlyWhatWasTaken) {
+  scheduler_ = serving(2, 5);
+  const SequenceId older = scheduler_.add(counting(64));
+  const SequenceId younger = scheduler_.add(counting(200, 500));
+  read_all();
+  scheduler_.append(older, 1);
+  scheduler_.append(younger, 1);
+  EXPECT_EQ(read_all(), 1);
+  EXPECT_EQ(scheduler_.preemptions(), 1);
+  scheduler_.remove(older);
+  EXPECT_EQ(read_all(), 201 - 192);
+}
+
+TEST_P(SavedPrefixes, NoneOutlivesASequenceThatWasNotFinite) {
+  const SequenceId sound = scheduler_.add(counting(1000));
+  read_all();
+  scheduler_.distrust_unused_pages();
+  EXPECT_EQ(complete(counting(600)), 0);
+  scheduler_.remove(sound);
+  EXPECT_EQ(scheduler_.cache().used(), CacheSize{});
+}
+
+TEST_P(SavedPrefixes, NeverKeepABatchFromRunningAtOnce) {
+  const CacheSize size = cache_range(GetParam(), demand_of_batch(3, 640), {}).smallest();
+  scheduler_ = {{}, {GetParam(), size, size}};
+  complete(counting(600));
+  for (int copy = 0; copy < 3; ++copy) {
+    scheduler_.add(counting(600));
+  }
+  EXPECT_EQ(read_all(), 3 * (600 - 576));
+  EXPECT_EQ(scheduler_.preemptions(), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Shapes, SavedPrefixes,
+                         testing::Values(CacheShape{.is_recurrent = true}, CacheShape{Window{100}},
+                                         CacheShape{Window{100}, true}));
+
+}  // namespace
+}  // namespace shardlm
