@@ -45,6 +45,19 @@ TEST(SpeedEstimate, ATokenReadsEveryWeightAndTheCacheOnce) {
               0.01);
 }
 
+TEST(SpeedEstimate, ATokenReadsItsStateAndOnlyTheExpertsThatItChooses) {
+  const TempDir folder;
+  folder.write("config.json", R"({"model_type": "qwen3_5_moe_text", "num_hidden_layers": 1,
+      "vocab_size": 16})");
+  const HostRates memory_alone{endless, 1e9, endless, endless};
+  const SpeedEstimate estimate = estimate_speed(read_model_spec(folder.path()), WeightFormat::bf16,
+                                                {1, 1, memory_alone, instant_link}, 512);
+  const double mixer = 2 * hidden * (8192 + 4096 + 4096);
+  const double state = 2 * 4 * ((32 * 128 * 128) + (3 * 8192));
+  const double experts = 2 * hidden * (257 + (9 * 3 * 512));
+  EXPECT_NEAR(estimate.generate_tokens_per_s * (mixer + state + experts) / 1e9, 1, 0.005);
+}
+
 TEST(SpeedEstimate, APromptSkipsTheLastMlp) {
   const HostRates products_alone{1e12, endless, endless, endless};
   const double products = (layers * layer_weights) - (3 * hidden * mlp);

@@ -154,6 +154,16 @@ TEST(Family, RefusesByNameWhatItCannotCompute) {
       {"qwen3", R"("layer_types": ["full_attention"])", "has 1 entries"},
       {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "linear_att"},
       {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])", "no sliding"},
+      {"qwen3_moe", R"("num_experts": 4)", "each token chooses 8 experts"},
+      {"qwen3_moe", R"("num_experts_per_tok": 0)", "num_experts_per_tok is 0"},
+      {"qwen3_moe", R"("num_experts": 4096, "num_hidden_layers": 4096)", "experts in all"},
+      {"qwen3_moe", R"("decoder_sparse_step": 0)", "decoder_sparse_step is 0"},
+      {"qwen3_5_text", R"("linear_num_key_heads": 5)", "does not divide 32 value heads"},
+      {"qwen3_5_text", R"("linear_conv_kernel_dim": 17)", "linear_conv_kernel_dim is 17"},
+      {"qwen3_5_text", R"("partial_rotary_factor": 0.1)", "turns 25 of a head's 256"},
+      {"qwen3_5_text", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
+       "only full_attention and linear_attention"},
+      {"qwen3_5_moe_text", R"("num_experts": 0)", "num_experts is 0"},
   };
   for (const Case& bad : cases) {
     EXPECT_THAT([&] { read(bad.family, bad.members); }, refuses_with(bad.words)) << bad.members;
