@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "formats/generation_config.h"
-#include "formats/json_object.h"
+#include "formats/model_config.h"
 #include "text/row_encoder.h"
 
 namespace shardlm {
@@ -17,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::vector<std::string_view> dropout_keys(const fs::path& model_folder) {
-  const JsonObject config = JsonObject::read(model_folder / "config.json");
+  const JsonObject config = read_text_config(model_folder);
   std::vector<std::string_view> keys{"attention_dropout", "hidden_dropout", "attn_pdrop",
                                      "embd_pdrop", "resid_pdrop"};
   std::erase_if(keys, [&](std::string_view key) { return !config.is_set(key); });
@@ -46,6 +46,9 @@ bool teaches_endless_replies(const fs::path& model_folder, const fs::path& templ
 
 std::vector<std::string> training_notices(const fs::path& model_folder, const RowSettings& rows) {
   std::vector<std::string> notices;
+  if (is_multimodal(model_folder)) {
+    notices.emplace_back("only the text model is trained and saved; the vision tower is skipped");
+  }
   if (const auto keys = dropout_keys(model_folder); !keys.empty()) {
     notices.push_back(fmt::format("training is without dropout, though config.json sets {}",
                                   fmt::join(keys, ", ")));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <string_view>
 #include <system_error>
 
@@ -85,6 +86,18 @@ void read_float(const JsonObject& file, std::string_view key, Limits<double> lim
   value = static_cast<float>(file.find(key, limits).value_or(value));
 }
 
+// A multimodal model's text_config gives what the outer config leaves unset.
+JsonObject read_from_model_config(const std::filesystem::path& path) {
+  JsonObject outer = JsonObject::read(path);
+  if (!outer.find<JsonObject>("text_config")) return outer;
+  const Json whole = read_json_file(path);
+  Json merged = whole.at("text_config");
+  for (const auto& [key, value] : whole.items()) {
+    if (!value.is_null()) merged[key] = value;
+  }
+  return JsonObject::parse(merged.dump(), path.string());
+}
+
 }  // namespace
 
 GenerationConfig read_generation_config(const std::filesystem::path& folder) {
@@ -92,7 +105,8 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder) {
   const std::filesystem::path own_file = folder / "generation_config.json";
   std::error_code ignored;
   const bool has_own_file = exists(symlink_status(own_file, ignored));
-  const JsonObject file = JsonObject::read(has_own_file ? own_file : folder / "config.json");
+  const JsonObject file =
+      has_own_file ? JsonObject::read(own_file) : read_from_model_config(folder / "config.json");
 
   GenerationConfig config;
   config.eos_ids = read_eos_ids(file);

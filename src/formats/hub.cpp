@@ -2,18 +2,19 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 #include <set>
 #include <span>
 #include <vector>
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "formats/gguf.h"
 #include "formats/hub_blob.h"
 #include "formats/hub_cache.h"
 #include "formats/hub_client.h"
 #include "formats/hub_name.h"
-#include "formats/json_file.h"
+#include "formats/json_object.h"
+#include "formats/weight_files.h"
 
 namespace shardlm {
 namespace {
@@ -30,17 +31,12 @@ constexpr std::array tokenizer_extras{"chat_template.jinja", "special_tokens_map
 constexpr std::array tokenizer_files{"tokenizer_config.json", "tokenizer.json"};
 
 std::set<std::string> shards_named_by(const fs::path& index_path) {
-  const Json index = read_json_file(index_path);
-  if (!index.contains("weight_map") || !index["weight_map"].is_object()) {
-    throw InputError("{} has no weight_map", index_path.string());
-  }
-  std::set<std::string> shards;
-  for (const Json& shard : index["weight_map"]) {
-    if (!shard.is_string() || !is_inner_path(shard.get<std::string>())) {
+  std::set<std::string> shards = list_shards(index_path);
+  for (const std::string& shard : shards) {
+    if (!is_inner_path(shard)) {
       throw InputError("{} names {}, which is not a file in the model's folder",
-                       index_path.string(), shard.dump());
+                       index_path.string(), printable(shard));
     }
-    shards.insert(shard.get<std::string>());
   }
   return shards;
 }
@@ -73,6 +69,7 @@ class Download {
   fs::path run() {
     const std::optional<RemoteFile> config = hub_.look_up(name_.revision, config_file);
     if (!config) {
+      refuse_gguf_name(name_.id);
       throw InputError(
           "{} is not a folder, and its config.json was not found on the hub. Check the spelling; "
           "a repository of GGUF files or of an adapter is not a whole model",
@@ -126,6 +123,7 @@ class Download {
     if (has_weights(cache_.snapshot(commit_))) return {};
     if (const std::optional<RemoteFile> whole = look_up(weights_file)) return {*whole};
     if (!fetch_if_any(index_file)) {
+      refuse_gguf_name(name_.id);
       throw InputError(
           "{} has neither {} nor {}. Only safetensors weights can be read, not PyTorch, GGUF or "
           "ONNX files: choose a repository that has them",
@@ -239,17 +237,14 @@ fs::path find_model(const ModelRequest& request, const HubSettings& settings) {
   std::error_code why_no_folder;
   const fs::file_status status = fs::status(model, why_no_folder);
   if (fs::is_directory(status)) return model;
-  if (model.ends_with(".gguf")) {
-    throw InputError(
-        "{}: GGUF files cannot be read. Give the folder or hub id of the model that it was made "
-        "from, with config.json and safetensors weights",
-        model);
-  }
+  if (fs::exists(status) || model.ends_with(".gguf")) refuse_gguf_name(model);
   if (fs::exists(status)) {
     throw InputError("{} is a file. Give the folder that holds config.json and the weights", model);
   }
   const std::optional<HubName> name = HubName::parse(model);
   if (!name) {
+    // llama.cpp's way to name one file of a repository: owner/name-GGUF:Q4_K_M.
+    refuse_gguf_name(model);
     throw InputError("{} is not a folder ({}), nor a hub id such as owner/name", model,
                      why_no_folder.message());
   }

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "formats/json_object.h"
+#include "formats/tensor_names.h"
 
 namespace shardlm {
 namespace {
@@ -32,11 +33,20 @@ bool stays_inside(const std::string& name) {
   return is_plain && path.is_relative() && std::ranges::find(path, "..") == path.end();
 }
 
+JsonObject read_weight_map(const fs::path& index) {
+  return JsonObject::read(index).get<JsonObject>("weight_map");
+}
+
+bool is_skipped(std::string_view tensor_name) {
+  return !skipped_part_of(tensor_name).empty();
+}
+
 TensorTable open_shards(const fs::path& folder) {
-  const auto weight_map = JsonObject::read(folder / index_name).get<JsonObject>("weight_map");
+  const JsonObject weight_map = read_weight_map(folder / index_name);
   std::map<std::string, TensorTable> shards;
   TensorTable tensors;
   for (const auto& [name, shard_name] : weight_map.members<std::string>()) {
+    if (is_skipped(name)) continue;
     if (!shards.contains(shard_name)) {
       if (!stays_inside(shard_name)) weight_map.refuse(name, "must name a file in the same folder");
       if (!is_listed(folder / shard_name)) {
@@ -94,12 +104,51 @@ InputError no_weights(const fs::path& folder) {
   return InputError(message);
 }
 
-}  // namespace
-
-TensorTable open_weight_files(const fs::path& folder) {
+TensorTable open_all(const fs::path& folder) {
   if (is_listed(folder / single_name)) return open_safetensors(folder / single_name);
   if (is_listed(folder / index_name)) return open_shards(folder);
   throw no_weights(folder);
+}
+
+}  // namespace
+
+TensorTable open_weight_files(const fs::path& folder) {
+  TensorTable tensors = open_all(folder);
+  std::erase_if(tensors, [](const auto& entry) { return is_skipped(entry.first); });
+  return tensors;
+}
+
+std::vector<fs::path> list_weight_files(const fs::path& folder) {
+  if (is_listed(folder / single_name)) return {folder / single_name};
+  if (!is_listed(folder / index_name)) throw no_weights(folder);
+  std::vector<fs::path> files{folder / index_name};
+  for (const std::string& shard : list_shards(folder / index_name)) {
+    files.push_back(folder / shard);
+  }
+  return files;
+}
+
+std::set<std::string_view> list_skipped_parts(const fs::path& folder) {
+  std::set<std::string_view> parts;
+  const auto add_parts = [&](const auto& entries) {
+    for (const auto& [name, place] : entries) {
+      if (is_skipped(name)) parts.insert(skipped_part_of(name));
+    }
+  };
+  if (is_listed(folder / single_name)) {
+    add_parts(open_safetensors(folder / single_name));
+  } else if (is_listed(folder / index_name)) {
+    add_parts(read_weight_map(folder / index_name).members<std::string>());
+  }
+  return parts;
+}
+
+std::set<std::string> list_shards(const fs::path& index) {
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : read_weight_map(index).members<std::string>()) {
+    if (!is_skipped(name)) shards.insert(shard);
+  }
+  return shards;
 }
 
 }  // namespace shardlm

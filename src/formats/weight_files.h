@@ -2,12 +2,26 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "formats/safetensors.h"
 
 namespace shardlm {
 
+// Leaves out the parts that are skipped, and needs no shard that holds nothing else.
 // Throws InputError if there are none, or a file is damaged, or the index and its shards disagree.
 TensorTable open_weight_files(const std::filesystem::path& folder);
+
+// The files that open_weight_files reads.
+std::vector<std::filesystem::path> list_weight_files(const std::filesystem::path& folder);
+
+// What it leaves out, as skipped_part_of names them.
+std::set<std::string_view> list_skipped_parts(const std::filesystem::path& folder);
+
+// The names of the shards that it needs, as an index spells them: they may lead anywhere.
+std::set<std::string> list_shards(const std::filesystem::path& index);
 
 }  // namespace shardlm

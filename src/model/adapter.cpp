@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "base/error.h"
 #include "formats/json_object.h"
 #include "formats/safetensors.h"
+#include "formats/tensor_names.h"
 #include "model/adapter_config.h"
 #include "model/checkpoint.h"
 
@@ -132,15 +134,33 @@ std::map<std::string, Factors> open_factors(const ModelSpec& spec, const fs::pat
   }
   const AdapterConfig config(folder);
   TensorTable tensors = open_adapter_weights(folder);
+  // Targets such as q_proj take in a vision tower's projections too.
+  std::erase_if(tensors, [](const auto& entry) {
+    const std::string_view name = entry.first;
+    return name.starts_with(adapter_tensor_prefix) &&
+           !skipped_part_of(name.substr(adapter_tensor_prefix.size())).empty();
+  });
+  const TextModelNames names = TextModelNames::found_in(tensors, adapter_tensor_prefix);
+
+  // To PEFT, stacked experts are no modules, so a target such as up_proj passes them by.
+  std::set<std::string_view> experts;
+  for (const Parameter& weight : spec.parameters) {
+    if (weight.stacked) experts.insert(weight.name);
+  }
 
   std::map<std::string, Factors> factors;
   for (LoraModule& module : find_lora_modules(spec, {})) {
+    const std::string weight_name = module.name + ".weight";
+    for (std::string* name : {&module.name, &module.a.name, &module.b.name}) {
+      *name = names.stored(*name);
+    }
     const bool is_stored = tensors.contains(stored_name(module.a));
+    if (!is_stored && experts.contains(weight_name)) continue;
     if (!config.targets(module.name).value_or(is_stored)) continue;
     module.a.rows = module.b.columns = config.rank(module.name);
-    factors[module.name + ".weight"] = {.a = take_factor(tensors, module.a, folder),
-                                        .b = take_factor(tensors, module.b, folder),
-                                        .scale = static_cast<float>(config.scale(module.name))};
+    factors[weight_name] = {.a = take_factor(tensors, module.a, folder),
+                            .b = take_factor(tensors, module.b, folder),
+                            .scale = static_cast<float>(config.scale(module.name))};
   }
   if (!tensors.empty()) {
     const auto& [name, tensor] = *tensors.begin();

@@ -5,10 +5,14 @@
 #include <cstring>
 #include <set>
 #include <string>
+#include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "base/error.h"
-#include "formats/json_object.h"
+#include "formats/fp8_tensor.h"
+#include "formats/model_config.h"
+#include "formats/tensor_names.h"
 #include "formats/weight_files.h"
 #include "model/parameter_source.h"
 
@@ -16,8 +20,9 @@ namespace shardlm {
 namespace {
 
 // Older versions of transformers saved these beside the weights. They follow from the config.
+// The last are FP8 checkpoints' scales for activations, which we do not round to FP8.
 constexpr auto buffer_suffixes = std::to_array<std::string_view>(
-    {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "position_ids"});
+    {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "position_ids", "activation_scale"});
 
 // "model." of "model.norm.weight".
 std::string_view first_module(std::string_view name) {
@@ -29,35 +34,58 @@ std::string_view bare_name(std::string_view name) {
   return name == head_name ? name : name.substr(first_module(name).size());
 }
 
-TensorTable::const_iterator find_tensor(const TensorTable& tensors, std::string_view name) {
-  const auto found = tensors.find(name);
-  return found != tensors.end() ? found : tensors.find(bare_name(name));
+using NamedTensor = TensorTable::value_type;
+
+// A folder's tensors, by the names that a text model has for them.
+class TextTensors {
+ public:
+  explicit TextTensors(const std::filesystem::path& folder)
+      : table_(open_weight_files(folder)), names_(TextModelNames::found_in(table_)) {}
+
+  const TensorTable& table() const { return table_; }
+  const TextModelNames& names() const { return names_; }
+
+  // Null if there is none.
+  const NamedTensor* find(std::string_view name) const {
+    auto found = table_.find(names_.stored(name));
+    if (found == table_.end()) found = table_.find(bare_name(name));
+    return found == table_.end() ? nullptr : &*found;
+  }
+
+ private:
+  TensorTable table_;
+  TextModelNames names_;
+};
+
+void check_shape(const NamedTensor& named, const std::vector<int64_t>& expected) {
+  const auto& [name, tensor] = named;
+  if (tensor.shape == expected) return;
+  throw InputError("{}: {} has shape {}, but config.json calls for {}",
+                   tensor.file->path().string(), name, describe_shape(tensor.shape),
+                   describe_shape(expected));
 }
 
-void check_tensor(std::string_view name, const StoredTensor& tensor, const Parameter& parameter) {
-  const std::string file = tensor.file->path().string();
-  if (!tensor.dtype) {
-    throw InputError("{}: {} has type {}, but only F32, F16 and BF16 weights are supported", file,
-                     name, tensor.dtype_name);
-  }
-  const std::vector<int64_t> expected = stored_shape(parameter);
-  if (tensor.shape != expected) {
-    throw InputError("{}: {} has shape {}, but config.json calls for {}", file, name,
-                     describe_shape(tensor.shape), describe_shape(expected));
-  }
+[[noreturn]] void refuse_type(const NamedTensor& named, std::string_view reason) {
+  const auto& [name, tensor] = named;
+  throw InputError("{}: {} has type {}, but {}", tensor.file->path().string(), name,
+                   tensor.dtype_name, reason);
 }
 
 // Weights left over inside the model mean that the config describes another one. Those outside it,
 // such as a value head, have no part in the logits.
-void check_none_left_over(const TensorTable& tensors, const std::set<std::string_view>& used,
+void check_none_left_over(const TextTensors& tensors,
+                          const std::unordered_set<const NamedTensor*>& used,
                           const ModelSpec& spec) {
+  const std::string stored_model = tensors.names().stored("model.");
   std::set<std::string_view> modules{first_module(head_name)};
+  if (stored_model != "model.") modules.insert(first_module(stored_model));
   for (const Parameter& parameter : spec.parameters) {
     modules.insert(first_module(parameter.name));
     modules.insert(first_module(bare_name(parameter.name)));
   }
-  for (const auto& [name, tensor] : tensors) {
-    if (used.contains(name) || !modules.contains(first_module(name))) continue;
+  for (const NamedTensor& named : tensors.table()) {
+    const auto& [name, tensor] = named;
+    if (used.contains(&named) || !modules.contains(first_module(name))) continue;
     const auto ends_name = [&](std::string_view suffix) { return name.ends_with(suffix); };
     if (std::ranges::any_of(buffer_suffixes, ends_name)) continue;
     throw InputError("{}: holds {}, but the model that config.json describes has no such weight",
@@ -95,41 +123,37 @@ void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte
 
 class Checkpoint final : public ParameterSource {
  public:
-  Checkpoint(const std::filesystem::path& folder, const ModelSpec& spec) {
-    const TensorTable stored = open_weight_files(folder);
+  Checkpoint(const std::filesystem::path& folder, const ModelSpec& spec)
+      : folder_(folder), tensors_(folder) {
     const Parameter* tied = spec.head == spec.embedding ? &spec.parameters.at(spec.head) : nullptr;
-    std::set<std::string_view> used{head_name};
+    std::unordered_set<const NamedTensor*> used{tensors_.find(head_name)};
     for (const Parameter& parameter : spec.parameters) {
-      auto found = find_tensor(stored, parameter.name);
-      if (found == stored.end() && &parameter == tied) found = stored.find(head_name);
-      if (found == stored.end()) {
-        const std::string_view advice =
-            parameter.name == head_name ? "; if it is tied, set tie_word_embeddings to true" : "";
-        throw InputError("{}: the weights lack {}, which config.json calls for{}", folder.string(),
-                         parameter.name, advice);
-      }
-      check_tensor(found->first, found->second, parameter);
-      tensors_.emplace(parameter.name, found->second);
-      used.insert(found->first);
+      const Place place = find_place(parameter, &parameter == tied);
+      places_.emplace(parameter.name, place);
+      used.insert({place.values, place.scales});
     }
-    check_none_left_over(stored, used, spec);
+    check_none_left_over(tensors_, used, spec);
   }
 
   DType dtype(const Parameter& parameter) const override {
-    return tensors_.at(parameter.name).dtype.value();
+    return places_.at(parameter.name).values->second.dtype.value_or(DType::f32);
   }
 
   void read_rows(const Parameter& parameter, Range rows,
                  std::span<std::byte> target) const override {
-    const StoredTensor& tensor = tensors_.at(parameter.name);
-    const int64_t element_bytes = size_of(tensor.dtype.value());
+    const Place& place = places_.at(parameter.name);
+    const StoredTensor& tensor = place.values->second;
+    const int64_t element_bytes = size_of(tensor.dtype.value_or(DType::f32));
     const int64_t row_bytes = parameter.columns * element_bytes;
     invariant(0 <= rows.begin && rows.begin <= rows.end && rows.end <= parameter.rows,
               "the rows are the parameter's");
     invariant(std::ssize(target) == rows.size() * row_bytes, "the target fits the rows");
 
-    const Range stored_rows{parameter.first_row + rows.begin, parameter.first_row + rows.end};
-    if (!parameter.transposed || parameter.is_vector) {
+    const int64_t first_row = place.first_row + parameter.first_row;
+    const Range stored_rows{first_row + rows.begin, first_row + rows.end};
+    if (place.scales != nullptr) {
+      Fp8Tensor{tensor, place.scales->second, block_.value()}.read_rows(stored_rows, target);
+    } else if (!parameter.transposed || parameter.is_vector) {
       tensor.read(stored_rows.begin * row_bytes, target);
     } else if (element_bytes == 2) {
       read_transposed<2>(tensor, stored_rows, target);
@@ -139,8 +163,60 @@ class Checkpoint final : public ParameterSource {
   }
 
  private:
+  struct Place {
+    const NamedTensor* values = nullptr;
+    // Only for FP8.
+    const NamedTensor* scales = nullptr;
+    // Counted through a stack of experts.
+    int64_t first_row = 0;
+  };
+
+  Place find_place(const Parameter& parameter, bool is_tied) {
+    Place place{tensors_.find(parameter.name)};
+    std::vector<int64_t> shape = stored_shape(parameter);
+    if (place.values == nullptr && is_tied) place.values = tensors_.find(head_name);
+    if (const auto& stack = parameter.stacked; place.values == nullptr && stack) {
+      place = {.values = tensors_.find(stack->name),
+               .first_row = (stack->index * stack->rows) + stack->first_row};
+      shape = {stack->count, stack->rows, parameter.columns};
+    }
+    if (place.values == nullptr) {
+      const std::string_view advice =
+          parameter.name == head_name ? "; if it is tied, set tie_word_embeddings to true" : "";
+      throw InputError("{}: the weights lack {}, which config.json calls for{}", folder_.string(),
+                       tensors_.names().stored(parameter.name), advice);
+    }
+
+    const StoredTensor& tensor = place.values->second;
+    const bool is_plain = !parameter.is_vector && !parameter.is_filter && !parameter.transposed;
+    if (!tensor.dtype && !(is_plain && tensor.dtype_name == fp8_dtype_name)) {
+      refuse_type(*place.values,
+                  "only F32, F16 and BF16 weights are supported, and F8_E4M3 in linear layers");
+    }
+    check_shape(*place.values, shape);
+    if (!tensor.dtype) place.scales = &find_scales(*place.values);
+    return place;
+  }
+
+  const NamedTensor& find_scales(const NamedTensor& values) {
+    if (!block_) block_ = read_fp8_block(read_text_config(folder_));
+    if (!block_) refuse_type(values, "config.json has no quantization_config");
+    const std::string name = values.first + std::string(fp8_scales_suffix);
+    const auto scales = tensors_.table().find(name);
+    if (scales == tensors_.table().end()) refuse_type(values, "the weights lack " + name);
+    const Fp8Tensor tensor{values.second, scales->second, *block_};
+    if (!tensor.has_readable_scales()) {
+      refuse_type(*scales, "scales must be F32, F16, BF16 or F8_E8M0");
+    }
+    check_shape(*scales, tensor.expected_scales_shape());
+    return *scales;
+  }
+
+  std::filesystem::path folder_;
+  TextTensors tensors_;
+  std::optional<ScaleBlock> block_;
   // By the parameters' names.
-  TensorTable tensors_;
+  std::unordered_map<std::string, Place> places_;
 };
 
 void read_floats(const StoredTensor& tensor, int64_t first, std::span<float> target) {
@@ -186,19 +262,19 @@ std::string describe_shape(std::span<const int64_t> shape) {
 }
 
 StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec) {
-  TensorTable tensors;
+  std::optional<TextTensors> tensors;
   try {
-    tensors = open_weight_files(folder);
+    tensors.emplace(folder);
   } catch (const InputError&) {
     // A config alone is enough for a plan. Whoever needs the weights meets this error again.
     return {};
   }
-  const auto embedding = find_tensor(tensors, spec.parameters.at(spec.embedding).name);
-  const auto head = spec.head == spec.embedding ? tensors.find(head_name) : tensors.end();
-  if (embedding == tensors.end() && head == tensors.end()) return {};
-  if (embedding == tensors.end()) return {head->second.dtype};
+  const NamedTensor* embedding = tensors->find(spec.parameters.at(spec.embedding).name);
+  const NamedTensor* head = spec.head == spec.embedding ? tensors->find(head_name) : nullptr;
+  if (embedding == nullptr && head == nullptr) return {};
+  if (embedding == nullptr) return {head->second.dtype};
   const StoredTensor& left = embedding->second;
-  if (head == tensors.end()) return {left.dtype};
+  if (head == nullptr) return {left.dtype};
   const StoredTensor& right = head->second;
   return {left.dtype, !left.dtype || !right.dtype || left.shape != right.shape ||
                           !have_equal_values(left, right)};

@@ -14,7 +14,8 @@
 #include "base/error.h"
 #include "formats/chat_template_file.h"
 #include "formats/durable_file.h"
-#include "formats/json_file.h"
+#include "formats/model_config.h"
+#include "formats/tensor_names.h"
 #include "model/tensor_writer.h"
 
 namespace shardlm {
@@ -142,7 +143,8 @@ class ExportFiles {
 };
 
 Json model_config(const fs::path& base_folder, const ModelSpec& spec, DType dtype) {
-  Json config = read_json_file(base_folder / config_name);
+  Json config = read_text_config_json(base_folder);
+  config.erase("quantization_config");
   config["dtype"] = dtype == DType::bf16 ? "bfloat16" : "float32";
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
   config["tie_word_embeddings"] = spec.head == spec.embedding;
@@ -218,6 +220,19 @@ Json adapter_config(const ExportSettings& settings, const ModelSpec& spec, const
   return config;
 }
 
+// PEFT loads the adapter into the whole multimodal model, whose vision tower has projections of the
+// same names.
+void nest_in_multimodal(Json& config, std::vector<SavedTensor>& tensors) {
+  const TextModelNames names = TextModelNames::nested();
+  config["exclude_modules"] = ".*vision_tower.*";
+  for (Json& target : config.at("target_modules")) {
+    target = names.stored(target.get<std::string>());
+  }
+  for (SavedTensor& tensor : tensors) {
+    tensor.header.name = std::string(adapter_tensor_prefix) + names.stored(tensor.parts[0].name);
+  }
+}
+
 }  // namespace
 
 void check_export_folder(const fs::path& base_folder, const fs::path& output) {
@@ -263,11 +278,14 @@ void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const
     parameters.push_back(module.b);
   }
 
+  Json config = adapter_config(settings, spec, lora, modules);
+  std::vector<SavedTensor> tensors = lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix);
+  if (is_multimodal(settings.base_folder)) nest_in_multimodal(config, tensors);
+
   ExportFiles files(settings);
-  files.add_text(adapter_config_name, json_text(adapter_config(settings, spec, lora, modules)));
+  files.add_text(adapter_config_name, json_text(config));
   files.add_tokenizer(implied_tokenizer_class(spec));
-  files.add_weights(adapter_weights_name,
-                    lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix), source);
+  files.add_weights(adapter_weights_name, tensors, source);
   files.publish();
 }
 

@@ -5,11 +5,11 @@
 #include <cctype>
 #include <string>
 #include <string_view>
-#include <system_error>
 #include <vector>
 
 #include "base/error.h"
-#include "formats/json_object.h"
+#include "formats/model_config.h"
+#include "formats/quantization.h"
 #include "model/checkpoint.h"
 #include "model/families/builder.h"
 #include "model/families/families.h"
@@ -38,7 +38,9 @@ const Family& find_family(const JsonObject& config) {
   std::string known;
   for (const Family& family : families) {
     if (family.model_type == model_type) return family;
-    known += fmt::format("{}{}", known.empty() ? "" : ", ", family.model_type);
+    for (const std::string_view name : {multimodal_type_of(family.model_type), family.model_type}) {
+      if (!name.empty()) known += fmt::format("{}{}", known.empty() ? "" : ", ", name);
+    }
   }
   config.refuse("model_type", fmt::format("the supported families are {}", known));
 }
@@ -47,18 +49,22 @@ const Family& find_family(const JsonObject& config) {
 bool predicts_next_token(std::string architecture, std::string_view model_type) {
   const auto lower = [](unsigned char letter) { return static_cast<char>(std::tolower(letter)); };
   std::ranges::transform(architecture, architecture.begin(), lower);
+  std::erase(architecture, '_');
+  std::string stem(model_type);
+  std::erase(stem, '_');
+  if (stem.ends_with("text")) {
+    stem.erase(stem.rfind("text"));
+    // A text model that was taken out of a multimodal one may still have that one's name.
+    if (architecture == stem + "forconditionalgeneration") return true;
+  }
   return architecture.ends_with("forcausallm") || architecture.ends_with("lmheadmodel") ||
-         architecture.ends_with("doubleheadsmodel") ||
-         architecture == fmt::format("{}model", model_type);
+         architecture.ends_with("doubleheadsmodel") || architecture == stem + "model" ||
+         architecture == stem + "textmodel";
 }
 
 // Keys that mean the same in every family.
 void refuse_unsupported(const JsonObject& config, std::string_view model_type) {
-  if (config.is_set("quantization_config")) {
-    config.fail("quantization_config",
-                "is set, but quantized checkpoints are not supported; use the model's "
-                "f32, f16 or bf16 release");
-  }
+  read_fp8_block(config);
   for (const std::string_view key :
        {"add_cross_attention", "attention_chunk_size", "is_encoder_decoder", "per_layer_config",
         "transformers_weights"}) {
@@ -86,19 +92,10 @@ std::optional<DType> read_stored_dtype(const JsonObject& config) {
   return std::nullopt;
 }
 
-JsonObject read_config(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  if (is_regular_file(folder, ignored)) {
-    throw InputError("{}: is a file; name the folder that holds config.json and the safetensors",
-                     folder.string());
-  }
-  return JsonObject::read(folder / "config.json");
-}
-
 }  // namespace
 
 ModelSpec read_model_spec(const std::filesystem::path& folder) {
-  const JsonObject config = read_config(folder);
+  const JsonObject config = read_text_config(folder);
   const Family& family = find_family(config);
   refuse_unsupported(config, family.model_type);
 

@@ -67,6 +67,12 @@ std::string describe_computation(const ModelSpec& spec) {
   return text;
 }
 
+// A model may have 100,000 matrices of experts, and each sample of one is a seek.
+bool is_sampled(const Parameter& parameter) {
+  const auto& stack = parameter.stacked;
+  return !stack || stack->index == 0 || stack->index == stack->count - 1;
+}
+
 class Checksum {
  public:
   void add(std::span<const std::byte> bytes) {
@@ -95,7 +101,7 @@ std::string describe_model(const ModelSpec& spec, const ParameterSource& base) {
   checksum.add(std::as_bytes(std::span(computation)));
   int64_t count = 0;
   for (const Parameter& parameter : spec.parameters) {
-    checksum.add_row(base, parameter, 0);
+    if (is_sampled(parameter)) checksum.add_row(base, parameter, 0);
     count += parameter.rows * parameter.columns;
   }
   return fmt::format("{} with {} parameters, checksum {:016x}", spec.family, count,
@@ -106,6 +112,7 @@ std::string describe_model(const ModelSpec& spec, const ParameterSource& base) {
 std::string describe_copy(const ModelSpec& spec, const ParameterSource& parameters) {
   Checksum checksum;
   for (const Parameter& parameter : spec.parameters) {
+    if (!is_sampled(parameter)) continue;
     // A row of a transposed matrix takes a read for each element.
     if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
     checksum.add_row(parameters, parameter, parameter.rows - 1);

@@ -7,8 +7,8 @@
 
 namespace shardlm {
 
-// The family, the size, and a checksum of the config and of each parameter's first row. Checkpoints
-// store this text, so it must stay as it is.
+// The family, the size, and a checksum of the config and of each parameter's first row, but of
+// only two experts in each layer. Checkpoints store this text, so it must stay as it is.
 std::string describe_model(const ModelSpec& spec, const ParameterSource& base);
 
 // The same with a few more rows of each parameter, for ranks to compare their copies.

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "formats/json_object.h"
+#include "formats/model_config.h"
 #include "model/random_bits.h"
 
 namespace shardlm {
@@ -116,7 +116,7 @@ class InitialAdapter final : public SeededRows {
 
 std::unique_ptr<ParameterSource> initial_parameters(const std::filesystem::path& folder,
                                                     const ModelSpec& spec, uint64_t seed) {
-  return std::make_unique<InitialModel>(JsonObject::read(folder / "config.json"), spec, seed);
+  return std::make_unique<InitialModel>(read_text_config(folder), spec, seed);
 }
 
 std::unique_ptr<ParameterSource> initial_adapter_parameters(uint64_t seed) {

@@ -41,7 +41,8 @@ std::vector<LoraModule> find_lora_modules(const ModelSpec& spec, const LoraSetti
   std::vector<LoraModule> modules;
   for (ParameterId id = 0; id < std::ssize(spec.parameters); ++id) {
     const Parameter& weight = spec.parameters[id];
-    if (!weight.is_vector && weight.first_row == 0 && is_inside_layers(spec, id)) {
+    if (!weight.is_vector && !weight.is_filter && weight.first_row == 0 &&
+        is_inside_layers(spec, id)) {
       modules.push_back(lora_module_of(weight, settings.rank));
     }
   }

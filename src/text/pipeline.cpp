@@ -16,6 +16,11 @@ constexpr const char* qwen_words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
     R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
+// Combining marks count as letters.
+constexpr const char* qwen3_5_words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+    R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 // A stage is null, one step, or a sequence of stages.
 std::vector<const Json*> steps_of(const Json& stage) {
   std::vector<const Json*> steps;
@@ -64,9 +69,9 @@ void use_gpt2_steps(const TokenizerSettings& settings, Json& pipeline) {
   pipeline["bpe"] = bpe_options(false);
 }
 
-void use_qwen2_steps(const TokenizerSettings& settings, Json& pipeline) {
+void use_qwen_steps(const TokenizerSettings& settings, const char* words, Json& pipeline) {
   const Json split = {{"type", "Split"},
-                      {"pattern", {{"Regex", qwen_words}}},
+                      {"pattern", {{"Regex", words}}},
                       {"behavior", "Isolated"},
                       {"invert", false}};
   const Json bytes = byte_level(settings.flag("add_prefix_space", false), false);
@@ -101,7 +106,8 @@ void use_class_steps(const TokenizerSettings& settings, Json& pipeline) {
   const TokenizerClass chosen = settings.tokenizer_class;
   if (has_step(pipeline["pre_tokenizer"], "ByteLevel")) {
     if (chosen == TokenizerClass::gpt2) use_gpt2_steps(settings, pipeline);
-    if (chosen == TokenizerClass::qwen2) use_qwen2_steps(settings, pipeline);
+    if (chosen == TokenizerClass::qwen2) use_qwen_steps(settings, qwen_words, pipeline);
+    if (chosen == TokenizerClass::qwen3_5) use_qwen_steps(settings, qwen3_5_words, pipeline);
   } else if (chosen == TokenizerClass::llama) {
     use_llama_steps(settings, pipeline);
   }

@@ -46,10 +46,12 @@ TokenizerClass choose_class(const Json& model_config, const Json& config) {
   std::string name = string_at(config, "tokenizer_class");
   if (name.empty()) name = string_at(model_config, "tokenizer_class");
   if (name.empty() && family == "gpt2") return TokenizerClass::gpt2;
+  if (name.empty() && family.starts_with("qwen3_5")) return TokenizerClass::qwen3_5;
   if (name.empty() && family.starts_with("qwen")) return TokenizerClass::qwen2;
   if (name.starts_with("GPT2Tokenizer")) return TokenizerClass::gpt2;
   if (name.starts_with("LlamaTokenizer")) return TokenizerClass::llama;
   if (name.starts_with("Qwen2Tokenizer")) return TokenizerClass::qwen2;
+  if (name.starts_with("Qwen3_5Tokenizer")) return TokenizerClass::qwen3_5;
   return TokenizerClass::generic;
 }
 
@@ -61,6 +63,7 @@ Json default_tokens(TokenizerClass tokenizer_class) {
     case TokenizerClass::llama:
       return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
     case TokenizerClass::qwen2:
+    case TokenizerClass::qwen3_5:
       return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
     case TokenizerClass::generic:
       break;

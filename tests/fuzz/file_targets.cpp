@@ -91,6 +91,11 @@ FuzzTarget configs_target() {
        model("qwen3", R"("layer_types": ["full_attention", "full_attention"], "rope_scaling": {
          "type": "yarn", "factor": 4, "beta_fast": 32, "beta_slow": 1,
          "original_max_position_embeddings": 16})"),
+       R"(model|{"model_type": "qwen3_5_moe", "tie_word_embeddings": true, "eos_token_id": 3,
+         "architectures": ["Qwen3_5MoeForConditionalGeneration"], "text_config": {"vocab_size": 50,
+         "hidden_size": 48, "num_hidden_layers": 2, "num_experts": 3, "num_experts_per_tok": 2,
+         "eos_token_id": 4}, "quantization_config": {"quant_method": "fp8",
+         "weight_block_size": [128, 128]}})",
        R"(adapter|{"peft_type": "LORA", "r": 4, "lora_alpha": 8, "use_rslora": true, "bias": "none",
          "target_modules": ["q_proj", "v_proj"], "rank_pattern": {"q_proj": 2},
          "alpha_pattern": {"layers.0.self_attn.q_proj": 3}})",

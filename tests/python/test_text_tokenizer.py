@@ -19,7 +19,21 @@ from text_support import (
 FRAGMENTS = [
     *["The", "ranks", " answer", "'s", "'LL", "a", "aaaa", "7", "12345", ".", " ,", "!?"],
     *[" ", "  ", "\n", "\r\n", "\t", "\0", "\x04", "\x7f", "\xa0", "\u3000", "\ufeff", "\ufffd"],
-    *["é", "e\u0301", "\u212a", "你好", "한", "мир", "😀", "👩\u200d🔬", "▁", "Ġ", "<0x41>"],
+    *[
+        "é",
+        "e\u0301",
+        "x\u0301s",
+        "नमस्ते",
+        "\u212a",
+        "你好",
+        "한",
+        "мир",
+        "😀",
+        "👩\u200d🔬",
+        "▁",
+        "Ġ",
+        "<0x41>",
+    ],
     *["<s>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|eot_id|>"],
     *["<|begin_of_text|>", "<think>", "<new>", "<pad>", "<extra>", "<image>"],
 ]
@@ -119,6 +133,9 @@ BUILT = {
     "qwen2-new-special-tokens": (qwen_style, "qwen2", NEW_TOKENS),
     "qwen3": (qwen_style, "qwen3", {}),
     "qwen3-generic": (qwen_style, "qwen3", GENERIC),
+    "qwen3_5": (qwen_style, "qwen3_5", {}),
+    "qwen3_5-new-special-tokens": (qwen_style, "qwen3_5_moe", NEW_TOKENS),
+    "qwen3_5-old-class": (qwen_style, "qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}),
     "word-level": (word_level, "llama", GENERIC),
     "unigram": (unigram, "llama", GENERIC),
 }
