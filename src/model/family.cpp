@@ -23,6 +23,7 @@ struct Family {
 };
 
 constexpr auto families = std::to_array<Family>({
+    {"gemma3_text", read_gemma3},
     {"gpt2", read_gpt2},
     {"llama", read_llama},
     {"mistral", read_mistral},

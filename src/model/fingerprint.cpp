@@ -49,6 +49,27 @@ std::string describe_part(const ExpertsSpec& mixture) {
                      describe_part(mixture.routed.front()));
 }
 
+// Empty for the families that have none of these, whose stored checksums must not change.
+std::string describe_extras(const ModelSpec& spec) {
+  std::string text;
+  if (spec.embedding_scale != 1) {
+    text += fmt::format("embedding {};", leading_bits(spec.embedding_scale));
+  }
+  for (const LayerSpec& layer : spec.layers) {
+    for (const NormSpec& norm : {layer.mixer_output_norm, layer.mlp_output_norm}) {
+      if (norm.kind != NormKind::none) text += fmt::format("norm {};", leading_bits(norm.epsilon));
+    }
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention != nullptr && spec.ropes.size() > 1) {
+      text += fmt::format("rope {};", attention->rope.value_or(-1));
+    }
+  }
+  for (const Parameter& parameter : spec.parameters) {
+    if (parameter.offset != 0) text += fmt::format("offset {};", leading_bits(parameter.offset));
+  }
+  return text;
+}
+
 // What config.json decides, and the parameters' shapes do not show.
 std::string describe_computation(const ModelSpec& spec) {
   const auto describe = [](const auto& part) { return describe_part(part); };
@@ -64,7 +85,7 @@ std::string describe_computation(const ModelSpec& spec) {
     }
     text += fmt::format("{};", leading_bits(rope.scale));
   }
-  return text;
+  return text + describe_extras(spec);
 }
 
 // A model may have 100,000 matrices of experts, and each sample of one is a seek.

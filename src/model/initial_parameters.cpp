@@ -80,7 +80,7 @@ class InitialModel final : public SeededRows {
   void fill_row(const Parameter& parameter, int64_t row, uint64_t key,
                 std::span<float> values) const override {
     if (parameter.is_vector) {
-      values[0] = parameter.name.ends_with(".weight") ? 1 : 0;
+      values[0] = parameter.name.ends_with(".weight") ? 1 - parameter.offset : 0;
     } else if (row == padding_row_ && parameter.name == embedding_name_) {
       std::ranges::fill(values, 0.0F);
     } else {

@@ -71,10 +71,14 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
 }
 
 Tensor Tape::embed_tokens(const Projection& table, float scale) {
-  invariant(scale == 1, "training takes an embedding as it is");
+  const auto rescale = [=, this](const Tensor& values) {
+    if (scale != 1) queue_.run(Convert{.input = values, .output = values, .scale = scale});
+  };
   const Tensor residual = wide(table.matrix.shape.columns);
   queue_.run(GatherRows{.table = rows_of(table.matrix), .indices = ids_, .output = residual});
+  rescale(residual);
   steps_.emplace_back([=, this](const Gradients& gradients) {
+    rescale(residual_gradient_);
     scatter(ids_, rows_of(table.matrix), padding_id_, gradients);
   });
   return residual;
@@ -166,10 +170,16 @@ Tensor Tape::project_and_activate(const Tensor& input, const Norm& norm,
 
 Tensor Tape::add_projection(const Tensor& residual, const Tensor& input,
                             const Projection& projection, const Norm& norm) {
-  invariant(norm.kind == NormKind::none, "training adds a branch as it is");
-  // The norm's gradient needs the old residual, so it is not overwritten.
+  // The gradient of the branch's first norm needs the old residual, so it is not overwritten.
   const Tensor output = wide(residual.columns);
-  multiply(input, projection, residual, output);
+  if (norm.kind == NormKind::none) {
+    multiply(input, projection, residual, output);
+  } else {
+    const Tensor branch = narrow(residual.columns);
+    multiply(input, projection, {}, branch);
+    queue_.run(Convert{.input = residual, .output = output});
+    add_normalized(branch, norm, output);
+  }
   steps_.emplace_back([this](const Gradients& /*gradients*/) {
     branch_gradient_ = narrow(residual_gradient_.columns);
     queue_.run(Convert{.input = residual_gradient_, .output = branch_gradient_});
@@ -256,6 +266,19 @@ Tensor Tape::normalize(const Tensor& input, const Norm& norm) {
   const Tensor output = memory_.take(settings_.dtype, input.rows, input.columns);
   queue_.run(Normalize{input, norm, output});
   return output;
+}
+
+void Tape::add_normalized(const Tensor& branch, const Norm& norm, const Tensor& sum) {
+  const Mark start = mark();
+  queue_.run(Convert{.input = normalize(branch, norm), .accumulate = true, .output = sum});
+  forget(start);
+  steps_.emplace_back([=, this](const Gradients& gradients) {
+    unnormalize({.input = branch,
+                 .norm = norm,
+                 .output_gradient = branch_gradient_,
+                 .input_gradient = branch_gradient_},
+                gradients);
+  });
 }
 
 void Tape::unnormalize(NormalizeGradient kernel, const Gradients& gradients) {

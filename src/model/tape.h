@@ -88,6 +88,7 @@ class Tape final : public Pass {
   void scatter(const Tensor& indices, const Tensor& table, std::optional<int64_t> spared_row,
                const Gradients& gradients);
   Tensor normalize(const Tensor& input, const Norm& norm);
+  void add_normalized(const Tensor& branch, const Norm& norm, const Tensor& sum);
   void unnormalize(NormalizeGradient kernel, const Gradients& gradients);
   // Records a step that turns branch_gradient_ from the output's gradient into the input's.
   void multiply(const Tensor& input, const Projection& projection, const Tensor& addend,

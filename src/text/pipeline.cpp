@@ -81,9 +81,24 @@ void use_qwen_steps(const TokenizerSettings& settings, const char* words, Json& 
   pipeline["bpe"] = bpe_options(false);
 }
 
+Json replacement(const char* text, const char* content) {
+  return {{"type", "Replace"}, {"pattern", {{"String", text}}}, {"content", content}};
+}
+
+Json sentencepiece_decoders() {
+  return {replacement(word_mark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}};
+}
+
+void use_gemma_steps(Json& pipeline) {
+  pipeline["normalizer"] = replacement(" ", word_mark);
+  // transformers splits at spaces here, but the normalizer has left none.
+  pipeline["pre_tokenizer"] = nullptr;
+  pipeline["decoder"] = {{"type", "Sequence"}, {"decoders", sentencepiece_decoders()}};
+  pipeline["bpe"] = bpe_options(true);
+}
+
 void use_llama_steps(const TokenizerSettings& settings, Json& pipeline) {
-  const Json spaces = {{"type", "Replace"}, {"pattern", {{"String", word_mark}}}, {"content", " "}};
-  Json decoders = {spaces, {{"type", "ByteFallback"}}, {{"type", "Fuse"}}};
+  Json decoders = sentencepiece_decoders();
   const char* scheme = "never";
   if (settings.flag("add_prefix_space", true)) {
     // "always" also puts a space after each special token.
@@ -108,6 +123,8 @@ void use_class_steps(const TokenizerSettings& settings, Json& pipeline) {
     if (chosen == TokenizerClass::gpt2) use_gpt2_steps(settings, pipeline);
     if (chosen == TokenizerClass::qwen2) use_qwen_steps(settings, qwen_words, pipeline);
     if (chosen == TokenizerClass::qwen3_5) use_qwen_steps(settings, qwen3_5_words, pipeline);
+  } else if (chosen == TokenizerClass::gemma) {
+    use_gemma_steps(pipeline);
   } else if (chosen == TokenizerClass::llama) {
     use_llama_steps(settings, pipeline);
   }

@@ -45,9 +45,11 @@ TokenizerClass choose_class(const Json& model_config, const Json& config) {
 
   std::string name = string_at(config, "tokenizer_class");
   if (name.empty()) name = string_at(model_config, "tokenizer_class");
+  if (name.empty() && family.starts_with("gemma")) return TokenizerClass::gemma;
   if (name.empty() && family == "gpt2") return TokenizerClass::gpt2;
   if (name.empty() && family.starts_with("qwen3_5")) return TokenizerClass::qwen3_5;
   if (name.empty() && family.starts_with("qwen")) return TokenizerClass::qwen2;
+  if (name.starts_with("GemmaTokenizer")) return TokenizerClass::gemma;
   if (name.starts_with("GPT2Tokenizer")) return TokenizerClass::gpt2;
   if (name.starts_with("LlamaTokenizer")) return TokenizerClass::llama;
   if (name.starts_with("Qwen2Tokenizer")) return TokenizerClass::qwen2;
@@ -58,6 +60,12 @@ TokenizerClass choose_class(const Json& model_config, const Json& config) {
 Json default_tokens(TokenizerClass tokenizer_class) {
   constexpr const char* end = "<|endoftext|>";
   switch (tokenizer_class) {
+    case TokenizerClass::gemma:
+      return {{"bos_token", "<bos>"},
+              {"eos_token", "<eos>"},
+              {"unk_token", "<unk>"},
+              {"pad_token", "<pad>"},
+              {"mask_token", "<mask>"}};
     case TokenizerClass::gpt2:
       return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
     case TokenizerClass::llama:

@@ -94,6 +94,13 @@ def rope_without(name, key):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
+        ("gemma3-old-keys", {"query_pre_attn_scalar": 256}),
+        ("gemma3-old-keys", {"rope_local_base_freq": 10000.0}),
+        ("gemma3-old-keys", {"rope_scaling": None}),
+        ("gemma3-old-keys", {"rope_theta": 1e6}),
+        ("gemma3-old-keys", {"sliding_window": 71}),
+        ("gemma3-old-keys", {"sliding_window_pattern": 3}),
+        ("gemma3-options", {"rope_parameters": None}),
         ("gpt2-options", {"layer_norm_epsilon": 1e-5}),
         ("gpt2-options", {"scale_attn_by_inverse_layer_idx": False}),
         ("gpt2-unscaled", {"scale_attn_weights": True}),

@@ -49,6 +49,8 @@ def baseline(run_batch):
     [
         *itertools.product(MODELS, ["f32", "bf16"]),
         *itertools.product(["gpt2", "llama-biases"], ["q8", "q4"]),
+        ("gemma3", "bf16"),
+        ("gemma3-old-keys", "q4"),
         ("qwen3_moe", "f32"),
         ("qwen3_moe", "q4"),
         ("qwen3_5", "f32"),

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from text_support import (
     CORPUS,
     ask,
+    gemma_style,
     llama3_style,
     qwen_style,
     sentencepiece_style,
@@ -36,6 +37,7 @@ FRAGMENTS = [
     ],
     *["<s>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|eot_id|>"],
     *["<|begin_of_text|>", "<think>", "<new>", "<pad>", "<extra>", "<image>"],
+    *["<bos>", "<mask>", "<end_of_turn>"],
 ]
 
 
@@ -106,6 +108,8 @@ NEW_TOKENS = {
 
 # The tokenizer, the model's family, tokenizer_config.json and any special_tokens_map.json.
 BUILT = {
+    "gemma3": (gemma_style, "gemma3_text", {"tokenizer_class": "GemmaTokenizer"}),
+    "gemma3-no-class": (new_sentencepiece, "gemma3_text", {}),
     "llama2": (old_sentencepiece, "llama", LLAMA),
     "llama2-legacy": (old_sentencepiece, "llama", LLAMA | {"legacy": True}),
     "llama2-no-prefix-space": (new_sentencepiece, "llama", LLAMA | {"add_prefix_space": False}),
@@ -204,7 +208,7 @@ def test_the_token_count_is_never_under_its_bound(case):
 
 
 like_the_real_ones = pytest.mark.parametrize(
-    "case", [*PUBLISHED, "llama2", "mistral-old", "llama3", "qwen2"], indirect=True
+    "case", [*PUBLISHED, "gemma3", "llama2", "mistral-old", "llama3", "qwen2"], indirect=True
 )
 
 

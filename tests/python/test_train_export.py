@@ -46,6 +46,7 @@ def assert_same_next_token(reference, model, **values):
 @pytest.mark.parametrize(
     "variant",
     [
+        "gemma3-old-keys",
         "gpt2-bare",
         "gpt2-options",
         "llama-bf16",
@@ -72,6 +73,7 @@ def test_transformers_loads_the_model_that_was_trained(tiny_model, train, varian
 @pytest.mark.parametrize(
     ("variant", "changes"),
     [
+        ("gemma3", {}),
         ("gpt2", {"ranks": 3, "strategy": "zero3"}),
         ("qwen3", {"lora_targets": "q_proj,mlp.down_proj", "lora_alpha": 2.5}),
     ],
@@ -114,7 +116,7 @@ def assert_same_distribution(ours, theirs):
     assert (ours == 0).sum() == (theirs == 0).sum()
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("variant", ["gemma3", "gpt2", "qwen2"])
 def test_a_config_alone_starts_as_in_transformers(tiny_model, train, tmp_path, variant):
     base = tmp_path / "base"
     base.mkdir()

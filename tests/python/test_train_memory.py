@@ -51,6 +51,19 @@ def test_the_plan_predicts_each_ranks_peak(model, tmp_path, values):
     assert planned_mb(**values) == pytest.approx(peaks, rel=0.15)
 
 
+def test_the_plan_counts_what_output_norms_keep(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"head_dim": 96}))
+    values = {"strategy": "ddp", "precision": "f32", "batch_size": 6, "max_length": LENGTH}
+
+    def activations_mb(family):
+        tiny_models.edit_json(tmp_path / "config.json", model_type=family)
+        return planned_mb("activations_mb", model=tmp_path, **values)[0]
+
+    branches_mb = 2 * 12 * 6 * LENGTH * 384 * 4 / 2**20
+    more_mb = activations_mb("gemma3_text") - activations_mb("qwen3")
+    assert more_mb == pytest.approx(branches_mb, rel=0.05)
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 7])
 def test_state_falls_with_the_ranks_as_the_manual_says(model, ranks):
     def state_bytes(strategy):

@@ -62,7 +62,16 @@ def test_each_family_matches(tiny_model, train, family, recipe):
 
 @pytest.mark.parametrize(
     "variant",
-    ["gpt2-options", "gpt2-unscaled", "llama-biases", "llama-f16", "qwen3-window", "qwen3-yarn"],
+    [
+        "gemma3-old-keys",
+        "gemma3-options",
+        "gpt2-options",
+        "gpt2-unscaled",
+        "llama-biases",
+        "llama-f16",
+        "qwen3-window",
+        "qwen3-yarn",
+    ],
 )
 def test_each_option_of_a_family_matches(tiny_model, train, variant):
     folder, recipe = tiny_model(variant), replace(SGD, steps=4)
@@ -75,6 +84,13 @@ def test_each_option_of_a_family_matches(tiny_model, train, variant):
 def test_each_strategy_matches_on_any_ranks(tiny_model, train, strategy, ranks, recipe):
     folder = tiny_model("llama")
     assert_matches(folder, recipe, train(folder, recipe, strategy=strategy, ranks=ranks))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3"])
+def test_each_strategy_matches_with_a_scaled_embedding_and_more_norms(tiny_model, train, strategy):
+    folder = tiny_model("gemma3")
+    values = {"ranks": 3, "micro_batch_size": 1, "recompute": strategy.endswith(("1", "3"))}
+    assert_matches(folder, SGD, train(folder, SGD, strategy=strategy, **values))
 
 
 @pytest.mark.parametrize("overlap", ["on", "off"])
@@ -166,6 +182,7 @@ def test_evaluation_takes_each_row_once(tiny_model, train, tmp_path, ranks, coun
     ("family", "recipe", "values"),
     [
         ("llama", ADAMW, {"strategy": "zero3", "ranks": 3}),
+        ("gemma3", SGD, {"strategy": "fsdp", "ranks": 2}),
         ("gpt2", SGD, {"strategy": "fsdp", "ranks": 2, "recompute": True}),
         ("qwen3", SGD, {"strategy": "zero2", "ranks": 5, "lora_targets": "v_proj,up_proj"}),
         ("qwen2", SGD, {"strategy": "ddp", "ranks": 2, "micro_batch_size": 1}),
@@ -183,7 +200,7 @@ def test_lora_matches_peft(tiny_model, train, tmp_path, family, recipe, values):
     assert update_error(start, ours.weights, peft.get_peft_model_state_dict(model)) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3"])
 def test_bf16_is_about_as_close_to_f32_as_autocast(tiny_model, train, family):
     folder = tiny_model(family)
     exact = pytorch_outcome(folder, SGD)

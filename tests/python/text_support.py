@@ -57,6 +57,19 @@ def sentencepiece_style(*, old_layout):
     return tokenizer
 
 
+def gemma_style():
+    """No word mark comes before the first word, and a turn ends in a token other than EOS."""
+    tokenizer = sentencepiece_style(old_layout=True)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["<pad>", "<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>"])
+    tokenizer.add_tokens(["\n", "\n\n"])
+    add_bos(tokenizer, "<bos>")
+    return tokenizer
+
+
 def byte_level_style(digits, special_tokens, **options):
     tokenizer = Tokenizer(models.BPE(**options))
     words = Regex(

@@ -59,6 +59,19 @@ def llama(model_type="llama", **changes):
     } | changes
 
 
+def gemma3(**changes):
+    """A global layer between two local ones. The root of the hidden size is not a whole number."""
+    own = {
+        "hidden_size": 72,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "num_hidden_layers": 3,
+        "sliding_window": 23,
+        "sliding_window_pattern": 2,
+    }
+    return llama("gemma3_text", **own | changes)
+
+
 def qwen3_moe(**changes):
     experts = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 56}
     return llama("qwen3_moe", **experts | changes)
@@ -121,6 +134,42 @@ LLAMA3_SCALING = {
 YARN_SCALING = {"factor": 4.0, "original_max_position_embeddings": 128}
 
 VARIANTS = {
+    "gemma3": Variant(gemma3()),
+    # In the published models' spelling, and with their heads of 256.
+    "gemma3-old-keys": Variant(
+        gemma3(
+            head_dim=256,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            query_pre_attn_scalar=168,
+            sliding_window=70,
+            rope_theta=3000.0,
+            rope_local_base_freq=200.0,
+            rope_scaling={"rope_type": "linear", "factor": 8.0},
+            hidden_activation="gelu_pytorch_tanh",
+            attn_logit_softcapping=None,
+            final_logit_softcapping=None,
+        ),
+        verbatim=True,
+    ),
+    "gemma3-options": Variant(
+        gemma3(
+            layer_types=["full_attention", "sliding_attention", "sliding_attention"],
+            rope_parameters={
+                "full_attention": {"rope_type": "default", "rope_theta": 500.0},
+                "sliding_attention": {"rope_type": "linear", "factor": 2.5},
+            },
+            attention_bias=True,
+            hidden_activation="silu",
+            rms_norm_eps=0.01,
+            tie_word_embeddings=False,
+        ),
+        verbatim=True,
+    ),
+    # All that the larger published models leave unsaid has its default.
+    "gemma3-defaults": Variant(
+        llama("gemma3_text", hidden_size=24, num_hidden_layers=7, sliding_window=40), verbatim=True
+    ),
     # 12 heads.
     "gpt2": Variant(gpt2()),
     "gpt2-bare": Variant(gpt2(), edit_tensors=as_first_published),
@@ -259,7 +308,7 @@ VARIANTS = {
 }
 
 # Each is also the name of the family's plainest variant.
-FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+FAMILIES = ["gemma3", "gpt2", "llama", "mistral", "qwen2", "qwen3"]
 # Those that run only on CPUs, and do not train.
 INFERENCE_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
 

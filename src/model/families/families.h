@@ -6,6 +6,7 @@
 
 namespace shardlm {
 
+ModelSpec read_gemma3(const JsonObject& config);
 ModelSpec read_gpt2(const JsonObject& config);
 ModelSpec read_llama(const JsonObject& config);
 ModelSpec read_mistral(const JsonObject& config);

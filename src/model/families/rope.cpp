@@ -170,13 +170,41 @@ ScaledRope read_of_width(const JsonObject& config, int64_t width, int64_t max_po
   return read_scaled(config, *scaling, theta, width, max_positions);
 }
 
-}  // namespace
-
-ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions) {
+void require_whole_pairs(const JsonObject& config, int64_t head_dim) {
   if (head_dim % 2 != 0) {
     config.fail("head_dim", fmt::format("is {}, but rotary embeddings need it even", head_dim));
   }
   refuse_partial_rotation(config);
+}
+
+// A rope by layer type, to which each object that describes it makes its changes in turn.
+struct LayerRope {
+  double theta = 0;
+  double factor = 1;
+
+  void take(const std::optional<JsonObject>& object) {
+    if (!object) return;
+    refuse_partial_rotation(*object);
+    theta = object->find("rope_theta", theta_limits).value_or(theta);
+    // Here transformers may overlook the older key `type`, and with it the scaling.
+    if (!object->has("rope_type") && (object->has("type") || object->has("factor"))) {
+      object->fail("rope_type", "is missing");
+    }
+    const std::optional<std::string> type = object->find<std::string>("rope_type");
+    if (type == "linear") {
+      factor = object->get("factor", factor_limits);
+    } else if (type == "default") {
+      factor = 1;
+    } else if (type) {
+      object->refuse("rope_type", "this family's supported rope types are default and linear");
+    }
+  }
+};
+
+}  // namespace
+
+ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions) {
+  require_whole_pairs(config, head_dim);
   if (const auto scaling = find_scaling(config)) refuse_partial_rotation(*scaling);
   return read_of_width(config, head_dim, max_positions);
 }
@@ -194,6 +222,27 @@ ScaledRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t
                                  width, head_dim));
   }
   return read_of_width(config, width, max_positions);
+}
+
+std::vector<ScaledRope> read_global_and_local_ropes(const JsonObject& config, int64_t head_dim,
+                                                    int64_t max_positions) {
+  require_whole_pairs(config, head_dim);
+  LayerRope global{config.find("rope_theta", theta_limits).value_or(1e6)};
+  LayerRope local{config.find("rope_local_base_freq", theta_limits).value_or(1e4)};
+  if (const auto by_type = config.find<JsonObject>("rope_parameters")) {
+    for (const std::string_view key : {"rope_type", "type", "rope_theta", "factor"}) {
+      if (by_type->has(key)) by_type->fail(key, "belongs in full_attention or sliding_attention");
+    }
+    global.take(by_type->find<JsonObject>("full_attention"));
+    local.take(by_type->find<JsonObject>("sliding_attention"));
+  }
+  const auto scaling = config.find<JsonObject>("rope_scaling");
+  if (scaling && (scaling->has("full_attention") || scaling->has("sliding_attention"))) {
+    config.fail("rope_scaling", "is by layer type; name it rope_parameters");
+  }
+  global.take(scaling);
+  return {{linear_rope(global.theta, head_dim, global.factor), max_positions},
+          {linear_rope(local.theta, head_dim, local.factor), max_positions}};
 }
 
 }  // namespace shardlm

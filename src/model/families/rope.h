@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "formats/json_object.h"
 #include "model/spec.h"
@@ -21,5 +22,11 @@ ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_pos
 // it, or `default_part`.
 ScaledRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,
                              double default_part);
+
+// The rope of the layers with full attention, then that of those with a window; plain or linear.
+// Takes both `rope_parameters` by layer type, and the older `rope_theta` with `rope_scaling` for
+// the first and `rope_local_base_freq` for the second.
+std::vector<ScaledRope> read_global_and_local_ropes(const JsonObject& config, int64_t head_dim,
+                                                    int64_t max_positions);
 
 }  // namespace shardlm

@@ -76,6 +76,19 @@ TEST(Family, QwenSlidesOnlyWhereAndWhenAsked) {
   EXPECT_THAT(windows("qwen3", on + types), ElementsAre(9, 0, 0));
 }
 
+TEST(Family, GemmaHasAGlobalLayerAtTheEndOfEachPattern) {
+  EXPECT_THAT(windows("gemma3_text", R"("_sliding_window_pattern": 6)"),
+              ElementsAre(4096, 4096, 4096));
+  EXPECT_THAT(windows("gemma3_text", R"("sliding_window": 9, "sliding_window_pattern": 2)"),
+              ElementsAre(9, 0, 9));
+}
+
+TEST(Family, GemmaPadsWithTheFirstIdUnlessToldOtherwise) {
+  EXPECT_EQ(read("gemma3_text", "").padding_id, 0);
+  EXPECT_EQ(read("gemma3_text", R"("pad_token_id": 5)").padding_id, 5);
+  EXPECT_EQ(read("gemma3_text", R"("pad_token_id": null)").padding_id, std::nullopt);
+}
+
 TEST(Family, OldAndNewKeysMeanTheSame) {
   EXPECT_EQ(read("llama", R"("torch_dtype": "bfloat16")").stored_dtype, DType::bf16);
   EXPECT_EQ(read("llama", R"("torch_dtype": "float32", "dtype": "float16")").stored_dtype,
@@ -124,6 +137,19 @@ TEST(Family, RefusesByNameWhatItCannotCompute) {
     const char* words;
   };
   const std::vector<Case> cases{
+      {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping is 50"},
+      {"gemma3_text", R"("final_logit_softcapping": 30)", "final_logit_softcapping is 30"},
+      {"gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"gemma3_text", R"("hidden_activation": "quick_gelu")", "hidden_activation"},
+      {"gemma3_text", R"("query_pre_attn_scalar": 0)", "query_pre_attn_scalar"},
+      {"gemma3_text", R"("sliding_window": null)", "sliding_window is null"},
+      {"gemma3_text", R"("sliding_window_pattern": 0)", "sliding_window_pattern is 0"},
+      {"gemma3_text", R"("_sliding_window_pattern": 2)", "_sliding_window_pattern is 2"},
+      {"gemma3_text", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {"gemma3_text", R"("rope_scaling": {"type": "linear", "factor": 8})", "rope_type is missing"},
+      {"gemma3_text", R"("rope_scaling": {"rope_type": "yarn", "factor": 8})", "yarn"},
+      {"gemma3_text", R"("rope_scaling": {"full_attention": {}})", "name it rope_parameters"},
+      {"gemma3_text", R"("rope_parameters": {"rope_theta": 500})", "belongs in full_attention"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
       {"gpt2", R"("activation_function": "quick_gelu")", "quick_gelu"},
       {"gpt2", R"("n_head": 7)", "n_head is 7"},

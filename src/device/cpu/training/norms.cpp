@@ -17,13 +17,40 @@ namespace {
 // The weights' gradients are summed over blocks of this many rows, and then over the blocks.
 constexpr int64_t block_rows = 32;
 
+// The norm's weight with its offset. As with load, `count` is how many are left from `index` on.
+template <class Narrow>
+struct Gain {
+  const Narrow* weight;
+  float offset;
+
+  explicit Gain(const Norm& norm)
+      : weight(norm.weight.row<Narrow>(0)), offset(norm.weight_offset) {}
+
+  HWY_INLINE Vector operator()(int64_t index, int64_t count) const {
+    return hn::Add(load(weight + index, count), splat(offset));
+  }
+};
+
+template <class Input, class Narrow>
+void normalize_group(const Norm& norm, const Input* input, Narrow* output) {
+  const int64_t width = norm.weight.columns;
+  const Standardizer standardize = standardizer_of(norm, input, width);
+  const Gain<Narrow> gain(norm);
+  const Narrow* bias = norm.bias.empty() ? nullptr : norm.bias.row<Narrow>(0);
+  for (int64_t index = 0; index < width; index += lanes) {
+    const int64_t left = width - index;
+    const Vector value = hn::Mul(standardize(load(input + index, left)), gain(index, left));
+    store(bias == nullptr ? value : hn::Add(value, load(bias + index, left)), output + index, left);
+  }
+}
+
 template <class Input, class Narrow>
 void normalize_as(const Normalize& kernel, Workshop& workshop) {
   const int64_t width = kernel.norm.weight.columns;
   workshop.for_each_row(kernel.output, [&](int64_t row) {
     for (int64_t first = 0; first < kernel.output.columns; first += width) {
-      normalize<Narrow>(kernel.norm, kernel.input.row<Input>(row) + first, width,
-                        kernel.output.row<Narrow>(row) + first);
+      normalize_group(kernel.norm, kernel.input.row<Input>(row) + first,
+                      kernel.output.row<Narrow>(row) + first);
     }
   });
 }
@@ -44,7 +71,7 @@ void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t f
                          float* weight_sums, float* bias_sums) {
   const int64_t width = kernel.norm.weight.columns;
   const Input* input = kernel.input.row<Input>(row) + first;
-  const Narrow* weight = kernel.norm.weight.row<Narrow>(0);
+  const Gain<Narrow> gain(kernel.norm);
   const Narrow* output_gradient = kernel.output_gradient.row<Narrow>(row) + first;
   const Standardizer standardize = standardizer_of(kernel.norm, input, width);
   const bool wants_weight = !kernel.weight_gradient.empty();
@@ -56,7 +83,7 @@ void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t f
     const int64_t left = width - index;
     const Vector standard = standardize(load(input + index, left));
     const Vector gradient = load(output_gradient + index, left);
-    const Vector weighted = hn::Mul(gradient, load(weight + index, left));
+    const Vector weighted = hn::Mul(gradient, gain(index, left));
     sum = hn::Add(sum, weighted);
     alignment = hn::MulAdd(weighted, standard, alignment);
     if (wants_weight) {
@@ -74,7 +101,7 @@ void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t f
   for (int64_t index = 0; index < width; index += lanes) {
     const int64_t left = width - index;
     const Vector centered =
-        hn::MulSub(load(output_gradient + index, left), load(weight + index, left), mean);
+        hn::MulSub(load(output_gradient + index, left), gain(index, left), mean);
     Vector value =
         hn::Mul(hn::NegMulAdd(standardize(load(input + index, left)), mean_alignment, centered),
                 splat(standardize.scale));
