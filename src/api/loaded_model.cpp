@@ -42,7 +42,7 @@ shardlm::DecoderSettings for_engine(const DecoderSettings& settings, const Model
 
 LoadedModel::LoadedModel(Communicator& communicator, const DecoderSettings& settings)
     : member_(communicator, settings.ranks),
-      folder_(find_model_together(communicator, settings.model)) {
+      folder_(find_model_together(communicator, settings.model, read_model_spec)) {
   ModelSpec spec;
   std::unique_ptr<ParameterSource> parameters;
   shardlm::DecoderSettings engine;

@@ -12,7 +12,6 @@
 #include "device/cuda/cuda_device.h"
 #include "formats/hub.h"
 #include "model/adapter.h"
-#include "model/family.h"
 
 namespace shardlm::v1 {
 namespace {
@@ -81,13 +80,15 @@ void check_same_settings(Communicator& communicator, const std::string& settings
   }
 }
 
-std::filesystem::path find_model_together(Communicator& communicator, const std::string& model) {
+std::filesystem::path find_model_together(
+    Communicator& communicator, const std::string& model,
+    const std::function<void(const std::filesystem::path&)>& vet_config) {
   std::filesystem::path folder;
   std::exception_ptr failure;
   try {
     if (model.empty()) throw shardlm::InputError("model is empty; name a folder or a hub id");
-    folder = find_model({.model = model, .vet_config = read_model_spec},
-                        HubSettings::from_environment());
+    folder =
+        find_model({.model = model, .vet_config = vet_config}, HubSettings::from_environment());
     refuse_adapter_as_model(folder);
   } catch (const std::exception&) {
     failure = std::current_exception();

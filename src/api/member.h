@@ -6,6 +6,7 @@
 #include <shardlm/ranks.h>
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -33,7 +34,9 @@ struct Member {
 // `settings` is a text that names them all. Throws InputError unless it is the same as rank 0's.
 void check_same_settings(Communicator& communicator, const std::string& settings);
 
-// Each host finds or downloads the model for itself.
-std::filesystem::path find_model_together(Communicator& communicator, const std::string& model);
+// Each host finds or downloads the model for itself, but no weights if `vet_config` throws.
+std::filesystem::path find_model_together(
+    Communicator& communicator, const std::string& model,
+    const std::function<void(const std::filesystem::path&)>& vet_config);
 
 }  // namespace shardlm::v1

@@ -8,10 +8,10 @@
 #include "comm/exchange.h"
 #include "comm/mpi_group.h"
 #include "model/export.h"
-#include "model/family.h"
 #include "model/fingerprint.h"
 #include "train/checkpoint.h"
 #include "train/run_log.h"
+#include "train/trainable.h"
 #include "train/trainer.h"
 
 namespace shardlm::v1 {
@@ -54,7 +54,7 @@ shardlm::TrainSettings for_engine(const TrainSettings& settings, const ModelSpec
 
 std::string describe(const TrainingJob& job) {
   const shardlm::TrainSettings& settings = job.settings;
-  const ModelSpec spec = read_model_spec(job.model_folder);
+  const ModelSpec spec = read_trainable_spec(job.model_folder);
   return fmt::format(
       "model {}, resume {}, strategy {}, precision {}, steps {}, epochs {}, batch_size {}, "
       "max_length {}, learning_rate {}, seed {}, lora_rank {}, save_every {}",
@@ -98,13 +98,14 @@ void prepare_output(const TrainingJob& job) {
 
 void train_on(Communicator& communicator, const TrainSettings& settings) {
   const Member member(communicator, settings.ranks);
-  TrainingJob job{.model_folder = find_model_together(communicator, settings.model),
-                  .model_name = settings.model,
-                  .output = settings.output,
-                  .resume = settings.resume};
+  TrainingJob job{
+      .model_folder = find_model_together(communicator, settings.model, read_trainable_spec),
+      .model_name = settings.model,
+      .output = settings.output,
+      .resume = settings.resume};
   std::string description;
   agree(communicator, [&] {
-    job.settings = for_engine(settings, read_model_spec(job.model_folder));
+    job.settings = for_engine(settings, read_trainable_spec(job.model_folder));
     description = describe(job);
   });
   check_same_settings(communicator, description);

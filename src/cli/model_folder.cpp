@@ -9,6 +9,7 @@
 #include "cli/output.h"
 #include "model/adapter.h"
 #include "model/family.h"
+#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -79,18 +80,27 @@ class DownloadDisplay {
   Clock::time_point next_update_;
 };
 
-}  // namespace
-
-std::filesystem::path model_folder(const std::string& model, ModelFiles files) {
+std::filesystem::path vetted_folder(const std::string& model, ModelFiles files,
+                                    ModelSpec (*vet)(const std::filesystem::path&)) {
   DownloadDisplay display;
   const ModelRequest request{
       .model = model,
       .files = files,
-      .vet_config = [](const std::filesystem::path& folder) { read_model_spec(folder); },
+      .vet_config = vet,
       .on_progress = [&](const DownloadProgress& progress) { display.show(progress); }};
   std::filesystem::path folder = find_model(request, HubSettings::from_environment());
   refuse_adapter_as_model(folder);
   return folder;
+}
+
+}  // namespace
+
+std::filesystem::path model_folder(const std::string& model, ModelFiles files) {
+  return vetted_folder(model, files, read_model_spec);
+}
+
+std::filesystem::path trainable_model_folder(const std::string& model, ModelFiles files) {
+  return vetted_folder(model, files, read_trainable_spec);
 }
 
 }  // namespace shardlm

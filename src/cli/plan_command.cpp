@@ -16,6 +16,7 @@
 #include "formats/json_file.h"
 #include "infer/agreement.h"
 #include "model/family.h"
+#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -97,11 +98,11 @@ class PlanCommand final : public Command {
       throw InputError("--estimate is for inference on CPUs");
     }
     const std::vector<double> shares = planned_shares();
-    const ModelSpec spec = read_model_spec(model_folder(model_.model, ModelFiles::config));
+    const std::filesystem::path folder = model_folder(model_.model, ModelFiles::config);
     if (training_.is_given("--strategy")) {
-      plan_training(spec, shares);
+      plan_training(read_trainable_spec(folder), shares);
     } else {
-      plan_inference(spec, shares);
+      plan_inference(read_model_spec(folder), shares);
     }
   }
 

@@ -12,7 +12,7 @@
 #include "cli/scaling/study_folder.h"
 #include "cli/scaling/sweep.h"
 #include "cli/train_flags.h"
-#include "model/family.h"
+#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -103,8 +103,8 @@ class ScalingCommand final : public JobCommand {
     const bool has_data = training_.is_given("--data");
     const bool needs_only_config = !has_data && training_.is_given("--from-scratch");
     const auto folder =
-        model_folder(model_, needs_only_config ? ModelFiles::config : ModelFiles::all);
-    const ModelSpec spec = read_model_spec(folder);
+        trainable_model_folder(model_, needs_only_config ? ModelFiles::config : ModelFiles::all);
+    const ModelSpec spec = read_trainable_spec(folder);
     TrainSettings settings = training_.unchecked_settings_for(spec);
     settings.execution.strategy = *strategies_.rbegin();
     training_.check(settings, spec);

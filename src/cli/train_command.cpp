@@ -19,9 +19,9 @@
 #include "cli/train_progress.h"
 #include "cli/train_split.h"
 #include "formats/json_file.h"
-#include "model/family.h"
 #include "text/chat_template.h"
 #include "train/run_log.h"
+#include "train/trainable.h"
 #include "train/trainer.h"
 
 namespace shardlm {
@@ -165,8 +165,8 @@ class TrainCommand final : public JobCommand {
  private:
   TrainingJob describe_job(const std::string& deepspeed_text, int ranks,
                            std::vector<std::string>& notices) const {
-    const fs::path folder = model_folder(model_);
-    const ModelSpec spec = read_model_spec(folder);
+    const fs::path folder = trainable_model_folder(model_);
+    const ModelSpec spec = read_trainable_spec(folder);
     TrainSettings settings = training_.unchecked_settings_for(spec);
     if (deepspeed_) {
       notices =

@@ -7,13 +7,13 @@
 #include "base/error.h"
 #include "comm/profiled.h"
 #include "model/export.h"
-#include "model/family.h"
 #include "model/initial_parameters.h"
 #include "train/corpus.h"
 #include "train/flat_values.h"
 #include "train/run_identity.h"
 #include "train/run_log.h"
 #include "train/same_inputs.h"
+#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -33,7 +33,7 @@ struct BaseModel {
 BaseModel open_base(Strategy& strategy, const TrainingJob& job) {
   BaseModel base;
   strategy.agree([&] {
-    base.spec = read_model_spec(job.model_folder);
+    base.spec = read_trainable_spec(job.model_folder);
     base.parameters = job.settings.from_scratch ? initial_parameters(job.model_folder, base.spec,
                                                                      job.settings.batches.seed)
                                                 : open_checkpoint(job.model_folder, base.spec);
