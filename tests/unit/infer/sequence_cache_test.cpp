@@ -30,7 +30,7 @@ class SavedPrefixes : public testing::TestWithParam<CacheShape> {
   int64_t step() {
     StepPlan plan;
     std::vector<Prediction> predicted;
-    scheduler_.plan_step(plan, predicted);
+    scheduler.plan_step(plan, predicted);
     return std::ssize(plan.tokens);
   }
 
@@ -44,18 +44,18 @@ class SavedPrefixes : public testing::TestWithParam<CacheShape> {
 
   // Returns how much of the prompt was cached.
   int64_t complete(const Tokens& prompt, const Tokens& reply = {}) {
-    const SequenceId id = scheduler_.add(prompt);
+    const SequenceId id = scheduler.add(prompt);
     read_all();
     for (const int32_t token : reply) {
-      scheduler_.append(id, token);
+      scheduler.append(id, token);
       step();
     }
-    const int64_t reused = scheduler_.sequence(id).reused.value_or(-1);
-    scheduler_.remove(id);
+    const int64_t reused = scheduler.sequence(id).reused.value_or(-1);
+    scheduler.remove(id);
     return reused;
   }
 
-  Scheduler scheduler_ = serving(1);
+  Scheduler scheduler = serving(1);
 };
 
 TEST_P(SavedPrefixes, APromptThatComesAgainIsReadFromItsLastPage) {
@@ -96,51 +96,51 @@ TEST_P(SavedPrefixes, ACommonStartIsSavedOnceASecondPromptShowsWhereItEnds) {
 }
 
 TEST_P(SavedPrefixes, PromptsThatArriveTogetherReadTheirCommonStartOnce) {
-  scheduler_ = serving(8);
+  scheduler = serving(8);
   for (int32_t user = 1; user <= 8; ++user) {
-    scheduler_.add(counting(200, 10000 * user, counting(11 * page_tokens)));
+    scheduler.add(counting(200, 10000 * user, counting(11 * page_tokens)));
   }
   EXPECT_EQ(read_all(), (11 * page_tokens) + (8 * 200));
 }
 
 TEST_P(SavedPrefixes, ARetryGoesOnFromTheLastChunkThatWasRead) {
-  const SequenceId cancelled = scheduler_.add(counting(3000));
+  const SequenceId cancelled = scheduler.add(counting(3000));
   const int64_t read = step() + step();
-  scheduler_.remove(cancelled);
+  scheduler.remove(cancelled);
   EXPECT_EQ(complete(counting(3000)), read);
 }
 
 TEST_P(SavedPrefixes, ASequenceThatGaveUpItsRoomReadsAgainOnlyWhatWasTaken) {
-  scheduler_ = serving(2, 5);
-  const SequenceId older = scheduler_.add(counting(64));
-  const SequenceId younger = scheduler_.add(counting(200, 500));
+  scheduler = serving(2, 5);
+  const SequenceId older = scheduler.add(counting(64));
+  const SequenceId younger = scheduler.add(counting(200, 500));
   read_all();
-  scheduler_.append(older, 1);
-  scheduler_.append(younger, 1);
+  scheduler.append(older, 1);
+  scheduler.append(younger, 1);
   EXPECT_EQ(read_all(), 1);
-  EXPECT_EQ(scheduler_.preemptions(), 1);
-  scheduler_.remove(older);
+  EXPECT_EQ(scheduler.preemptions(), 1);
+  scheduler.remove(older);
   EXPECT_EQ(read_all(), 201 - 192);
 }
 
 TEST_P(SavedPrefixes, NoneOutlivesASequenceThatWasNotFinite) {
-  const SequenceId sound = scheduler_.add(counting(1000));
+  const SequenceId sound = scheduler.add(counting(1000));
   read_all();
-  scheduler_.distrust_unused_pages();
+  scheduler.distrust_unused_pages();
   EXPECT_EQ(complete(counting(600)), 0);
-  scheduler_.remove(sound);
-  EXPECT_EQ(scheduler_.cache().used(), CacheSize{});
+  scheduler.remove(sound);
+  EXPECT_EQ(scheduler.cache().used(), CacheSize{});
 }
 
 TEST_P(SavedPrefixes, NeverKeepABatchFromRunningAtOnce) {
   const CacheSize size = cache_range(GetParam(), demand_of_batch(3, 640), {}).smallest();
-  scheduler_ = {{}, {GetParam(), size, size}};
+  scheduler = {{}, {GetParam(), size, size}};
   complete(counting(600));
   for (int copy = 0; copy < 3; ++copy) {
-    scheduler_.add(counting(600));
+    scheduler.add(counting(600));
   }
   EXPECT_EQ(read_all(), 3 * (600 - 576));
-  EXPECT_EQ(scheduler_.preemptions(), 0);
+  EXPECT_EQ(scheduler.preemptions(), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shapes, SavedPrefixes,
