@@ -58,6 +58,7 @@ class BenchCommand final : public JobCommand {
 
   void add_flags(Flags& flags) override {
     model_.add_to(flags);
+    model_.add_weight_cache_to(flags);
     flags.add_switch("--random-weights", "Needs only config.json", model_.random_weights);
     add_overriding_flags(flags);
     flags.add_text({"--input-config", "FILE", "Those five settings as JSON; flags win over it"},

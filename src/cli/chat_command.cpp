@@ -81,6 +81,7 @@ class ChatCommand final : public ReplyCommand {
   void add_flags(Flags& flags) override {
     model_flags.add_to(flags);
     model_flags.add_adapter_to(flags);
+    model_flags.add_weight_cache_to(flags);
     flags.add_text({"--system", "TEXT", "A system message to start with"}, system_);
     reply_flags.add_to(flags);
     job.add_to(flags);

@@ -98,6 +98,7 @@ class GenerateCommand final : public ReplyCommand {
   void add_flags(Flags& flags) override {
     model_flags.add_to(flags);
     model_flags.add_adapter_to(flags);
+    model_flags.add_weight_cache_to(flags);
     prompts_.add_to(flags);
     reply_flags.add_to(flags);
     job.add_to(flags);

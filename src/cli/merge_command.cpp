@@ -41,6 +41,7 @@ class MergeCommand final : public Command {
                        output_);
     }
     const OpenedModel model = model_.open();
+    model.note_skipped_parts();
     export_model({.base_folder = model.folder,
                   .base_name = model_.model,
                   .chat_template = model.chat_template,

@@ -1,12 +1,16 @@
 #include "cli/model_flags.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <system_error>
 #include <utility>
 
 #include "cli/auto_split.h"
 #include "cli/model_folder.h"
+#include "cli/output.h"
 #include "comm/exchange.h"
 #include "formats/chat_template_file.h"
+#include "formats/weight_files.h"
 #include "model/adapter.h"
 #include "model/family.h"
 
@@ -17,7 +21,36 @@ std::string counted(int count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+void check_cache_folder(const std::filesystem::path& folder) {
+  if (folder.empty()) throw InputError("--weight-cache needs the name of a folder");
+  std::error_code ignored;
+  if (exists(folder, ignored) && !is_directory(folder, ignored)) {
+    throw InputError("--weight-cache: {} is not a folder", folder.string());
+  }
+}
+
+// "name" of a hub's owner/name, or of a folder.
+std::string last_part(const std::string& model) {
+  const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
+  return (path.has_filename() ? path : path.parent_path()).filename();
+}
+
+std::shared_ptr<const WeightCache> cache_for(const Rank& rank, WeightCache::Settings settings) {
+  settings.device = rank.device.description();
+  settings.cpu = {rank.placement.threads, rank.placement.cores, rank.placement.wait_style};
+  settings.on_notice = [](std::string_view text) { print_log(fmt::format("{}\n", text)); };
+  return std::make_shared<WeightCache>(std::move(settings));
+}
+
 }  // namespace
+
+void OpenedModel::note_skipped_parts() const {
+  if (has_random_weights) return;
+  if (const auto parts = list_skipped_parts(folder); !parts.empty()) {
+    print_log(fmt::format("note: using only the text model, and skipping its checkpoint's {}\n",
+                          fmt::join(parts, ", ")));
+  }
+}
 
 DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
   return {.format = format,
@@ -29,6 +62,8 @@ DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
 TpDecoder OpenedModel::load(const Rank& rank, const DecoderSettings& settings) const {
   DecoderSettings fitted = settings;
   if (rank.may_move_work) fitted.shares = shares_within_memory(rank, spec, settings);
+  if (weight_cache) fitted.weight_cache = cache_for(rank, *weight_cache);
+  if (rank.communicator.rank() == 0) note_skipped_parts();
   return {rank.device, rank.communicator, spec, *parameters, fitted};
 }
 
@@ -41,14 +76,25 @@ void ModelFlags::add_adapter_to(Flags& flags) {
   flags.add_text({"--adapter", "DIR", "A LoRA adapter to add to the model's weights"}, adapter);
 }
 
+void ModelFlags::add_weight_cache_to(Flags& flags) {
+  flags.add_text({"--weight-cache", "DIR", "Keep each rank's packed weights here, to start faster"},
+                 weight_cache);
+}
+
 WeightFormat ModelFlags::format_for(const ModelSpec& spec) const {
   return weights.value_or(spec.stored_dtype == DType::bf16 ? WeightFormat::bf16
                                                            : WeightFormat::f32);
 }
 
 OpenedModel ModelFlags::open() const {
-  OpenedModel opened;
+  if (weight_cache) check_cache_folder(*weight_cache);
+  OpenedModel opened{.has_random_weights = random_weights};
   opened.folder = model_folder(model, random_weights ? ModelFiles::config : ModelFiles::all);
+  if (weight_cache) {
+    opened.weight_cache = {.folder = *weight_cache,
+                           .label = last_part(model),
+                           .origin = identify_weights(opened.folder, random_weights, adapter)};
+  }
   opened.spec = read_model_spec(opened.folder);
   opened.format = format_for(opened.spec);
   opened.parameters = random_weights ? random_parameters(activation_dtype(opened.format))
@@ -61,6 +107,9 @@ OpenedModel ModelFlags::open() const {
 }
 
 OpenedModel ModelFlags::open(const Rank& rank) const {
+  if (weight_cache && !rank.device.is_host()) {
+    throw InputError("--weight-cache is for CPUs, and does not work with --device cuda");
+  }
   OpenedModel opened = open();
   wait_for_hosts(rank.communicator);
   return opened;

@@ -1,4 +1,4 @@
-// --model, --weights and --adapter, and the model that they name as each rank opens it.
+// --model, --weights, --adapter and --weight-cache, and the model as each rank opens it.
 #pragma once
 
 #include <filesystem>
@@ -8,6 +8,7 @@
 
 #include "cli/command.h"
 #include "infer/tp_decoder.h"
+#include "model/weight_cache.h"
 
 namespace shardlm {
 
@@ -19,7 +20,12 @@ struct OpenedModel {
   WeightFormat format = WeightFormat::f32;
   // The file with the adapter's chat template, which replaces the model's.
   std::optional<std::filesystem::path> chat_template;
+  bool has_random_weights = false;
+  // Without what only a rank knows.
+  std::optional<WeightCache::Settings> weight_cache;
 
+  // Tells of the checkpoint's parts that are no use to a text model, if it has any.
+  void note_skipped_parts() const;
   DecoderSettings settings_for(const Rank& rank) const;
   TpDecoder load(const Rank& rank, const DecoderSettings& settings) const;
 };
@@ -30,9 +36,11 @@ struct ModelFlags {
   // Only bench has a flag for it.
   bool random_weights = false;
   std::optional<std::string> adapter;
+  std::optional<std::string> weight_cache;
 
   void add_to(Flags& flags);
   void add_adapter_to(Flags& flags);
+  void add_weight_cache_to(Flags& flags);
 
   // --weights, or else bf16 for a bf16 checkpoint and f32 for any other.
   WeightFormat format_for(const ModelSpec& spec) const;

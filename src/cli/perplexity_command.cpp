@@ -61,6 +61,7 @@ class PerplexityCommand final : public JobCommand {
   void add_flags(Flags& flags) override {
     model_.add_to(flags);
     model_.add_adapter_to(flags);
+    model_.add_weight_cache_to(flags);
     flags.add_text({"--text", "FILE", "The text, in UTF-8"}, text_);
     flags.add_number({"--max-length", "N", "Tokens in a window (default: up to 1024)"}, window_,
                      {2, 2e9});

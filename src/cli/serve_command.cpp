@@ -51,6 +51,7 @@ class ServeCommand final : public JobCommand {
   void add_flags(Flags& flags) override {
     model_flags_.add_to(flags);
     model_flags_.add_adapter_to(flags);
+    model_flags_.add_weight_cache_to(flags);
     flags.add_text({"--chat-template", "FILE", "A Jinja template to use in place of the model's"},
                    chat_template_);
     flags.add_text(

@@ -54,6 +54,15 @@ WriteError::WriteError(const fs::path& path, std::error_code cause)
     : std::runtime_error(fmt::format("{}: cannot be written: {}", path.string(), describe(cause))) {
 }
 
+void write_all(int descriptor, std::span<const std::byte> bytes, const fs::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(descriptor, bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw WriteError(path, last_error());
+    bytes = bytes.subspan(static_cast<size_t>(count));
+  }
+}
+
 DurableFile::DurableFile(fs::path path)
     : path_(std::move(path)), temporary_(path_.string().append(temporary_suffix)) {
   // Truncating what a killed process left would write through a link.
@@ -68,15 +77,9 @@ DurableFile::~DurableFile() {
 }
 
 void DurableFile::write(std::span<const std::byte> bytes) {
-  const bool is_large = std::ssize(bytes) >= mebibyte;
-  while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw WriteError(path_, last_error());
-    bytes = bytes.subspan(static_cast<size_t>(count));
-  }
+  write_all(descriptor_, bytes, path_);
   // Only a hint: the disk works while the next piece is made, which leaves less for finish().
-  if (is_large) sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+  if (std::ssize(bytes) >= mebibyte) sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 void DurableFile::write_copy_of(const fs::path& source) {

@@ -17,6 +17,9 @@ class WriteError : public std::runtime_error {
   WriteError(const std::filesystem::path& path, std::error_code cause);
 };
 
+// Throws a WriteError that names `path`.
+void write_all(int descriptor, std::span<const std::byte> bytes, const std::filesystem::path& path);
+
 // It grows under a temporary name, which is removed unless it is published. Throws WriteError.
 class DurableFile {
  public:

@@ -7,12 +7,13 @@
 namespace shardlm {
 
 ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
-                       const ParameterSource& parameters, const Settings& settings)
+                       const ParameterSource& parameters, const Settings& settings,
+                       const WeightCache* weight_cache)
     : spec_(spec),
       settings_(settings),
       queue_(queue),
       link_(link),
-      weights_(device, queue_, spec, parameters, settings.format, settings.partition),
+      weights_(device, queue_, spec, parameters, settings.format, settings.partition, weight_cache),
       gathers_logits_(!LogitDigest::is_shared_work(device, logit_columns())),
       activation_memory_(device.allocate(
           lay_out_activations(spec, weights_.layout(), settings.limits).bytes, MemoryUse::sparse)),

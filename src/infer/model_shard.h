@@ -23,7 +23,8 @@ class ModelShard {
 
   // The queue, the link and `spec` must outlive it.
   ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
-             const ParameterSource& parameters, const Settings& settings);
+             const ParameterSource& parameters, const Settings& settings,
+             const WeightCache* weight_cache);
 
   // From tokens to logits, for a model in one stage.
   void run(const StepPlan& plan);

@@ -25,7 +25,8 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       link_(link_ranks(stage(), device, *queue_)),
       cache_size_(agree_on_cache(device, communicator, spec_, settings)),
       shard_(device, *queue_, *link_, spec_, parameters,
-             {settings.format, partition_, limits(), cache_size_, context()}),
+             {settings.format, partition_, limits(), cache_size_, context()},
+             settings.weight_cache.get()),
       digest_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
       scheduler_(limits(), {cache_shape_of(spec_), cache_size_, settings.cache_range(spec_).idle}) {
   queue().sync();

@@ -30,6 +30,8 @@ struct DecoderSettings {
   std::optional<int64_t> max_context;
   // Consecutive ranks form this many groups, each with a range of the layers.
   int stages = 1;
+  // Only for CPUs.
+  std::shared_ptr<const WeightCache> weight_cache;
 
   Partition partition(int rank) const { return partition_of(rank, shares, stages); }
   CacheRange cache_range(const ModelSpec& spec) const {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "model/balance.h"
 #include "model/float_rows.h"
+#include "model/weight_cache.h"
 
 namespace shardlm {
 namespace {
@@ -52,30 +54,40 @@ class Loader {
   std::vector<std::byte> staging_;
 };
 
-}  // namespace
-
-ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
-                                 const ParameterSource& source, WeightFormat format,
-                                 const Partition& partition)
-    : memory_(device.allocate(lay_out_weights(spec, format, partition).bytes, MemoryUse::dense)),
-      layout_(
-          std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()))) {
+void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
+                  const WeightLayout& layout) {
   Loader loader(queue, source);
   if (const auto norm_weight = spec.final_norm.weight;
-      norm_weight && !layout_->head_balance.empty()) {
-    loader.load(balance_after_norm(source, spec.parameters.at(*norm_weight)),
-                layout_->head_balance);
+      norm_weight && !layout.head_balance.empty()) {
+    loader.load(balance_after_norm(source, spec.parameters.at(*norm_weight)), layout.head_balance);
   }
-  for (const auto& [matrices, target] : layout_->balances) {
+  for (const auto& [matrices, target] : layout.balances) {
     loader.load(balance_of_columns(source, spec, matrices), target);
   }
-  for (const PlacedRows& placement : layout_->placements) {
+  for (const PlacedRows& placement : layout.placements) {
     if (placement.rows.empty()) continue;
     const Parameter& parameter = spec.parameters.at(placement.parameter);
     std::visit([&](const auto& target) { loader.load(parameter, placement.rows, target); },
                placement.target);
   }
   queue.sync();
+}
+
+}  // namespace
+
+ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
+                                 const ParameterSource& source, WeightFormat format,
+                                 const Partition& partition, const WeightCache* cache)
+    : memory_(device.allocate(lay_out_weights(spec, format, partition).bytes, MemoryUse::dense)),
+      layout_(
+          std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()))) {
+  const auto pack = [&] { pack_weights(queue, spec, source, *layout_); };
+  if (cache == nullptr) {
+    pack();
+    return;
+  }
+  invariant(device.is_host(), "cached weights go into the host's memory");
+  cache->fill({memory_.get(), static_cast<size_t>(layout_->bytes)}, *layout_, partition, pack);
 }
 
 }  // namespace shardlm

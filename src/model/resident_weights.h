@@ -7,11 +7,14 @@
 
 namespace shardlm {
 
+class WeightCache;
+
 class ResidentWeights final : public WeightStore {
  public:
-  // Loading takes a few MiB beyond the weights themselves.
+  // Loading takes a few MiB beyond the weights themselves. A cache is only for the host's memory.
   ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
-                  const ParameterSource& source, WeightFormat format, const Partition& partition);
+                  const ParameterSource& source, WeightFormat format, const Partition& partition,
+                  const WeightCache* cache = nullptr);
 
   std::shared_ptr<const OuterWeights> outer() override { return {layout_, &layout_->outer}; }
 

@@ -29,6 +29,7 @@ SMALL_FILES = {
     "tokenizer_config.json": b"{}",
 }
 FILES = SMALL_FILES | {WEIGHTS: random.Random(0).randbytes(2 << 20)}
+AWQ = {"quantization_config": {"quant_method": "awq"}}
 HALF = len(FILES[WEIGHTS]) // 2
 
 
@@ -350,6 +351,7 @@ def test_an_unknown_id_leaves_nothing_behind(hub, user, is_mirror):
     ("files", "complaint"),
     [
         (FILES | {"config.json": b'{"model_type": "bert"}'}, "bert"),
+        (FILES | {"config.json": json.dumps(CONFIG | AWQ).encode()}, "quantized with AWQ"),
         (SMALL_FILES | {"pytorch_model.bin": b"x"}, "Only safetensors"),
         ({"tiny.gguf": b"x"}, "config.json was not found"),
         (SMALL_FILES | {INDEX: b"[]"}, "an object is needed"),
@@ -391,6 +393,7 @@ def test_a_description_that_is_no_hubs_is_refused(hub, user, lie):
         ("acme/tiny@../main", "nor a hub id"),
         ("acme--tiny", "nor a hub id"),
         ("tiny.gguf", "GGUF files cannot be read"),
+        ("acme/tiny-GGUF:Q4_K_M", "GGUF files cannot be read"),
         (WEIGHTS, "is a file. Give the folder"),
     ],
 )
@@ -399,6 +402,19 @@ def test_a_name_that_is_no_model_is_refused_without_the_network(hub, user, model
         (user.home / name).touch()
     assert complaint in user.error(model)
     assert hub.requests == []
+
+
+def test_a_repository_of_gguf_files_is_told_what_would_work(hub, user):
+    hub.id = "acme/tiny-GGUF"
+    hub.publish({"tiny.gguf": b"x"})
+    assert "GGUF files cannot be read. Give the folder or hub id" in user.error(hub.id)
+
+
+def test_a_shard_of_skipped_parts_alone_is_not_downloaded(hub, user):
+    index = {"weight_map": {"wte.weight": "a.safetensors", "mtp.fc.weight": "b.safetensors"}}
+    hub.publish(sharded("a.safetensors", "b.safetensors") | {INDEX: json.dumps(index).encode()})
+    user.download()
+    assert {each.file for each in hub.downloads()} == {*SMALL_FILES, INDEX, "a.safetensors"}
 
 
 def test_a_model_larger_than_the_disk_is_refused_before_its_first_shard(hub, user):
