@@ -202,6 +202,15 @@ TEST(Train, ThrowsOnEveryRankAlike) {
   EXPECT_THAT(training([](auto& run) { run.resume = true; }), refuses_with("would replace"));
 }
 
+TEST(Train, RefusesExpertsByName) {
+  const fs::path folder = scratch / ("experts-" + std::to_string(rank));
+  fs::create_directories(folder);
+  std::ofstream(folder / "config.json") << R"({"model_type": "qwen3_moe", "num_hidden_layers": 1})";
+  TrainSettings settings = short_run("experts");
+  settings.model = folder;
+  EXPECT_THAT([&] { train(MPI_COMM_WORLD, settings); }, refuses_with("has experts"));
+}
+
 }  // namespace
 }  // namespace shardlm
 
