@@ -21,6 +21,10 @@ constexpr auto configs = {
     R"({"model_type": "qwen3", "vocab_size": 90, "max_position_embeddings": 128, "hidden_size": 32,
         "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1,
         "head_dim": 16, "num_hidden_layers": 1})",
+    R"({"model_type": "gemma3_text", "vocab_size": 90, "max_position_embeddings": 128,
+        "hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2,
+        "num_key_value_heads": 1, "head_dim": 16, "num_hidden_layers": 2, "sliding_window": 5,
+        "sliding_window_pattern": 2, "query_pre_attn_scalar": 12})",
     R"({"model_type": "gpt2", "vocab_size": 90, "n_positions": 128, "n_embd": 16, "n_head": 2,
         "n_layer": 1})"};
 

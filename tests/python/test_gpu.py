@@ -16,8 +16,8 @@ DEVICE = os.environ.get("SHARDLM_TEST_DEVICE")
 needs_gpu = pytest.mark.skipif(DEVICE is None, reason="needs a GPU: see docs/gpu.md")
 pytestmark = needs_gpu
 
-# Between them the last two have windows, biases, f16 weights and heads of 128.
-MODELS = [*FAMILIES, "gpt2-options", "qwen3-window"]
+# Between them the last three have windows, biases, f16 weights and heads of 128 and 256.
+MODELS = [*FAMILIES, "gemma3-old-keys", "gpt2-options", "qwen3-window"]
 
 
 def generate_on_device(folder, tmp_path, device=DEVICE, **flags):

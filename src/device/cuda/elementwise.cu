@@ -30,21 +30,26 @@ void enqueue_update(Workspace& workspace, const Job& job, std::initializer_list<
   }
 }
 
-}  // namespace
-
-void enqueue(Workspace& workspace, const GatherRows& kernel) {
+void enqueue_copy(Workspace& workspace, const GatherRows& kernel, float scale) {
   const Tensor& output = kernel.output;
   const bool is_packed = hold_packs(4, {kernel.table, output});
   with_packing<4>(kernel.table.dtype, is_packed, [&]<class Source>(Source) {
     with_element(output.dtype, [&]<class Element>(Element) {
       for_each_pack(workspace.stream(), output.rows, output.columns,
-                    CopyRows<Source, Packing<Element, Source::width>>{kernel});
+                    CopyRows<Source, Packing<Element, Source::width>>{kernel, scale});
     });
   });
 }
 
+}  // namespace
+
+void enqueue(Workspace& workspace, const GatherRows& kernel) {
+  enqueue_copy(workspace, kernel, 1);
+}
+
 void enqueue(Workspace& workspace, const Convert& kernel) {
-  enqueue(workspace, GatherRows{kernel.input, {}, kernel.accumulate, kernel.output});
+  enqueue_copy(workspace, GatherRows{kernel.input, {}, kernel.accumulate, kernel.output},
+               kernel.scale);
 }
 
 void enqueue(Workspace& workspace, const Clear& kernel) {

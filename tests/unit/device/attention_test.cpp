@@ -35,6 +35,16 @@ TEST_P(Kernels, AttentionIsRightForEachHeadSize) {
   }
 }
 
+TEST_P(Kernels, AttentionIsRightForTheWidestHeadsInAWindow) {
+  for (const DType dtype : cache_dtypes) {
+    with_seed([&](Random& random) {
+      AttentionShape shape = random_attention_shape(sized(2, 1), max_head_dim, dtype, random);
+      shape.window = 9;
+      check_both_kinds_of_step(rig(), shape, random);
+    });
+  }
+}
+
 TEST_P(Kernels, AttentionIsRightForWholeAndPartialGroups) {
   for (const int64_t group_size : {1, 2, 3, 4, 5, 6, 7, 8, 16}) {
     for (const bool partial : {false, true}) {

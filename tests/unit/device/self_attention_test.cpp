@@ -91,6 +91,14 @@ TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForRaggedSequences) {
   });
 }
 
+TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForTheWidestHeadsInAWindow) {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    with_seed([&](Random& random) {
+      check(rig(), {{sized(131, 12), 2}, 1, 2, max_head_dim, sized(70, 5), dtype}, random);
+    });
+  }
+}
+
 TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForWideHeads) {
   for (const int64_t head_dim : {80, 96, 128, 255, 256}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {

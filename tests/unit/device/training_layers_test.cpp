@@ -16,6 +16,22 @@ struct NormProblem {
   DType input_dtype;
   NormValues norm;
   Values input;
+  float weight_offset;
+
+  Norm on(Rig& rig, Layout layout) const {
+    Norm stored = rig.input(norm, layout, narrow);
+    stored.weight_offset = weight_offset;
+    return stored;
+  }
+
+  // The same norm, with no offset.
+  NormValues plain() const {
+    NormValues folded = norm;
+    for (double& weight : folded.weight.cells) {
+      weight += weight_offset;
+    }
+    return folded;
+  }
 };
 
 NormProblem any_norm_problem(int64_t most_rows, int64_t most_width, Random& random) {
@@ -31,24 +47,29 @@ NormProblem any_norm_problem(int64_t most_rows, int64_t most_width, Random& rand
           {random.pick({NormKind::rms, NormKind::layer}), random.pick({1e-5F, 0.1F}),
            rounded(random.values(1, width), narrow),
            random.coin() ? rounded(random.values(1, width), narrow) : Values()},
-          rounded(input, input_dtype)};
+          rounded(input, input_dtype),
+          random.pick({0.0F, 1.0F})};
 }
 
 TEST_P(Kernels, NormalizeIsRight) {
   with_seeds_twice(40, [&](Random& random) {
-    const auto [narrow, dtype, norm, input] =
-        any_norm_problem(sized(100, 12), sized(1152, 288), random);
-    const Normalize kernel{rig().input(input, dtype, any_layout(random)),
-                           rig().input(norm, any_layout(random), narrow),
-                           rig().output(input.rows, input.columns, narrow, any_layout(random))};
+    const NormProblem problem = any_norm_problem(sized(100, 12), sized(1152, 288), random);
+    const auto& [narrow, dtype, norm, input, offset] = problem;
+    Normalize kernel{rig().input(input, dtype, any_layout(random)),
+                     problem.on(rig(), any_layout(random)),
+                     rig().output(input.rows, input.columns, narrow, any_layout(random))};
+    if (dtype == narrow && random.coin()) {
+      kernel.input = rig().output(input, input.rows, input.columns, dtype, any_layout(random));
+      kernel.output = kernel.input;
+    }
     rig().queue().run(kernel);
-    EXPECT_TRUE(
-        within(rig().read(kernel.output), rounded_to(narrow, normalized_groups(input, norm))));
+    EXPECT_TRUE(within(rig().read(kernel.output),
+                       rounded_to(narrow, normalized_groups(input, problem.plain()))));
   });
 }
 
 void check_norm_gradient(Rig& rig, const NormProblem& problem, Random& random) {
-  const auto& [narrow, dtype, norm, input] = problem;
+  const auto& [narrow, dtype, norm, input, offset] = problem;
   const int64_t width = norm.weight.columns;
   const Values gradient = rounded(random.values(input.rows, input.columns), narrow);
   const bool accumulate_input = random.coin();
@@ -62,7 +83,7 @@ void check_norm_gradient(Rig& rig, const NormProblem& problem, Random& random) {
   };
   NormalizeGradient kernel{
       .input = rig.input(input, dtype, any_layout(random)),
-      .norm = rig.input(norm, any_layout(random), narrow),
+      .norm = problem.on(rig, any_layout(random)),
       .output_gradient = rig.input(gradient, narrow, any_layout(random)),
       .input_gradient = rig.output(previous, input.rows, input.columns, dtype, any_layout(random)),
       .accumulate_input = accumulate_input,
@@ -74,7 +95,7 @@ void check_norm_gradient(Rig& rig, const NormProblem& problem, Random& random) {
   }
   rig.queue().run(kernel);
 
-  const NormGradients expected = norm_gradients(input, norm, gradient);
+  const NormGradients expected = norm_gradients(input, problem.plain(), gradient);
   EXPECT_TRUE(
       within(rig.read(kernel.input_gradient), rounded_to(dtype, plus(expected.input, previous))));
   if (!kernel.weight_gradient.empty()) {

@@ -51,6 +51,28 @@ TEST_P(Kernels, ConvertRoundsToNearestOrAdds) {
   });
 }
 
+TEST_P(Kernels, ConvertScalesInPlaceOrBeforeItAdds) {
+  with_seeds_twice(24, [&](Random& random) {
+    const auto [rows, columns] = any_size(sized(40000, 2000), random);
+    const bool accumulate = random.coin();
+    const DType dtype = accumulate ? DType::f32 : any_narrow(random);
+    // A power of two is exact, so that a device may fuse the product with the sum.
+    const float scale = accumulate ? -0.25F : 33.941F;
+    const Values input = rounded(random.values(rows, columns), dtype);
+    const Values previous = accumulate ? random.values(rows, columns) : Values();
+    const Tensor output =
+        rig().output(accumulate ? previous : input, rows, columns, dtype, any_layout(random));
+    const Tensor source = accumulate ? rig().input(input, dtype, any_layout(random)) : output;
+    rig().queue().run(Convert{source, accumulate, output, scale});
+
+    Values scaled = input;
+    for (double& cell : scaled.cells) {
+      cell = static_cast<float>(cell * scale);
+    }
+    EXPECT_TRUE(same_bits(rig().read(output), rounded(added(scaled, previous), dtype)));
+  });
+}
+
 TEST_P(Kernels, ClearWritesZerosOfAnyType) {
   with_seeds_twice(24, [&](Random& random) {
     const auto [rows, columns] = any_size(sized(40000, 2000), random);

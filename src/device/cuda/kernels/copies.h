@@ -6,17 +6,22 @@
 
 namespace shardlm::gpu {
 
-// A GatherRows between any two dtypes. With no indices, each row comes from its own.
+// A GatherRows between any two dtypes, times a scale. With no indices, each row comes from its own.
 template <class Source, class Target>
 struct CopyRows {
   static constexpr int width = Source::width;
 
   GatherRows copy;
+  float scale;
 
   GPU_FUNCTION void operator()(int64_t row, int64_t column) const {
     const int64_t from = copy.indices.data == nullptr ? row : row_of<int32_t>(copy.indices, 0)[row];
-    Target::merge(copy.output, row, column, Source::read(copy.table, from, column),
-                  copy.accumulate);
+    Pack<width> values = Source::read(copy.table, from, column);
+    GPU_UNROLL
+    for (int index = 0; index < width; ++index) {
+      values[index] *= scale;
+    }
+    Target::merge(copy.output, row, column, values, copy.accumulate);
   }
 };
 

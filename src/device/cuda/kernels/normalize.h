@@ -67,6 +67,17 @@ struct NormGroup {
     return values;
   }
 
+  // The norm's weight with its offset.
+  template <class Narrow>
+  GPU_FUNCTION Pack<width> gain(int column) const {
+    Pack<width> values = Narrow::read(groups.norm.weight, 0, column);
+    GPU_UNROLL
+    for (int index = 0; index < width; ++index) {
+      values[index] += groups.norm.weight_offset;
+    }
+    return values;
+  }
+
   // Of the whole group, given each thread's sum.
   GPU_FUNCTION float mean_of(float sum, int round) const {
     return groups.team.sum(sum, round) / static_cast<float>(groups.norm.weight.columns);
@@ -99,7 +110,7 @@ struct NormalizeKernel : NormGroups {
     });
     group.set_scale(squares, 1);
     group.for_own_columns([&](int column) {
-      auto values = product(group.normalized(column), Narrow::read(norm.weight, 0, column));
+      auto values = product(group.normalized(column), group.template gain<Narrow>(column));
       if (norm.bias.data != nullptr) add(values, Narrow::read(norm.bias, 0, column));
       Narrow::write(output, group.row, group.first_column + column, values);
     });
@@ -137,7 +148,7 @@ struct NormalizeGradientKernel : NormGroups {
     group.for_own_columns([&](int column) {
       const Pack<width> centered = group.normalized(column);
       const Pack<width> weighted = product(group.template read<Narrow>(output_gradient, column),
-                                           Narrow::read(norm.weight, 0, column));
+                                           group.template gain<Narrow>(column));
       squares += total(product(centered, centered));
       sum += total(weighted);
       products += total(product(weighted, centered));
@@ -150,7 +161,7 @@ struct NormalizeGradientKernel : NormGroups {
     group.for_own_columns([&](int column) {
       const Pack<width> normalized = group.normalized(column);
       const Pack<width> gradient = group.template read<Narrow>(output_gradient, column);
-      Pack<width> values = product(gradient, Narrow::read(norm.weight, 0, column));
+      Pack<width> values = product(gradient, group.template gain<Narrow>(column));
       GPU_UNROLL
       for (int index = 0; index < width; ++index) {
         values[index] =
