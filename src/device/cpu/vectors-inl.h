@@ -143,11 +143,11 @@ Standardizer standardizer_of(const Norm& norm, const Source* source, int64_t cou
 }
 
 // `target` may be `source`.
-template <class Weight = float, class Source, class Target>
+template <class Source, class Target>
 void normalize(const Norm& norm, const Source* source, int64_t count, Target* target) {
   const Standardizer standardize = standardizer_of(norm, source, count);
-  const Weight* weight = norm.weight.row<Weight>(0);
-  const Weight* bias = norm.bias.empty() ? nullptr : norm.bias.row<Weight>(0);
+  const float* weight = norm.weight.row<float>(0);
+  const float* bias = norm.bias.empty() ? nullptr : norm.bias.row<float>(0);
   for (int64_t index = 0; index < count; index += lanes) {
     const int64_t left = count - index;
     Vector value = hn::Mul(standardize(load(source + index, left)), load(weight + index, left));
