@@ -15,7 +15,7 @@ import peers
 import ratios
 from engines import Workload
 from first_token import PROMPT_IDS
-from shapes import SHAPES, sizes_of
+from shapes import MIXTURE_LAYERS, SHAPES, cut_to, sizes_of
 from trials import Bench, Case
 
 SMALL, LARGE = "SmolLM2-135M", "Llama-3.2-1B"
@@ -36,11 +36,13 @@ class Work:
 
 WORKS = {
     "single": Work([SMALL, LARGE], FORMATS, 512, 32),
+    "families": Work(["Qwen3-30B-A3B", "Qwen3.5-0.8B"], ["q4"], 512, 64),
     "batches": Work([LARGE], ["q8"], 32, 12),
     "deep": Work([SMALL], ["q8"], 4096, 32),
     "ranks": Work([SMALL, LARGE], ["q8"], 512, 32),
     "start": Work([LARGE], ["q8"], len(PROMPT_IDS), 0),
 }
+WORKS_OF_ANY_LENGTH = ("single", "families", "ranks")
 
 
 def plan_cases(given: argparse.Namespace) -> list[Case]:
@@ -48,15 +50,17 @@ def plan_cases(given: argparse.Namespace) -> list[Case]:
     for name, work in WORKS.items():
         if name not in given.works:
             continue
-        length = given.input_length if name in ("single", "ranks") else work.input_length
-        for shape in given.shapes or work.shapes:
-            sizes, workload = sizes_of(SHAPES[shape]), Workload(length, work.steps + 1, 0, 1)
+        length = given.input_length if name in WORKS_OF_ANY_LENGTH else work.input_length
+        for whole in given.shapes or work.shapes:
+            shape, config = cut_to(whole, given.layers)
+            sizes, workload = sizes_of(config), Workload(length, work.steps + 1, 0, 1)
             if length + workload.output_length > sizes.context:
                 print(f"{shape} has too short a context for {name}", file=sys.stderr)
                 continue
             if sizes.multiplied_weights < LEAST_LARGE_WEIGHTS and length < peers.LONG_CONTEXT:
                 workload = replace(workload, warm_up=1, iterations=2)
-            cases += [Case(name, shape, each, workload) for each in given.formats or work.formats]
+            formats = given.formats or work.formats
+            cases += [Case(name, shape, config, each, workload) for each in formats]
     return cases
 
 
@@ -71,20 +75,25 @@ def physical_cores() -> list[int]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
+    lengths_help = f"for {', '.join(WORKS_OF_ANY_LENGTH)}"
     add("--program", type=Path, default=Path("build/release/bin/shardlm"))
     add("--llama", type=Path, help="the folder of llama.cpp's llama-batched-bench")
-    add("--ik", type=Path, help="the same for ik_llama.cpp")
+    add("--ik", type=Path, help="the same for ik_llama.cpp, with its llama-bench too")
     add("--cache", type=Path, required=True, help="a folder to keep the models' files in")
     add("--works", nargs="+", choices=WORKS, default=list(WORKS))
     add("--shapes", nargs="+", choices=SHAPES, help="default: each work's own")
     add("--formats", nargs="+", choices=FORMATS, help="default: each work's own")
-    add("--input-length", type=int, default=WORKS["single"].input_length, help="single and ranks")
+    add("--input-length", type=int, default=WORKS["single"].input_length, help=lengths_help)
+    add("--layers", type=int, default=MIXTURE_LAYERS, help="the most for a mixture of experts")
     add("--rounds", type=int, default=5, help="0 only writes the models' files")
     add("--isa", help="shardlm's instruction set; give peers that were built for the same")
     add("--all-settings", action="store_true", help="also the peers' settings that seldom win")
     add("--chart", type=Path, help="an SVG file to draw the ratios in")
     add("--json", type=Path, help="a file to save every timing in, after each round")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if given.layers < 1:
+        parser.error("--layers must be at least 1")
+    return given
 
 
 def main() -> None:
@@ -99,7 +108,7 @@ def main() -> None:
     bench = Bench(given.program, given.isa, cores, folders, given.all_settings, given.cache)
     cases = plan_cases(given)
     for case in cases:
-        bench.model_for(case)
+        bench.write_models(case)
     if given.rounds < 1 or not cases:
         return
 

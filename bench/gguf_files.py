@@ -13,7 +13,7 @@ import numpy as np
 from engines import appearing_whole, output_of
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
-from shapes import Config, Sizes, sizes_of
+from shapes import Config, Recurrence, Sizes, sizes_of
 
 # What stands against each of shardlm's formats.
 TYPES = {"f32": Type.F32, "bf16": Type.BF16, "q8": Type.Q8_0, "q4": Type.Q4_0}
@@ -21,39 +21,90 @@ TYPES = {"f32": Type.F32, "bf16": Type.BF16, "q8": Type.Q8_0, "q4": Type.Q4_0}
 # Where a block keeps its scale, and the scale that gives random integers a deviation near 0.02.
 SCALES = {Type.Q8_0: (0, 2.7e-4), Type.Q4_0: (0, 4.3e-3), Type.Q6_K: (208, 1.5e-5)}
 
+ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
+
+# A tensor repeats this many random blocks. It is a prime, so that few rows are alike.
+POOL_BLOCKS = 262139
+
+# Random attention averages its inputs, so after a few layers all tokens would be alike and choose
+# the same experts. An embedding this many times as large as other weights keeps them apart.
+MIXTURE_EMBEDDING_GAIN = 256
+
+# The f32 tensors that are not from -1 to 1: the router, and the rates at which states decay.
+RANGES = {"ffn_gate_inp.weight": (-0.035, 0.035), "ssm_a": (-1.0, -0.01)}
+UNQUANTIZED_MATRICES = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
+
 Shape = tuple[int, ...]
 
 
-def layer_tensors(family: str, sizes: Sizes) -> dict[str, Shape]:
+def attention_weights(family: str, sizes: Sizes) -> dict[str, Shape]:
     hidden = sizes.hidden
-    tensors: dict[str, Shape] = {
-        "attn_norm": (hidden,),
-        "attn_output": (hidden, sizes.query_width),
-        "ffn_norm": (hidden,),
-        "ffn_up": (sizes.mlp, hidden),
-        "ffn_down": (hidden, sizes.mlp),
-    }
+    weights: dict[str, Shape] = {"attn_output": (hidden, sizes.query_width)}
     if family == "gpt2":
-        return tensors | {"attn_qkv": (3 * hidden, hidden)}
-    if family == "qwen3":
-        tensors |= {"attn_q_norm": (sizes.head_size,), "attn_k_norm": (sizes.head_size,)}
-    return tensors | {
-        "attn_q": (sizes.query_width, hidden),
+        return weights | {"attn_qkv": (3 * hidden, hidden)}
+    if family.startswith("qwen3"):
+        weights |= {"attn_q_norm": (sizes.head_size,), "attn_k_norm": (sizes.head_size,)}
+    return weights | {
+        "attn_q": ((2 if sizes.recurrence else 1) * sizes.query_width, hidden),
         "attn_k": (sizes.kv_width, hidden),
         "attn_v": (sizes.kv_width, hidden),
-        "ffn_gate": (sizes.mlp, hidden),
     }
 
 
-def list_tensors(config: Config, matrix_type: Type) -> dict[str, tuple[Shape, Type]]:
+def recurrent_weights(hidden: int, sizes: Recurrence, is_joined: bool) -> dict[str, Shape]:
+    weights: dict[str, Shape] = {
+        "ssm_conv1d": (sizes.convolved_width, sizes.taps),
+        "ssm_norm": (sizes.head_size,),
+        "ssm_out": (hidden, sizes.value_width),
+    }
+    if is_joined:
+        return weights | {
+            "attn_qkv_gate": (sizes.convolved_width + sizes.value_width, hidden),
+            "ssm_beta_alpha": (2 * sizes.value_heads, hidden),
+        }
+    return weights | {
+        "attn_qkv": (sizes.convolved_width, hidden),
+        "attn_gate": (sizes.value_width, hidden),
+        "ssm_beta": (sizes.value_heads, hidden),
+        "ssm_alpha": (sizes.value_heads, hidden),
+    }
+
+
+def mlp_weights(sizes: Sizes) -> dict[str, Shape]:
+    weights: dict[str, Shape] = {
+        "ffn_up": (sizes.mlp, sizes.hidden),
+        "ffn_down": (sizes.hidden, sizes.mlp),
+    }
+    if sizes.is_gated:
+        weights["ffn_gate"] = weights["ffn_up"]
+    if sizes.experts:
+        weights = {f"{name}_exps": (sizes.experts, *each) for name, each in weights.items()}
+        weights["ffn_gate_inp"] = (sizes.experts, sizes.hidden)
+    return weights
+
+
+def layer_tensors(family: str, sizes: Sizes, layer: int, is_joined: bool) -> dict[str, Shape]:
+    mlp_norm = "post_attention_norm" if sizes.recurrence else "ffn_norm"
+    weights = {"attn_norm": (sizes.hidden,), mlp_norm: (sizes.hidden,), **mlp_weights(sizes)}
+    others: dict[str, Shape] = {}
+    if sizes.recurrence and sizes.is_recurrent(layer):
+        weights |= recurrent_weights(sizes.hidden, sizes.recurrence, is_joined)
+        others = dict.fromkeys(["ssm_a", "ssm_dt.bias"], (sizes.recurrence.value_heads,))
+    else:
+        weights |= attention_weights(family, sizes)
+    return {f"{name}.weight": shape for name, shape in weights.items()} | others
+
+
+def list_tensors(
+    config: Config, matrix_type: Type, is_joined: bool
+) -> dict[str, tuple[Shape, Type]]:
     """Each tensor with the type that llama-quantize would give it."""
     family, sizes = config["model_type"], sizes_of(config)
     table = (sizes.vocabulary, sizes.hidden)
-    shapes: dict[str, Shape] = {"output_norm": (sizes.hidden,)}
+    shapes: dict[str, Shape] = {"output_norm.weight": (sizes.hidden,)}
     for layer in range(sizes.layers):
-        shapes |= {
-            f"blk.{layer}.{name}": each for name, each in layer_tensors(family, sizes).items()
-        }
+        for name, shape in layer_tensors(family, sizes, layer, is_joined).items():
+            shapes[f"blk.{layer}.{name}"] = shape
 
     head_type = matrix_type
     if matrix_type == Type.Q4_0:
@@ -64,31 +115,54 @@ def list_tensors(config: Config, matrix_type: Type) -> dict[str, tuple[Shape, Ty
     if family == "gpt2":
         tensors["position_embd.weight"] = ((sizes.context, sizes.hidden), Type.F32)
     for name, shape in shapes.items():
-        tensors[f"{name}.weight"] = (shape, matrix_type if len(shape) == 2 else Type.F32)
+        is_quantized = len(shape) > 1 and not name.endswith(UNQUANTIZED_MATRICES)
+        tensors[name] = (shape, matrix_type if is_quantized else Type.F32)
         if family == "gpt2":
-            tensors[f"{name}.bias"] = (shape[:1], Type.F32)
+            tensors[name.replace(".weight", ".bias")] = (shape[:1], Type.F32)
     if not sizes.is_tied:
         tensors["output.weight"] = (table, head_type)
     return tensors
 
 
-def random_bytes(random: np.random.Generator, count: int, kind: Type) -> NDArray[np.uint8]:
-    """Valid values of that type. Drawing the bits is far quicker than quantizing."""
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    if kind == Type.F32:
-        return random.uniform(-1, 1, count).astype(np.float32).view(np.uint8)
+def random_blocks(
+    random: np.random.Generator, count: int, kind: Type, gain: int
+) -> NDArray[np.uint8]:
+    """Valid blocks of that type. Drawing the bits is far quicker than quantizing."""
     if kind == Type.BF16:
-        # Either sign, from 2^-7 to 2^-5.
-        return (random.integers(2**16, size=count, dtype=np.uint16) & 0x80FF | 0x3C00).view(
-            np.uint8
-        )
-    blocks = random.integers(256, size=(count // block_values, block_bytes), dtype=np.uint8)
+        # Either sign, from 2^-7 to 2^-5 times the gain.
+        bits = random.integers(2**16, size=(count, 1), dtype=np.uint16) & 0x80FF | 0x3C00
+        return (bits + (int(math.log2(gain)) << 7)).view(np.uint8)
+    blocks = random.integers(256, size=(count, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     if kind == Type.Q8_0:
         blocks[blocks == 0x80] = 0  # The format never holds -128.
     place, scale = SCALES[kind]
-    scales = (scale * random.uniform(0.8, 1.2, (len(blocks), 1))).astype(np.float16)
+    scales = (gain * scale * random.uniform(0.8, 1.2, (count, 1))).astype(np.float16)
     blocks[:, place : place + 2] = scales.view(np.uint8)
     return blocks
+
+
+def random_bytes(
+    random: np.random.Generator, name: str, count: int, kind: Type, is_mixture: bool
+) -> NDArray[np.uint8]:
+    if kind == Type.F32:
+        least, most = RANGES.get(name.split(".", 2)[-1], (-1, 1))
+        return random.uniform(least, most, count).astype(np.float32).view(np.uint8)
+    gain = MIXTURE_EMBEDDING_GAIN if is_mixture and name == "token_embd.weight" else 1
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = count // block_values
+    pool = random_blocks(random, min(blocks, POOL_BLOCKS), kind, gain)
+    return np.resize(pool, blocks * block_bytes)
+
+
+def describe_recurrence(writer: gguf.GGUFWriter, sizes: Recurrence, rotated: int) -> None:
+    writer.add_uint32(f"{writer.arch}.full_attention_interval", sizes.interval)
+    writer.add_ssm_conv_kernel(sizes.taps)
+    writer.add_ssm_state_size(sizes.head_size)
+    writer.add_uint32(f"{writer.arch}.ssm.group_count", sizes.key_heads)
+    writer.add_ssm_time_step_rank(sizes.value_heads)
+    writer.add_ssm_inner_size(sizes.value_width)
+    # The rotated pairs are dealt out to time, height and width, which for text are all alike.
+    writer.add_rope_dimension_sections([len(range(at, rotated // 2, 3)) for at in range(3)] + [0])
 
 
 def describe(writer: gguf.GGUFWriter, config: Config) -> None:
@@ -106,18 +180,30 @@ def describe(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_head_count_kv(sizes.kv_heads)
     writer.add_key_length(sizes.head_size)
     writer.add_value_length(sizes.head_size)
-    writer.add_rope_dimension_count(sizes.head_size)
+    rotated = int(sizes.head_size * config.get("partial_rotary_factor", 1))
+    writer.add_rope_dimension_count(rotated)
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(1e-5)
+    if sizes.experts:
+        writer.add_expert_count(sizes.experts)
+        writer.add_expert_used_count(sizes.chosen_experts)
+        writer.add_expert_feed_forward_length(sizes.mlp)
+    if sizes.recurrence:
+        describe_recurrence(writer, sizes.recurrence, rotated)
 
 
-def random_file(cache: Path, name: str, config: Config, weights: str) -> Path:
-    path = cache / f"random-{name}-{TYPES[weights].name}.gguf"
+def random_file(
+    cache: Path, name: str, config: Config, weights: str, may_join: bool = False
+) -> Path:
+    """llama.cpp's converter joins a recurrent layer's inputs, which ik_llama.cpp cannot read."""
+    family, sizes = config["model_type"], sizes_of(config)
+    is_joined = may_join and sizes.recurrence is not None
+    path = cache / f"random-{name}-{TYPES[weights].name}{'-joined' if is_joined else ''}.gguf"
     if path.exists():
         return path
-    tensors = list_tensors(config, TYPES[weights])
+    tensors = list_tensors(config, TYPES[weights], is_joined)
     with appearing_whole(path) as partial:
-        writer = gguf.GGUFWriter(partial, config["model_type"])
+        writer = gguf.GGUFWriter(partial, ARCHITECTURES.get(family, family))
         describe(writer, config)
         for key, (shape, kind) in tensors.items():
             in_bytes = gguf.quant_shape_to_byte_shape(shape, kind)
@@ -126,8 +212,9 @@ def random_file(cache: Path, name: str, config: Config, weights: str) -> Path:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         random = np.random.default_rng(0)
-        for shape, kind in tensors.values():
-            writer.write_tensor_data(random_bytes(random, math.prod(shape), kind))
+        for key, (shape, kind) in tensors.items():
+            count = math.prod(shape)
+            writer.write_tensor_data(random_bytes(random, key, count, kind, sizes.experts > 0))
         writer.close()
     return path
 

@@ -16,6 +16,7 @@ from shapes import Sizes
 READ_BYTES = 2**30
 LINE_BYTES = 64
 KV_VALUE_BYTES = 2
+STATE_VALUE_BYTES = 4
 # Streams for each core, and how many lines ahead to prefetch.
 READING_STYLES = [(1, 0), (1, 64), (2, 0), (4, 0), (4, 16), (8, 0), (8, 16)]
 # Each core's lines divide into pairs for any of those, and its streams do not share cache sets.
@@ -89,14 +90,13 @@ class Gemm:
 
 def flop_per_prompt_token(sizes: Sizes, length: int) -> float:
     """Past the last layer's keys and values, only a prompt's last token needs computing."""
-    whole_layer = sizes.weights_before_attention + sizes.weights_after_attention
-    attention = sizes.query_width * length
-    return 2.0 * ((sizes.layers - 1) * (whole_layer + attention) + sizes.weights_before_attention)
+    attention = (sizes.attention_layers - 1) * sizes.query_width * length
+    return 2.0 * (sizes.layer_weights - sizes.weights_after_attention + attention)
 
 
-def bytes_per_step(sizes: Sizes, weight_bytes: float, cached_tokens: float) -> float:
-    """All weights but an embedding of its own, and the KV cache."""
-    unread = 0 if sizes.is_tied else sizes.vocabulary * sizes.hidden
-    read_share = sizes.multiplied_weights / (sizes.multiplied_weights + unread)
-    cache_bytes = cached_tokens * 2 * sizes.layers * sizes.kv_width * KV_VALUE_BYTES
-    return read_share * weight_bytes + cache_bytes
+def bytes_per_step(sizes: Sizes, weight_bytes: float, sequences: int, depth: float) -> float:
+    """The weights that one token is multiplied by, and each sequence's KV cache and states."""
+    read_share = sizes.multiplied_weights / (sizes.multiplied_weights + sizes.idle_weights)
+    cache_bytes = depth * 2 * sizes.attention_layers * sizes.kv_width * KV_VALUE_BYTES
+    state_bytes = sizes.state_values * STATE_VALUE_BYTES
+    return read_share * weight_bytes + sequences * (cache_bytes + state_bytes)

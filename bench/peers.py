@@ -1,5 +1,6 @@
-"""Times llama.cpp and ik_llama.cpp through their llama-batched-bench."""
+"""Times llama.cpp and ik_llama.cpp through their llama-batched-bench or llama-bench."""
 
+import json
 import re
 import statistics
 from dataclasses import dataclass
@@ -38,8 +39,20 @@ OTHER_SETTINGS = {
 }
 LONG_CONTEXT = 2048
 
+# ik_llama.cpp's for a mixture of experts, as llama-bench spells them. It fuses experts by default.
+BEST_MIXTURE_SETTINGS = ["-fa 1 -mmp 0", "-fa 1 -rtr 1", f"-fa 1 -rtr 1 {Q8_CACHE}"]
+OTHER_MIXTURE_SETTINGS = [
+    "-fa 1",
+    f"-fa 1 -mmp 0 {Q8_CACHE}",
+    "-fa 0 -rtr 1",
+    "-fa 1 -rtr 1 -fmoe 0",
+    "-fa 1 -rtr 1 -muge 1",
+    "-fa 1 -rtr 1 -mqkv 1",
+]
+
 # Prompt length, steps, sequences, cache size, the prompts' time and rate, generation's, and both's.
 RESULT_ROW = re.compile(r"^\|" + r" *([\d.]+) *\|" * 10, re.MULTILINE)
+SAMPLES = re.compile(r'"samples_ts": (\[.*\])')
 
 
 @dataclass(frozen=True)
@@ -77,9 +90,38 @@ class Peer:
         ]
 
 
-def peers_for(folders: dict[str, Path], workload: Workload, all_settings: bool) -> list[Peer]:
-    peers = []
+class RandomTokenPeer(Peer):
+    """ik_llama.cpp's llama-batched-bench repeats one token, so a whole prompt would go to the same
+    few experts. Its llama-bench draws tokens at random, as the other engines do."""
+
+    def time(
+        self, model: Path, workload: Workload, batch_sizes: list[int], threads: int
+    ) -> list[Rates]:
+        if batch_sizes != [1]:
+            raise SystemExit(f"{self.engine} can time a mixture of experts on one sequence only")
+        length, steps = workload.input_length, workload.output_length - 1
+        output = output_of(
+            *("env", HUGE_PAGES, self.programs / "llama-bench", "-m", model, "-t", threads),
+            *("-p", length, "-n", 0, "-gp", f"{length},{steps}"),
+            *("-r", workload.warm_up + workload.iterations, "-o", "json"),
+            *self.settings.split(),
+        )
+        # Its log is mixed into the JSON. The prompt's samples come first.
+        samples = [json.loads(each)[workload.warm_up :] for each in SAMPLES.findall(output)]
+        if [len(each) for each in samples] != [workload.iterations] * 2:
+            raise SystemExit(f"{output[-2000:]}\n{self.name} did not report every run")
+        return [Rates(*map(statistics.median, samples))]
+
+
+def peers_for(
+    folders: dict[str, Path], workload: Workload, all_settings: bool, is_mixture: bool
+) -> list[Peer]:
+    peers: list[Peer] = []
     for engine, programs in folders.items():
+        if engine == IK and is_mixture:
+            chosen = BEST_MIXTURE_SETTINGS + (OTHER_MIXTURE_SETTINGS if all_settings else [])
+            peers += [RandomTokenPeer(engine, programs, settings) for settings in chosen]
+            continue
         short, long = BEST_SETTINGS[engine]
         chosen = long if workload.input_length >= LONG_CONTEXT else short
         if all_settings:

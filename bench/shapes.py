@@ -44,6 +44,42 @@ SHAPES = {
         rope_theta=1000000.0,
         tie_word_embeddings=True,
     ),
+    "Qwen3-30B-A3B": llama(
+        2048,
+        6144,
+        48,
+        model_type="qwen3_moe",
+        vocab_size=151936,
+        max_position_embeddings=40960,
+        num_key_value_heads=4,
+        head_dim=128,
+        rope_theta=1000000.0,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        tie_word_embeddings=False,
+    ),
+    "Qwen3.5-0.8B": llama(
+        1024,
+        3584,
+        24,
+        model_type="qwen3_5_text",
+        vocab_size=248320,
+        max_position_embeddings=262144,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=256,
+        rope_theta=10000000.0,
+        partial_rotary_factor=0.25,
+        full_attention_interval=4,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_conv_kernel_dim=4,
+        tie_word_embeddings=True,
+    ),
     "GPT-2": {
         "model_type": "gpt2",
         "vocab_size": 50257,
@@ -55,6 +91,37 @@ SHAPES = {
 }
 
 
+# Of Qwen3-30B-A3B's 48. Each takes 0.35 GB in q4, and a peer holds it twice: as file and in memory.
+MIXTURE_LAYERS = 12
+
+
+def cut_to(name: str, layers: int) -> tuple[str, Config]:
+    """A shape's name and config. A mixture of experts keeps at most that many layers."""
+    config = SHAPES[name]
+    if "num_experts" not in config or layers >= config["num_hidden_layers"]:
+        return name, config
+    return f"{name}-{layers}-layers", config | {"num_hidden_layers": layers}
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Gated DeltaNet layers, of which every `interval`th gives way to gated attention."""
+
+    interval: int
+    key_heads: int
+    value_heads: int
+    head_size: int
+    taps: int
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.head_size
+
+    @property
+    def convolved_width(self) -> int:
+        return 2 * self.key_heads * self.head_size + self.value_width
+
+
 @dataclass(frozen=True)
 class Sizes:
     """A config's sizes, under the same names for every family."""
@@ -62,13 +129,23 @@ class Sizes:
     vocabulary: int
     context: int
     hidden: int
-    mlp: int
+    mlp: int  # In a mixture, that of one expert.
     layers: int
     heads: int
     kv_heads: int
     head_size: int
     is_gated: bool
     is_tied: bool
+    experts: int
+    chosen_experts: int
+    recurrence: Recurrence | None
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.recurrence is not None and (layer + 1) % self.recurrence.interval != 0
+
+    @property
+    def attention_layers(self) -> int:
+        return sum(not self.is_recurrent(layer) for layer in range(self.layers))
 
     @property
     def query_width(self) -> int:
@@ -80,17 +157,63 @@ class Sizes:
 
     @property
     def weights_before_attention(self) -> int:
-        return self.hidden * (self.query_width + 2 * self.kv_width)
+        gate_width = self.query_width if self.recurrence else 0
+        return self.hidden * (self.query_width + gate_width + 2 * self.kv_width)
+
+    @property
+    def _one_mlp_weights(self) -> int:
+        return self.hidden * (3 if self.is_gated else 2) * self.mlp
+
+    @property
+    def _multiplied_mlp_weights(self) -> int:
+        return max(self.chosen_experts, 1) * self._one_mlp_weights + self.experts * self.hidden
 
     @property
     def weights_after_attention(self) -> int:
-        return self.hidden * (self.query_width + (3 if self.is_gated else 2) * self.mlp)
+        return self.hidden * self.query_width + self._multiplied_mlp_weights
+
+    @property
+    def layer_weights(self) -> int:
+        """Those of all layers that a token is multiplied by."""
+        layer = self.weights_before_attention + self.weights_after_attention
+        total = self.attention_layers * layer
+        if each := self.recurrence:
+            width = each.convolved_width + 2 * (each.value_width + each.value_heads)
+            layer = self.hidden * width + self._multiplied_mlp_weights
+            total += (self.layers - self.attention_layers) * layer
+        return total
 
     @property
     def multiplied_weights(self) -> int:
         """Those of the layers and the head, which every step of generation reads."""
-        layer = self.weights_before_attention + self.weights_after_attention
-        return self.layers * layer + self.vocabulary * self.hidden
+        return self.layer_weights + self.vocabulary * self.hidden
+
+    @property
+    def idle_weights(self) -> int:
+        """The rest of the matrices: an embedding of its own, and the experts not chosen."""
+        embedding = 0 if self.is_tied else self.vocabulary * self.hidden
+        idle_experts = self.layers * (self.experts - self.chosen_experts)
+        return embedding + idle_experts * self._one_mlp_weights
+
+    @property
+    def state_values(self) -> int:
+        """What the recurrent layers remember of a sequence."""
+        if self.recurrence is None:
+            return 0
+        layers = self.layers - self.attention_layers
+        return layers * self.recurrence.value_width * self.recurrence.head_size
+
+
+def recurrence_of(config: Config) -> Recurrence | None:
+    if "full_attention_interval" not in config:
+        return None
+    return Recurrence(
+        interval=config["full_attention_interval"],
+        key_heads=config["linear_num_key_heads"],
+        value_heads=config["linear_num_value_heads"],
+        head_size=config["linear_key_head_dim"],
+        taps=config["linear_conv_kernel_dim"],
+    )
 
 
 def sizes_of(config: Config) -> Sizes:
@@ -101,11 +224,14 @@ def sizes_of(config: Config) -> Sizes:
         vocabulary=config["vocab_size"],
         context=config["n_positions" if is_gpt2 else "max_position_embeddings"],
         hidden=hidden,
-        mlp=config.get("intermediate_size", 4 * hidden),
+        mlp=config.get("moe_intermediate_size", config.get("intermediate_size", 4 * hidden)),
         layers=config["n_layer" if is_gpt2 else "num_hidden_layers"],
         heads=heads,
         kv_heads=config.get("num_key_value_heads", heads),
         head_size=config.get("head_dim", hidden // heads),
         is_gated=not is_gpt2,
         is_tied=config.get("tie_word_embeddings", is_gpt2),
+        experts=config.get("num_experts", 0),
+        chosen_experts=config.get("num_experts_per_tok", 0),
+        recurrence=recurrence_of(config),
     )

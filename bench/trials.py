@@ -15,7 +15,7 @@ import limits
 import peers
 from engines import Rates, Workload
 from ratios import OURS, Row
-from shapes import SHAPES, sizes_of
+from shapes import Config, sizes_of
 
 BATCH_SIZES = [4, 16]
 
@@ -24,6 +24,7 @@ BATCH_SIZES = [4, 16]
 class Case:
     work: str
     shape: str
+    config: Config = field(compare=False)
     weights: str
     workload: Workload
 
@@ -39,10 +40,11 @@ def take_turns[Result](
 
 
 @functools.cache
-def weight_bytes(program: Path, shape: str, weights: str) -> float:
+def weight_bytes(program: Path, case: Case) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape]))
-        plan = engines.output_of(program, "plan", "--model", folder, "--weights", weights, "--json")
+        (Path(folder) / "config.json").write_text(json.dumps(case.config))
+        flags = ("--model", folder, "--weights", case.weights, "--json")
+        plan = engines.output_of(program, "plan", *flags)
     return float(json.loads(plan)["ranks"][0]["weights_mb"] * 2**20)
 
 
@@ -57,23 +59,28 @@ class Bench:
     rows: list[Row] = field(default_factory=list)
     measured_limits: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
-    def model_for(self, case: Case) -> Path | None:
-        """The file or folder that a case reads, written if the cache lacks it."""
+    def write_models(self, case: Case) -> None:
+        """The files that a case reads, unless the cache has them."""
         if case.work == "start":
-            return first_token.random_folder(self.cache, case.shape, SHAPES[case.shape])
-        if case.work == "ranks" or not self.peer_folders:
-            return None
-        return gguf_files.random_file(self.cache, case.shape, SHAPES[case.shape], case.weights)
+            self._folder_for(case)
+        elif case.work != "ranks":
+            for engine in self.peer_folders:
+                self._file_for(case, engine)
 
     def run(self, case: Case, backwards: bool) -> None:
-        model = self.model_for(case)
         if case.work == "ranks":
             self._run_ranks(case, backwards)
         elif case.work == "start":
-            assert model is not None
-            self._run_start(case, model, backwards)
+            self._run_start(case, self._folder_for(case), backwards)
         else:
-            self._run_peers(case, model, backwards)
+            self._run_peers(case, backwards)
+
+    def _folder_for(self, case: Case) -> Path:
+        return first_token.random_folder(self.cache, case.shape, case.config)
+
+    def _file_for(self, case: Case, engine: str) -> Path:
+        may_join = engine == peers.LLAMA
+        return gguf_files.random_file(self.cache, case.shape, case.config, case.weights, may_join)
 
     def _row(self, case: Case, work: str, unit: str = "tokens/s") -> Row:
         for row in self.rows:
@@ -87,7 +94,7 @@ class Bench:
         return ["--weights", case.weights, *cut, *(["--isa", self.isa] if self.isa else [])]
 
     def _time_ours(self, case: Case, batch_sizes: list[int], ranks: int = 1) -> list[Rates]:
-        config, flags = SHAPES[case.shape], self._flags(case, ranks)
+        config, flags = case.config, self._flags(case, ranks)
         return engines.time_shardlm(self.program, config, case.workload, batch_sizes, *flags)
 
     @functools.cached_property
@@ -100,7 +107,7 @@ class Bench:
 
     def _time_ours_beside_limits(self, case: Case, batch_sizes: list[int]) -> list[Rates]:
         """The limits drift as well, so each share is of a measurement from the same seconds."""
-        sizes, workload = sizes_of(SHAPES[case.shape]), case.workload
+        sizes, workload = sizes_of(case.config), case.workload
         has_gemm = case.weights == "bf16" and case.work != "batches" and self._gemm.is_supported
         flop_per_s = self._gemm.flop_per_s() if has_gemm else None
         all_rates = self._time_ours(case, batch_sizes)
@@ -113,23 +120,26 @@ class Bench:
             row = self._row(case, prompt_label(case))
             row.limit = "GEMM"
             row.shares_of_limit.append(flop * all_rates[0].prompt / flop_per_s)
-        weights = weight_bytes(self.program, case.shape, case.weights)
+        weights = weight_bytes(self.program, case)
         depth = workload.input_length + workload.output_length / 2
         for size, rates in zip(batch_sizes, all_rates, strict=True):
-            step_bytes = limits.bytes_per_step(sizes, weights, size * depth)
+            step_bytes = limits.bytes_per_step(sizes, weights, size, depth)
             row = self._row(case, generation_label(case, size))
             row.limit = "bandwidth"
             row.shares_of_limit.append(step_bytes * rates.generation / size / bytes_per_s)
         return all_rates
 
-    def _run_peers(self, case: Case, model: Path | None, backwards: bool) -> None:
+    def _run_peers(self, case: Case, backwards: bool) -> None:
         batch_sizes = BATCH_SIZES if case.work == "batches" else [1]
         prompts = None if case.work == "batches" else self._row(case, prompt_label(case))
         turns: dict[str, Callable[[], list[Rates]]] = {
             OURS: lambda: self._time_ours_beside_limits(case, batch_sizes)
         }
-        for peer in peers.peers_for(self.peer_folders, case.workload, self.all_settings):
-            assert model is not None
+        is_mixture = sizes_of(case.config).experts > 0
+        for peer in peers.peers_for(
+            self.peer_folders, case.workload, self.all_settings, is_mixture
+        ):
+            model = self._file_for(case, peer.engine)
             arguments = (model, case.workload, batch_sizes, len(self.cores))
             turns[peer.name] = functools.partial(peer.time, *arguments)
         for engine, all_rates in take_turns(turns, backwards).items():

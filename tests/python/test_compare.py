@@ -8,11 +8,13 @@ import compare
 import gguf
 import gguf_files
 import numpy
+import peers
 import pytest
 import quality
 import ratios
 import torch
-from shapes import SHAPES, llama, sizes_of
+from engines import Rates, Workload
+from shapes import SHAPES, cut_to, llama, sizes_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from program import BIN, SHARDLM
@@ -23,6 +25,13 @@ TINY_SHAPES = {
     "llama": llama(256, 64, 2, **SMALL),
     "qwen3": SHAPES["Qwen3-0.6B"] | SMALL | {"hidden_size": 64, "num_hidden_layers": 1},
     "gpt2": SHAPES["GPT-2"] | {"vocab_size": 96, "n_embd": 256, "n_head": 4, "n_layer": 1},
+    "mixture": SHAPES["Qwen3-30B-A3B"]
+    | SMALL
+    | {"hidden_size": 256, "num_hidden_layers": 2, "num_experts": 16, "moe_intermediate_size": 32},
+    "hybrid": SHAPES["Qwen3.5-0.8B"]
+    | SMALL
+    | {"hidden_size": 256, "num_hidden_layers": 4, "intermediate_size": 64}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
 }
 
 # Its first run is slow, as a warm-up is, and -rtr speeds up prompts alone.
@@ -37,14 +46,25 @@ for run, length in enumerate(flags["-npp"].split(",")):
         print(f"| {length} | 8 | {size} | 9 | 0.1 | {prompt} | 0.1 | {GENERATION * size} | 1 | 1 |")
 """
 
+# Its first samples are slow too, and it logs between its results.
+LLAMA_BENCH = """
+import json, sys
+flags = dict(zip(sys.argv[1:], sys.argv[2:]))
+assert (flags["-p"], flags["-n"], flags["-gp"]) == ("16", "0", "16,4")
+for rate in (PROMPT, GENERATION):
+    print("timings [ms]")
+    print(json.dumps({"samples_ts": [1] + [rate] * (int(flags["-r"]) - 1)}))
+"""
+
 
 def mock_peer(folder, prompt, generation):
     folder.mkdir()
-    program = folder / "llama-batched-bench"
-    program.write_text(
-        f"#!{sys.executable}\nPROMPT, GENERATION = {prompt}, {generation}{BATCHED_BENCH}"
-    )
-    program.chmod(0o755)
+    for name, source in {"llama-batched-bench": BATCHED_BENCH, "llama-bench": LLAMA_BENCH}.items():
+        program = folder / name
+        program.write_text(
+            f"#!{sys.executable}\nPROMPT, GENERATION = {prompt}, {generation}{source}"
+        )
+        program.chmod(0o755)
     return folder
 
 
@@ -80,6 +100,32 @@ def test_each_row_is_against_the_peer_that_is_best_at_it(tmp_path, monkeypatch, 
     assert {f"tiny, bf16: {work}" for work in table} <= texts
 
 
+def test_ik_times_a_mixture_on_the_program_that_varies_its_tokens(tmp_path):
+    folder = mock_peer(tmp_path / "ik", prompt=100, generation=40)
+    (folder / "llama-batched-bench").unlink()
+    workload = Workload(16, 5, warm_up=1, iterations=1)
+    peer, *_ = peers.peers_for({peers.IK: folder}, workload, all_settings=False, is_mixture=True)
+    assert peer.time(tmp_path / "model.gguf", workload, [1], 2) == [Rates(100, 40)]
+    with pytest.raises(SystemExit, match="one sequence only"):
+        peer.time(tmp_path / "model.gguf", workload, [4], 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "active"), [("Qwen3-30B-A3B", 30.5, 3.0), ("Qwen3.5-0.8B", 0.8, 0.8)]
+)
+def test_a_shape_is_as_large_as_its_name_says(name, billions, active):
+    sizes = sizes_of(SHAPES[name])
+    assert round((sizes.multiplied_weights + sizes.idle_weights) / 1e9, 1) == billions
+    assert round(sizes.multiplied_weights / 1e9, 1) == active
+
+
+def test_only_mixtures_lose_layers_and_their_names_say_so():
+    name, config = cut_to("Qwen3-30B-A3B", 3)
+    assert (name, sizes_of(config).layers) == ("Qwen3-30B-A3B-3-layers", 3)
+    for name, layers in [("Qwen3-30B-A3B", 99), ("Qwen3.5-0.8B", 3)]:
+        assert cut_to(name, layers) == (name, SHAPES[name])
+
+
 def test_a_ratio_pairs_the_timings_of_one_round():
     timings = {"shardlm": [2, 8, 3], "steady": [1, 4, 3], "lucky once": [9, 1, 1]}
     assert ratios.Row("", "", "", by_engine=timings).ratios() == [2, 2, 1]
@@ -92,19 +138,25 @@ def test_the_quoted_ratio_is_that_of_the_medians():
 
 
 @pytest.mark.parametrize("weights", ["bf16", "q8", "q4"])
-@pytest.mark.parametrize("name", TINY_SHAPES)
-def test_a_random_file_has_the_models_size_and_lifelike_weights(name, weights, tmp_path):
-    config = TINY_SHAPES[name]
+@pytest.mark.parametrize(
+    ("name", "may_join"), [*((name, False) for name in TINY_SHAPES), ("hybrid", True)]
+)
+def test_a_random_file_has_the_models_size_and_lifelike_weights(name, may_join, weights, tmp_path):
+    config, sizes = TINY_SHAPES[name], sizes_of(TINY_SHAPES[name])
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    tensors = gguf.GGUFReader(gguf_files.random_file(tmp_path, name, config, weights)).tensors
+    path = gguf_files.random_file(tmp_path, name, config, weights, may_join)
+    tensors = gguf.GGUFReader(path).tensors
     assert sum(tensor.n_elements for tensor in tensors) == model.num_parameters()
-    matrices = [each for each in tensors if each.tensor_type != gguf.GGMLQuantizationType.F32]
+    assert any("attn_qkv_gate" in tensor.name for tensor in tensors) == may_join
+    f32 = gguf.GGMLQuantizationType.F32
+    matrices = [each for each in tensors if each.tensor_type != f32 or "gate_inp" in each.name]
     for matrix in matrices:
-        assert 0.015 < gguf.dequantize(matrix.data, matrix.tensor_type).std() < 0.025
-    sizes = sizes_of(config)
-    embedding = 0 if sizes.is_tied else sizes.vocabulary * sizes.hidden
-    assert sum(matrix.n_elements for matrix in matrices) == sizes.multiplied_weights + embedding
+        is_enlarged = sizes.experts and matrix.name == "token_embd.weight"
+        gain = gguf_files.MIXTURE_EMBEDDING_GAIN if is_enlarged else 1
+        assert 0.015 < gguf.dequantize(matrix.data, matrix.tensor_type).std() / gain < 0.025
+    stored = sizes.multiplied_weights + sizes.idle_weights
+    assert sum(matrix.n_elements for matrix in matrices) == stored
 
 
 def test_quality_scores_saved_predictions_as_pytorch_does(tiny_model, tmp_path):
