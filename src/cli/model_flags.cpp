@@ -96,6 +96,11 @@ OpenedModel ModelFlags::open() const {
                            .origin = identify_weights(opened.folder, random_weights, adapter)};
   }
   opened.spec = read_model_spec(opened.folder);
+  if (random_weights && opened.spec.has_experts()) {
+    // Random attention averages its inputs, so after a few layers all tokens would be alike and
+    // choose the same experts. A large embedding keeps them apart.
+    opened.spec.embedding_scale *= 256;
+  }
   opened.format = format_for(opened.spec);
   opened.parameters = random_weights ? random_parameters(activation_dtype(opened.format))
                                      : open_checkpoint(opened.folder, opened.spec);
