@@ -50,7 +50,7 @@ def seconds_to_read(cache: Path) -> float:
 
 
 def versions_of(cache: Path) -> list[tuple[Path, int, int]]:
-    return [(path, path.stat().st_ino, path.stat().st_size) for path in files_in(cache)]
+    return [(path, path.stat().st_mtime_ns, path.stat().st_size) for path in files_in(cache)]
 
 
 def compare_starts(command: list[object], cache: Path, rounds: int) -> None:

@@ -1,9 +1,10 @@
-"""bench/compare.py and bench/quality.py, against programs that stand in for the peers."""
+"""The benchmarks of inference on CPUs, against programs that stand in for the peers."""
 
 import json
 import sys
 from xml.etree import ElementTree
 
+import cached_start
 import compare
 import gguf
 import gguf_files
@@ -157,6 +158,22 @@ def test_a_random_file_has_the_models_size_and_lifelike_weights(name, may_join, 
         assert 0.015 < gguf.dequantize(matrix.data, matrix.tensor_type).std() / gain < 0.025
     stored = sizes.multiplied_weights + sizes.idle_weights
     assert sum(matrix.n_elements for matrix in matrices) == stored
+
+
+def test_cached_starts_are_timed_both_ways_and_leave_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(SHAPES, "tiny", TINY_SHAPES["mixture"])
+    arguments = ["--program", SHARDLM, "--scratch", tmp_path, "--shape", "tiny", "--rounds", 1]
+    monkeypatch.setattr("sys.argv", ["cached_start.py", *map(str, arguments)])
+    cached_start.main()
+    rows = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert rows == ["In the page cache", "Evicted"]
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_start_that_writes_its_cache_again_is_refused(tmp_path):
+    grow = "import sys; open(sys.argv[-1] + '/weights', 'a').write('x'); print()"
+    with pytest.raises(SystemExit, match="wrote its cache again"):
+        cached_start.compare_starts([sys.executable, "-c", grow], tmp_path, rounds=1)
 
 
 def test_quality_scores_saved_predictions_as_pytorch_does(tiny_model, tmp_path):
