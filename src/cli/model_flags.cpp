@@ -12,6 +12,7 @@
 #include "formats/chat_template_file.h"
 #include "formats/weight_files.h"
 #include "model/adapter.h"
+#include "model/deferred_parameters.h"
 #include "model/family.h"
 
 namespace shardlm {
@@ -19,6 +20,16 @@ namespace {
 
 std::string counted(int count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::unique_ptr<ParameterSource> open_parameters(const ModelFlags& flags,
+                                                 const std::filesystem::path& folder,
+                                                 const ModelSpec& spec) {
+  auto parameters = flags.random_weights
+                        ? random_parameters(activation_dtype(flags.format_for(spec)))
+                        : open_checkpoint(folder, spec);
+  if (flags.adapter) return with_adapter(std::move(parameters), spec, *flags.adapter);
+  return parameters;
 }
 
 void check_cache_folder(const std::filesystem::path& folder) {
@@ -102,12 +113,16 @@ OpenedModel ModelFlags::open() const {
     opened.spec.embedding_scale *= 256;
   }
   opened.format = format_for(opened.spec);
-  opened.parameters = random_weights ? random_parameters(activation_dtype(opened.format))
-                                     : open_checkpoint(opened.folder, opened.spec);
-  if (adapter) {
-    opened.parameters = with_adapter(std::move(opened.parameters), opened.spec, *adapter);
-    opened.chat_template = find_chat_template(*adapter);
+  if (weight_cache) {
+    // The headers of a large checkpoint take a good part of the time that its cached weights do.
+    opened.parameters =
+        open_on_first_use([flags = *this, folder = opened.folder, spec = opened.spec] {
+          return open_parameters(flags, folder, spec);
+        });
+  } else {
+    opened.parameters = open_parameters(*this, opened.folder, opened.spec);
   }
+  if (adapter) opened.chat_template = find_chat_template(*adapter);
   return opened;
 }
 

@@ -41,12 +41,14 @@ bool is_skipped(std::string_view tensor_name) {
   return !skipped_part_of(tensor_name).empty();
 }
 
-TensorTable open_shards(const fs::path& folder) {
+TensorTable open_shards(const fs::path& folder, std::span<const std::string_view> name_endings) {
   const JsonObject weight_map = read_weight_map(folder / index_name);
   std::map<std::string, TensorTable> shards;
   TensorTable tensors;
   for (const auto& [name, shard_name] : weight_map.members<std::string>()) {
-    if (is_skipped(name)) continue;
+    const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
+    const bool is_wanted = name_endings.empty() || std::ranges::any_of(name_endings, ends_name);
+    if (!is_wanted || is_skipped(name)) continue;
     if (!shards.contains(shard_name)) {
       if (!stays_inside(shard_name)) weight_map.refuse(name, "must name a file in the same folder");
       if (!is_listed(folder / shard_name)) {
@@ -104,16 +106,17 @@ InputError no_weights(const fs::path& folder) {
   return InputError(message);
 }
 
-TensorTable open_all(const fs::path& folder) {
+TensorTable open_files(const fs::path& folder, std::span<const std::string_view> name_endings) {
   if (is_listed(folder / single_name)) return open_safetensors(folder / single_name);
-  if (is_listed(folder / index_name)) return open_shards(folder);
+  if (is_listed(folder / index_name)) return open_shards(folder, name_endings);
   throw no_weights(folder);
 }
 
 }  // namespace
 
-TensorTable open_weight_files(const fs::path& folder) {
-  TensorTable tensors = open_all(folder);
+TensorTable open_weight_files(const fs::path& folder,
+                              std::span<const std::string_view> name_endings) {
+  TensorTable tensors = open_files(folder, name_endings);
   std::erase_if(tensors, [](const auto& entry) { return is_skipped(entry.first); });
   return tensors;
 }

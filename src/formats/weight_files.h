@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,7 +14,9 @@ namespace shardlm {
 
 // Leaves out the parts that are skipped, and needs no shard that holds nothing else.
 // Throws InputError if there are none, or a file is damaged, or the index and its shards disagree.
-TensorTable open_weight_files(const std::filesystem::path& folder);
+// With `name_endings`, it opens only the shards to which the index assigns such a name.
+TensorTable open_weight_files(const std::filesystem::path& folder,
+                              std::span<const std::string_view> name_endings = {});
 
 // The files that open_weight_files reads.
 std::vector<std::filesystem::path> list_weight_files(const std::filesystem::path& folder);

@@ -7,6 +7,7 @@
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -39,8 +40,8 @@ using NamedTensor = TensorTable::value_type;
 // A folder's tensors, by the names that a text model has for them.
 class TextTensors {
  public:
-  explicit TextTensors(const std::filesystem::path& folder)
-      : table_(open_weight_files(folder)), names_(TextModelNames::found_in(table_)) {}
+  explicit TextTensors(TensorTable table)
+      : table_(std::move(table)), names_(TextModelNames::found_in(table_)) {}
 
   const TensorTable& table() const { return table_; }
   const TextModelNames& names() const { return names_; }
@@ -124,7 +125,7 @@ void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte
 class Checkpoint final : public ParameterSource {
  public:
   Checkpoint(const std::filesystem::path& folder, const ModelSpec& spec)
-      : folder_(folder), tensors_(folder) {
+      : folder_(folder), tensors_(open_weight_files(folder)) {
     const Parameter* tied = spec.head == spec.embedding ? &spec.parameters.at(spec.head) : nullptr;
     std::unordered_set<const NamedTensor*> used{tensors_.find(head_name)};
     for (const Parameter& parameter : spec.parameters) {
@@ -262,14 +263,15 @@ std::string describe_shape(std::span<const int64_t> shape) {
 }
 
 StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec) {
+  const std::string& embedding_name = spec.parameters.at(spec.embedding).name;
   std::optional<TextTensors> tensors;
   try {
-    tensors.emplace(folder);
+    tensors.emplace(open_weight_files(folder, std::array{bare_name(embedding_name), head_name}));
   } catch (const InputError&) {
     // A config alone is enough for a plan. Whoever needs the weights meets this error again.
     return {};
   }
-  const NamedTensor* embedding = tensors->find(spec.parameters.at(spec.embedding).name);
+  const NamedTensor* embedding = tensors->find(embedding_name);
   const NamedTensor* head = spec.head == spec.embedding ? tensors->find(head_name) : nullptr;
   if (embedding == nullptr && head == nullptr) return {};
   if (embedding == nullptr) return {head->second.dtype};

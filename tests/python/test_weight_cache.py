@@ -126,6 +126,16 @@ def test_a_folder_that_cannot_take_the_file_is_only_a_warning(cache):
     assert "warning: the weights are not cached" in result.stderr
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_cached_copy_does_not_hide_a_model_that_has_gone_bad(cache, ranks):
+    cache.start(ranks=ranks)
+    os.truncate(cache.model / "model.safetensors", 9000)
+    arguments = flags(model=cache.model, weight_cache=cache.folder, ranks=ranks, **OPTIONS)
+    result = run("generate", *arguments)
+    assert result.returncode == 2
+    assert "model.safetensors: is truncated" in result.stderr
+
+
 def test_a_file_is_no_folder(cache):
     arguments = flags(model=cache.model, weight_cache=cache.model / "config.json", **OPTIONS)
     result = run("generate", *arguments)
