@@ -11,9 +11,10 @@ namespace {
 // Enough independent sums to keep a multiplier busy.
 using Lanes = std::array<uint64_t, 8>;
 
-// One to one in each argument, so no later word can hide an earlier one's change.
+// One to one in each argument, so a change in one word always shows. With a single product, a
+// flipped top bit would stay one bit, which a second flip could cancel.
 uint64_t mix(uint64_t sum, uint64_t word) {
-  return std::rotl((sum ^ word) * 0x9E3779B97F4A7C15U, 29);
+  return std::rotl(sum ^ (word * 0xBF58476D1CE4E5B9U), 29) * 0x9E3779B97F4A7C15U;
 }
 
 void add_words(const std::byte* bytes, Lanes& lanes) {
