@@ -203,7 +203,7 @@ def random_file(
         return path
     tensors = list_tensors(config, TYPES[weights], is_joined)
     with appearing_whole(path) as partial:
-        writer = gguf.GGUFWriter(partial, ARCHITECTURES.get(family, family))
+        writer = gguf.GGUFWriter(partial, ARCHITECTURES.get(family) or family)
         describe(writer, config)
         for key, (shape, kind) in tensors.items():
             in_bytes = gguf.quant_shape_to_byte_shape(shape, kind)

@@ -224,7 +224,7 @@ def sizes_of(config: Config) -> Sizes:
         vocabulary=config["vocab_size"],
         context=config["n_positions" if is_gpt2 else "max_position_embeddings"],
         hidden=hidden,
-        mlp=config.get("moe_intermediate_size", config.get("intermediate_size", 4 * hidden)),
+        mlp=config.get("moe_intermediate_size") or config.get("intermediate_size", 4 * hidden),
         layers=config["n_layer" if is_gpt2 else "num_hidden_layers"],
         heads=heads,
         kv_heads=config.get("num_key_value_heads", heads),
