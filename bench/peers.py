@@ -42,13 +42,13 @@ LONG_CONTEXT = 2048
 # ik_llama.cpp's for a mixture of experts, as llama-bench spells them. It fuses experts by default.
 MERGED = "-muge 1 -mqkv 1"
 BEST_MIXTURE_SETTINGS = [
-    "-fa 1 -mmp 0",
     f"-fa 1 -rtr 1 {Q8_CACHE}",
     f"-fa 1 -rtr 1 {MERGED}",
     f"-fa 1 -rtr 1 {MERGED} {Q8_CACHE}",
 ]
 OTHER_MIXTURE_SETTINGS = [
     "-fa 1",
+    "-fa 1 -mmp 0",
     f"-fa 1 -mmp 0 {MERGED} {Q8_CACHE}",
     "-fa 1 -rtr 1",
     "-fa 0 -rtr 1",

@@ -91,8 +91,8 @@ SHAPES = {
 }
 
 
-# Of Qwen3-30B-A3B's 48. Each takes 0.35 GB in q4, and a peer holds it twice: as file and in memory.
-MIXTURE_LAYERS = 12
+# Of Qwen3-30B-A3B's 48. With these, five rounds of comparison take about six minutes on two cores.
+MIXTURE_LAYERS = 8
 
 
 def cut_to(name: str, layers: int) -> tuple[str, Config]:
