@@ -65,20 +65,6 @@ class Groups {
   std::byte* extra_ = nullptr;
 };
 
-// The rows of a matrix that is not gated, from a strip on.
-Matrix rows_of(Matrix matrix, Range rows) {
-  matrix.data += rows.begin / strip_rows * matrix.shape.strip_bytes();
-  matrix.shape.outputs = rows.size();
-  return matrix;
-}
-
-void add_weighted(const float* __restrict values, float weight, int64_t count,
-                  float* __restrict sums) {
-  for (int64_t index = 0; index < count; ++index) {
-    sums[index] += weight * values[index];
-  }
-}
-
 }  // namespace
 
 void run_on_cpu(const ExpertsUp& kernel, Workshop& workshop) {
@@ -131,26 +117,20 @@ void run_on_cpu(const ExpertsDown& kernel, Workshop& workshop) {
   });
 
   // A task takes some outputs through every expert, so no two add to one sum.
-  constexpr int64_t most_outputs = 8 * panel_rows;
-  const int64_t tasks =
-      std::min(round_up(divide_up(shape.outputs, most_outputs), workshop.team().size()),
-               divide_up(shape.outputs, strip_rows));
-  workshop.for_each_with_bytes(
-      tasks, groups.largest() * most_outputs * size_of(DType::f32),
-      [&](int64_t task, std::byte* scratch) {
-        const Range outputs = part_of(shape.outputs, strip_rows, tasks, task);
-        for (const Group& group : groups.all()) {
-          const Tensor products =
-              Tensor::dense(scratch, DType::f32, group.rows.size(), outputs.size());
-          operands_of(group).multiply(
-              {.weights = rows_of(kernel.weights[group.expert], outputs), .output = products},
-              {{0, products.rows}, {0, products.columns}, products.columns});
-          for (int64_t row = 0; row < products.rows; ++row) {
-            add_weighted(products.row<float>(row), groups.weights(group)[row], products.columns,
-                         kernel.output.row<float>(groups.tokens(group)[row]) + outputs.begin);
-          }
-        }
-      });
+  const int64_t tasks = std::min(workshop.team().size() * (kernel.output.rows > 4 ? 2 : 1),
+                                 divide_up(shape.outputs, strip_rows));
+  workshop.team().for_each(tasks, [&](int64_t task) {
+    const Range outputs = part_of(shape.outputs, strip_rows, tasks, task);
+    for (const Group& group : groups.all()) {
+      operands_of(group).multiply(
+          {.weights = kernel.weights[group.expert], .output = kernel.output},
+          {.tokens = {0, group.rows.size()},
+           .outputs = outputs,
+           .horizon = outputs.end,
+           .rows = groups.tokens(group),
+           .weights = groups.weights(group)});
+    }
+  });
 }
 
 }  // namespace shardlm

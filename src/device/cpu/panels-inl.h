@@ -51,6 +51,29 @@ HWY_NOINLINE void finish_outputs(const Linear& kernel, const float* sums, Range 
   }
 }
 
+// In place of that, for a piece with rows and weights. Its kernel only adds to an f32 output.
+HWY_INLINE void scatter_outputs(const Linear& kernel, const LinearPiece& piece, const float* sums,
+                                Range outputs) {
+  for (int64_t token = piece.tokens.begin; token < piece.tokens.end; ++token, sums += panel_rows) {
+    const Vector weight = splat(piece.weights[token]);
+    float* target = kernel.output.row<float>(piece.rows[token]) + outputs.begin;
+    for (int64_t index = 0; index < outputs.size(); index += lanes) {
+      const int64_t left = outputs.size() - index;
+      store(hn::Add(load(target + index, left), hn::Mul(load(sums + index), weight)),
+            target + index, left);
+    }
+  }
+}
+
+HWY_INLINE void fetch_scattered(const Linear& kernel, const LinearPiece& piece, Range outputs) {
+  for (int64_t token = piece.tokens.begin; token < piece.tokens.end; ++token) {
+    const float* target = kernel.output.row<float>(piece.rows[token]);
+    for (int64_t output = outputs.begin; output < outputs.end; output += strip_rows) {
+      fetch_line(reinterpret_cast<const std::byte*>(target + output));
+    }
+  }
+}
+
 // One block of a panel's strips.
 struct PanelBlock {
   const std::byte* data;
@@ -61,11 +84,12 @@ struct PanelBlock {
 };
 
 // Many tokens leave time to fetch the whole next block. For a few, memory was measured to deliver
-// more when the fetches stay just ahead of the loads.
+// more when the fetches stay just ahead of the loads, unless a block is as short as q4's.
 HWY_INLINE Lookahead look_ahead(const PanelBlock& block, const PanelBlock& next,
                                 int64_t strip_bytes, int64_t tokens, int64_t calls) {
   constexpr int64_t short_lead = 16 * line_bytes;
-  if (tokens > 4 || next.strips != block.strips) {
+  constexpr int64_t short_block = 35 * line_bytes;
+  if (tokens > 4 || block.bytes <= short_block || next.strips != block.strips) {
     return {next.data, next.strips, strip_bytes, next.bytes, calls};
   }
   Lookahead near(block.data + short_lead, block.strips, strip_bytes, block.bytes, calls);
@@ -94,12 +118,17 @@ void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t bloc
 
   HWY_ALIGN float sums[max_linear_tokens][panel_rows];
   for (int64_t first = piece.outputs.begin; first < piece.outputs.end; first += panel_outputs) {
+    const Range panel{first, std::min(piece.outputs.end, first + panel_outputs)};
+    if (piece.rows != nullptr) fetch_scattered(kernel, piece, panel);
     for (int64_t index = 0; index < blocks; ++index) {
       multiply(block_at(first, index),
                index + 1 < blocks ? block_at(first, index + 1) : block_at(first + panel_outputs, 0),
                &sums[0][0]);
     }
-    const Range panel{first, std::min(piece.outputs.end, first + panel_outputs)};
+    if (piece.rows != nullptr) {
+      scatter_outputs(kernel, piece, &sums[0][0], panel);
+      continue;
+    }
     // A few tokens at a time, whose lines of output stay in the cache until they are whole.
     for (int64_t token = 0; token < piece.tokens.size(); token += tile_rows) {
       const int64_t begin = piece.tokens.begin + token;

@@ -26,6 +26,9 @@ struct LinearPiece {
   Range outputs;
   // How far the thread will likely go on, and so may fetch ahead.
   int64_t horizon = 0;
+  // If set, token t's outputs are multiplied by `weights[t]`, and go to row `rows[t]`.
+  const int32_t* rows = nullptr;
+  const float* weights = nullptr;
 };
 
 // Queries of one run that share a KV head, numbered token by token and then head by head.

@@ -119,27 +119,70 @@ HWY_INLINE void multiply_block(const BlockProduct& product, Range rows, int64_t 
   }
 }
 
-void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips,
-                      Lookahead& lookahead) {
-  constexpr int64_t wide_bytes = block_bytes(WeightFormat::q8);
-  HWY_ALIGN_MAX std::byte wide[panel_strips * wide_bytes];
-  for (int64_t strip = 0; strip < strips; ++strip) {
-    const std::byte* block = product.blocks + (strip * product.strip_bytes);
-    const std::byte* codes = block + header_bytes(WeightFormat::q4, product.parts);
-    auto* target = reinterpret_cast<int32_t*>(wide + (strip * wide_bytes));
-    hn::Store(load_line(block, 0), integers, target);
-    for (int64_t part = 0; part < product.parts; ++part, codes += 2 * line_bytes) {
-      const Widener widen = Widener::of(block, part);
+constexpr int64_t wide_bytes = block_bytes(WeightFormat::q8);
+// A piece that widens has at least this many.
+constexpr int widening_rows = 4;
+
+// Multiplies the first rows by a block of q4, and leaves that block at `wide` in q8's form. So
+// widening takes the ports that the products leave idle.
+template <int Strips>
+HWY_NOINLINE void widen_in_tile(const BlockProduct& product, int64_t strip, std::byte* wide,
+                                Lookahead& lookahead) {
+  HWY_ALIGN static constexpr float zeros[widening_rows * panel_rows]{};
+  const OperandBlock* operands = product.operands;
+  const int64_t parts = product.parts;
+  const std::byte* blocks = product.blocks + (strip * product.strip_bytes);
+  PartPlace at{blocks, blocks + header_bytes(WeightFormat::q4, parts), product.strip_bytes, 0};
+  const auto keep = [&](Integers values, int vector, int64_t line) HWY_ATTR {
+    std::byte* target = wide + ((strip + vector) * wide_bytes) + (line * line_bytes);
+    hn::Store(values, integers, reinterpret_cast<int32_t*>(target));
+  };
+
+  Lookahead ahead = lookahead;
+  Integers dots[widening_rows][Strips];
+#pragma GCC unroll 32
+  for (int index = 0; index < widening_rows * Strips; ++index) {
+    dots[index / Strips][index % Strips] = hn::Set(integers, operands[index / Strips].start);
+    if (index < Strips) keep(load_line(blocks + at.offset(index), 0), index, 0);
+  }
+  for (; at.part < parts; ++at.part, at.codes += 2 * line_bytes) {
+    ahead.fetch();
+#pragma GCC unroll 4
+    for (int vector = 0; vector < Strips; ++vector) {
+      const Widener widen = Widener::of(blocks + at.offset(vector), at.part);
 #pragma GCC unroll 4
       for (int quad = 0; quad < part_quads; ++quad) {
-        target += strip_rows;
-        hn::Store(widen(load_codes<WeightFormat::q4>(codes, quad)), integers, target);
+        const Integers codes =
+            widen(load_codes<WeightFormat::q4>(at.codes + at.offset(vector), quad));
+        keep(codes, vector, 1 + (at.part * part_quads) + quad);
+#pragma GCC unroll 4
+        for (int row = 0; row < widening_rows; ++row) {
+          Integers& own = dots[row][vector];
+          own = add_quad<WeightFormat::q8>(own, codes, quad_of(operands[row], at.part, quad));
+          settle(own);
+        }
       }
+    }
+  }
+  float* sums = product.sums + (strip * strip_rows);
+  add_scaled(at, operands, dots, product.is_first ? zeros : sums, sums);
+  lookahead.catch_up_with(ahead);
+}
+
+// Only where a vector is a whole line, as it is with quad sums.
+void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips,
+                      Lookahead& lookahead) {
+  HWY_ALIGN_MAX std::byte wide[panel_strips * wide_bytes];
+  if (strips == panel_strips) {
+    widen_in_tile<panel_strips>(product, 0, wide, lookahead);
+  } else {
+    for (int64_t strip = 0; strip < strips; ++strip) {
+      widen_in_tile<1>(product, strip, wide, lookahead);
     }
   }
   multiply_block<WeightFormat::q8>(
       {product.operands, wide, wide_bytes, product.parts, product.sums, product.is_first},
-      {0, rows}, strips, lookahead);
+      {widening_rows, rows}, strips, lookahead);
 }
 
 template <WeightFormat Format>
