@@ -6,6 +6,7 @@
 #define SHARDLM_CPU_RECURRENT_BAND_INL_H
 #endif
 
+#include "device/cpu/lookahead.h"
 #include "device/cpu/vectors-inl.h"
 #include "device/host_kernels.h"
 
@@ -36,6 +37,8 @@ struct BandWork {
 
 // Two vectors of columns at a time leave registers for everything on any processor.
 constexpr int band_vectors = 2;
+// In generation, the first pass over a band waits for memory.
+constexpr int64_t rows_ahead = 64;
 
 // Each pass over the band updates it for one token, and from the new values sums both that token's
 // output and what the next token's key recalls. Every sum takes the rows in order.
@@ -45,6 +48,8 @@ inline void advance_columns(const BandWork& work, int64_t column) {
   Vector recalled[band_vectors]{splat(0), splat(0)};
   for (int64_t row = 0; row < rows; ++row) {
     for (int vector = 0; vector < band_vectors; ++vector) {
+      fetch_line(reinterpret_cast<const std::byte*>(band + ((row + rows_ahead) * band_columns) +
+                                                    (vector * lanes)));
       recalled[vector] = hn::MulAdd(load(band + (row * band_columns) + (vector * lanes)),
                                     splat(work.keys[row]), recalled[vector]);
     }

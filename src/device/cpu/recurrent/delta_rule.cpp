@@ -3,6 +3,7 @@
 // A slot holds each head's matrix in bands of 32 value columns, which never meet, and then the
 // convolution's latest inputs, oldest first. A band stays in the first-level cache while tokens
 // pass.
+#include <array>
 #include <cstring>
 
 #include "device/cpu/dispatch.h"
@@ -67,6 +68,14 @@ class Sequence {
   StateShape shape_;
 };
 
+// These short pieces of many rows are too far apart for the processor to foresee.
+void fetch_channels(const float* row, Range channels) {
+  for (int64_t channel = channels.begin; row != nullptr && channel < channels.end;
+       channel += strip_rows) {
+    __builtin_prefetch(row + channel);
+  }
+}
+
 // Fills a row of `target` for each token, with zeros up to the row's end.
 void convolve(const DeltaRule& kernel, const Sequence& sequence, Range tokens, Range channels,
               float* target, int64_t stride) {
@@ -76,12 +85,8 @@ void convolve(const DeltaRule& kernel, const Sequence& sequence, Range tokens, R
     const float* inputs[max_taps];
     for (int64_t tap = 0; tap < taps; ++tap) {
       inputs[tap] = sequence.input(token - (taps - 1) + tap);
-      // Rows lie too far apart for the processor to foresee.
-      if (tap + 1 < taps || token + 8 >= sequence.run.tokens) continue;
-      for (int64_t channel = channels.begin; channel < channels.end; channel += strip_rows) {
-        __builtin_prefetch(sequence.input(token + 8) + channel);
-      }
     }
+    if (token + 8 < sequence.run.tokens) fetch_channels(sequence.input(token + 8), channels);
     for (int64_t index = 0; index < stride; index += lanes) {
       const int64_t channel = channels.begin + index;
       const int64_t left = channels.end - channel;
@@ -145,10 +150,17 @@ void advance(const DeltaRule& kernel, const Sequence& sequence, int64_t head, Ra
   const int64_t key_head = (kernel.group_offset + head) / kernel.group_size;
   const int64_t first_value = (2 * shape.key_heads * shape.key_dim) + (head * shape.value_dim);
   const auto head_at = [&](int64_t index) { return Range{index, index + 1}.scaled(shape.key_dim); };
-  convolve(kernel, sequence, tokens, head_at(key_head), queries, key_stride);
-  convolve(kernel, sequence, tokens, head_at(shape.key_heads + key_head), keys, key_stride);
-  convolve(kernel, sequence, tokens, {first_value, first_value + shape.value_dim}, values,
-           value_stride);
+  const std::array channels{head_at(key_head), head_at(shape.key_heads + key_head),
+                            Range{first_value, first_value + shape.value_dim}};
+  for (const Range part : channels) {
+    for (int64_t tap = 0; tap < shape.taps; ++tap) {
+      fetch_channels(kernel.filters.row<float>(tap), part);
+      fetch_channels(sequence.input(tokens.begin - tap), part);
+    }
+  }
+  convolve(kernel, sequence, tokens, channels[0], queries, key_stride);
+  convolve(kernel, sequence, tokens, channels[1], keys, key_stride);
+  convolve(kernel, sequence, tokens, channels[2], values, value_stride);
 
   Control controls[block_tokens];
   const int64_t first_token = sequence.run.first_token + tokens.begin;
