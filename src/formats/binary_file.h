@@ -20,6 +20,7 @@ class BinaryFile {
 
   const std::filesystem::path& path() const { return path_; }
   int64_t size_bytes() const { return size_bytes_; }
+  int descriptor() const { return descriptor_; }
 
   // Fills `target`, or throws InputError.
   void read(int64_t offset, std::span<std::byte> target) const;

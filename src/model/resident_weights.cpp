@@ -77,17 +77,16 @@ void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& so
 
 ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
                                  const ParameterSource& source, WeightFormat format,
-                                 const Partition& partition, const WeightCache* cache)
-    : memory_(device.allocate(lay_out_weights(spec, format, partition).bytes, MemoryUse::dense)),
-      layout_(
-          std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()))) {
-  const auto pack = [&] { pack_weights(queue, spec, source, *layout_); };
-  if (cache == nullptr) {
-    pack();
-    return;
-  }
-  invariant(device.is_host(), "cached weights go into the host's memory");
-  cache->fill({memory_.get(), static_cast<size_t>(layout_->bytes)}, *layout_, partition, pack);
+                                 const Partition& partition, const WeightCache* cache) {
+  const WeightLayout sizes = lay_out_weights(spec, format, partition);
+  const auto pack = [&] {
+    Buffer memory = device.allocate(sizes.bytes, MemoryUse::dense);
+    pack_weights(queue, spec, source, lay_out_weights(spec, format, partition, memory.get()));
+    return memory;
+  };
+  invariant(cache == nullptr || device.is_host(), "cached weights go into the host's memory");
+  memory_ = cache == nullptr ? pack() : cache->fetch(sizes, partition, pack);
+  layout_ = std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()));
 }
 
 }  // namespace shardlm

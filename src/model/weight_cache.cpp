@@ -7,6 +7,8 @@
 #include <array>
 #include <atomic>
 #include <cctype>
+#include <memory>
+#include <span>
 #include <system_error>
 #include <vector>
 
@@ -17,6 +19,7 @@
 #include "formats/contested_file.h"
 #include "formats/durable_file.h"
 #include "formats/json_file.h"
+#include "formats/mapped_file.h"
 #include "formats/weight_files.h"
 #include "model/lora.h"
 
@@ -26,8 +29,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view file_suffix = ".weights";
-// A piece is summed while it is still in the cache of the core that read it.
-constexpr int64_t piece_bytes = mebibyte / 2;
+constexpr int64_t piece_bytes = 2 * mebibyte;
 
 // The file is this, and then the block of memory, which so starts on a page.
 struct Header {
@@ -82,45 +84,44 @@ uint64_t identify_cut(const WeightLayout& layout) {
   return checksum_of(std::as_bytes(std::span(numbers)));
 }
 
-// Calls `prepare(offset, piece)`, which must not throw, before it sums each piece.
+// None if `prepare(piece)`, which must not throw, is false for one of them.
 template <class Prepare>
-uint64_t sum_pieces(const CpuSettings& cpu, std::span<std::byte> memory, const Prepare& prepare) {
+std::optional<uint64_t> sum_pieces(const CpuSettings& cpu, std::span<std::byte> memory,
+                                   const Prepare& prepare) {
   std::atomic<uint64_t> sum = 0;
+  std::atomic<bool> has_failed = false;
   ThreadTeam(cpu).for_ranges(std::ssize(memory), piece_bytes, [&](Range range) {
     const std::span<std::byte> piece = memory.subspan(range.begin, range.size());
-    prepare(range.begin, piece);
-    sum += checksum_of(piece, range.begin);
-  });
-  return sum;
-}
-
-// Returns what is wrong with the file, or "" if `memory` now holds its weights.
-std::string_view read_file(const BinaryFile& file, const Header& wanted, const CpuSettings& cpu,
-                           std::span<std::byte> memory) {
-  constexpr std::string_view damaged = "is damaged";
-  if (file.size_bytes() < header_bytes) return damaged;
-  Header header;
-  file.read(0, std::as_writable_bytes(std::span(&header, 1)));
-  if (header.magic != wanted.magic) return damaged;
-  if (header.version != wanted.version || header.program != wanted.program) {
-    return "is from another build of shardlm";
-  }
-  if (header.contents != wanted.contents) return "is from before the model's files changed";
-  if (header.cut != wanted.cut) return "is for another split";
-  if (file.size_bytes() != header_bytes + std::ssize(memory)) return damaged;
-
-  std::atomic<bool> has_failed = false;
-  const uint64_t checksum = sum_pieces(cpu, memory, [&](int64_t offset, auto piece) {
-    try {
-      if (!has_failed) file.read(header_bytes + offset, piece);
-    } catch (const InputError&) {
+    if (!has_failed && prepare(piece)) {
+      sum += checksum_of(piece, range.begin);
+    } else {
       has_failed = true;
     }
   });
-  if (!has_failed && checksum == header.checksum) return "";
-  // Packing leaves the padding as it finds it.
-  std::ranges::fill(memory, std::byte{0});
-  return damaged;
+  return has_failed ? std::nullopt : std::optional(sum.load());
+}
+
+// Throws InputError with what is wrong with the file.
+Buffer map_file(const fs::path& path, const Header& wanted, int64_t bytes, const CpuSettings& cpu) {
+  const auto require = [&](bool holds, std::string_view fault = "is damaged") {
+    if (!holds) throw InputError("{} {}", path.string(), fault);
+  };
+  const BinaryFile file(path);
+  require(file.size_bytes() >= header_bytes);
+  Header header;
+  file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  require(header.magic == wanted.magic);
+  require(header.version == wanted.version && header.program == wanted.program,
+          "is from another build of shardlm");
+  require(header.contents == wanted.contents, "is from before the model's files changed");
+  require(header.cut == wanted.cut, "is for another split");
+  require(file.size_bytes() == header_bytes + bytes);
+
+  // A copy would cost more than the reading: the system first zeroes the memory that takes it.
+  auto mapped = std::make_shared<const MappedFile>(file);
+  const std::span<std::byte> block = mapped->bytes().subspan(header_bytes);
+  require(sum_pieces(cpu, block, MappedFile::fetch) == header.checksum);
+  return {block.data(), [mapped](std::byte* /*block*/) mutable { mapped.reset(); }};
 }
 
 }  // namespace
@@ -154,8 +155,8 @@ fs::path WeightCache::file_for(WeightFormat format, const Partition& partition) 
                                         file_suffix);
 }
 
-void WeightCache::fill(std::span<std::byte> memory, const WeightLayout& layout,
-                       const Partition& partition, const std::function<void()>& pack) const {
+Buffer WeightCache::fetch(const WeightLayout& layout, const Partition& partition,
+                          const std::function<Buffer()>& pack) const {
   const fs::path path = file_for(layout.format, partition);
   Header header{.program = identify_program(),
                 .contents = settings_.origin.contents,
@@ -164,22 +165,22 @@ void WeightCache::fill(std::span<std::byte> memory, const WeightLayout& layout,
 
   if (std::error_code ignored; exists(path, ignored)) {
     try {
-      const std::string_view fault = read_file(BinaryFile(path), header, settings_.cpu, memory);
-      if (fault.empty()) return;
-      settings_.on_notice(fmt::format("note: {} {}; packing anew", path.string(), fault));
+      return map_file(path, header, layout.bytes, settings_.cpu);
     } catch (const InputError& error) {
       settings_.on_notice(fmt::format("note: {}; packing anew", error.what()));
     }
   }
 
-  pack();
-  header.checksum = sum_pieces(settings_.cpu, memory, [](int64_t /*offset*/, auto /*piece*/) {});
+  Buffer packed = pack();
+  const std::span memory(packed.get(), layout.bytes);
+  header.checksum = sum_pieces(settings_.cpu, memory, [](auto /*piece*/) { return true; }).value();
   try {
     create_folder_durably(settings_.folder);
     write_unless_contested(path, {std::as_bytes(std::span(&header, 1)), memory});
   } catch (const WriteError& error) {
     settings_.on_notice(fmt::format("warning: the weights are not cached: {}", error.what()));
   }
+  return packed;
 }
 
 }  // namespace shardlm

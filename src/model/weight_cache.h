@@ -1,12 +1,10 @@
 // Keeps each rank's packed weights in a file, so that a later start only has to read them.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -44,10 +42,11 @@ class WeightCache {
 
   explicit WeightCache(Settings settings) : settings_(std::move(settings)) {}
 
-  // Fills `memory`, the host's zeroed block under `layout`, from the rank's file. Failing that it
-  // calls `pack` to fill it, and saves the result. No fault of the folder or the file is an error.
-  void fill(std::span<std::byte> memory, const WeightLayout& layout, const Partition& partition,
-            const std::function<void()>& pack) const;
+  // The host's block of memory for `layout`, not to be written to: the rank's file, mapped. Failing
+  // that it is what `pack` returns, which is then saved. No fault of the folder or the file is an
+  // error.
+  Buffer fetch(const WeightLayout& layout, const Partition& partition,
+               const std::function<Buffer()>& pack) const;
 
  private:
   std::filesystem::path file_for(WeightFormat format, const Partition& partition) const;
