@@ -44,6 +44,13 @@ bool has_step(const Json& stage, const char* type) {
                              [&](const Json* step) { return step->at("type") == type; });
 }
 
+bool splits_at(const Json& stage, const char* words) {
+  const Json pattern = {{"Regex", words}};
+  return std::ranges::any_of(steps_of(stage), [&](const Json* step) {
+    return step->at("type") == "Split" && step->at("pattern") == pattern;
+  });
+}
+
 Json byte_level(bool add_prefix_space, bool use_regex) {
   return {{"type", "ByteLevel"},
           {"add_prefix_space", add_prefix_space},
@@ -118,7 +125,11 @@ void use_llama_steps(const TokenizerSettings& settings, Json& pipeline) {
 // their text. transformers knows them by name; we go by the vocabulary, and keep the file's steps.
 void use_class_steps(const TokenizerSettings& settings, Json& pipeline) {
   if (pipeline["bpe"].is_null()) return;
-  const TokenizerClass chosen = settings.tokenizer_class;
+  TokenizerClass chosen = settings.tokenizer_class;
+  // Qwen3.5 names Qwen2's class, whose pattern it was not trained with.
+  if (chosen == TokenizerClass::qwen2 && splits_at(pipeline["pre_tokenizer"], qwen3_5_words)) {
+    chosen = TokenizerClass::qwen3_5;
+  }
   if (has_step(pipeline["pre_tokenizer"], "ByteLevel")) {
     if (chosen == TokenizerClass::gpt2) use_gpt2_steps(settings, pipeline);
     if (chosen == TokenizerClass::qwen2) use_qwen_steps(settings, qwen_words, pipeline);

@@ -4,8 +4,18 @@ import json
 import random
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    trainers,
+)
 from transformers import AutoTokenizer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from text_support import (
     CORPUS,
@@ -170,6 +180,28 @@ def test_ids_are_equal(case):
     answers = ask(folder, [{"action": "encode", "text": t, "special": s} for t, s in inputs])
     for (text, special), ids in zip(inputs, answers, strict=True):
         assert ids == reference.encode(text, add_special_tokens=special), repr(text)
+
+
+def test_qwen3_5_keeps_its_own_pattern_though_it_names_qwen2s_class(tmp_path):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.NFC()
+    words = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
+    trainer = trainers.BpeTrainer(
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    marked = ["नमस्ते", "สวัสดี", "x\u0301s"]
+    tokenizer.train_from_iterator([*CORPUS, *marked], trainer)
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    write_folder(tmp_path, tokenizer, "qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"})
+    reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+
+    texts = [*sample_texts(), *marked]
+    answers = ask(tmp_path, [{"action": "encode", "text": t, "special": True} for t in texts])
+    assert answers == [reference.encode(text).ids for text in texts]
+    # The manual lists this as a difference.
+    assert answers[-1] != AutoTokenizer.from_pretrained(tmp_path).encode(texts[-1])
 
 
 @every_tokenizer
