@@ -45,7 +45,8 @@ class MergeCommand final : public Command {
     export_model({.base_folder = model.folder,
                   .base_name = model_.model,
                   .chat_template = model.chat_template,
-                  .output = output_},
+                  .output = output_,
+                  .keeps_f32_vectors = model.spec.stored_dtype != DType::f32},
                  model.spec, *model.parameters, activation_dtype(model.format));
     print_log(fmt::format("Saved the merged model in {}, as {}\n", output_, name_of(model.format)));
   }

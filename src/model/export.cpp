@@ -151,6 +151,16 @@ Json model_config(const fs::path& base_folder, const ModelSpec& spec, DType dtyp
   return config;
 }
 
+void keep_f32_vectors(std::vector<SavedTensor>& tensors, const ParameterSource& source) {
+  for (SavedTensor& tensor : tensors) {
+    const Parameter& part = tensor.parts.front();
+    if (part.is_vector && source.dtype(part) == DType::f32) tensor.header.dtype = DType::f32;
+  }
+  // They go first, where they are aligned for readers that map the file.
+  std::ranges::stable_partition(
+      tensors, [](const SavedTensor& tensor) { return tensor.header.dtype == DType::f32; });
+}
+
 std::vector<std::span<const SavedTensor>> deal_to_files(std::span<const SavedTensor> tensors,
                                                         int64_t max_file_bytes) {
   std::vector<std::span<const SavedTensor>> files;
@@ -260,7 +270,8 @@ void export_model(const ExportSettings& settings, const ModelSpec& spec,
   files.add_copy_if_any(generation_name);
   files.add_tokenizer();
 
-  const std::vector<SavedTensor> tensors = lay_out_tensors(spec.parameters, dtype);
+  std::vector<SavedTensor> tensors = lay_out_tensors(spec.parameters, dtype);
+  if (settings.keeps_f32_vectors) keep_f32_vectors(tensors, source);
   const auto shards = deal_to_files(tensors, settings.max_file_bytes);
   if (shards.size() == 1) {
     files.add_weights(single_name, tensors, source);

@@ -23,6 +23,8 @@ struct ExportSettings {
   std::filesystem::path output;
   // Larger weights are saved as several files, with an index.
   int64_t max_file_bytes = 5'000'000'000;
+  // Vectors that the source has in f32 are saved so, whatever the type of the rest.
+  bool keeps_f32_vectors = false;
 };
 
 // Throws InputError if the export would replace the files of the model that it comes from.

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from program import flags, generate, run
-from tiny_models import edit_json, prompt_ids
+from tiny_models import edit_json, edit_tensors, prompt_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -110,6 +110,28 @@ def test_ranks_and_merging_change_no_bit(tiny_model, tmp_path, variant):
     assert reply(model, adapter=adapter, split=[3, 1, 2]) == reply(merged)
     dtypes = {AutoModelForCausalLM.from_pretrained(each).dtype for each in (model, merged)}
     assert len(dtypes) == 1
+
+
+def stored_dtypes(folder):
+    return {name: each.dtype for name, each in load_file(folder / "model.safetensors").items()}
+
+
+def test_merging_keeps_the_f32_vectors_of_a_bf16_model(tiny_model, tmp_path):
+    def as_published(tensors):
+        kept = ("linear_attn.A_log", "linear_attn.norm.weight")
+        return {name: t if name.endswith(kept) else t.bfloat16() for name, t in tensors.items()}
+
+    model = shutil.copytree(tiny_model("qwen3_5"), tmp_path / "model")
+    adapter = save_adapter(model, tmp_path / "adapter")
+    rounded, merged = tmp_path / "rounded", tmp_path / "merged"
+    assert merge(model=model, adapter=adapter, output=rounded, weights="bf16").returncode == 0
+    assert set(stored_dtypes(rounded).values()) == {torch.bfloat16}
+
+    edit_tensors(model, as_published)
+    assert merge(model=model, adapter=adapter, output=merged).returncode == 0
+    assert stored_dtypes(merged) == stored_dtypes(model)
+    assert set(stored_dtypes(merged).values()) == {torch.bfloat16, torch.float32}
+    assert reply(merged) == reply(model, adapter=adapter)
 
 
 @pytest.mark.parametrize(
