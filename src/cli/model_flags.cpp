@@ -74,7 +74,14 @@ TpDecoder OpenedModel::load(const Rank& rank, const DecoderSettings& settings) c
   DecoderSettings fitted = settings;
   if (rank.may_move_work) fitted.shares = shares_within_memory(rank, spec, settings);
   if (weight_cache) fitted.weight_cache = cache_for(rank, *weight_cache);
-  if (rank.communicator.rank() == 0) note_skipped_parts();
+  if (rank.communicator.rank() == 0) {
+    if (weight_cache && rank.may_move_work && rank.communicator.size() > 1) {
+      print_log(
+          "note: --split auto times the ranks at each start, and new shares are packed again; to "
+          "reuse --weight-cache, give the last --split above instead\n");
+    }
+    note_skipped_parts();
+  }
   return {rank.device, rank.communicator, spec, *parameters, fitted};
 }
 

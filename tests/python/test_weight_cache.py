@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from program import SHARDLM, flags, generate, report, run
+from test_auto_split import last_split
 from tiny_models import edit_json, prompt_ids
 
 OPTIONS = {"prompt_ids": prompt_ids(9), "max_tokens": 4, "temperature": 0, "weights": "q4"}
@@ -68,6 +69,16 @@ def test_formats_and_rank_counts_keep_their_own_files_and_splits_share_them(cach
         assert cache.start(**options) == ""
     assert len(cache.files()) == 4
     cache.assert_rebuilt("another split", split=[3, 1])
+
+
+def test_split_auto_says_how_to_keep_the_files(cache):
+    arguments = flags(model=cache.model, weight_cache=cache.folder, ranks=2, **OPTIONS)
+    log = run("generate", *arguments, "--split", "auto").stderr
+    assert log.count("to reuse --weight-cache") == 1
+    written = cache.files()
+    again = run("generate", *arguments, "--split", last_split(log))
+    assert (again.returncode, "to reuse" in again.stderr) == (0, False)
+    assert cache.files() == written
 
 
 def test_edited_weights_are_noticed_though_size_and_time_are_kept(cache):
