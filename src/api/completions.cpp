@@ -4,19 +4,20 @@
 
 #include "api/boundary.h"
 #include "comm/exchange.h"
-#include "formats/generation_config.h"
 #include "infer/generator.h"
+#include "text/end_tokens.h"
 
 namespace shardlm::v1 {
 namespace {
 
 std::vector<Request> make_requests(LoadedModel& model, const std::vector<TokenIds>& prompts,
-                                   const GenerateSettings& settings) {
+                                   const GenerateSettings& settings,
+                                   const std::optional<Tokenizer>& tokenizer) {
   check_range("max_tokens", settings.max_tokens.value_or(1), 1, 2e9);
   Request common{.sampling = for_engine(settings.sampling),
                  .max_tokens = settings.max_tokens,
                  .stop_strings = settings.stop};
-  if (!settings.ignore_eos) common.eos_ids = read_generation_config(model.folder()).eos_ids;
+  if (!settings.ignore_eos) common.eos_ids = read_reply_defaults(model.folder(), tokenizer).eos_ids;
 
   std::vector<Request> requests(prompts.size(), common);
   for (size_t index = 0; index < prompts.size(); ++index) {
@@ -101,9 +102,9 @@ std::vector<Completion> complete(LoadedModel& model, const std::vector<TokenIds>
   std::optional<Tokenizer> tokenizer;
   agree(communicator, [&] {
     if (communicator.rank() != 0) return;
-    requests = make_requests(model, prompts, settings);
     const bool needs_text = !settings.stop.empty() || settings.on_text;
     if (needs_text || has_tokenizer(model.folder())) tokenizer = model.tokenizer();
+    requests = make_requests(model, prompts, settings, tokenizer);
   });
 
   std::vector<Completion> completions;

@@ -91,7 +91,7 @@ class ChatCommand final : public ReplyCommand {
  private:
   void lead(const Rank& rank, const OpenedModel& model) const override {
     Conversation conversation(model, system_);
-    Request request = reply_flags.defaults_for(model.folder);
+    Request request = reply_flags.defaults_for(model.folder, conversation.tokenizer());
     const KvDemand demand{.least_tokens = std::min(least_conversation_tokens, model.spec.context),
                           .most_pages = divide_up(model.spec.context, page_tokens),
                           .most_sequences = 1,

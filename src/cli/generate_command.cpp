@@ -114,8 +114,8 @@ class GenerateCommand final : public ReplyCommand {
 
  private:
   void lead(const Rank& rank, const OpenedModel& model) const override {
-    const Request defaults = reply_flags.defaults_for(model.folder);
-    const std::optional<Tokenizer> tokenizer = open_tokenizer(model, defaults);
+    const std::optional<Tokenizer> tokenizer = open_tokenizer(model);
+    const Request defaults = reply_flags.defaults_for(model.folder, tokenizer);
     std::vector<Request> requests;
     for (std::vector<int32_t>& prompt : prompts_.read(model, tokenizer)) {
       Request& request = requests.emplace_back(defaults);
@@ -142,8 +142,8 @@ class GenerateCommand final : public ReplyCommand {
     });
   }
 
-  std::optional<Tokenizer> open_tokenizer(const OpenedModel& model, const Request& defaults) const {
-    if (!defaults.stop_strings.empty()) return Tokenizer(model.folder);
+  std::optional<Tokenizer> open_tokenizer(const OpenedModel& model) const {
+    if (reply_flags.has_stop_strings(model.folder)) return Tokenizer(model.folder);
     if (!has_tokenizer(model.folder)) return std::nullopt;
     try {
       return Tokenizer(model.folder);

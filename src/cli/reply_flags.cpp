@@ -5,6 +5,7 @@
 
 #include "cli/output.h"
 #include "formats/generation_config.h"
+#include "text/end_tokens.h"
 
 namespace shardlm {
 
@@ -30,8 +31,9 @@ void ReplyFlags::add_to(Flags& flags) {
   flags.add_switch("--ignore-eos", "Go on after an end-of-sequence token", ignore_eos);
 }
 
-Request ReplyFlags::defaults_for(const std::filesystem::path& folder) const {
-  const GenerationConfig config = read_generation_config(folder);
+Request ReplyFlags::defaults_for(const std::filesystem::path& folder,
+                                 const std::optional<Tokenizer>& tokenizer) const {
+  const GenerationConfig config = read_reply_defaults(folder, tokenizer);
   Request request{
       .sampling = {.temperature = temperature.value_or(config.do_sample ? config.temperature : 0),
                    .top_k = top_k.value_or(config.top_k),
@@ -52,6 +54,10 @@ Request ReplyFlags::defaults_for(const std::filesystem::path& folder) const {
     print_log("note: this model is greedy by default; add --temperature to sample\n");
   }
   return request;
+}
+
+bool ReplyFlags::has_stop_strings(const std::filesystem::path& folder) const {
+  return !stop_strings.empty() || !read_generation_config(folder).stop_strings.empty();
 }
 
 uint64_t ReplyFlags::next_seed() const {

@@ -28,7 +28,11 @@ struct ReplyFlags {
 
   // A request with no prompt or seed yet. Unset flags come from the model's generation config, and
   // a setting that will have no effect gets a notice.
-  Request defaults_for(const std::filesystem::path& folder) const;
+  Request defaults_for(const std::filesystem::path& folder,
+                       const std::optional<Tokenizer>& tokenizer) const;
+
+  // Whether the flags or the model give any, for which a reply needs a tokenizer.
+  bool has_stop_strings(const std::filesystem::path& folder) const;
 
   // --seed, or a fresh one at each call.
   uint64_t next_seed() const;

@@ -7,8 +7,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "formats/generation_config.h"
 #include "formats/model_config.h"
+#include "text/end_tokens.h"
 #include "text/row_encoder.h"
 
 namespace shardlm {
@@ -27,7 +27,8 @@ std::vector<std::string_view> dropout_keys(const fs::path& model_folder) {
 // Whether a reply in this template is learned without any token at which generation stops.
 bool teaches_endless_replies(const fs::path& model_folder, const fs::path& template_file) {
   try {
-    const std::vector<int32_t> eos_ids = read_generation_config(model_folder).eos_ids;
+    const std::vector<int32_t> eos_ids =
+        read_reply_defaults(model_folder, Tokenizer(model_folder)).eos_ids;
     if (eos_ids.empty()) return false;
     const DataRow sample = read_data_row({{"instruction", "Hello"}, {"output", "Hi"}});
     const std::vector<TrainingToken> tokens =

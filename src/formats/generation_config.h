@@ -11,6 +11,8 @@ namespace shardlm {
 
 // The defaults are transformers'.
 struct GenerationConfig {
+  // False if it comes from config.json.
+  bool has_own_file = false;
   std::vector<int32_t> eos_ids;
   // If false the choice is greedy, and temperature, top_k, top_p and min_p have no effect.
   bool do_sample = false;

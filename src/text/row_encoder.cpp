@@ -8,8 +8,8 @@
 #include "base/integers.h"
 #include "formats/characters.h"
 #include "formats/generation_config.h"
+#include "text/end_tokens.h"
 #include "text/reply_spans.h"
-#include "text/tokenizer_settings.h"
 
 namespace shardlm {
 namespace {
@@ -19,12 +19,7 @@ constexpr std::string_view any_word = "a";
 
 std::optional<int32_t> find_eos_id(const std::filesystem::path& folder,
                                    const Tokenizer& tokenizer) {
-  const TokenizerSettings settings(folder);
-  if (const auto eos = settings.named_tokens.find("eos_token");
-      eos != settings.named_tokens.end()) {
-    const auto ids = tokenizer.encode(eos->at("content").get<std::string>(), false);
-    if (ids.size() == 1) return ids.front();
-  }
+  if (const auto eos = find_tokenizer_eos(folder, tokenizer)) return eos;
   const std::vector<int32_t> ids = read_generation_config(folder).eos_ids;
   return ids.empty() ? std::nullopt : std::optional(ids.front());
 }

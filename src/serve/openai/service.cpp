@@ -9,6 +9,7 @@
 #include "formats/chat_template_file.h"
 #include "formats/json_object.h"
 #include "serve/openai/error.h"
+#include "text/end_tokens.h"
 #include "text/tokenizer_settings.h"
 
 namespace shardlm::openai {
@@ -74,7 +75,7 @@ Service::Service(Engine& engine, ServedModel model, WorkQueue& writer)
     : engine_(engine),
       model_(std::move(model)),
       writer_(writer),
-      config_(read_generation_config(model_.folder)),
+      config_(read_reply_defaults(model_.folder, model_.tokenizer)),
       chat_format_(read_chat_format(model_)),
       grammars_(model_.tokenizer, engine.facts().vocabulary, config_.eos_ids),
       tokenizer_info_(json_response(read_tokenizer_info(model_))),
