@@ -303,7 +303,10 @@ TEST_P(Ranks, AgreeOnTheErrorOfTheLowestRank) {
     if (rank == 1) throw InputError("bad on {}", rank);
     if (rank > 1) throw std::runtime_error("broken");
   };
-  EXPECT_THAT([&] { agree(*world, refuse); }, ThrowsMessage<AgreedInputError>(StrEq("bad on 1")));
+  const std::string place =
+      world->host_of(1) == 0 ? "" : fmt::format("rank 1 on {}: ", own_host_name());
+  EXPECT_THAT([&] { agree(*world, refuse); },
+              ThrowsMessage<AgreedInputError>(StrEq(place + "bad on 1")));
 
   const auto fail = [&] {
     if (rank == last) throw std::logic_error("broken");
