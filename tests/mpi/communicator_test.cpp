@@ -9,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "base/host_name.h"
 #include "comm/exchange.h"
 #include "comm/mpi_communicator.h"
 #include "comm/tensor_link.h"
