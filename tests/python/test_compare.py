@@ -190,7 +190,7 @@ def test_quality_scores_saved_predictions_as_pytorch_does(tiny_model, tmp_path):
             steps = numpy.pad(((row - row.min()) / scale).round(), (0, vocabulary % 2))
             file.write(numpy.float32([scale, row.min()]).tobytes() + steps.astype("u2").tobytes())
 
-    score = quality.score_shardlm(BIN / "infer_tool", folder, "f32", tmp_path / "predictions")
+    score = quality.score_shardlm(BIN / "infer_tool", folder, "f32", tmp_path / "predictions", None)
     targets = torch.tensor(ids[quality.FIRST_SCORED + 1 :]).long()
     perplexity = torch.nn.functional.nll_loss(ours, targets).exp()
     divergence = torch.nn.functional.kl_div(ours, saved, reduction="batchmean", log_target=True)
