@@ -19,7 +19,7 @@ HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 BEST_SETTINGS = {
     LLAMA: (["-fa on -kvu -lm none"], ["-fa on -kvu -lm none"]),
     IK: (
-        ["-fa on --no-mmap", "-fa on -rtr", f"-fa on -rtr {Q8_CACHE}"],
+        ["-fa on --no-mmap", "-fa on -rtr", "-fa on -rtr -ctk q8_0", f"-fa on -rtr {Q8_CACHE}"],
         ["-fa on -rtr -ctk q8_0", f"-fa on -rtr {Q8_CACHE}", "-fa off -rtr"],
     ),
 }
@@ -42,6 +42,7 @@ LONG_CONTEXT = 2048
 # ik_llama.cpp's for a mixture of experts, as llama-bench spells them. It fuses experts by default.
 MERGED = "-muge 1 -mqkv 1"
 BEST_MIXTURE_SETTINGS = [
+    "-fa 1 -rtr 1",
     f"-fa 1 -rtr 1 {Q8_CACHE}",
     f"-fa 1 -rtr 1 {MERGED}",
     f"-fa 1 -rtr 1 {MERGED} {Q8_CACHE}",
@@ -50,7 +51,6 @@ OTHER_MIXTURE_SETTINGS = [
     "-fa 1",
     "-fa 1 -mmp 0",
     f"-fa 1 -mmp 0 {MERGED} {Q8_CACHE}",
-    "-fa 1 -rtr 1",
     "-fa 0 -rtr 1",
     "-fa 1 -rtr 1 -fmoe 0",
 ]
