@@ -175,9 +175,9 @@ LinearProblem exact_problem(int64_t tokens, WeightFormat format, Random& random)
 
 TEST_P(Kernels, LinearIsRightForQuantizedWeights) {
   use_threads(2);
-  for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 11, 300}) {
+  for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 11, 14, 32, 51, 133, 300}) {
     for (const WeightFormat format : formats) {
-      with_seeds(tokens < 100 ? 4 : 1, [&](Random& random) {
+      with_seeds(tokens < 30 ? 4 : 1, [&](Random& random) {
         LinearProblem problem = exact_problem(tokens, format, random);
         SCOPED_TRACE(problem.shape);
         const Values output = solve(rig(), problem, random);

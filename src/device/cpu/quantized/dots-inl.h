@@ -95,6 +95,11 @@ struct PartPlace {
     constexpr int per_strip = strip_rows / lanes;
     return (vector / per_strip * strip_bytes) + (vector % per_strip * lanes * lane_bytes);
   }
+
+  HWY_INLINE void advance(WeightFormat format) {
+    ++part;
+    codes += part_lines(format) * line_bytes;
+  }
 };
 
 // Without quad sums, a whole part of q4 is summed in the two halves of a lane.

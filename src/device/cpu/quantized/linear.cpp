@@ -10,53 +10,20 @@
 #include <hwy/highway.h>
 
 #include "device/cpu/panels-inl.h"
-#include "device/cpu/quantized/dots-inl.h"
+#include "device/cpu/quantized/held_codes-inl.h"
+#include "device/cpu/quantized/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 namespace {
-
-// One block of some strips, times some tokens.
-struct BlockProduct {
-  const OperandBlock* operands;
-  const std::byte* blocks;
-  int64_t strip_bytes;
-  int64_t parts;
-  float* sums;
-  bool is_first;
-};
-
-// `earlier` is `sums`, or zeros.
-template <int Rows, int Vectors>
-HWY_INLINE void add_scaled(const PartPlace& at, const OperandBlock* operands,
-                           Integers (&dots)[Rows][Vectors], const float* earlier, float* sums) {
-  Vector scales[Vectors];
-#pragma GCC unroll 8
-  for (int vector = 0; vector < Vectors; ++vector) {
-    scales[vector] = hn::BitCast(floats, load_line(at.blocks + at.offset(vector), 0));
-  }
-#pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) {
-    const Vector input_scale = splat(operands[row].scale);
-#pragma GCC unroll 8
-    for (int vector = 0; vector < Vectors; ++vector) {
-      const int64_t index = (row * panel_rows) + (vector * lanes);
-      store(hn::MulAdd(hn::ConvertTo(floats, dots[row][vector]),
-                       hn::Mul(scales[vector], input_scale), load(earlier + index)),
-            sums + index);
-    }
-  }
-}
 
 // Takes whole tiles of rows, from one strip on.
 template <WeightFormat Format, int Rows, int Strips>
 HWY_NOINLINE void multiply_tiles(const BlockProduct& product, Range rows, int64_t strip,
                                  Lookahead& lookahead) {
   constexpr int vectors = Strips * strip_vectors;
-  HWY_ALIGN static constexpr float zeros[Rows * panel_rows]{};
   const int64_t parts = product.parts;
-  const int64_t strip_bytes = product.strip_bytes;
-  const std::byte* blocks = product.blocks + (strip * strip_bytes);
+  const PartPlace first = product.place(Format, strip * strip_rows);
   Lookahead ahead = lookahead;
   for (int64_t row = rows.begin; row < rows.end; row += Rows) {
     const OperandBlock* operands = product.operands + row;
@@ -66,18 +33,15 @@ HWY_NOINLINE void multiply_tiles(const BlockProduct& product, Range rows, int64_
       dots[index / vectors][index % vectors] =
           hn::Set(integers, Format == WeightFormat::q4 ? 0 : operands[index / vectors].start);
     }
-    PartPlace at{blocks, blocks + header_bytes(Format, parts), strip_bytes, 0};
-    for (; at.part < parts; ++at.part) {
+    for (PartPlace at = first; at.part < parts; at.advance(Format)) {
       ahead.fetch();
       if constexpr (Format == WeightFormat::q4) {
         add_factored_part(at, operands, dots);
       } else {
         add_part<Format>(at, operands, dots);
       }
-      at.codes += part_lines(Format) * line_bytes;
     }
-    float* sums = product.sums + (row * panel_rows) + (strip * strip_rows);
-    add_scaled(at, operands, dots, product.is_first ? zeros : sums, sums);
+    add_scaled(product, first, row, strip * strip_rows, dots);
   }
   lookahead.catch_up_with(ahead);
 }
@@ -128,11 +92,10 @@ constexpr int widening_rows = 4;
 template <int Strips>
 HWY_NOINLINE void widen_in_tile(const BlockProduct& product, int64_t strip, std::byte* wide,
                                 Lookahead& lookahead) {
-  HWY_ALIGN static constexpr float zeros[widening_rows * panel_rows]{};
   const OperandBlock* operands = product.operands;
   const int64_t parts = product.parts;
-  const std::byte* blocks = product.blocks + (strip * product.strip_bytes);
-  PartPlace at{blocks, blocks + header_bytes(WeightFormat::q4, parts), product.strip_bytes, 0};
+  PartPlace at = product.place(WeightFormat::q4, strip * strip_rows);
+  const std::byte* blocks = at.blocks;
   const auto keep = [&](Integers values, int vector, int64_t line) HWY_ATTR {
     std::byte* target = wide + ((strip + vector) * wide_bytes) + (line * line_bytes);
     hn::Store(values, integers, reinterpret_cast<int32_t*>(target));
@@ -145,7 +108,7 @@ HWY_NOINLINE void widen_in_tile(const BlockProduct& product, int64_t strip, std:
     dots[index / Strips][index % Strips] = hn::Set(integers, operands[index / Strips].start);
     if (index < Strips) keep(load_line(blocks + at.offset(index), 0), index, 0);
   }
-  for (; at.part < parts; ++at.part, at.codes += 2 * line_bytes) {
+  for (; at.part < parts; at.advance(WeightFormat::q4)) {
     ahead.fetch();
 #pragma GCC unroll 4
     for (int vector = 0; vector < Strips; ++vector) {
@@ -164,8 +127,7 @@ HWY_NOINLINE void widen_in_tile(const BlockProduct& product, int64_t strip, std:
       }
     }
   }
-  float* sums = product.sums + (strip * strip_rows);
-  add_scaled(at, operands, dots, product.is_first ? zeros : sums, sums);
+  add_scaled(product, at, 0, strip * strip_rows, dots);
   lookahead.catch_up_with(ahead);
 }
 
@@ -185,26 +147,54 @@ void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips,
       {widening_rows, rows}, strips, lookahead);
 }
 
+// Below these, preparing a block costs more than it saves.
+constexpr int64_t least_passing_tokens = 14;
+constexpr int64_t least_winograd_tokens = 32;
+
+// In the way that suits the processor and the number of tokens. `look_ahead(calls)` makes the
+// Lookahead for a way that calls it so often.
+template <WeightFormat Format, class LookAhead>
+HWY_INLINE void multiply_best(const BlockProduct& product, int64_t rows, int64_t strips,
+                              bool widens, const LookAhead& look_ahead) {
+  const auto for_tiles_of = [&](int dots) {
+    return look_ahead(product.parts * divide_up(rows * panel_strips * strip_vectors, dots));
+  };
+  if constexpr (Format == WeightFormat::q4 && has_quad_sums) {
+    if (widens) {
+      Lookahead ahead = for_tiles_of(most_dots<WeightFormat::q8>);
+      return multiply_widened(product, rows, strips, ahead);
+    }
+  } else if constexpr (Format == WeightFormat::q4) {
+    if (rows >= least_passing_tokens) {
+      Lookahead ahead = look_ahead(fetches_with_held_codes(rows, product.parts));
+      return multiply_with_held_codes(product, rows, strips, ahead);
+    }
+  } else if constexpr (Format == WeightFormat::q8 && !has_quad_sums) {
+    if (rows >= least_winograd_tokens) {
+      const int64_t tiled = rows - (rows % winograd_rows);
+      Lookahead ahead = look_ahead(fetches_by_winograd(tiled));
+      multiply_by_winograd(product, tiled, strips, ahead);
+      return multiply_block<Format>(product, {tiled, rows}, strips, ahead);
+    }
+  }
+  Lookahead ahead = for_tiles_of(most_dots<Format>);
+  multiply_block<Format>(product, {0, rows}, strips, ahead);
+}
+
 template <WeightFormat Format>
 void project_as(const Linear& kernel, Operands operands, const LinearPiece& piece) {
   const MatrixShape shape = kernel.weights.shape;
   const int64_t strip_bytes = shape.strip_bytes();
   const int64_t rows = piece.tokens.size();
-  const bool widens = Format == WeightFormat::q4 && widens_q4(operands.tokens);
-  const int64_t tiles = divide_up(rows * panel_strips * strip_vectors,
-                                  widens ? most_dots<WeightFormat::q8> : most_dots<Format>);
   project_panels(kernel, piece, block_bytes(Format),
                  [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
                    const BlockProduct product{
                        operands.at(block.index, piece.tokens.begin), block.data, strip_bytes,
                        parts_in_block(shape, block.index),           sums,       block.index == 0};
-                   Lookahead lookahead =
-                       look_ahead(block, next, strip_bytes, rows, product.parts * tiles);
-                   if (widens) {
-                     multiply_widened(product, rows, block.strips, lookahead);
-                   } else {
-                     multiply_block<Format>(product, {0, rows}, block.strips, lookahead);
-                   }
+                   multiply_best<Format>(product, rows, block.strips, widens_q4(operands.tokens),
+                                         [&](int64_t calls) {
+                                           return look_ahead(block, next, strip_bytes, rows, calls);
+                                         });
                  });
 }
 
