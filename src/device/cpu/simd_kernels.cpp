@@ -37,21 +37,11 @@ const SimdKernels& simd_kernels(Isa isa) {
 }
 
 const SimdKernels* find_simd_kernels(Isa isa) {
-  const auto if_supported = [](int64_t targets, const SimdKernels* kernels) {
-    return (hwy::SupportedTargets() & targets) != 0 ? kernels : nullptr;
-  };
-  switch (isa) {
-    case Isa::portable:
-      return &HWY_STATIC_DISPATCH(kernels);
-    case Isa::avx2:
-      return if_supported(HWY_AVX2, HWY_CHOOSE_AVX2(kernels));
-    case Isa::avx512:
-      return if_supported(HWY_AVX3, HWY_CHOOSE_AVX3(kernels));
-    case Isa::avx512bf16:
-      // One build for both makers, so that their processors give the same bits.
-      return if_supported(HWY_AVX3_ZEN4 | HWY_AVX3_SPR, HWY_CHOOSE_AVX3_ZEN4(kernels));
-  }
-  return nullptr;
+  // One build serves both makers' AVX-512 BF16, so that their processors give the same bits.
+  constexpr std::array<int64_t, 4> targets{~int64_t{0}, HWY_AVX2, HWY_AVX3,
+                                           HWY_AVX3_ZEN4 | HWY_AVX3_SPR};
+  const bool is_supported = (hwy::SupportedTargets() & targets[static_cast<size_t>(isa)]) != 0;
+  return is_supported ? SHARDLM_BUILT_FOR(isa, kernels) : nullptr;
 }
 
 }  // namespace shardlm

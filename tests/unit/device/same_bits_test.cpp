@@ -127,6 +127,25 @@ TEST_P(Kernels, LinearBitsDoNotDependOnBatchNeighbours) {
   });
 }
 
+// The number of tokens decides how a quantized block is multiplied.
+TEST_P(Kernels, QuantizedLinearBitsDoNotDependOnTheNumberOfTokens) {
+  if (!rig().device().is_host()) GTEST_SKIP() << host_only;
+  for (const WeightFormat format : {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4}) {
+    with_seeds(2, [&](Random& random) {
+      constexpr int64_t count = 141;
+      const LinearProblem problem = random_problem(
+          random_linear_shape(count, 21, random.between(260, 400), format, random), random);
+      SCOPED_TRACE(problem.shape);
+      const Values whole = solve(rig(), problem, random);
+      for (const int64_t size : {1, 5, 13, 14, 31, 35}) {
+        const Range tokens{count - size, count};
+        const Values part = solve(rig(), cut(problem, tokens, {0, whole.columns}, random), random);
+        EXPECT_TRUE(same_bits(part, whole.slice_rows(tokens))) << size << " tokens";
+      }
+    });
+  }
+}
+
 TEST_P(Kernels, LinearBitsDoNotDependOnThreads) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(6, [&](Random& random) {
