@@ -37,7 +37,7 @@ shardlm::TrainSettings for_engine(const TrainSettings& settings, const ModelSpec
   const Precision stored = spec.stored_dtype == DType::bf16 ? Precision::bf16 : Precision::f32;
   shardlm::TrainSettings engine{
       .precision = choose("precision", settings.precision.value_or(stored),
-                          std::array{WeightFormat::f32, WeightFormat::bf16}),
+                          std::array{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16}),
       .data = settings.data,
       .rows = {.max_length = settings.max_length},
       .batches = {.batch_size = settings.batch_size, .seed = settings.seed},

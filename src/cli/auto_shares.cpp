@@ -17,7 +17,7 @@ constexpr int most_moves = 300;
 constexpr double fitted_steps = 1000;
 
 // The largest becomes 1, and each a multiple of 1 / `steps` above 0.
-std::vector<double> rounded(std::vector<double> shares, double steps) {
+std::vector<double> rounded_shares(std::vector<double> shares, double steps) {
   const double largest = std::ranges::max(shares);
   for (double& share : shares) {
     share = std::max(1.0, std::round(share / largest * steps)) / steps;
@@ -42,7 +42,7 @@ std::vector<double> shares_by_speed(std::span<const double> speeds) {
       shares[*first] = median;
     }
   }
-  return rounded(shares, 100);
+  return rounded_shares(shares, 100);
 }
 
 FittedShares fit_shares(const std::vector<double>& shares, const Fullness& fullness) {
@@ -67,7 +67,7 @@ FittedShares fit_shares(const std::vector<double>& shares, const Fullness& fulln
     for (size_t rank = 0; rank < exact.size(); ++rank) {
       if (full[rank] > goal) exact[rank] *= std::clamp(goal / full[rank], 0.75, 0.99);
     }
-    tried = rounded(exact, fitted_steps);
+    tried = rounded_shares(exact, fitted_steps);
   }
   return {nearest, least_peak <= 1};
 }

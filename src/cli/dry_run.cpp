@@ -27,7 +27,7 @@ constexpr int64_t rows_shown = 3;
 constexpr std::string_view trained_begin = "⟦";
 constexpr std::string_view trained_end = "⟧";
 
-struct Survey {
+struct DataSurvey {
   std::unique_ptr<Dataset> data;
   std::vector<RowSummary> rows;
   int64_t tokens = 0;
@@ -36,9 +36,9 @@ struct Survey {
   int64_t rows_without_targets = 0;
 };
 
-Survey survey_of(const std::filesystem::path& file, const std::filesystem::path& model_folder,
-                 const ModelSpec& spec, const RowSettings& settings) {
-  Survey survey{.data = open_dataset(file, model_folder, spec, settings)};
+DataSurvey survey_of(const std::filesystem::path& file, const std::filesystem::path& model_folder,
+                     const ModelSpec& spec, const RowSettings& settings) {
+  DataSurvey survey{.data = open_dataset(file, model_folder, spec, settings)};
   survey.rows.reserve(survey.data->size());
   for (int64_t index = 0; index < survey.data->size(); ++index) {
     const RowSummary& row = survey.rows.emplace_back(survey.data->summary(index));
@@ -51,7 +51,7 @@ Survey survey_of(const std::filesystem::path& file, const std::filesystem::path&
 }
 
 // The members of an object. The rows are written one by one, since there may be any number.
-void print_json_members(const Survey& survey) {
+void print_json_members(const DataSurvey& survey) {
   print_output(fmt::format(
       R"("rows":{},"tokens":{},"targets":{},"cut_rows":{},"rows_without_targets":{},"data":[)",
       survey.rows.size(), survey.tokens, survey.targets, survey.cut_rows,
@@ -129,7 +129,7 @@ class RowPrinter {
   bool has_color_ = false;
 };
 
-void print_first_rows(const Survey& survey, const RowPrinter& printer) {
+void print_first_rows(const DataSurvey& survey, const RowPrinter& printer) {
   print_output(fmt::format("The loss falls on the tokens {}.\n", printer.marked("in brackets")));
   for (int64_t index = 0; index < std::min(rows_shown, survey.data->size()); ++index) {
     const RowSummary& row = survey.rows[index];
@@ -143,7 +143,7 @@ void print_total(std::string_view name, int64_t value) {
   print_output(fmt::format("  {:<28}{:>12}\n", name, value));
 }
 
-void print_totals(const std::filesystem::path& file, const Survey& survey) {
+void print_totals(const std::filesystem::path& file, const DataSurvey& survey) {
   print_output(fmt::format("\n{}\n", escaped(file.string())));
   print_total("Rows", survey.data->size());
   print_total("Tokens", survey.tokens);
@@ -157,8 +157,8 @@ void print_totals(const std::filesystem::path& file, const Survey& survey) {
 void print_dry_run(const std::filesystem::path& model_folder, const TrainSettings& settings,
                    bool json) {
   const ModelSpec spec = read_model_spec(model_folder);
-  const Survey training = survey_of(settings.data, model_folder, spec, settings.rows);
-  std::optional<Survey> evaluation;
+  const DataSurvey training = survey_of(settings.data, model_folder, spec, settings.rows);
+  std::optional<DataSurvey> evaluation;
   if (settings.eval_data) {
     evaluation = survey_of(*settings.eval_data, model_folder, spec, settings.rows);
   }

@@ -17,8 +17,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-constexpr Clock::duration bar_interval = 100ms;
-constexpr Clock::duration line_interval = 3s;
+constexpr Clock::duration download_bar_interval = 100ms;
+constexpr Clock::duration download_line_interval = 3s;
 constexpr Clock::duration wait_interval = 60s;
 constexpr int64_t bar_width = 20;
 
@@ -42,7 +42,7 @@ class DownloadDisplay {
       file_ = progress.file;
       is_waiting_ = progress.is_waiting;
       // Ranks often wait a moment for each other, which is not worth a line.
-      next_update_ = Clock::now() + (is_waiting_ ? line_interval : 0s);
+      next_update_ = Clock::now() + (is_waiting_ ? download_line_interval : 0s);
     }
     const bool is_large = progress.total_bytes > mebibyte;
     const bool is_done = !is_waiting_ && progress.received_bytes == progress.total_bytes;
@@ -53,11 +53,12 @@ class DownloadDisplay {
     } else if (!is_large) {
       print(fmt::format("Downloading {}\n", file_), wait_interval);
     } else if (!is_terminal_) {
-      print(fmt::format("Downloading {}: {}\n", file_, amount_of(progress)), line_interval);
+      print(fmt::format("Downloading {}: {}\n", file_, amount_of(progress)),
+            download_line_interval);
     } else {
       const std::string filled(bar_width * progress.received_bytes / progress.total_bytes, '=');
       print(fmt::format("\r{} [{:{}}] {}", file_, filled, bar_width, amount_of(progress)),
-            bar_interval);
+            download_bar_interval);
       has_bar_ = true;
     }
   }

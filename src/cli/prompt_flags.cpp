@@ -42,7 +42,8 @@ class PromptEncoder {
   PromptEncoder(const OpenedModel& model, const std::optional<Tokenizer>& tokenizer, bool chat)
       : model_(model), tokenizer_(tokenizer), chat_(chat) {}
 
-  std::vector<int32_t> operator()(const std::vector<int32_t>& ids) const { return ids; }
+  // Were this const, it would tie with the next, as ids convert to Json.
+  std::vector<int32_t> operator()(const std::vector<int32_t>& ids) { return ids; }
 
   std::vector<int32_t> operator()(const Json& messages) { return encode_messages(messages); }
 
@@ -105,7 +106,7 @@ std::vector<std::vector<int32_t>> PromptFlags::read(
     const OpenedModel& model, const std::optional<Tokenizer>& tokenizer) const {
   PromptEncoder encoder(model, tokenizer, chat);
   std::vector<std::vector<int32_t>> prompts;
-  const auto take = [&](const Prompt& prompt) {
+  const auto take = [&](const FilePrompt& prompt) {
     prompts.push_back(std::visit(encoder, prompt));
     check_prompt(prompts.back(), model.spec.vocabulary, model.spec.context);
   };

@@ -12,7 +12,7 @@
 namespace shardlm {
 namespace {
 
-std::string describe(const Json& plan) {
+std::string describe_training(const Json& plan) {
   Table table{{"rank", "weights MiB", "gradients MiB", "optimizer MiB", "activations MiB",
                "other MiB", "total MiB"}};
   for (const Json& rank : plan["ranks"]) {
@@ -66,7 +66,7 @@ std::string describe_training_plan(const ModelSpec& spec, const TrainSettings& s
                              {"other_mb", in_mebibytes(memory.other_bytes)},
                              {"total_mb", in_mebibytes(memory.total_bytes())}});
   }
-  return json ? plan.dump() + '\n' : describe(plan);
+  return json ? plan.dump() + '\n' : describe_training(plan);
 }
 
 }  // namespace shardlm

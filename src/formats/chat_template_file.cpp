@@ -10,7 +10,7 @@ namespace shardlm {
 namespace {
 
 // Null for a missing key, and for a value that is not an object.
-Json member(const Json& object, const char* key) {
+Json member_or_null(const Json& object, const char* key) {
   return object.contains(key) ? object[key] : Json();
 }
 
@@ -31,12 +31,12 @@ std::optional<std::filesystem::path> find_chat_template(const std::filesystem::p
 
 std::string read_chat_template(const std::filesystem::path& file) {
   if (file.filename() != tokenizer_config_name) return read_text_file(file);
-  const Json saved = member(read_json_file(file), "chat_template");
+  const Json saved = member_or_null(read_json_file(file), "chat_template");
   if (saved.is_string()) return saved;
-  if (const Json source = member(saved, "default"); source.is_string()) return source;
+  if (const Json source = member_or_null(saved, "default"); source.is_string()) return source;
   for (const Json& entry : saved) {
-    const Json source = member(entry, "template");
-    if (source.is_string() && member(entry, "name") == "default") return source;
+    const Json source = member_or_null(entry, "template");
+    if (source.is_string() && member_or_null(entry, "name") == "default") return source;
   }
   throw InputError(
       R"({}: "chat_template" must be a string, or a list with a template named "default")",

@@ -18,8 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-constexpr std::string_view temporary_suffix = ".partial";
-
 enum class Claim { ours, anothers, unknown };
 
 class Temporary {

@@ -18,8 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view temporary_suffix = ".partial";
-
 std::string describe(std::error_code cause) {
   switch (cause.value()) {
     case ENOSPC:

@@ -11,6 +11,9 @@
 
 namespace shardlm {
 
+// Ends the name of a file that is not yet published.
+inline constexpr std::string_view temporary_suffix = ".partial";
+
 // The file system refused a change. The message names the path, the cause and any remedy.
 class WriteError : public std::runtime_error {
  public:

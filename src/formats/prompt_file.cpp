@@ -13,24 +13,24 @@ namespace {
 constexpr std::string_view blanks = " \t\r";
 
 // Other fields, such as an id, are the user's own. These look as if they would change the reply.
-constexpr std::array settings{"max_tokens",
-                              "max_new_tokens",
-                              "max_completion_tokens",
-                              "temperature",
-                              "top_k",
-                              "top_p",
-                              "min_p",
-                              "seed",
-                              "repetition_penalty",
-                              "presence_penalty",
-                              "frequency_penalty",
-                              "logit_bias",
-                              "ignore_eos",
-                              "stop",
-                              "n",
-                              "tools",
-                              "response_format",
-                              "chat_template_kwargs"};
+constexpr std::array setting_keys{"max_tokens",
+                                  "max_new_tokens",
+                                  "max_completion_tokens",
+                                  "temperature",
+                                  "top_k",
+                                  "top_p",
+                                  "min_p",
+                                  "seed",
+                                  "repetition_penalty",
+                                  "presence_penalty",
+                                  "frequency_penalty",
+                                  "logit_bias",
+                                  "ignore_eos",
+                                  "stop",
+                                  "n",
+                                  "tools",
+                                  "response_format",
+                                  "chat_template_kwargs"};
 
 std::vector<int32_t> ids_of(const Json& list) {
   const auto is_id = [](const Json& id) {
@@ -42,13 +42,14 @@ std::vector<int32_t> ids_of(const Json& list) {
   return list.get<std::vector<int32_t>>();
 }
 
-Prompt prompt_of(const Json& row) {
+FilePrompt prompt_of(const Json& row) {
   const auto has = [&](const char* key) { return row.contains(key) && !row[key].is_null(); };
   if (std::ranges::count_if(std::array{"prompt", "prompt_ids", "messages"}, has) != 1) {
     throw InputError(
         R"(each line must be an object with one of "prompt", "prompt_ids" and "messages")");
   }
-  if (const auto* setting = std::ranges::find_if(settings, has); setting != settings.end()) {
+  if (const auto* setting = std::ranges::find_if(setting_keys, has);
+      setting != setting_keys.end()) {
     throw InputError(R"("{}" cannot be set for one line; remove it, or use a flag)", *setting);
   }
   if (has("messages")) return std::cref(row["messages"]);
@@ -60,7 +61,7 @@ Prompt prompt_of(const Json& row) {
 }  // namespace
 
 void read_prompt_file(const std::filesystem::path& path,
-                      const std::function<void(const Prompt&)>& take) {
+                      const std::function<void(const FilePrompt&)>& take) {
   const std::string text = read_text_file(path);
   // A lone carriage return ends lines only in a file that has no line feeds.
   const char separator = text.find('\n') == std::string::npos ? '\r' : '\n';

@@ -13,11 +13,12 @@
 namespace shardlm {
 
 // A line's "prompt", "prompt_ids" or "messages".
-using Prompt = std::variant<std::string, std::vector<int32_t>, std::reference_wrapper<const Json>>;
+using FilePrompt =
+    std::variant<std::string, std::vector<int32_t>, std::reference_wrapper<const Json>>;
 
 // Calls `take` for each line that is not blank. An InputError, also one from `take`, names the file
 // and the line.
 void read_prompt_file(const std::filesystem::path& path,
-                      const std::function<void(const Prompt&)>& take);
+                      const std::function<void(const FilePrompt&)>& take);
 
 }  // namespace shardlm

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "base/error.h"
 
@@ -18,14 +17,13 @@ int64_t best_needed(const SamplingRules& rules, int64_t vocabulary) {
 }
 
 void keep_allowed(std::span<const uint32_t> mask, std::span<float> logits) {
-  constexpr float never = -std::numeric_limits<float>::infinity();
   for (size_t first = 0; first < logits.size(); first += 32) {
     const auto group = logits.subspan(first, std::min<size_t>(32, logits.size() - first));
     const uint32_t allowed = mask[first / 32];
-    if (allowed == 0) std::ranges::fill(group, never);
+    if (allowed == 0) std::ranges::fill(group, ruled_out);
     if (allowed == 0 || ~allowed == 0) continue;
     for (size_t bit = 0; bit < group.size(); ++bit) {
-      if (((allowed >> bit) & 1) == 0) group[bit] = never;
+      if (((allowed >> bit) & 1) == 0) group[bit] = ruled_out;
     }
   }
 }

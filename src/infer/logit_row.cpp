@@ -10,7 +10,6 @@
 namespace shardlm {
 namespace {
 
-constexpr float never = -std::numeric_limits<float>::infinity();
 // All the weights below exp() of this are together far less than the error of an estimate.
 constexpr float least_exponent = -40;
 
@@ -76,7 +75,7 @@ void LogitRow::scan(std::span<const float> logits) {
   logits_ = logits;
   maxima_.resize(divide_up(std::ssize(logits), block_size));
   last_block_.assign(logits.begin() + ((std::ssize(maxima_) - 1) * block_size), logits.end());
-  last_block_.resize(block_size, never);
+  last_block_.resize(block_size, ruled_out);
   for (int64_t block = 0; block < std::ssize(maxima_); ++block) {
     maxima_[block] = maximum_of(whole_block(block));
   }
@@ -84,7 +83,7 @@ void LogitRow::scan(std::span<const float> logits) {
 }
 
 float LogitRow::reached_by(int64_t count) {
-  if (count > std::ssize(maxima_)) return never;
+  if (count > std::ssize(maxima_)) return ruled_out;
   ranked_maxima_ = maxima_;
   std::ranges::nth_element(ranked_maxima_, ranked_maxima_.begin() + count - 1, std::greater{});
   return ranked_maxima_[count - 1];

@@ -8,7 +8,6 @@
 namespace shardlm {
 namespace {
 
-constexpr float never = -std::numeric_limits<float>::infinity();
 constexpr float largest = std::numeric_limits<float>::max();
 
 }  // namespace
@@ -40,7 +39,7 @@ void RowSampler::penalize(const Sampling& sampling, std::span<const int32_t> tok
 std::optional<int32_t> RowSampler::choose(const Sampling& sampling, std::span<const float> logits,
                                           int64_t position) {
   row_.scan(logits);
-  if (row_.best() == never) return std::nullopt;
+  if (row_.best() == ruled_out) return std::nullopt;
   const double random = uniform(sampling, position);
   if (sampling.temperature == 0) return choose_above(row_.best(), sampling, random);
   if (sampling.top_k > 0) return choose_above(row_.reached_by(sampling.top_k), sampling, random);
@@ -49,7 +48,7 @@ std::optional<int32_t> RowSampler::choose(const Sampling& sampling, std::span<co
   }
   const auto sure = sampling.top_p < 1 ? choose_in_nucleus(sampling, random)
                                        : choose_unfiltered(sampling.temperature, random);
-  return sure ? *sure : choose_above(never, sampling, random);
+  return sure ? *sure : choose_above(ruled_out, sampling, random);
 }
 
 int32_t RowSampler::choose_above(float least, const Sampling& sampling, double random) {
@@ -98,7 +97,7 @@ std::optional<int32_t> RowSampler::choose_unfiltered(float temperature, double r
 
 // Whatever the rounding, a logit less than this has less than that weight.
 float RowSampler::logit_below_weight(float weight, float temperature) const {
-  return std::nextafter(row_.best() + (temperature * std::log(0.9F * weight)), never);
+  return std::nextafter(row_.best() + (temperature * std::log(0.9F * weight)), ruled_out);
 }
 
 }  // namespace shardlm

@@ -2,10 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <vector>
 
 namespace shardlm {
+
+// The logit of a token that cannot be chosen.
+inline constexpr float ruled_out = -std::numeric_limits<float>::infinity();
 
 struct LogitBias {
   int32_t id = 0;

@@ -25,7 +25,7 @@ Json read_optional_object(const std::filesystem::path& path) {
   return object;
 }
 
-std::string string_at(const Json& object, const char* key) {
+std::string string_or_empty(const Json& object, const char* key) {
   const auto found = object.find(key);
   return found != object.end() && found->is_string() ? found->get<std::string>() : "";
 }
@@ -39,12 +39,12 @@ bool flag_at(const Json& object, const char* key, bool absent, std::string_view 
 
 // AutoTokenizer's choice. For two families it distrusts the class that the files name.
 TokenizerClass choose_class(const Json& model_config, const Json& config) {
-  const std::string family = string_at(model_config, "model_type");
+  const std::string family = string_or_empty(model_config, "model_type");
   if (family == "mistral" || family == "mixtral") return TokenizerClass::generic;
   if (family == "qwen2") return TokenizerClass::qwen2;
 
-  std::string name = string_at(config, "tokenizer_class");
-  if (name.empty()) name = string_at(model_config, "tokenizer_class");
+  std::string name = string_or_empty(config, "tokenizer_class");
+  if (name.empty()) name = string_or_empty(model_config, "tokenizer_class");
   if (name.empty() && family.starts_with("gemma")) return TokenizerClass::gemma;
   if (name.empty() && family == "gpt2") return TokenizerClass::gpt2;
   if (name.empty() && family.starts_with("qwen3_5")) return TokenizerClass::qwen3_5;

@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t format_version = 1;
-constexpr std::string_view state_name = "state.json";
+constexpr std::string_view state_file_name = "state.json";
 constexpr std::string_view share_advice = "--output must be on a file system that all ranks share";
 constexpr std::string_view restore_advice =
     "restore the checkpoint from a copy, or start again with --overwrite";
@@ -76,7 +76,7 @@ void remove_checkpoint(const fs::path& folder) {
   std::error_code not_empty;
   if (!is_symlink(folder, not_empty)) {
     remove_files(folder, [](std::string_view name) {
-      return published_name(name) == state_name || is_shard_name(published_name(name));
+      return published_name(name) == state_file_name || is_shard_name(published_name(name));
     });
   }
   fs::remove(folder, not_empty);
@@ -127,7 +127,7 @@ void commit_checkpoint(const fs::path& output, const RunState& state, int ranks)
                      {"steps_done", state.steps_done},
                      {"ranks", ranks},
                      {"identity", state.identity}};
-    write_durably(folder / state_name,
+    write_durably(folder / state_file_name,
                   saved.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
     rename_durably(folder, checkpoints_in(output) / saved_name(serial, state.steps_done));
   } catch (...) {
@@ -156,7 +156,7 @@ std::unique_ptr<SavedCheckpoint> find_checkpoint(const fs::path& output) {
   const fs::path& folder = listing.saved.rbegin()->second;
 
   constexpr int64_t most = std::numeric_limits<int32_t>::max();
-  const JsonObject saved = JsonObject::read(folder / state_name);
+  const JsonObject saved = JsonObject::read(folder / state_file_name);
   if (saved.get<int64_t>("format", {1, most}) > format_version) {
     saved.refuse("format", fmt::format("this version of shardlm reads only up to {}; resume with "
                                        "the later version that saved it",

@@ -47,7 +47,7 @@ void set_option(int socket, int level, int option, int value) {
   check_system(setsockopt(socket, level, option, &value, sizeof(value)), "set up a socket");
 }
 
-Descriptor open_socket() {
+Descriptor open_tcp_socket() {
   Descriptor opened(check_system(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
                                  "create a socket for the ranks"));
   set_option(opened.number(), IPPROTO_TCP, TCP_NODELAY, 1);
@@ -71,7 +71,7 @@ std::optional<int> outcome_of(const Descriptor& socket, std::chrono::millisecond
 }  // namespace
 
 Gate::Gate(const std::vector<std::string>& addresses)
-    : listener_(open_socket()), token_(random_token()) {
+    : listener_(open_tcp_socket()), token_(random_token()) {
   sockaddr_in place = place_of(addresses.size() == 1 ? addresses.front() : "0.0.0.0", 0);
   auto* generic = reinterpret_cast<sockaddr*>(&place);
   socklen_t size = sizeof(place);
@@ -121,7 +121,7 @@ Line call_gate(const std::string& ticket, const std::string& own_host, int numbe
   std::list<Descriptor> calls;
   for (const std::string& address : addresses) {
     const sockaddr_in place = place_of(address, port);
-    Descriptor call = open_socket();
+    Descriptor call = open_tcp_socket();
     const int result =
         connect(call.number(), reinterpret_cast<const sockaddr*>(&place), sizeof(place));
     if (result == 0 || errno == EINPROGRESS) {

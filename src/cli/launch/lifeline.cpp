@@ -34,7 +34,7 @@ struct StreamsPacket {
                 .msg_controllen = control.size()};
 };
 
-Descriptor open_socket() {
+Descriptor open_local_socket() {
   return Descriptor(check_system(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0),
                                  "create a socket for the ranks"));
 }
@@ -90,7 +90,7 @@ Orders Orders::from(const Message& message) {
 std::optional<Lifeline> connect_lifeline(const std::string& address) {
   sockaddr_un target{.sun_family = AF_UNIX};
   const size_t length = address.copy(&target.sun_path[1], sizeof(target.sun_path) - 1);
-  Descriptor socket = open_socket();
+  Descriptor socket = open_local_socket();
   if (connect(socket.number(), reinterpret_cast<sockaddr*>(&target), name_offset + length) != 0 ||
       peer_of(socket).uid != geteuid()) {
     return std::nullopt;
@@ -108,7 +108,7 @@ pid_t peer_process(const Line& local_line) {
   return peer_of(local_line.socket()).pid;
 }
 
-LifelineListener::LifelineListener() : socket_(open_socket()) {
+LifelineListener::LifelineListener() : socket_(open_local_socket()) {
   // Given no name, the kernel picks an unused abstract one.
   const sockaddr unnamed{.sa_family = AF_UNIX};
   check_system(bind(descriptor(), &unnamed, sizeof(unnamed.sa_family)), "name a socket");

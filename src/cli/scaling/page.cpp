@@ -59,7 +59,7 @@ constexpr auto plots = std::to_array<Plot>(
      {"Memory", "Peak MiB of host memory, on the fullest rank", &Figures::peak_rss_mb},
      {"Cost", "Core-hours for a million tokens", &Figures::core_hours_per_million_tokens}});
 
-std::string escaped(std::string_view text) {
+std::string as_html(std::string_view text) {
   std::string html;
   for (const char letter : text) {
     const bool is_markup = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
@@ -131,7 +131,7 @@ std::string runs_table(const ScalingResults& results, const std::vector<Figures>
       html += fmt::format("<td>{}</tr>\n", fmt::join(row->begin() + 1, row->end(), "<td>"));
     } else {
       html += fmt::format("<td>{}<td class=\"error\" colspan=\"{}\">Failed: {}</tr>\n", cell.ranks,
-                          table.front().size() - 2, escaped(cell.error));
+                          table.front().size() - 2, as_html(cell.error));
     }
   }
   return html + "</table></div>\n";
@@ -153,7 +153,7 @@ std::string job_list(const ScalingResults& results) {
   std::string html = "<dl class=\"card\">\n";
   for (auto& [name, value] : entries) {
     std::ranges::replace(name, '_', ' ');
-    html += fmt::format("<div><dt>{}<dd>{}</div>\n", escaped(name), escaped(value));
+    html += fmt::format("<div><dt>{}<dd>{}</div>\n", as_html(name), as_html(value));
   }
   return html + "</dl>\n";
 }
@@ -164,7 +164,7 @@ std::string results_page(const ScalingResults& results) {
   const std::vector<Figures> figures = figures_of(results);
   std::string caveats;
   for (const std::string& caveat : caveats_of(results)) {
-    caveats += fmt::format("<p>{}</p>\n", escaped(caveat));
+    caveats += fmt::format("<p>{}</p>\n", as_html(caveat));
   }
   return fmt::format(
       R"(<!DOCTYPE html>
@@ -180,7 +180,7 @@ std::string results_page(const ScalingResults& results) {
 <h2>The job</h2>
 {job}</html>
 )",
-      fmt::arg("model", escaped(results.model)), fmt::arg("style", style_sheet),
+      fmt::arg("model", as_html(results.model)), fmt::arg("style", style_sheet),
       fmt::arg("kind", results.is_weak
                            ? "Weak scaling of training: the batch grows with the ranks."
                            : "Strong scaling of training: more ranks share the same batch."),

@@ -9,13 +9,13 @@
 namespace shardlm {
 namespace {
 
-constexpr double width = 360;
-constexpr double height = 236;
+constexpr double plot_width = 360;
+constexpr double plot_height = 236;
 // The edges of the area that holds the lines.
-constexpr double left = 50;
-constexpr double right = width - 4;
-constexpr double top = 12;
-constexpr double bottom = height - 40;
+constexpr double left_edge = 50;
+constexpr double right_edge = plot_width - 4;
+constexpr double top_edge = 12;
+constexpr double bottom_edge = plot_height - 40;
 constexpr double side_margin = 20;
 constexpr double least_label_gap = 26;
 
@@ -70,7 +70,7 @@ Axis rank_axis(const std::vector<Figures>& figures) {
   for (const Figures& point : figures) {
     counts.insert(point.cell->ranks);
   }
-  return {{counts.begin(), counts.end()}, true, left + side_margin, right - side_margin};
+  return {{counts.begin(), counts.end()}, true, left_edge + side_margin, right_edge - side_margin};
 }
 
 Axis value_axis(const Plot& plot, const std::vector<Figures>& figures, const Axis& ranks) {
@@ -78,10 +78,11 @@ Axis value_axis(const Plot& plot, const std::vector<Figures>& figures, const Axi
   const double most = highest.*plot.value;
   if (plot.scale == PlotScale::speed_up) {
     const double ideal = ranks.ticks.back() / ranks.ticks.front();
-    return {doubling_ticks(lowest.*plot.value, std::max({most, ideal, 2.0})), true, bottom, top};
+    return {doubling_ticks(lowest.*plot.value, std::max({most, ideal, 2.0})), true, bottom_edge,
+            top_edge};
   }
   const double least_top = plot.scale == PlotScale::percent ? 0.05 : 1e-9;
-  return {round_ticks(std::max(most, least_top)), false, bottom, top};
+  return {round_ticks(std::max(most, least_top)), false, bottom_edge, top_edge};
 }
 
 std::string tick_label(double value, PlotScale scale) {
@@ -95,7 +96,7 @@ std::string draw_axes(const Axis& ranks, const Axis& values, PlotScale scale) {
     const double y = values.position(tick);
     svg += fmt::format(
         R"(<path class="grid" d="M{} {:.1f}H{}"/><text x="{}" y="{:.1f}" text-anchor="end">{}</text>)",
-        left, y, right, left - 7, y + 4, tick_label(tick, scale));
+        left_edge, y, right_edge, left_edge - 7, y + 4, tick_label(tick, scale));
   }
   const auto centred = [](double x, double y, const auto& text) {
     return fmt::format(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>)", x, y, text);
@@ -104,9 +105,9 @@ std::string draw_axes(const Axis& ranks, const Axis& values, PlotScale scale) {
   for (const double tick : ranks.ticks) {
     if (ranks.position(tick) < last_x + least_label_gap) continue;
     last_x = ranks.position(tick);
-    svg += centred(last_x, bottom + 18, tick);
+    svg += centred(last_x, bottom_edge + 18, tick);
   }
-  return svg + centred((left + right) / 2, bottom + 35, "ranks");
+  return svg + centred((left_edge + right_edge) / 2, bottom_edge + 35, "ranks");
 }
 
 std::string draw_ideals(const std::vector<Figures>& figures, const Axis& ranks,
@@ -150,8 +151,8 @@ std::string draw_plot(const Plot& plot, const std::vector<Figures>& figures) {
   const Axis ranks = rank_axis(figures);
   const Axis values = value_axis(plot, figures, ranks);
   std::string svg =
-      fmt::format(R"(<svg class="plot" viewBox="0 0 {} {}" role="img" aria-label="{}">)", width,
-                  height, plot.title);
+      fmt::format(R"(<svg class="plot" viewBox="0 0 {} {}" role="img" aria-label="{}">)",
+                  plot_width, plot_height, plot.title);
   svg += draw_axes(ranks, values, plot.scale);
   if (plot.scale == PlotScale::speed_up) svg += draw_ideals(figures, ranks, values);
   for (const StrategyKind strategy : all_strategies) {

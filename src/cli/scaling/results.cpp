@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t format_version = 1;
 constexpr Limits<double> positive{1e-12, 1e12};
-constexpr Limits<int64_t> counts{1, 1'000'000};
+constexpr Limits<int64_t> count_limits{1, 1'000'000};
 
 Json store_cell(const Cell& cell) {
   Json stored{{"strategy", name_of(cell.strategy)}, {"ranks", cell.ranks}};
@@ -34,7 +34,7 @@ Cell load_cell(const Json& stored, std::string_view where) {
   const auto* strategy = std::ranges::find(all_strategies, fields.get<std::string>("strategy"),
                                            [](StrategyKind kind) { return name_of(kind); });
   if (strategy == all_strategies.end()) fields.refuse("strategy", "there is no such strategy");
-  Cell cell{*strategy, static_cast<int>(fields.get("ranks", counts))};
+  Cell cell{*strategy, static_cast<int>(fields.get("ranks", count_limits))};
   if (fields.has("error")) {
     cell.error = fields.get<std::string>("error");
     return cell;
@@ -49,7 +49,7 @@ Cell load_cell(const Json& stored, std::string_view where) {
                    .communication_share = fields.get<double>("communication_share", {0, 1}),
                    .peak_rss_mb = stored["peak_rss_mb"].get<std::vector<double>>(),
                    .processor = fields.get<std::string>("processor"),
-                   .hosts = static_cast<int>(fields.get("hosts", counts)),
+                   .hosts = static_cast<int>(fields.get("hosts", count_limits)),
                    .shares_cores = fields.get<bool>("shares_cores")};
   return cell;
 }
@@ -114,7 +114,7 @@ ScalingResults load_results(std::string_view text, std::string_view where) {
   }
   ScalingResults results{.model = fields.get<std::string>("model"),
                          .is_weak = fields.get<bool>("weak"),
-                         .threads = static_cast<int>(fields.get("threads", counts)),
+                         .threads = static_cast<int>(fields.get("threads", count_limits)),
                          .job = fields.get<JsonObject>("job").members<std::string>()};
   if (!fields.is_list("results")) fields.fail("results", "must be a list");
   const Json stored = parse_json(text, where);

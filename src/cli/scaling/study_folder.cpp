@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 constexpr std::string_view stored_name = "results.json";
 constexpr std::string_view csv_name = "results.csv";
 // Other jobs hold the lock only while they write.
-constexpr auto lock_patience = 30s;
+constexpr auto study_lock_patience = 30s;
 
 }  // namespace
 
@@ -32,7 +32,7 @@ bool holds_a_report(const fs::path& folder) {
 }
 
 ScalingResults update_study(const fs::path& folder, const ScalingResults& more, bool overwrite) {
-  const FolderLock lock(folder, lock_patience);
+  const FolderLock lock(folder, study_lock_patience);
   ScalingResults results;
   if (!overwrite && fs::exists(folder / stored_name)) {
     results = read_study(folder);

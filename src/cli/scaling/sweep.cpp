@@ -46,11 +46,11 @@ Failure agreed_failure(const Communicator& communicator) {
 }
 
 // What a sweep and its jobs tell each other: a number on the first line, and then cells.
-struct Message {
+struct SweepMessage {
   int number = 0;
   ScalingResults results;
 
-  static Message parse(const std::string& text) {
+  static SweepMessage parse(const std::string& text) {
     return {std::stoi(text), load_results(text.substr(text.find('\n')), "a job's cells")};
   }
   std::string text() const { return fmt::format("{}\n{}", number, store_results(results)); }
@@ -77,8 +77,8 @@ bool is_measured(const ScalingResults& results, const Cell& cell) {
 // Has `launch` run a job that measures the cells, and returns its exit code.
 template <class Launch>
 int run_cells(Recorder& recorder, const std::vector<Cell>& cells, const Launch& launch) {
-  const Message order{recorder.must_replace ? 1 : 0, with_cells(recorder.own, cells)};
-  const Message reply = Message::parse(launch(order.text()));
+  const SweepMessage order{recorder.must_replace ? 1 : 0, with_cells(recorder.own, cells)};
+  const SweepMessage reply = SweepMessage::parse(launch(order.text()));
   if (reply.results.has_measurements()) recorder.must_replace = false;
   recorder.add(reply.results.cells);
   return reply.number;
@@ -143,7 +143,7 @@ std::string measure_cells(const TimedJob& timed, const fs::path& folder, const R
   const bool is_first = rank.communicator.rank() == 0;
   std::string note = rank.note;
   broadcast_sequence(rank.communicator, note, 0);
-  const auto [must_replace, plan] = Message::parse(note);
+  const auto [must_replace, plan] = SweepMessage::parse(note);
   Recorder recorder{folder, with_cells(plan, {}), must_replace == 1};
   int exit_code = 0;
   // Under an outside launcher, a run that the kernel kills for its memory ends the job. So the
@@ -164,7 +164,7 @@ std::string measure_cells(const TimedJob& timed, const fs::path& folder, const R
     recorder.add({cell});
     print_log(describe_cell(cell));
   }
-  return Message{exit_code, recorder.own}.text();
+  return SweepMessage{exit_code, recorder.own}.text();
 }
 
 }  // namespace shardlm

@@ -29,7 +29,7 @@ void refuse_unsupported(const JsonObject& config) {
   }
 }
 
-std::vector<int64_t> read_windows(const JsonObject& config, int64_t layers) {
+std::vector<int64_t> read_gemma_windows(const JsonObject& config, int64_t layers) {
   const int64_t window = read_sliding_window(config);
   if (config.has("layer_types")) return read_layer_windows(config, layers, window, 0);
 
@@ -61,7 +61,7 @@ ModelSpec read_gemma3(const JsonObject& config) {
                      {.qkv_bias = has_bias,
                       .output_bias = has_bias,
                       .head_norms = true,
-                      .windows = read_windows(config, sizes.layers),
+                      .windows = read_gemma_windows(config, sizes.layers),
                       .norm_offset = 1,
                       .ties_head = true},
                      read_global_and_local_ropes(config, sizes.head_dim, sizes.max_positions));

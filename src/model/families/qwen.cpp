@@ -9,7 +9,7 @@ namespace {
 constexpr LlamaSizes qwen_defaults{
     .vocabulary = 151936, .mlp_width = 22016, .kv_heads = 32, .max_positions = 32768};
 
-std::vector<int64_t> read_windows(const JsonObject& config, int64_t layers) {
+std::vector<int64_t> read_qwen_windows(const JsonObject& config, int64_t layers) {
   const bool slides = config.find<bool>("use_sliding_window").value_or(false);
   return read_layer_windows(config, layers, slides ? read_sliding_window(config) : 0,
                             config.find<int64_t>("max_window_layers").value_or(28));
@@ -19,7 +19,7 @@ std::vector<int64_t> read_windows(const JsonObject& config, int64_t layers) {
 
 ModelSpec read_qwen2(const JsonObject& config) {
   const LlamaSizes sizes = read_llama_sizes(config, qwen_defaults);
-  const LlamaOptions options{.qkv_bias = true, .windows = read_windows(config, sizes.layers)};
+  const LlamaOptions options{.qkv_bias = true, .windows = read_qwen_windows(config, sizes.layers)};
   return build_llama_like(config, sizes, options);
 }
 
@@ -33,7 +33,7 @@ ModelSpec read_qwen3(const JsonObject& config) {
       .qkv_bias = attention_bias,
       .output_bias = attention_bias,
       .head_norms = true,
-      .windows = read_windows(config, sizes.layers),
+      .windows = read_qwen_windows(config, sizes.layers),
   };
   return build_llama_like(config, sizes, options);
 }

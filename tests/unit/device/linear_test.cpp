@@ -8,7 +8,7 @@
 namespace shardlm::test {
 namespace {
 
-constexpr auto formats = {WeightFormat::f32, WeightFormat::bf16};
+constexpr auto plain_formats = {WeightFormat::f32, WeightFormat::bf16};
 constexpr auto activations = {Activation::none, Activation::relu, Activation::gelu,
                               Activation::gelu_tanh, Activation::silu};
 
@@ -24,7 +24,8 @@ void check(Rig& rig, const LinearShape& shape, Random& random) {
 void check_awkward(Rig& rig, int64_t tokens, int64_t most, Random& random) {
   const int64_t outputs = awkward_size(most, random);
   const int64_t columns = awkward_size(most, random);
-  check(rig, random_linear_shape(tokens, outputs, columns, random.pick(formats), random), random);
+  check(rig, random_linear_shape(tokens, outputs, columns, random.pick(plain_formats), random),
+        random);
 }
 
 // Every valid choice of the norm, the dtypes and accumulation.
@@ -78,7 +79,7 @@ TEST_P(Kernels, LinearIsRightForHundredsOfTokens) {
 }
 
 TEST_P(Kernels, LinearIsRightForEveryCombinationOfOptions) {
-  for (const WeightFormat format : formats) {
+  for (const WeightFormat format : plain_formats) {
     for (LinearShape shape : all_options(format)) {
       with_seed([&](Random& random) {
         if (small_cases_only() && random.between(0, 15) != 0) return;
@@ -100,7 +101,7 @@ TEST_P(Kernels, LinearIsRightForLargeAlignedMatrices) {
   const std::vector<Size> small{{1, 32, 512}, {4, 32, 256}, {32, 32, 64}};
   const std::vector<Size> large{
       {1, 512, 2048}, {4, 128, 1024}, {8, 32, 8192}, {24, 64, 1536}, {256, 64, 192}};
-  for (const WeightFormat format : formats) {
+  for (const WeightFormat format : plain_formats) {
     for (const Size& size : small_cases_only() ? small : large) {
       with_seed([&](Random& random) {
         LinearShape shape =
@@ -119,7 +120,8 @@ TEST_P(Kernels, LinearIsRightForLongRaggedRows) {
   with_seeds(8, [&](Random& random) {
     const int64_t tokens = random.pick({1, 5, 13});
     const int64_t columns = random.between(500, sized(4200, 600));
-    check(rig(), random_linear_shape(tokens, 17, columns, random.pick(formats), random), random);
+    check(rig(), random_linear_shape(tokens, 17, columns, random.pick(plain_formats), random),
+          random);
   });
 }
 
@@ -127,7 +129,7 @@ TEST_P(Kernels, ActivationsAreRightWhereTheirExponentialsOverflow) {
   for (const Activation activation : activations) {
     with_seeds(4, [&](Random& random) {
       LinearShape shape =
-          random_linear_shape(random.pick({1, 12}), 40, 8, random.pick(formats), random);
+          random_linear_shape(random.pick({1, 12}), 40, 8, random.pick(plain_formats), random);
       shape.activation = activation;
       shape.gain = random.pick({20.0, 500.0});
       check(rig(), shape, random);
@@ -137,7 +139,7 @@ TEST_P(Kernels, ActivationsAreRightWhereTheirExponentialsOverflow) {
 
 TEST_P(Kernels, LinearWithoutOutputsOrTokensWritesNothing) {
   with_seeds(8, [&](Random& random) {
-    const WeightFormat format = random.pick(formats);
+    const WeightFormat format = random.pick(plain_formats);
     check(rig(), random_linear_shape(random.pick({1, 20}), 0, 24, format, random), random);
     check(rig(), random_linear_shape(0, 20, 24, format, random), random);
   });

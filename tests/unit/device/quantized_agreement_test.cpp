@@ -9,7 +9,6 @@
 namespace shardlm::test {
 namespace {
 
-constexpr auto formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
 constexpr const char* is_the_standard = "the CPU is what the others are held to";
 
 // A few roundings may fall the other way. That moves a row by less than q4's own error of 7%, and
@@ -39,7 +38,7 @@ void check_linear(Rig& rig, int64_t tokens, const MatrixShape& matrix, Random& r
 
 TEST_P(Kernels, QuantizedLinearAgreesWithTheCpuOnLongRows) {
   if (rig().device().is_host()) GTEST_SKIP() << is_the_standard;
-  for (const WeightFormat format : formats) {
+  for (const WeightFormat format : quantized_formats) {
     for (const int64_t tokens : {1, 9, 21}) {
       with_seeds(2, [&](Random& random) {
         const int64_t columns = random.between(4100, sized(15000, 4700));
@@ -52,7 +51,7 @@ TEST_P(Kernels, QuantizedLinearAgreesWithTheCpuOnLongRows) {
 // Enough tiles to fill a GPU.
 TEST_P(Kernels, QuantizedLinearAgreesWithTheCpuOnPrompts) {
   if (rig().device().is_host()) GTEST_SKIP() << is_the_standard;
-  for (const WeightFormat format : formats) {
+  for (const WeightFormat format : quantized_formats) {
     for (const bool gated : {false, true}) {
       with_seed([&](Random& random) {
         const int64_t outputs = sized(gated ? 1024 : 2048, 128) + random.between(1, 90);
@@ -65,7 +64,7 @@ TEST_P(Kernels, QuantizedLinearAgreesWithTheCpuOnPrompts) {
 
 TEST_P(Kernels, QuantizedEmbedAgreesWithTheCpu) {
   if (rig().device().is_host()) GTEST_SKIP() << is_the_standard;
-  for (const WeightFormat format : formats) {
+  for (const WeightFormat format : quantized_formats) {
     for (const bool accumulate : {false, true}) {
       with_seed([&](Random& random) {
         const Values table = random.values(21, random.between(2100, 2400));

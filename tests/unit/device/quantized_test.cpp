@@ -14,8 +14,6 @@
 namespace shardlm::test {
 namespace {
 
-constexpr auto formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
-
 // The values that the device keeps for these rows.
 Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random,
               const float* balance = nullptr) {
@@ -108,7 +106,7 @@ TEST_P(Kernels, Q4LosesLessThanAScaleForEach32Weights) {
 
 // Weights for the large columns' inputs are kept finer, and the product still means the same.
 TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
-  for (const WeightFormat format : formats) {
+  for (const WeightFormat format : quantized_formats) {
     with_seeds(2, [&](Random& random) {
       LinearProblem problem =
           random_problem({.tokens = 8, .matrix = {200, 300, WeightFormat::f32}}, random);
@@ -138,7 +136,7 @@ TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
 }
 
 TEST_P(Kernels, QuantizingKeepsZerosAndHidesNoDamage) {
-  for (const WeightFormat format : formats) {
+  for (const WeightFormat format : quantized_formats) {
     with_seed([&](Random& random) {
       Values rows(4, 40);
       rows[1][3] = 1e-35;
@@ -176,7 +174,7 @@ LinearProblem exact_problem(int64_t tokens, WeightFormat format, Random& random)
 TEST_P(Kernels, LinearIsRightForQuantizedWeights) {
   use_threads(2);
   for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 11, 14, 32, 51, 133, 300}) {
-    for (const WeightFormat format : formats) {
+    for (const WeightFormat format : quantized_formats) {
       with_seeds(tokens < 30 ? 4 : 1, [&](Random& random) {
         LinearProblem problem = exact_problem(tokens, format, random);
         SCOPED_TRACE(problem.shape);
@@ -209,7 +207,7 @@ TEST_P(Kernels, QuantizedLinearRoundsEachBlockOfItsInputToNearest) {
 
 TEST_P(Kernels, QuantizedLinearIsCloseToExactForRaggedRowsAndNorms) {
   with_seeds(24, [&](Random& random) {
-    const WeightFormat format = random.pick(formats);
+    const WeightFormat format = random.pick(quantized_formats);
     const NormKind norm = random.pick({NormKind::none, NormKind::rms, NormKind::layer});
     LinearProblem problem = random_problem(
         {.tokens = 9, .matrix = {50, random.between(20, 600), format}, .norm = norm}, random);

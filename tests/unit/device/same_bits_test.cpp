@@ -130,7 +130,7 @@ TEST_P(Kernels, LinearBitsDoNotDependOnBatchNeighbours) {
 // The number of tokens decides how a quantized block is multiplied.
 TEST_P(Kernels, QuantizedLinearBitsDoNotDependOnTheNumberOfTokens) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
-  for (const WeightFormat format : {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4}) {
+  for (const WeightFormat format : quantized_formats) {
     with_seeds(2, [&](Random& random) {
       constexpr int64_t count = 141;
       const LinearProblem problem = random_problem(

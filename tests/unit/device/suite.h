@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
+#include <limits>
 #include <memory>
 #include <vector>
 
@@ -13,6 +15,9 @@
 #include "unit/device/table.h"
 
 namespace shardlm::test {
+
+inline constexpr double infinity = std::numeric_limits<double>::infinity();
+inline constexpr auto quantized_formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
 
 class Kernels : public testing::TestWithParam<TestDevice> {
  protected:

@@ -10,8 +10,6 @@
 namespace shardlm::test {
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
-
 struct Candidates {
   Values ids;
   Values values;

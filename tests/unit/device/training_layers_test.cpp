@@ -1,6 +1,5 @@
 // Norms, activations, rotation and the loss, with their gradients.
 #include <cmath>
-#include <limits>
 #include <vector>
 
 #include "unit/device/suite.h"
@@ -8,8 +7,6 @@
 
 namespace shardlm::test {
 namespace {
-
-constexpr double infinity = std::numeric_limits<double>::infinity();
 
 struct NormProblem {
   DType narrow;

@@ -7,19 +7,19 @@
 namespace shardlm::test {
 namespace {
 
-struct Size {
+struct RowsSize {
   int64_t rows, columns;
 };
 
 // Now and then empty, tall or long.
-Size any_size(int64_t longest, Random& random) {
-  const Size usual{random.between(1, 9), awkward_size(300, random)};
-  return random.pick<Size>({usual,
-                            usual,
-                            usual,
-                            {0, usual.columns},
-                            {random.between(1, longest / 100), usual.columns},
-                            {random.between(1, 2), random.between(longest / 2, longest)}});
+RowsSize any_size(int64_t longest, Random& random) {
+  const RowsSize usual{random.between(1, 9), awkward_size(300, random)};
+  return random.pick<RowsSize>({usual,
+                                usual,
+                                usual,
+                                {0, usual.columns},
+                                {random.between(1, longest / 100), usual.columns},
+                                {random.between(1, 2), random.between(longest / 2, longest)}});
 }
 
 std::vector<int64_t> any_indices(int64_t count, int64_t limit, Random& random) {
@@ -126,7 +126,7 @@ TEST_P(Kernels, ScatterRowsAddsRepeatedRowsInOrder) {
 
 TEST_P(Kernels, ColumnSumsAreRight) {
   with_seeds_twice(32, [&](Random& random) {
-    const Size size = any_size(sized(40000, 2000), random);
+    const RowsSize size = any_size(sized(40000, 2000), random);
     const DType dtype = any_narrow(random);
     const Values input = rounded(random.values(size.rows + 1, size.columns), dtype);
     const bool accumulate = random.coin();

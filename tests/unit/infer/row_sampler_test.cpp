@@ -3,15 +3,12 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <limits>
 #include <random>
 
 namespace shardlm {
 namespace {
 
 using testing::ElementsAre;
-
-constexpr float never = -std::numeric_limits<float>::infinity();
 
 TEST(RowSampler, RepetitionCoversThePromptAndTheOtherPenaltiesOnlyTheReply) {
   const Sampling sampling{
@@ -29,7 +26,7 @@ TEST(RowSampler, ABiasComesBeforeThePenalties) {
 }
 
 TEST(RowSampler, ChoosesNothingIfNoTokenIsPossible) {
-  EXPECT_EQ(RowSampler().choose({.temperature = 1}, std::vector(300, never), 0), std::nullopt);
+  EXPECT_EQ(RowSampler().choose({.temperature = 1}, std::vector(300, ruled_out), 0), std::nullopt);
 }
 
 // Flat or peaked, some with many ties, and some with most tokens ruled out as by a grammar.
@@ -40,7 +37,7 @@ std::vector<float> random_logits(std::mt19937& random) {
   std::vector<float> logits(1 + (random() % 3000));
   for (float& logit : logits) {
     logit = has_ties ? std::round(normal(random)) : normal(random);
-    if (is_masked && random() % 50 > 0) logit = never;
+    if (is_masked && random() % 50 > 0) logit = ruled_out;
   }
   logits.back() = 0;
   return logits;

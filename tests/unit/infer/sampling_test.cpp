@@ -3,7 +3,6 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <limits>
 
 namespace shardlm {
 namespace {
@@ -47,8 +46,8 @@ TEST(Sampling, MinPAppliesAfterTemperature) {
 }
 
 TEST(Sampling, ExtremeValuesLeaveOnlyPossibleTokens) {
-  const float never = -std::numeric_limits<float>::infinity();
-  EXPECT_THAT(survivors({.temperature = 1, .top_k = 99}, {never, 0, never}), ElementsAre(1));
+  EXPECT_THAT(survivors({.temperature = 1, .top_k = 99}, {ruled_out, 0, ruled_out}),
+              ElementsAre(1));
   EXPECT_THAT(survivors({.temperature = 1e-42F}, logits), ElementsAre(1));
 }
 

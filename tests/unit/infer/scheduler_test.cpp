@@ -2,18 +2,12 @@
 
 #include <gmock/gmock.h>
 
-#include <numeric>
+#include "unit/infer/counting.h"
 
 namespace shardlm {
 namespace {
 
 using testing::ElementsAre;
-
-std::vector<int32_t> counting(int64_t count, int32_t first = 0) {
-  std::vector<int32_t> tokens(count);
-  std::iota(tokens.begin(), tokens.end(), first);
-  return tokens;
-}
 
 Scheduler with_pages(int64_t pages, StepLimits limits = {}) {
   return {limits, {{}, {pages}, {pages}}};

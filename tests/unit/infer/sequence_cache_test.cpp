@@ -1,20 +1,14 @@
 // Which prefixes a model with recurrent or local layers can go on from.
 #include <gmock/gmock.h>
 
-#include <numeric>
-
 #include "infer/scheduler.h"
+
+#include "unit/infer/counting.h"
 
 namespace shardlm {
 namespace {
 
 using Tokens = std::vector<int32_t>;
-
-Tokens counting(int64_t count, int32_t first = 0, Tokens start = {}) {
-  start.resize(start.size() + count);
-  std::iota(start.end() - count, start.end(), first);
-  return start;
-}
 
 class SavedPrefixes : public testing::TestWithParam<CacheShape> {
  protected:

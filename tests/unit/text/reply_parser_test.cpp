@@ -16,7 +16,7 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-constexpr std::string_view note_schema = R"({
+constexpr std::string_view note_parameters = R"({
   "$defs": {"count": {"type": "integer"}},
   "properties": {"text": {"type": "string"}, "count": {"$ref": "#/$defs/count"},
                  "tags": {"type": "array"}, "urgent": {"type": "boolean"},
@@ -24,7 +24,7 @@ constexpr std::string_view note_schema = R"({
                  "size": {"enum": ["1", 2]}}})";
 
 ReplyForm with_tools(CallSyntax syntax = CallSyntax::tagged_json) {
-  return {.tools = {{"note", std::string(note_schema)}, {"wait", "{}"}}, .call_syntax = syntax};
+  return {.tools = {{"note", std::string(note_parameters)}, {"wait", "{}"}}, .call_syntax = syntax};
 }
 
 ParsedReply only_call(const std::string& name, const std::string& arguments) {
