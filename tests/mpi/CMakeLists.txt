@@ -22,5 +22,6 @@ foreach(ranks RANGE 1 8)
   add_test(NAME mpi_${ranks}
     COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:mpi_tests>
             --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(mpi_${ranks} PROPERTIES LABELS unit ENVIRONMENT "${environment}")
+  set_tests_properties(mpi_${ranks} PROPERTIES
+    LABELS unit PROCESSORS ${ranks} ENVIRONMENT "${environment}")
 endforeach()
