@@ -132,8 +132,8 @@ HWY_NOINLINE void widen_in_tile(const BlockProduct& product, int64_t strip, std:
 }
 
 // Only where a vector is a whole line, as it is with quad sums.
-void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips,
-                      Lookahead& lookahead) {
+[[maybe_unused]] void multiply_widened(const BlockProduct& product, int64_t rows, int64_t strips,
+                                       Lookahead& lookahead) {
   HWY_ALIGN_MAX std::byte wide[panel_strips * wide_bytes];
   if (strips == panel_strips) {
     widen_in_tile<panel_strips>(product, 0, wide, lookahead);
