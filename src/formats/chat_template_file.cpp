@@ -4,17 +4,10 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "formats/json_member.h"
 #include "formats/json_object.h"
 
 namespace shardlm {
-namespace {
-
-// Null for a missing key, and for a value that is not an object.
-Json member_or_null(const Json& object, const char* key) {
-  return object.contains(key) ? object[key] : Json();
-}
-
-}  // namespace
 
 std::optional<std::filesystem::path> find_chat_template(const std::filesystem::path& folder) {
   // A broken link is a damaged file, not an absent one.
@@ -31,11 +24,12 @@ std::optional<std::filesystem::path> find_chat_template(const std::filesystem::p
 
 std::string read_chat_template(const std::filesystem::path& file) {
   if (file.filename() != tokenizer_config_name) return read_text_file(file);
-  const Json saved = member_or_null(read_json_file(file), "chat_template");
+  const Json config = read_json_file(file);
+  const Json& saved = member_or_null(config, "chat_template");
   if (saved.is_string()) return saved;
-  if (const Json source = member_or_null(saved, "default"); source.is_string()) return source;
+  if (const std::string* source = find_string(saved, "default")) return *source;
   for (const Json& entry : saved) {
-    const Json source = member_or_null(entry, "template");
+    const Json& source = member_or_null(entry, "template");
     if (source.is_string() && member_or_null(entry, "name") == "default") return source;
   }
   throw InputError(

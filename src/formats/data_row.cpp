@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "formats/characters.h"
+#include "formats/json_member.h"
 #include "formats/json_object.h"
 
 namespace shardlm {
@@ -17,13 +18,8 @@ namespace {
 // A template goes through all of them several times, however few are kept.
 constexpr size_t max_messages = 10000;
 
-const Json* member(const Json& object, std::string_view key) {
-  const auto found = object.find(key);
-  return found == object.end() || found->is_null() ? nullptr : &*found;
-}
-
 std::string string_in(const Json& row, std::string_view key) {
-  const Json* value = member(row, key);
+  const Json* value = find_member(row, key);
   if (value == nullptr) return "";
   if (!value->is_string()) {
     throw InputError(R"("{}" must be a string, not a JSON {})", key, value->type_name());
@@ -33,7 +29,7 @@ std::string string_in(const Json& row, std::string_view key) {
 
 // Data sets often keep a list as JSON in a string, because its items differ in shape.
 Json list_in(const Json& row, std::string_view key) {
-  const Json* value = member(row, key);
+  const Json* value = find_member(row, key);
   if (value == nullptr) return Json::array();
   const std::string* text = value->get_ptr<const std::string*>();
   if (text != nullptr && text->empty()) return Json::array();
@@ -61,7 +57,7 @@ std::vector<int32_t> integers_in(const Json& row, std::string_view key) {
 DataRow read_ids(const Json& row) {
   const std::vector<int32_t> ids = integers_in(row, "input_ids");
   const auto beside_ids = [&](std::string_view key, const std::vector<int32_t>& absent) {
-    if (member(row, key) == nullptr) return absent;
+    if (find_member(row, key) == nullptr) return absent;
     std::vector<int32_t> values = integers_in(row, key);
     if (values.size() != ids.size()) {
       throw InputError(R"("{}" has {} items, but "input_ids" has {}; give one for each id)", key,
@@ -116,8 +112,8 @@ Json tool_call_message(const std::string& value) {
 
 // Takes {"role", "content"} and ShareGPT's {"from", "value"} alike.
 Json read_message(const Json& saved, std::string_view key, size_t index) {
-  const bool is_sharegpt = member(saved, "role") == nullptr;
-  const Json* speaker = member(saved, is_sharegpt ? "from" : "role");
+  const bool is_sharegpt = find_member(saved, "role") == nullptr;
+  const Json* speaker = find_member(saved, is_sharegpt ? "from" : "role");
   if (speaker == nullptr || !speaker->is_string()) {
     throw InputError(R"({}[{}] must have a "role" and a "content", or a "from" and a "value")", key,
                      index);
@@ -130,7 +126,7 @@ Json read_message(const Json& saved, std::string_view key, size_t index) {
   for (const auto& [field, value] : saved.items()) {
     if (!value.is_null() && !message.contains(field)) message[field] = value;
   }
-  const Json* weight = member(message, "weight");
+  const Json* weight = find_member(message, "weight");
   if (weight != nullptr && *weight != 0 && *weight != 1) {
     throw InputError("{}[{}].weight must be 0 or 1", key, index);
   }
@@ -244,7 +240,7 @@ const Kind* find_kind(const Has& has) {
 
 DataRow read_data_row(const Json& object) {
   const Kind* kind =
-      find_kind([&](std::string_view key) { return member(object, key) != nullptr; });
+      find_kind([&](std::string_view key) { return find_member(object, key) != nullptr; });
   if (kind != nullptr) return kind->read(object);
 
   std::string present;

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "base/error.h"
+#include "formats/json_member.h"
 
 namespace shardlm {
 namespace {
@@ -71,8 +72,7 @@ JsonObject JsonObject::parse(std::string_view text, std::string_view where,
 }
 
 const Json* JsonObject::member(std::string_view key) const {
-  const auto found = value_->find(key);
-  return found == value_->end() || found->is_null() ? nullptr : &*found;
+  return find_member(*value_, key);
 }
 
 bool JsonObject::is_set(std::string_view key) const {

@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "formats/json_file.h"
+#include "formats/json_member.h"
 #include "text/chat_messages.h"
 #include "text/reply_parser.h"
 
@@ -25,13 +26,6 @@ constexpr std::array<std::string_view, 7> efforts{"none", "minimal", "low", "med
 
 const Json* given(const Json* field) {
   return field == nullptr || field->is_null() ? nullptr : field;
-}
-
-// Null if it is absent.
-const Json& member(const Json& object, const char* key) {
-  static const Json absent;
-  const auto found = object.find(key);
-  return found == object.end() ? absent : *found;
 }
 
 // Nothing if the template refuses the messages.
@@ -88,8 +82,8 @@ std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
 }
 
 Tool read_tool(const Json& tool, size_t index) {
-  const Json& function = member(tool, "function");
-  if (member(tool, "type") != "function" || !member(function, "name").is_string()) {
+  const Json& function = member_or_null(tool, "function");
+  if (member_or_null(tool, "type") != "function" || !member_or_null(function, "name").is_string()) {
     throw InputError(
         R"(tools[{}] must be {{"type": "function", "function": {{"name": ...}}}}; no other type is )"
         "supported",
@@ -101,15 +95,15 @@ Tool read_tool(const Json& tool, size_t index) {
     throw InputError("tools[{}].function.name must have 1 to {} bytes, and no <, > or line end",
                      index, max_tool_name_bytes);
   }
-  const Json& parameters = member(function, "parameters");
-  const Json& properties = member(parameters, "properties");
+  const Json& parameters = member_or_null(function, "parameters");
+  const Json& properties = member_or_null(parameters, "properties");
   if (!(parameters.is_null() || parameters.is_object()) ||
       !(properties.is_null() || properties.is_object())) {
     throw InputError("tools[{}].function.parameters must be the JSON schema of an object", index);
   }
   return {.name = name,
           .parameters = parameters.empty() ? R"({"properties": {}})" : parameters.dump(),
-          .strict = member(function, "strict") == true};
+          .strict = member_or_null(function, "strict") == true};
 }
 
 std::vector<Tool> read_tools(const Json* list) {
@@ -137,8 +131,8 @@ void apply_tool_choice(const Json* choice, ReplyForm& form) {
     if (form.tools.empty()) throw InputError("tool_choice requires a call, but there are no tools");
     return;
   }
-  const Json& name = member(member(*choice, "function"), "name");
-  if (member(*choice, "type") != "function" || !name.is_string()) {
+  const Json& name = member_or_null(member_or_null(*choice, "function"), "name");
+  if (member_or_null(*choice, "type") != "function" || !name.is_string()) {
     throw InputError(R"(tool_choice must be "none", "auto", "required" or )"
                      R"({"type": "function", "function": {"name": ...}})");
   }

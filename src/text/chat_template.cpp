@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "formats/chat_template_file.h"
+#include "formats/json_member.h"
 #include "text/bridge_call.h"
 #include "text/tokenizer_settings.h"
 #include "text/utf8.h"
@@ -13,13 +14,8 @@ namespace {
 
 constexpr int64_t start_of_2025_s = 1735689600;
 
-const std::string* string_at(const Json& object, const char* key) {
-  const auto found = object.find(key);
-  return found == object.end() ? nullptr : found->get_ptr<const std::string*>();
-}
-
 bool has_string(const Json& object, const char* key, std::string_view value) {
-  const std::string* found = string_at(object, key);
+  const std::string* found = find_string(object, key);
   return found != nullptr && *found == value;
 }
 
@@ -35,7 +31,7 @@ std::string join_text_parts(const Json& parts, std::string_view where) {
   std::string text;
   for (size_t index = 0; index < parts.size(); ++index) {
     const char* type = has_string(parts[index], "type", "refusal") ? "refusal" : "text";
-    const std::string* part = string_at(parts[index], type);
+    const std::string* part = find_string(parts[index], type);
     if (part == nullptr || !has_string(parts[index], "type", type)) {
       throw InputError(
           R"({}[{}] must be {{"type": "text", "text": "..."}}; only text is supported)", where,
@@ -48,7 +44,7 @@ std::string join_text_parts(const Json& parts, std::string_view where) {
 
 // Checks a message, and leaves its content as one string.
 void prepare_message(Json& message, size_t index) {
-  if (string_at(message, "role") == nullptr) {
+  if (find_string(message, "role") == nullptr) {
     throw InputError(R"(messages[{}] must be an object with a string as its "role")", index);
   }
   const std::string where = fmt::format("messages[{}].content", index);

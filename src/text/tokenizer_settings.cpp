@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "formats/json_member.h"
 
 namespace shardlm {
 namespace {
@@ -26,13 +27,13 @@ Json read_optional_object(const std::filesystem::path& path) {
 }
 
 std::string string_or_empty(const Json& object, const char* key) {
-  const auto found = object.find(key);
-  return found != object.end() && found->is_string() ? found->get<std::string>() : "";
+  const std::string* found = find_string(object, key);
+  return found == nullptr ? "" : *found;
 }
 
 bool flag_at(const Json& object, const char* key, bool absent, std::string_view origin) {
-  const auto found = object.find(key);
-  if (found == object.end() || found->is_null()) return absent;
+  const Json* found = find_member(object, key);
+  if (found == nullptr) return absent;
   if (!found->is_boolean()) throw InputError("{}: \"{}\" must be true or false", origin, key);
   return found->get<bool>();
 }

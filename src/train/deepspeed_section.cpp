@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "formats/json_member.h"
 
 namespace shardlm {
 namespace {
@@ -165,8 +166,7 @@ void DeepSpeedSection::refuse(std::string_view key, std::string_view reason) con
 }
 
 const Json* DeepSpeedSection::find(std::string_view key) const {
-  const auto found = object_->find(key);
-  return found == object_->end() || found->is_null() ? nullptr : &*found;
+  return find_member(*object_, key);
 }
 
 const Json* DeepSpeedSection::take(std::string_view key) {
