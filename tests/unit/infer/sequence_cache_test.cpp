@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 
 #include "infer/scheduler.h"
-
 #include "unit/infer/counting.h"
 
 namespace shardlm {
