@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "formats/json_member.h"
 
 namespace shardlm {
 namespace {
@@ -43,7 +44,7 @@ std::vector<int32_t> ids_of(const Json& list) {
 }
 
 FilePrompt prompt_of(const Json& row) {
-  const auto has = [&](const char* key) { return row.contains(key) && !row[key].is_null(); };
+  const auto has = [&](const char* key) { return find_member(row, key) != nullptr; };
   if (std::ranges::count_if(std::array{"prompt", "prompt_ids", "messages"}, has) != 1) {
     throw InputError(
         R"(each line must be an object with one of "prompt", "prompt_ids" and "messages")");
