@@ -56,10 +56,10 @@ struct TrainSettings {
   uint64_t seed = 42;
   // Trains a LoRA adapter of this rank, not the whole model.
   std::optional<int64_t> lora_rank{};
-  // Steps between checkpoints. There is always one at the end.
+  // Steps between checkpoints, besides those that are saved by the clock and at the end.
   int64_t save_every = 0;
 
-  // Called after each update, on rank 0. If it throws, all ranks throw Error.
+  // Called after each update, on rank 0. If it throws, all ranks save and then throw Error.
   std::function<void(const StepReport& report)> on_step{};
 };
 

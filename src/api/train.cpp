@@ -85,7 +85,7 @@ void prepare_output(const TrainingJob& job) {
     throw shardlm::InputError("{} is not empty. Resume the run there, or pick another folder",
                               output.string());
   }
-  if (find_checkpoint(output)) return;
+  if (has_checkpoint(output)) return;
   for (const fs::directory_entry& entry : fs::directory_iterator(output)) {
     const std::string name = entry.path().filename();
     if (is_export_file(name) || (name == metrics_name && !holds_only_metrics(entry.path()))) {

@@ -7,7 +7,8 @@
 
 namespace shardlm {
 
-// A change within any one aligned 8 bytes, or of the seed, always changes it.
+// A change within any one aligned 8 bytes, or of the seed, always changes it. Checkpoints store
+// these sums, so the function is part of their format.
 uint64_t checksum_of(std::span<const std::byte> bytes, uint64_t seed = 0);
 
 }  // namespace shardlm

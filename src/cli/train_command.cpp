@@ -3,10 +3,14 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <csignal>
+#include <string>
+#include <system_error>
 
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/dry_run.h"
+#include "cli/failure.h"
 #include "cli/launch/signals.h"
 #include "cli/model_folder.h"
 #include "cli/output.h"
@@ -18,6 +22,7 @@
 #include "cli/train_output.h"
 #include "cli/train_progress.h"
 #include "cli/train_split.h"
+#include "comm/exchange.h"
 #include "formats/json_file.h"
 #include "text/chat_template.h"
 #include "train/run_log.h"
@@ -56,28 +61,36 @@ std::string describe_start(const RunSummary& run, const TrainSettings& settings,
       run.steps_done > 0 ? fmt::format("\nResuming after step {}", run.steps_done) : "");
 }
 
-std::string describe_end(const TrainingJob& job, const TrainingOutcome& outcome) {
+std::string describe_end(const TrainingJob& job, const TrainingOutcome& outcome, bool chats) {
   const std::string output = shell_word(job.output->string());
-  if (!outcome.is_complete) {
-    return fmt::format(
-        "Stopped after step {}, with a checkpoint in {}. Continue it with --resume\n",
-        outcome.steps_done, output);
-  }
   const std::string model = job.settings.lora
                                 ? fmt::format("{} --adapter {}", shell_word(job.model_name), output)
                                 : output;
-  return fmt::format("Saved the {}. Try: shardlm generate --model {} {}--prompt Hello\n",
-                     job.settings.lora ? "adapter" : "model", model,
-                     can_chat(job) ? "--chat " : "");
+  const std::string stop =
+      fmt::format("Stopped after step {}, with a checkpoint in {}. Continue it with --resume\n",
+                  outcome.steps_done, output);
+  return fmt::format("{}Saved the {}{}. Try: shardlm generate --model {} {}--prompt Hello\n",
+                     outcome.is_complete ? "" : stop, job.settings.lora ? "adapter" : "model",
+                     outcome.is_complete ? "" : " so far", model, chats ? "--chat " : "");
 }
 
-// A SIGTERM for a whole pipeline ends our reader too, and that must not cost the checkpoint.
-void print_result(std::string_view text) {
+// False if the reader has gone. A signal for a whole pipeline or terminal takes it along.
+bool print_result(std::string_view text) {
   try {
     print_output(text);
+    return true;
   } catch (const OutputClosed&) {
-    if (!is_termination_requested()) throw;
+    return false;
+  } catch (const std::system_error& error) {
+    const bool has_hung_up = error.code() == std::errc::io_error;
+    if (!has_hung_up) throw;
+    return false;
   }
+}
+
+// A scheduler takes any other code than 0 for a failure. A script must not go on after Ctrl-C.
+int exit_code_after(int signal) {
+  return signal == 0 || signal == SIGTERM ? 0 : exit_code_of_signal(signal);
 }
 
 class TrainCommand final : public JobCommand {
@@ -122,11 +135,19 @@ class TrainCommand final : public JobCommand {
                             print_notice);
       if (dry_run_) print_dry_run(training.model_folder, training.settings, json_);
     }
-    if (!dry_run_) launcher.run_job(*this, deepspeed_text);
+    if (dry_run_) return;
+    treat_interrupts_as_termination();
+    const int ranks_signal = std::stoi(launcher.run_job(*this, deepspeed_text));
+    // A supervisor passes any signal on as SIGTERM, so only it knows which it was.
+    const bool knows_better = !launcher.outside_ranks() && is_termination_requested();
+    const int exit_code = exit_code_after(knows_better ? termination_signal() : ranks_signal);
+    if (exit_code != 0) throw Failure(exit_code, "");
   }
 
+  // Returns the number of the signal that stopped the run, or 0.
   std::string run_rank(const Rank& rank) override {
-    // Until the first step there is nothing to save, and rank 0 lets a SIGTERM end the job.
+    treat_interrupts_as_termination();
+    // Until the first step there is nothing to save, and rank 0 lets a signal end the job.
     const bool is_first = rank.communicator.rank() == 0;
     if (!is_first) defer_termination();
     const int ranks = rank.communicator.size();
@@ -134,6 +155,8 @@ class TrainCommand final : public JobCommand {
     const TrainingJob training = describe_job(rank.note, ranks, already_printed);
     check_shared_output(rank.communicator, *output_.folder);
 
+    const bool chats = is_first && can_chat(training);
+    bool has_reader = true;
     const bool shares_terminal = json_ && isatty(STDOUT_FILENO) != 0;
     TrainProgress progress(isatty(STDERR_FILENO) != 0 && !shares_terminal);
     const TrainingHooks hooks{
@@ -141,7 +164,6 @@ class TrainCommand final : public JobCommand {
         .on_start =
             [&](const RunSummary& run) {
               defer_termination();
-              output_.clear();
               if (output_.resume && run.steps_done == 0) {
                 print_notice("--resume: there is no checkpoint yet, so the run starts at step 1");
               }
@@ -150,16 +172,19 @@ class TrainCommand final : public JobCommand {
             },
         .on_step =
             [&](const StepReport& report) {
-              if (json_) print_result(metrics_line(report));
+              if (json_) has_reader = print_result(metrics_line(report));
               progress.show(report);
             },
-        .should_stop = is_termination_requested};
+        .should_stop = [&] { return is_termination_requested() || !has_reader; }};
     const TrainingOutcome outcome =
         train(training, rank.communicator, rank.device, training_shares(rank, training), hooks);
 
     progress.end_bar();
-    if (is_first) (json_ ? print_log : print_result)(describe_end(training, outcome));
-    return "";
+    // Before printing, for which the other ranks must not wait under a deadline.
+    const int signal = std::ranges::max(all_gather_values(rank.communicator, termination_signal()));
+    if (is_first && json_) print_log(describe_end(training, outcome, chats));
+    if (is_first && !json_) has_reader = print_result(describe_end(training, outcome, chats));
+    return std::to_string(signal == 0 && !has_reader ? SIGPIPE : signal);
   }
 
  private:
@@ -173,7 +198,7 @@ class TrainCommand final : public JobCommand {
           apply_deepspeed_config({*deepspeed_, deepspeed_text}, ranks, training_.given(), settings);
     }
     training_.check(settings, spec);
-    return {folder, model_, settings, output_.folder, output_.resume};
+    return {folder, model_, settings, output_.folder, output_.resume, output_.overwrite};
   }
 
   std::string model_;

@@ -127,8 +127,12 @@ void TrainFlags::add_learning_flags(Flags& flags) {
             path_setter(settings_.eval_data));
   group.add_number({"--eval-every", "N", "Steps between evaluations; 0 is only at the end"},
                    settings_.eval_every, step_counts);
-  group.add_number({"--save-every", "N", "Steps between checkpoints; 0 is only at the end"},
-                   settings_.save_every, step_counts);
+  group.add({"--save-every", "N",
+             "Steps between checkpoints, besides those saved by the clock; 0 is only at the end"},
+            [this](const std::string& text) {
+              settings_.save_every = parse_number<int64_t>(text, step_counts);
+              settings_.saves_by_clock = settings_.save_every > 0;
+            });
   add_noting(flags, group, given_);
 }
 

@@ -91,15 +91,8 @@ std::unique_ptr<FolderLock> TrainOutput::claim(
         "replace it, or pick another folder",
         folder->string());
   }
-  if (resume && !find_checkpoint(*folder)) check_holds_no_result(*folder);
+  if (resume && !has_checkpoint(*folder)) check_holds_no_result(*folder);
   return lock;
-}
-
-void TrainOutput::clear() const {
-  if (!overwrite) return;
-  // In this order, an interruption leaves nothing that --resume would take for the new run.
-  remove_checkpoints(*folder);
-  remove_export(*folder);
 }
 
 }  // namespace shardlm

@@ -26,9 +26,6 @@ struct TrainOutput {
   std::unique_ptr<FolderLock> claim(
       const std::filesystem::path& model_folder, const TrainSettings& settings,
       const std::optional<std::filesystem::path>& deepspeed_file) const;
-
-  // With --overwrite, removes the earlier run's checkpoints and export.
-  void clear() const;
 };
 
 }  // namespace shardlm

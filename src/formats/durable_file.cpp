@@ -4,14 +4,12 @@
 #include <unistd.h>
 
 #include <fmt/format.h>
-#include <algorithm>
 #include <cerrno>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/integers.h"
-#include "formats/binary_file.h"
 
 namespace shardlm {
 namespace {
@@ -80,16 +78,6 @@ void DurableFile::write(std::span<const std::byte> bytes) {
   if (std::ssize(bytes) >= mebibyte) sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
-void DurableFile::write_copy_of(const fs::path& source) {
-  const BinaryFile original(source);
-  std::vector<std::byte> piece;
-  for (int64_t offset = 0; offset < original.size_bytes(); offset += mebibyte) {
-    piece.resize(std::min(mebibyte, original.size_bytes() - offset));
-    original.read(offset, piece);
-    write(piece);
-  }
-}
-
 void DurableFile::finish() {
   if (descriptor_ < 0) return;
   // A network file system may report a full disk only in one of these.
@@ -143,6 +131,18 @@ void remove_files(const fs::path& folder, const std::function<bool(std::string_v
     fs::remove(path, error);
     if (error) throw WriteError(path, error);
   }
+}
+
+int64_t bytes_of_files(const fs::path& folder,
+                       const std::function<bool(std::string_view)>& is_chosen) {
+  std::error_code error;
+  int64_t bytes = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    if (!is_chosen(entry.path().filename().native())) continue;
+    const auto size = static_cast<int64_t>(entry.file_size(error));
+    if (!error) bytes += size;
+  }
+  return bytes;
 }
 
 }  // namespace shardlm

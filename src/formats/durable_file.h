@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <span>
@@ -13,6 +14,9 @@ namespace shardlm {
 
 // Ends the name of a file that is not yet published.
 inline constexpr std::string_view temporary_suffix = ".partial";
+
+// What a file's size is rounded up to, on the usual file systems.
+inline constexpr int64_t disk_block_bytes = 4096;
 
 // The file system refused a change. The message names the path, the cause and any remedy.
 class WriteError : public std::runtime_error {
@@ -32,8 +36,6 @@ class DurableFile {
   ~DurableFile();
 
   void write(std::span<const std::byte> bytes);
-  // Throws InputError if `source` cannot be read.
-  void write_copy_of(const std::filesystem::path& source);
   // Ends the writing, and waits until the bytes are on the disk.
   void finish();
   // Finishes, and replaces whatever had the name.
@@ -57,5 +59,9 @@ void create_folder_durably(const std::filesystem::path& folder);
 // Removes the chosen files of a folder, which need not exist, but nothing in folders below it.
 void remove_files(const std::filesystem::path& folder,
                   const std::function<bool(std::string_view name)>& is_chosen);
+
+// The room that removing them would free.
+int64_t bytes_of_files(const std::filesystem::path& folder,
+                       const std::function<bool(std::string_view name)>& is_chosen);
 
 }  // namespace shardlm

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
@@ -19,6 +20,11 @@ struct TensorHeader {
 
   int64_t size_bytes() const;
 };
+
+// At most what a tensor of that name adds to a file's header.
+constexpr int64_t header_entry_bytes(std::string_view name) {
+  return std::ssize(name) + 112;
+}
 
 class SafetensorsWriter {
  public:

@@ -12,11 +12,11 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/binary_file.h"
 #include "formats/chat_template_file.h"
 #include "formats/durable_file.h"
 #include "formats/model_config.h"
 #include "formats/tensor_names.h"
-#include "model/tensor_writer.h"
 
 namespace shardlm {
 namespace {
@@ -62,45 +62,62 @@ std::string json_text(const Json& value) {
   return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
+void add_copy_if_any(const ExportSettings& settings, std::string_view name,
+                     PreparedExport& prepared) {
+  const fs::path path = settings.base_folder / name;
+  if (prepared.texts.contains(name) || !is_listed(path)) return;
+  const BinaryFile original(path);
+  std::string bytes(original.size_bytes(), '\0');
+  original.read(0, std::as_writable_bytes(std::span(bytes)));
+  prepared.texts.emplace(name, std::move(bytes));
+}
+
+// `implied_class` is written into a tokenizer's config that names no class.
+void add_tokenizer(const ExportSettings& settings, std::string_view implied_class,
+                   PreparedExport& prepared) {
+  const fs::path config_file = settings.base_folder / tokenizer_config_name;
+  const Json original = is_listed(config_file) ? read_json_file(config_file) : Json();
+  Json config = original;
+  if (settings.chat_template) {
+    const std::string text = read_chat_template(*settings.chat_template);
+    prepared.texts.emplace(template_file_name, text);
+    // Older programs look for the template only here.
+    if (config.contains("chat_template")) config["chat_template"] = text;
+  }
+  if (config.is_object() && !implied_class.empty()) {
+    config.emplace("tokenizer_class", implied_class);
+  }
+  if (config != original) prepared.texts.emplace(tokenizer_config_name, json_text(config));
+  for (const std::string_view name : tokenizer_names) {
+    add_copy_if_any(settings, name, prepared);
+  }
+}
+
+PreparedExport empty_export(const ExportSettings& settings) {
+  check_export_folder(settings.base_folder, settings.output);
+  std::error_code missing;
+  for (const fs::directory_entry& entry : fs::directory_iterator(settings.output, missing)) {
+    if (is_export_file(entry.path().filename().native()) && entry.is_directory(missing)) {
+      throw InputError("{}: is a folder, where a file is to be saved. Move it elsewhere first",
+                       entry.path().string());
+    }
+  }
+  return {.output = settings.output, .max_file_bytes = settings.max_file_bytes};
+}
+
 // The files of one export. Whenever it is interrupted, the folder holds the earlier export, or this
 // one, or no weights that a loader would take: never a mix.
 class ExportFiles {
  public:
-  explicit ExportFiles(const ExportSettings& settings) : settings_(settings) {
-    check_export_folder(settings.base_folder, settings.output);
-    create_folder_durably(settings.output);
-    remove_files(settings.output, [](std::string_view name) {
+  explicit ExportFiles(fs::path output) : output_(std::move(output)) {
+    create_folder_durably(output_);
+    remove_files(output_, [](std::string_view name) {
       return published_name(name) != name && is_export_name(published_name(name));
     });
   }
 
   void add_text(std::string_view name, std::string_view text) {
     add(name).write(std::as_bytes(std::span(text)));
-  }
-
-  void add_copy_if_any(std::string_view name) {
-    const fs::path original = settings_.base_folder / name;
-    if (!names_.contains(name) && is_listed(original)) add(name).write_copy_of(original);
-  }
-
-  // `implied_class` is written into a tokenizer's config that names no class.
-  void add_tokenizer(std::string_view implied_class = "") {
-    const fs::path config_file = settings_.base_folder / tokenizer_config_name;
-    const Json original = is_listed(config_file) ? read_json_file(config_file) : Json();
-    Json config = original;
-    if (settings_.chat_template) {
-      const std::string text = read_chat_template(*settings_.chat_template);
-      add_text(template_file_name, text);
-      // Older programs look for the template only here.
-      if (config.contains("chat_template")) config["chat_template"] = text;
-    }
-    if (config.is_object() && !implied_class.empty()) {
-      config.emplace("tokenizer_class", implied_class);
-    }
-    if (config != original) add_text(tokenizer_config_name, json_text(config));
-    for (const std::string_view name : tokenizer_names) {
-      add_copy_if_any(name);
-    }
   }
 
   void add_weights(std::string_view name, std::span<const SavedTensor> tensors,
@@ -122,8 +139,8 @@ class ExportFiles {
     for (DurableFile& file : files_) {
       file.finish();
     }
-    remove_files(settings_.output, is_entry_name);
-    remove_files(settings_.output, [&](std::string_view name) {
+    remove_files(output_, is_entry_name);
+    remove_files(output_, [&](std::string_view name) {
       return is_export_name(name) && !names_.contains(name);
     });
     for (DurableFile& file : files_) {
@@ -134,10 +151,10 @@ class ExportFiles {
  private:
   DurableFile& add(std::string_view name) {
     names_.emplace(name);
-    return files_.emplace_back(settings_.output / name);
+    return files_.emplace_back(output_ / name);
   }
 
-  const ExportSettings& settings_;
+  fs::path output_;
   std::set<std::string, std::less<>> names_;
   std::deque<DurableFile> files_;
 };
@@ -258,31 +275,38 @@ bool is_export_file(std::string_view name) {
   return is_export_name(published_name(name));
 }
 
-void remove_export(const fs::path& output) {
-  remove_files(output, is_entry_name);
-  remove_files(output, is_export_file);
+bool holds_export(const fs::path& output) {
+  return bytes_of_files(output, is_entry_name) > 0;
 }
 
-void export_model(const ExportSettings& settings, const ModelSpec& spec,
-                  const ParameterSource& source, DType dtype) {
-  ExportFiles files(settings);
-  files.add_text(config_name, json_text(model_config(settings.base_folder, spec, dtype)));
-  files.add_copy_if_any(generation_name);
-  files.add_tokenizer();
+int64_t export_bytes_in(const fs::path& output) {
+  return bytes_of_files(output, is_export_file);
+}
 
-  std::vector<SavedTensor> tensors = lay_out_tensors(spec.parameters, dtype);
-  if (settings.keeps_f32_vectors) keep_f32_vectors(tensors, source);
-  const auto shards = deal_to_files(tensors, settings.max_file_bytes);
-  if (shards.size() == 1) {
-    files.add_weights(single_name, tensors, source);
-  } else {
-    add_shards(files, shards, source);
+int64_t PreparedExport::size_bytes() const {
+  int64_t bytes = disk_block_bytes;
+  for (const auto& [name, text] : texts) {
+    bytes += round_up(std::ssize(text), disk_block_bytes);
   }
-  files.publish();
+  for (const SavedTensor& tensor : tensors) {
+    // Its entry is in a header, and may be in an index.
+    bytes += tensor.header.size_bytes() + (2 * header_entry_bytes(tensor.header.name));
+  }
+  return bytes;
 }
 
-void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
-                    const ParameterSource& source) {
+PreparedExport prepare_model_export(const ExportSettings& settings, const ModelSpec& spec,
+                                    DType dtype) {
+  PreparedExport prepared = empty_export(settings);
+  prepared.texts.emplace(config_name, json_text(model_config(settings.base_folder, spec, dtype)));
+  add_copy_if_any(settings, generation_name, prepared);
+  add_tokenizer(settings, "", prepared);
+  prepared.tensors = lay_out_tensors(spec.parameters, dtype);
+  return prepared;
+}
+
+PreparedExport prepare_adapter_export(const ExportSettings& settings, const ModelSpec& spec,
+                                      const LoraSettings& lora) {
   const std::vector<LoraModule> modules = find_lora_modules(spec, lora);
   std::vector<Parameter> parameters;
   for (const LoraModule& module : modules) {
@@ -290,15 +314,41 @@ void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const
     parameters.push_back(module.b);
   }
 
+  PreparedExport prepared = empty_export(settings);
+  prepared.is_adapter = true;
+  prepared.tensors = lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix);
   Json config = adapter_config(settings, spec, lora, modules);
-  std::vector<SavedTensor> tensors = lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix);
-  if (is_multimodal(settings.base_folder)) nest_in_multimodal(config, tensors);
+  if (is_multimodal(settings.base_folder)) nest_in_multimodal(config, prepared.tensors);
+  prepared.texts.emplace(adapter_config_name, json_text(config));
+  add_tokenizer(settings, implied_tokenizer_class(spec), prepared);
+  return prepared;
+}
 
-  ExportFiles files(settings);
-  files.add_text(adapter_config_name, json_text(config));
-  files.add_tokenizer(implied_tokenizer_class(spec));
-  files.add_weights(adapter_weights_name, tensors, source);
+void write_export(const PreparedExport& prepared, const ParameterSource& source) {
+  ExportFiles files(prepared.output);
+  for (const auto& [name, text] : prepared.texts) {
+    files.add_text(name, text);
+  }
+  const auto shards = deal_to_files(prepared.tensors, prepared.max_file_bytes);
+  if (prepared.is_adapter || shards.size() == 1) {
+    files.add_weights(prepared.is_adapter ? adapter_weights_name : single_name, prepared.tensors,
+                      source);
+  } else {
+    add_shards(files, shards, source);
+  }
   files.publish();
+}
+
+void export_model(const ExportSettings& settings, const ModelSpec& spec,
+                  const ParameterSource& source, DType dtype) {
+  PreparedExport prepared = prepare_model_export(settings, spec, dtype);
+  if (settings.keeps_f32_vectors) keep_f32_vectors(prepared.tensors, source);
+  write_export(prepared, source);
+}
+
+void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
+                    const ParameterSource& source) {
+  write_export(prepare_adapter_export(settings, spec, lora), source);
 }
 
 }  // namespace shardlm

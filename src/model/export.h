@@ -4,12 +4,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "model/lora.h"
 #include "model/parameter_source.h"
+#include "model/tensor_writer.h"
 
 namespace shardlm {
 
@@ -34,16 +37,39 @@ void check_export_folder(const std::filesystem::path& base_folder,
 // Whether either kind of export writes a file of that name, if only for a while.
 bool is_export_file(std::string_view name);
 
-// Removes the files that either kind of export writes, and no others.
-void remove_export(const std::filesystem::path& output);
+// Whether a loader would take the folder for a model or an adapter.
+bool holds_export(const std::filesystem::path& output);
 
-// Both replace an earlier export of either kind, which stays until the new weights are on the disk.
+// What the export in that folder takes now, of either kind.
+int64_t export_bytes_in(const std::filesystem::path& output);
 
-// `source` is asked for the spec's parameters. `dtype` is f32 or bf16.
+// All of an export but its weights' values. It needs the base model's folder no more.
+struct PreparedExport {
+  std::filesystem::path output;
+  // The configs, the tokenizer and the template, by their files' names.
+  std::map<std::string, std::string, std::less<>> texts;
+  std::vector<SavedTensor> tensors;
+  bool is_adapter = false;
+  int64_t max_file_bytes = 0;
+
+  // On the disk, or a little more.
+  int64_t size_bytes() const;
+};
+
+// Of the spec's parameters. `dtype` is f32 or bf16.
+PreparedExport prepare_model_export(const ExportSettings& settings, const ModelSpec& spec,
+                                    DType dtype);
+
+// Of each LoraModule's `a` and `b`, in f32.
+PreparedExport prepare_adapter_export(const ExportSettings& settings, const ModelSpec& spec,
+                                      const LoraSettings& lora);
+
+// Replaces an earlier export of either kind, which stays until the new weights are on the disk.
+void write_export(const PreparedExport& prepared, const ParameterSource& source);
+
+// These prepare and write.
 void export_model(const ExportSettings& settings, const ModelSpec& spec,
                   const ParameterSource& source, DType dtype);
-
-// `source` is asked for each LoraModule's `a` and `b`. They are saved in f32.
 void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
                     const ParameterSource& source);
 

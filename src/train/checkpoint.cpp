@@ -2,6 +2,7 @@
 // the saves, so that not even a second save of the same step touches the checkpoint before it.
 #include "train/checkpoint.h"
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <charconv>
 #include <limits>
@@ -11,9 +12,11 @@
 #include <utility>
 #include <vector>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "formats/durable_file.h"
 #include "formats/json_object.h"
+#include "formats/safetensors_writer.h"
 #include "train/checkpoint_shards.h"
 
 namespace shardlm {
@@ -21,15 +24,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t format_version = 1;
+constexpr int64_t format_version = 2;
 constexpr std::string_view state_file_name = "state.json";
 constexpr std::string_view share_advice = "--output must be on a file system that all ranks share";
 constexpr std::string_view restore_advice =
     "restore the checkpoint from a copy, or start again with --overwrite";
-
-fs::path checkpoints_in(const fs::path& output) {
-  return output / "checkpoints";
-}
 
 std::string unfinished_name(int64_t steps_done) {
   return fmt::format("unfinished-step-{}", steps_done);
@@ -71,23 +70,54 @@ struct Listing {
   }
 };
 
+bool is_checkpoint_file(std::string_view name) {
+  return published_name(name) == state_file_name || is_shard_name(published_name(name));
+}
+
+std::string in_hex(uint64_t checksum) {
+  return fmt::format("{:016x}", checksum);
+}
+
+// Of what state.json means, so that it outlives an editor's line ends and indents.
+std::string checksum_of_state(const RunState& state, const std::vector<std::string>& shard_sums) {
+  std::string text = fmt::format("{}\n{}\n{}\n", state.steps_done, state.has_interim_export,
+                                 fmt::join(shard_sums, " "));
+  for (const auto& [flag, value] : state.identity) {
+    text += Json{flag, value}.dump(-1, ' ', false, Json::error_handler_t::replace);
+  }
+  return in_hex(checksum_of(std::as_bytes(std::span(text))));
+}
+
+InputError wrong_checksum(const fs::path& file) {
+  return InputError("{}: is damaged: its checksum is not the one that was saved; {}", file.string(),
+                    restore_advice);
+}
+
 // The folder stays if someone has put other files in it. Of a link, only the link goes.
 void remove_checkpoint(const fs::path& folder) {
   std::error_code not_empty;
-  if (!is_symlink(folder, not_empty)) {
-    remove_files(folder, [](std::string_view name) {
-      return published_name(name) == state_file_name || is_shard_name(published_name(name));
-    });
-  }
+  if (!is_symlink(folder, not_empty)) remove_files(folder, is_checkpoint_file);
   fs::remove(folder, not_empty);
 }
 
 class CheckpointFolder final : public SavedCheckpoint {
  public:
-  CheckpointFolder(RunState state, ShardIndex shards)
-      : state_(std::move(state)), shards_(std::move(shards)) {}
+  CheckpointFolder(const fs::path& folder, RunState state, int ranks,
+                   std::vector<std::string> shard_sums)
+      : folder_(folder),
+        state_(std::move(state)),
+        shard_sums_(std::move(shard_sums)),
+        shards_(folder, ranks, restore_advice) {}
 
   const RunState& state() const override { return state_; }
+  const fs::path& folder() const override { return folder_; }
+
+  void verify(int rank, int ranks) const override {
+    for (int shard = rank; shard < std::ssize(shard_sums_); shard += ranks) {
+      const fs::path file = folder_ / shard_name(shard);
+      if (in_hex(checksum_of_shard(file)) != shard_sums_[shard]) throw wrong_checksum(file);
+    }
+  }
 
   void read(const std::string& name, int64_t total_elements, int64_t first_element,
             std::span<float> target) const override {
@@ -95,28 +125,59 @@ class CheckpointFolder final : public SavedCheckpoint {
   }
 
  private:
+  fs::path folder_;
   RunState state_;
+  std::vector<std::string> shard_sums_;
   ShardIndex shards_;
 };
 
 }  // namespace
+
+fs::path checkpoints_in(const fs::path& output) {
+  return output / "checkpoints";
+}
+
+int64_t shard_bytes(std::span<const StateSlice> slices) {
+  // With its share of state.json.
+  int64_t bytes = 2 * disk_block_bytes;
+  for (const StateSlice& slice : slices) {
+    bytes += (slice.elements.size() * size_of(DType::f32)) + header_entry_bytes(slice.name);
+  }
+  return bytes;
+}
+
+int64_t checkpoint_bytes_in(const fs::path& output) {
+  const Listing listing(output);
+  int64_t bytes = 0;
+  for (const fs::path& folder : listing.unfinished) {
+    bytes += bytes_of_files(folder, is_checkpoint_file);
+  }
+  for (const auto& [serial, folder] : listing.saved) {
+    if (!is_symlink(folder)) bytes += bytes_of_files(folder, is_checkpoint_file);
+  }
+  return bytes;
+}
 
 void begin_checkpoint(const fs::path& output, int64_t steps_done) {
   discard_unfinished_checkpoint(output);
   create_folder_durably(checkpoints_in(output) / unfinished_name(steps_done));
 }
 
-void write_checkpoint_shard(const fs::path& output, int64_t steps_done, int rank, Queue& queue,
-                            std::span<const StateSlice> slices) {
+uint64_t write_checkpoint_shard(const fs::path& output, int64_t steps_done, int rank, Queue& queue,
+                                std::span<const StateSlice> slices) {
   const fs::path folder = checkpoints_in(output) / unfinished_name(steps_done);
   std::error_code ignored;
   if (!is_directory(folder, ignored)) {
     throw InputError("{}: rank {} cannot see this folder; {}", folder.string(), rank, share_advice);
   }
-  write_shard(folder, rank, queue, slices);
+  return write_shard(folder, rank, queue, slices);
 }
 
-void commit_checkpoint(const fs::path& output, const RunState& state, int ranks) {
+void commit_checkpoint(const fs::path& output, const RunState& state,
+                       std::span<const uint64_t> checksums, const fs::path& spared) {
+  const auto ranks = static_cast<int>(checksums.size());
+  std::vector<std::string> shard_sums(ranks);
+  std::ranges::transform(checksums, shard_sums.begin(), in_hex);
   const fs::path folder = checkpoints_in(output) / unfinished_name(state.steps_done);
   const Listing earlier(output);
   const int64_t serial = earlier.saved.empty() ? 1 : earlier.saved.rbegin()->first + 1;
@@ -126,7 +187,10 @@ void commit_checkpoint(const fs::path& output, const RunState& state, int ranks)
     const Json saved{{"format", format_version},
                      {"steps_done", state.steps_done},
                      {"ranks", ranks},
-                     {"identity", state.identity}};
+                     {"identity", state.identity},
+                     {"interim_export", state.has_interim_export},
+                     {"shard_checksums", shard_sums},
+                     {"checksum", checksum_of_state(state, shard_sums)}};
     write_durably(folder / state_file_name,
                   saved.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
     rename_durably(folder, checkpoints_in(output) / saved_name(serial, state.steps_done));
@@ -135,7 +199,7 @@ void commit_checkpoint(const fs::path& output, const RunState& state, int ranks)
     throw;
   }
   for (const auto& [older_serial, older] : earlier.saved) {
-    remove_checkpoint(older);
+    if (older != spared) remove_checkpoint(older);
   }
 }
 
@@ -143,11 +207,19 @@ void discard_unfinished_checkpoint(const fs::path& output) {
   std::ranges::for_each(Listing(output).unfinished, remove_checkpoint);
 }
 
-void remove_checkpoints(const fs::path& output) {
+void keep_only_checkpoint(const fs::path& output, const fs::path& folder) {
   discard_unfinished_checkpoint(output);
-  for (const auto& [serial, folder] : Listing(output).saved) {
-    remove_checkpoint(folder);
+  for (const auto& [serial, other] : Listing(output).saved) {
+    if (other == folder) continue;
+    // Half deleted under its own name, it might be taken for the current one.
+    const fs::path condemned = checkpoints_in(output) / unfinished_name(serial);
+    rename_durably(other, condemned);
+    remove_checkpoint(condemned);
   }
+}
+
+bool has_checkpoint(const fs::path& output) {
+  return !Listing(output).saved.empty();
 }
 
 std::unique_ptr<SavedCheckpoint> find_checkpoint(const fs::path& output) {
@@ -157,7 +229,8 @@ std::unique_ptr<SavedCheckpoint> find_checkpoint(const fs::path& output) {
 
   constexpr int64_t most = std::numeric_limits<int32_t>::max();
   const JsonObject saved = JsonObject::read(folder / state_file_name);
-  if (saved.get<int64_t>("format", {1, most}) > format_version) {
+  const auto format = saved.get<int64_t>("format", {1, most});
+  if (format > format_version) {
     saved.refuse("format", fmt::format("this version of shardlm reads only up to {}; resume with "
                                        "the later version that saved it",
                                        format_version));
@@ -167,8 +240,16 @@ std::unique_ptr<SavedCheckpoint> find_checkpoint(const fs::path& output) {
     state.identity[flag] = std::move(value);
   }
   const auto ranks = static_cast<int>(saved.get<int64_t>("ranks", {1, most}));
-  return std::make_unique<CheckpointFolder>(std::move(state),
-                                            ShardIndex(folder, ranks, restore_advice));
+  std::vector<std::string> shard_sums;
+  if (format > 1) {
+    state.has_interim_export = saved.get<bool>("interim_export");
+    shard_sums = saved.get<std::vector<std::string>>("shard_checksums");
+    if (std::ssize(shard_sums) != ranks ||
+        saved.get<std::string>("checksum") != checksum_of_state(state, shard_sums)) {
+      throw wrong_checksum(folder / state_file_name);
+    }
+  }
+  return std::make_unique<CheckpointFolder>(folder, std::move(state), ranks, std::move(shard_sums));
 }
 
 }  // namespace shardlm

@@ -28,31 +28,50 @@ struct RunState {
   int64_t steps_done = 0;
   // The settings that a resumed run must share, each under its flag's name.
   std::map<std::string, std::string> identity;
+  // The run had not ended, so the export beside this checkpoint is not a finished model.
+  bool has_interim_export = false;
 };
+
+// At most what write_checkpoint_shard() takes of the disk.
+int64_t shard_bytes(std::span<const StateSlice> slices);
+// What the checkpoints in `output` take of it, unfinished ones too.
+int64_t checkpoint_bytes_in(const std::filesystem::path& output);
+
+std::filesystem::path checkpoints_in(const std::filesystem::path& output);
 
 // First, on one rank: clears away what an interrupted save left.
 void begin_checkpoint(const std::filesystem::path& output, int64_t steps_done);
-// Then on every rank. It takes a few MiB of memory.
-void write_checkpoint_shard(const std::filesystem::path& output, int64_t steps_done, int rank,
-                            Queue& queue, std::span<const StateSlice> slices);
-// Last, on one rank: makes the checkpoint the current one at a stroke, then deletes older ones.
-void commit_checkpoint(const std::filesystem::path& output, const RunState& state, int ranks);
+// Then on every rank. It takes a few MiB of memory, and returns the shard's checksum.
+uint64_t write_checkpoint_shard(const std::filesystem::path& output, int64_t steps_done, int rank,
+                                Queue& queue, std::span<const StateSlice> slices);
+// Last, on one rank, with each rank's checksum: makes the checkpoint the current one at a stroke,
+// then deletes the older ones but for the folder `spared`.
+void commit_checkpoint(const std::filesystem::path& output, const RunState& state,
+                       std::span<const uint64_t> checksums,
+                       const std::filesystem::path& spared = {});
 // In its place, if a rank could not write: gives the space back.
 void discard_unfinished_checkpoint(const std::filesystem::path& output);
 
-// Removes every checkpoint, and nothing else.
-void remove_checkpoints(const std::filesystem::path& output);
+// Removes every checkpoint but that folder, and nothing else.
+void keep_only_checkpoint(const std::filesystem::path& output, const std::filesystem::path& folder);
 
 class SavedCheckpoint {
  public:
   virtual ~SavedCheckpoint() = default;
 
   virtual const RunState& state() const = 0;
+  virtual const std::filesystem::path& folder() const = 0;
+
+  // Reads one rank's share of the files, and throws InputError if one is not as it was saved.
+  // Format 1 has no checksums to tell that by.
+  virtual void verify(int rank, int ranks) const = 0;
 
   // Throws InputError unless the checkpoint has such a tensor, of `total_elements`.
   virtual void read(const std::string& name, int64_t total_elements, int64_t first_element,
                     std::span<float> target) const = 0;
 };
+
+bool has_checkpoint(const std::filesystem::path& output);
 
 // The newest whole checkpoint in `output`, or null. Throws InputError if it is damaged, or of a
 // later format.

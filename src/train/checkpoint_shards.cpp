@@ -6,6 +6,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "formats/json_object.h"
 #include "formats/safetensors.h"
@@ -17,11 +18,12 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t element_bytes = sizeof(float);
+// Checksums are taken piece by piece, so this is part of the format.
 constexpr int64_t piece_elements = mebibyte;
 constexpr std::string_view shard_prefix = "rank-";
 
-std::string shard_name(int rank) {
-  return fmt::format("{}{}.safetensors", shard_prefix, rank);
+uint64_t checksum_of_name(std::string_view name) {
+  return checksum_of(std::as_bytes(std::span(name)));
 }
 
 // Takes ":NUMBER" off the end of `name`.
@@ -37,6 +39,10 @@ std::optional<int64_t> take_number(std::string_view& name) {
 
 }  // namespace
 
+std::string shard_name(int rank) {
+  return fmt::format("{}{}.safetensors", shard_prefix, rank);
+}
+
 bool is_shard_name(std::string_view name) {
   if (!name.starts_with(shard_prefix)) return false;
   int rank = 0;
@@ -44,8 +50,8 @@ bool is_shard_name(std::string_view name) {
   return name == shard_name(rank);
 }
 
-void write_shard(const fs::path& folder, int rank, Queue& queue,
-                 std::span<const StateSlice> slices) {
+uint64_t write_shard(const fs::path& folder, int rank, Queue& queue,
+                     std::span<const StateSlice> slices) {
   std::vector<TensorHeader> headers;
   for (const StateSlice& slice : slices) {
     if (slice.elements.empty()) continue;
@@ -60,17 +66,41 @@ void write_shard(const fs::path& folder, int rank, Queue& queue,
   DurableFile file(folder / shard_name(rank));
   SafetensorsWriter writer(file, headers);
   std::vector<float> piece(piece_elements);
+  uint64_t sum = 0;
+  auto header = headers.begin();
   for (const StateSlice& slice : slices) {
+    if (slice.elements.empty()) continue;
+    uint64_t checksum = checksum_of_name((header++)->name);
     for (int64_t first = 0; first < slice.elements.size(); first += piece_elements) {
       const int64_t count = std::min(piece_elements, slice.elements.size() - first);
       queue.download(slice.values.slice_columns({first, first + count}),
                      Tensor::dense(piece.data(), DType::f32, 1, count));
       queue.sync();
-      writer.write(std::as_bytes(std::span(piece).first(count)));
+      const auto bytes = std::as_bytes(std::span(piece).first(count));
+      checksum = checksum_of(bytes, checksum);
+      writer.write(bytes);
     }
+    sum += checksum;
   }
   writer.finish();
   file.publish();
+  return sum;
+}
+
+uint64_t checksum_of_shard(const fs::path& file) {
+  std::vector<std::byte> piece(piece_elements * element_bytes);
+  uint64_t sum = 0;
+  for (const auto& [name, stored] : open_safetensors(file)) {
+    uint64_t checksum = checksum_of_name(name);
+    for (int64_t first = 0; first < stored.bytes.size(); first += std::ssize(piece)) {
+      const auto bytes =
+          std::span(piece).first(std::min(std::ssize(piece), stored.bytes.size() - first));
+      stored.read(first, bytes);
+      checksum = checksum_of(bytes, checksum);
+    }
+    sum += checksum;
+  }
+  return sum;
 }
 
 ShardIndex::ShardIndex(fs::path folder, int ranks, std::string_view remedy)

@@ -13,10 +13,15 @@
 
 namespace shardlm {
 
+std::string shard_name(int rank);
 bool is_shard_name(std::string_view name);
 
-void write_shard(const std::filesystem::path& folder, int rank, Queue& queue,
-                 std::span<const StateSlice> slices);
+// Returns the checksum of the slices' names and values.
+uint64_t write_shard(const std::filesystem::path& folder, int rank, Queue& queue,
+                     std::span<const StateSlice> slices);
+
+// The same, of what the file has now.
+uint64_t checksum_of_shard(const std::filesystem::path& file);
 
 // Where every element is. It keeps no file open, so that a later save really frees the space.
 class ShardIndex {

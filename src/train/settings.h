@@ -81,6 +81,8 @@ struct TrainSettings {
   // In steps. Both also happen at the end; 0 means only then.
   int64_t save_every = 0;
   int64_t eval_every = 0;
+  // Besides those, as often as takes little of the run's time.
+  bool saves_by_clock = true;
 };
 
 }  // namespace shardlm

@@ -1,29 +1,30 @@
 #include "train/trainer.h"
 
-#include <chrono>
 #include <cmath>
+#include <exception>
 #include <stdexcept>
+#include <utility>
 
 #include "base/error.h"
+#include "base/stopwatch.h"
+#include "comm/exchange.h"
 #include "comm/profiled.h"
-#include "model/export.h"
 #include "model/initial_parameters.h"
 #include "train/corpus.h"
 #include "train/flat_values.h"
 #include "train/run_identity.h"
-#include "train/run_log.h"
+#include "train/run_output.h"
 #include "train/same_inputs.h"
+#include "train/save_clock.h"
 #include "train/trainable.h"
 
 namespace shardlm {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr std::string_view resume_advice = "Any earlier checkpoint is whole; try a lower --lr";
 constexpr std::string_view restart_advice =
-    "The checkpoint of the step before has itself diverged, so --resume cannot help; start again "
-    "with --overwrite and a lower --lr";
+    "It ran on the checkpoint's own weights, so --resume with another --lr cannot help; try "
+    "--precision f32, or start again with --overwrite and a lower --lr";
 
 struct BaseModel {
   ModelSpec spec;
@@ -50,18 +51,33 @@ Example total_of(std::span<const Example> batch) {
   return total;
 }
 
+bool is_finite(const StepReport& report) {
+  return std::isfinite(report.loss) && std::isfinite(report.grad_norm);
+}
+
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    return thrown.what();
+  }
+}
+
 bool is_due(int64_t every, int64_t step) {
   return every > 0 && step % every == 0;
 }
 
+// What the ranks settle after each update. The later one wins.
+enum class Wish { go_on, save, stop };
+
 class Trainer {
  public:
   Trainer(const TrainingJob& job, Strategy& strategy, const TrainingHooks& hooks)
-      : job_(job),
-        settings_(job.settings),
+      : settings_(job.settings),
         strategy_(strategy),
         hooks_(hooks),
         base_(open_base(strategy, job)),
+        output_(job.output ? std::make_unique<RunOutput>(job, strategy, base_.spec) : nullptr),
         layout_(base_.spec, settings_.precision, settings_.lora),
         data_(strategy, job, base_.spec, settings_.data, settings_.batches),
         total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())) {
@@ -73,113 +89,93 @@ class Trainer {
     }
     model_ = strategy.wrap_model(base_.spec, layout_, longest_example);
     optimizer_ = strategy.wrap_optimizer(*model_);
-    state_.identity = identify_run(settings_, base_.spec, *base_.parameters, data_);
-    const std::unique_ptr<SavedCheckpoint> checkpoint = find_resume_point();
+    std::unique_ptr<SavedCheckpoint> checkpoint;
+    if (output_) {
+      checkpoint = output_->open(identify_run(settings_, base_.spec, *base_.parameters, data_),
+                                 total_steps_, optimizer_->own_state(), notices_);
+    }
     strategy.agree([&] { load(checkpoint.get()); });
     model_->parameters().publish_all();
   }
 
   TrainingOutcome run() {
     on_main_worker(strategy_, [&] { announce(); });
-    while (state_.steps_done < total_steps_) {
+    clock_ = SaveClock(output_ ? output_->interim_bytes() : 0);
+    running_.lap();
+    while (steps_done_ < total_steps_ && wish_ != Wish::stop) {
       StepReport report = update();
       const bool is_last = report.step == total_steps_;
       if (eval_data_ && (is_last || is_due(settings_.eval_every, report.step))) {
-        report.eval_loss = evaluate(*eval_data_);
+        report.eval_loss = evaluate(*eval_data_, report);
         check_finite_evaluation(report);
       }
-      on_main_worker(strategy_, [&] { record(report); });
-      const bool stops = !is_last && sum_over_ranks(wants_to_stop() ? 1 : 0) > 0;
-      if (is_last || stops || is_due(settings_.save_every, report.step)) save();
-      if (stops) return {state_.steps_done, false};
+      save_on_error([&] { record(report); });
+      const Wish own = own_wish();
+      wish_ = std::ranges::max(gather_values<Wish>(strategy_, {&own, 1}));
     }
-    on_main_worker(strategy_, [&] { export_result(); });
-    return {state_.steps_done, true};
+    const bool is_complete = steps_done_ == total_steps_;
+    save_last(is_complete ? Occasion::completion : Occasion::stop);
+    return {steps_done_, is_complete};
   }
 
  private:
-  std::unique_ptr<SavedCheckpoint> find_resume_point() {
-    if (!job_.resume || !job_.output) return nullptr;
-    std::unique_ptr<SavedCheckpoint> checkpoint;
-    strategy_.agree([&] { checkpoint = find_checkpoint(*job_.output); });
-    const int64_t own_steps = checkpoint ? checkpoint->state().steps_done : 0;
-    state_.steps_done = own_steps;
-    strategy_.broadcast(std::as_writable_bytes(std::span(&state_.steps_done, 1)));
-    strategy_.agree([&] {
-      if (own_steps != state_.steps_done) {
-        throw InputError(
-            "{}: ranks 0 and {} see different checkpoints. It must be on a file system "
-            "that all hosts share",
-            job_.output->string(), strategy_.rank());
-      }
-      if (!checkpoint) return;
-      notices_ = compare_runs(checkpoint->state().identity, state_.identity);
-      if (own_steps > total_steps_) {
-        throw InputError(
-            "--resume: the checkpoint is at step {}, past this run's {} steps. --steps "
-            "and --epochs count across resumes",
-            own_steps, total_steps_);
-      }
-    });
-    return checkpoint;
-  }
-
   void load(const SavedCheckpoint* checkpoint) {
     std::unique_ptr<ParameterSource> trained;
     if (checkpoint != nullptr) {
       trained = saved_values(*checkpoint, weights_kind);
       optimizer_->restore(*checkpoint);
-      saved_step_ = state_.steps_done;
+      steps_done_ = checkpoint->state().steps_done;
     } else if (settings_.lora) {
       trained = initial_adapter_parameters(settings_.batches.seed);
     }
     model_->parameters().load(trained ? *trained : *base_.parameters, *base_.parameters);
   }
 
+  void notify(const std::string& notice) const {
+    if (strategy_.is_main_worker() && hooks_.on_notice) hooks_.on_notice(notice);
+  }
+
   void announce() {
     for (const std::string& notice : notices_) {
-      if (hooks_.on_notice) hooks_.on_notice(notice);
+      notify(notice);
     }
     RunSummary summary = data_.summary();
     summary.trained_parameters = layout_.trained_parameters();
-    summary.steps_done = state_.steps_done;
+    summary.steps_done = steps_done_;
     summary.total_steps = total_steps_;
     if (hooks_.on_start) hooks_.on_start(summary);
-    if (job_.output) log_ = open_run_log(*job_.output, state_.steps_done);
+    if (output_) output_->start();
   }
 
   StepReport update() {
     mark_phase(strategy_.queue(), "training");
-    const Clock::time_point start = Clock::now();
+    const Stopwatch watch;
     const double communication_before_s = strategy_.communication_seconds();
-    const std::vector<Example> batch = data_.order().batch(state_.steps_done);
+    const std::vector<Example> batch = data_.order().batch(steps_done_);
     const Example total = total_of(batch);
     StepReport report{
-        .step = state_.steps_done + 1,
+        .step = steps_done_ + 1,
         .total_steps = total_steps_,
-        .epoch = static_cast<double>(state_.steps_done + 1) /
+        .epoch = static_cast<double>(steps_done_ + 1) /
                  static_cast<double>(data_.order().steps_per_epoch()),
-        .learning_rate = learning_rate_at(settings_.schedule, state_.steps_done, total_steps_),
+        .learning_rate = learning_rate_at(settings_.schedule, steps_done_, total_steps_),
         .tokens = total.tokens,
         .targets = total.targets};
 
     // Every target weighs the same, whichever rank or micro-batch has it.
     const double scale = 1 / static_cast<double>(std::max<int64_t>(total.targets, 1));
-    const std::vector<MicroBatch> micro_batches = strategy_.shard_data(batch);
-    double loss_sum = 0;
-    for (const MicroBatch& micro_batch : micro_batches) {
-      loss_sum += model_->accumulate_gradients(
-          data_.tokens_of(micro_batch), static_cast<float>(scale),
-          {&micro_batch == &micro_batches.front(), &micro_batch == &micro_batches.back()});
-    }
-    report.grad_norm = std::sqrt(sum_over_ranks(model_->parameters().finish_gradients()));
-    report.loss = scale * sum_over_ranks(loss_sum);
+    std::vector<TrainingTokens> micro_batches;
+    save_on_error([&] { strategy_.agree([&] { micro_batches = read(data_, batch); }); });
+    find_gradients(micro_batches, scale, report);
     check_finite(report);
-    optimizer_->step(state_.steps_done, report.learning_rate, report.grad_norm);
-    ++state_.steps_done;
+    // The state is still that of the step before, and has just shown that a run can go on from it.
+    const double saving_s = save_if_due();
+    optimizer_->step(steps_done_, report.learning_rate, report.grad_norm);
+    ++steps_done_;
+    trial_ = {std::move(micro_batches.front()), scale};
 
     strategy_.barrier();
-    report.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    report.seconds = watch.seconds() - saving_s;
     report.communication_seconds =
         sum_over_ranks(strategy_.communication_seconds() - communication_before_s) /
         strategy_.world_size();
@@ -188,31 +184,74 @@ class Trainer {
     return report;
   }
 
+  std::vector<TrainingTokens> read(const Corpus& data, std::span<const Example> batch) const {
+    std::vector<TrainingTokens> micro_batches;
+    for (const MicroBatch& micro_batch : strategy_.shard_data(batch)) {
+      micro_batches.push_back(data.tokens_of(micro_batch));
+    }
+    return micro_batches;
+  }
+
+  // Fills in the loss and the gradient's norm.
+  void find_gradients(std::span<const TrainingTokens> micro_batches, double scale,
+                      StepReport& report) {
+    double loss_sum = 0;
+    for (const TrainingTokens& tokens : micro_batches) {
+      loss_sum += model_->accumulate_gradients(
+          tokens, static_cast<float>(scale),
+          {&tokens == &micro_batches.front(), &tokens == &micro_batches.back()});
+    }
+    report.grad_norm = std::sqrt(sum_over_ranks(model_->parameters().finish_gradients()));
+    report.loss = scale * sum_over_ranks(loss_sum);
+  }
+
   void check_finite(const StepReport& report) {
-    if (std::isfinite(report.loss) && std::isfinite(report.grad_norm)) return;
-    // This step ran on the very weights that were saved, which no learning rate can change.
-    const bool follows_checkpoint = saved_step_ == state_.steps_done;
-    fail(fmt::format("step {}: the {} is not finite, so training stopped without applying it. {}",
-                     report.step, std::isfinite(report.loss) ? "gradient" : "loss",
-                     follows_checkpoint ? restart_advice : resume_advice));
+    if (is_finite(report)) return;
+    const bool follows_checkpoint = steps_done_ > 0 && !trial_;
+    diverge(fmt::format("step {}: the {} is not finite, so training stopped without applying it",
+                        report.step, std::isfinite(report.loss) ? "gradient" : "loss"),
+            follows_checkpoint ? restart_advice : resume_advice);
   }
 
   void check_finite_evaluation(const StepReport& report) {
     if (std::isfinite(*report.eval_loss)) return;
-    fail(fmt::format("step {}: the eval loss is not finite, so training stopped without saving. {}",
-                     report.step, resume_advice));
+    const std::string what = fmt::format("step {}: the eval loss is not finite", report.step);
+    // The fault may lie in the held-out rows. Such a state replaces none, but is better than none.
+    if (output_ && output_->has_nothing_saved()) {
+      save_on_error([&] { fail(what + ". Check --eval-data, or try a lower --lr"); }, &report);
+    }
+    diverge(what + ", so training stopped without saving");
+  }
+
+  // Where no next step will show that the weights still work, a part of the last one is run again.
+  void check_last_update() {
+    mark_phase(strategy_.queue(), "saving");
+    StepReport report;
+    find_gradients({&trial_->tokens, 1}, trial_->scale, report);
+    if (is_finite(report)) return;
+    diverge(fmt::format("after step {} the {} is not finite, so training stopped without saving",
+                        steps_done_, std::isfinite(report.loss) ? "gradient" : "loss"));
+  }
+
+  void diverge(const std::string& what, std::string_view advice = resume_advice) {
+    if (output_) output_->take_back_new_settings(steps_done_);
+    fail(fmt::format("{}. {}", what, advice));
   }
 
   void fail(const std::string& message) {
     strategy_.agree([&] { throw std::runtime_error(message); });
   }
 
-  double evaluate(Corpus& data) {
+  double evaluate(Corpus& data, const StepReport& report) {
     mark_phase(strategy_.queue(), "evaluation");
     double loss_sum = 0;
     for (int64_t batch = 0; batch < data.order().steps_per_epoch(); ++batch) {
-      for (const MicroBatch& micro_batch : strategy_.shard_data(data.order().batch(batch))) {
-        loss_sum += model_->evaluate(data.tokens_of(micro_batch));
+      std::vector<TrainingTokens> micro_batches;
+      save_on_error(
+          [&] { strategy_.agree([&] { micro_batches = read(data, data.order().batch(batch)); }); },
+          &report);
+      for (const TrainingTokens& tokens : micro_batches) {
+        loss_sum += model_->evaluate(tokens);
         // Ranks that share no weights would otherwise drift apart, past a wait's deadline.
         strategy_.barrier();
       }
@@ -221,48 +260,76 @@ class Trainer {
   }
 
   void record(const StepReport& report) {
-    if (log_) log_->append(report);
-    if (hooks_.on_step) hooks_.on_step(report);
-  }
-
-  bool wants_to_stop() const { return hooks_.should_stop && hooks_.should_stop(); }
-
-  void save() {
-    mark_phase(strategy_.queue(), "saving");
-    if (!job_.output) return;
-    const std::filesystem::path& output = *job_.output;
     on_main_worker(strategy_, [&] {
-      log_->sync();
-      begin_checkpoint(output, state_.steps_done);
+      if (output_) output_->record(report);
+      if (hooks_.on_step) hooks_.on_step(report);
     });
-    try {
-      strategy_.agree([&] {
-        write_checkpoint_shard(output, state_.steps_done, strategy_.rank(), strategy_.queue(),
-                               optimizer_->own_state());
-      });
-    } catch (const std::runtime_error&) {
-      // Every rank does it, since the first to report the error ends the others.
-      discard_unfinished_checkpoint(output);
-      throw;
-    }
-    on_main_worker(strategy_, [&] { commit_checkpoint(output, state_, strategy_.world_size()); });
-    saved_step_ = state_.steps_done;
   }
 
-  // From the last checkpoint, so that no rank has to gather the model.
-  void export_result() const {
+  Wish own_wish() const {
+    if (hooks_.should_stop && hooks_.should_stop()) return Wish::stop;
+    const bool is_time =
+        settings_.saves_by_clock && strategy_.is_main_worker() && clock_.is_due(running_.seconds());
+    return is_time ? Wish::save : Wish::go_on;
+  }
+
+  // Returns the seconds that it took.
+  double save_if_due() {
+    const bool is_asked = is_due(settings_.save_every, steps_done_);
+    if (!output_ || !trial_ || (!is_asked && wish_ != Wish::save)) return 0;
+    const Stopwatch watch;
     mark_phase(strategy_.queue(), "saving");
-    if (!job_.output) return;
-    const std::unique_ptr<SavedCheckpoint> checkpoint = find_checkpoint(*job_.output);
-    invariant(checkpoint != nullptr, "a finished run has a checkpoint");
-    const auto weights = saved_values(*checkpoint, weights_kind);
-    const ExportSettings target{job_.model_folder, job_.model_name, settings_.rows.chat_template,
-                                *job_.output};
-    if (settings_.lora) {
-      export_adapter(target, base_.spec, *settings_.lora, *weights);
-    } else {
-      export_model(target, base_.spec, *weights, activation_dtype(settings_.precision));
+    if (is_asked) save(Occasion::steps);
+    if (wish_ == Wish::save) {
+      // A disk that is full now may have room again, and stopping would lose the steps for certain.
+      if (const std::exception_ptr error = shared_error_of([&] { save(Occasion::clock); })) {
+        notify(fmt::format("step {} could not be saved, and training goes on: {}", steps_done_,
+                           message_of(error)));
+      }
+      clock_.note_save(running_.seconds(), watch.seconds());
     }
+    mark_phase(strategy_.queue(), "training");
+    return watch.seconds();
+  }
+
+  void save(Occasion occasion) { output_->save(steps_done_, optimizer_->own_state(), occasion); }
+
+  void save_last(Occasion occasion) {
+    if (!output_) return;
+    if (trial_) check_last_update();
+    mark_phase(strategy_.queue(), "saving");
+    save(occasion);
+  }
+
+  // The error of `work`, if all ranks have it and so can still save together. Others pass through.
+  std::exception_ptr shared_error_of(const std::function<void()>& work) const {
+    try {
+      work();
+    } catch (const AgreedInputError&) {
+      return std::current_exception();
+    } catch (const AgreedFailure&) {
+      return std::current_exception();
+    } catch (const std::exception&) {
+      if (strategy_.world_size() > 1) throw;
+      return std::current_exception();
+    }
+    return nullptr;
+  }
+
+  // For work that leaves the state as it is. `unrecorded` is a step that the log still lacks.
+  void save_on_error(const std::function<void()>& work, const StepReport* unrecorded = nullptr) {
+    const std::exception_ptr error = shared_error_of(work);
+    if (!error) return;
+    if (output_ && trial_) {
+      if (unrecorded != nullptr) shared_error_of([&] { record(*unrecorded); });
+      const std::exception_ptr unsaved = shared_error_of([&] { save_last(Occasion::error); });
+      notify(unsaved
+                 ? fmt::format("step {} could not be saved: {}", steps_done_, message_of(unsaved))
+                 : fmt::format("step {} is saved, and --resume goes on from there", steps_done_));
+      // The first rank to report the error ends the others.
+      strategy_.barrier();
+    }
+    std::rethrow_exception(error);
   }
 
   // In rank order, so every rank gets the same bits.
@@ -274,21 +341,30 @@ class Trainer {
     return sum;
   }
 
-  const TrainingJob& job_;
+  struct Trial {
+    TrainingTokens tokens;
+    double scale = 0;
+  };
+
   const TrainSettings& settings_;
   Strategy& strategy_;
   const TrainingHooks& hooks_;
   BaseModel base_;
+  // Null for a run that saves nothing.
+  std::unique_ptr<RunOutput> output_;
   FlatLayout layout_;
   Corpus data_;
   std::optional<Corpus> eval_data_;
   int64_t total_steps_;
-  RunState state_;
-  std::optional<int64_t> saved_step_;
+  int64_t steps_done_ = 0;
+  // The last update's first micro-batch. Unset until this process has made an update.
+  std::optional<Trial> trial_;
+  Wish wish_ = Wish::go_on;
+  Stopwatch running_;
+  SaveClock clock_{0};
   std::vector<std::string> notices_;
   std::unique_ptr<ShardedModel> model_;
   std::unique_ptr<Optimizer> optimizer_;
-  std::unique_ptr<RunLog> log_;
 };
 
 }  // namespace

@@ -24,6 +24,8 @@ struct TrainingJob {
   std::optional<std::filesystem::path> output;
   // Continues from the output's checkpoint, or from the start if it has none yet.
   bool resume = false;
+  // Replaces the output's earlier run, each part of it once this run has such a part of its own.
+  bool overwrite = false;
 };
 
 struct RunSummary {
@@ -44,18 +46,19 @@ struct TrainingHooks {
   std::function<void(const std::string&)> on_notice;
   std::function<void(const RunSummary&)> on_start;
   std::function<void(const StepReport&)> on_step;
-  // Asked on every rank after each update. If any says yes, all save a checkpoint and return.
+  // Asked on every rank after each update. If any says yes, all save and return.
   std::function<bool()> should_stop;
 };
 
 struct TrainingOutcome {
   int64_t steps_done = 0;
-  // False if the run was stopped, and so has a checkpoint but no export.
+  // False if the run was stopped, and so has a checkpoint and an export of that step.
   bool is_complete = false;
 };
 
-// Collective. `shares` has each rank's part of the work. Bad data, or too little memory, throws an
-// InputError on every rank before the first update.
+// Collective. `shares` has each rank's part of the work. Bad data, or too little memory or disk,
+// throws an InputError on every rank before the first update. A later error that leaves the state
+// whole is thrown once that is saved.
 TrainingOutcome train(const TrainingJob& job, Communicator& communicator, Device& device,
                       const std::vector<double>& shares, const TrainingHooks& hooks);
 

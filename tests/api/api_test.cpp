@@ -198,8 +198,22 @@ TEST(Train, ThrowsOnEveryRankAlike) {
   EXPECT_THAT(training([&](auto& run) { run.on_step = give_up; }),
               testing::ThrowsMessage<Error>(HasSubstr("on_step threw: enough")));
 
+  if (rank == 0) fs::remove_all(scratch / "refused" / "checkpoints");
   if (rank == 0) std::ofstream(scratch / "refused" / "config.json") << "someone's own";
   EXPECT_THAT(training([](auto& run) { run.resume = true; }), refuses_with("would replace"));
+}
+
+TEST(Train, SavesBeforeItThrowsWhatOnStepThrew) {
+  std::vector<int64_t> steps;
+  TrainSettings settings = short_run("given-up");
+  settings.on_step = [&](const StepReport& report) {
+    steps.push_back(report.step);
+    if (steps.size() == 1) throw std::runtime_error("enough");
+  };
+  EXPECT_THROW(train(MPI_COMM_WORLD, settings), Error);
+  settings.resume = true;
+  train(MPI_COMM_WORLD, settings);
+  EXPECT_EQ(steps, (rank == 0 ? std::vector<int64_t>{1, 2} : std::vector<int64_t>{}));
 }
 
 TEST(Train, RefusesExpertsByName) {

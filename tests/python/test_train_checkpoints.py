@@ -5,8 +5,6 @@ import fcntl
 import json
 import os
 import random
-import shlex
-import shutil
 import signal
 import subprocess
 import time
@@ -21,7 +19,6 @@ from tiny_models import prompt_ids
 
 STEPS = 24
 TIMINGS = {"tokens_per_s", "seconds", "communication_share", "peak_rss_mb"}
-OWN_MOUNTS = ["--map-root-user", "--mount", "sh", "-c"]
 
 
 def write_rows(path, seed=0):
@@ -125,7 +122,6 @@ def test_repeating_or_stopping_and_resuming_changes_no_bit(job, changes):
     expected = unbroken(job)
     assert [line["step"] for line in expected[0]] == list(range(1, STEPS + 1))
     stop_early(job)
-    assert not list(job["output"].glob("*.safetensors"))
     assert_same_bits(train(job, resume=True), expected)
     assert_same_bits(train(job, overwrite=True), expected)
 
@@ -173,26 +169,6 @@ def test_a_finished_run_is_exported_again_or_trained_further(job):
     assert not list(job["output"].glob("*.partial"))
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(job, tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    job |= {"split": [1, 3], "strategy": "zero1", "save_every": 2}
-    # A checkpoint is three times the weights. In the second, only rank 0's file has room.
-    size = int(3 * 1.6 * (job["model"] / "model.safetensors").stat().st_size)
-    mount = shlex.join(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", str(disk)])
-    if not shutil.which("unshare") or run(*OWN_MOUNTS, mount, program="unshare").returncode:
-        pytest.skip("a tmpfs cannot be mounted here")
-
-    command = shlex.join([str(SHARDLM), "train", *flags(**job | {"output": disk})])
-    copy = shlex.join(["cp", "-r", str(disk), str(job["output"])])
-    script = f"{mount}; {command}; code=$?; {copy}; exit $code"
-    result = run(*OWN_MOUNTS, script, program="unshare")
-    assert result.returncode == 1
-    assert "the disk is full" in result.stderr
-    assert [path.name for path in (job["output"] / "checkpoints").iterdir()] == ["save-1-step-2"]
-    assert_same_bits(train(job, resume=True), unbroken(job))
-
-
 def test_a_file_size_limit_leaves_the_last_checkpoint_whole(job):
     checkpoints = stop_early(job).parent
     before = files_in(checkpoints)
@@ -214,11 +190,37 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_whole(job):
     assert_same_bits(train(job, resume=True), unbroken(job))
 
 
-def test_a_checkpoint_that_has_diverged_is_called_so(job):
+@pytest.mark.parametrize(
+    ("variant", "steps", "ranks"), [("gemma3", 8, 1), ("gemma3", 5, 1), ("mistral", 8, 2)]
+)
+def test_settings_that_ruin_the_weights_replace_no_checkpoint(
+    job, tiny_model, variant, steps, ranks
+):
+    job |= {"model": tiny_model(variant), "schedule": "constant", "ranks": ranks, "steps": 8}
+    train(job, steps=4)
+    before = files_in(job["output"] / "checkpoints"), load_file(job["output"] / "model.safetensors")
+    result = attempt(job, steps=steps, save_every=1, resume=True, lr=1e6, weight_decay=1e6)
+    assert result.returncode == 1
+    assert "is not finite" in result.stderr
+    assert files_in(job["output"] / "checkpoints") == before[0]
+    assert_same_bits(([], load_file(job["output"] / "model.safetensors")), ([], before[1]))
+    assert_same_bits(([], train(job, resume=True)[1]), ([], unbroken(job)[1]))
+
+
+def test_a_run_that_diverges_leaves_no_checkpoint_that_fails_at_once(job):
     job |= {"lr": 1e6, "weight_decay": 1e6, "save_every": 1}
-    for result in (attempt(job), attempt(job, resume=True, lr=1e-6)):
-        assert result.returncode == 1
-        assert "has itself diverged" in result.stderr
+    assert attempt(job).returncode == 1
+    [saved] = (job["output"] / "checkpoints").iterdir()
+    assert saved.name.endswith(f"-step-{len(metrics_in(job['output'])) - 1}")
+    train(job, resume=True, lr=0)
+
+
+def test_a_checkpoint_of_format_1_resumes_to_the_same_bits(job):
+    state_file = stop_early(job) / "state.json"
+    state = json.loads(state_file.read_text())
+    old = {key: state[key] for key in ("steps_done", "ranks", "identity")}
+    state_file.write_text(json.dumps(old | {"format": 1}))
+    assert_same_bits(train(job, resume=True), unbroken(job))
 
 
 def test_an_eval_loss_that_is_not_finite_stops_the_run_before_it_saves(small_run, job, tmp_path):
@@ -237,6 +239,11 @@ def test_an_eval_loss_that_is_not_finite_stops_the_run_before_it_saves(small_run
     assert result.returncode == 1
     assert "step 2: the eval loss is not finite" in result.stderr
     assert files_in(job["output"] / "checkpoints") == before
+
+    # With no checkpoint to replace, the run's work is kept.
+    job |= {"output": tmp_path / "fresh", "steps": 2}
+    assert attempt(job, eval_data=held_out).returncode == 1
+    assert "Resuming after step 2" in attempt(job, resume=True).stderr
 
 
 def test_resuming_follows_what_the_config_means(small_run, tmp_path):
@@ -282,7 +289,9 @@ def test_resuming_another_run_is_refused_by_name(job, tiny_model, tmp_path):
 def test_a_damaged_checkpoint_is_named_and_left_alone(job):
     train(job, steps=2, ranks=2)
     [shard] = job["output"].glob("checkpoints/*/rank-1.safetensors")
+    whole = shard.read_bytes()
     for damage, words in [
+        (lambda: shard.write_bytes(whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:]), "damaged"),
         (lambda: os.truncate(shard, 5000), "truncated"),
         (shard.unlink, "missing"),
     ]:

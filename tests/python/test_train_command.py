@@ -171,7 +171,7 @@ def test_resume_without_a_checkpoint_replaces_no_file_of_the_users(small_run, na
 
 
 def test_a_run_killed_before_its_first_checkpoint_resumes(small_run):
-    with started(small_run):
+    with started(small_run, save_every=0):
         pass
     with (small_run.output / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 9, "lo')
@@ -249,15 +249,7 @@ def test_sigterm_saves_and_ends_well(small_run, monkeypatch, launcher, ranks, to
     assert process.returncode == 0, log
     done = small_run.metric("step")[-1]
     assert f"Stopped after step {done}," in output
-    assert not (small_run.output / "config.json").exists()
+    assert (small_run.output / "model.safetensors").exists()
 
     resumed = small_run.train(**ENDLESS | {"steps": done + 1}, resume=True, json=True)
     assert [step["step"] for step in read_json_lines(resumed.stdout)] == [done + 1]
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_ctrl_c_ends_at_once_without_saving(small_run, ranks):
-    with started(small_run, ranks=ranks) as process:
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(PATIENCE_S) == 130
-    assert not (small_run.output / "checkpoints").exists()

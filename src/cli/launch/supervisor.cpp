@@ -185,7 +185,7 @@ class Supervisor {
       suspend_self();
       tell_remote_ranks(Kind::resume);
       signal_local_ranks(SIGCONT);
-    } else if (signal == SIGTERM && request_.passes_on_sigterm && started_ == ranks_) {
+    } else if (request_.passes_on_sigterm && started_ == ranks_ && defer_queued(signal)) {
       has_passed_on_sigterm_ = true;
       signal_local_ranks(SIGTERM);
       tell_remote_ranks(Kind::terminate);
@@ -251,7 +251,7 @@ class Supervisor {
     const Peer peer = std::move(peers_.extract(ended.line.descriptor()).mapped());
     if (peer.has_finished || peer.is_agent()) return;
     // It had nothing to save yet.
-    if (has_passed_on_sigterm_) throw Failure(exit_code_of_signal(SIGTERM), "");
+    if (has_passed_on_sigterm_) throw Failure(exit_code_of_signal(termination_signal()), "");
     if (peer.rank) throw killed_rank(rank_name(*peer.rank, peer.host), peer.process);
     // What the rank printed reaches us by way of mpiexec.
     job_.wait_for_end(1s);

@@ -17,7 +17,7 @@ struct JobRequest {
   std::vector<HostShare> hosts;
   // Where the other hosts can reach this one.
   std::string own_address;
-  // SIGTERM goes on to the ranks, and the job ends when they do.
+  // A signal that can be deferred goes on to the ranks as SIGTERM, and the job ends when they do.
   bool passes_on_sigterm = false;
 };
 

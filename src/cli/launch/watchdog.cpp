@@ -134,7 +134,7 @@ void Watchdog::on_news(Peer& peer) {
     if (announced_exit_code_ == 0) fail_open_requests(failure.what());
     // A signal for the whole job may have reached that rank first.
     std::this_thread::sleep_for(announced_exit_code_ == 0 ? 100ms : 1s);
-    if (is_termination_requested()) abort_job(exit_code_of_signal(SIGTERM));
+    if (is_termination_requested()) abort_job(exit_code_of_signal(termination_signal()));
     end_job(failure);
   }
   while (const std::optional<Message> message = peer.line.next()) {

@@ -99,8 +99,20 @@ TEST_F(Export, ReplacesAnEarlierOneOfAnyKindAndNothingElse) {
   export_adapter(settings, spec, lora, *source);
   EXPECT_THAT(files_in(output.path()),
               ElementsAre("adapter_config.json", "adapter_model.safetensors", "notes.txt"));
-  remove_export(output.path());
-  EXPECT_THAT(files_in(output.path()), ElementsAre("notes.txt"));
+}
+
+TEST_F(Export, NeedsItsBaseNoMoreOncePreparedAndKnowsItsSize) {
+  base.write("tokenizer.json", "{}");
+  const PreparedExport prepared = prepare_model_export(settings, spec, DType::f32);
+  std::filesystem::remove(base.path() / "config.json");
+  base.write("tokenizer.json", "changed");
+  EXPECT_FALSE(holds_export(output.path()));
+  write_export(prepared, *source);
+  expect_saved();
+  EXPECT_TRUE(holds_export(output.path()));
+  EXPECT_EQ(read_text_file(output.path() / "tokenizer.json"), "{}");
+  EXPECT_GE(prepared.size_bytes(), export_bytes_in(output.path()));
+  EXPECT_LT(prepared.size_bytes(), export_bytes_in(output.path()) + 20'000);
 }
 
 TEST_F(Export, GivesATensorPastTheLimitAFileOfItsOwn) {

@@ -47,7 +47,9 @@ class Checkpoints : public testing::Test {
       slices.push_back({name, std::ssize(values), share,
                         Tensor::dense(values.data() + share.begin, DType::f32, 1, share.size())});
     }
-    write_checkpoint_shard(output.path(), steps_done, rank, *queue, slices);
+    checksums.resize(ranks);
+    checksums[rank] = write_checkpoint_shard(output.path(), steps_done, rank, *queue, slices);
+    planned_bytes = shard_bytes(slices);
   }
 
   void write_shards(int64_t steps_done, int ranks) {
@@ -57,9 +59,9 @@ class Checkpoints : public testing::Test {
     }
   }
 
-  void save(int64_t steps_done, int ranks) {
+  void save(int64_t steps_done, int ranks, const fs::path& spared = {}) {
     write_shards(steps_done, ranks);
-    commit_checkpoint(output.path(), {steps_done, {{"--lr", "0.1"}}}, ranks);
+    commit_checkpoint(output.path(), {steps_done, {{"--lr", "0.1"}}}, checksums, spared);
   }
 
   std::vector<float> read(const std::string& name, int64_t total, Range elements) const {
@@ -75,6 +77,8 @@ class Checkpoints : public testing::Test {
   std::unique_ptr<Device> device = open_cpu_device({});
   std::unique_ptr<Queue> queue = device->create_queue();
   std::map<std::string, std::vector<float>> tensors;
+  std::vector<uint64_t> checksums;
+  int64_t planned_bytes = 0;
 };
 
 TEST_F(Checkpoints, ReadAnyRangeWhateverRanksWroteIt) {
@@ -98,6 +102,7 @@ TEST_F(Checkpoints, HoldATensorLargerThanThePiecesInWhichItIsWritten) {
   fill(0, {size});
   save(1, 2);
   EXPECT_TRUE(read("state:0", size, {0, size}) == tensors["state:0"]);
+  EXPECT_NO_THROW(find_checkpoint(output.path())->verify(0, 1));
 }
 
 TEST_F(Checkpoints, CountOnlyOnceCommitted) {
@@ -128,7 +133,7 @@ TEST_F(Checkpoints, DeleteOnlyTheirOwnFiles) {
   output.write("checkpoints/save-7-step-1.copy/state.json", "");
   save(2, 2);
   EXPECT_EQ(find_checkpoint(output.path())->state().steps_done, 2);
-  remove_checkpoints(output.path());
+  keep_only_checkpoint(output.path(), {});
   EXPECT_THAT(files_in(folder()),
               ElementsAre("save-1-step-1/notes.txt", "save-7-step-1.copy/state.json"));
 }
@@ -136,7 +141,7 @@ TEST_F(Checkpoints, DeleteOnlyTheirOwnFiles) {
 TEST_F(Checkpoints, DoNotCommitWithAShardMissingOrShort) {
   save(1, 2);
   const auto before = files_in(folder());
-  const auto commit = [&] { commit_checkpoint(output.path(), {2}, 2); };
+  const auto commit = [&] { commit_checkpoint(output.path(), {2}, checksums); };
   const fs::path shard = folder() / "unfinished-step-2/rank-1.safetensors";
 
   write_shards(2, 2);
@@ -185,6 +190,62 @@ TEST_F(Checkpoints, NameTheFileThatIsCutShortAtAnyByte) {
   }
 }
 
+TEST_F(Checkpoints, NeverGiveOtherValuesOrAnotherStateAfterAFlippedBit) {
+  fill(0, {3});
+  save(1, 2);
+  const RunState saved = find_checkpoint(output.path())->state();
+  for (const std::string name : {"rank-1.safetensors", "state.json"}) {
+    const fs::path path = folder() / "save-1-step-1" / name;
+    const std::string bytes = read_text_file(path);
+    for (size_t index = 0; index < bytes.size(); ++index) {
+      std::string damaged = bytes;
+      damaged[index] ^= 1;
+      output.write(path, damaged);
+      try {
+        const auto checkpoint = find_checkpoint(output.path());
+        checkpoint->verify(0, 1);
+        EXPECT_EQ(checkpoint->state().steps_done, saved.steps_done) << index;
+        EXPECT_EQ(checkpoint->state().identity, saved.identity) << index;
+        EXPECT_EQ(read("state:0", 3, {0, 3}), tensors["state:0"]) << index;
+      } catch (const InputError& error) {
+        EXPECT_THAT(error.what(), testing::HasSubstr("save-1-step-1"));
+      }
+    }
+    output.write(path, bytes);
+  }
+}
+
+TEST_F(Checkpoints, HaveEachFileVerifiedByOneOfAnyNumberOfRanks) {
+  save(1, 3);
+  const fs::path shard = folder() / "save-1-step-1/rank-2.safetensors";
+  std::string bytes = read_text_file(shard);
+  bytes.back() ^= 1;
+  output.write(shard, bytes);
+  const auto checkpoint = find_checkpoint(output.path());
+  EXPECT_THAT([&] { checkpoint->verify(0, 2); }, refuses_with("rank-2.safetensors: is damaged"));
+  EXPECT_NO_THROW(checkpoint->verify(1, 2));
+}
+
+TEST_F(Checkpoints, GoBackToOneThatWasSpared) {
+  save(1, 1);
+  const fs::path first = find_checkpoint(output.path())->folder();
+  fill(100);
+  save(2, 1, first);
+  save(3, 1, first);
+  EXPECT_EQ(first_value(), 100);
+  EXPECT_EQ(files_in(folder()).size(), 4);
+  keep_only_checkpoint(output.path(), first);
+  EXPECT_EQ(first_value(), 0);
+  EXPECT_EQ(files_in(folder()).size(), 2);
+}
+
+TEST_F(Checkpoints, TakeNoMoreRoomThanPlanned) {
+  fill(0, std::vector<size_t>(300, 1000));
+  save(1, 1);
+  EXPECT_LE(checkpoint_bytes_in(output.path()), planned_bytes);
+  EXPECT_GT(checkpoint_bytes_in(output.path()), planned_bytes * 95 / 100);
+}
+
 TEST_F(Checkpoints, RefuseASliceThatIsNoneOfTheirs) {
   save(1, 1);
   for (const std::string name : {"w", "w:1", "w:x:1", "w:-1:1", "w:1:1", "w:0:1 "}) {
@@ -201,8 +262,8 @@ TEST_F(Checkpoints, RefuseATensorThatTheyLackOrHaveInAnotherSize) {
 }
 
 TEST_F(Checkpoints, RefuseALaterFormat) {
-  output.write("checkpoints/save-1-step-1/state.json", R"({"format": 2})");
-  EXPECT_THAT([&] { find_checkpoint(output.path()); }, refuses_with("format is 2, but this"));
+  output.write("checkpoints/save-1-step-1/state.json", R"({"format": 3})");
+  EXPECT_THAT([&] { find_checkpoint(output.path()); }, refuses_with("format is 3, but this"));
 }
 
 // These bytes must never change: users have checkpoints like them.
@@ -220,7 +281,24 @@ TEST_F(Checkpoints, OpenFormatOne) {
   const auto checkpoint = find_checkpoint(output.path());
   EXPECT_EQ(checkpoint->state().steps_done, 40);
   EXPECT_THAT(checkpoint->state().identity, ElementsAre(testing::Pair("--seed", "42")));
+  EXPECT_NO_THROW(checkpoint->verify(0, 1));
   EXPECT_THAT(read("w", 3, {0, 3}), ElementsAre(1, -2, 0.5));
+}
+
+// Nor must these.
+TEST_F(Checkpoints, OpenFormatTwo) {
+  output.write("checkpoints/save-3-step-40/state.json",
+               R"({"format": 2, "steps_done": 40, "ranks": 1, "identity": {"--seed": "42"},
+                   "interim_export": true, "shard_checksums": ["ed5cf77c9f95faa4"],
+                   "checksum": "153c251b52867cde"})");
+  output.write("checkpoints/save-3-step-40/rank-0.safetensors",
+               "\x40\0\0\0\0\0\0\0"
+               R"({"w:0:2":{"data_offsets":[0,8],"dtype":"F32","shape":[2]}}      )"
+               "\0\0\x80\x3F\0\0\0\xC0"s);
+  const auto checkpoint = find_checkpoint(output.path());
+  EXPECT_TRUE(checkpoint->state().has_interim_export);
+  EXPECT_NO_THROW(checkpoint->verify(0, 1));
+  EXPECT_THAT(read("w", 2, {0, 2}), ElementsAre(1, -2));
 }
 
 }  // namespace
