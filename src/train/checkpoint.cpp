@@ -207,10 +207,11 @@ void discard_unfinished_checkpoint(const fs::path& output) {
   std::ranges::for_each(Listing(output).unfinished, remove_checkpoint);
 }
 
-void keep_only_checkpoint(const fs::path& output, const fs::path& folder) {
+void remove_checkpoints_after(const fs::path& output, const fs::path& folder) {
   discard_unfinished_checkpoint(output);
+  const int64_t kept_serial = number_after("save-", folder.filename().native());
   for (const auto& [serial, other] : Listing(output).saved) {
-    if (other == folder) continue;
+    if (serial <= kept_serial) continue;
     // Half deleted under its own name, it might be taken for the current one.
     const fs::path condemned = checkpoints_in(output) / unfinished_name(serial);
     rename_durably(other, condemned);

@@ -52,8 +52,9 @@ void commit_checkpoint(const std::filesystem::path& output, const RunState& stat
 // In its place, if a rank could not write: gives the space back.
 void discard_unfinished_checkpoint(const std::filesystem::path& output);
 
-// Removes every checkpoint but that folder, and nothing else.
-void keep_only_checkpoint(const std::filesystem::path& output, const std::filesystem::path& folder);
+// Makes that folder the current checkpoint again.
+void remove_checkpoints_after(const std::filesystem::path& output,
+                              const std::filesystem::path& folder);
 
 class SavedCheckpoint {
  public:

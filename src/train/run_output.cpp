@@ -179,7 +179,7 @@ bool RunOutput::is_on_probation(int64_t steps_done) const {
 
 void RunOutput::take_back_new_settings(int64_t steps_done) {
   on_main_worker(strategy_, [&] {
-    if (is_on_probation(steps_done)) keep_only_checkpoint(folder_, origin_->folder);
+    if (is_on_probation(steps_done)) remove_checkpoints_after(folder_, origin_->folder);
   });
 }
 
