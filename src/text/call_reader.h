@@ -20,6 +20,9 @@ constexpr bool is_space(char byte) {
 // Adds the text to the last piece if it continues that one.
 void add_piece(std::vector<ReplyPiece>& pieces, ReplyPiece::Kind kind, std::string_view text);
 
+// As within a JSON string. The text need not be whole characters.
+std::string escaped_for_json(std::string_view text);
+
 const Tool* find_tool(std::span<const Tool> tools, std::string_view name);
 
 class CallReader {
@@ -36,10 +39,13 @@ class CallReader {
 
   // Whether it has added the call's name. If it never does, the text was no call.
   virtual bool started() const = 0;
+  // Whether it has added all the arguments, though it may not have seen the call's end.
+  virtual bool has_arguments() const = 0;
 };
 
 // The tools must outlive the reader.
 std::unique_ptr<CallReader> make_json_call_reader(std::span<const Tool> tools, CallSyntax syntax);
+std::unique_ptr<CallReader> make_named_call_reader(std::span<const Tool> tools);
 std::unique_ptr<CallReader> make_xml_call_reader(std::span<const Tool> tools);
 
 }  // namespace shardlm

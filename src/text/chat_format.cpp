@@ -69,8 +69,10 @@ std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
   const std::string turn(std::ranges::mismatch(asked, called).in2, called.end());
 
   const bool is_xml = turn.find("<function=sample_tool>") != std::string::npos;
-  for (const CallSyntax syntax : {is_xml ? CallSyntax::tagged_xml : CallSyntax::tagged_json,
-                                  CallSyntax::json_list, CallSyntax::bare_json}) {
+  const bool is_named = turn.find(arguments_begin) != std::string::npos;
+  for (const CallSyntax syntax :
+       {is_xml ? CallSyntax::tagged_xml : CallSyntax::tagged_json,
+        is_named ? CallSyntax::named_json : CallSyntax::json_list, CallSyntax::bare_json}) {
     ReplyParser parser({.tools = {{"sample_tool", "{}"}}, .call_syntax = syntax});
     for (const ReplyPiece& piece : parser.push(syntax == CallSyntax::bare_json ? turn : called)) {
       if (piece.kind == ReplyPiece::Kind::arguments && piece.text == R"({"count": 7})") {
@@ -167,12 +169,6 @@ Json template_variables(const ChatInputs& inputs) {
   return variables;
 }
 
-Reasoning reasoning_after(std::string_view prompt) {
-  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
-  if (prompt.ends_with(think_begin)) return Reasoning::open;
-  return prompt.ends_with(think_end) ? Reasoning::none : Reasoning::possible;
-}
-
 }  // namespace
 
 struct ChatFormat::Traits {
@@ -201,7 +197,7 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   if (!traits_->call_syntax) {
     messages = spell_out_tools(std::move(messages), std::exchange(tools, nullptr));
   }
-  if (reply.call_syntax == CallSyntax::json_list) shorten_call_ids(messages);
+  if (is_mistrals(reply.call_syntax)) shorten_call_ids(messages);
   messages = place_system_messages(std::move(messages), traits_->system_messages);
 
   const Json variables = template_variables(inputs);

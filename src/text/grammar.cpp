@@ -1,6 +1,7 @@
 #include "text/grammar.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -55,11 +56,17 @@ void GrammarMatcher::Free::operator()(BridgeMatcher* matcher) const {
 }
 
 GrammarMatcher::GrammarMatcher(BridgeMatcher* matcher, int64_t vocab_size,
-                               std::vector<int32_t> eos_ids)
-    : handle_(matcher), vocab_size_(vocab_size), eos_ids_(std::move(eos_ids)) {}
+                               std::vector<int32_t> eos_ids, std::vector<int32_t> silent_ids)
+    : handle_(matcher),
+      vocab_size_(vocab_size),
+      eos_ids_(std::move(eos_ids)),
+      silent_ids_(std::move(silent_ids)) {}
 
 GrammarMatcher::GrammarMatcher(const GrammarMatcher& other)
-    : vocab_size_(other.vocab_size_), eos_ids_(other.eos_ids_), ended_(other.ended_) {
+    : vocab_size_(other.vocab_size_),
+      eos_ids_(other.eos_ids_),
+      silent_ids_(other.silent_ids_),
+      ended_(other.ended_) {
   BridgeMatcher* copy = nullptr;
   check(bridge_matcher_copy(other.handle_.get(), &copy), "cannot be copied");
   handle_.reset(copy);
@@ -79,13 +86,16 @@ std::span<const uint32_t> GrammarMatcher::allowed_tokens() {
   }
   if (ended_ || (mask_.back() & bit_of(vocab_size_)) != 0) {
     mask_.back() &= ~bit_of(vocab_size_);
-    for (const int32_t id : eos_ids_)
-      mask_[id / word_bits] |= bit_of(id);
+    for (const auto* ids : {&eos_ids_, &silent_ids_}) {
+      for (const int32_t id : *ids)
+        mask_[id / word_bits] |= bit_of(id);
+    }
   }
   return std::span(mask_).first((vocab_size_ + word_bits - 1) / word_bits);
 }
 
 void GrammarMatcher::accept(int32_t id) {
+  if (std::ranges::binary_search(silent_ids_, id)) return;
   if (std::ranges::find(eos_ids_, id) != eos_ids_.end()) {
     ended_ = true;
     return;
@@ -102,6 +112,8 @@ struct GrammarCompiler::Vocabulary {
   Tokenizer tokenizer;
   int64_t size;
   std::vector<int32_t> eos_ids;
+  // The special tokens that are no markers, such as Llama's <|python_tag|>, and the EOS ids.
+  std::vector<int32_t> silent_ids;
   std::mutex indexing;
   std::shared_ptr<BridgeGrammarCompiler> compiler;
 
@@ -110,13 +122,14 @@ struct GrammarCompiler::Vocabulary {
     if (compiler) return compiler.get();
 
     std::vector<std::string> tokens(size);
+    silent_ids.clear();
     for (int32_t id = 0; id < size; ++id) {
       tokens[id] = tokenizer.is_hidden(id) ? hidden_marker(tokenizer, id)
                                            : tokenizer.token_bytes(id, /*starts_text=*/false);
+      if (std::ranges::count(eos_ids, id) > 0) tokens[id].clear();
+      if (tokens[id].empty()) silent_ids.push_back(id);
       if (tokens[id].size() > max_token_bytes) tokens[id].clear();
     }
-    for (const int32_t id : eos_ids)
-      tokens[id].clear();
     std::vector<BridgeText> texts(tokens.size());
     std::ranges::transform(tokens, texts.begin(), bridge_text);
 
@@ -136,12 +149,39 @@ GrammarCompiler::GrammarCompiler(Tokenizer tokenizer, int64_t vocab_size,
 }
 
 std::optional<GrammarMatcher> GrammarCompiler::compile(const ReplyForm& form) const {
-  const std::optional<std::string> grammar = reply_grammar(form);
-  if (!grammar) return std::nullopt;
-  BridgeMatcher* matcher = nullptr;
-  check(bridge_matcher_new(vocabulary_->indexed(), bridge_text(*grammar), &matcher),
-        "cannot be enforced");
-  return GrammarMatcher(matcher, vocabulary_->size, vocabulary_->eos_ids);
+  if (!form.needs_grammar()) return std::nullopt;
+  check_schema_bytes(form);
+  const BridgeGrammarCompiler* compiler = vocabulary_->indexed();
+  const auto matcher_of = [&](const std::string& grammar) {
+    BridgeMatcher* matcher = nullptr;
+    check(bridge_matcher_new(compiler, bridge_text(grammar), &matcher), "cannot be enforced");
+    return GrammarMatcher(matcher, vocabulary_->size, vocabulary_->eos_ids,
+                          form.is_free_text() ? vocabulary_->silent_ids : std::vector<int32_t>());
+  };
+  std::map<std::string, bool> probed;
+  const GrammarProbe probe = [&](const std::string& grammar) {
+    const auto [entry, is_new] = probed.try_emplace(grammar, true);
+    try {
+      if (is_new) matcher_of(grammar);
+    } catch (const InputError&) {
+      entry->second = false;
+    }
+    return entry->second;
+  };
+
+  // Most schemas compile as they are, so their parts are tried one by one only if that fails.
+  std::vector<GrammarPlan> plans{{}, {.probe = probe}};
+  if (!std::ranges::all_of(form.tools, &Tool::strict)) {
+    plans.push_back({.probe = probe, .holds_lenient_tools = false});
+  }
+  for (size_t index = 0; index + 1 < plans.size(); ++index) {
+    try {
+      return matcher_of(reply_grammar(form, plans[index]));
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return matcher_of(reply_grammar(form, plans.back()));
 }
 
 }  // namespace shardlm

@@ -50,11 +50,14 @@ class GrammarMatcher {
     void operator()(BridgeMatcher* matcher) const;
   };
 
-  GrammarMatcher(BridgeMatcher* matcher, int64_t vocab_size, std::vector<int32_t> eos_ids);
+  GrammarMatcher(BridgeMatcher* matcher, int64_t vocab_size, std::vector<int32_t> eos_ids,
+                 std::vector<int32_t> silent_ids);
 
   std::unique_ptr<BridgeMatcher, Free> handle_;
   int64_t vocab_size_;
   std::vector<int32_t> eos_ids_;
+  // Sorted. In free text, these tokens add nothing and may come wherever an EOS may.
+  std::vector<int32_t> silent_ids_;
   std::vector<uint32_t> mask_;
   bool ended_ = false;
 };
@@ -67,7 +70,7 @@ class GrammarCompiler {
   GrammarCompiler(Tokenizer tokenizer, int64_t vocab_size, std::span<const int32_t> eos_ids);
 
   // A matcher at the start of a reply, or none if the form leaves the model free. This may take a
-  // second. Throws InputError for a schema that is invalid, unsupported or too large.
+  // second. Throws InputError for a strict schema that is invalid, unsupported or too large.
   std::optional<GrammarMatcher> compile(const ReplyForm& form) const;
 
  private:

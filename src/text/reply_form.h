@@ -15,9 +15,12 @@ constexpr std::string_view think_end = "</think>";
 constexpr std::string_view call_begin = "<tool_call>";
 constexpr std::string_view call_end = "</tool_call>";
 constexpr std::string_view call_list_begin = "[TOOL_CALLS]";
+constexpr std::string_view call_id_begin = "[CALL_ID]";
+constexpr std::string_view arguments_begin = "[ARGS]";
 
 // Some tokenizers make special tokens of these. A parser and a grammar see them as text even so.
-constexpr std::array reply_markers{think_begin, think_end, call_begin, call_end, call_list_begin};
+constexpr std::array reply_markers{think_begin,     think_end,     call_begin,     call_end,
+                                   call_list_begin, call_id_begin, arguments_begin};
 
 enum class Reasoning : uint8_t {
   none,
@@ -25,18 +28,34 @@ enum class Reasoning : uint8_t {
   open,      // the prompt ends with <think>
 };
 
+// For the reply of a model that may think.
+constexpr Reasoning reasoning_after(std::string_view prompt) {
+  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
+  if (prompt.ends_with(think_begin)) return Reasoning::open;
+  return prompt.ends_with(think_end) ? Reasoning::none : Reasoning::possible;
+}
+
 enum class CallSyntax : uint8_t {
   tagged_json,  // <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>
   tagged_xml,   // <tool_call><function=f><parameter=a>1</parameter></function></tool_call>
   bare_json,    // {"name": "f", "parameters": {"a": 1}}, as the whole reply
   json_list,    // [TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}]
+  named_json,   // [TOOL_CALLS]f[ARGS]{"a": 1}
 };
+
+// Models mix up the two forms of a family, so either is read.
+constexpr bool is_tagged(CallSyntax syntax) {
+  return syntax == CallSyntax::tagged_json || syntax == CallSyntax::tagged_xml;
+}
+constexpr bool is_mistrals(CallSyntax syntax) {
+  return syntax == CallSyntax::json_list || syntax == CallSyntax::named_json;
+}
 
 struct Tool {
   std::string name;
   // The text of a JSON schema of its arguments.
   std::string parameters;
-  // Whether its arguments must fit that schema even in a call that was not required.
+  // Whether that schema is refused if a part of it cannot be enforced.
   bool strict = false;
 };
 
@@ -53,6 +72,10 @@ struct ReplyForm {
   CallSyntax call_syntax = CallSyntax::tagged_json;
   bool call_required = false;
   bool parallel_calls = true;
+
+  // Whether the model may write any text, and end where it likes, outside of calls.
+  bool is_free_text() const { return !call_required && !content_schema; }
+  bool needs_grammar() const { return !is_free_text() || !tools.empty(); }
 };
 
 }  // namespace shardlm

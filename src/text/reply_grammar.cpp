@@ -1,101 +1,90 @@
 #include "text/reply_grammar.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "formats/json_file.h"
+#include "formats/json_member.h"
 #include "text/grammar.h"
 #include "text/schema.h"
-#include "text/schema_numbers.h"
-#include "text/schema_size.h"
+#include "text/schema_rules.h"
+#include "text/xml_call_rules.h"
 
 namespace shardlm {
 namespace {
 
-// llguidance numbers its symbols in 16 bits, and a part may take several.
-constexpr double max_expanded_size = 30'000;
-
-// The lexer never backs up, so white space before <think> belongs to the same lexeme. All other
-// white space is bounded, as small models would go on with it for ever.
-constexpr std::string_view lexemes = R"(
-TEXT: /(?s:.*)/
+// The lexer never backs up, so white space before a marker belongs to the same lexeme. Where the
+// model has no choice, white space is bounded, as small models would go on with it for ever.
+constexpr std::string_view reply_terminals = R"lark(
+SOME_TEXT: /(?s:.+)/
 GAP: /[ \n]{1,4}/
-NO_THOUGHT: TEXT & ~(/[ \t\r\n]*/ "<think>" TEXT)
-NO_OBJECT: NO_THOUGHT & ~(/[ \t\r\n]*/ "{" TEXT)
-thought[lazy]: GAP? "<think>" TEXT "</think>"
-rest_of_thought[lazy]: TEXT "</think>"
-raw_value[lazy]: TEXT "</parameter>"
-)";
+SPACE: /[ \n]/
+think_begin[lazy]: GAP? "<think>"
+spaced_think_begin[lazy]: SPACES "<think>"
+to_think_end[lazy]: TEXT "</think>"
+LABEL: /"(type|id)"/ WS? ":" WS? /"[A-Za-z0-9_-]{0,40}"/ WS?
+LABELS: ("," WS? LABEL){0,2}
+OBJECT_BEGIN: SPACES "{" SPACES (/"(type|id)"/ SPACES ":" SPACES STRING SPACES "," SPACES)*
+ARGUMENTS_KEY: /"(arguments|parameters)"/
+arguments_key[lazy]: WS? LABELS "," WS? ARGUMENTS_KEY WS? ":"
+spaced_arguments_key[lazy]: SPACES ("," SPACES LABEL)* "," SPACES ARGUMENTS_KEY SPACES ":"
+OBJECT_END: WS? LABELS "}"
+tag_end[lazy]: WS? LABELS ("}" WS?){0,2} GAP? "</tool_call>"
+list_end[lazy]: OBJECT_END WS? "]"
+list_comma[lazy]: OBJECT_END WS? ","
+LAST_TAG_END: OBJECT_END? (GAP? "</tool_call>")? GAP?
+LAST_LIST_END: OBJECT_END? (WS? "]")? GAP?
+)lark";
 
-// Lark's strings are JSON's.
-std::string literal(std::string_view text) {
-  return Json(text).dump();
-}
-
-std::string one_of(const std::vector<std::string>& alternatives) {
-  return fmt::format("({})", fmt::join(alternatives, " | "));
-}
-
-// A strict call is held to all of its schema. Another is held to as much as can be enforced.
-enum class Rigor : uint8_t { strict, lenient };
-
-Rigor rigor_of(const Tool& tool) {
-  return tool.strict ? Rigor::strict : Rigor::lenient;
-}
+// The rules for one tool's arguments.
+struct Arguments {
+  const Tool* tool = nullptr;
+  std::string json;
+  // Only for calls in tags.
+  std::string xml;
+  bool may_be_absent = false;
+};
 
 class GrammarWriter {
  public:
-  explicit GrammarWriter(const ReplyForm& form) : form_(form) {}
+  GrammarWriter(const ReplyForm& form, const GrammarPlan& plan)
+      : form_(form), plan_(plan), rules_(plan.probe) {}
 
   std::string write() {
-    std::vector<std::string> answers;
-    if (!form_.tools.empty()) {
-      write_call_rule();
-      answers.push_back(form_.call_required || form_.content_schema ? calls() : text_or_calls());
+    define_json_terminals(rules_);
+    define_xml_terminals(rules_);
+    for (const Tool& tool : form_.tools)
+      arguments_.push_back(arguments_of(tool));
+    if (!marker().empty()) rules_.define("to_marker[lazy]", "TEXT " + marker());
+    if (!form_.tools.empty()) define_begun_calls();
+    rules_.define("answer", form_.is_free_text() ? free_answer() : fixed_answer());
+    rules_.define("thought", thought());
+
+    std::string start = form_.reasoning == Reasoning::open ? "thought" : "answer";
+    if (form_.reasoning == Reasoning::possible) {
+      start += form_.is_free_text() ? " | spaced_think_begin thought" : " | think_begin thought";
     }
-    if (form_.content_schema && !form_.call_required) {
-      const Json schema = parse_json(*form_.content_schema, "response_format");
-      // Many tokens start with a space, but only a thought calls for a new line after it.
-      const char* gap = form_.reasoning == Reasoning::none ? R"(" "? )" : "GAP? ";
-      answers.push_back(gap + json_rule(schema, Rigor::strict));
-    }
-    std::string_view thought;
-    if (form_.reasoning == Reasoning::possible) thought = "thought?";
-    if (form_.reasoning == Reasoning::open) thought = "rest_of_thought";
-    return fmt::format("start: {} {}\n{}{}", thought, one_of(answers), rules_, lexemes);
+    return fmt::format("start: {}\n{}{}", start, rules_.text(), reply_terminals);
   }
 
  private:
-  std::string add_rule(std::string_view body, std::string_view options = "") {
-    std::string name = fmt::format("rule_{}", rule_count_++);
-    rules_ += fmt::format("{}{}: {}\n", name, options, body);
-    // Each parameter of an XML call has a copy of the schema's definitions.
-    if (rules_.size() > 8 * max_schema_bytes) throw InputError("the tools' schemas are too large");
-    return name;
+  // What opens a call, if anything does.
+  std::string marker() const {
+    if (form_.tools.empty() || form_.call_syntax == CallSyntax::bare_json) return "";
+    return lark_literal(is_tagged(form_.call_syntax) ? call_begin : call_list_begin);
   }
 
-  std::string json_rule(Json schema, Rigor rigor) {
-    if (schema == true) schema = Json::object();
-    if (!schema.is_object()) throw InputError("a JSON schema must be an object");
-    limit_numbers(schema);
-    expanded_size_ += expanded_schema_size(schema);
-    if (expanded_size_ > max_expanded_size) {
-      throw InputError(
-          "the JSON schema is too complex to enforce; use fewer allOf and oneOf, and no other "
-          "keywords beside a $ref or an anyOf");
-    }
-    schema["x-guidance"] = {{"whitespace_pattern", R"( |\n[ \t]{0,40})"},
-                            {"lenient", rigor == Rigor::lenient}};
-    return add_rule("%json " + schema.dump());
-  }
-
-  std::string json_arguments(const Tool& tool) {
+  Json parameters_of(const Tool& tool) const {
+    if (!tool.strict && !plan_.holds_lenient_tools) return Json::parse(any_object_schema);
     Json schema = parse_json(tool.parameters, tool.name);
+    if (&object_schema(schema) != &schema) return schema;
     schema["type"] = "object";
     // A model may not make parameters up, unless the schema leaves room for them.
     const auto mentions = [&](const char* keyword) { return schema.contains(keyword); };
@@ -104,116 +93,159 @@ class GrammarWriter {
                              mentions)) {
       schema["additionalProperties"] = false;
     }
-    return json_rule(std::move(schema), rigor_of(tool));
+    return schema;
   }
 
-  // With its closing tag. A string stands there as it is, and anything else as JSON.
-  std::string xml_value(const Tool& tool, const Json& root, const std::string& name) {
-    const Json* named = property_schema(root, name);
-    Json schema = named != nullptr && named->is_object() ? *named : Json::object();
-    const ValueKinds kinds = value_kinds(schema, root);
-    if (kinds.types.contains("string")) {
-      if (!tool.strict || !kinds.limits_text) return "raw_value";
-      throw InputError(
-          "tools: this model writes strings unquoted, so the pattern, format or length of {}'s "
-          "parameter {} cannot be enforced; remove that or \"strict\"",
-          tool.name, name);
+  Arguments arguments_of(const Tool& tool) {
+    SchemaRules schema(rules_, parameters_of(tool), tool.strict ? Rigor::strict : Rigor::lenient,
+                       StringSlips::repaired);
+    Arguments arguments{.tool = &tool, .json = schema.rule_for(schema.root())};
+    if (is_tagged(form_.call_syntax)) {
+      // A form that the model was not taught is no reason to refuse a tool.
+      const bool is_own = form_.call_syntax == CallSyntax::tagged_xml;
+      arguments.xml =
+          xml_parameters(rules_, schema, tool, is_own ? schema.rigor() : Rigor::lenient);
     }
-    std::vector<std::string> values;
-    values.reserve(kinds.texts.size() + 1);
-    for (const std::string& text : kinds.texts)
-      values.push_back(literal(text + "\n</parameter>"));
-    if (!kinds.only_text() || values.empty()) {
-      for (const char* keyword : {"$defs", "definitions"}) {
-        if (root.contains(keyword)) schema[keyword] = root[keyword];
+    const Json& object = object_schema(schema.root());
+    arguments.may_be_absent = std::ranges::all_of(
+        std::array{"required", "minProperties", "allOf", "anyOf", "oneOf"},
+        [&](const char* keyword) { return member_or_null(object, keyword).empty(); });
+    return arguments;
+  }
+
+  // A call has begun once the text after a marker names a tool, in any way that the parser reads.
+  // Until then the model is free, so it can still speak of the marker. `json_call` ends inside the
+  // call's object, and `other_call` after its arguments.
+  void define_begun_calls() {
+    const bool is_bare = form_.call_syntax == CallSyntax::bare_json;
+    const char* begin =
+        is_mistrals(form_.call_syntax) ? R"((SPACES "[")? OBJECT_BEGIN)" : "OBJECT_BEGIN";
+    std::vector<std::string> json;
+    std::vector<std::string> name_last;
+    std::vector<std::string> other;
+    for (const auto& [tool, object, xml, may_be_absent] : arguments_) {
+      const std::string name = lark_literal(Json(tool->name).dump());
+      const std::string head = fmt::format(R"({} "\"name\"" SPACES ":" SPACES {})", begin, name);
+      if (is_bare) {
+        // With no marker, an object that has only a name is data.
+        const char* key = R"( SPACES ("," SPACES LABEL)* "," SPACES ARGUMENTS_KEY SPACES ":")";
+        json.push_back(fmt::format("{} WS? {}", rules_.add_lazy(head + key), object));
+      } else {
+        json.push_back(fmt::format("{} ({}arguments_key WS? {}){}", rules_.add_lazy(head),
+                                   may_be_absent ? "spaced_" : "", object,
+                                   may_be_absent ? "?" : ""));
       }
-      values.push_back(json_rule(std::move(schema), rigor_of(tool)) + R"( "\n</parameter>")");
+      name_last.push_back(
+          fmt::format("{} {}", object,
+                      rules_.add_lazy(R"(WS? LABELS "," WS? "\"name\"" WS? ":" WS? )" + name)));
+      if (is_tagged(form_.call_syntax)) {
+        const std::string tag = lark_literal("<function=" + tool->name + ">");
+        other.push_back(fmt::format("{} {}", rules_.add_lazy("SPACES " + tag), xml));
+      } else {
+        const std::string named = fmt::format(R"(SPACES {} ("[CALL_ID]" /[A-Za-z0-9]*/)? "[ARGS]")",
+                                              lark_literal(tool->name));
+        other.push_back(fmt::format("{} WS? {}", rules_.add_lazy(named), object));
+      }
     }
-    return one_of(values);
+    json.push_back(fmt::format(
+        "{} WS? {}", rules_.add_lazy(fmt::format(R"({} ARGUMENTS_KEY SPACES ":")", begin)),
+        lark_choice(name_last)));
+    rules_.define("json_call", lark_choice(json));
+    rules_.define("other_call", lark_choice(other));
   }
 
-  std::string xml_arguments(const Tool& tool) {
-    const Json root = parse_json(tool.parameters, tool.name);
-    for (const char* keyword : {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}) {
-      if (!tool.strict || !root.contains(keyword)) continue;
-      throw InputError(
-          "tools: for this model, the parameters of a strict tool cannot start with {}", keyword);
+  std::string free_answer() {
+    if (marker().empty()) return "SOME_TEXT? | json_call OBJECT_END?";
+    rules_.define("after_call", fmt::format("({} after_marker | SPACE answer)?", marker()));
+    rules_.define("calls", is_tagged(form_.call_syntax)
+                               ? "(json_call | other_call) (OBJECT_END? | tag_end after_call)"
+                               : "json_call (OBJECT_END? | list_end after_call | list_comma calls)"
+                                 " | other_call after_call");
+    rules_.define("after_marker", "answer | calls");
+    return "SOME_TEXT? | to_marker after_marker";
+  }
+
+  std::string fixed_answer() {
+    std::vector<std::string> answers;
+    if (!form_.tools.empty()) answers.push_back("GAP? " + templates_calls());
+    if (!form_.call_required) {
+      SchemaRules schema(rules_, parse_json(*form_.content_schema, "response_format"),
+                         Rigor::strict, StringSlips::refused);
+      // Many tokens start with a space, but only a thought calls for a new line after it.
+      const char* gap = form_.reasoning == Reasoning::none ? R"(" "? )" : "GAP? ";
+      answers.push_back(gap + (rules_.probes() ? schema.rule_for(schema.root())
+                                               : schema.delegate(schema.root())));
     }
-    const Json required = root.value("required", Json::array());
-    const Json properties = root.value("properties", Json::object());
-    std::string sequence;
-    for (const auto& [name, schema] : properties.items()) {
-      const bool is_required = std::ranges::find(required, Json(name)) != required.end();
-      sequence += fmt::format(R"(({} {} "\n"){} )", literal("<parameter=" + name + ">\n"),
-                              xml_value(tool, root, name), is_required ? "" : "?");
-    }
-    return sequence;
+    return lark_choice(answers);
+  }
+
+  // A call in a thought is held to its tool too, as the reply may end with it.
+  std::string thought() {
+    std::string body = "to_think_end answer";
+    if (form_.is_free_text()) body += " | SOME_TEXT?";
+    if (marker().empty()) return body;
+    rules_.define(
+        "thought_calls",
+        is_tagged(form_.call_syntax)
+            ? "(json_call | other_call) (thought | LAST_TAG_END?)"
+            : "(json_call | other_call) (thought | LAST_LIST_END? | list_comma thought_calls)");
+    return body + " | to_marker (thought | thought_calls)";
   }
 
   // What follows the marker that opens a call, spaced as the templates do it.
-  std::string call_of(const Tool& tool) {
+  std::string templates_call(const Arguments& arguments) const {
+    const std::string& name = arguments.tool->name;
     if (form_.call_syntax == CallSyntax::tagged_xml) {
-      return fmt::format(R"({} {} "</function>\n</tool_call>")",
-                         literal("\n<function=" + tool.name + ">\n"), xml_arguments(tool));
+      return fmt::format(R"({} {} "\n</tool_call>")", lark_literal("\n<function=" + name + ">"),
+                         arguments.xml);
+    }
+    if (form_.call_syntax == CallSyntax::named_json) {
+      return fmt::format(R"({} ("[CALL_ID]" /[A-Za-z0-9]{{9}}/)? "[ARGS]" " "? {})",
+                         lark_literal(name), arguments.json);
     }
     const bool tagged = form_.call_syntax == CallSyntax::tagged_json;
     const std::string head =
-        fmt::format(R"({}{{"name": {}, "{}":)", tagged ? "\n" : "", literal(tool.name),
+        fmt::format(R"({}{{"name": {}, "{}":)", tagged ? "\n" : "", Json(name).dump(),
                     form_.call_syntax == CallSyntax::bare_json ? "parameters" : "arguments");
-    return fmt::format(R"({} " "? {} {})", literal(head), json_arguments(tool),
-                       literal(tagged ? "}\n</tool_call>" : "}"));
+    return fmt::format(R"({} " "? {} {})", lark_literal(head), arguments.json,
+                       lark_literal(tagged ? "}\n</tool_call>" : "}"));
   }
 
-  void write_call_rule() {
+  std::string templates_calls() {
     std::vector<std::string> alternatives;
-    alternatives.reserve(form_.tools.size());
-    for (const Tool& tool : form_.tools)
-      alternatives.push_back(add_rule(call_of(tool)));
-    rules_ += fmt::format("call: {}\n", one_of(alternatives));
-  }
-
-  // The marker that opens the first call, and all that follows it.
-  std::pair<std::string, std::string> call_sequence() const {
-    const bool more = form_.parallel_calls;
-    if (form_.call_syntax == CallSyntax::bare_json) return {"", "call"};
-    if (form_.call_syntax == CallSyntax::json_list) {
-      return {literal(call_list_begin),
-              fmt::format(R"(GAP? "[" call {} "]")", more ? R"(("," GAP? call)*)" : "")};
+    alternatives.reserve(arguments_.size());
+    for (const Arguments& arguments : arguments_)
+      alternatives.push_back(templates_call(arguments));
+    const std::string call = rules_.add(lark_choice(alternatives));
+    if (form_.call_syntax == CallSyntax::bare_json) return rules_.add(call);
+    const bool is_list = form_.call_syntax == CallSyntax::json_list;
+    std::string calls = call;
+    if (form_.parallel_calls) {
+      calls += fmt::format(" ({} {})*", is_list ? R"("," GAP?)" : "GAP? " + marker(), call);
     }
-    return {literal(call_begin), more ? R"(call (GAP? "<tool_call>" call)*)" : "call"};
-  }
-
-  std::string calls() const {
-    const auto [marker, rest] = call_sequence();
-    return fmt::format("GAP? {} {}", marker, rest);
-  }
-
-  std::string text_or_calls() {
-    const auto [marker, rest] = call_sequence();
-    if (marker.empty()) return "NO_OBJECT | call";
-    return fmt::format("NO_THOUGHT | {} {}", add_rule("NO_THOUGHT " + marker, "[lazy]"), rest);
+    return marker() + (is_list ? R"( GAP? "[" )" + calls + R"( "]")" : " " + calls);
   }
 
   const ReplyForm& form_;
-  std::string rules_;
-  int rule_count_ = 0;
-  double expanded_size_ = 0;
+  const GrammarPlan& plan_;
+  LarkRules rules_;
+  std::vector<Arguments> arguments_;
 };
 
 }  // namespace
 
-std::optional<std::string> reply_grammar(const ReplyForm& form) {
-  const bool holds_calls = form.call_required || std::ranges::any_of(form.tools, &Tool::strict);
-  if (!holds_calls && !form.content_schema) return std::nullopt;
-
+void check_schema_bytes(const ReplyForm& form) {
   size_t bytes = form.content_schema ? form.content_schema->size() : 0;
   for (const Tool& tool : form.tools)
-    bytes += tool.parameters.size();
+    bytes += tool.strict ? tool.parameters.size() : 0;
   if (bytes > max_schema_bytes) {
     throw InputError("the JSON schemas take {} bytes, and at most {} can be enforced", bytes,
                      max_schema_bytes);
   }
-  return GrammarWriter(form).write();
+}
+
+std::string reply_grammar(const ReplyForm& form, const GrammarPlan& plan) {
+  return GrammarWriter(form, plan).write();
 }
 
 }  // namespace shardlm

@@ -1,8 +1,10 @@
 #include "text/reply_parser.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 
+#include "formats/json_file.h"
 #include "text/call_reader.h"
 
 namespace shardlm {
@@ -16,6 +18,19 @@ void add_piece(std::vector<ReplyPiece>& pieces, Kind kind, std::string_view text
   } else {
     pieces.push_back({kind, std::string(text)});
   }
+}
+
+std::string escaped_for_json(std::string_view text) {
+  std::string result;
+  for (const char byte : text) {
+    if (byte == '"' || byte == '\\' || static_cast<unsigned char>(byte) < ' ') {
+      const std::string quoted = Json(std::string(1, byte)).dump();
+      result.append(quoted, 1, quoted.size() - 2);
+    } else {
+      result += byte;
+    }
+  }
+  return result;
 }
 
 const Tool* find_tool(std::span<const Tool> tools, std::string_view name) {
@@ -38,8 +53,10 @@ class ReplyParser::State {
     return std::exchange(pieces_, {});
   }
 
-  std::vector<ReplyPiece> finish() {
-    if (reader_ && reader_->started()) {
+  std::vector<ReplyPiece> finish(ReplyEnd end) {
+    if (draft_) {
+      end_with_draft(end);
+    } else if (reader_ && reader_->started()) {
       reader_->cut_short(pieces_);
     } else if (place_ == Place::reasoning) {
       if (!marker_.empty()) add_piece(pieces_, Kind::reasoning, space_ + marker_);
@@ -51,6 +68,11 @@ class ReplyParser::State {
 
   bool done() const { return has_ended_call_ && !form_.parallel_calls; }
 
+  size_t undecided_bytes() const {
+    if (place_ == Place::reasoning || (reader_ && reader_->started())) return 0;
+    return space_.size() + marker_.size() + call_text_.size();
+  }
+
  private:
   enum class Place : uint8_t { start, reasoning, before_content, content, after_call };
   enum class Effect : uint8_t { begin_reasoning, end_reasoning, begin_call, none };
@@ -61,16 +83,18 @@ class ReplyParser::State {
 
   // Those that count at this place.
   std::vector<Marker> markers() const {
-    if (place_ == Place::reasoning) return {{think_end, Effect::end_reasoning}};
     std::vector<Marker> found;
+    if (place_ == Place::reasoning) found.push_back({think_end, Effect::end_reasoning});
     if (place_ == Place::start) found.push_back({think_begin, Effect::begin_reasoning});
     // Inside JSON content, a marker is part of a string.
     if (form_.tools.empty() || (place_ == Place::content && form_.content_schema)) return found;
 
     const bool after_call = place_ == Place::after_call;
     if (form_.call_syntax == CallSyntax::bare_json) {
-      if (place_ != Place::content) found.push_back({"{", Effect::begin_call});
-    } else if (form_.call_syntax == CallSyntax::json_list) {
+      if (place_ != Place::content && place_ != Place::reasoning) {
+        found.push_back({"{", Effect::begin_call});
+      }
+    } else if (is_mistrals(form_.call_syntax)) {
       found.push_back({call_list_begin, Effect::begin_call});
       if (after_call) found.insert(found.end(), {{",", Effect::begin_call}, {"]", Effect::none}});
     } else {
@@ -82,7 +106,9 @@ class ReplyParser::State {
 
   void read(char byte) {
     if (done()) return;
-    if (reader_) {
+    if (draft_) {
+      read_draft(byte);
+    } else if (reader_) {
       read_call(byte);
     } else {
       read_text(byte);
@@ -122,7 +148,11 @@ class ReplyParser::State {
 
   void apply(Effect effect) {
     if (effect == Effect::begin_call) {
-      begin_call();
+      if (place_ == Place::reasoning) {
+        begin_draft();
+      } else {
+        begin_call();
+      }
       return;
     }
     space_.clear();
@@ -138,15 +168,17 @@ class ReplyParser::State {
     if (form_.call_syntax == CallSyntax::bare_json) read_call(std::exchange(marker_, {}).front());
   }
 
-  // Models mix up the two forms that stand in tags, so the first byte decides.
-  bool starts_xml(char byte) const {
-    const bool tagged =
-        form_.call_syntax == CallSyntax::tagged_json || form_.call_syntax == CallSyntax::tagged_xml;
-    return tagged && byte == '<' && std::ranges::all_of(call_text_, is_space);
+  // The first byte tells the forms of a family apart.
+  void choose_reader(char byte) {
+    if (is_space(byte) || !std::ranges::all_of(call_text_, is_space)) return;
+    if (is_tagged(form_.call_syntax) && byte == '<') reader_ = make_xml_call_reader(form_.tools);
+    if (is_mistrals(form_.call_syntax) && byte != '[' && byte != '{') {
+      reader_ = make_named_call_reader(form_.tools);
+    }
   }
 
   void read_call(char byte) {
-    if (starts_xml(byte)) reader_ = make_xml_call_reader(form_.tools);
+    choose_reader(byte);
     if (!reader_->started()) call_text_ += byte;
     const std::optional<std::string> unread = reader_->read(byte, pieces_);
     if (!unread) return;
@@ -164,6 +196,47 @@ class ReplyParser::State {
       read(later);
   }
 
+  // A thought may quote a call, or the model may have left out its </think>. Only what follows can
+  // tell, so another parser reads on as if the thought had ended.
+  void begin_draft() {
+    draft_ =
+        std::make_unique<State>(ReplyForm{.tools = form_.tools, .call_syntax = form_.call_syntax});
+    for (const char byte : marker_)
+      draft_->read(byte);
+  }
+
+  void read_draft(char byte) {
+    call_text_ += byte;
+    draft_->read(byte);
+    if (!call_text_.ends_with(think_end) && !ends_with_content(draft_->pieces_)) return;
+    draft_.reset();
+    // Its end may be the start of a marker, or the layout before one.
+    const std::string text = std::exchange(call_text_, {});
+    size_t shown = std::min(text.find_last_of("<["), text.size());
+    while (shown > 0 && is_space(text[shown - 1]))
+      --shown;
+    show(std::exchange(space_, {}) + std::exchange(marker_, {}) + text.substr(0, shown));
+    for (const char later : text.substr(shown))
+      read(later);
+  }
+
+  void end_with_draft(ReplyEnd end) {
+    const bool is_whole = !draft_->reader_ || draft_->reader_->has_arguments();
+    const std::vector<ReplyPiece> calls = draft_->finish(end);
+    if (end == ReplyEnd::cut_off || !is_whole || ends_with_content(calls)) {
+      show(space_ + marker_ + call_text_);
+      return;
+    }
+    for (const ReplyPiece& piece : calls) {
+      if (piece.kind == Kind::call && std::exchange(has_ended_call_, true) && done()) return;
+      pieces_.push_back(piece);
+    }
+  }
+
+  static bool ends_with_content(const std::vector<ReplyPiece>& pieces) {
+    return !pieces.empty() && pieces.back().kind == Kind::content;
+  }
+
   const ReplyForm form_;
   std::vector<ReplyPiece> pieces_;
   Place place_ = Place::start;
@@ -173,6 +246,7 @@ class ReplyParser::State {
   std::string marker_;
   std::string call_text_;
   std::unique_ptr<CallReader> reader_;
+  std::unique_ptr<State> draft_;
   bool has_ended_call_ = false;
 };
 
@@ -185,8 +259,12 @@ std::vector<ReplyPiece> ReplyParser::push(std::string_view text) {
   return state_->push(text);
 }
 
-std::vector<ReplyPiece> ReplyParser::finish() {
-  return state_->finish();
+std::vector<ReplyPiece> ReplyParser::finish(ReplyEnd end) {
+  return state_->finish(end);
+}
+
+size_t ReplyParser::undecided_bytes() const {
+  return state_->undecided_bytes();
 }
 
 bool ReplyParser::done() const {

@@ -1,6 +1,7 @@
 // Splits a reply's text into reasoning, content and tool calls as it arrives.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -26,6 +27,9 @@ struct ReplyPiece {
   bool operator==(const ReplyPiece&) const = default;
 };
 
+// Whether the model ended its reply, or a limit did.
+enum class ReplyEnd : uint8_t { chosen, cut_off };
+
 // Joined by kind, the pieces do not depend on how the text was cut. Text that is not the start of a
 // call to one of the form's tools is content. No text makes it throw.
 class ReplyParser {
@@ -38,8 +42,12 @@ class ReplyParser {
   // Takes whole characters, from a ReplyText that shows the markers.
   std::vector<ReplyPiece> push(std::string_view text);
 
-  // Returns what was held back. Call it once, after the last text.
-  std::vector<ReplyPiece> finish();
+  // Returns what was held back. Call it once, after the last text. Calls at the end of a thought
+  // that was never closed count as calls, unless the reply was cut off there.
+  std::vector<ReplyPiece> finish(ReplyEnd end = ReplyEnd::chosen);
+
+  // How many of the last bytes may yet turn out to be content.
+  size_t undecided_bytes() const;
 
   // Whether the only call that the form allows has ended. Any more text is dropped.
   bool done() const;

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "formats/json_file.h"
+#include "formats/json_member.h"
 
 namespace shardlm {
 namespace {
@@ -34,11 +35,13 @@ std::vector<const Json*> each_of(const Json& value) {
   return items;
 }
 
+void add_words(const Json& value, ValueKinds& kinds) {
+  if (value.is_null()) kinds.words.insert("None");
+  if (value.is_boolean()) kinds.words.insert(value == true ? "True" : "False");
+}
+
 // Returns whether the schema names its values or their types.
 bool add_own_kinds(const Json& schema, ValueKinds& kinds) {
-  for (const char* keyword : {"pattern", "format", "minLength", "maxLength"}) {
-    if (schema.contains(keyword)) kinds.limits_text = true;
-  }
   if (schema.contains("const") || schema.contains("enum")) {
     const auto values =
         schema.contains("const") ? std::vector{&schema["const"]} : each_of(schema["enum"]);
@@ -47,6 +50,7 @@ bool add_own_kinds(const Json& schema, ValueKinds& kinds) {
         kinds.texts.push_back(*value);
       } else {
         kinds.types.insert(type_of(*value));
+        add_words(*value, kinds);
       }
     }
     return true;
@@ -54,7 +58,10 @@ bool add_own_kinds(const Json& schema, ValueKinds& kinds) {
   if (!schema.contains("type")) return false;
   for (const Json* type : each_of(schema["type"])) {
     if (type->is_string()) kinds.types.insert(*type == "integer" ? "number" : *type);
+    if (*type == "null") add_words(nullptr, kinds);
+    if (*type == "boolean") kinds.words.insert({"True", "False"});
   }
+  kinds.options.push_back(&schema);
   return true;
 }
 
@@ -78,9 +85,15 @@ const Json* referenced_schema(const Json& schema, const Json& root) {
   return found;
 }
 
+const Json& object_schema(const Json& root) {
+  const Json* target = root.contains("properties") ? nullptr : referenced_schema(root, root);
+  return target != nullptr ? *target : root;
+}
+
 const Json* property_schema(const Json& root, const std::string& name) {
-  const Json* properties = child(root, "properties");
-  return properties != nullptr && properties->is_object() ? child(*properties, name) : nullptr;
+  const Json& object = object_schema(root);
+  const Json* named = find_member(member_or_null(object, "properties"), name);
+  return named != nullptr ? named : find_member(object, "additionalProperties");
 }
 
 ValueKinds value_kinds(const Json& schema, const Json& root) {
@@ -97,6 +110,7 @@ ValueKinds value_kinds(const Json& schema, const Json& root) {
     }
     if (alternatives.size() == known || alternatives.size() > max_alternatives) {
       kinds.types = {"null", "boolean", "number", "string", "array", "object"};
+      kinds.options.clear();
       break;
     }
   }

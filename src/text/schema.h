@@ -13,8 +13,10 @@ struct ValueKinds {
   // JSON Schema's names, with "number" for "integer" too. Without "string" if only `texts` may be.
   std::set<std::string> types;
   std::vector<std::string> texts;
-  // Whether a pattern, a format or a length limits its strings.
-  bool limits_text = false;
+  // For null and the booleans, as Python spells them too.
+  std::set<std::string> words;
+  // The schemas that name its types, once references and choices have been followed.
+  std::vector<const nlohmann::ordered_json*> options;
 
   bool only_text() const { return types.size() == (types.contains("string") ? 1 : 0); }
 };
@@ -22,7 +24,10 @@ struct ValueKinds {
 // `root` is what references point into. Whatever is not understood lets every kind through.
 ValueKinds value_kinds(const nlohmann::ordered_json& schema, const nlohmann::ordered_json& root);
 
-// The schema of an object's property, or null if it does not name that property.
+// The schema itself, or the one that it only refers to, as pydantic's does for a recursive model.
+const nlohmann::ordered_json& object_schema(const nlohmann::ordered_json& root);
+
+// The schema of an object's property, or null if it has none for that property.
 const nlohmann::ordered_json* property_schema(const nlohmann::ordered_json& root,
                                               const std::string& name);
 

@@ -54,6 +54,8 @@ std::string StopFilter::push(std::string_view text) {
 }
 
 std::string StopFilter::finish() {
+  for (Search& search : searches_)
+    search.matched = 0;
   return std::exchange(held_, {});
 }
 

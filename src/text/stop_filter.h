@@ -18,9 +18,10 @@ class StopFilter {
   // Returns the text that can no longer be part of a stop string.
   std::string push(std::string_view text);
 
-  // Returns what was held back as the possible start of a stop string.
+  // Returns what was held back as the possible start of a stop string, and starts afresh.
   std::string finish();
 
+  bool has_strings() const { return !searches_.empty(); }
   bool stopped() const { return stopped_; }
 
  private:

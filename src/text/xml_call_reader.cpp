@@ -17,21 +17,20 @@ using Kind = ReplyPiece::Kind;
 constexpr std::string_view function_begin = "<function=";
 constexpr std::string_view function_end = "</function>";
 constexpr std::string_view parameter_begin = "<parameter=";
-// The line end is optional, like the one after the opening tag.
-constexpr std::string_view parameter_end = "\n</parameter>";
+constexpr std::string_view parameter_end = "</parameter>";
+constexpr std::array tags_after_value{parameter_begin, function_end, call_end};
 
-// As within a JSON string. The text need not be whole characters.
-std::string escaped(std::string_view text) {
-  std::string result;
-  for (const char byte : text) {
-    if (byte == '"' || byte == '\\' || static_cast<unsigned char>(byte) < ' ') {
-      const std::string quoted = Json(std::string(1, byte)).dump();
-      result.append(quoted, 1, quoted.size() - 2);
-    } else {
-      result += byte;
-    }
-  }
-  return result;
+// A value ends at the first </parameter> that one of the call's tags follows, so it may hold
+// others. If the text may be such an end, this is as much of the following tag as it has.
+std::optional<std::string_view> tag_after_value(std::string_view text) {
+  // The line end is optional, like the one after the opening tag.
+  if (text.starts_with('\n')) text.remove_prefix(1);
+  if (parameter_end.starts_with(text)) return "";
+  if (!text.starts_with(parameter_end)) return std::nullopt;
+  text.remove_prefix(
+      std::min(text.find_first_not_of(" \t\r\n", parameter_end.size()), text.size()));
+  const auto may_be = [&](std::string_view tag) { return tag.starts_with(text); };
+  return std::ranges::any_of(tags_after_value, may_be) ? std::optional(text) : std::nullopt;
 }
 
 // A value that could be of several types. What is none of the others is a string.
@@ -53,7 +52,7 @@ std::string typed_value(const std::string& text, const ValueKinds& kinds) {
       return json;
     }
   }
-  return '"' + escaped(text) + '"';
+  return '"' + escaped_for_json(text) + '"';
 }
 
 class XmlCallReader final : public CallReader {
@@ -61,10 +60,7 @@ class XmlCallReader final : public CallReader {
   explicit XmlCallReader(std::span<const Tool> tools) : tools_(tools) {}
 
   std::optional<std::string> read(char byte, std::vector<ReplyPiece>& pieces) override {
-    if (in_value_) {
-      read_value(byte, pieces);
-      return std::nullopt;
-    }
+    if (in_value_ && !read_value(byte, pieces)) return std::nullopt;
     if (held_.empty() && is_space(byte)) return std::nullopt;
     held_ += byte;
     const std::string_view opening = started() ? parameter_begin : function_begin;
@@ -84,10 +80,12 @@ class XmlCallReader final : public CallReader {
 
   void cut_short(std::vector<ReplyPiece>& pieces) override {
     if (!in_value_) return;
-    add_piece(pieces, Kind::arguments, kinds_.only_text() ? escaped(held_) : value_ + held_);
+    add_piece(pieces, Kind::arguments,
+              kinds_.only_text() ? escaped_for_json(held_) : value_ + held_);
   }
 
   bool started() const override { return tool_ != nullptr; }
+  bool has_arguments() const override { return false; }
 
  private:
   // Starts the call or a parameter, and returns whether there is such a thing.
@@ -103,28 +101,30 @@ class XmlCallReader final : public CallReader {
     const Json* schema = property_schema(schema_, name);
     kinds_ = value_kinds(schema == nullptr ? Json() : *schema, schema_);
     add_piece(pieces, Kind::arguments,
-              fmt::format(R"({}"{}": {})", std::exchange(separator_, ", "), escaped(name),
+              fmt::format(R"({}"{}": {})", std::exchange(separator_, ", "), escaped_for_json(name),
                           kinds_.only_text() ? "\"" : ""));
     in_value_ = true;
     at_value_start_ = true;
     return true;
   }
 
-  void read_value(char byte, std::vector<ReplyPiece>& pieces) {
-    if (std::exchange(at_value_start_, false) && byte == '\n') return;
+  // Returns whether the value has ended. All of the next tag but this, its last byte, is then held.
+  bool read_value(char byte, std::vector<ReplyPiece>& pieces) {
+    if (std::exchange(at_value_start_, false) && byte == '\n') return false;
     held_ += byte;
-    const std::array endings{parameter_end, parameter_end.substr(1)};
-    const auto may_end = [&](std::string_view ending) { return ending.starts_with(held_); };
-    for (; !std::ranges::any_of(endings, may_end); held_.erase(0, 1))
+    for (; !tag_after_value(held_); held_.erase(0, 1))
       value_ += held_.front();
     // A string goes out as it comes. Anything else has to be seen whole.
-    if (kinds_.only_text()) add_piece(pieces, Kind::arguments, escaped(std::exchange(value_, {})));
+    if (kinds_.only_text())
+      add_piece(pieces, Kind::arguments, escaped_for_json(std::exchange(value_, {})));
 
-    if (std::ranges::find(endings, held_) == endings.end()) return;
+    const std::string tag(*tag_after_value(held_));
+    if (std::ranges::count(tags_after_value, tag) == 0) return false;
     add_piece(pieces, Kind::arguments, kinds_.only_text() ? "\"" : typed_value(value_, kinds_));
-    held_.clear();
+    held_ = tag.substr(0, tag.size() - 1);
     value_.clear();
     in_value_ = false;
+    return true;
   }
 
   std::span<const Tool> tools_;

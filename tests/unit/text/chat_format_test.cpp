@@ -45,6 +45,7 @@ constexpr std::string_view xml_call =
 constexpr std::string_view bare_call =
     R"({"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}})";
 constexpr std::string_view listed_call = R"([TOOL_CALLS][{{ f | tojson }}]#{{ c.id }})";
+constexpr std::string_view named_call = "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}";
 
 constexpr std::string_view system_first =
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('late') }}{% endif %}";
@@ -154,7 +155,7 @@ TEST(ChatFormat, EveryTextOfAConversationReachesAnyTemplateInOrder) {
 }
 
 TEST(ChatFormat, FindsHowTheTemplateWritesCalls) {
-  const std::array calls{json_call, xml_call, bare_call, listed_call};
+  const std::array calls{json_call, xml_call, bare_call, listed_call, named_call};
   for (size_t index = 0; index < calls.size(); ++index) {
     const ChatPrompt prompt = ask(format_with_calls(calls.at(index)), R"("tool_choice": "auto")");
     EXPECT_EQ(prompt.reply.call_syntax, call_syntaxes.at(index));

@@ -59,9 +59,12 @@ bool feed(GrammarMatcher& matcher, std::string_view text) {
   return true;
 }
 
-bool matches(const ReplyForm& form, std::string_view text) {
-  GrammarMatcher matcher = compile(form).value();
+bool matches(GrammarMatcher matcher, std::string_view text) {
   return feed(matcher, text) && allows(matcher, eos_id);
+}
+
+bool matches(const ReplyForm& form, std::string_view text) {
+  return matches(compile(form).value(), text);
 }
 
 constexpr std::string_view note_schema = R"({
@@ -90,7 +93,8 @@ ReplyForm call_form(CallSyntax syntax) {
 
 // The reply of a model that says anything that it may, but now and then tries to wind up.
 std::string babble(GrammarMatcher matcher, std::mt19937& random) {
-  const std::array<std::string_view, 5> endings{"\"", "}", "]", "</think>", "\n</parameter>"};
+  const std::array<std::string_view, 6> endings{
+      "\"", "}", "]", "</think>", "\n</parameter>\n<parameter=", "\n</parameter>\n</function>"};
   ReplyText reply(tokenizer(), {}, {}, Markers::shown);
   std::string text;
   while (!matcher.complete() && text.size() < 100'000) {
@@ -176,22 +180,149 @@ TEST(Grammar, AllowsCallsAsTheTemplatesWriteThemAndASecondOnlyIfParallel) {
   }
 }
 
-TEST(Grammar, LeavesTextFreeAndHoldsACallOnlyIfAToolIsStrict) {
-  ReplyForm form = call_form(CallSyntax::tagged_json);
-  form.call_required = false;
-  form.reasoning = Reasoning::possible;
-  EXPECT_FALSE(compile(form).has_value());
+ReplyForm free_form(CallSyntax syntax, std::string_view parameters = note_schema) {
+  return {.reasoning = Reasoning::possible,
+          .tools = {{"note", std::string(parameters)}, {"wait", R"({"properties": {}})"}},
+          .call_syntax = syntax};
+}
 
-  form.tools.front().strict = true;
-  const auto call_with = [](std::string_view arguments) {
-    return fmt::format("<tool_call>\n{{\"name\": \"wait\", \"arguments\": {}}}\n</tool_call>",
-                       arguments);
-  };
-  for (const std::string start : {"", "Let me <see>.\n", "<think>a</think>\n\nSo."}) {
-    EXPECT_TRUE(matches(form, start)) << start;
-    EXPECT_TRUE(matches(form, start + call_with("{}"))) << start;
-    EXPECT_FALSE(matches(form, start + call_with(R"({"made_up": 1})"))) << start;
+TEST(Grammar, LeavesTextFreeAndHoldsACallOnceItHasBegun) {
+  const std::vector<std::pair<CallSyntax, std::string>> calls{
+      {CallSyntax::tagged_json,
+       "<tool_call>\n{\"name\": \"note\", \"arguments\": @}\n</tool_call>"},
+      {CallSyntax::tagged_json, R"(<tool_call>{"arguments":@,"name":"note"}</tool_call>)"},
+      {CallSyntax::tagged_xml, R"(<tool_call>{"type":"function","name":"note","parameters":@})"},
+      {CallSyntax::json_list,
+       R"([TOOL_CALLS] [{"name": "wait"}, {"name": "note", "arguments": @, "id": "a"}])"},
+      {CallSyntax::named_json, "[TOOL_CALLS]wait[ARGS]{}[TOOL_CALLS]note[CALL_ID]a1[ARGS]@"},
+      {CallSyntax::bare_json, R"({"name": "note", "parameters": @})"}};
+  for (const auto& [syntax, call] : calls) {
+    const ReplyForm form = free_form(syntax);
+    const GrammarMatcher matcher = compile(form).value();
+    const auto with = [&](std::string_view arguments) {
+      return std::string(call).replace(call.find('@'), 1, arguments);
+    };
+    for (const char* text :
+         {"", "Write <tool_call> or [TOOL_CALLS].", R"({"name": "note", "age": 7})",
+          R"(<tool_call>{"name": "other", "arguments": 1})", "<think>Cut"}) {
+      EXPECT_TRUE(matches(matcher, text)) << text;
+    }
+    std::vector<std::string> starts{"", "<think>a</think>\n\n"};
+    if (syntax != CallSyntax::bare_json)
+      starts.insert(starts.end(), {"Let me <see>.\n", "<think>So.\n"});
+    for (const std::string& start : starts) {
+      const std::string good = start + with("{\"colour\": null, \"text\": \"a\nb\"}");
+      EXPECT_TRUE(matches(matcher, good)) << good;
+      expect_note(parse_reply(form, good).calls.back().second);
+      for (const char* bad : {R"({"text": 1, "colour": null})", R"({"text": "a"})",
+                              R"({"text": "a", "colour": null, "text": "b"})",
+                              R"({"text": "a", "colour": null, "made_up": 1})"}) {
+        EXPECT_FALSE(matches(matcher, start + with(bad))) << start << with(bad);
+      }
+    }
   }
+  EXPECT_TRUE(matches(free_form(CallSyntax::tagged_json),
+                      "<tool_call>{\"name\": \"wait\"}</tool_call>\nDone."));
+  EXPECT_FALSE(matches(free_form(CallSyntax::tagged_json), R"(<tool_call>{"name": "note"})"));
+}
+
+TEST(Grammar, InFreeTextASpecialTokenOrAnIgnoredEosChangesNothing) {
+  GrammarMatcher matcher = compile(free_form(CallSyntax::tagged_json)).value();
+  for (const int32_t id : {unused_id, eos_id}) {
+    ASSERT_TRUE(allows(matcher, id));
+    matcher.accept(id);
+  }
+  ASSERT_TRUE(feed(matcher, R"(<tool_call>{"name": "note")"));
+  EXPECT_FALSE(allows(matcher, unused_id) || allows(matcher, eos_id));
+}
+
+TEST(Grammar, HoldsAnXmlCallToItsParametersInAnyOrder) {
+  const ReplyForm form = free_form(CallSyntax::tagged_xml, R"({"required": ["text", "count"],
+    "properties": {"text": {"type": "string"}, "count": {"type": "integer", "minimum": 1},
+                   "sure": {"type": "boolean"}, "day": {"type": ["string", "null"], "format": "date"},
+                   "code": {"type": "string", "pattern": "^[a-z]+$", "maxLength": 3}}})");
+  using Parameters = std::vector<std::pair<const char*, const char*>>;
+  const auto call = [](const Parameters& parameters) {
+    std::string text = "<tool_call>\n<function=note>\n";
+    for (const auto& [name, value] : parameters)
+      text += fmt::format("<parameter={}>\n{}\n</parameter>\n", name, value);
+    return text + "</function>\n</tool_call>";
+  };
+  const std::vector<std::pair<Parameters, bool>> cases{
+      {{{"text", "end with </parameter> here"}, {"count", "3"}}, true},
+      {{{"sure", "True"}, {"count", "3"}, {"day", "None"}, {"code", "ab"}, {"text", "<a>"}}, true},
+      {{{"count", "3"}, {"text", ""}, {"day", "2028-02-29"}, {"sure", "false"}}, true},
+      {{{"text", "a"}}, false},
+      {{{"text", "a"}, {"count", "three"}}, false},
+      {{{"text", "a"}, {"count", "0"}}, false},
+      {{{"text", "a"}, {"count", "3"}, {"text", "b"}}, false},
+      {{{"text", "a"}, {"count", "3"}, {"day", "2027-02-29"}}, false},
+      {{{"text", "a"}, {"count", "3"}, {"code", "abcd"}}, false}};
+  for (const auto& [parameters, fits] : cases)
+    EXPECT_EQ(matches(form, call(parameters)), fits) << call(parameters);
+}
+
+struct SchemaCase {
+  const char* schema;
+  const char* fitting;
+  const char* unfitting;
+};
+
+// As a reply's content, and as a parameter of a strict tool.
+TEST(Grammar, EnforcesTheSchemasThatZodAndPydanticWrite) {
+  const std::vector<SchemaCase> cases{
+      {R"({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "string"}})",
+       R"({"a": "b"})", R"({"a": 1})"},
+      {R"({"type": "object", "propertyNames": {"enum": ["a"]}, "additionalProperties": true})",
+       R"({"a": 1})", R"({"b": 1})"},
+      {R"({"type": "object", "propertyNames": {"type": "string", "pattern": "^x"}})",
+       R"({"xy": 1})", R"({"y": 1})"},
+      {R"({"type": "string", "format": "path", "minLength": 1})", R"("a")", R"("")"},
+      {R"({"anyOf": [{"not": {}}, {"type": "null"}]})", "null", "1"},
+      {R"({"type": "array", "items": {"type": "integer"}, "uniqueItems": true})", "[1, 2]",
+       "[1.5]"},
+      {R"({"type": "string", "pattern": "^(?!tea)[a-z]+$"})", R"("te")", R"("teas")"},
+      {R"x({"anyOf": [{"type": "number"}, {"type": "string",
+           "pattern": "^(?!^[-+.]*$)[+-]?0*(?:\\d{0,2}|(?=[\\d.]{1,5}0*$)\\d{0,2}\\.\\d{0,2}0*$)"}]})x",
+       R"("1.25")", R"("-.")"},
+      {R"x({"type": "string", "format": "email", "pattern":
+           "^(?!\\.)(?!.*\\.\\.)([A-Za-z0-9_'+\\-\\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\\-]*\\.)+[A-Za-z]{2,}$"})x",
+       R"("a.b@c.de")", R"("a..b@c.de")"},
+      {R"x({"type": "string", "pattern": "^P(?:(\\d+W)|(?!.*W)(?=\\d|T\\d)(\\d+D)?(T(?=\\d)(\\d+H)?)?)$"})x",
+       R"("P1DT2H")", R"("P1DT")"},
+      {R"({"discriminator": {"propertyName": "k"},
+           "oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}]})",
+       R"({"k": "dog"})", R"({"k": "eel"})"},
+      {R"({"type": "array", "prefixItems": [{"$ref": "#/$defs/cat"}], "maxItems": 1})",
+       R"([{"k": "cat"}])", R"([{"k": "dog"}])"}};
+  for (const auto& [schema, fitting, unfitting] : cases) {
+    SCOPED_TRACE(schema);
+    const std::string whole = fmt::format(
+        R"({{"type": "object", "properties": {{"v": {}}}, "$defs": {{
+            "cat": {{"type": "object", "properties": {{"k": {{"const": "cat"}}}}}},
+            "dog": {{"type": "object", "properties": {{"k": {{"const": "dog"}}}}}}}}}})",
+        schema);
+    const ReplyForm tool{.tools = {{"f", whole, true}}, .call_syntax = CallSyntax::named_json};
+    for (const char* value : {fitting, unfitting}) {
+      const std::string json = fmt::format(R"({{"v": {}}})", value);
+      EXPECT_EQ(matches(json_form(whole), json), value == fitting) << value;
+      EXPECT_EQ(matches(tool, "[TOOL_CALLS]f[ARGS]" + json), value == fitting) << value;
+    }
+  }
+}
+
+TEST(Grammar, HoldsAToolThatIsNotStrictToAllThatCanBeEnforced) {
+  std::string many;
+  for (int index = 0; index < 600; ++index)
+    many += fmt::format(R"(, "p{}": {{"type": "integer"}})", index);
+  const ReplyForm form = free_form(CallSyntax::named_json, R"x({"properties": {
+      "a": {"type": "string", "pattern": "(.)\\1"}, "b": {"type": "string", "pattern": "^b+$"},
+      "c": {"type": "colour"}, "d": {"$ref": "other.json"}, "e": {"const": 1e300})x" +
+                                                               many + "}}");
+  const std::string head = "[TOOL_CALLS]note[ARGS]";
+  EXPECT_TRUE(matches(form, head + R"({"p599": 1, "a": "x", "b": "bb", "c": 1, "d": 2, "e": 3})"));
+  for (const char* bad : {R"({"a": 1})", R"({"b": "x"})", R"({"p599": "x"})"})
+    EXPECT_FALSE(matches(form, head + bad)) << bad;
 }
 
 TEST(Grammar, BoundsWhiteSpace) {
@@ -239,12 +370,12 @@ TEST(Grammar, NamesWhatItCannotEnforce) {
   EXPECT_THAT([] { matches(json_form(R"({"$ref": "#"})"), " 1"); }, refuses_with("no text fits"));
 
   ReplyForm form = call_form(CallSyntax::tagged_json);
-  form.tools = {{"f", R"({"properties": {"a": {"type": "array", "uniqueItems": true},
+  form.tools = {{"f", R"({"properties": {"a": {"type": "array", "uniqueItems": true, "minItems": 2},
                                          "b": {"type": "string", "pattern": "^b+$"}}})"}};
   EXPECT_TRUE(compile(form).has_value());
   form.tools.front().strict = true;
   EXPECT_THAT(compiling(form), refuses_with("uniqueItems"));
-  form.tools = {{"f", R"({"properties": {"b": {"type": "string", "pattern": "^b+$"}}})", true}};
+  form.tools = {{"f", R"({"properties": {"b": {"type": "string", "format": "ipv6"}}})", true}};
   form.call_syntax = CallSyntax::tagged_xml;
   EXPECT_THAT(compiling(form), refuses_with("f's parameter b cannot be enforced"));
 }

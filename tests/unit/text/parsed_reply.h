@@ -52,6 +52,7 @@ inline ParsedReply parse_reply(const ReplyForm& form, const std::string& text) {
 }
 
 constexpr std::array call_syntaxes{CallSyntax::tagged_json, CallSyntax::tagged_xml,
-                                   CallSyntax::bare_json, CallSyntax::json_list};
+                                   CallSyntax::bare_json, CallSyntax::json_list,
+                                   CallSyntax::named_json};
 
 }  // namespace shardlm

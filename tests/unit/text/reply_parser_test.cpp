@@ -46,13 +46,45 @@ TEST(ReplyParser, TakesOnlyTheStartOfAThinkingModelsReplyForReasoning) {
             ParsedReply{.content = "Use <think>a</think>"});
 }
 
-TEST(ReplyParser, LeavesACallWithinReasoningOrJsonContentAsText) {
+TEST(ReplyParser, LeavesACallWithinJsonContentAsText) {
   const std::string call = R"(<tool_call>{"name": "wait", "arguments": {}}</tool_call>)";
   ReplyForm form = with_tools();
   form.content_schema = "{}";
   EXPECT_EQ(parse_reply(form, "[" + call), ParsedReply{.content = "[" + call});
+}
+
+TEST(ReplyParser, TakesACallInAThoughtOnlyIfTheReplyEndsWithIt) {
+  const std::string call = "<tool_call>\n{\"name\": \"wait\", \"arguments\": {}}\n</tool_call>";
+  ReplyForm form = with_tools();
   form.reasoning = Reasoning::open;
-  EXPECT_EQ(parse_reply(form, call), ParsedReply{.reasoning = call});
+  const std::string thought = "Use <tool_call>, as in " + call + ". So:";
+  EXPECT_EQ(parse_reply(form, thought + "\n" + call + "\n" + call + "\n"),
+            (ParsedReply{.reasoning = thought, .calls = {{"wait", "{}"}, {"wait", "{}"}}}));
+  EXPECT_EQ(parse_reply(form, call + "\n</think>\n\nNo."),
+            (ParsedReply{.reasoning = call, .content = "No."}));
+  for (const std::string& text : {call + " Or not.", call.substr(0, call.find('}'))}) {
+    EXPECT_EQ(parse_reply(form, text), ParsedReply{.reasoning = text});
+  }
+
+  ReplyParser parser(form);
+  EXPECT_TRUE(parser.push(call).empty());
+  EXPECT_EQ(parser.finish(ReplyEnd::cut_off),
+            (std::vector{ReplyPiece{ReplyPiece::Kind::reasoning, call}}));
+  form.parallel_calls = false;
+  EXPECT_EQ(parse_reply(form, call + call), only_call("wait", "{}"));
+}
+
+TEST(ReplyParser, RepairsTheStringsOfAJsonCall) {
+  const std::string arguments = "{\"text\": \"a\n\tb\\d\\'\\\\\\n\"}";
+  const ParsedReply expected = only_call("note", R"({"text": "a\n\tb\\d'\\\n"})");
+  EXPECT_EQ(parse_reply(with_tools(), R"(<tool_call>{"name": "note", "arguments": )" + arguments),
+            expected);
+  EXPECT_EQ(parse_reply(with_tools(),
+                        R"(<tool_call>{"arguments": )" + arguments + R"(, "name": "note"})"),
+            expected);
+  EXPECT_EQ(parse_reply(with_tools(CallSyntax::named_json),
+                        "[TOOL_CALLS]note[CALL_ID]a1[ARGS]" + arguments),
+            expected);
 }
 
 TEST(ReplyParser, TakesTheSlipsThatModelsMakeInAJsonCall) {
@@ -91,12 +123,20 @@ TEST(ReplyParser, ShowsWhatIsNoCallOfAKnownToolUnchanged) {
 
 TEST(ReplyParser, GivesAnXmlValueTheTypeThatItsSchemaAsksFor) {
   const std::vector<std::array<std::string, 3>> cases{
-      {"text", "007", R"("007")"}, {"text", " a\n\"b\"\n", R"(" a\n\"b\"\n")"},
-      {"count", "7", "7"},         {"count", "seven", R"("seven")"},
-      {"urgent", "True", "true"},  {"tags", R"(["a", 1])", R"(["a", 1])"},
-      {"due", "None", "null"},     {"due", "2030", R"("2030")"},
-      {"size", "1", R"("1")"},     {"size", "2", "2"},
-      {"unknown", "1.5", "1.5"},   {"text", "", R"("")"}};
+      {"text", "007", R"("007")"},
+      {"text", " a\n\"b\"\n", R"(" a\n\"b\"\n")"},
+      {"count", "7", "7"},
+      {"count", "seven", R"("seven")"},
+      {"urgent", "True", "true"},
+      {"tags", R"(["a", 1])", R"(["a", 1])"},
+      {"due", "None", "null"},
+      {"due", "2030", R"("2030")"},
+      {"size", "1", R"("1")"},
+      {"size", "2", "2"},
+      {"unknown", "1.5", "1.5"},
+      {"text", "", R"("")"},
+      {"text", "a </parameter> b\n</parameter>\n<p>", R"("a </parameter> b\n</parameter>\n<p>")"},
+      {"due", "</parameter>", R"("</parameter>")"}};
   for (const auto& [name, value, json] : cases) {
     const std::string text = fmt::format(
         "<tool_call>\n<function=note>\n<parameter={}>\n{}\n</parameter>\n</function>", name, value);
@@ -159,6 +199,7 @@ std::string write_call(CallSyntax syntax, const Json& arguments, bool first, boo
     return fmt::format(R"({{"name": "note", "{}": {}}})", key, arguments.dump());
   };
   if (syntax == CallSyntax::bare_json) return object("parameters");
+  if (syntax == CallSyntax::named_json) return "[TOOL_CALLS]note[ARGS]" + arguments.dump();
   if (syntax == CallSyntax::json_list) {
     return (first ? "[TOOL_CALLS] [" : ", ") + object("arguments") + (last ? "]" : "");
   }
@@ -207,8 +248,12 @@ void check_any_text() {
   ReplyForm form = with_tools(call_syntaxes.at(draw(call_syntaxes.size())));
   form.reasoning = static_cast<Reasoning>(draw(3));
   form.parallel_calls = draw(2) == 0;
-  Strings parts{"<tool_call><function=note>", "<parameter=text>", "<parameter=tags>",
-                "</parameter>", "</function>"};
+  Strings parts{"<tool_call><function=note>",
+                "<parameter=text>",
+                "<parameter=tags>",
+                "</parameter>",
+                "</function>",
+                "[TOOL_CALLS]note[ARGS]"};
   parts.insert(parts.end(), {R"({"name": "note", "arguments": {)", R"({"name": )", R"("wait")"});
   parts.insert(parts.end(), {"{", "}", "[", "]", ",", "\"", "\\", "<", " ", "\n", "é", "🙂"});
   parts.insert(parts.end(), reply_markers.begin(), reply_markers.end());
