@@ -21,9 +21,9 @@ namespace shardlm::v1 {
 enum class WeightFormat { f32, bf16, q8, q4 };
 
 struct DecoderSettings {
-  // A Hugging Face folder, or a hub id, which is downloaded if need be.
+  // A Hugging Face folder, or a hub id, which is downloaded if need be. Empty: the adapter's base.
   std::string model{};
-  // The folder of a LoRA adapter. Empty: none.
+  // The folder of a LoRA adapter, whose own tokenizer and template are used. Empty: none.
   std::filesystem::path adapter{};
   // Unset: bf16 for a bf16 checkpoint, else f32.
   std::optional<WeightFormat> weights{};
@@ -46,10 +46,10 @@ struct Sampling {
 };
 
 struct GenerateSettings {
-  // Unset: until EOS or a full context.
+  // Unset: until EOS, the chat template's end of turn, or a full context.
   std::optional<int64_t> max_tokens{};
   Sampling sampling{};
-  // A reply ends before any of these.
+  // A reply ends before any of these, except within a thought at its start.
   std::vector<std::string> stop{};
   bool ignore_eos = false;
   // Gets each piece of a reply as it is made, on rank 0. If it throws, all ranks throw Error.

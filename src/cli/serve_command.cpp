@@ -28,16 +28,16 @@ constexpr int64_t kept_tokens = 32768;
 constexpr int64_t kept_prefixes = 32;
 
 // A signal handler may do no more than set a flag, so a thread looks at it.
-std::jthread drain_on_sigterm(Engine& engine) {
+std::jthread drain_on_sigterm(Engine& engine, Server& server) {
   defer_termination();
-  return std::jthread([&engine](const std::stop_token& stop) {
+  return std::jthread([&engine, &server](const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     while (!std::condition_variable_any().wait_for(lock, stop, 100ms, is_termination_requested)) {
       if (stop.stop_requested()) return;
     }
     engine.drain();
-    print_log("stopping once the open requests have finished\n");
+    server.log("stopping once the open requests have finished");
   });
 }
 
@@ -128,7 +128,7 @@ class ServeCommand final : public JobCommand {
                             decoder.context(), model.spec.context));
     }
     Engine engine(decoder, served.tokenizer);
-    const std::jthread watcher = drain_on_sigterm(engine);
+    const std::jthread watcher = drain_on_sigterm(engine, server);
     cores.use_all();
     server.serve(engine, served, [&] {
       cores.use_first();
@@ -139,6 +139,7 @@ class ServeCommand final : public JobCommand {
 
   ServerSettings server_settings() const {
     ServerSettings settings = server_;
+    settings.log = print_log;
     const char* inherited = std::getenv("SHARDLM_API_KEY");
     settings.api_key = api_key_.value_or(inherited != nullptr ? inherited : "");
     return settings;

@@ -9,7 +9,7 @@
 
 namespace shardlm {
 
-// The defaults are transformers'.
+// What a model does not set has no effect, though transformers would take a top_k of 50.
 struct GenerationConfig {
   // False if it comes from config.json.
   bool has_own_file = false;
@@ -18,7 +18,7 @@ struct GenerationConfig {
   bool do_sample = false;
   float temperature = 1;
   // 0 keeps every token.
-  int top_k = 50;
+  int top_k = 0;
   float top_p = 1;
   float min_p = 0;
   float repetition_penalty = 1;

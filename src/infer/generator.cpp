@@ -1,6 +1,8 @@
 #include "infer/generator.h"
 
 #include <algorithm>
+#include <iterator>
+#include <limits>
 #include <numeric>
 
 #include "base/error.h"
@@ -35,12 +37,18 @@ RequestId Generator::start(Request request, const Listener& listener, size_t ind
   invariant(tokenizer_ || request.stop_strings.empty(), "stop strings have a tokenizer");
   const int64_t room = decoder_.context() - std::ssize(request.prompt);
   const int64_t max_tokens = std::min(room, request.max_tokens.value_or(room));
-  waiting_.emplace(next_id_, Job{next_id_, std::move(request), &listener, index, max_tokens});
+  const std::pair key(request.owner.group, next_id_);
+  may_admit_ = true;
+  waiting_.emplace(key, Job{next_id_, std::move(request), &listener, index, max_tokens});
   return next_id_++;
 }
 
 bool Generator::cancel(RequestId id) {
-  if (waiting_.erase(id) > 0) return true;
+  for (auto first = waiting_.begin(); first != waiting_.end();) {
+    const int64_t group = first->first.first;
+    if (waiting_.erase({group, id}) > 0) return true;
+    first = waiting_.lower_bound({group + 1, 0});
+  }
   const auto entry = std::ranges::find(running_, id, [](auto& pair) { return pair.second.id; });
   if (entry == running_.end()) return false;
   remove(entry);
@@ -48,9 +56,7 @@ bool Generator::cancel(RequestId id) {
 }
 
 void Generator::step() {
-  while (!waiting_.empty() && running() < decoder_.limits().sequences) {
-    admit(std::move(waiting_.extract(waiting_.begin()).mapped()));
-  }
+  if (std::exchange(may_admit_, false)) admit_waiting();
   if (running_.empty()) return;
   invariant(decoder_.step(), "a running request has a token to read");
   for (const Choice& choice : logits_.forward()) {
@@ -74,16 +80,48 @@ void Generator::finish() {
   invariant(!decoder_.step(), "no request is left");
 }
 
+int64_t Generator::running() const {
+  return std::min(std::ssize(running_), decoder_.limits().sequences);
+}
+
+// Admits each request that would be far enough ahead in the scheduler's line to get a place.
+void Generator::admit_waiting() {
+  std::map<int64_t, int64_t> group_sizes;
+  for (const auto& [sequence, job] : running_)
+    ++group_sizes[job.request.owner.group];
+  while (!waiting_.empty()) {
+    auto next = waiting_.end();
+    std::pair<int64_t, RequestId> least(std::numeric_limits<int64_t>::max(), 0);
+    for (auto first = waiting_.begin(); first != waiting_.end();) {
+      const auto [group, id] = first->first;
+      if (const std::pair claim(group_sizes[group], id); claim < least) {
+        least = claim;
+        next = first;
+      }
+      first = waiting_.lower_bound({group + 1, 0});
+    }
+    int64_t ahead = 0;
+    for (const auto& [group, size] : group_sizes)
+      ahead += std::min(size, least.first + 1);
+    if (ahead >= decoder_.limits().sequences) return;
+    ++group_sizes[next->first.first];
+    admit(std::move(waiting_.extract(next).mapped()));
+  }
+}
+
 void Generator::admit(Job job) {
   const Request& request = job.request;
   job.completion.prompt_tokens = std::ssize(request.prompt);
   if (tokenizer_) {
-    job.text.emplace(*tokenizer_, request.prompt, request.stop_strings, request.markers);
+    job.text.emplace(*tokenizer_, request.prompt, request.stop_strings, request.markers,
+                     request.form
+                         ? *request.form
+                         : presumed_form(*tokenizer_, request.prompt, request.stop_strings));
   }
-  if (request.single_call) job.call_parser.emplace(*request.single_call);
   SamplingRules rules{request.sampling, request.top_logprobs};
   if (request.grammar) rules.grammar = *request.grammar;
-  const SequenceId sequence = decoder_.scheduler().add(request.prompt, request.scores_prompt);
+  const SequenceId sequence =
+      decoder_.scheduler().add(request.prompt, request.scores_prompt, request.owner);
   logits_.set_rules(sequence, std::move(rules));
   running_.emplace(sequence, std::move(job));
 }
@@ -107,11 +145,14 @@ void Generator::take(const Choice& choice) {
     job.scored_prompt.push_back(choice.token);
     return;
   }
-  if (job.completion.tokens.empty() && job.request.scores_prompt && listener.on_prompt) {
-    listener.on_prompt(index, std::move(job.scored_prompt));
+  if (job.completion.tokens.empty()) {
+    job.completion.cached_tokens = *decoder_.scheduler().sequence(choice.sequence).reused;
+    if (listener.on_read) listener.on_read(index, job.completion.cached_tokens);
+    if (job.request.scores_prompt && listener.on_prompt) {
+      listener.on_prompt(index, std::move(job.scored_prompt));
+    }
   }
   if (job.max_tokens > 0 && !extend_reply(job, choice)) return;
-  job.completion.cached_tokens = *decoder_.scheduler().sequence(choice.sequence).reused;
   listener.on_finish(index, remove(entry).completion);
 }
 
@@ -130,10 +171,6 @@ bool Generator::extend_reply(Job& job, const Choice& choice) {
     if (is_last) text += job.text->finish();
     stops = stops || job.text->stopped();
   }
-  if (job.call_parser) {
-    job.call_parser->push(text);
-    stops = stops || job.call_parser->done();
-  }
   completion.text += text;
   if (job.listener->on_token) job.listener->on_token(job.index, token, text);
   if (stops) completion.finish_reason = FinishReason::stop;
@@ -141,6 +178,7 @@ bool Generator::extend_reply(Job& job, const Choice& choice) {
 }
 
 Generator::Job Generator::remove(Running::iterator entry) {
+  may_admit_ = true;
   logits_.forget(entry->first);
   decoder_.scheduler().remove(entry->first);
   return std::move(running_.extract(entry).mapped());

@@ -4,11 +4,11 @@
 
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "infer/logit_processor.h"
 #include "infer/request.h"
-#include "text/reply_parser.h"
 #include "text/reply_text.h"
 
 namespace shardlm {
@@ -38,8 +38,9 @@ class Generator {
   // Releases the other ranks.
   void finish();
 
-  int64_t running() const { return std::ssize(running_); }
-  int64_t waiting() const { return std::ssize(waiting_); }
+  // Those that have a place in the batch.
+  int64_t running() const;
+  int64_t waiting() const { return std::ssize(waiting_) + std::ssize(running_) - running(); }
   bool is_idle() const { return running_.empty() && waiting_.empty(); }
 
  private:
@@ -50,12 +51,12 @@ class Generator {
     size_t index;
     int64_t max_tokens;
     std::optional<ReplyText> text;
-    std::optional<ReplyParser> call_parser;
     std::vector<ScoredToken> scored_prompt;
     Completion completion;
   };
   using Running = std::map<SequenceId, Job>;
 
+  void admit_waiting();
   void admit(Job job);
   void take(const Choice& choice);
   // Returns whether the reply has ended.
@@ -65,8 +66,11 @@ class Generator {
   TpDecoder& decoder_;
   LogitProcessor logits_;
   std::optional<Tokenizer> tokenizer_;
-  std::map<RequestId, Job> waiting_;
+  // By group, and then by age.
+  std::map<std::pair<int64_t, RequestId>, Job> waiting_;
+  // The scheduler has these. Some may have lost their places to a smaller group, for now.
   Running running_;
+  bool may_admit_ = false;
   RequestId next_id_ = 0;
 };
 

@@ -94,7 +94,7 @@ void LogitProcessor::choose(const LogitDigest& digest, int64_t row, int64_t posi
                             uniform(rules.sampling, position));
     chosen = *std::ranges::find(best_of(digest, row, count), id, &Candidate::id);
   } else {
-    chosen = choose_among_all(rules, sequence, row);
+    chosen = choose_among_all(rules, choice.sequence, row);
     choice.completes_grammar = rules.grammar && rules.grammar->complete();
   }
   if (!choice.is_in_prompt) decoder_.scheduler().append(choice.sequence, chosen.id);
@@ -106,14 +106,17 @@ void LogitProcessor::choose(const LogitDigest& digest, int64_t row, int64_t posi
   }
 }
 
-Candidate LogitProcessor::choose_among_all(SamplingRules& rules, const Sequence& sequence,
-                                           int64_t row) {
+Candidate LogitProcessor::choose_among_all(SamplingRules& rules, SequenceId id, int64_t row) {
+  Scheduler& scheduler = decoder_.scheduler();
+  const Sequence& sequence = scheduler.sequence(id);
   const Tensor logits = decoder_.logits({row, row + 1});
   Queue& queue = decoder_.queue();
   all_logits_.resize(logits.columns);
   queue.download(logits, Tensor::dense(all_logits_.data(), DType::f32, 1, logits.columns));
   queue.sync();
-  sampler_.penalize(rules.sampling, sequence.tokens, sequence.prompt_length, all_logits_);
+  std::span<const TokenCounts::Count> counts;
+  if (has_penalty(rules.sampling)) counts = scheduler.count_tokens(id);
+  RowSampler::penalize(rules.sampling, counts, all_logits_);
   if (rules.grammar) keep_allowed(rules.grammar->allowed_tokens(), all_logits_);
   const auto token = sampler_.choose(rules.sampling, all_logits_, std::ssize(sequence.tokens));
   if (!token) throw InputError("the model gives no chance to any token that may come next");

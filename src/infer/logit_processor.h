@@ -46,7 +46,7 @@ class LogitProcessor {
   const LogitDigest& digest(std::span<const Prediction> predictions);
   void choose(const LogitDigest& digest, int64_t row, int64_t position, Choice& choice);
   // Returns the token and its logit.
-  Candidate choose_among_all(SamplingRules& rules, const Sequence& sequence, int64_t row);
+  Candidate choose_among_all(SamplingRules& rules, SequenceId id, int64_t row);
   // The first `count` of the row's best logits.
   std::span<Candidate> best_of(const LogitDigest& digest, int64_t row, int64_t count);
 

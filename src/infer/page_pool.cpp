@@ -15,18 +15,21 @@ int32_t PagePool::take(std::vector<int32_t>& wiped) {
   return page;
 }
 
-std::optional<int32_t> PagePool::find(int32_t previous, std::span<const int32_t> tokens) const {
-  return pool_.find(key_of(previous, tokens));
+std::optional<int32_t> PagePool::find(int32_t previous, std::span<const int32_t> tokens,
+                                      std::string_view salt) const {
+  return pool_.find(key_of(previous, tokens, salt));
 }
 
-std::optional<int32_t> PagePool::share(int32_t previous, std::span<const int32_t> tokens) {
-  const std::optional<int32_t> page = find(previous, tokens);
+std::optional<int32_t> PagePool::share(int32_t previous, std::span<const int32_t> tokens,
+                                       std::string_view salt) {
+  const std::optional<int32_t> page = find(previous, tokens, salt);
   if (page) pool_.share(*page);
   return page;
 }
 
-int32_t PagePool::publish(int32_t page, int32_t previous, std::span<const int32_t> tokens) {
-  return pool_.publish(page, key_of(previous, tokens));
+int32_t PagePool::publish(int32_t page, int32_t previous, std::span<const int32_t> tokens,
+                          std::string_view salt) {
+  return pool_.publish(page, key_of(previous, tokens, salt));
 }
 
 void PagePool::distrust_unused() {
@@ -36,10 +39,11 @@ void PagePool::distrust_unused() {
   }
 }
 
-PagePool::Key PagePool::key_of(int32_t previous, std::span<const int32_t> tokens) {
+PagePool::Key PagePool::key_of(int32_t previous, std::span<const int32_t> tokens,
+                               std::string_view salt) {
   invariant(std::ssize(tokens) == page_tokens, "only a full page is shared");
-  Key key{previous, {}};
-  std::ranges::copy(tokens, key.second.begin());
+  Key key{previous, std::string(previous == root ? salt : ""), {}};
+  std::ranges::copy(tokens, std::get<2>(key).begin());
   return key;
 }
 

@@ -1,13 +1,17 @@
 // The KV pages of layers that see a whole sequence.
 //
 // A full page is known by its own tokens and by the page before it, so pages form a tree of
-// prefixes, and a match is exact.
+// prefixes, and a match is exact. A first page is known by its sequence's salt too, so each salt
+// has a tree of its own.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "device/storage.h"
@@ -29,13 +33,16 @@ class PagePool {
   int32_t take(std::vector<int32_t>& wiped);
 
   // The page that holds `tokens` after `previous`, if there is one.
-  std::optional<int32_t> find(int32_t previous, std::span<const int32_t> tokens) const;
+  std::optional<int32_t> find(int32_t previous, std::span<const int32_t> tokens,
+                              std::string_view salt = {}) const;
   // The same, and the caller is then a user.
-  std::optional<int32_t> share(int32_t previous, std::span<const int32_t> tokens);
+  std::optional<int32_t> share(int32_t previous, std::span<const int32_t> tokens,
+                               std::string_view salt = {});
 
   // Lets others find a page that the caller has filled. Returns the page to use in its place, which
   // is another if one with these tokens came first.
-  int32_t publish(int32_t page, int32_t previous, std::span<const int32_t> tokens);
+  int32_t publish(int32_t page, int32_t previous, std::span<const int32_t> tokens,
+                  std::string_view salt = {});
   PrefixId prefix_of(int32_t page) const { return pages_[page].prefix; }
 
   // A sequence releases its last page first, so that no page is evicted before those after it.
@@ -52,14 +59,14 @@ class PagePool {
   int64_t available() const { return pool_.available(); }
 
  private:
-  using Key = std::pair<int32_t, std::array<int32_t, page_tokens>>;
+  using Key = std::tuple<int32_t, std::string, std::array<int32_t, page_tokens>>;
 
   struct Page {
     PrefixId prefix = 0;
     bool needs_wiping = false;
   };
 
-  static Key key_of(int32_t previous, std::span<const int32_t> tokens);
+  static Key key_of(int32_t previous, std::span<const int32_t> tokens, std::string_view salt);
 
   SharedPool<Key> pool_;
   // Those that have ever been used.

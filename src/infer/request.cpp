@@ -29,7 +29,8 @@ void check_prompt(std::span<const int32_t> prompt, int64_t vocabulary, int64_t c
 }
 
 void check_request(const Request& request, int64_t vocabulary, int64_t context) {
-  check_prompt(request.prompt, vocabulary, context);
+  const bool fills_context = request.max_tokens == 0 && std::ssize(request.prompt) == context;
+  check_prompt(request.prompt, vocabulary, fills_context ? context + 1 : context);
   for (const LogitBias& bias : request.sampling.logit_bias) {
     check_id(bias.id, vocabulary);
   }

@@ -10,12 +10,12 @@
 #include <vector>
 
 #include "infer/sampling.h"
+#include "infer/sequence.h"
 #include "text/reply_text.h"
 
 namespace shardlm {
 
 class GrammarMatcher;
-struct ReplyForm;
 
 constexpr int64_t max_top_logprobs = 20;
 
@@ -33,8 +33,10 @@ struct Request {
   bool scores_prompt = false;
   // What the reply must match, if anything. The request follows a copy of it.
   std::shared_ptr<const GrammarMatcher> grammar;
-  // If set, the reply ends with the only tool call that this form allows.
-  std::shared_ptr<const ReplyForm> single_call;
+  // Stop strings count only in its content, and the reply ends with the only call that it allows.
+  // Unset: see presumed_form().
+  std::shared_ptr<const ReplyForm> form;
+  Owner owner;
 };
 
 // Log-probabilities are under the logits as the model gave them.
@@ -69,6 +71,8 @@ struct Completion {
 // Hears of a batch of requests, each by its index. A request that is not cancelled ends with one
 // call of on_finish or on_error. All but on_finish may be left empty.
 struct Listener {
+  // When the prompt has been read, with how many of its tokens did not have to be.
+  std::function<void(size_t request, int64_t cached_tokens)> on_read;
   // Before the reply, if scores_prompt is set: each token of the prompt but the first.
   std::function<void(size_t request, std::vector<ScoredToken> tokens)> on_prompt;
   // For each token, with the text that it made ready, which may be none.
@@ -81,7 +85,7 @@ struct Listener {
 // Throws InputError unless the prompt is in the vocabulary and leaves room for a reply.
 void check_prompt(std::span<const int32_t> prompt, int64_t vocabulary, int64_t context);
 
-// The same, and for all else that a request holds.
+// The same, and for all else that a request holds. One for no tokens may fill the context.
 void check_request(const Request& request, int64_t vocabulary, int64_t context);
 
 }  // namespace shardlm

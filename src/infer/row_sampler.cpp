@@ -12,27 +12,18 @@ constexpr float largest = std::numeric_limits<float>::max();
 
 }  // namespace
 
-void RowSampler::penalize(const Sampling& sampling, std::span<const int32_t> tokens,
-                          int64_t prompt_length, std::span<float> logits) {
+void RowSampler::penalize(const Sampling& sampling, std::span<const TokenCounts::Count> counts,
+                          std::span<float> logits) {
   for (const auto& [id, bias] : sampling.logit_bias) {
     logits[id] += bias;
   }
-  if (!has_penalty(sampling)) return;
-
-  // Working from the values before, and assigning, applies a penalty once for each id.
-  candidates_.clear();
-  for (const int32_t id : tokens) {
+  for (const auto& [id, in_reply] : counts) {
     const float penalty = sampling.repetition_penalty;
     const float repeated = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
-    const float presence = std::ssize(candidates_) < prompt_length ? 0 : sampling.presence_penalty;
+    const float presence = in_reply > 0 ? sampling.presence_penalty : 0;
     // An extreme penalty must not overflow: infinity less infinity has no weight.
-    candidates_.push_back({id, std::clamp(repeated, -largest, largest) - presence});
-  }
-  for (const auto& [id, score] : candidates_) {
-    logits[id] = score;
-  }
-  for (const int32_t id : tokens.subspan(prompt_length)) {
-    logits[id] -= sampling.frequency_penalty;
+    logits[id] = std::clamp(repeated, -largest, largest) - presence -
+                 (static_cast<float>(in_reply) * sampling.frequency_penalty);
   }
 }
 

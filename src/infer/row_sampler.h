@@ -10,14 +10,15 @@
 
 #include "infer/logit_row.h"
 #include "infer/sampling.h"
+#include "infer/token_counts.h"
 
 namespace shardlm {
 
 class RowSampler {
  public:
   // Applies logit_bias, and the penalties for the sequence's tokens.
-  void penalize(const Sampling& sampling, std::span<const int32_t> tokens, int64_t prompt_length,
-                std::span<float> logits);
+  static void penalize(const Sampling& sampling, std::span<const TokenCounts::Count> counts,
+                       std::span<float> logits);
 
   // Returns nothing if every logit is -infinity.
   std::optional<int32_t> choose(const Sampling& sampling, std::span<const float> logits,

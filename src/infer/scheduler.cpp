@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "base/error.h"
 
@@ -20,11 +21,13 @@ int64_t pipelined_chunk(int64_t prompt_tokens, int64_t depth) {
   return std::max(shortest_chunk, divide_up(prompt_tokens, chunks_for_each_stage * depth));
 }
 
-SequenceId Scheduler::add(std::span<const int32_t> prompt, bool scores_prompt) {
+SequenceId Scheduler::add(std::span<const int32_t> prompt, bool scores_prompt, Owner owner) {
   invariant(!prompt.empty(), "a prompt has a token");
   Sequence& sequence = sequences_[next_id_];
   sequence.tokens.assign(prompt.begin(), prompt.end());
   sequence.prompt_length = std::ssize(prompt);
+  sequence.owner = std::move(owner);
+  line_.clear();
   for (const int64_t changed : {int64_t{1}, rewritten_tokens}) {
     sequence.save_points.insert(page_boundary(std::max<int64_t>(0, std::ssize(prompt) - changed)));
   }
@@ -38,7 +41,13 @@ void Scheduler::append(SequenceId id, int32_t token) {
   sequence.awaits_token = false;
 }
 
+std::span<const TokenCounts::Count> Scheduler::count_tokens(SequenceId id) {
+  Sequence& sequence = sequences_.at(id);
+  return sequence.counts.update(sequence.tokens, sequence.prompt_length);
+}
+
 void Scheduler::remove(SequenceId id) {
+  line_.clear();
   cache_.publish(sequences_.at(id));
   cache_.release(sequences_.at(id));
   sequences_.erase(id);
@@ -48,6 +57,7 @@ void Scheduler::forget_progress() {
   for (auto& [id, sequence] : sequences_) {
     cache_.release(sequence);
     sequence.tokens.resize(sequence.prompt_length);
+    sequence.counts = {};
     sequence.awaits_token = false;
   }
   cache_.forget_idle();
@@ -68,16 +78,26 @@ void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, in
   }
 }
 
+void Scheduler::line_up() {
+  std::map<int64_t, int64_t> group_sizes;
+  std::multimap<int64_t, Sequences::value_type*> by_place_in_group;
+  for (auto& entry : sequences_) {
+    by_place_in_group.emplace(group_sizes[entry.second.owner.group]++, &entry);
+  }
+  std::ranges::copy(by_place_in_group | std::views::values, std::back_inserter(line_));
+}
+
 void Scheduler::admit(int64_t places, StepPlan& plan) {
   turns_.clear();
-  for (auto entry = sequences_.begin(); entry != sequences_.end() && places > 0; ++entry) {
-    auto& [id, sequence] = *entry;
+  if (line_.empty()) line_up();
+  for (size_t index = 0; index < line_.size() && places > 0; ++index) {
+    auto& [id, sequence] = *line_[index];
     if (sequence.awaits_token) continue;
     --places;
     const int64_t resumable = cache_.find_resumable(sequence);
     if (waits_for_an_older(sequence, resumable)) continue;
     cache_.resume(sequence, resumable);
-    if (!make_room(entry)) break;
+    if (!make_room(index)) break;
     cache_.provide(sequence, plan);
     turns_.push_back({id, &sequence, sequence.cached});
   }
@@ -91,6 +111,7 @@ bool Scheduler::waits_for_an_older(const Sequence& sequence, int64_t resumable) 
   Sequence* leader = nullptr;
   int64_t longest = resumable;
   for (const Turn& turn : turns_) {
+    if (turn.sequence->owner.cache_salt != sequence.owner.cache_salt) continue;
     const auto differs = std::ranges::mismatch(shareable, turn.sequence->tokens).in1;
     const int64_t common = page_boundary(differs - shareable.begin());
     if (common <= std::max(longest, turn.sequence->cached)) continue;
@@ -101,11 +122,10 @@ bool Scheduler::waits_for_an_older(const Sequence& sequence, int64_t resumable) 
   return leader != nullptr;
 }
 
-bool Scheduler::make_room(Sequences::iterator needy) {
-  for (auto youngest = std::prev(sequences_.end()); !cache_.can_provide(needy->second);
-       --youngest) {
-    if (youngest == needy) return false;
-    Sequence& victim = youngest->second;
+bool Scheduler::make_room(size_t place_in_line) {
+  for (size_t last = line_.size() - 1; !cache_.can_provide(line_[place_in_line]->second); --last) {
+    if (last == place_in_line) return false;
+    Sequence& victim = line_[last]->second;
     if (victim.reused && !victim.pages.empty()) ++preemptions_;
     cache_.release(victim);
   }

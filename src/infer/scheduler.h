@@ -1,6 +1,7 @@
 // Decides which sequences' tokens go into each step, and which of them get room in the cache.
 //
-// Room goes to the oldest sequences first. When it runs out, the youngest gives up its own and is
+// The sequences stand in a line: each group's oldest by age, then each group's second, and so on.
+// Places in a step and room go to its front. When room runs out, the last gives up its own and is
 // read again later. Neither that nor what is shared with another sequence changes any result.
 #pragma once
 
@@ -29,8 +30,9 @@ class Scheduler {
   Scheduler(StepLimits limits, SequenceCache cache) : limits_(limits), cache_(std::move(cache)) {}
 
   // With `scores_prompt`, each token of the prompt gives a prediction, not only the last.
-  SequenceId add(std::span<const int32_t> prompt, bool scores_prompt = false);
+  SequenceId add(std::span<const int32_t> prompt, bool scores_prompt = false, Owner owner = {});
   void append(SequenceId id, int32_t token);
+  std::span<const TokenCounts::Count> count_tokens(SequenceId id);
 
   // Its full pages and saved states stay, for any later sequence that starts with the same tokens.
   void remove(SequenceId id);
@@ -71,9 +73,10 @@ class Scheduler {
     void extend(Budget& budget);
   };
 
+  void line_up();
   void admit(int64_t places, StepPlan& plan);
   bool waits_for_an_older(const Sequence& sequence, int64_t resumable);
-  bool make_room(Sequences::iterator needy);
+  bool make_room(size_t place_in_line);
   int64_t thin_out(int64_t depth);
   void divide(Budget budget);
   void add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction>& predicted);
@@ -81,6 +84,8 @@ class Scheduler {
   StepLimits limits_;
   SequenceCache cache_;
   Sequences sequences_;
+  // Emptied when a sequence comes or goes, and made again for the next step.
+  std::vector<Sequences::value_type*> line_;
   SequenceId next_id_ = 0;
   int64_t preemptions_ = 0;
   std::vector<Turn> turns_;

@@ -6,13 +6,23 @@
 #include <limits>
 #include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "device/host_kernels.h"
+#include "infer/token_counts.h"
 
 namespace shardlm {
 
 using SequenceId = int64_t;
+
+// Whose a sequence is.
+struct Owner {
+  // Places and room go to each group's first sequence, then to each one's second, and so on.
+  int64_t group = 0;
+  // Only sequences with the same salt share what is cached.
+  std::string cache_salt;
+};
 
 // The pages of the local layers, from the sequence's page number `first` on.
 struct HeldWindow {
@@ -39,6 +49,9 @@ struct HeldStates {
 struct Sequence {
   std::vector<int32_t> tokens;
   int64_t prompt_length = 0;
+  Owner owner;
+  // Brought up to date only when a penalty needs it.
+  TokenCounts counts;
   // How many of the tokens the cache has taken in.
   int64_t cached = 0;
   std::vector<int32_t> pages;

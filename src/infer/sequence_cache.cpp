@@ -31,8 +31,9 @@ int64_t SequenceCache::find_resumable(Sequence& sequence) const {
   }
   std::vector<int32_t> known(sequence.pages.begin(), sequence.pages.begin() + sequence.published);
   while (std::ssize(known) < most_pages) {
-    const std::optional<int32_t> page = pages_.find(known.empty() ? PagePool::root : known.back(),
-                                                    tokens_of_page(sequence, std::ssize(known)));
+    const std::optional<int32_t> page =
+        pages_.find(known.empty() ? PagePool::root : known.back(),
+                    tokens_of_page(sequence, std::ssize(known)), sequence.owner.cache_salt);
     if (!page) break;
     known.push_back(*page);
   }
@@ -54,7 +55,9 @@ void SequenceCache::resume(Sequence& sequence, int64_t position) {
   if (position == sequence.cached) return;
   for (; sequence.published < position / page_tokens; ++sequence.published) {
     const int32_t page =
-        pages_.share(last_published_page(sequence), tokens_of_page(sequence, sequence.published))
+        pages_
+            .share(last_published_page(sequence), tokens_of_page(sequence, sequence.published),
+                   sequence.owner.cache_salt)
             .value();
     if (sequence.published == std::ssize(sequence.pages)) {
       sequence.pages.push_back(page);
@@ -96,7 +99,7 @@ void SequenceCache::publish(Sequence& sequence) {
   for (; sequence.published < sequence.cached / page_tokens; ++sequence.published) {
     int32_t& page = sequence.pages[sequence.published];
     page = pages_.publish(page, last_published_page(sequence),
-                          tokens_of_page(sequence, sequence.published));
+                          tokens_of_page(sequence, sequence.published), sequence.owner.cache_salt);
     if (windows_) windows_->publish(sequence, sequence.published, pages_.prefix_of(page));
   }
   if (windows_) windows_->slide(sequence);

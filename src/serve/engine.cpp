@@ -52,6 +52,8 @@ EngineFacts facts_of(const TpDecoder& decoder) {
 struct Submission {
   struct Progress {
     RequestId id = 0;
+    // The prompt counts for that one alone, as in a response's usage.
+    bool is_first_choice = false;
     bool has_token = false;
   };
 
@@ -81,8 +83,12 @@ class Engine::State {
 
   void queue(Submission submission) {
     const int64_t count = std::ssize(submission.requests);
-    for (size_t index = 0; index < submission.requests.size(); ++index) {
-      submission.open.try_emplace(index);
+    int64_t prompt_tokens = 0;
+    for (const Request& request : submission.requests) {
+      const bool is_first_choice = request.sampling.choice == 0;
+      submission.open.emplace(submission.open.size(),
+                              Submission::Progress{.is_first_choice = is_first_choice});
+      if (is_first_choice) prompt_tokens += std::ssize(request.prompt);
     }
     const std::scoped_lock lock(mutex_);
     if (is_draining_ || open_requests_ + count > max_open_requests) {
@@ -93,6 +99,7 @@ class Engine::State {
                       open_requests_, max_open_requests));
     }
     open_requests_ += count;
+    metrics_.prompt_tokens += prompt_tokens;
     inbox_.push_back(std::move(submission));
     has_news_.notify_one();
   }
@@ -135,6 +142,11 @@ class Engine::State {
     return metrics;
   }
 
+  void count(const std::function<void(Metrics&)>& change) {
+    const std::scoped_lock lock(mutex_);
+    change(metrics_);
+  }
+
   const EngineFacts facts;
 
  private:
@@ -156,7 +168,9 @@ class Engine::State {
     for (Submission& submission : started_) {
       if (submission.requests.empty()) continue;
       submission.relay = relay_for(submission);
+      ++last_group_;
       for (auto& [index, progress] : submission.open) {
+        submission.requests[index].owner.group = last_group_;
         progress.id =
             generator_.start(std::move(submission.requests[index]), submission.relay, index);
       }
@@ -186,10 +200,18 @@ class Engine::State {
   }
 
   Listener relay_for(Submission& submission) {
-    return {.on_prompt = submission.client.on_prompt,
+    return {.on_read = std::bind_front(&State::pass_read, this, std::ref(submission)),
+            .on_prompt = submission.client.on_prompt,
             .on_token = std::bind_front(&State::pass_token, this, std::ref(submission)),
             .on_finish = std::bind_front(&State::finish, this, std::ref(submission)),
             .on_error = std::bind_front(&State::fail, this, std::ref(submission))};
+  }
+
+  void pass_read(Submission& submission, size_t index, int64_t cached_tokens) {
+    if (submission.open.at(index).is_first_choice) {
+      count([&](Metrics& metrics) { metrics.cached_prompt_tokens += cached_tokens; });
+    }
+    if (submission.client.on_read) submission.client.on_read(index, cached_tokens);
   }
 
   void pass_token(Submission& submission, size_t index, const ScoredToken& token,
@@ -203,11 +225,7 @@ class Engine::State {
   }
 
   void finish(Submission& submission, size_t index, Completion completion) {
-    count([&](Metrics& metrics) {
-      metrics.prompt_tokens += completion.prompt_tokens;
-      metrics.cached_prompt_tokens += completion.cached_tokens;
-      metrics.duration.add(submission.age_s());
-    });
+    count([&](Metrics& metrics) { metrics.duration.add(submission.age_s()); });
     const bool stopped = completion.finish_reason == FinishReason::stop;
     close(submission, index, stopped ? &Metrics::stopped : &Metrics::cut_short);
     submission.client.on_finish(index, std::move(completion));
@@ -237,15 +255,11 @@ class Engine::State {
     });
   }
 
-  void count(const std::function<void(Metrics&)>& change) {
-    const std::scoped_lock lock(mutex_);
-    change(metrics_);
-  }
-
   // Only run()'s thread touches these.
   const Scheduler& scheduler_;
   Generator generator_;
   std::list<Submission> started_;
+  int64_t last_group_ = 0;
 
   mutable std::mutex mutex_;
   std::condition_variable has_news_;
@@ -287,6 +301,13 @@ void Engine::run() {
 
 const EngineFacts& Engine::facts() const {
   return state_->facts;
+}
+
+void Engine::count_response(std::string_view route, int status, bool was_invalid) {
+  state_->count([&](Metrics& metrics) {
+    ++metrics.responses[{std::string(route), status}];
+    if (was_invalid) ++metrics.invalid;
+  });
 }
 
 std::string Engine::metrics() const {

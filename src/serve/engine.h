@@ -5,6 +5,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/split.h"
@@ -67,6 +68,7 @@ class Engine {
   ~Engine();
 
   // Takes all the requests or none, and throws InputError for one that cannot run, or Unavailable.
+  // They share the batch with those of other calls as one group.
   // The listener is called on run()'s thread, and must neither block nor throw.
   [[nodiscard]] Ticket submit(std::vector<Request> requests, Listener listener);
 
@@ -79,6 +81,9 @@ class Engine {
   void run();
 
   const EngineFacts& facts() const;
+
+  // For the metrics. An invalid request asked for a reply, and was turned away before submit().
+  void count_response(std::string_view route, int status, bool was_invalid);
 
   // In Prometheus's text format, version 0.0.4.
   std::string metrics() const;

@@ -26,6 +26,16 @@ std::string single(std::string_view name, std::string_view help, int64_t value) 
   return family(name, help, {{"", value}});
 }
 
+std::string responses(const Metrics& metrics) {
+  std::string text = heading("http_responses_total", "counter",
+                             "Responses by route and status. 499 is for a client that hung up.");
+  for (const auto& [key, count] : metrics.responses) {
+    text += fmt::format("shardlm_http_responses_total{{route=\"{}\",status=\"{}\"}} {}\n",
+                        key.first, key.second, count);
+  }
+  return text;
+}
+
 std::string buckets(std::string_view name, std::string_view help, const Histogram& histogram) {
   std::string text = heading(name, "histogram", help);
   for (size_t index = 0; index < Histogram::bounds_s.size(); ++index) {
@@ -57,14 +67,16 @@ std::string prometheus_text(const Metrics& metrics) {
                  {R"({outcome="length"})", metrics.cut_short},
                  {R"({outcome="cancelled"})", metrics.cancelled},
                  {R"({outcome="error"})", metrics.failed},
-                 {R"({outcome="refused"})", metrics.refused}}) +
-         single("prompt_tokens_total", "Prompt tokens of finished requests.",
+                 {R"({outcome="refused"})", metrics.refused},
+                 {R"({outcome="invalid"})", metrics.invalid}}) +
+         responses(metrics) +
+         single("prompt_tokens_total", "Tokens of the prompts that were accepted.",
                 metrics.prompt_tokens) +
          single("cached_prompt_tokens_total", "Those of them that came from the prefix cache.",
                 metrics.cached_prompt_tokens) +
          single("generated_tokens_total", "Tokens generated.", metrics.generated_tokens) +
          single("steps_total", "Forward passes of the model.", metrics.steps) +
-         single("preemptions_total", "Times that a request gave up its KV pages to an older one.",
+         single("preemptions_total", "Times that a request gave up its KV pages to another.",
                 metrics.preemptions) +
          family("kv_pages", "KV pages: used by requests, kept for their prefix, or free.",
                 {{R"({state="used"})", metrics.used_pages},

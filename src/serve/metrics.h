@@ -3,7 +3,9 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <string>
+#include <utility>
 
 namespace shardlm {
 
@@ -29,8 +31,11 @@ struct Metrics {
   int64_t cancelled = 0;
   int64_t failed = 0;
   int64_t refused = 0;
+  int64_t invalid = 0;
+  // HTTP's, by route and status.
+  std::map<std::pair<std::string, int>, int64_t> responses;
 
-  // Of the requests that finished.
+  // Of each prompt once, however many choices it has.
   int64_t prompt_tokens = 0;
   int64_t cached_prompt_tokens = 0;
 

@@ -6,6 +6,7 @@
 
 #include "serve/engine.h"
 #include "serve/http/endpoint.h"
+#include "serve/log_writer.h"
 #include "serve/openai/router.h"
 #include "serve/openai/service.h"
 #include "serve/work_queue.h"
@@ -13,8 +14,7 @@
 namespace shardlm {
 namespace {
 
-// Enough that a few long texts or hard schemas hold up no other request.
-constexpr int reader_threads = 4;
+constexpr size_t small_body_bytes = 16 * size_t{1024};
 
 struct CloseEndpoint {
   void operator()(http::Endpoint* endpoint) const { endpoint->close(); }
@@ -36,12 +36,14 @@ OpenEndpoints& open_endpoints() {
 class Server::State {
  public:
   explicit State(ServerSettings settings)
-      : endpoint(settings.host, settings.port),
+      : log(std::move(settings.log)),
+        endpoint(settings.host, settings.port),
         router(http::Access({.api_key = std::move(settings.api_key),
                              .allowed_origins = std::move(settings.allowed_origins),
                              .host = settings.host,
                              .port = endpoint.port(),
-                             .loopback = endpoint.is_loopback()})) {
+                             .loopback = endpoint.is_loopback()}),
+               log) {
     endpoint.start(router);
     const std::scoped_lock lock(open_endpoints().mutex);
     open_endpoints().all.insert(&endpoint);
@@ -53,6 +55,7 @@ class Server::State {
     open_endpoints().all.erase(&endpoint);
   }
 
+  LogWriter log;
   http::Endpoint endpoint;
   openai::Router router;
 };
@@ -69,12 +72,15 @@ bool Server::is_exposed() const {
   return !state_->endpoint.is_loopback();
 }
 
+void Server::log(std::string_view line) {
+  state_->log.add(line);
+}
+
 void Server::serve(Engine& engine, const ServedModel& model,
                    const std::function<void()>& on_ready) {
   // Each of these uses those before it, and so has to end first.
-  WorkQueue writer(1);
-  const openai::Service service(engine, model, writer);
-  WorkQueue readers(reader_threads);
+  const openai::Service service(engine, model);
+  SizedQueues readers(small_body_bytes);
   const std::unique_ptr<http::Endpoint, CloseEndpoint> open(&state_->endpoint);
 
   state_->router.open(service, readers);

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "text/tokenizer.h"
@@ -22,6 +23,8 @@ struct ServerSettings {
   std::string api_key;
   // The web pages, other than the server's own, that may call it: "https://example.com", or "*".
   std::vector<std::string> allowed_origins;
+  // Gets whole lines, one for each request, on a thread that nothing waits for.
+  std::function<void(std::string_view)> log;
 };
 
 struct ServedModel {
@@ -46,6 +49,9 @@ class Server {
 
   // Whether other machines may be able to connect.
   bool is_exposed() const;
+
+  // Adds a line to the log, from any thread, and never waits.
+  void log(std::string_view line);
 
   // Takes requests, calls `on_ready`, and runs the engine on this thread until it has drained.
   // Then it sends what is left of the replies, and closes. Call it once.

@@ -30,4 +30,9 @@ void WorkQueue::work(const std::stop_token& stop) {
   }
 }
 
+void SizedQueues::post(size_t bytes, std::function<void()> task) {
+  WorkQueue& larger = bytes <= 16 * small_bytes_ ? medium_ : large_;
+  (bytes <= small_bytes_ ? small_ : larger).post(std::move(task));
+}
+
 }  // namespace shardlm

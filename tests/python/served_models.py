@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 
 import torch
 from tokenizers import Tokenizer, decoders, models
@@ -39,6 +40,8 @@ XML_CALL = """<tool_call>
 </parameter>
 {% endfor %}</function>
 </tool_call>"""
+
+NAMED_CALL = "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
 
 
 def spell(text):
@@ -98,7 +101,7 @@ def save_scripted(folder, scripts, call=JSON_CALL, markers=()):
         parts = [[part] if part in markers else cut_into_new_words(part, words) for part in script]
         chains.append([f"<{name}>", *(word for part in parts for word in part), OTHER_EOS])
     cues = [chain[0] for chain in chains]
-    width = 512
+    width = 512 * math.ceil((260 + len(words) + len(cues) + len(markers)) / 512)
     config = {"hidden_size": width, "max_position_embeddings": 2 * CONTEXT}
     ids = save_with_tokenizer(folder, words, call, [*cues, *markers], **config)
 

@@ -62,6 +62,12 @@ def test_samples_follow_transformers_distribution(model, tmp_path, settings):
         assert result["logprobs"][0] == pytest.approx(unmodified[result["token_ids"][0]], abs=1e-4)
 
 
+def test_a_model_that_sets_no_top_k_is_sampled_whole(model):
+    common = {"prompt_ids": PROMPT, "max_tokens": 20, "seed": 3, "temperature": 50}
+    unset = generate(model, **common)
+    assert unset == generate(model, **common, top_k=0) != generate(model, **common, top_k=50)
+
+
 def test_repetition_penalty_gives_transformers_tokens(model):
     configure(model, repetition_penalty=1.8, max_new_tokens=40)
     expected = reference_generate(model).sequences[0, len(PROMPT) :].tolist()

@@ -176,10 +176,20 @@ def test_a_full_queue_refuses_more_and_then_recovers(roomy):
     assert complete(roomy, ENDLESS | {"max_tokens": 2})["usage"]["completion_tokens"] == 2
 
 
+def test_one_request_cannot_take_every_place(roomy, alone):
+    wait_for_open(roomy, 0)
+    with sent(roomy, ENDLESS | {"n": 2 * PLACES}):
+        wait_for_open(roomy, PLACES, PLACES)
+        assert bits_of(complete(roomy, SEEDED)) == alone
+        wait_for_open(roomy, PLACES, PLACES)
+
+
 def test_sigterm_refuses_new_requests_finishes_the_open_ones_and_exits_0(folder, ranks, alone):
     with serve(folder, ranks=ranks, weights="f32") as server:
         processes = processes_of(server)
-        with sent(server, ENDLESS | {"n": PLACES}) as crowd:
+        with contextlib.ExitStack() as crowd:
+            for _ in range(PLACES):
+                crowd.enter_context(sent(server, ENDLESS))
             wait_for_open(server, PLACES)
             with sent(server, SEEDED) as queued:
                 wait_for_open(server, PLACES, 1)
@@ -287,6 +297,7 @@ def test_a_soak_loses_no_reply_and_leaks_neither_pages_nor_memory(folder, ranks,
     assert metrics[USED_PAGES] == 0
     assert sum(value for name, value in metrics.items() if "kv_pages" in name) == 16
     assert ended(metrics, "error") == ended(metrics, "refused") == 0
+    assert ended(metrics, "invalid") == kinds.count("malformed")
     assert 0 < ended(metrics, "cancelled") <= kinds.count("disconnect")
     assert metrics["shardlm_preemptions_total"] > 0
     assert metrics["shardlm_cached_prompt_tokens_total"] > 0

@@ -51,6 +51,7 @@ def error_in(response, status):
         (CHAT, "max_tokens", 0),
         (CHAT, "max_tokens", 1.5),
         (CHAT, "stream", "yes"),
+        (CHAT, "cache_salt", ""),
         (CHAT, "stop", ["a"] * 65),
         (CHAT, "stop", "a" * 1025),
         (CHAT, "top_logprobs", 2),

@@ -63,7 +63,10 @@ Connection::~Connection() {
 void Connection::start() {
   // Whatever goes wrong ends this connection alone.
   asio::co_spawn(socket_.get_executor(), run(site_.connections.size() > site_.limits.connections),
-                 [self = shared_from_this()](const std::exception_ptr&) { self->close(); });
+                 [self = shared_from_this()](const std::exception_ptr&) {
+                   self->close();
+                   self->record_outcome();
+                 });
 }
 
 void Connection::close_if_idle() {
@@ -71,7 +74,9 @@ void Connection::close_if_idle() {
 }
 
 void Connection::fail(Response error) {
-  if (exchange_) exchange_->fail(std::move(error));
+  if (!exchange_) return;
+  parting_error_ = error;
+  exchange_->fail(std::move(error));
 }
 
 void Connection::close() {
@@ -85,6 +90,7 @@ Connection::Task<> Connection::run(bool over_limit) {
   socket_.set_option(asio::ip::tcp::no_delay(true));
   socket_.non_blocking(true);
   if (over_limit) {
+    begin_outcome();
     co_await refuse(503, fmt::format("the server has {} connections, its limit; try again later",
                                      site_.limits.connections));
   } else {
@@ -92,9 +98,23 @@ Connection::Task<> Connection::run(bool over_limit) {
     do {
       if (!co_await await_request(patience)) co_return;
       patience = site_.limits.idle_time;
+      begin_outcome();
     } while (co_await serve_request());
   }
+  record_outcome();
   if (!site_.closing) co_await linger();
+}
+
+void Connection::begin_outcome() {
+  outcome_.emplace();
+  arrival_ = Clock::now();
+}
+
+void Connection::record_outcome() {
+  if (!outcome_) return;
+  if (exchange_) outcome_->tally = exchange_->tally();
+  outcome_->seconds = std::chrono::duration<double>(Clock::now() - arrival_).count();
+  site_.handler->record(*std::exchange(outcome_, std::nullopt));
 }
 
 Connection::Task<bool> Connection::await_request(std::chrono::milliseconds patience) {
@@ -115,6 +135,8 @@ Connection::Task<bool> Connection::serve_request() {
       co_await beast::async_read_header(socket_, input_, parser, within(limits.head_time)));
 
   Request request = request_with(parser.get());
+  outcome_->method = request.method;
+  outcome_->path = request.path;
   terms_ = {.headers = site_.handler->common_headers(request),
             .keep_alive = parser.get().keep_alive(),
             .head_only = parser.get().method() == beast::verb::head,
@@ -160,10 +182,12 @@ Connection::Task<bool> Connection::answer(Request request) {
       }
     });
   };
+  parting_error_.reset();
   exchange_ = std::make_shared<Exchange>(wake, site_.limits.backlog_bytes);
   site_.handler->handle(std::move(request), exchange_);
   watch_for_departure();
   const bool sent = co_await relay_answer();
+  record_outcome();
   std::exchange(exchange_, nullptr)->close();
   socket_.cancel();
   if (!sent) co_return false;
@@ -176,25 +200,22 @@ Connection::Task<bool> Connection::relay_answer() {
   while (socket_.is_open()) {
     woken_ = false;
     Exchange::Output output = exchange_->take();
-    if (output.overflowed) break;
     if (output.response) {
       co_await send(std::move(*output.response));
       co_return true;
     }
     if (output.streams) {
-      std::string bytes;
       if (!std::exchange(streaming, true)) {
         // Without chunks, only the end of the connection can end the body.
         terms_.keep_alive = terms_.keep_alive && terms_.chunked;
-        bytes = head_of({.content_type = "text/event-stream; charset=utf-8",
-                         .headers = {{"X-Accel-Buffering", "no"}}},
-                        terms_.chunked ? "Transfer-Encoding: chunked\r\n" : "");
+        const std::string head = head_of({.content_type = "text/event-stream; charset=utf-8",
+                                          .headers = {{"X-Accel-Buffering", "no"}}},
+                                         terms_.chunked ? "Transfer-Encoding: chunked\r\n" : "");
+        co_await write(head);
       } else if (silent && output.events.empty() && !output.ended) {
         output.events = ": waiting\n\n";
       }
-      bytes += terms_.chunked ? as_chunk(output.events, output.ended) : output.events;
-      co_await write(bytes);
-      if (output.ended) co_return true;
+      if (co_await send_events(std::move(output))) co_return true;
     }
     silent = false;
     if (!woken_ && socket_.is_open()) {
@@ -203,6 +224,32 @@ Connection::Task<bool> Connection::relay_answer() {
     }
   }
   co_return false;
+}
+
+// In parts that end with an event, so that an error can follow any of them.
+Connection::Task<bool> Connection::send_events(Exchange::Output output) {
+  if (output.overflowed) {
+    parting_error_ = site_.handler->refusal(
+        408, fmt::format("the client left more than {} bytes of the stream unread, the limit",
+                         site_.limits.backlog_bytes));
+    exchange_->close();
+  }
+  std::string_view events = output.events;
+  do {
+    const size_t end = events.find("\n\n", write_bytes);
+    std::string part(events.substr(0, end == std::string_view::npos ? end : end + 2));
+    events.remove_prefix(part.size());
+    if (output.overflowed || (parting_error_ && !events.empty())) {
+      part = fmt::format("data: {}\n\n", parting_error_->body);
+      events = {};
+      output.ended = true;
+      output.error_status = parting_error_->status;
+    }
+    if (terms_.chunked) part = as_chunk(part, output.ended && events.empty());
+    co_await write(part);
+  } while (!events.empty());
+  if (output.ended) outcome_->status = output.error_status.value_or(200);
+  co_return output.ended;
 }
 
 // A client's departure shows only to a reader. What it sends meanwhile is its next request.
@@ -237,6 +284,8 @@ Connection::Task<> Connection::send(Response response) {
       head_of(response, fmt::format("Content-Length: {}\r\n", response.body.size()));
   if (!terms_.head_only) bytes += std::exchange(response.body, {});
   co_await write(bytes);
+  outcome_->status = response.status;
+  record_outcome();
 }
 
 Connection::Task<> Connection::refuse(int status, std::string message) {

@@ -5,6 +5,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <set>
@@ -58,6 +59,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Task<bool> await_request(std::chrono::milliseconds patience);
   Task<bool> relay_answer();
+  // Returns whether the stream has ended.
+  Task<bool> send_events(Exchange::Output output);
+  void begin_outcome();
+  void record_outcome();
   void watch_for_departure();
 
   std::string head_of(const Response& response, std::string_view framing);
@@ -76,6 +81,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Terms terms_;
   // While a request is being answered.
   std::shared_ptr<Exchange> exchange_;
+  // Takes the place of the events that have not been sent.
+  std::optional<Response> parting_error_;
+  // From a request's first byte until it has been recorded.
+  std::optional<Outcome> outcome_;
+  std::chrono::steady_clock::time_point arrival_;
 };
 
 }  // namespace shardlm::http

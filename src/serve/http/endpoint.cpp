@@ -80,10 +80,7 @@ class Endpoint::State {
     if (!running_.valid()) return;
     asio::post(context_, [this] { stop_taking_requests(); });
     if (running_.wait_for(site_.limits.closing_time) == std::future_status::timeout) {
-      asio::post(context_, [this] {
-        for (Connection* connection : site_.connections)
-          connection->close();
-      });
+      asio::post(context_, [this] { fail_all("the server shut down before this was all sent"); });
     }
     running_.wait();
   }
@@ -91,13 +88,17 @@ class Endpoint::State {
   void abandon(const std::string& message) {
     asio::post(context_, [this, message] {
       stop_taking_requests();
-      for (Connection* connection : site_.connections)
-        connection->fail(site_.handler->refusal(503, message));
+      fail_all(message);
     });
     std::shared_future(running_).wait_for(abandoning_time);
   }
 
  private:
+  void fail_all(const std::string& message) {
+    for (Connection* connection : site_.connections)
+      connection->fail(site_.handler->refusal(503, message));
+  }
+
   void stop_taking_requests() {
     site_.closing = true;
     acceptor_.close();

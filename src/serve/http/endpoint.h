@@ -31,8 +31,8 @@ struct Limits {
   std::chrono::milliseconds write_time{30'000};
   // A stream of events that has been silent for so long gets a comment.
   std::chrono::milliseconds silence{2'000};
-  // For the last responses, when the server closes.
-  std::chrono::milliseconds closing_time{5'000};
+  // When the server closes, what has not been sent by then ends with an error.
+  std::chrono::milliseconds closing_time{20'000};
 };
 
 // Its functions run on the server's thread, so they must not wait.
@@ -43,6 +43,9 @@ class Handler {
   // Sees a request without its body. If it answers, the body is never read.
   virtual std::optional<Response> screen(const Request& head) = 0;
   virtual void handle(Request request, std::shared_ptr<Exchange> exchange) = 0;
+
+  // Hears of each request once, after its last byte was sent or its client has gone.
+  virtual void record(const Outcome& outcome) = 0;
 
   // What every response to this request carries.
   virtual Headers common_headers(const Request& head) const = 0;
@@ -64,7 +67,8 @@ class Endpoint {
   // The handler must last until close().
   void start(Handler& handler);
 
-  // Takes no more requests, and returns when those under way have been answered or cut off.
+  // Takes no more requests, and returns when those under way have been answered, if only
+  // with an error, or their clients have stopped reading.
   void close();
 
   // From any thread, after start(). Takes no more requests, and answers those under way with a 503

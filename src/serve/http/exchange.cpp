@@ -41,10 +41,24 @@ void Exchange::fail(Response error) {
     if (output_.streams) {
       output_.events.append("data: ").append(error.body).append("\n\n");
       output_.ended = true;
+      output_.error_status = error.status;
     } else {
       output_.response = std::move(error);
     }
   });
+}
+
+void Exchange::set_tally(Tally tally) {
+  const std::scoped_lock lock(mutex_);
+  if (!tally_ || tally.completion_tokens + tally.cached_tokens >=
+                     tally_->completion_tokens + tally_->cached_tokens) {
+    tally_ = tally;
+  }
+}
+
+std::optional<Tally> Exchange::tally() const {
+  const std::scoped_lock lock(mutex_);
+  return tally_;
 }
 
 void Exchange::hold(std::shared_ptr<void> work) {

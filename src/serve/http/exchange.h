@@ -31,6 +31,10 @@ class Exchange {
   // Ends an unfinished answer with this response, or with its body as the last event.
   void fail(Response error);
 
+  // A tally only grows, so one that comes late changes nothing.
+  void set_tally(Tally tally);
+  std::optional<Tally> tally() const;
+
   // Keeps `work` alive until the answer has been sent or the client has gone, and no longer.
   void hold(std::shared_ptr<void> work);
 
@@ -42,6 +46,8 @@ class Exchange {
     bool streams = false;
     std::string events;
     bool ended = false;
+    // Of the error that the events end with, if they do.
+    std::optional<int> error_status;
     // The client left too many events unread.
     bool overflowed = false;
   };
@@ -60,6 +66,7 @@ class Exchange {
   bool woken_ = false;
   bool has_failed_ = false;
   Output output_;
+  std::optional<Tally> tally_;
   std::shared_ptr<void> work_;
 };
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -35,6 +37,28 @@ struct Response {
   std::string content_type;
   std::string body;
   Headers headers;
+};
+
+// What a handler has done for a request so far.
+struct Tally {
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t completion_tokens = 0;
+};
+
+// nginx's word for a client that went away before its answer was whole.
+constexpr int hung_up_status = 499;
+
+// How a request ended.
+struct Outcome {
+  // As in Request, or empty if the request could not be read that far.
+  std::string method;
+  std::string path;
+  // For a stream whose last event is an error, that error's.
+  int status = hung_up_status;
+  // Once the work for it has begun.
+  std::optional<Tally> tally;
+  double seconds = 0;
 };
 
 }  // namespace shardlm::http

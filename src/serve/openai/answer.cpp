@@ -16,7 +16,8 @@ class Answer {
       : plan_(std::move(plan)),
         exchange_(std::move(exchange)),
         id_(random_id(plan_.route == Route::chat ? "chatcmpl-" : "cmpl-")),
-        unfinished_(plan_.choices.size()) {}
+        unfinished_(plan_.choices.size()),
+        tally_{.prompt_tokens = plan_.prompt_tokens} {}
 
   // Runs one of the functions below, unless there is no one left to tell.
   template <class Step>
@@ -29,6 +30,12 @@ class Answer {
     }
   }
 
+  void count_cached(size_t index, int64_t cached_tokens) {
+    // The others may have shared what the first one read.
+    if (index % plan_.choices_per_prompt == 0) tally_.cached_tokens += cached_tokens;
+    exchange_->set_tally(tally_);
+  }
+
   void add_prompt(size_t index, const std::vector<ScoredToken>& scores) {
     for (const ScoredToken& score : scores)
       count_logprobs(score);
@@ -36,15 +43,14 @@ class Answer {
   }
 
   void add_token(size_t index, ScoredToken token, std::string_view text) {
+    ++tally_.completion_tokens;
+    exchange_->set_tally(tally_);
     count_logprobs(token);
     plan_.choices[index]->add_token(std::move(token), text);
     send_deltas(index);
   }
 
   void finish(size_t index, const Completion& completion) {
-    completion_tokens_ += std::ssize(completion.tokens);
-    // The others may have shared what the first one read.
-    if (index % plan_.choices_per_prompt == 0) cached_tokens_ += completion.cached_tokens;
     plan_.choices[index]->finish(completion);
     send_deltas(index);
     if (--unfinished_ > 0) return;
@@ -58,12 +64,8 @@ class Answer {
   // The end of the exchange cancels the other choices.
   void fail(http::Response error) {
     has_failed_ = true;
-    if (plan_.stream) {
-      exchange_->send_event(error.body);
-      exchange_->end_events();
-    } else {
-      exchange_->respond(std::move(error));
-    }
+    if (plan_.stream) exchange_->start_events();
+    exchange_->fail(std::move(error));
   }
 
  private:
@@ -91,9 +93,9 @@ class Answer {
 
   Json usage() const {
     return {{"prompt_tokens", plan_.prompt_tokens},
-            {"completion_tokens", completion_tokens_},
-            {"total_tokens", plan_.prompt_tokens + completion_tokens_},
-            {"prompt_tokens_details", {{"cached_tokens", cached_tokens_}}}};
+            {"completion_tokens", tally_.completion_tokens},
+            {"total_tokens", plan_.prompt_tokens + tally_.completion_tokens},
+            {"prompt_tokens_details", {{"cached_tokens", tally_.cached_tokens}}}};
   }
 
   void send_deltas(size_t index) {
@@ -130,8 +132,7 @@ class Answer {
   std::string id_;
   int64_t created_s_ = std::time(nullptr);
   size_t unfinished_;
-  int64_t completion_tokens_ = 0;
-  int64_t cached_tokens_ = 0;
+  http::Tally tally_;
   int64_t logprobs_ = 0;
   bool has_failed_ = false;
 };
@@ -145,6 +146,9 @@ Listener answer_with(AnswerPlan plan, std::shared_ptr<http::Exchange> exchange, 
   };
 
   Listener listener;
+  listener.on_read = [later](size_t index, int64_t cached_tokens) {
+    later([=](Answer& answer) { answer.count_cached(index, cached_tokens); });
+  };
   listener.on_prompt = [later](size_t index, std::vector<ScoredToken> scores) {
     later(
         [index, scores = std::move(scores)](Answer& answer) { answer.add_prompt(index, scores); });

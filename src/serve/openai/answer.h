@@ -25,6 +25,7 @@ struct AnswerPlan {
   size_t choices_per_prompt = 1;
   // Of each prompt once.
   int64_t prompt_tokens = 0;
+  bool has_logprobs = false;
   bool stream = false;
   bool stream_usage = false;
 };

@@ -8,6 +8,7 @@
 
 #include "serve/openai/logprobs.h"
 #include "text/reply_parser.h"
+#include "text/unique_items.h"
 
 namespace shardlm::openai {
 namespace {
@@ -21,12 +22,38 @@ bool met_stop_string(const ChoiceSettings& settings, const Completion& completio
          !is_eos(settings, completion.tokens.back());
 }
 
+// Passes JSON on as it comes, unless its schema has sets. Then it waits for the end.
+class SetFilter {
+ public:
+  SetFilter() = default;
+  // The schema must outlive it.
+  explicit SetFilter(std::string_view schema) : schema_(may_ask_for_sets(schema) ? schema : "") {}
+
+  std::string_view push(std::string_view text) {
+    if (schema_.empty()) return text;
+    held_ += text;
+    return {};
+  }
+
+  std::string finish() {
+    return held_.empty() ? "" : without_repeats(std::exchange(held_, {}), schema_);
+  }
+
+ private:
+  std::string_view schema_;
+  std::string held_;
+};
+
+SetFilter content_filter(const ReplyForm& form) {
+  return form.content_schema ? SetFilter(*form.content_schema) : SetFilter();
+}
+
 class ChatChoice final : public ChoiceWriter {
  public:
-  ChatChoice(ChoiceSettings settings, const ReplyForm& form)
+  explicit ChatChoice(ChoiceSettings settings)
       : settings_(std::move(settings)),
-        call_syntax_(form.call_syntax),
-        parser_(form),
+        parser_(*settings_.form),
+        content_filter_(content_filter(*settings_.form)),
         tokens_(settings_.tokenizer, 0) {}
 
   void add_token(ScoredToken token, std::string_view text) override {
@@ -38,7 +65,9 @@ class ChatChoice final : public ChoiceWriter {
   void finish(const Completion& completion) override {
     ending_ = completion.finish_reason;
     tokens_.finish(met_stop_string(settings_, completion));
-    add(parser_.finish());
+    add(parser_.finish(ending_ == FinishReason::stop ? ReplyEnd::chosen : ReplyEnd::cut_off));
+    content_ += content_filter_.finish();
+    add_arguments(arguments_filter_.finish());
   }
 
   std::vector<Json> take_deltas() override {
@@ -78,17 +107,25 @@ class ChatChoice final : public ChoiceWriter {
           reasoning_ += text;
           break;
         case ReplyPiece::Kind::content:
-          content_ += text;
+          content_ += content_filter_.push(text);
           break;
         case ReplyPiece::Kind::call:
+          add_arguments(arguments_filter_.finish());
+          arguments_filter_ =
+              SetFilter(std::ranges::find(settings_.form->tools, text, &Tool::name)->parameters);
           calls_.push_back({.index = call_count_++, .name = text});
           break;
         case ReplyPiece::Kind::arguments:
-          if (calls_.empty()) calls_.push_back({.index = call_count_ - 1});
-          calls_.back().arguments += text;
+          add_arguments(arguments_filter_.push(text));
           break;
       }
     }
+  }
+
+  void add_arguments(std::string_view text) {
+    if (text.empty()) return;
+    if (calls_.empty()) calls_.push_back({.index = call_count_ - 1});
+    calls_.back().arguments += text;
   }
 
   Json take_message(bool streamed) {
@@ -100,7 +137,8 @@ class ChatChoice final : public ChoiceWriter {
       if (streamed) item["index"] = call.index;
       if (call.name) {
         // Mistral's templates take back no id but one of nine letters and digits.
-        item["id"] = call_syntax_ == CallSyntax::json_list ? random_id("", 9) : random_id("call_");
+        item["id"] =
+            is_mistrals(settings_.form->call_syntax) ? random_id("", 9) : random_id("call_");
         item["type"] = "function";
         item["function"]["name"] = *call.name;
       }
@@ -126,8 +164,9 @@ class ChatChoice final : public ChoiceWriter {
   }
 
   ChoiceSettings settings_;
-  CallSyntax call_syntax_;
   ReplyParser parser_;
+  SetFilter content_filter_;
+  SetFilter arguments_filter_;
   ReplyTokens tokens_;
   std::string reasoning_;
   std::string content_;
@@ -143,6 +182,7 @@ class CompletionChoice final : public ChoiceWriter {
       : settings_(std::move(settings)),
         prompt_(std::move(prompt)),
         text_(prompt_->echo ? prompt_->text : ""),
+        filter_(content_filter(*settings_.form)),
         reply_tokens_(settings_.tokenizer, count_characters(prompt_->text)) {}
 
   void add_prompt(const std::vector<ScoredToken>& scores) override {
@@ -151,10 +191,11 @@ class CompletionChoice final : public ChoiceWriter {
 
   void add_token(ScoredToken token, std::string_view text) override {
     if (settings_.logprobs) reply_tokens_.push(std::move(token), text);
-    text_ += text;
+    text_ += filter_.push(text);
   }
 
   void finish(const Completion& completion) override {
+    text_ += filter_.finish();
     reply_tokens_.finish(met_stop_string(settings_, completion));
     finish_reason_ = completion.finish_reason == FinishReason::length ? "length" : "stop";
   }
@@ -186,6 +227,7 @@ class CompletionChoice final : public ChoiceWriter {
   ChoiceSettings settings_;
   std::shared_ptr<const PromptText> prompt_;
   std::string text_;
+  SetFilter filter_;
   std::vector<PlacedToken> prompt_tokens_;
   ReplyTokens reply_tokens_;
   std::optional<std::string_view> finish_reason_;
@@ -193,8 +235,8 @@ class CompletionChoice final : public ChoiceWriter {
 
 }  // namespace
 
-std::unique_ptr<ChoiceWriter> make_chat_choice(ChoiceSettings settings, const ReplyForm& form) {
-  return std::make_unique<ChatChoice>(std::move(settings), form);
+std::unique_ptr<ChoiceWriter> make_chat_choice(ChoiceSettings settings) {
+  return std::make_unique<ChatChoice>(std::move(settings));
 }
 
 std::unique_ptr<ChoiceWriter> make_completion_choice(ChoiceSettings settings,

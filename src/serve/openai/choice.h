@@ -32,9 +32,10 @@ struct ChoiceSettings {
   Tokenizer tokenizer;
   std::vector<int32_t> eos_ids;
   bool logprobs = false;
+  std::shared_ptr<const ReplyForm> form;
 };
 
-std::unique_ptr<ChoiceWriter> make_chat_choice(ChoiceSettings settings, const ReplyForm& form);
+std::unique_ptr<ChoiceWriter> make_chat_choice(ChoiceSettings settings);
 
 struct PromptText {
   std::string text;

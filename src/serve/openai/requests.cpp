@@ -60,6 +60,15 @@ std::optional<uint64_t> read_seed(const Field& seed) {
   return seed.integer({-unbounded, unbounded});
 }
 
+std::string read_cache_salt(const Field& field) {
+  std::string salt = field.text().value_or("");
+  // An empty one is a secret that was not filled in, and would keep nothing apart.
+  if (field && (salt.empty() || salt.size() > max_salt_bytes)) {
+    field.refuse(fmt::format("must have 1 to {} bytes, or be left out", max_salt_bytes));
+  }
+  return salt;
+}
+
 std::optional<std::string> read_schema(const Field& format) {
   if (!format) return std::nullopt;
   const std::string type = *format["type"].required().text();
@@ -105,6 +114,7 @@ ReplyOptions read_reply_options(const Field& body) {
   options.stop_strings = read_stop_strings(body["stop"]);
   options.ignore_eos = body["ignore_eos"].flag().value_or(false);
   options.schema = read_schema(body["response_format"]);
+  options.cache_salt = read_cache_salt(body["cache_salt"]);
   options.stream = body["stream"].flag().value_or(false);
   options.stream_usage = body["stream_options"]["include_usage"].flag().value_or(false);
   return options;

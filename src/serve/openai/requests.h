@@ -20,6 +20,7 @@ namespace shardlm::openai {
 constexpr int64_t max_choices = 128;
 constexpr size_t max_stop_strings = 64;
 constexpr size_t max_stop_bytes = 1024;
+constexpr size_t max_salt_bytes = 1024;
 constexpr size_t max_biased_tokens = 4096;
 constexpr size_t max_detokenized_tokens = 1 << 17;
 
@@ -44,6 +45,8 @@ struct ReplyOptions {
   std::optional<std::string> schema;
   // Set if log-probabilities are wanted.
   std::optional<int64_t> top_logprobs;
+  // Empty if there is none.
+  std::string cache_salt;
   bool stream = false;
   bool stream_usage = false;
 };

@@ -1,8 +1,10 @@
 #include "serve/openai/router.h"
 
+#include <fmt/chrono.h>
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <chrono>
 
 #include "formats/json_object.h"
 #include "serve/openai/error.h"
@@ -55,6 +57,16 @@ std::string_view method_of(std::string_view path) {
   return known ? "GET" : "";
 }
 
+// A client may put any text in a path or a method, so only known ones are recorded.
+std::string_view recorded_route(std::string_view path) {
+  if (path.starts_with(model_prefix)) return "/v1/models/NAME";
+  return method_of(path).empty() ? "unknown" : path;
+}
+
+std::string_view recorded_method(std::string_view method) {
+  return method == "GET" || method == "POST" || method == "OPTIONS" ? method : "-";
+}
+
 std::string percent_decoded(std::string_view text) {
   std::string decoded;
   for (size_t index = 0; index < text.size(); ++index) {
@@ -82,7 +94,7 @@ http::Response answer_get(const Service& service, std::string_view path) {
 
 }  // namespace
 
-void Router::open(const Service& service, WorkQueue& readers) {
+void Router::open(const Service& service, SizedQueues& readers) {
   readers_ = &readers;
   service_ = &service;
 }
@@ -118,6 +130,7 @@ std::optional<http::Response> Router::screen(const http::Request& head) {
 
 void Router::handle(http::Request request, std::shared_ptr<http::Exchange> exchange) {
   const PostRoute* route = find_route(post_routes, request.path);
+  const size_t bytes = request.body.size();
   auto task = [&service = *service_, route, request = std::move(request),
                exchange = std::move(exchange)] {
     try {
@@ -133,7 +146,27 @@ void Router::handle(http::Request request, std::shared_ptr<http::Exchange> excha
   if (route == nullptr) {
     task();
   } else {
-    readers_->post(std::move(task));
+    readers_->post(bytes, std::move(task));
+  }
+}
+
+void Router::record(const http::Outcome& outcome) {
+  const std::string_view route = recorded_route(outcome.path);
+  const bool asks_for_reply = route.ends_with("/completions");
+  std::string counts;
+  if (asks_for_reply) {
+    const http::Tally tally = outcome.tally.value_or(http::Tally{});
+    counts = fmt::format(" prompt_tokens={} cached_tokens={} completion_tokens={}",
+                         tally.prompt_tokens, tally.cached_tokens, tally.completion_tokens);
+  }
+  log_.add(fmt::format("{:%FT%T}Z {} {} {}{} time={:.1f}ms",
+                       std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now()),
+                       recorded_method(outcome.method), route, outcome.status, counts,
+                       1000 * outcome.seconds));
+  if (const Service* service = service_) {
+    const bool is_refusal = outcome.status >= 400 && outcome.status < http::hung_up_status;
+    service->engine().count_response(route, outcome.status,
+                                     asks_for_reply && is_refusal && !outcome.tally);
   }
 }
 

@@ -19,6 +19,7 @@ namespace {
 constexpr float default_temperature = 1;
 // Tokenizing takes some hundred times the text's memory, so a longer one must fit the context.
 constexpr size_t max_tokenized_bytes = mebibyte;
+constexpr size_t small_schema_bytes = 4096;
 
 std::optional<ChatFormat> read_chat_format(const ServedModel& model) {
   if (!model.chat_template && !has_chat_template(model.folder)) return std::nullopt;
@@ -71,23 +72,24 @@ Json pair_of(Range range) {
 
 }  // namespace
 
-Service::Service(Engine& engine, ServedModel model, WorkQueue& writer)
+Service::Service(Engine& engine, ServedModel model)
     : engine_(engine),
       model_(std::move(model)),
-      writer_(writer),
       config_(read_reply_defaults(model_.folder, model_.tokenizer)),
       chat_format_(read_chat_format(model_)),
       grammars_(model_.tokenizer, engine.facts().vocabulary, config_.eos_ids),
       tokenizer_info_(json_response(read_tokenizer_info(model_))),
-      created_s_(std::time(nullptr)) {}
+      created_s_(std::time(nullptr)),
+      compilers_(small_schema_bytes) {}
 
 void Service::chat(std::string_view body, const std::shared_ptr<http::Exchange>& exchange) const {
   const ChatRequest asked = read_chat_request(body);
   check_name(asked.model);
   ChatPrompt prompt = render(asked.conversation);
-  std::vector<int32_t> ids = encode(prompt.text, /*add_special_tokens=*/false, "messages");
+  std::vector<int32_t> ids =
+      encode(prompt.text, /*add_special_tokens=*/false, "messages", /*needs_reply=*/true);
   prompt.reply.content_schema = asked.reply.schema;
-  Request request = request_for(asked.reply, prompt.reply);
+  Request request = request_for(asked.reply, std::move(prompt.reply));
   request.prompt = std::move(ids);
   request.markers = Markers::shown;
 
@@ -96,11 +98,10 @@ void Service::chat(std::string_view body, const std::shared_ptr<http::Exchange>&
   std::vector<Request> requests;
   for (; request.sampling.choice < asked.reply.n; ++request.sampling.choice) {
     plan.choices.push_back(make_chat_choice(
-        {requests.size(), model_.tokenizer, request.eos_ids, asked.reply.top_logprobs.has_value()},
-        prompt.reply));
+        {requests.size(), model_.tokenizer, request.eos_ids, plan.has_logprobs, request.form}));
     requests.push_back(request);
   }
-  submit(std::move(requests), std::move(plan), exchange);
+  start(std::move(requests), std::move(plan), exchange);
 }
 
 void Service::complete(std::string_view body,
@@ -110,17 +111,18 @@ void Service::complete(std::string_view body,
   const bool logprobs = asked.reply.top_logprobs.has_value();
   Request request = request_for(asked.reply, {.content_schema = asked.reply.schema});
   request.scores_prompt = asked.echo && logprobs;
+  const bool needs_reply = request.max_tokens != 0;
 
   AnswerPlan plan = plan_for(Route::completions, asked.reply);
   std::vector<Request> requests;
   for (const Prompt& prompt : asked.prompts) {
     const auto text = std::make_shared<PromptText>(PromptText{.echo = asked.echo});
     if (const auto* given = std::get_if<std::string>(&prompt)) {
-      request.prompt = encode(*given, asked.add_special_tokens, "prompt");
+      request.prompt = encode(*given, asked.add_special_tokens, "prompt", needs_reply);
       text->text = *given;
     } else {
       request.prompt = std::get<std::vector<int32_t>>(prompt);
-      check_fits(request.prompt, "prompt");
+      check_fits(request.prompt, "prompt", needs_reply);
       if (asked.echo || logprobs) {
         text->text = model_.tokenizer.decode_with_special_tokens(request.prompt);
       }
@@ -129,12 +131,12 @@ void Service::complete(std::string_view body,
     plan.prompt_tokens += std::ssize(request.prompt);
     for (int64_t choice = 0; choice < asked.reply.n; ++choice) {
       plan.choices.push_back(make_completion_choice(
-          {requests.size(), model_.tokenizer, request.eos_ids, logprobs}, text));
+          {requests.size(), model_.tokenizer, request.eos_ids, logprobs, request.form}, text));
       requests.push_back(request);
       requests.back().sampling.choice = choice;
     }
   }
-  submit(std::move(requests), std::move(plan), exchange);
+  start(std::move(requests), std::move(plan), exchange);
 }
 
 void Service::tokenize(std::string_view body,
@@ -232,32 +234,34 @@ ChatPrompt Service::render(const Conversation& conversation) const {
 }
 
 std::vector<int32_t> Service::encode(std::string_view text, bool add_special_tokens,
-                                     const char* field) const {
+                                     const char* field, bool needs_reply) const {
   const int64_t context = engine_.facts().context;
+  const int64_t too_many = needs_reply ? context : context + 1;
   size_t least = model_.tokenizer.min_token_count(text);
-  if (std::cmp_less(least, context) && text.size() > max_tokenized_bytes) {
-    least = model_.tokenizer.locate(text, add_special_tokens, context).size();
+  if (std::cmp_less(least, too_many) && text.size() > max_tokenized_bytes) {
+    least = model_.tokenizer.locate(text, add_special_tokens, too_many).size();
   }
-  if (std::cmp_greater_equal(least, context)) {
+  if (std::cmp_greater_equal(least, too_many)) {
     throw too_long(field, context, fmt::format("at least {}", least));
   }
   std::vector<int32_t> ids = model_.tokenizer.encode(text, add_special_tokens);
-  check_fits(ids, field);
+  check_fits(ids, field, needs_reply);
   return ids;
 }
 
-void Service::check_fits(std::span<const int32_t> prompt, const char* field) const {
+void Service::check_fits(std::span<const int32_t> prompt, const char* field,
+                         bool needs_reply) const {
   const EngineFacts& facts = engine_.facts();
   if (prompt.empty()) {
     throw RequestError("the prompt is empty; give it at least one token", {.param = field});
   }
-  if (std::ssize(prompt) >= facts.context) {
+  if (std::ssize(prompt) + (needs_reply ? 1 : 0) > facts.context) {
     throw too_long(field, facts.context, std::to_string(prompt.size()));
   }
   check_ids(prompt, facts.vocabulary, field);
 }
 
-Request Service::request_for(const ReplyOptions& options, const ReplyForm& form) const {
+Request Service::request_for(const ReplyOptions& options, ReplyForm form) const {
   Request request;
   request.sampling = {
       .temperature = options.temperature.value_or(config_.do_sample ? config_.temperature
@@ -277,23 +281,15 @@ Request Service::request_for(const ReplyOptions& options, const ReplyForm& form)
   if (request.max_tokens)
     request.max_tokens = std::min(*request.max_tokens, engine_.facts().context);
   if (!options.ignore_eos) request.eos_ids = config_.eos_ids;
-  // A stop string could only break a required call.
-  if (!form.call_required) {
-    request.stop_strings =
-        options.stop_strings.empty() ? config_.stop_strings : options.stop_strings;
-  }
-  if (!form.tools.empty() && !form.parallel_calls) {
-    request.single_call = std::make_shared<const ReplyForm>(form);
-  }
+  request.stop_strings = options.stop_strings.empty() ? config_.stop_strings : options.stop_strings;
+  request.owner.cache_salt = options.cache_salt;
   request.top_logprobs = options.top_logprobs.value_or(0);
 
-  if (options.ignore_eos && (form.content_schema || form.call_required)) {
+  if (options.ignore_eos && !form.is_free_text()) {
     throw RequestError("ignore_eos cannot go with a response_format or a required tool call",
                        {.param = "ignore_eos"});
   }
-  if (auto matcher = grammars_.compile(form)) {
-    request.grammar = std::make_shared<const GrammarMatcher>(std::move(*matcher));
-  }
+  request.form = std::make_shared<const ReplyForm>(std::move(form));
   return request;
 }
 
@@ -301,15 +297,45 @@ AnswerPlan Service::plan_for(Route route, const ReplyOptions& options) const {
   return {.route = route,
           .model = model_.name,
           .choices_per_prompt = static_cast<size_t>(options.n),
+          .has_logprobs = options.top_logprobs.has_value(),
           .stream = options.stream,
           .stream_usage = options.stream_usage};
+}
+
+void Service::start(std::vector<Request> requests, AnswerPlan plan,
+                    const std::shared_ptr<http::Exchange>& exchange) const {
+  const ReplyForm& form = *requests.front().form;
+  if (!form.needs_grammar()) {
+    submit(std::move(requests), std::move(plan), exchange);
+    return;
+  }
+  size_t bytes = form.content_schema ? form.content_schema->size() : 0;
+  for (const Tool& tool : form.tools)
+    bytes += tool.parameters.size();
+  // A task has to be copyable, and a plan is not.
+  const auto shared_plan = std::make_shared<AnswerPlan>(std::move(plan));
+  compilers_.post(bytes, [this, requests = std::move(requests), shared_plan, exchange]() mutable {
+    if (exchange->closed()) return;
+    try {
+      const auto grammar =
+          std::make_shared<const GrammarMatcher>(*grammars_.compile(*requests.front().form));
+      for (Request& request : requests)
+        request.grammar = grammar;
+      submit(std::move(requests), std::move(*shared_plan), exchange);
+    } catch (const std::exception& error) {
+      exchange->respond(error_response(error));
+    }
+  });
 }
 
 void Service::submit(std::vector<Request> requests, AnswerPlan plan,
                      const std::shared_ptr<http::Exchange>& exchange) const {
   const bool stream = plan.stream;
+  const http::Tally tally{.prompt_tokens = plan.prompt_tokens};
+  WorkQueue& writer = plan.has_logprobs ? logprob_writer_ : writer_;
   exchange->hold(std::make_shared<Ticket>(
-      engine_.submit(std::move(requests), answer_with(std::move(plan), exchange, writer_))));
+      engine_.submit(std::move(requests), answer_with(std::move(plan), exchange, writer))));
+  exchange->set_tally(tally);
   if (stream) exchange->start_events();
 }
 

@@ -21,7 +21,7 @@ TEST(GenerationConfig, AbsentKeysTakeTransformersDefaults) {
   const GenerationConfig config = read(R"({"top_k": null})");
   EXPECT_FALSE(config.do_sample);
   EXPECT_EQ(config.temperature, 1);
-  EXPECT_EQ(config.top_k, 50);
+  EXPECT_EQ(config.top_k, 0);
   EXPECT_EQ(config.top_p, 1);
   EXPECT_EQ(config.max_new_tokens, std::nullopt);
   EXPECT_THAT(config.eos_ids, IsEmpty());

@@ -101,6 +101,48 @@ TEST(Generator, ACancelledRequestSaysNoMoreAndLeavesItsPagesToTheRetry) {
   EXPECT_EQ(tokens, 1);
 }
 
+TEST(Generator, SharesPagesOnlyWithinASalt) {
+  const auto salted = [](const char* salt) {
+    Request request = sampled(70);
+    request.owner.cache_salt = salt;
+    return request;
+  };
+  Engine engine;
+  // Those that arrive together do not wait for one another's pages either.
+  const std::vector requests{salted("north"), salted("south"), salted(""), salted("south")};
+  std::vector<int64_t> cached;
+  for (const Completion& completion : engine.complete(requests))
+    cached.push_back(completion.cached_tokens);
+  EXPECT_EQ(cached, (std::vector<int64_t>{0, 0, 0, page_tokens}));
+  EXPECT_EQ(engine.complete(salted("east")).cached_tokens, 0);
+  EXPECT_EQ(engine.complete(salted("north")).cached_tokens, page_tokens);
+}
+
+TEST(Generator, AGroupThatHasEveryPlaceOrEveryPageMakesWayForAnother) {
+  for (const int64_t pages : {100, 2}) {
+    Engine engine({.limits = {.sequences = 4}, .kv = {.most_pages = pages}});
+    std::map<size_t, Completion> done;
+    const Listener listener{.on_finish = [&](size_t index, Completion completion) {
+      done[index] = std::move(completion);
+    }};
+    for (int64_t index = 0; index < 6; ++index)
+      engine.generator.start(sampled(3 + index), listener, index);
+    engine.generator.step();
+    Request late = sampled(9);
+    late.owner.group = 1;
+    late.max_tokens = 1;
+    engine.generator.start(late, listener, 6);
+    engine.generator.step();
+    EXPECT_TRUE(done.contains(6)) << pages;
+
+    while (!engine.generator.is_idle())
+      engine.generator.step();
+    Engine alone;
+    for (int64_t index = 0; index < 6; ++index)
+      expect_same(done.at(index), alone.complete(sampled(3 + index)));
+  }
+}
+
 TEST(Generator, ScoresAReplyInAPromptAsWhenItWasGenerated) {
   Engine engine;
   Request request = sampled(70);

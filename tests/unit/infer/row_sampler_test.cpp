@@ -14,15 +14,28 @@ TEST(RowSampler, RepetitionCoversThePromptAndTheOtherPenaltiesOnlyTheReply) {
   const Sampling sampling{
       .repetition_penalty = 2, .presence_penalty = 1, .frequency_penalty = 0.25F};
   std::vector<float> logits{8, -8, 8, 8};
-  RowSampler().penalize(sampling, std::vector{0, 0, 1, 2, 2, 2}, 4, logits);
+  RowSampler::penalize(sampling, TokenCounts().update(std::vector{0, 0, 1, 2, 2, 2}, 4), logits);
   EXPECT_THAT(logits, ElementsAre(4, -16, 2.5F, 8));
 }
 
 TEST(RowSampler, ABiasComesBeforeThePenalties) {
   std::vector<float> logits{1, 1};
-  RowSampler().penalize({.repetition_penalty = 2, .logit_bias = {{0, 5}, {1, -3}}}, std::vector{0},
-                        1, logits);
+  RowSampler::penalize({.repetition_penalty = 2, .logit_bias = {{0, 5}, {1, -3}}},
+                       TokenCounts().update(std::vector{0}, 1), logits);
   EXPECT_THAT(logits, ElementsAre(3, -2));
+}
+
+TEST(TokenCounts, ReadsEachTokenOnceAndListsEachIdOnce) {
+  TokenCounts counts;
+  std::vector<int32_t> tokens(8000, 7);
+  tokens.front() = 3;
+  counts.update(tokens, 2);
+  // It would see this if it walked the sequence again.
+  tokens.front() = 4;
+  tokens.push_back(5);
+  using testing::FieldsAre;
+  EXPECT_THAT(counts.update(tokens, 2),
+              ElementsAre(FieldsAre(3, 0), FieldsAre(7, 7998), FieldsAre(5, 1)));
 }
 
 TEST(RowSampler, ChoosesNothingIfNoTokenIsPossible) {

@@ -81,11 +81,14 @@ class Site final : public Handler {
       exchange->respond({.body = "[" + request.body + "]"});
     }
   }
+  void record(const Outcome& outcome) override { statuses.push_back(outcome.status); }
   Headers common_headers(const Request& /*head*/) const override { return {}; }
   Response refusal(int status, const std::string& message) const override {
     return {.status = status, .body = message};
   }
 
+  // To be read once the endpoint has closed.
+  std::vector<int> statuses;
   Endpoint endpoint;
 
  private:
@@ -228,7 +231,7 @@ TEST(Endpoint, DropsAClientThatDoesNotRead) {
   EXPECT_LT(client.hear().size(), size);
 }
 
-TEST(Endpoint, CutsOffAStreamWhoseBacklogIsFull) {
+TEST(Endpoint, EndsAStreamWhoseBacklogIsFullWithAnError) {
   Limits limits = patient();
   limits.backlog_bytes = 4;
   Site site(limits);
@@ -239,7 +242,7 @@ TEST(Endpoint, CutsOffAStreamWhoseBacklogIsFull) {
   exchange->send_event("two");
   exchange->end_events();
   exchange->start_events();
-  EXPECT_EQ(client.hear(), "");
+  EXPECT_THAT(client.hear("\r\n0\r\n\r\n"), HasSubstr("data: the client left more than 4 bytes"));
 }
 
 TEST(Endpoint, FinishesAnAnswerWhenItCloses) {
@@ -264,7 +267,39 @@ TEST(Endpoint, ClosesInSpiteOfAnAnswerThatNeverComes) {
   const auto exchange = site.later();
   site.endpoint.close();
   EXPECT_TRUE(exchange->closed());
-  EXPECT_EQ(client.hear(), "");
+  EXPECT_THAT(client.hear(), StartsWith("HTTP/1.1 503"));
+}
+
+TEST(Endpoint, EndsAStreamThatOutlastsItsClosingWithAnErrorAfterAWholeEvent) {
+  Limits limits = patient();
+  limits.backlog_bytes = 64 * mebibyte;
+  Site site(limits);
+  Client client = site.connect();
+  client.say("GET /later HTTP/1.0\r\n\r\n");
+  const auto exchange = site.later();
+  for (int event = 0; event < 4096; ++event)
+    exchange->send_event(std::string(8000, 'x') + "!");
+  exchange->end_events();
+  exchange->start_events();
+  client.hear("!");
+  site.endpoint.abandon("over");
+  EXPECT_THAT(client.hear(), EndsWith("x!\n\ndata: over\n\n"));
+  site.endpoint.close();
+  EXPECT_THAT(site.statuses, testing::ElementsAre(503));
+}
+
+TEST(Endpoint, RecordsEachRequestOnceHoweverItEnds) {
+  Site site;
+  site.connect().say(post("one") + "GET /denied HTTP/1.1\r\n\r\nnonsense\r\n\r\n").hear();
+  std::future<void> ended;
+  {
+    Client client = site.connect();
+    client.say(ask_later);
+    ended = end_of_work(*site.later());
+  }
+  ended.wait();
+  site.endpoint.close();
+  EXPECT_THAT(site.statuses, testing::ElementsAre(200, 401, 400, hung_up_status));
 }
 
 TEST(Endpoint, NamesThePortThatIsInUse) {
