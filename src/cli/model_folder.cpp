@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 #include <chrono>
+#include <map>
+#include <utility>
 
 #include "base/integers.h"
 #include "cli/output.h"
@@ -63,6 +65,11 @@ class DownloadDisplay {
     }
   }
 
+  void note(std::string_view text) {
+    end_bar();
+    print_log(fmt::format("note: {}\n", text));
+  }
+
  private:
   void print(std::string_view text, Clock::duration pause) {
     print_log(text);
@@ -83,14 +90,20 @@ class DownloadDisplay {
 
 std::filesystem::path vetted_folder(const std::string& model, ModelFiles files,
                                     ModelSpec (*vet)(const std::filesystem::path&)) {
+  // A command asks once to check its flags and again as a rank, and should wait for a hub that is
+  // down only once.
+  static std::map<std::pair<std::string, ModelFiles>, std::filesystem::path> found;
+  if (const auto known = found.find({model, files}); known != found.end()) return known->second;
   DownloadDisplay display;
   const ModelRequest request{
       .model = model,
       .files = files,
       .vet_config = vet,
-      .on_progress = [&](const DownloadProgress& progress) { display.show(progress); }};
+      .on_progress = [&](const DownloadProgress& progress) { display.show(progress); },
+      .on_notice = [&](std::string_view text) { display.note(text); }};
   std::filesystem::path folder = find_model(request, HubSettings::from_environment());
   refuse_adapter_as_model(folder);
+  if (folder != model) found[{model, files}] = folder;
   return folder;
 }
 

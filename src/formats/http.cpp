@@ -7,6 +7,7 @@
 #include <array>
 #include <cctype>
 #include <cstdlib>
+#include <ctime>
 #include <exception>
 
 #include "base/error.h"
@@ -148,6 +149,17 @@ void configure(CURL* curl, Exchange& exchange) {
 std::string HttpResponse::header(const std::string& name) const {
   const auto found = headers.find(name);
   return found != headers.end() ? found->second : "";
+}
+
+std::optional<std::chrono::seconds> HttpResponse::retry_after() const {
+  const std::string text = header("retry-after");
+  if (text.empty()) return std::nullopt;
+  if (text.find_first_not_of("0123456789") == std::string::npos) {
+    return std::chrono::seconds(std::strtoll(text.c_str(), nullptr, 10));
+  }
+  const std::time_t date = curl_getdate(text.c_str(), nullptr);
+  if (date < 0) return std::nullopt;
+  return std::max(std::chrono::seconds(date - std::time(nullptr)), 0s);
 }
 
 HttpClient::HttpClient() : curl_(curl_easy_init(), curl_easy_cleanup) {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -37,6 +38,8 @@ struct HttpResponse {
 
   // Empty if it is absent.
   std::string header(const std::string& name) const;
+  // The wait that Retry-After asks for, as a number of seconds or as a date.
+  std::optional<std::chrono::seconds> retry_after() const;
 };
 
 // Keeps its connections open from one request to the next.

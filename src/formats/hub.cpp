@@ -1,9 +1,13 @@
 #include "formats/hub.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -24,11 +28,11 @@ namespace fs = std::filesystem;
 constexpr const char* config_file = "config.json";
 constexpr const char* weights_file = "model.safetensors";
 constexpr const char* index_file = "model.safetensors.index.json";
-
-// A model may lack any of these. They download in this order, which has_side_files relies on.
-constexpr const char* generation_file = "generation_config.json";
+constexpr const char* tokenizer_file = "tokenizer.json";
+// A model may lack any of these.
 constexpr std::array tokenizer_extras{"chat_template.jinja", "special_tokens_map.json"};
-constexpr std::array tokenizer_files{"tokenizer_config.json", "tokenizer.json"};
+constexpr std::array main_side_files{"generation_config.json", "tokenizer_config.json",
+                                     tokenizer_file};
 
 std::set<std::string> shards_named_by(const fs::path& index_path) {
   std::set<std::string> shards = list_shards(index_path);
@@ -47,27 +51,29 @@ bool has_weights(const fs::path& snapshot) {
          (has(index_file) && std::ranges::all_of(shards_named_by(snapshot / index_file), has));
 }
 
+bool is_settled(FileState state) {
+  return state == FileState::cached || state == FileState::absent;
+}
+
 bool has_side_files(const HubCache& cache, const std::string& commit) {
-  const auto is_settled = [&](const char* file) {
-    const FileState state = cache.state(commit, file);
-    return state == FileState::cached || state == FileState::absent;
-  };
+  const auto state_of = [&](const char* file) { return cache.state(commit, file); };
   // transformers fetches the extras with the tokenizer, but does not always record their absence.
-  const auto is_wanted = [&](const char* file) {
-    return cache.state(commit, file) == FileState::wanted;
-  };
-  return is_settled(generation_file) && std::ranges::all_of(tokenizer_files, is_settled) &&
-         std::ranges::none_of(tokenizer_extras, is_wanted);
+  return std::ranges::all_of(main_side_files, is_settled, state_of) &&
+         std::ranges::count(tokenizer_extras, FileState::wanted, state_of) == 0 &&
+         !cache.has_doubts(commit);
 }
 
 // Brings the missing files of one revision into the cache.
 class Download {
  public:
   Download(const ModelRequest& request, const HubSettings& settings, const HubName& name)
-      : request_(request), name_(name), cache_(settings.cache, name.id), hub_(settings, name.id) {}
+      : request_(request),
+        name_(name),
+        cache_(settings.cache, name.id),
+        hub_(settings, name.id, request.on_notice) {}
 
   fs::path run() {
-    const std::optional<RemoteFile> config = hub_.look_up(name_.revision, config_file);
+    const std::optional<RemoteFile> config = hub_.look_up(name_.revision, config_file).file;
     if (!config) {
       refuse_gguf_name(name_.id);
       throw InputError(
@@ -82,7 +88,7 @@ class Download {
     if (request_.files == ModelFiles::all) {
       if (request_.vet_config) request_.vet_config(cache_.snapshot(commit_));
       const std::vector<RemoteFile> weights = look_up_weights();
-      fetch_side_files();
+      fetch_side_files(look_up_all(open_side_files(), Retries::usual));
       fetch_all(weights);
     }
     // Last, so that an older snapshot stays in use until this one is whole.
@@ -90,16 +96,48 @@ class Download {
     return cache_.snapshot(commit_);
   }
 
+  // For a commit whose config and weights are cached. As in transformers, it runs without the hub,
+  // unless it is known to lack a file.
+  void complete(const std::string& commit) {
+    commit_ = commit;
+    const std::vector<std::string> open = open_side_files();
+    const bool lacks_file = std::ranges::any_of(open, [&](const std::string& file) {
+      return cache_.state(commit_, file) == FileState::wanted;
+    });
+    const bool is_worth_a_wait = lacks_file || !is_settled(cache_.state(commit_, tokenizer_file));
+    std::vector<RemoteFile> found;
+    try {
+      found = look_up_all(open, is_worth_a_wait ? Retries::usual : Retries::none);
+    } catch (const InputError&) {
+      if (lacks_file) throw;
+      if (!request_.on_notice) return;
+      request_.on_notice(
+          fmt::format("using {} as it is cached; the hub did not say if it also has {}",
+                      request_.model, fmt::join(open, " or ")));
+      return;
+    }
+    fetch_side_files(found);
+  }
+
  private:
   bool is_cached(const std::string& file) const {
     return cache_.state(commit_, file) == FileState::cached;
   }
 
-  std::optional<RemoteFile> look_up(const std::string& file) {
+  std::optional<RemoteFile> look_up(const std::string& file, Retries retries = Retries::usual) {
     if (cache_.state(commit_, file) == FileState::absent) return std::nullopt;
-    std::optional<RemoteFile> remote = hub_.look_up(commit_, file);
-    if (!remote) cache_.record_absent(commit_, file);
-    return remote;
+    Lookup answer = hub_.look_up(commit_, file, retries);
+    // The Python tools trust this mark too, and for ever.
+    if (answer.is_surely_absent) cache_.record_absent(commit_, file);
+    return std::move(answer.file);
+  }
+
+  std::vector<RemoteFile> look_up_all(const std::vector<std::string>& files, Retries retries) {
+    std::vector<RemoteFile> found;
+    for (const std::string& file : files) {
+      if (const std::optional<RemoteFile> remote = look_up(file, retries)) found.push_back(*remote);
+    }
+    return found;
   }
 
   bool fetch_if_any(const std::string& file) {
@@ -109,13 +147,20 @@ class Download {
     return remote.has_value();
   }
 
-  void fetch_side_files() {
-    fetch_if_any(generation_file);
-    for (const auto& group : {tokenizer_extras, tokenizer_files}) {
-      for (const char* file : group) {
-        fetch_if_any(file);
-      }
-    }
+  // Those that are neither cached nor known to be absent.
+  std::vector<std::string> open_side_files() const {
+    std::vector<std::string> files(tokenizer_extras.begin(), tokenizer_extras.end());
+    files.insert(files.end(), main_side_files.begin(), main_side_files.end());
+    std::erase_if(files,
+                  [&](const std::string& file) { return is_settled(cache_.state(commit_, file)); });
+    return files;
+  }
+
+  void fetch_side_files(std::span<const RemoteFile> files) {
+    // In case we are stopped half-way.
+    cache_.record_doubts(commit_, true);
+    fetch_all(files);
+    cache_.record_doubts(commit_, !open_side_files().empty());
   }
 
   // Those that are not cached yet.
@@ -214,8 +259,11 @@ fs::path find_hub_model(const ModelRequest& request, const HubSettings& settings
   if (has_config) {
     fs::path snapshot = cache.snapshot(*commit);
     if (request.files == ModelFiles::config) return snapshot;
-    // Offline, like transformers, we make do with the side files that are there.
-    if (has_weights(snapshot) && (settings.offline || has_side_files(cache, *commit))) {
+    if (has_weights(snapshot)) {
+      // Offline, like transformers, we make do with the side files that are there.
+      if (!settings.offline && !has_side_files(cache, *commit)) {
+        Download(request, settings, name).complete(*commit);
+      }
       return snapshot;
     }
   }

@@ -35,10 +35,13 @@ struct ModelRequest {
   std::function<void(const std::filesystem::path&)> vet_config;
   // It may throw, to stop the download. What has arrived is kept for the next try.
   std::function<void(const DownloadProgress&)> on_progress;
+  // Hears of a wait for the hub, and of going on without it.
+  std::function<void(std::string_view)> on_notice;
 };
 
-// A folder is returned as it is, and a cached model with no use of the network. Any number of
-// processes may ask for one model at once. Throws InputError.
+// A folder is returned as it is. For a cached model, the hub is asked only about small files that
+// it may lack, and need not answer. Any number of processes may ask for one model at once. Throws
+// InputError.
 std::filesystem::path find_model(const ModelRequest& request, const HubSettings& settings);
 
 }  // namespace shardlm

@@ -24,6 +24,13 @@ std::string folder_name(std::string id) {
   return "models--" + id;
 }
 
+// A cache that we may only read can do without its marks.
+void leave_mark(const fs::path& mark) {
+  std::error_code ignored;
+  fs::create_directories(mark.parent_path(), ignored);
+  std::ofstream(mark).close();
+}
+
 // A listing that is missing, damaged or of a later format tells us nothing.
 FileState state_in_listing(const fs::path& path, const std::string& file) {
   std::ifstream stream(path);
@@ -67,11 +74,21 @@ FileState HubCache::state(const std::string& commit, const std::string& file) co
 }
 
 void HubCache::record_absent(const std::string& commit, const std::string& file) const {
-  // The mark only saves a request, so a cache that we may only read can do without it.
-  const fs::path mark = folder_ / ".no_exist" / commit / file;
-  std::error_code ignored;
-  fs::create_directories(mark.parent_path(), ignored);
-  std::ofstream(mark).close();
+  leave_mark(folder_ / ".no_exist" / commit / file);
+}
+
+bool HubCache::has_doubts(const std::string& commit) const {
+  return fs::exists(folder_ / ".ask_again" / commit);
+}
+
+void HubCache::record_doubts(const std::string& commit, bool are_left) const {
+  const fs::path mark = folder_ / ".ask_again" / commit;
+  if (are_left) {
+    leave_mark(mark);
+  } else {
+    std::error_code ignored;
+    fs::remove(mark, ignored);
+  }
 }
 
 void HubCache::link(const std::string& commit, const std::string& file,

@@ -5,6 +5,7 @@
 //                       refs/REVISION           the commit that a branch or tag was last seen at
 //                       .no_exist/COMMIT/FILE   the commit has no such file
 //                       trees/COMMIT.json       all of the commit's files; we only read these
+//                       .ask_again/COMMIT       ours alone: a file got a 404 that proves nothing
 //   .locks/models--OWNER--NAME/ETAG.lock
 //
 // What fails to write throws std::filesystem::filesystem_error.
@@ -34,6 +35,8 @@ class HubCache {
 
   FileState state(const std::string& commit, const std::string& file) const;
   void record_absent(const std::string& commit, const std::string& file) const;
+  bool has_doubts(const std::string& commit) const;
+  void record_doubts(const std::string& commit, bool are_left) const;
   void link(const std::string& commit, const std::string& file, const std::string& etag) const;
 
   std::filesystem::path snapshot(const std::string& commit) const;

@@ -1,25 +1,35 @@
 #include "formats/hub_client.h"
 
+#include <algorithm>
 #include <charconv>
+#include <chrono>
 #include <filesystem>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
+#include "formats/characters.h"
 #include "formats/hub_name.h"
 
 namespace shardlm {
 namespace {
 
+using namespace std::chrono_literals;
 using Failure = HttpResponse::Failure;
 
-// A look-up gives up sooner, so that a machine with no network hears of it at once.
-constexpr int lookup_attempts = 3;
+// Fewer, so that a machine with no network soon hears of it.
+constexpr int unanswered_lookup_attempts = 3;
+constexpr int lookup_attempts = 6;
 // Counted since the last byte arrived.
 constexpr int download_attempts = 5;
+constexpr int most_asked_waits = 5;
+// The hub counts requests over five minutes.
+constexpr std::chrono::seconds longest_asked_wait = 10min;
 
 constexpr int unauthorized = 401;
 constexpr int forbidden = 403;
 constexpr int not_found = 404;
+constexpr int request_timeout = 408;
 constexpr int too_many_requests = 429;
 
 bool is_success(const HttpResponse& response) {
@@ -28,11 +38,33 @@ bool is_success(const HttpResponse& response) {
 
 bool may_pass(const HttpResponse& response) {
   if (response.failure != Failure::none) return response.failure != Failure::lasting;
-  return response.status == too_many_requests || response.status >= 500;
+  return response.status == request_timeout || response.status == too_many_requests ||
+         response.status >= 500;
 }
 
-void pause_after(int failures) {
-  std::this_thread::sleep_for(std::chrono::milliseconds(125) * (1 << failures));
+// The hub states its limit as `RateLimit: "resolvers";r=0;t=55`: the requests that remain, and the
+// seconds until there are more.
+std::optional<std::chrono::seconds> time_to_new_quota(const HttpResponse& response) {
+  std::string limit = response.header("ratelimit");
+  std::erase_if(limit, is_white_space);
+  constexpr std::string_view used_up = ";r=0;t=";
+  const size_t start = limit.find(used_up);
+  if (start == std::string::npos) return std::nullopt;
+  int seconds = 0;
+  std::from_chars(limit.data() + start + used_up.size(), limit.data() + limit.size(), seconds);
+  // The time is rounded.
+  return std::chrono::seconds(seconds) + 1s;
+}
+
+std::optional<std::chrono::seconds> asked_wait(const HttpResponse& response) {
+  const bool is_limited = response.status == too_many_requests;
+  return std::max(response.retry_after(), is_limited ? time_to_new_quota(response) : std::nullopt);
+}
+
+std::string describe_status(const HttpResponse& response) {
+  const std::optional<std::chrono::seconds> wait = asked_wait(response);
+  return fmt::format("HTTP status {}{}", response.status,
+                     wait ? fmt::format(", asking for a wait of {} s", wait->count()) : "");
 }
 
 // The hub keeps large files on another host, and describes them in its redirect.
@@ -57,25 +89,25 @@ std::optional<RemoteFile> read_description(const HttpResponse& response, const s
 
 }  // namespace
 
-HubClient::HubClient(HubSettings settings, std::string id)
-    : settings_(std::move(settings)), id_(std::move(id)) {}
+HubClient::HubClient(HubSettings settings, std::string id,
+                     std::function<void(std::string_view)> on_notice)
+    : settings_(std::move(settings)), id_(std::move(id)), on_notice_(std::move(on_notice)) {}
 
-std::optional<RemoteFile> HubClient::look_up(const std::string& revision, const std::string& file) {
+Lookup HubClient::look_up(const std::string& revision, const std::string& file, Retries retries) {
   HttpRequest request = request_for(revision, file);
   request.silence_timeout = settings_.lookup_timeout;
   request.final_header = "x-linked-size";
 
   HttpResponse response = http_.send(request);
-  for (int failures = 1; failures < lookup_attempts; ++failures) {
-    if (!may_pass(response) || response.failure == Failure::timed_out) break;
-    pause_after(failures);
-    response = http_.send(request);
+  for (Setbacks setbacks; retries == Retries::usual; response = http_.send(request)) {
+    const int attempts =
+        response.failure == Failure::none ? lookup_attempts : unanswered_lookup_attempts;
+    if (!wait_to_retry(response, attempts, setbacks)) break;
   }
 
-  // Mirrors send no error code.
   const std::string code = response.header("x-error-code");
   if (response.status == not_found && (code.empty() || code == "EntryNotFound")) {
-    return std::nullopt;
+    return {.is_surely_absent = !code.empty()};
   }
   if (!is_success(response)) throw InputError(explain(response, revision));
   std::optional<RemoteFile> description = read_description(response, file);
@@ -85,13 +117,13 @@ std::optional<RemoteFile> HubClient::look_up(const std::string& revision, const 
         "for {}. Check HF_ENDPOINT and your proxy",
         id_, settings_.endpoint, file);
   }
-  return description;
+  return {.file = std::move(description)};
 }
 
 void HubClient::download(const RemoteFile& file, int64_t first_byte,
                          const std::function<void(std::string_view)>& on_bytes) {
   int64_t received = first_byte;
-  int failures = 0;
+  Setbacks setbacks;
   HttpRequest request = request_for(file.commit, file.name);
   request.silence_timeout = settings_.download_timeout;
   request.on_body = [&](std::string_view bytes) {
@@ -101,7 +133,7 @@ void HubClient::download(const RemoteFile& file, int64_t first_byte,
     }
     on_bytes(bytes);
     received += std::ssize(bytes);
-    failures = 0;
+    setbacks = {};
   };
 
   while (received < file.bytes) {
@@ -112,17 +144,33 @@ void HubClient::download(const RemoteFile& file, int64_t first_byte,
       response.failure = Failure::interrupted;
       response.failure_cause = "the file ended early";
     }
-    if (!may_pass(response) || ++failures == download_attempts) {
-      const std::string cause = response.failure != Failure::none
-                                    ? response.failure_cause
-                                    : fmt::format("HTTP status {}", response.status);
+    if (!wait_to_retry(response, download_attempts, setbacks)) {
+      const std::string cause =
+          response.failure != Failure::none ? response.failure_cause : describe_status(response);
       throw InputError(
           "{}: the download of {} stopped after {} of {} bytes ({}). Run the command again to "
           "go on from there",
           id_, file.name, received, file.bytes, cause);
     }
-    pause_after(failures);
   }
+}
+
+bool HubClient::wait_to_retry(const HttpResponse& response, int attempts,
+                              Setbacks& setbacks) const {
+  if (!may_pass(response)) return false;
+  if (const std::optional<std::chrono::seconds> wait = asked_wait(response)) {
+    if (*wait > longest_asked_wait || ++setbacks.asked_waits > most_asked_waits) return false;
+    if (on_notice_) {
+      on_notice_(fmt::format("{} is busy (HTTP status {}); waiting {} s, as it asks",
+                             settings_.endpoint, response.status, wait->count()));
+    }
+    std::this_thread::sleep_for(*wait);
+    return true;
+  }
+  if (++setbacks.failures >= attempts) return false;
+  const std::chrono::milliseconds first_pause = response.status == too_many_requests ? 1s : 250ms;
+  std::this_thread::sleep_for(first_pause * (1 << (setbacks.failures - 1)));
+  return true;
 }
 
 HttpRequest HubClient::request_for(const std::string& revision, const std::string& file) const {
@@ -168,8 +216,8 @@ std::string HubClient::explain(const HttpResponse& response, const std::string& 
         "{}: {} refuses access (HTTP status 403). If the model is gated or private, {}", id_, hub,
         token_remedy);
   }
-  return fmt::format("{}: {} answered with HTTP status {}. Try again later", id_, hub,
-                     response.status);
+  return fmt::format("{}: {} answered with {}. Try again later", id_, hub,
+                     describe_status(response));
 }
 
 }  // namespace shardlm

@@ -20,24 +20,44 @@ struct RemoteFile {
   int64_t bytes = 0;
 };
 
+struct Lookup {
+  // Nothing after a 404.
+  std::optional<RemoteFile> file;
+  // The hub itself said that there is no such file. A bare 404 may be a mirror's way to say so, or
+  // a proxy's passing fault.
+  bool is_surely_absent = false;
+};
+
+enum class Retries { none, usual };
+
 // Every failure is an InputError.
 class HubClient {
  public:
-  HubClient(HubSettings settings, std::string id);
+  // `on_notice` hears of each wait that the hub asks for.
+  HubClient(HubSettings settings, std::string id, std::function<void(std::string_view)> on_notice);
 
-  // Nothing if the revision has no such file.
-  std::optional<RemoteFile> look_up(const std::string& revision, const std::string& file);
+  Lookup look_up(const std::string& revision, const std::string& file,
+                 Retries retries = Retries::usual);
 
   // Passes on each of the file's bytes from `first_byte` on, once and in order.
   void download(const RemoteFile& file, int64_t first_byte,
                 const std::function<void(std::string_view)>& on_bytes);
 
  private:
+  // Of one request, so far.
+  struct Setbacks {
+    int failures = 0;
+    int asked_waits = 0;
+  };
+
+  // Returns false, at once, if the request is not to be sent again.
+  bool wait_to_retry(const HttpResponse& response, int attempts, Setbacks& setbacks) const;
   HttpRequest request_for(const std::string& revision, const std::string& file) const;
   std::string explain(const HttpResponse& response, const std::string& revision) const;
 
   HubSettings settings_;
   std::string id_;
+  std::function<void(std::string_view)> on_notice_;
   HttpClient http_;
 };
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from collections import defaultdict, namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -41,6 +42,7 @@ class MockHub:
         self.commits = {}
         self.branches = {}
         self.requests = []
+        self.arrivals = []
         self.required_token = None
         self.honours_ranges = True
         # Mirrors send no redirects, and say nothing about a 404.
@@ -48,8 +50,10 @@ class MockHub:
         # For each file: headers that replace the true ones.
         self.lies = defaultdict(dict)
         # For each file, what its next GETs do: "cut" or "stall" half way, "flip" a bit, run
-        # "long", start at the wrong "offset", or answer with this status.
+        # "long", start at the wrong "offset", or answer with this status, or status and headers.
         self.faults = defaultdict(list)
+        # For each file, the status and headers with which its next HEADs are answered.
+        self.refusals = defaultdict(list)
         self.stalled = threading.Event()
         self.go_on = threading.Event()
         self.front = LoopbackServer(Handler)
@@ -85,6 +89,7 @@ class Handler(BaseHTTPRequestHandler):
         server = "store" if self.server is self.hub.store else "front"
         headers = self.headers["Range"], self.headers["Authorization"]
         self.hub.requests.append(Request(server, method, file, *headers))
+        self.hub.arrivals.append(time.time())
 
     def reply(self, status, headers, body=b"Not the file"):
         self.send_response(status)
@@ -109,6 +114,8 @@ class Handler(BaseHTTPRequestHandler):
         revision, _, name = map(unquote, rest.partition("/"))
         commit = hub.branches.get(revision, revision)
         is_allowed = self.headers["Authorization"] == f"Bearer {hub.required_token}"
+        if self.command == "HEAD" and hub.refusals[name]:
+            return self.reply(*hub.refusals[name].pop(0))
         if repo != f"/{hub.id}":
             return self.refuse(404 if hub.is_mirror else 401, "RepoNotFound")
         if hub.required_token and self.server is hub.front and not is_allowed:
@@ -152,6 +159,8 @@ class Handler(BaseHTTPRequestHandler):
         fault = self.hub.faults[name].pop(0) if self.hub.faults[name] else None
         if isinstance(fault, int):
             return self.reply(fault, {})
+        if isinstance(fault, tuple):
+            return self.reply(*fault)
         status, body = 200, content
         if self.headers["Range"] and self.hub.honours_ranges:
             first = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))

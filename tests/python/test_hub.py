@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import time
+from email.utils import formatdate
 from pathlib import Path
 
 import huggingface_hub
@@ -42,6 +43,14 @@ def sharded(*names):
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def asked_about(hub):
+    return {request.file.rpartition("/")[2] for request in hub.requests}
+
+
+def absence_marks(user):
+    return {path.name for path in user.cache.glob("*/.no_exist/*/*")}
 
 
 class User:
@@ -123,7 +132,9 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, user, needed, is_m
     assert contents(folder) == needed
     hub.requests.clear()
     assert user.download() == folder
-    assert hub.requests == []
+    # A mirror's 404 does not settle that a file is absent.
+    absent = {"chat_template.jinja", "special_tokens_map.json", *SMALL_FILES} - set(needed)
+    assert asked_about(hub) == (absent if is_mirror else set())
 
 
 def test_json_output_names_the_model_and_its_folder(user):
@@ -219,6 +230,56 @@ def test_a_half_cached_model_is_completed(hub, user, left_out):
     assert [request.file for request in hub.downloads()] == [left_out]
 
 
+@pytest.mark.parametrize("trouble", [500, 401, 429, "no hub"])
+def test_a_model_that_python_cached_runs_without_the_hub(hub, user, closed_port_url, trouble):
+    files = {name: FILES[name] for name in FILES if name != "generation_config.json"}
+    hub.publish(files)
+    for name in files:
+        huggingface_hub.hf_hub_download(MODEL, name, **user.python_options)
+    hub.requests.clear()
+    if trouble == "no hub":
+        user.env["HF_ENDPOINT"] = closed_port_url
+    hub.refusals.default_factory = lambda: [(trouble, {"Retry-After": 300})] * 9
+    hub.refusals.clear()
+    process = user.start()
+    output, log = process.communicate(timeout=60)
+    assert (process.returncode, contents(output.strip())) == (0, files)
+    assert "as it is cached" in log
+    assert len(hub.requests) <= 1
+    assert absence_marks(user) == set()
+
+
+def test_a_file_that_is_known_to_be_missing_is_not_done_without(hub, user):
+    left_out = "generation_config.json"
+    huggingface_hub.snapshot_download(MODEL, ignore_patterns=left_out, **user.python_options)
+    hub.refusals[left_out] = [(403, {})]
+    assert "refuses access" in user.error()
+
+
+def test_a_cached_model_is_completed_from_its_own_commit(hub, user):
+    for name in ("config.json", WEIGHTS):
+        path = huggingface_hub.hf_hub_download(MODEL, name, **user.python_options)
+    hub.publish(FILES | {WEIGHTS: b"newer"})
+    assert user.download() == Path(path).parent
+    assert contents(Path(path).parent) == FILES
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
+def test_only_the_hubs_own_word_marks_a_file_as_absent(hub, user, name):
+    files = FILES | {"chat_template.jinja": b"{{ x }}"}
+    hub.publish(files)
+    hub.refusals[name] = [(404, {})]
+    assert name not in contents(user.download())
+    assert absence_marks(user) == {"special_tokens_map.json"}
+    assert huggingface_hub.try_to_load_from_cache(MODEL, name, cache_dir=user.cache) is None
+    assert huggingface_hub.scan_cache_dir(user.cache).warnings == []
+
+    assert contents(user.download()) == files
+    hub.requests.clear()
+    user.download()
+    assert hub.requests == []
+
+
 def test_processes_that_start_together_fetch_each_file_once(hub, user):
     hub.faults[WEIGHTS] = ["stall"]
     processes = [user.start() for _ in range(5)]
@@ -309,6 +370,39 @@ def test_a_bad_transfer_is_never_cached(hub, user, faults, complaint):
     hub.faults[WEIGHTS] = list(faults)
     assert complaint in user.error()
     assert not user.blob.exists()
+    assert contents(user.download()) == FILES
+
+
+@pytest.mark.parametrize(
+    ("requests", "status", "header", "value"),
+    [
+        ("refusals", 429, "Retry-After", "1"),
+        ("refusals", 503, "Retry-After", "a date"),
+        ("refusals", 429, "RateLimit", '"resolvers"; r=0; t=0'),
+        ("faults", 429, "Retry-After", "1"),
+    ],
+)
+def test_a_wait_that_the_hub_asks_for_is_kept(hub, user, requests, status, header, value):
+    earliest = time.time() + 1
+    if value == "a date":
+        value = formatdate(earliest + 1, usegmt=True)
+    getattr(hub, requests)[WEIGHTS] = [(status, {header: value})]
+    process = user.start()
+    output, log = process.communicate(timeout=60)
+    assert contents(output.strip()) == FILES
+    assert f"(HTTP status {status}); waiting" in log
+    assert hub.arrivals[-1] >= earliest
+
+
+@pytest.mark.parametrize(("seconds", "tries"), [(0, 6), (3600, 1)])
+def test_a_hub_that_stays_busy_is_given_up_on(hub, user, seconds, tries):
+    hub.refusals["config.json"] = [(429, {"Retry-After": seconds})] * 9
+    assert f"HTTP status 429, asking for a wait of {seconds} s" in user.error()
+    assert len(hub.requests) == tries
+
+
+def test_a_look_up_outlasts_passing_errors(hub, user):
+    hub.refusals["config.json"] = [(408, {}), (502, {}), (503, {"Retry-After": "soon"})]
     assert contents(user.download()) == FILES
 
 
