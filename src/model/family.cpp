@@ -13,6 +13,7 @@
 #include "model/checkpoint.h"
 #include "model/families/builder.h"
 #include "model/families/families.h"
+#include "model/families/unsupported.h"
 
 namespace shardlm {
 namespace {
@@ -101,6 +102,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   refuse_unsupported(config, family.model_type);
 
   ModelSpec spec = family.read(config);
+  refuse_unimplemented_keys(config, spec);
   spec.family = family.model_type;
   const StoredEmbedding stored = inspect_embedding(folder, spec);
   spec.stored_dtype = stored.dtype ? stored.dtype : read_stored_dtype(config);

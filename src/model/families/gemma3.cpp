@@ -20,15 +20,6 @@ constexpr LlamaSizes defaults{.vocabulary = 262208,
                               .max_positions = 131072};
 constexpr int64_t default_pattern = 6;
 
-void refuse_unsupported(const JsonObject& config) {
-  for (const std::string_view key : {"attn_logit_softcapping", "final_logit_softcapping"}) {
-    if (config.has(key)) config.refuse(key, "soft-capping is not supported");
-  }
-  if (config.is_set("use_bidirectional_attention")) {
-    config.refuse("use_bidirectional_attention", "only causal attention is supported");
-  }
-}
-
 std::vector<int64_t> read_gemma_windows(const JsonObject& config, int64_t layers) {
   const int64_t window = read_sliding_window(config);
   if (config.has("layer_types")) return read_layer_windows(config, layers, window, 0);
@@ -52,7 +43,6 @@ std::vector<int64_t> read_gemma_windows(const JsonObject& config, int64_t layers
 }  // namespace
 
 ModelSpec read_gemma3(const JsonObject& config) {
-  refuse_unsupported(config);
   const LlamaSizes sizes = read_llama_sizes(config, defaults);
   const Activation activation = read_activation(config, "hidden_activation", Activation::gelu_tanh);
   const double divisor = config.find<double>("query_pre_attn_scalar", {1e-6, 1e9}).value_or(256);

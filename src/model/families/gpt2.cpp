@@ -4,6 +4,7 @@
 
 #include "model/families/builder.h"
 #include "model/families/families.h"
+#include "model/families/unsupported.h"
 
 namespace shardlm {
 namespace {
@@ -70,6 +71,7 @@ ModelSpec read_gpt2(const JsonObject& config) {
   spec.vocabulary = config.find("vocab_size", vocabulary_limits).value_or(50257);
   spec.hidden = size("n_embd", "hidden_size", hidden_limits).value_or(768);
   spec.context = size("n_positions", "max_position_embeddings", position_limits).value_or(1024);
+  refuse_sliding_window(config, spec.context);
   const int64_t layers = size("n_layer", "num_hidden_layers", layer_limits).value_or(12);
   const double epsilon = config.find("layer_norm_epsilon", epsilon_limits).value_or(1e-5);
   const auto norm = [&](const std::string& module) {

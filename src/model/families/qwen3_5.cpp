@@ -6,6 +6,7 @@
 #include "model/families/delta_net.h"
 #include "model/families/experts.h"
 #include "model/families/families.h"
+#include "model/families/unsupported.h"
 
 namespace shardlm {
 namespace {
@@ -29,6 +30,10 @@ std::vector<bool> read_recurrent_layers(const JsonObject& config, int64_t layers
 
 ModelSpec build_model(const JsonObject& config, const LlamaSizes& sizes,
                       const std::optional<ExpertSizes>& experts) {
+  require_choice(config, "output_gate_type", {"silu", "swish"});
+  // The state is kept in f32, which is at least what these ask for.
+  require_choice(config, "mamba_ssm_dtype", {"float32", "bfloat16", "float16"});
+  refuse_sliding_window(config, sizes.max_positions);
   const std::vector<bool> recurs = read_recurrent_layers(config, sizes.layers);
   const Activation activation = read_activation(config, "hidden_act", Activation::silu);
   const bool has_bias = config.find<bool>("attention_bias").value_or(false);
@@ -72,6 +77,11 @@ ModelSpec read_qwen3_5_moe(const JsonObject& config) {
   ExpertSizes experts = read_expert_sizes(
       config, {.experts = 256, .chosen = 8, .width = 512, .normalizes = true}, sizes.layers);
   if (experts.experts == 0) config.fail("num_experts", "is 0, but every layer needs some");
+  require_switch(config, "norm_topk_prob", true);
+  require_number(config, "decoder_sparse_step", 1);
+  if (config.is_set("mlp_only_layers")) {
+    config.refuse("mlp_only_layers", "every layer of this family has experts");
+  }
   experts.shared_width =
       config.find("shared_expert_intermediate_size", mlp_width_limits).value_or(512);
   return build_model(config, sizes, experts);

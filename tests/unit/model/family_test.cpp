@@ -130,6 +130,22 @@ TEST(Family, AFileGivenForTheFolderIsPointedOut) {
   EXPECT_THAT([&] { read_model_spec(folder.write("a.gguf", "")); }, refuses_with("is a file"));
 }
 
+TEST(Family, AcceptsTheValuesThatMeanWhatItComputes) {
+  const std::vector<std::pair<const char*, const char*>> cases{
+      {"llama", R"("rope_interleaved": false, "is_llama_config": true, "pretraining_tp": 1)"},
+      {"gemma3_text", R"("attn_logit_softcapping": null, "use_bidirectional_attention": false)"},
+      {"qwen2", R"("use_mrope": false, "sliding_window": 32768, "use_sliding_window": false)"},
+      {"qwen3_moe", R"("use_qk_norm": true, "shared_expert_intermediate_size": 0)"},
+      {"qwen3_5_text", R"("attn_output_gate": true, "output_gate_type": "swish",
+                          "mamba_ssm_dtype": "float32", "mlp_only_layers": [])"},
+      {"qwen3_5_moe_text", R"("output_gate_type": null, "mlp_only_layers": [],
+          "rope_parameters": {"mrope_interleaved": true, "mrope_section": [11, 11, 10]})"},
+  };
+  for (const auto& [family, members] : cases) {
+    EXPECT_EQ(count_parameters(read(family, members)), count_parameters(read(family, "")));
+  }
+}
+
 TEST(Family, RefusesByNameWhatItCannotCompute) {
   struct Case {
     const char* family;
@@ -190,6 +206,26 @@ TEST(Family, RefusesByNameWhatItCannotCompute) {
       {"qwen3_5_text", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
        "only full_attention and linear_attention"},
       {"qwen3_5_moe_text", R"("num_experts": 0)", "num_experts is 0"},
+      {"qwen3_5_text", R"("output_gate_type": "made_up")", "output_gate_type is \"made_up\""},
+      {"qwen3_5_moe_text", R"("output_gate_type": "sigmoid")", "only silu or swish"},
+      {"qwen3_5_text", R"("attn_output_gate": false)", "attn_output_gate is false"},
+      {"qwen3_5_text", R"("mamba_ssm_dtype": "int8")", "mamba_ssm_dtype"},
+      {"qwen3_5_text", R"("sliding_window": 16)", "sliding_window is 16"},
+      {"qwen3_5_moe_text", R"("norm_topk_prob": false)", "norm_topk_prob is false"},
+      {"qwen3_5_moe_text", R"("mlp_only_layers": [0])", "mlp_only_layers"},
+      {"qwen3_5_moe_text", R"("decoder_sparse_step": 2)", "decoder_sparse_step is 2"},
+      {"qwen3_moe", R"("scoring_func": "sigmoid")", "scoring_func"},
+      {"qwen3_moe", R"("routed_scaling_factor": 2.5)", "routed_scaling_factor is 2.5"},
+      {"qwen3_moe", R"("layer_types": ["sliding_attention"])", "only full_attention"},
+      {"qwen3", R"("use_qk_norm": false)", "use_qk_norm is false"},
+      {"qwen2", R"("final_logit_softcapping": 30)", "final_logit_softcapping is 30"},
+      {"mistral", R"("rope_parameters": {"llama_4_scaling_beta": 0.1})", "llama_4_scaling_beta"},
+      {"mistral", R"("logit_scale": 0.5)", "logit_scale is 0.5"},
+      {"llama", R"("rope_interleaved": true)", "rope_interleaved is true"},
+      {"llama", R"("layer_types": ["made_up"])", "layer_types has \"made_up\""},
+      {"llama", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"gpt2", R"("position_embedding_type": "alibi")", "position_embedding_type"},
+      {"gpt2", R"("sliding_window": 16)", "sliding_window is 16"},
   };
   for (const Case& bad : cases) {
     EXPECT_THAT([&] { read(bad.family, bad.members); }, refuses_with(bad.words)) << bad.members;

@@ -1,0 +1,26 @@
+// Keys of config.json that change a model's results in some implementation, and not here.
+// transformers ignores most of them, but a model that has one was made with code that did not.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include "formats/json_object.h"
+#include "model/spec.h"
+
+namespace shardlm {
+
+// These accept a key that is left out or null, and refuse any other value than ours.
+void require_switch(const JsonObject& config, std::string_view key, bool ours);
+void require_number(const JsonObject& config, std::string_view key, double ours);
+void require_choice(const JsonObject& config, std::string_view key,
+                    std::initializer_list<std::string_view> ours);
+
+// For a family that has no sliding window, and a context of `max_positions`.
+void refuse_sliding_window(const JsonObject& config, int64_t max_positions);
+
+// The keys that no family implements, and those that contradict what `spec` computes.
+void refuse_unimplemented_keys(const JsonObject& config, const ModelSpec& spec);
+
+}  // namespace shardlm
