@@ -11,21 +11,16 @@
 #include "cli/output.h"
 #include "formats/json_file.h"
 #include "infer/perplexity.h"
+#include "text/long_text.h"
 #include "text/tokenizer.h"
 
 namespace shardlm {
 namespace {
 
 constexpr int64_t default_window = 1024;
-// The tokenizer takes a hundred times a text's size in memory.
-constexpr size_t most_text_bytes = 16 * mebibyte;
 
 std::vector<int32_t> read_ids(const std::string& file, const OpenedModel& model) {
   std::string text = read_text_file(file);
-  if (text.size() > most_text_bytes) {
-    throw InputError("{}: the limit is {} MiB; score a part of it", file,
-                     most_text_bytes / mebibyte);
-  }
   size_t kept = 0;
   for (size_t index = 0; index < text.size(); ++index) {
     if (text[index] != '\r' || text[index + 1] != '\n') text[kept++] = text[index];
@@ -35,7 +30,7 @@ std::vector<int32_t> read_ids(const std::string& file, const OpenedModel& model)
   const Tokenizer tokenizer(model.folder);
   std::vector<int32_t> ids;
   try {
-    ids = tokenizer.encode(text, /*add_special_tokens=*/true);
+    ids = encode_in_pieces(tokenizer, text);
   } catch (const InputError& error) {
     throw InputError("{}: {}", file, error.what());
   }

@@ -48,10 +48,10 @@ def test_a_file_from_windows_scores_the_same(smollm2, tmp_path):
     [
         (b"", {}, "two tokens"),
         (b"caf\xe9 au lait", {"ranks": 2}, "UTF-8"),
-        (b"a " * 9_000_000, {}, "the limit is 16 MiB"),
+        (b"a " * 50_000 + b"\xe9", {}, "100000"),
         (b"a b c", {"max_length": 1025}, "context of 1024"),
     ],
-    ids=["empty", "latin-1", "huge", "window"],
+    ids=["empty", "latin-1", "late latin-1", "window"],
 )
 def test_bad_input_is_named(gpt2, tmp_path, content, values, words):
     (tmp_path / "text").write_bytes(content)
