@@ -94,9 +94,8 @@ int HostFlags::rank_count(std::optional<int> asked) const {
   const int total = total_of(listed);
   if (!asked) return total;
   if (has_counts ? *asked != total : *asked < total) {
-    throw InputError(
-        "--hosts needs {}{} ranks, but --ranks or --split asks for {}. Make them agree",
-        has_counts ? "" : "at least ", total, *asked);
+    throw InputError("--hosts needs {}{} ranks, but the other flags ask for {}. Make them agree",
+                     has_counts ? "" : "at least ", total, *asked);
   }
   return *asked;
 }

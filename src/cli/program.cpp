@@ -7,8 +7,10 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "cli/advice.h"
 #include "cli/command_line.h"
 #include "cli/failure.h"
+#include "cli/last_resort.h"
 #include "cli/launch/lifeline.h"
 #include "cli/launch/outside_launcher.h"
 #include "cli/launch/rank.h"
@@ -97,13 +99,18 @@ int play_part(const Commands& commands, const std::vector<std::string>& argument
 int run_program(const Commands& commands, const std::vector<std::string>& arguments) {
   fill_closed_streams();
   handle_signals();
+  set_last_resort([](const Failure& failure) {
+    restore_terminal();
+    report(failure);
+  });
   try {
     const int exit_code = play_part(commands, arguments);
     restore_terminal();
     return exit_code;
   } catch (...) {
     restore_terminal();
-    return report(current_failure());
+    return report(
+        with_usable_advice(current_failure(), arguments.empty() ? "" : arguments.front()));
   }
 }
 

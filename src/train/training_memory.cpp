@@ -16,9 +16,6 @@ constexpr int64_t host_allowance_bytes = 48 * mebibyte;
 std::vector<std::string> remedies(const TrainingDemand& demand, const TrainingMemory& memory) {
   const TrainSettings& settings = demand.settings;
   std::vector<std::string> found;
-  if (demand.shares.size() > 1 && sharding_of(settings.execution.strategy) < Sharding::parameters) {
-    found.emplace_back("--strategy fsdp");
-  }
   if (!settings.lora && !settings.from_scratch) found.emplace_back("--lora-rank 16");
   if (memory.activation_bytes > memory.total_bytes() / 10) {
     if (!settings.execution.recompute) found.emplace_back("--recompute");
@@ -63,11 +60,14 @@ void check_training_fits(const TrainingDemand& demand, std::span<const int> rank
   if (bytes <= budget.available_bytes) return;
   std::vector<std::string> advice = remedies(demand, memory);
   advice.emplace_back("more memory");
+  const bool could_shard = demand.shares.size() > 1 &&
+                           sharding_of(demand.settings.execution.strategy) < Sharding::parameters;
   throw InputError(
-      "not enough memory to train: {} rank{} would need {} MiB, but {} allows {} MiB. Try {}. "
+      "not enough memory to train: {} rank{} would need {} MiB, but {} allows {} MiB. Try {}. {}"
       "`shardlm plan --strategy {}` shows where it goes",
       ranks.size(), ranks.size() == 1 ? "" : "s", divide_up(bytes, mebibyte), budget.limited_by,
       budget.available_bytes / mebibyte, fmt::join(advice, ", or "),
+      could_shard ? "With --strategy fsdp each rank holds less. " : "",
       name_of(demand.settings.execution.strategy));
 }
 

@@ -197,13 +197,6 @@ def test_an_outside_launchers_count_wins_over_the_flag():
     assert result.stderr.count("--ranks is ignored") == 1
 
 
-def test_copies_of_rank_0_are_refused():
-    task = {"SLURM_STEP_NUM_TASKS": "2"}
-    assert_one_error(probe(env=task | {"SLURM_PROCID": "0"}), 2, "started 2 tasks")
-    second = probe(env=task | {"SLURM_PROCID": "1"})
-    assert (second.returncode, second.stdout, second.stderr) == (2, "", "")
-
-
 def test_a_launcher_that_cannot_start_is_quoted():
     assert_one_error(probe(ranks=2, env={"HYDRA_LAUNCHER": "none"}), 1, "could not start: ")
 

@@ -8,17 +8,37 @@
 #include <utility>
 
 #include "cli/launch/lifeline.h"
+#include "cli/launch/network.h"
+
+// The bytes of preload/loopback.cpp's library, so that the program needs no file beside it.
+asm(".pushsection .rodata\n"
+    "shardlm_loopback_begin: .incbin \"" SHARDLM_LOOPBACK_LIBRARY
+    "\"\n"
+    "shardlm_loopback_end:\n"
+    ".popsection");
+extern "C" [[gnu::visibility("hidden")]] const char shardlm_loopback_begin[];
+extern "C" [[gnu::visibility("hidden")]] const char shardlm_loopback_end[];
 
 namespace shardlm {
 namespace {
 
 namespace fs = std::filesystem;
 
-// For ranks that all run here and bind themselves. The user's own settings win.
-constexpr std::array<std::pair<const char*, const char*>, 8> default_settings{{
-    // Probing network adapters is most of MPI's start-up.
+using Setting = std::pair<const char*, const char*>;
+
+// For ranks that are all on one host. Here and below, the user's own settings win.
+constexpr auto off_the_network = std::to_array<Setting>({
+    // Probing network adapters is also most of MPI's start-up.
     {"UCX_TLS", "self,sm"},
-    // Its warnings would land among the results.
+    {"FI_TCP_IFACE", "lo"},
+    {"FI_SOCKETS_IFACE", "lo"},
+    {"OMPI_MCA_btl", "^tcp"},
+    {"NCCL_SOCKET_IFNAME", "lo"},
+});
+
+// For ranks that we start here, and that bind themselves.
+constexpr auto default_settings = std::to_array<Setting>({
+    // UCX's warnings would land among the results.
     {"UCX_LOG_FILE", "stderr"},
     // Inside a batch allocation, MPICH would spread the ranks over its hosts.
     {"HYDRA_RMK", "user"},
@@ -28,10 +48,17 @@ constexpr std::array<std::pair<const char*, const char*>, 8> default_settings{{
     {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
     {"PRTE_MCA_hwloc_default_binding_policy", "none"},
     {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
-}};
+});
 
 bool can_run(const fs::path& program) {
   return access(program.c_str(), X_OK) == 0;
+}
+
+void keep_hydra_to_loopback(Environment& environment) {
+  static const Descriptor library = memory_file({shardlm_loopback_begin, shardlm_loopback_end});
+  const fs::path path = fs::canonical("/proc/self") / "fd" / std::to_string(library.number());
+  std::string& preloaded = environment["LD_PRELOAD"];
+  preloaded = preloaded.empty() ? path.string() : path.string() + ':' + preloaded;
 }
 
 }  // namespace
@@ -66,14 +93,29 @@ std::optional<fs::path> find_hydra_proxy() {
 Invocation local_job(int ranks, const std::string& lifeline_address, const std::string& title) {
   Invocation job{.environment = own_environment()};
   job.environment[lifeline_variable] = lifeline_address;
+  // An interactive shell of Slurm's has these, for a job that is not ours.
+  std::erase_if(job.environment, [](const auto& variable) {
+    return variable.first.starts_with("PMI_") || variable.first.starts_with("PMIX_");
+  });
+  job.environment.insert(off_the_network.begin(), off_the_network.end());
   job.environment.insert(default_settings.begin(), default_settings.end());
   if (ranks > 1) {
     job.command = {find_mpiexec(), "-n", std::to_string(ranks)};
-    // When a rank dies we end the others ourselves, after a server has told its clients.
-    if (find_hydra_proxy()) job.command.insert(job.command.begin() + 1, "-disable-auto-cleanup");
+    if (find_hydra_proxy()) {
+      // When a rank dies we end the others ourselves, after a server has told its clients.
+      job.command.insert(job.command.begin() + 1,
+                         {"-disable-auto-cleanup", "-localhost", loopback_address});
+      keep_hydra_to_loopback(job.environment);
+    }
   }
   job.command.insert(job.command.end(), {own_program(), title});
   return job;
+}
+
+void keep_rank_off_the_network() {
+  for (const auto& [name, value] : off_the_network) {
+    setenv(name, value, /*replace=*/0);
+  }
 }
 
 }  // namespace shardlm

@@ -21,4 +21,8 @@ std::optional<std::filesystem::path> find_hydra_proxy();
 // The ranks are told to connect to `lifeline_address`. `title` is their one argument, for ps.
 Invocation local_job(int ranks, const std::string& lifeline_address, const std::string& title);
 
+// For a rank whose job another launcher has put on one host. Call it before MPI or any thread
+// starts.
+void keep_rank_off_the_network();
+
 }  // namespace shardlm

@@ -5,20 +5,21 @@
 
 #include <algorithm>
 #include <chrono>
-#include <climits>
-#include <cstdlib>
 #include <exception>
 #include <map>
+#include <optional>
 #include <thread>
 #include <utility>
 
 #include "base/error.h"
 #include "base/host_name.h"
+#include "cli/advice.h"
 #include "cli/command_line.h"
 #include "cli/failure.h"
 #include "cli/launch/deadline.h"
 #include "cli/launch/descriptor.h"
 #include "cli/launch/faults.h"
+#include "cli/launch/mpi_launcher.h"
 #include "cli/launch/mpi_runtime.h"
 #include "cli/launch/network.h"
 #include "cli/launch/rank.h"
@@ -36,17 +37,6 @@ using namespace std::chrono_literals;
 constexpr auto listening_time = 1s;
 constexpr int failure_tag = 1;
 
-std::optional<Task> task_from(const char* index_variable, const char* count_variable) {
-  const char* index = std::getenv(index_variable);
-  const char* count = std::getenv(count_variable);
-  if (index == nullptr || count == nullptr) return std::nullopt;
-  try {
-    return Task{parse_number<int>(index, {0, INT_MAX}), parse_number<int>(count, {1, INT_MAX})};
-  } catch (const InputError& error) {
-    throw InputError("{} or {}: {}", index_variable, count_variable, error.what());
-  }
-}
-
 class OutsideLauncher final : public Launcher {
  public:
   explicit OutsideLauncher(Communicator& world) : world_(world) {}
@@ -61,6 +51,10 @@ class OutsideLauncher final : public Launcher {
     if (const int asked = cut.rank_count().value_or(world_.size()); asked != world_.size()) {
       throw InputError("--split asks for {} ranks, but mpiexec or srun started {}. Make them agree",
                        asked, world_.size());
+    }
+    if (cut.stages > world_.size()) {
+      throw InputError("--stages {} needs a rank for each stage, but mpiexec or srun started {}",
+                       cut.stages, world_.size());
     }
     if (!command.job.hosts.listed.empty() && is_first_process()) {
       print_log("note: --hosts is ignored, as mpiexec or srun started the ranks\n");
@@ -162,7 +156,7 @@ int end_job(std::unique_ptr<Communicator> world, std::optional<Watchdog>& watchd
 // For an error that every task has before there is a communicator.
 int refuse_together(Task task, const std::string& message) {
   finish_mpi(nullptr);
-  if (task.index == 0) throw InputError(message);
+  if (task.speaks_for_all) throw InputError(message);
   // The launcher may kill the first task as soon as another exits.
   std::this_thread::sleep_for(listening_time);
   return exit_bad_input;
@@ -187,14 +181,6 @@ struct EarlyParse {
 
 }  // namespace
 
-std::optional<Task> outside_task() {
-  if (const auto task = task_from("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")) return task;
-  if (const auto task = task_from("PMI_RANK", "PMI_SIZE")) return task;
-  // A step of one task may be an interactive shell, in which --ranks should work.
-  const auto task = task_from("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
-  return task && task->count > 1 ? task : std::nullopt;
-}
-
 int run_outside_rank(const Commands& commands, const std::vector<std::string>& arguments,
                      Task task) {
   if (task.count == 1) {
@@ -206,6 +192,9 @@ int run_outside_rank(const Commands& commands, const std::vector<std::string>& a
     silence(STDOUT_FILENO);
   }
   const EarlyParse parsed(commands, arguments);
+  // It was --help or --version.
+  if (parsed.command == nullptr && !parsed.error) return 0;
+  if (task.has_one_host) keep_rank_off_the_network();
   const HostFlags& flags = parsed.flags;
   std::optional<Deadline> deadline(std::in_place, flags.start_timeout(),
                                    [&] { give_up_start(task, flags.start_timeout_s); });
@@ -229,7 +218,8 @@ int run_outside_rank(const Commands& commands, const std::vector<std::string>& a
     if (parsed.error) std::rethrow_exception(parsed.error);
     run_command(parsed.command, *world);
   } catch (...) {
-    const Failure failure = current_failure(world->rank(), own_host);
+    const Failure failure = with_usable_advice(current_failure(world->rank(), own_host),
+                                               arguments.empty() ? "" : arguments.front());
     return end_job(std::move(world), watchdog, failure);
   }
   watchdog->retire();

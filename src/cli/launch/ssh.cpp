@@ -138,8 +138,8 @@ std::string check_hosts(const HostFlags& flags, const std::vector<HostShare>& ho
   if (hosts.size() == 1) return loopback_address;
   if (!find_hydra_proxy()) {
     throw InputError(
-        "--hosts needs MPICH's launcher, Hydra, which {0} is not. Start the job yourself: {0} "
-        "--host A,B shardlm ...",
+        "--hosts needs MPICH's launcher, Hydra, which {0} is not. Start the job yourself: `{0} "
+        "--host A,B shardlm ...`",
         find_mpiexec().string());
   }
 

@@ -17,6 +17,7 @@
 #include "base/error.h"
 #include "cli/command_line.h"
 #include "cli/failure.h"
+#include "cli/last_resort.h"
 #include "cli/launch/awake_clock.h"
 #include "cli/launch/gate.h"
 #include "cli/launch/lifeline.h"
@@ -117,6 +118,11 @@ int carry_out(const Commands& commands, const Orders& orders, const std::shared_
   invariant(command != nullptr, "only a subcommand with ranks starts any");
   const HostFlags& flags = command->job.hosts;
   if (!host.empty()) break_when_cut_off(*line, flags.host_timeout());
+  set_last_resort([line](const Failure& failure) {
+    line->send({Kind::failed, failure.exit_code(), failure.what()});
+    // The supervisor ends us, and mpiexec has no death to report.
+    std::this_thread::sleep_for(5s);
+  });
   std::thread tender;
   const auto start_tending = [&] {
     if (tender.joinable()) return;

@@ -8,6 +8,7 @@
 #include <ranges>
 #include <utility>
 
+#include "cli/advice.h"
 #include "cli/failure.h"
 #include "cli/output.h"
 #include "cli/scaling/figures.h"
@@ -93,7 +94,7 @@ int run_fresh(Recorder& recorder, JobCommand& command, Launcher& launcher, Cell 
     const Failure failure = current_failure();
     const bool is_for_a_signal = failure.exit_code() > exit_code_of_signal(0);
     if (is_for_a_signal) throw;
-    cell.error = failure.what();
+    cell.error = with_usable_advice(failure.what(), "scaling");
     recorder.add({cell});
     print_log(describe_cell(cell));
     return failure.exit_code();
@@ -157,7 +158,7 @@ std::string measure_cells(const TimedJob& timed, const fs::path& folder, const R
       cell.measured = timed.measure(cell.strategy, rank);
     } catch (...) {
       const Failure failure = agreed_failure(rank.communicator);
-      cell.error = failure.what();
+      cell.error = with_usable_advice(failure.what(), "scaling");
       exit_code = failure.exit_code();
     }
     if (!is_first) continue;
