@@ -30,14 +30,23 @@ void declare(CLI::App& app, const Flags::Flag& flag) {
     app.add_flag(flag.help.name)->description(flag.help.text)->disable_flag_override();
     return;
   }
-  // As elsewhere on Unix, a later flag overrides an earlier one.
   CLI::Option* option = app.add_option(flag.help.name)->description(flag.help.text);
   option->option_text(flag.help.value_name)->take_all();
   if (flag.takes == Flags::Takes::optional_value) option->expected(0, 1);
 }
 
 void apply(const CLI::App& app, const Flags::Flag& flag) {
-  for (const std::string& value : app.get_option(flag.help.name)->results()) {
+  const std::vector<std::string>& values = app.get_option(flag.help.name)->results();
+  const bool takes_one =
+      flag.takes == Flags::Takes::one_value || flag.takes == Flags::Takes::optional_value;
+  for (const std::string& value : values) {
+    if (takes_one && value != values.front()) {
+      throw InputError("{} is given more than once, as '{:.60}' and as '{:.60}'; {}",
+                       flag.help.name, unguarded(values.front()), unguarded(value),
+                       flag.help.value_name.find(',') == std::string::npos
+                           ? "keep the one that you mean"
+                           : "give it once, with the whole list");
+    }
     flag.set(unguarded(value));
   }
 }

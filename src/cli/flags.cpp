@@ -98,7 +98,7 @@ void Flags::add_text(FlagHelp help, std::optional<std::string>& target) {
 
 void Flags::add_texts(FlagHelp help, std::vector<std::string>& target) {
   const auto append = [&target](const std::string& text) { target.push_back(text); };
-  add(std::move(help), append);
+  add(std::move(help), append, Takes::many_values);
 }
 
 void Flags::show_default(FlagHelp& help, double value) {

@@ -46,7 +46,8 @@ Number parse_number(std::string_view text, Bounds bounds) {
 class Flags {
  public:
   using Setter = std::function<void(const std::string&)>;
-  enum class Takes { nothing, one_value, optional_value };
+  // Only a flag that takes many values may be given again with another.
+  enum class Takes { nothing, one_value, optional_value, many_values };
 
   struct Flag {
     FlagHelp help;

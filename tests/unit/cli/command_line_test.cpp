@@ -44,8 +44,15 @@ TEST(CommandLine, KeepsTextAsItWasTyped) {
   }
 }
 
-TEST(CommandLine, LetsALaterFlagOverrideAnEarlierOne) {
-  const Sample sample = parse({"--split", "1,1,1", "--json", "--split", "2, 0.5", "--json"});
+TEST(CommandLine, RefusesASecondValueThatWouldReplaceTheFirst) {
+  for (const Words& words : {Words{"--prompt", "1", "--prompt=2"}, Words{"--ranks=1", "--ranks=2"},
+                             Words{"--split", "1", "--json", "--split", "2"}}) {
+    EXPECT_THAT([&] { parse(words); }, refuses_with("more than once, as '1' and as '2'"));
+  }
+}
+
+TEST(CommandLine, TakesTheSameValueTwice) {
+  const Sample sample = parse({"--split", "2, 0.5", "--json", "--split", "2, 0.5", "--json"});
   EXPECT_EQ(sample.job.cut.split, (std::vector{2.0, 0.5}));
   EXPECT_TRUE(sample.json);
 }
