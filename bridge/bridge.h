@@ -30,7 +30,7 @@ struct BridgeResult {
 
 void bridge_result_free(struct BridgeResult result);
 
-// Reads the text of a tokenizer.json, with its truncation and padding turned off. A const
+// Reads the text of a tokenizer.json, with its truncation, padding and dropout turned off. A const
 // tokenizer may be used from several threads. No call starts a thread.
 struct BridgeResult bridge_tokenizer_new(struct BridgeText json,
                                          struct BridgeTokenizer** tokenizer);
@@ -40,19 +40,21 @@ void bridge_tokenizer_free(struct BridgeTokenizer* tokenizer);
 // "added_tokens" (without ids), and "bpe": the model's options, or null for another kind of model.
 struct BridgeResult bridge_tokenizer_pipeline(const struct BridgeTokenizer* tokenizer);
 
-// Takes such an object back. Its added tokens are added, or change those with the same content.
-struct BridgeResult bridge_tokenizer_set_pipeline(struct BridgeTokenizer* tokenizer,
-                                                  struct BridgeText json,
-                                                  bool split_special_tokens);
+// Takes a list of such added tokens. They are added, or change those with the same content.
+struct BridgeResult bridge_tokenizer_add_tokens(struct BridgeTokenizer* tokenizer,
+                                                struct BridgeText json, bool split_special_tokens);
 
-// Outputs the ids, as uint32_t in the host's byte order.
+// Outputs the ids, as uint32_t in the host's byte order. No added token takes in a character that
+// starts at one of the ascending `offsets`.
 struct BridgeResult bridge_tokenizer_encode(const struct BridgeTokenizer* tokenizer,
-                                            struct BridgeText text, bool add_special_tokens);
+                                            struct BridgeText text, const uint32_t* offsets,
+                                            size_t count, bool add_special_tokens);
 
 // Outputs three such numbers for each token: its id, and the offsets in the text at which its bytes
 // begin and end.
 struct BridgeResult bridge_tokenizer_locate(const struct BridgeTokenizer* tokenizer,
-                                            struct BridgeText text, bool add_special_tokens);
+                                            struct BridgeText text, const uint32_t* offsets,
+                                            size_t count, bool add_special_tokens);
 
 // Outputs the text, without unknown ids.
 struct BridgeResult bridge_tokenizer_decode(const struct BridgeTokenizer* tokenizer,

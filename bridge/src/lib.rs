@@ -4,6 +4,7 @@
 //! arrays of the stated size.
 
 mod grammar;
+mod literal;
 mod python;
 mod template;
 mod tokenizer;
@@ -14,7 +15,7 @@ use std::{ptr, slice, str};
 
 use llguidance::{Matcher, ParserFactory};
 use template::Template;
-use tokenizers::{Model, Result, Tokenizer};
+use tokenizers::{AddedToken, Model, Result, Tokenizer};
 
 #[repr(C)]
 struct BridgeText {
@@ -88,13 +89,14 @@ extern "C" fn bridge_tokenizer_pipeline(handle: &Tokenizer) -> BridgeResult {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn bridge_tokenizer_set_pipeline(
+unsafe extern "C" fn bridge_tokenizer_add_tokens(
     handle: &mut Tokenizer,
     json: BridgeText,
     split_special_tokens: bool,
 ) -> BridgeResult {
     guarded(|| {
-        tokenizer::set_pipeline(handle, &serde_json::from_str(unsafe { json.as_str() }?)?)?;
+        let tokens: Vec<AddedToken> = serde_json::from_str(unsafe { json.as_str() }?)?;
+        handle.add_tokens(tokens)?;
         handle.set_encode_special_tokens(split_special_tokens);
         Ok("")
     })
@@ -104,10 +106,16 @@ unsafe extern "C" fn bridge_tokenizer_set_pipeline(
 unsafe extern "C" fn bridge_tokenizer_encode(
     handle: &Tokenizer,
     text: BridgeText,
+    offsets: *const u32,
+    count: usize,
     add_special_tokens: bool,
 ) -> BridgeResult {
     guarded(|| {
-        let encoding = handle.encode_fast(unsafe { text.as_str() }?, add_special_tokens)?;
+        let text = unsafe { text.as_str() }?;
+        let encoding = match unsafe { borrow(offsets, count) } {
+            [] => handle.encode_fast(text, add_special_tokens)?,
+            offsets => literal::encode(handle, text, offsets, add_special_tokens)?,
+        };
         let bytes = encoding.get_ids().iter().flat_map(|id| id.to_ne_bytes());
         Ok(bytes.collect::<Vec<u8>>())
     })
@@ -117,10 +125,16 @@ unsafe extern "C" fn bridge_tokenizer_encode(
 unsafe extern "C" fn bridge_tokenizer_locate(
     handle: &Tokenizer,
     text: BridgeText,
+    offsets: *const u32,
+    count: usize,
     add_special_tokens: bool,
 ) -> BridgeResult {
     guarded(|| {
-        let encoding = handle.encode(unsafe { text.as_str() }?, add_special_tokens)?;
+        let text = unsafe { text.as_str() }?;
+        let encoding = match unsafe { borrow(offsets, count) } {
+            [] => handle.encode(text, add_special_tokens)?,
+            offsets => literal::encode(handle, text, offsets, add_special_tokens)?,
+        };
         let mut bytes = Vec::new();
         for (&id, &(begin, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
             for number in [id, begin.try_into()?, end.try_into()?] {

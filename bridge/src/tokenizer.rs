@@ -1,10 +1,10 @@
-//! Loads a tokenizer, and moves everything but its vocabulary to and from JSON.
+//! Loads a tokenizer, and describes everything but its vocabulary in JSON.
 
-use serde_json::{Value, from_value, json};
+use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
-    PreTokenizerWrapper, Result, Tokenizer, TokenizerImpl,
+    DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
+    Result, Tokenizer, TokenizerImpl,
 };
 
 type BpeTokenizer = TokenizerImpl<
@@ -22,6 +22,13 @@ pub fn load(json: &str) -> Result<Tokenizer> {
         Err(_) => json.parse()?,
     };
     tokenizer.with_padding(None).with_truncation(None)?;
+    if let ModelWrapper::BPE(bpe) = tokenizer.get_model()
+        && bpe.dropout.is_some()
+    {
+        let mut bpe = bpe.clone();
+        bpe.dropout = None;
+        tokenizer.with_model(bpe);
+    }
     Ok(tokenizer)
 }
 
@@ -30,13 +37,9 @@ fn bpe_options(model: &ModelWrapper) -> Value {
         return Value::Null;
     };
     json!({
-        "dropout": bpe.dropout,
-        "unk_token": bpe.unk_token,
         "continuing_subword_prefix": bpe.continuing_subword_prefix,
         "end_of_word_suffix": bpe.end_of_word_suffix,
-        "fuse_unk": bpe.fuse_unk,
         "byte_fallback": bpe.byte_fallback,
-        "ignore_merges": bpe.ignore_merges,
     })
 }
 
@@ -49,34 +52,4 @@ pub fn pipeline(tokenizer: &Tokenizer) -> Value {
         "added_tokens": added.values().collect::<Vec<_>>(),
         "bpe": bpe_options(tokenizer.get_model()),
     })
-}
-
-pub fn set_pipeline(tokenizer: &mut Tokenizer, pipeline: &Value) -> Result<()> {
-    let options = &pipeline["bpe"];
-    if let ModelWrapper::BPE(bpe) = tokenizer.get_model()
-        && *options != bpe_options(tokenizer.get_model())
-    {
-        let option = |name: &str| options[name].clone();
-        let mut bpe = bpe.clone();
-        bpe.dropout = from_value(option("dropout"))?;
-        bpe.unk_token = from_value(option("unk_token"))?;
-        bpe.continuing_subword_prefix = from_value(option("continuing_subword_prefix"))?;
-        bpe.end_of_word_suffix = from_value(option("end_of_word_suffix"))?;
-        bpe.fuse_unk = from_value(option("fuse_unk"))?;
-        bpe.byte_fallback = from_value(option("byte_fallback"))?;
-        bpe.ignore_merges = from_value(option("ignore_merges"))?;
-        tokenizer.with_model(bpe);
-    }
-
-    let part = |name: &str| pipeline[name].clone();
-    let normalizer: Option<NormalizerWrapper> = from_value(part("normalizer"))?;
-    let pre_tokenizer: Option<PreTokenizerWrapper> = from_value(part("pre_tokenizer"))?;
-    let decoder: Option<DecoderWrapper> = from_value(part("decoder"))?;
-    let added_tokens: Vec<AddedToken> = from_value(part("added_tokens"))?;
-    tokenizer
-        .with_normalizer(normalizer)?
-        .with_pre_tokenizer(pre_tokenizer)
-        .with_decoder(decoder)
-        .add_tokens(added_tokens)?;
-    Ok(())
 }

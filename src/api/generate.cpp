@@ -5,6 +5,7 @@
 #include "api/batch.h"
 #include "api/boundary.h"
 #include "api/completions.h"
+#include "text/chat_writer.h"
 
 namespace shardlm::v1 {
 
@@ -72,8 +73,9 @@ TokenIds TpDecoder::encode_chat(const std::vector<Message>& messages) const {
       chat.push_back({message.role, message.content});
     }
     LoadedModel& model = *state_->model;
-    return shardlm::encode_chat(model.tokenizer(), model.chat_template(),
-                                std::span<const ChatMessage>(chat), true);
+    const GuardedText prompt = ChatWriter(model.tokenizer(), model.chat_template())
+                                   .write(std::span<const ChatMessage>(chat));
+    return model.tokenizer().encode(prompt.text, /*add_special_tokens=*/false, prompt.literal);
   });
 }
 

@@ -38,7 +38,7 @@ shardlm::TrainSettings for_engine(const TrainSettings& settings, const ModelSpec
   shardlm::TrainSettings engine{
       .precision = choose("precision", settings.precision.value_or(stored),
                           std::array{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16}),
-      .data = settings.data,
+      .data = {settings.data},
       .rows = {.max_length = settings.max_length},
       .batches = {.batch_size = settings.batch_size, .seed = settings.seed},
       .steps = settings.steps,

@@ -7,7 +7,7 @@
 #include "cli/output.h"
 #include "cli/prompt_flags.h"
 #include "cli/reply_command.h"
-#include "text/chat_template.h"
+#include "text/chat_writer.h"
 
 namespace shardlm {
 namespace {
@@ -30,7 +30,8 @@ bool is_blank(std::string_view line) {
 class Conversation {
  public:
   Conversation(const OpenedModel& model, const std::optional<std::string>& system)
-      : tokenizer_(model.folder), template_(model.folder, model.chat_template) {
+      : tokenizer_(model.folder),
+        writer_(tokenizer_, ChatTemplate(model.folder, model.chat_template)) {
     if (system) messages_.push_back({"system", *system});
     lasting_messages_ = std::ssize(messages_);
   }
@@ -63,11 +64,11 @@ class Conversation {
  private:
   std::vector<int32_t> encode(std::span<const ChatMessage> messages, int64_t context) const {
     // What is kept fits the context, so twice that means that the new message alone does not.
-    return encode_prompt(tokenizer_, template_.render(messages, true), false, 2 * context);
+    return encode_prompt(tokenizer_, writer_.write(messages), false, 2 * context);
   }
 
   Tokenizer tokenizer_;
-  ChatTemplate template_;
+  ChatWriter writer_;
   std::vector<ChatMessage> messages_;
   int64_t lasting_messages_ = 0;
 };

@@ -18,6 +18,7 @@
 #include "model/family.h"
 #include "text/tokenizer.h"
 #include "train/batches.h"
+#include "train/data_check.h"
 #include "train/dataset.h"
 
 namespace shardlm {
@@ -28,38 +29,43 @@ constexpr std::string_view trained_begin = "⟦";
 constexpr std::string_view trained_end = "⟧";
 
 struct DataSurvey {
+  std::string name;
   std::unique_ptr<Dataset> data;
   std::vector<RowSummary> rows;
-  int64_t tokens = 0;
-  int64_t targets = 0;
-  int64_t cut_rows = 0;
-  int64_t rows_without_targets = 0;
+  DataTotals totals;
 };
 
-DataSurvey survey_of(const std::filesystem::path& file, const std::filesystem::path& model_folder,
-                     const ModelSpec& spec, const RowSettings& settings) {
-  DataSurvey survey{.data = open_dataset(file, model_folder, spec, settings)};
+DataSurvey survey_of(std::span<const std::filesystem::path> files,
+                     const std::filesystem::path& model_folder, const ModelSpec& spec,
+                     const RowSettings& settings) {
+  DataCheck check(files,
+                  [](const std::string& text) { print_log(fmt::format("note: {}\n", text)); });
+  DataSurvey survey{.name = check.name(), .data = check.open(model_folder, spec, settings)};
   survey.rows.reserve(survey.data->size());
-  for (int64_t index = 0; index < survey.data->size(); ++index) {
-    const RowSummary& row = survey.rows.emplace_back(survey.data->summary(index));
-    survey.tokens += row.tokens;
-    survey.targets += row.targets;
-    survey.cut_rows += row.was_cut ? 1 : 0;
-    survey.rows_without_targets += row.targets == 0 ? 1 : 0;
+  for (int64_t record = 0; record < survey.data->size(); ++record) {
+    check.show_progress(record, survey.data->size());
+    for (const TokenRow& row : survey.data->rows(record)) {
+      check.add(survey.rows.emplace_back(row.summary));
+    }
   }
+  check.finish();
+  survey.totals = check.totals();
   return survey;
 }
 
 // The members of an object. The rows are written one by one, since there may be any number.
 void print_json_members(const DataSurvey& survey) {
+  const DataTotals& totals = survey.totals;
   print_output(fmt::format(
       R"("rows":{},"tokens":{},"targets":{},"cut_rows":{},"rows_without_targets":{},"data":[)",
-      survey.rows.size(), survey.tokens, survey.targets, survey.cut_rows,
-      survey.rows_without_targets));
-  for (int64_t index = 0; index < survey.data->size(); ++index) {
-    const TokenRow row = survey.data->row(index);
-    print_output(fmt::format(R"({}{{"input_ids":[{}],"labels":[{}]}})", index == 0 ? "" : ",",
-                             fmt::join(row.ids, ","), fmt::join(row.labels, ",")));
+      totals.rows, totals.tokens, totals.targets, totals.cut_rows, totals.rows_without_targets));
+  std::string_view separator;
+  for (int64_t record = 0; record < survey.data->size(); ++record) {
+    for (const TokenRow& row : survey.data->rows(record)) {
+      print_output(fmt::format(R"({}{{"input_ids":[{}],"labels":[{}]}})", separator,
+                               fmt::join(row.ids, ","), fmt::join(row.labels, ",")));
+      separator = ",";
+    }
   }
   print_output("]");
 }
@@ -131,11 +137,15 @@ class RowPrinter {
 
 void print_first_rows(const DataSurvey& survey, const RowPrinter& printer) {
   print_output(fmt::format("The loss falls on the tokens {}.\n", printer.marked("in brackets")));
-  for (int64_t index = 0; index < std::min(rows_shown, survey.data->size()); ++index) {
-    const RowSummary& row = survey.rows[index];
-    print_output(fmt::format("\n--- Row {}: {} tokens, {} trained{}\n{}", index + 1, row.tokens,
-                             row.targets, row.was_cut ? ", cut" : "",
-                             printer.format(survey.data->row(index))));
+  int64_t shown = 0;
+  for (int64_t record = 0; record < survey.data->size() && shown < rows_shown; ++record) {
+    for (const TokenRow& row : survey.data->rows(record)) {
+      const RowSummary& summary = row.summary;
+      print_output(fmt::format("\n--- Row {}: {} tokens, {} trained{}{}\n{}", ++shown,
+                               summary.tokens, summary.targets, summary.was_cut ? ", cut" : "",
+                               summary.continues_record ? ", of the same conversation" : "",
+                               printer.format(row)));
+    }
   }
 }
 
@@ -143,13 +153,14 @@ void print_total(std::string_view name, int64_t value) {
   print_output(fmt::format("  {:<28}{:>12}\n", name, value));
 }
 
-void print_totals(const std::filesystem::path& file, const DataSurvey& survey) {
-  print_output(fmt::format("\n{}\n", escaped(file.string())));
-  print_total("Rows", survey.data->size());
-  print_total("Tokens", survey.tokens);
-  print_total("Targets (trained tokens)", survey.targets);
-  print_total(fmt::format("Rows cut to {} tokens", survey.data->max_length()), survey.cut_rows);
-  print_total("Rows with no targets", survey.rows_without_targets);
+void print_totals(const DataSurvey& survey) {
+  const DataTotals& totals = survey.totals;
+  print_output(fmt::format("\n{}\n", escaped(survey.name)));
+  print_total("Rows", totals.rows);
+  print_total("Tokens", totals.tokens);
+  print_total("Targets (trained tokens)", totals.targets);
+  print_total(fmt::format("Rows cut to {} tokens", survey.data->max_length()), totals.cut_rows);
+  print_total("Rows with no targets", totals.rows_without_targets);
 }
 
 }  // namespace
@@ -159,8 +170,8 @@ void print_dry_run(const std::filesystem::path& model_folder, const TrainSetting
   const ModelSpec spec = read_model_spec(model_folder);
   const DataSurvey training = survey_of(settings.data, model_folder, spec, settings.rows);
   std::optional<DataSurvey> evaluation;
-  if (settings.eval_data) {
-    evaluation = survey_of(*settings.eval_data, model_folder, spec, settings.rows);
+  if (!settings.eval_data.empty()) {
+    evaluation = survey_of(settings.eval_data, model_folder, spec, settings.rows);
   }
   const int64_t max_length = training.data->max_length();
   const int64_t steps = BatchOrder(training.rows, settings.batches, max_length).steps_per_epoch();
@@ -177,9 +188,9 @@ void print_dry_run(const std::filesystem::path& model_folder, const TrainSetting
     return;
   }
   print_first_rows(training, RowPrinter(model_folder));
-  print_totals(settings.data, training);
+  print_totals(training);
   print_total("Steps in an epoch", steps);
-  if (evaluation) print_totals(*settings.eval_data, *evaluation);
+  if (evaluation) print_totals(*evaluation);
 }
 
 }  // namespace shardlm

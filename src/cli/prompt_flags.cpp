@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "formats/prompt_file.h"
 #include "infer/generator.h"
-#include "text/chat_template.h"
+#include "text/chat_writer.h"
 
 namespace shardlm {
 namespace {
@@ -48,7 +48,7 @@ class PromptEncoder {
   std::vector<int32_t> operator()(const Json& messages) { return encode_messages(messages); }
 
   std::vector<int32_t> operator()(const std::string& text) {
-    if (!chat_) return encode_prompt(tokenizer(), text, true, model_.spec.context);
+    if (!chat_) return encode_prompt(tokenizer(), {.text = text}, true, model_.spec.context);
     const std::array messages{ChatMessage{"user", text}};
     return encode_messages(std::span<const ChatMessage>(messages));
   }
@@ -62,28 +62,31 @@ class PromptEncoder {
 
   template <class Messages>
   std::vector<int32_t> encode_messages(const Messages& messages) {
-    if (!template_) template_.emplace(model_.folder, model_.chat_template);
-    return encode_prompt(tokenizer(), template_->render(messages, true), false,
-                         model_.spec.context);
+    if (!writer_) {
+      const ChatTemplate chat_template(model_.folder, model_.chat_template);
+      writer_.emplace(tokenizer(), chat_template);
+    }
+    return encode_prompt(tokenizer(), writer_->write(messages), false, model_.spec.context);
   }
 
   const OpenedModel& model_;
   std::optional<Tokenizer> tokenizer_;
-  std::optional<ChatTemplate> template_;
+  std::optional<ChatWriter> writer_;
   bool chat_;
 };
 
 }  // namespace
 
-std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, std::string_view text,
+std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const GuardedText& prompt,
                                    bool add_special_tokens, int64_t context) {
-  if (const size_t least = tokenizer.min_token_count(text); std::cmp_greater(least, context)) {
+  if (const size_t least = tokenizer.min_token_count(prompt.text);
+      std::cmp_greater(least, context)) {
     throw InputError(
         "the prompt has at least {} tokens, but the context of {} is too short for it; shorten the "
         "prompt",
         least, context);
   }
-  return tokenizer.encode(text, add_special_tokens);
+  return tokenizer.encode(prompt.text, add_special_tokens, prompt.literal);
 }
 
 void PromptFlags::add_to(Flags& flags) {

@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "cli/model_flags.h"
+#include "text/control_tokens.h"
 #include "text/tokenizer.h"
 
 namespace shardlm {
 
 // Throws InputError, without encoding it, for a text that cannot fit the context.
-std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, std::string_view text,
+std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const GuardedText& prompt,
                                    bool add_special_tokens, int64_t context);
 
 struct PromptFlags {

@@ -1,5 +1,6 @@
 #include "cli/train_flags.h"
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "cli/model_flags.h"
@@ -21,6 +22,20 @@ std::vector<std::string> parse_names(std::string_view text) {
     names.emplace_back(item.substr(first, item.find_last_not_of(' ') - first + 1));
   }
   return names;
+}
+
+Flags::Setter path_adder(std::vector<std::filesystem::path>& paths) {
+  return [&paths](const std::string& text) { path_setter(paths.emplace_back())(text); };
+}
+
+void rename_columns(std::string_view text, ColumnChoices& columns) {
+  for (const std::string& pair : parse_names(text)) {
+    const size_t equals = pair.find('=');
+    if (equals == std::string::npos || equals + 1 == pair.size()) {
+      throw InputError("expected pairs such as prompt=question, not '{}'", pair);
+    }
+    columns.rename(pair.substr(equals + 1), pair.substr(0, equals));
+  }
 }
 
 }  // namespace
@@ -65,9 +80,16 @@ void TrainFlags::add_memory_flags(Flags& flags) {
                    decay_rates);
   group.add_number({"--lora-rank", "R", "Train a LoRA adapter of this rank, not the whole model"},
                    lora_rank_, {1, 65536});
-  group.add({"--lora-targets", "A,B,...",
-             "Modules to adapt, such as q_proj,v_proj (default: the layers' projections)"},
-            [this](const std::string& text) { lora_targets_ = parse_names(text); });
+  group.add(
+      {"--lora-targets", "A,B,...",
+       "Modules to adapt, such as q_proj,v_proj (default: the layers' projections)"},
+      [this](const std::string& text) {
+        for (std::string& name : parse_names(text)) {
+          if (std::ranges::count(lora_targets_, name) == 0)
+            lora_targets_.push_back(std::move(name));
+        }
+      },
+      Flags::Takes::many_values);
   group.add_switch("--recompute", "Save memory by running each block again for its gradients",
                    execution.recompute);
   group.add_switch("--keep-gathered",
@@ -83,8 +105,24 @@ void TrainFlags::add_memory_flags(Flags& flags) {
 
 void TrainFlags::add_speed_flags(Flags& flags) {
   Flags group;
-  group.add({"--data", "FILE", "Rows to train on: text, JSON Lines, JSON or CSV"},
-            path_setter(settings_.data));
+  group.add(
+      {"--data", "FILE", "Rows to train on: text, JSON Lines, JSON or CSV; may be given again"},
+      path_adder(settings_.data), Flags::Takes::many_values);
+  group.add(
+      {"--columns", "OURS=THEIRS,...",
+       "What the data's columns are, as in prompt=question,completion=answer"},
+      [this](const std::string& text) { rename_columns(text, settings_.rows.columns); },
+      Flags::Takes::many_values);
+  group.add(
+      {"--ignore-columns", "A,B,...", "Columns, or fields of messages, to leave out on purpose"},
+      [this](const std::string& text) {
+        for (const std::string& name : parse_names(text))
+          settings_.rows.columns.ignored.insert(column_name(name));
+      },
+      Flags::Takes::many_values);
+  group.add_switch("--raw-text",
+                   "Outside conversations, read a control token's spelling as that token",
+                   settings_.rows.is_raw_text);
   group.add({"--chat-template", "FILE", "A Jinja template to use in place of the model's"},
             path_setter(settings_.rows.chat_template));
   group.add_switch("--pack", "Join rows up to --max-length; a pack counts as one row",
@@ -123,8 +161,9 @@ void TrainFlags::add_learning_flags(Flags& flags) {
       {"--no-shuffle", "", "Take the rows in the file's order"},
       [this](const std::string& /*text*/) { settings_.batches.shuffle = false; },
       Flags::Takes::nothing);
-  group.add({"--eval-data", "FILE", "Rows whose loss is reported, and not trained on"},
-            path_setter(settings_.eval_data));
+  group.add({"--eval-data", "FILE",
+             "Rows whose loss is reported, and not trained on; may be given again"},
+            path_adder(settings_.eval_data), Flags::Takes::many_values);
   group.add_number({"--eval-every", "N", "Steps between evaluations; 0 is only at the end"},
                    settings_.eval_every, step_counts);
   group.add({"--save-every", "N",
@@ -170,7 +209,7 @@ void TrainFlags::check(const TrainSettings& settings, const ModelSpec& spec) con
   require({"--momentum"}, is_sgd, "--optimizer sgd");
   require({"--adam-beta1", "--adam-beta2", "--adam-epsilon"}, !is_sgd, "--optimizer adamw");
   require({"--lora-alpha", "--lora-targets"}, settings.lora.has_value(), "--lora-rank");
-  require({"--eval-every"}, settings.eval_data.has_value(), "--eval-data");
+  require({"--eval-every"}, !settings.eval_data.empty(), "--eval-data");
   require({"--keep-gathered"}, settings.execution.strategy >= StrategyKind::zero3,
           "a strategy that shards parameters: zero3 or fsdp");
   if (settings.lora) find_lora_modules(spec, *settings.lora);

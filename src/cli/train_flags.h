@@ -23,7 +23,7 @@ class TrainFlags {
   // --optimizer, --momentum, --lora-rank, --lora-targets, --recompute, --keep-gathered and
   // --overlap.
   void add_memory_flags(Flags& flags);
-  // What else decides speed: --data, --chat-template, --pack and --from-scratch.
+  // What else decides speed: --data and how it is read, --chat-template, --pack and --from-scratch.
   void add_speed_flags(Flags& flags);
   // The rest: the run's length, the schedule, the optimizer's constants, evaluation and saving.
   void add_learning_flags(Flags& flags);

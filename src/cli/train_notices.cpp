@@ -33,7 +33,9 @@ bool teaches_endless_replies(const fs::path& model_folder, const fs::path& templ
     const DataRow sample = read_data_row({{"instruction", "Hello"}, {"output", "Hi"}});
     const std::vector<TrainingToken> tokens =
         RowEncoder(model_folder, template_file)
-            .encode(std::get<ChatRow>(sample), std::numeric_limits<int32_t>::max());
+            .encode(std::get<ChatRow>(sample), std::numeric_limits<int32_t>::max())
+            .back()
+            .tokens;
     return std::ranges::none_of(tokens, [&](const TrainingToken& token) {
       return token.is_learned && std::ranges::count(eos_ids, token.id) > 0;
     });

@@ -57,11 +57,6 @@ Record read_record(std::string_view text, const CsvDialect& dialect) {
   }
 }
 
-std::string column_name(std::string_view cell) {
-  if (cell.starts_with(utf8_byte_order_mark)) cell.remove_prefix(utf8_byte_order_mark.size());
-  return lower_case(trim(cell));
-}
-
 bool is_blank(std::string_view cell) {
   return trim(cell).empty();
 }
@@ -93,7 +88,8 @@ Json value_of(const std::string& name, std::string cell) {
 
 }  // namespace
 
-std::optional<CsvTable> CsvTable::find(std::string_view start, int lines) {
+std::optional<CsvTable> CsvTable::find(std::string_view start, int lines,
+                                       const ColumnChoices& choices) {
   for (std::string_view rest = trim_start(start); lines > 0 && !rest.empty(); --lines) {
     CsvTable table;
     // The line may begin with a tab, after an index column's empty name.
@@ -106,7 +102,10 @@ std::optional<CsvTable> CsvTable::find(std::string_view start, int lines) {
       if (cells.size() > 1) table.dialect_.delimiter = delimiter;
       table.names_ = read_record(start.substr(table.header_offset_), table.dialect_).cells;
       std::ranges::transform(table.names_, table.names_.begin(), column_name);
-      if (names_a_kind_of_row(table.names_)) return table;
+      table.read_as_.clear();
+      for (const std::string& name : table.names_)
+        table.read_as_.emplace_back(choices.read_as(name));
+      if (names_a_kind_of_row(table.read_as_)) return table;
     }
     rest = trim_start(rest.substr(std::min(rest.find_first_of("\r\n"), rest.size())));
   }
@@ -134,12 +133,13 @@ Json CsvTable::parse(std::string_view row) const {
     }
     if (column >= names_.size()) continue;
     const std::string& name = names_[column];
+    const std::string& ours = read_as_[column];
     // An empty reply is still a reply.
-    if (is_blank(cell) && name != "completion" && name != "output") continue;
-    if (object.contains(name) && is_row_column(name)) {
+    if (is_blank(cell) && ours != "completion" && ours != "output") continue;
+    if (object.contains(name) && has_meaning(ours)) {
       throw InputError("two columns are named \"{}\"; rename one", name);
     }
-    object[name] = value_of(name, std::move(cell));
+    object[name] = value_of(ours, std::move(cell));
   }
   return object;
 }

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/data_columns.h"
 #include "formats/json_file.h"
 #include "formats/row_index.h"
 
@@ -22,7 +23,8 @@ struct CsvDialect {
 class CsvTable {
  public:
   // Looks through a file's first `lines` for one that names the columns of a kind of DataRow.
-  static std::optional<CsvTable> find(std::string_view start, int lines);
+  static std::optional<CsvTable> find(std::string_view start, int lines,
+                                      const ColumnChoices& choices);
 
   size_t header_offset() const { return header_offset_; }
   size_t column_count() const { return names_.size(); }
@@ -36,6 +38,8 @@ class CsvTable {
  private:
   CsvDialect dialect_;
   std::vector<std::string> names_;
+  // As the choices rename them.
+  std::vector<std::string> read_as_;
   size_t header_offset_ = 0;
 };
 

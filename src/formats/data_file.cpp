@@ -5,6 +5,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 #include "formats/characters.h"
@@ -23,7 +24,7 @@ constexpr int lines_above_header = 20;
 std::filesystem::path require_file(const std::filesystem::path& path) {
   std::error_code unreadable;
   if (is_directory(path, unreadable)) {
-    throw InputError("{}: is a folder. Name one data file, or join its files into one",
+    throw InputError("{}: is a folder. Name each of its data files, by giving the flag again",
                      path.string());
   }
   if (is_other(path, unreadable)) {
@@ -82,7 +83,8 @@ Stretch scan_passage(std::string_view rest) {
 
 }  // namespace
 
-DataFile::DataFile(const std::filesystem::path& path) : file_(require_file(path)) {
+DataFile::DataFile(const std::filesystem::path& path, ColumnChoices choices)
+    : file_(require_file(path)), choices_(std::move(choices)) {
   std::string start = read_bytes(file_, 0, scanner_lookahead);
   refuse_other_formats(path, start);
   const size_t offset = start.starts_with(utf8_byte_order_mark) ? utf8_byte_order_mark.size() : 0;
@@ -102,16 +104,20 @@ DataFile::DataFile(const std::filesystem::path& path) : file_(require_file(path)
       throw InputError("{}: the file ends before its array does, so it may be incomplete",
                        where(size() - 1));
     }
-  } else if (auto table = CsvTable::find(start, is_named_csv ? lines_above_header : 1);
+  } else if (auto table = CsvTable::find(start, is_named_csv ? lines_above_header : 1, choices_);
              table && (is_named_csv || table->column_count() > 1)) {
     table_ = std::move(table);
     index_.emplace(file_, offset + table_->header_offset(),
                    std::bind_front(&CsvTable::scan, &*table_));
   } else if (is_named_csv) {
     const std::string_view text = trim_start(start);
-    throw InputError("{}: needs a header with the columns {}, but it starts with: {}",
+    throw InputError("{}: needs a header with the columns {}, but it starts with: {}. {}",
                      path.string(), kinds_of_row,
-                     printable(text.substr(0, text.find_first_of("\r\n"))));
+                     printable(text.substr(0, text.find_first_of("\r\n"))), other_names_advice);
+  } else if (!choices_.renamed.empty() && extension != ".txt" && extension != ".md") {
+    throw InputError(
+        "{}: has none of the columns that --columns names. If it is plain text, name it .txt",
+        path.string());
   } else {
     is_plain_text_ = true;
     index_.emplace(file_, offset, scan_passage);
@@ -123,7 +129,7 @@ DataRow DataFile::row(int64_t index) const {
   const std::string bytes = index_->read(index);
   const Json object = table_ ? Json() : parse_json_row(bytes, index);
   try {
-    return table_ ? read_data_row(table_->parse(bytes)) : read_data_row(object);
+    return table_ ? read_data_row(table_->parse(bytes), choices_) : read_data_row(object, choices_);
   } catch (const InputError& error) {
     throw InputError("{}: {}", where(index), error.what());
   }
@@ -131,12 +137,12 @@ DataRow DataFile::row(int64_t index) const {
 
 Json DataFile::parse_json_row(const std::string& bytes, int64_t index) const {
   try {
-    return parse_json(bytes, "");
+    return parse_json(bytes, "", DuplicateKeys::refuse);
   } catch (const InputError&) {
     // Fails again, with the row at its place in the file, for the fault's own line and column.
     const auto [line, column] = index_->position(index);
     return parse_json(std::string(line - 1, '\n') + std::string(column - 1, ' ') + bytes,
-                      where(index));
+                      where(index), DuplicateKeys::refuse);
   }
 }
 

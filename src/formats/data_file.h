@@ -17,7 +17,7 @@ namespace shardlm {
 class DataFile {
  public:
   // Indexes the file, which must have at least one row.
-  explicit DataFile(const std::filesystem::path& path);
+  explicit DataFile(const std::filesystem::path& path, ColumnChoices choices = {});
 
   // Plain text has passages in the place of rows.
   bool is_plain_text() const { return is_plain_text_; }
@@ -36,6 +36,7 @@ class DataFile {
   Json parse_json_row(const std::string& bytes, int64_t index) const;
 
   BinaryFile file_;
+  ColumnChoices choices_;
   bool is_plain_text_ = false;
   std::optional<CsvTable> table_;
   std::optional<RowIndex> index_;

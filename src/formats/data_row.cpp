@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "formats/characters.h"
+#include "formats/data_messages.h"
 #include "formats/json_member.h"
 #include "formats/json_object.h"
 
@@ -44,6 +45,10 @@ Json list_in(const Json& row, std::string_view key) {
 std::vector<int32_t> integers_in(const Json& row, std::string_view key) {
   std::vector<int32_t> integers;
   for (const Json& item : list_in(row, key)) {
+    if (item.is_boolean() && key != "input_ids" && key != "labels") {
+      integers.push_back(item == true ? 1 : 0);
+      continue;
+    }
     const double number = item.is_number() ? item.get<double>() : 0.5;
     const bool fits = std::abs(number) <= std::numeric_limits<int32_t>::max();
     if (!fits || number != static_cast<int32_t>(number)) {
@@ -54,7 +59,11 @@ std::vector<int32_t> integers_in(const Json& row, std::string_view key) {
   return integers;
 }
 
-DataRow read_ids(const Json& row) {
+// Each leaves the tokens where it is 0 out of the loss.
+constexpr auto loss_masks = std::to_array<std::string_view>(
+    {"completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask"});
+
+DataRow read_ids(const Json& row, const ColumnChoices& /*choices*/) {
   const std::vector<int32_t> ids = integers_in(row, "input_ids");
   const auto beside_ids = [&](std::string_view key, const std::vector<int32_t>& absent) {
     if (find_member(row, key) == nullptr) return absent;
@@ -65,13 +74,28 @@ DataRow read_ids(const Json& row) {
     }
     return values;
   };
-  const std::vector<int32_t> labels = beside_ids("labels", ids);
-  const std::vector<int32_t> mask = beside_ids("attention_mask", std::vector(ids.size(), 1));
-
+  const auto mask_in = [&](std::string_view key) {
+    std::vector<int32_t> mask = beside_ids(key, std::vector(ids.size(), 1));
+    for (size_t index = 0; index < mask.size(); ++index) {
+      if (mask[index] != 0 && mask[index] != 1)
+        throw InputError("{}[{}] must be 0 or 1", key, index);
+    }
+    return mask;
+  };
   IdsRow kept;
+  std::vector<int32_t> labels = beside_ids("labels", ids);
+  for (const std::string_view key : loss_masks) {
+    if (!row.contains(key)) continue;
+    const std::vector<int32_t> mask = mask_in(key);
+    for (size_t index = 0; index < ids.size(); ++index) {
+      if (mask[index] == 1 || labels[index] == ignored_label) continue;
+      labels[index] = ignored_label;
+      kept.is_masked = true;
+    }
+  }
+  const std::vector<int32_t> attended = mask_in("attention_mask");
   for (size_t index = 0; index < ids.size(); ++index) {
-    if (mask[index] == 0) continue;
-    if (mask[index] != 1) throw InputError("attention_mask[{}] must be 0 or 1", index);
+    if (attended[index] == 0) continue;
     kept.ids.push_back(ids[index]);
     kept.labels.push_back(labels[index]);
   }
@@ -83,61 +107,11 @@ Json message_of(std::string_view role, Json content) {
   return {{"role", role}, {"content", std::move(content)}};
 }
 
-std::string_view usual_role(std::string_view speaker) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> roles{{
-      {"human", "user"},
-      {"gpt", "assistant"},
-      {"chatgpt", "assistant"},
-      {"bing", "assistant"},
-      {"bard", "assistant"},
-      {"bot", "assistant"},
-      {"model", "assistant"},
-      {"observation", "tool"},
-      {"function_response", "tool"},
-  }};
-  const auto* found = std::ranges::find(roles, speaker, &decltype(roles)::value_type::first);
-  return found == roles.end() ? speaker : found->second;
-}
-
-// ShareGPT writes a call as {"name", "arguments"}, or a list of those, in a string.
-Json tool_call_message(const std::string& value) {
-  Json calls = parse_json(value, "a function_call's value");
-  if (!calls.is_array()) calls = Json::array({std::move(calls)});
-  Json message = message_of("assistant", "");
-  for (const Json& call : calls) {
-    message["tool_calls"].push_back({{"type", "function"}, {"function", call}});
-  }
-  return message;
-}
-
-// Takes {"role", "content"} and ShareGPT's {"from", "value"} alike.
-Json read_message(const Json& saved, std::string_view key, size_t index) {
-  const bool is_sharegpt = find_member(saved, "role") == nullptr;
-  const Json* speaker = find_member(saved, is_sharegpt ? "from" : "role");
-  if (speaker == nullptr || !speaker->is_string()) {
-    throw InputError(R"({}[{}] must have a "role" and a "content", or a "from" and a "value")", key,
-                     index);
-  }
-  const std::string name = lower_case(trim(speaker->get<std::string>()));
-  if (is_sharegpt && name == "function_call") return tool_call_message(string_in(saved, "value"));
-
-  Json message =
-      message_of(usual_role(name), saved.value(is_sharegpt ? "value" : "content", Json()));
-  for (const auto& [field, value] : saved.items()) {
-    if (!value.is_null() && !message.contains(field)) message[field] = value;
-  }
-  const Json* weight = find_member(message, "weight");
-  if (weight != nullptr && *weight != 0 && *weight != 1) {
-    throw InputError("{}[{}].weight must be 0 or 1", key, index);
-  }
-  return message;
-}
-
-Json messages_in(const Json& row, std::string_view key) {
+Json messages_in(const Json& row, std::string_view key, const ColumnChoices& choices) {
   Json messages = list_in(row, key);
   if (messages.empty()) throw InputError(R"("{}" has no messages; remove the row)", key);
   for (size_t index = 0; index < messages.size(); ++index) {
-    messages[index] = read_message(messages[index], key, index);
+    messages[index] = read_message(messages[index], choices, fmt::format("{}[{}]", key, index));
   }
   return messages;
 }
@@ -147,8 +121,15 @@ ChatRow chat_of(const Json& row, Json messages) {
     throw InputError("this row has more than {} messages, the limit; split it", max_messages);
   }
   const std::string system = string_in(row, "system");
-  if (!system.empty() && messages.front().at("role") != "system") {
+  const Json& first = messages.front();
+  if (!system.empty() && first.at("role") != "system") {
     messages.insert(messages.begin(), message_of("system", system));
+  } else if (const std::string* own = find_string(first, "content");
+             !trim(system).empty() &&
+             (own == nullptr || own->find(trim(system)) == std::string::npos)) {
+    throw InputError(
+        R"("system" differs from the system message that the row has too; keep one. To learn the )"
+        "row without it, add --ignore-columns system");
   }
   ChatRow chat{.messages = std::make_shared<const Json>(std::move(messages))};
   Json tools = list_in(row, "tools");
@@ -156,20 +137,34 @@ ChatRow chat_of(const Json& row, Json messages) {
   return chat;
 }
 
-DataRow read_messages(const Json& row) {
-  return chat_of(row, messages_in(row, "messages"));
+DataRow read_messages(const Json& row, const ColumnChoices& choices) {
+  return chat_of(row, messages_in(row, "messages", choices));
 }
 
-DataRow read_conversations(const Json& row) {
-  return chat_of(row, messages_in(row, "conversations"));
+DataRow read_conversations(const Json& row, const ColumnChoices& choices) {
+  return chat_of(row, messages_in(row, "conversations", choices));
 }
 
-DataRow read_completion(const Json& row) {
-  if (!row.at("prompt").is_array() && !row.at("completion").is_array()) {
-    return TextRow{.prompt = string_in(row, "prompt"), .completion = string_in(row, "completion")};
+// What comes before a prompt that goes through no chat template.
+std::string system_prefix(const Json& row) {
+  const std::string system = string_in(row, "system");
+  return system.empty() ? "" : system + "\n\n";
+}
+
+DataRow read_completion(const Json& row, const ColumnChoices& choices) {
+  // Only a chat template has a place for tools.
+  if (!row.at("prompt").is_array() && !row.at("completion").is_array() &&
+      list_in(row, "tools").empty()) {
+    const std::string prompt = string_in(row, "prompt");
+    const std::string system = system_prefix(row);
+    // A prompt that was rendered beforehand has it already.
+    const bool has_system =
+        prompt.find(trim(system)) != std::string::npos && prompt.starts_with('<');
+    return TextRow{.prompt = has_system || prompt.starts_with(system) ? prompt : system + prompt,
+                   .completion = string_in(row, "completion")};
   }
   const auto turns = [&](std::string_view key, std::string_view role) {
-    if (row.at(key).is_array()) return messages_in(row, key);
+    if (row.at(key).is_array()) return messages_in(row, key, choices);
     return Json::array({message_of(role, string_in(row, key))});
   };
   Json messages = turns("prompt", "user");
@@ -181,7 +176,7 @@ DataRow read_completion(const Json& row) {
   return chat_of(row, std::move(messages));
 }
 
-DataRow read_alpaca(const Json& row) {
+DataRow read_alpaca(const Json& row, const ColumnChoices& /*choices*/) {
   const std::string instruction = string_in(row, "instruction");
   const std::string input = string_in(row, "input");
   const std::string output = string_in(row, "output");
@@ -199,34 +194,34 @@ DataRow read_alpaca(const Json& row) {
   messages.push_back(message_of("user", has_input ? instruction + "\n\n" + input : instruction));
   messages.push_back(message_of("assistant", output));
   ChatRow chat = chat_of(row, std::move(messages));
-  if (has_history) return chat;
+  if (has_history || chat.tools) return chat;
 
-  std::string prompt = string_in(row, "system");
-  if (!prompt.empty()) prompt += "\n\n";
+  std::string prompt = system_prefix(row);
   prompt += fmt::format("### Instruction:\n{}\n\n", instruction);
   if (has_input) prompt += fmt::format("### Input:\n{}\n\n", input);
   chat.as_text = {.prompt = prompt + "### Response:\n", .completion = output};
   return chat;
 }
 
-DataRow read_text(const Json& row) {
+DataRow read_text(const Json& row, const ColumnChoices& /*choices*/) {
   return TextRow{.completion = string_in(row, "text")};
 }
 
 struct Kind {
   // It needs both, which may be the same.
   std::array<std::string_view, 2> columns;
-  DataRow (*read)(const Json& row);
+  std::array<std::string_view, 4> optional_columns;
+  DataRow (*read)(const Json& row, const ColumnChoices& choices);
 };
 
 // A row that has the columns of several kinds is of the first.
 constexpr std::array kinds{
-    Kind{.columns = {"input_ids", "input_ids"}, .read = read_ids},
-    Kind{.columns = {"messages", "messages"}, .read = read_messages},
-    Kind{.columns = {"conversations", "conversations"}, .read = read_conversations},
-    Kind{.columns = {"prompt", "completion"}, .read = read_completion},
-    Kind{.columns = {"instruction", "output"}, .read = read_alpaca},
-    Kind{.columns = {"text", "text"}, .read = read_text},
+    Kind{{"input_ids", "input_ids"}, {"labels", "attention_mask"}, read_ids},
+    Kind{{"messages", "messages"}, {"system", "tools"}, read_messages},
+    Kind{{"conversations", "conversations"}, {"system", "tools"}, read_conversations},
+    Kind{{"prompt", "completion"}, {"system", "tools"}, read_completion},
+    Kind{{"instruction", "output"}, {"input", "history", "system", "tools"}, read_alpaca},
+    Kind{{"text", "text"}, {}, read_text},
 };
 
 template <class Has>
@@ -238,29 +233,28 @@ const Kind* find_kind(const Has& has) {
 
 }  // namespace
 
-DataRow read_data_row(const Json& object) {
-  const Kind* kind =
-      find_kind([&](std::string_view key) { return find_member(object, key) != nullptr; });
-  if (kind != nullptr) return kind->read(object);
+DataRow read_data_row(const Json& object, const ColumnChoices& choices) {
+  const Json row = select_columns(object, choices);
+  if (const Kind* kind = find_kind([&](std::string_view key) { return row.contains(key); })) {
+    DataRow read = kind->read(row, choices);
+    std::vector<std::string_view> used(kind->columns.begin(), kind->columns.end());
+    used.insert(used.end(), kind->optional_columns.begin(), kind->optional_columns.end());
+    if (kind->read == read_ids) used.insert(used.end(), loss_masks.begin(), loss_masks.end());
+    refuse_unread_columns(row, used);
+    return read;
+  }
 
   std::string present;
   for (const auto& [key, value] : object.items()) {
     if (!value.is_null()) present += fmt::format("{}\"{}\"", present.empty() ? "" : ", ", key);
   }
-  throw InputError("a row needs {}, but this one has {}", kinds_of_row,
-                   present.empty() ? "no values" : printable(present));
+  throw InputError("a row needs {}, but this one has {}. {}", kinds_of_row,
+                   present.empty() ? "no values" : printable(present), other_names_advice);
 }
 
 bool names_a_kind_of_row(std::span<const std::string> columns) {
   const auto has = [&](std::string_view name) { return std::ranges::count(columns, name) > 0; };
   return find_kind(has) != nullptr;
-}
-
-bool is_row_column(std::string_view name) {
-  const auto needs_it = [&](const Kind& kind) {
-    return std::ranges::count(kind.columns, name) > 0;
-  };
-  return std::ranges::any_of(kinds, needs_it);
 }
 
 }  // namespace shardlm

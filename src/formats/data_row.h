@@ -10,14 +10,19 @@
 #include <variant>
 #include <vector>
 
+#include "formats/data_columns.h"
 #include "formats/json_file.h"
 
 namespace shardlm {
+
+constexpr int32_t ignored_label = -100;
 
 // Without padding. There is at least one id, and a label for each.
 struct IdsRow {
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;
+  // Whether a column such as completion_mask has left any token out of the loss.
+  bool is_masked = false;
 };
 
 // A row of `text` has an empty prompt.
@@ -38,13 +43,14 @@ struct ChatRow {
 using DataRow = std::variant<IdsRow, TextRow, ChatRow>;
 
 // Throws InputError, which does not name the file.
-DataRow read_data_row(const Json& object);
+DataRow read_data_row(const Json& object, const ColumnChoices& choices = {});
 
 bool names_a_kind_of_row(std::span<const std::string> columns);
-bool is_row_column(std::string_view name);
 
 constexpr std::string_view kinds_of_row =
     R"("text", "prompt" and "completion", "messages", "conversations", "instruction" and )"
     R"("output", or "input_ids")";
+constexpr std::string_view other_names_advice =
+    "Columns of other names need a flag like --columns prompt=question,completion=answer";
 
 }  // namespace shardlm

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "formats/data_columns.h"
 #include "formats/json_member.h"
 
 namespace shardlm {
@@ -30,6 +31,10 @@ constexpr std::array setting_keys{"max_tokens",
                                   "stop",
                                   "n",
                                   "tools",
+                                  "tool_choice",
+                                  "reasoning_effort",
+                                  "add_generation_prompt",
+                                  "continue_final_message",
                                   "response_format",
                                   "chat_template_kwargs"};
 
@@ -52,6 +57,14 @@ FilePrompt prompt_of(const Json& row) {
   if (const auto* setting = std::ranges::find_if(setting_keys, has);
       setting != setting_keys.end()) {
     throw InputError(R"("{}" cannot be set for one line; remove it, or use a flag)", *setting);
+  }
+  for (const auto& [key, value] : row.items()) {
+    const std::string name = column_name(key);
+    const bool is_system = name == "system" || name == "system_prompt" || name == "system_message";
+    if (!is_system || value.is_null() || value == Json("")) continue;
+    throw InputError(R"("{}" is not applied; make it the first of the line's "messages", with the )"
+                     R"(role "system")",
+                     key);
   }
   if (has("messages")) return std::cref(row["messages"]);
   if (has("prompt_ids")) return ids_of(row["prompt_ids"]);
@@ -78,7 +91,7 @@ void read_prompt_file(const std::filesystem::path& path,
     if (line[first] == '[' || line.find_last_not_of(blanks) == first) {
       throw InputError("{}: each line must be an object, whole, as in JSON Lines", where);
     }
-    const Json row = parse_json(line, where);
+    const Json row = parse_json(line, where, DuplicateKeys::refuse);
     try {
       take(prompt_of(row));
     } catch (const InputError& error) {

@@ -178,8 +178,9 @@ struct ChatFormat::Traits {
   bool thinks;
 };
 
-ChatFormat::ChatFormat(ChatTemplate chat_template)
+ChatFormat::ChatFormat(ChatTemplate chat_template, ControlTokens controls)
     : template_(std::move(chat_template)),
+      controls_(std::move(controls)),
       traits_(std::make_shared<Traits>(
           find_system_messages(template_), find_call_syntax(template_),
           template_.mentions(think_begin) || template_.mentions(think_end))) {}
@@ -190,23 +191,32 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   // A template without markers has no way to write a second call.
   reply.parallel_calls = inputs.parallel_tool_calls && reply.call_syntax != CallSyntax::bare_json;
   apply_tool_choice(given(inputs.tool_choice), reply);
-  const Json* tools = reply.tools.empty() ? nullptr : inputs.tools;
 
   if (inputs.messages == nullptr) throw InputError("messages is missing");
-  Json messages = normalize_messages(*inputs.messages);
-  if (!traits_->call_syntax) {
-    messages = spell_out_tools(std::move(messages), std::exchange(tools, nullptr));
-  }
-  if (is_mistrals(reply.call_syntax)) shorten_call_ids(messages);
-  messages = place_system_messages(std::move(messages), traits_->system_messages);
+  Json given_variables = template_variables(inputs);
+  given_variables["messages"] = normalize_messages(*inputs.messages);
+  if (!reply.tools.empty()) given_variables["tools"] = *inputs.tools;
 
-  const Json variables = template_variables(inputs);
-  std::string text =
-      template_.render(messages, {.add_generation_prompt = inputs.add_generation_prompt,
-                                  .tools = tools,
-                                  .variables = &variables});
-  if (traits_->thinks) reply.reasoning = reasoning_after(text);
-  return {std::move(text), std::move(reply)};
+  // The tags in which tools are spelled out are markup, like the template's own.
+  GuardedText prompt = controls_.guard(given_variables, [&](const Json& variables) {
+    Json messages = variables["messages"];
+    const Json* tools = find_member(variables, "tools");
+    if (!traits_->call_syntax) {
+      messages = spell_out_tools(std::move(messages), std::exchange(tools, nullptr));
+    }
+    if (is_mistrals(reply.call_syntax)) shorten_call_ids(messages);
+    messages = place_system_messages(std::move(messages), traits_->system_messages);
+    return template_.render(messages, {.add_generation_prompt = inputs.add_generation_prompt,
+                                       .tools = tools,
+                                       .variables = &variables});
+  });
+  // A tag that a message ends with opens no thought.
+  const bool ends_in_text =
+      !prompt.literal.empty() && prompt.text.rfind('<') <= prompt.literal.back();
+  if (traits_->thinks) {
+    reply.reasoning = ends_in_text ? Reasoning::possible : reasoning_after(prompt.text);
+  }
+  return {std::move(prompt.text), std::move(prompt.literal), std::move(reply)};
 }
 
 }  // namespace shardlm

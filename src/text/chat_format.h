@@ -1,12 +1,15 @@
 // Turns a conversation as OpenAI's clients send it into a prompt, and the form of its reply.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "text/chat_template.h"
+#include "text/control_tokens.h"
 #include "text/reply_form.h"
 
 namespace shardlm {
@@ -24,8 +27,9 @@ struct ChatInputs {
 };
 
 struct ChatPrompt {
-  // To be encoded without added special tokens.
+  // To be encoded without added special tokens, and with `literal`.
   std::string text;
+  std::vector<uint32_t> literal;
   // The caller adds the content's schema.
   ReplyForm reply;
 };
@@ -34,7 +38,7 @@ struct ChatPrompt {
 class ChatFormat {
  public:
   // Finds out what the template can take, and how it writes calls, by rendering samples.
-  explicit ChatFormat(ChatTemplate chat_template);
+  explicit ChatFormat(ChatTemplate chat_template, ControlTokens controls = {});
 
   // Throws InputError, naming the field, for inputs of the wrong shape and for those that the
   // template refuses. If it has no place for tools, or writes calls in an unknown way, the
@@ -45,6 +49,7 @@ class ChatFormat {
   struct Traits;
 
   ChatTemplate template_;
+  ControlTokens controls_;
   std::shared_ptr<const Traits> traits_;
 };
 

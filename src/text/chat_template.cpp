@@ -37,6 +37,7 @@ std::string join_text_parts(const Json& parts, std::string_view where) {
           R"({}[{}] must be {{"type": "text", "text": "..."}}; only text is supported)", where,
           index);
     }
+    if (!text.empty() && !part->empty()) text += '\n';
     text += *part;
   }
   return text;
@@ -82,6 +83,18 @@ Json prepare_messages(Json messages) {
   return messages;
 }
 
+Json messages_json(std::span<const ChatMessage> messages) {
+  Json list = Json::array();
+  for (const ChatMessage& message : messages) {
+    list.push_back({{"role", message.role}, {"content", message.content}});
+  }
+  return list;
+}
+
+Json first_messages(const Json& messages, size_t count) {
+  return Json::array_t(messages.begin(), messages.begin() + static_cast<ptrdiff_t>(count));
+}
+
 ChatTemplate::ChatTemplate(const std::filesystem::path& folder,
                            const std::optional<std::filesystem::path>& file, TemplateClock clock)
     : origin_(file ? *file : own_template(folder)) {
@@ -121,11 +134,15 @@ std::string ChatTemplate::render(const Json& messages, bool add_generation_promp
 
 std::string ChatTemplate::render(std::span<const ChatMessage> messages,
                                  bool add_generation_prompt) const {
-  Json list = Json::array();
-  for (const ChatMessage& message : messages) {
-    list.push_back({{"role", message.role}, {"content", message.content}});
+  return render(messages_json(messages), add_generation_prompt);
+}
+
+std::string ChatTemplate::sample(const Json& messages) const {
+  try {
+    return render(messages, /*add_generation_prompt=*/false);
+  } catch (const InputError&) {
+    return {};
   }
-  return render(list, add_generation_prompt);
 }
 
 }  // namespace shardlm

@@ -1,6 +1,7 @@
 // A model's chat template: messages to the prompt that transformers would make of them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -49,11 +50,14 @@ class ChatTemplate {
                         TemplateClock clock = TemplateClock::running);
 
   // `messages` is a list of objects with a "role" and a "content": a string, or a list of text
-  // parts, which are joined. Other fields reach the template as they are. Throws InputError for
-  // messages of another shape, and for those that the template refuses.
+  // parts, which are joined by line ends. Other fields reach the template as they are. Throws
+  // InputError for messages of another shape, and for those that the template refuses.
   std::string render(const nlohmann::ordered_json& messages, const RenderOptions& options) const;
   std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt) const;
   std::string render(std::span<const ChatMessage> messages, bool add_generation_prompt) const;
+
+  // For finding out what a template does: nothing if it refuses the messages.
+  std::string sample(const nlohmann::ordered_json& messages) const;
 
   // Whether the template's source has this text anywhere.
   bool mentions(std::string_view text) const { return source_->find(text) != std::string::npos; }
@@ -68,13 +72,10 @@ class ChatTemplate {
 // The messages as a template gets them: checked, and each with one string as its content.
 nlohmann::ordered_json prepare_messages(nlohmann::ordered_json messages);
 
-// The ids of a conversation. Its special tokens are the template's alone, so a BOS that both the
-// template and the tokenizer would add appears once.
-template <class Messages>
-std::vector<int32_t> encode_chat(const Tokenizer& tokenizer, const ChatTemplate& chat_template,
-                                 const Messages& messages, bool add_generation_prompt) {
-  return tokenizer.encode(chat_template.render(messages, add_generation_prompt),
-                          /*add_special_tokens=*/false);
-}
+nlohmann::ordered_json messages_json(std::span<const ChatMessage> messages);
+nlohmann::ordered_json first_messages(const nlohmann::ordered_json& messages, size_t count);
+
+// Put into a message to see whether a template writes it. Neither quoting nor case changes it.
+constexpr std::string_view template_tracer = "816493052718";
 
 }  // namespace shardlm

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -9,17 +10,6 @@
 
 namespace shardlm {
 namespace {
-
-constexpr const char* word_mark = "▁";  // SentencePiece's sign for a space
-
-constexpr const char* qwen_words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
-    R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-// Combining marks count as letters.
-constexpr const char* qwen3_5_words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
-    R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 // A stage is null, one step, or a sequence of stages.
 std::vector<const Json*> steps_of(const Json& stage) {
@@ -44,135 +34,50 @@ bool has_step(const Json& stage, const char* type) {
                              [&](const Json* step) { return step->at("type") == type; });
 }
 
-bool splits_at(const Json& stage, const char* words) {
-  const Json pattern = {{"Regex", words}};
-  return std::ranges::any_of(steps_of(stage), [&](const Json* step) {
-    return step->at("type") == "Split" && step->at("pattern") == pattern;
-  });
-}
-
-Json byte_level(bool add_prefix_space, bool use_regex) {
-  return {{"type", "ByteLevel"},
-          {"add_prefix_space", add_prefix_space},
-          {"trim_offsets", true},
-          {"use_regex", use_regex}};
-}
-
-Json bpe_options(bool byte_fallback) {
-  const Json affix = byte_fallback ? Json() : Json("");
-  return {{"dropout", nullptr},
-          {"unk_token", nullptr},
-          {"continuing_subword_prefix", affix},
-          {"end_of_word_suffix", affix},
-          {"fuse_unk", byte_fallback},
-          {"byte_fallback", byte_fallback},
-          {"ignore_merges", false}};
-}
-
-void use_gpt2_steps(const TokenizerSettings& settings, Json& pipeline) {
-  pipeline["normalizer"] = nullptr;
-  pipeline["pre_tokenizer"] = byte_level(settings.flag("add_prefix_space", false), true);
-  pipeline["decoder"] = byte_level(true, true);
-  pipeline["bpe"] = bpe_options(false);
-}
-
-void use_qwen_steps(const TokenizerSettings& settings, const char* words, Json& pipeline) {
-  const Json split = {{"type", "Split"},
-                      {"pattern", {{"Regex", words}}},
-                      {"behavior", "Isolated"},
-                      {"invert", false}};
-  const Json bytes = byte_level(settings.flag("add_prefix_space", false), false);
-  pipeline["normalizer"] = {{"type", "NFC"}};
-  pipeline["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", {split, bytes}}};
-  pipeline["decoder"] = byte_level(true, true);
-  pipeline["bpe"] = bpe_options(false);
-}
-
-Json replacement(const char* text, const char* content) {
-  return {{"type", "Replace"}, {"pattern", {{"String", text}}}, {"content", content}};
-}
-
-Json sentencepiece_decoders() {
-  return {replacement(word_mark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}};
-}
-
-void use_gemma_steps(Json& pipeline) {
-  pipeline["normalizer"] = replacement(" ", word_mark);
-  // transformers splits at spaces here, but the normalizer has left none.
-  pipeline["pre_tokenizer"] = nullptr;
-  pipeline["decoder"] = {{"type", "Sequence"}, {"decoders", sentencepiece_decoders()}};
-  pipeline["bpe"] = bpe_options(true);
-}
-
-void use_llama_steps(const TokenizerSettings& settings, Json& pipeline) {
-  Json decoders = sentencepiece_decoders();
-  const char* scheme = "never";
-  if (settings.flag("add_prefix_space", true)) {
-    // "always" also puts a space after each special token.
-    scheme = settings.flag("legacy", false) ? "always" : "first";
-    decoders.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
-  }
-  pipeline["normalizer"] = nullptr;
-  pipeline["pre_tokenizer"] = {{"type", "Metaspace"},
-                               {"replacement", word_mark},
-                               {"prepend_scheme", scheme},
-                               {"split", false}};
-  pipeline["decoder"] = {{"type", "Sequence"}, {"decoders", decoders}};
-  pipeline["bpe"] = bpe_options(true);
-}
-
-// Some checkpoints name a class that is made for another kind of vocabulary, and would garble
-// their text. transformers knows them by name; we go by the vocabulary, and keep the file's steps.
-void use_class_steps(const TokenizerSettings& settings, Json& pipeline) {
-  if (pipeline["bpe"].is_null()) return;
-  TokenizerClass chosen = settings.tokenizer_class;
-  // Qwen3.5 names Qwen2's class, whose pattern it was not trained with.
-  if (chosen == TokenizerClass::qwen2 && splits_at(pipeline["pre_tokenizer"], qwen3_5_words)) {
-    chosen = TokenizerClass::qwen3_5;
-  }
-  if (has_step(pipeline["pre_tokenizer"], "ByteLevel")) {
-    if (chosen == TokenizerClass::gpt2) use_gpt2_steps(settings, pipeline);
-    if (chosen == TokenizerClass::qwen2) use_qwen_steps(settings, qwen_words, pipeline);
-    if (chosen == TokenizerClass::qwen3_5) use_qwen_steps(settings, qwen3_5_words, pipeline);
-  } else if (chosen == TokenizerClass::gemma) {
-    use_gemma_steps(pipeline);
-  } else if (chosen == TokenizerClass::llama) {
-    use_llama_steps(settings, pipeline);
-  }
-}
-
-// The added tokens of tokenizer.json, changed and extended by the settings. Those that are new to
-// the vocabulary get their ids in this order.
+// The added tokens of tokenizer.json, and then those that only the settings have, which get their
+// ids in this order. The settings may hide one of the file's, but not change how it is matched.
 Json merge_added_tokens(const TokenizerSettings& settings, Json tokens) {
   std::map<std::string, size_t> index_of;
   for (size_t index = 0; index < tokens.size(); ++index) {
     index_of[tokens[index]["content"]] = index;
   }
-  // Appends a token whose content is new, and returns the one with that content.
-  const auto entry = [&](const Json& token) -> Json& {
+  const auto add = [&](const Json& token, bool hides) {
     const auto [found, is_new] = index_of.try_emplace(token.at("content"), tokens.size());
     if (is_new) tokens.push_back(token);
-    return tokens[found->second];
+    if (hides) tokens[found->second]["special"] = true;
   };
-
   for (const Json& token : settings.added_tokens) {
-    entry(token) = token;
+    add(token, token.at("special"));
   }
-  const auto declare_special = [&](const Json& token, bool is_named) {
-    Json& known = entry(token);
-    if (settings.tokenizer_class == TokenizerClass::qwen2) {
-      known = special_token(token.at("content").get<std::string>());
-    } else if (is_named && settings.tokenizer_class != TokenizerClass::generic) {
-      known["special"] = true;
-    }
+  // Qwen2's class makes plain special tokens of all that the settings declare.
+  const bool is_qwen2 = settings.tokenizer_class == TokenizerClass::qwen2;
+  const auto declared = [&](const Json& token) {
+    return is_qwen2 ? special_token(token.at("content").get<std::string>()) : token;
   };
   for (const Json& token : settings.named_tokens) {
-    declare_special(token, true);
+    add(declared(token), settings.tokenizer_class != TokenizerClass::generic);
   }
   for (const Json& token : settings.extra_tokens) {
-    declare_special(token, false);
+    add(declared(token), is_qwen2);
   }
   return tokens;
+}
+
+std::vector<AddedToken> list_added_tokens(const TokenizerSettings& settings, const Json& tokens) {
+  std::set<std::string> declared;
+  for (const Json& token : settings.named_tokens) {
+    declared.insert(token.at("content").get<std::string>());
+  }
+  for (const Json& token : settings.extra_tokens) {
+    declared.insert(token.at("content").get<std::string>());
+  }
+  std::vector<AddedToken> list;
+  for (const Json& token : tokens) {
+    const auto& content = token.at("content").get_ref<const std::string&>();
+    if (content.empty()) continue;
+    list.push_back({content, token.at("special") == true || declared.contains(content)});
+  }
+  return list;
 }
 
 size_t size_of(const Json& text) {
@@ -235,12 +140,12 @@ PipelineTraits traits_of(const Json& pipeline) {
 
 }  // namespace
 
-Pipeline choose_pipeline(const std::filesystem::path& folder, std::string_view saved_json) {
+Pipeline read_pipeline(const std::filesystem::path& folder, std::string_view saved_json) {
   const TokenizerSettings settings(folder);
   Json pipeline = parse_json(saved_json, (folder / "tokenizer.json").string());
-  use_class_steps(settings, pipeline);
   pipeline["added_tokens"] = merge_added_tokens(settings, std::move(pipeline["added_tokens"]));
-  return {.json = pipeline.dump(),
+  return {.added_tokens_json = pipeline["added_tokens"].dump(),
+          .added_tokens = list_added_tokens(settings, pipeline["added_tokens"]),
           .split_special_tokens = settings.flag("split_special_tokens", false),
           .traits = traits_of(pipeline)};
 }

@@ -1,5 +1,5 @@
-// The steps around a tokenizer's vocabulary: which ones transformers would use, and what follows
-// from them.
+// The steps around a tokenizer's vocabulary, as tokenizer.json has them, and what follows from
+// them.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace shardlm {
 
@@ -26,13 +27,21 @@ struct PipelineTraits {
   size_t longest_added_token_bytes = 0;
 };
 
+// A token that is found by its spelling, before a text is split into words.
+struct AddedToken {
+  std::string content;
+  // By tokenizer.json or by the settings.
+  bool is_special = false;
+};
+
 struct Pipeline {
-  std::string json;  // for bridge_tokenizer_set_pipeline
+  std::string added_tokens_json;  // for bridge_tokenizer_add_tokens
+  std::vector<AddedToken> added_tokens;
   bool split_special_tokens = false;
   PipelineTraits traits;
 };
 
 // `saved_json` is the pipeline of the folder's tokenizer.json, from bridge_tokenizer_pipeline.
-Pipeline choose_pipeline(const std::filesystem::path& folder, std::string_view saved_json);
+Pipeline read_pipeline(const std::filesystem::path& folder, std::string_view saved_json);
 
 }  // namespace shardlm

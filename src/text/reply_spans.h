@@ -1,22 +1,32 @@
-// Finds the assistant's replies in a conversation that a chat template has rendered.
+// Finds the assistant's replies in what a chat template makes of a conversation.
 #pragma once
 
 #include <cstddef>
-#include <string_view>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
 #include <vector>
 
 #include "base/integers.h"
-#include "formats/data_row.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
 namespace shardlm {
 
-// The bytes of `text`, the rendered row, that a model would write: for each reply, from the end of
-// the generation prompt through the end-of-turn token. The template's {% generation %} blocks
-// decide if it has any. Replies that start after `limit` may be left out. Throws InputError where a
-// template leaves it unclear.
-std::vector<Range> find_reply_spans(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
-                                    const ChatRow& row, std::string_view text, size_t limit);
+struct LearnedText {
+  std::string text;
+  // The bytes that a model would write, in order.
+  std::vector<Range> spans;
+};
+
+// Texts in which each reply stands, as a model would write it, after the prompt that inference
+// would give. That is just `whole`, the rendered conversation, unless the template rewrites earlier
+// turns. A reply runs from the end of the generation prompt through the end-of-turn token, or
+// through the template's {% generation %} blocks if it has any. Replies that start after `limit`
+// bytes may be left out. Throws InputError where a template leaves something out, or unclear.
+std::vector<LearnedText> lay_out_replies(const ChatTemplate& chat_template,
+                                         const Tokenizer& tokenizer,
+                                         const nlohmann::ordered_json& messages,
+                                         const nlohmann::ordered_json* tools,
+                                         const std::string& whole, size_t limit);
 
 }  // namespace shardlm

@@ -1,13 +1,18 @@
 #include "text/row_encoder.h"
 
 #include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "base/error.h"
 #include "base/integers.h"
 #include "formats/characters.h"
 #include "formats/generation_config.h"
+#include "formats/json_member.h"
+#include "formats/json_object.h"
 #include "text/end_tokens.h"
 #include "text/reply_spans.h"
 
@@ -50,25 +55,63 @@ std::vector<TrainingToken> learn_spans(std::span<const LocatedToken> tokens,
   return result;
 }
 
-}  // namespace
-
-RowEncoder::RowEncoder(const std::filesystem::path& folder,
-                       const std::optional<std::filesystem::path>& template_file)
-    : folder_(folder),
-      tokenizer_(folder),
-      eos_id_(find_eos_id(folder, tokenizer_)),
-      leading_ids_(find_leading_ids(tokenizer_)) {
-  if (template_file || has_chat_template(folder)) {
-    template_.emplace(folder, template_file, TemplateClock::stopped);
+// Many templates write any role that they are given, as after a slip of the pen.
+void require_known_roles(const ChatWriter& writer, const Json& messages) {
+  for (size_t index = 0; index < messages.size(); ++index) {
+    const auto& role = messages[index].at("role").get_ref<const std::string&>();
+    const bool is_usual =
+        role == "system" || role == "user" || role == "assistant" || role == "tool";
+    if (is_usual || (!role.empty() && writer.knows_role(role))) continue;
+    throw InputError(
+        R"(messages[{}] has the role "{}", which the chat template does not know. The usual roles )"
+        "are system, user, assistant and tool",
+        index, printable(role));
   }
 }
 
-std::vector<TrainingToken> RowEncoder::encode(const TextRow& row, size_t count) const {
+// Some way past the first `count` tokens of a text. For a short one it is not worth finding.
+size_t bytes_of_first(const Tokenizer& tokenizer, std::string_view text, size_t count) {
+  if (text.size() / 4 <= count) return std::string_view::npos;
+  const size_t more = count + 64;
+  const std::vector<LocatedToken> tokens = tokenizer.locate(text, false, more);
+  return tokens.size() < more ? std::string_view::npos : tokens.back().end;
+}
+
+}  // namespace
+
+RowEncoder::RowEncoder(const std::filesystem::path& folder,
+                       const std::optional<std::filesystem::path>& template_file, bool is_raw)
+    : folder_(folder),
+      tokenizer_(folder),
+      is_raw_(is_raw),
+      eos_id_(find_eos_id(folder, tokenizer_)),
+      leading_ids_(find_leading_ids(tokenizer_)) {
+  if (template_file || has_chat_template(folder)) {
+    writer_.emplace(tokenizer_, ChatTemplate(folder, template_file, TemplateClock::stopped));
+  }
+  controls_ = writer_ ? writer_->controls() : ControlTokens(tokenizer_, nullptr);
+}
+
+bool RowEncoder::is_raw(std::string_view start) const {
+  return is_raw_ || controls_.is_at_start_of(trim_start(start));
+}
+
+std::vector<uint32_t> RowEncoder::literal_in(const TextRow& row, std::string_view text) const {
+  if (is_raw(text)) return {};
+  // An EOS at the end is the one that the row would get anyway.
+  const std::string eos = tokenizer_.decode_with_special_tokens(std::array{eos_id()});
+  text = trim_end(text);
+  if (text.ends_with(eos)) text.remove_suffix(eos.size());
+  return controls_.find_in(text, row.prompt.empty() ? std::string_view::npos : row.prompt.size());
+}
+
+EncodedRow RowEncoder::encode(const TextRow& row, size_t count) const {
   const std::string text = row.prompt + row.completion;
   const Range completion{std::ssize(row.prompt), std::ssize(text)};
-  std::vector<TrainingToken> tokens =
-      learn_spans(tokenizer_.locate(text, /*add_special_tokens=*/true, count + leading_ids_.size()),
-                  std::span(&completion, 1));
+  const std::vector<uint32_t> literal = literal_in(row, text);
+  std::vector<TrainingToken> tokens = learn_spans(
+      tokenizer_.locate(text, /*add_special_tokens=*/true, count + leading_ids_.size(), literal),
+      std::span(&completion, 1));
 
   // A text that was rendered beforehand may spell out its own BOS and EOS.
   const auto leading = std::ssize(leading_ids_);
@@ -80,33 +123,75 @@ std::vector<TrainingToken> RowEncoder::encode(const TextRow& row, size_t count) 
   if (tokens.empty() || tokens.back().id != eos_id()) tokens.push_back({.id = eos_id()});
   tokens.back().is_learned = true;
   tokens.resize(std::min(count, tokens.size()));
-  return tokens;
+  return {std::move(tokens), !literal.empty()};
 }
 
-std::vector<TrainingToken> RowEncoder::encode(const ChatRow& row, size_t count) const {
-  if (!template_) {
-    if (row.as_text) return encode(*row.as_text, count);
+std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, size_t count) const {
+  if (!writer_) {
+    if (row.as_text) return {encode(*row.as_text, count)};
     throw InputError(
         "a conversation needs a chat template, and this model has none. Give one with "
         "--chat-template FILE, or use rows of \"prompt\" and \"completion\" strings");
   }
-  const std::string text =
-      template_->render(*row.messages, RenderOptions{.tools = row.tools.get()});
-  const auto tokens = tokenizer_.locate(text, /*add_special_tokens=*/false, count);
-  if (tokens.empty()) throw InputError("the chat template writes nothing for these messages");
-  return learn_spans(tokens,
-                     find_reply_spans(*template_, tokenizer_, row, text, tokens.back().end));
+  Json given = {{"messages", writer_->fit(*row.messages)}};
+  require_known_roles(*writer_, given["messages"]);
+  if (row.tools) given["tools"] = *row.tools;
+
+  // Disguises change no offset, so the first layout serves.
+  const ChatTemplate& chat = writer_->chat_template();
+  std::vector<LearnedText> layout;
+  size_t limit = 0;
+  const GuardedText all = controls_.guard(given, [&](const Json& variables) {
+    const Json* tools = find_member(variables, "tools");
+    const std::string whole = chat.render(variables["messages"], RenderOptions{.tools = tools});
+    if (layout.empty()) limit = bytes_of_first(tokenizer_, whole, count);
+    std::vector<LearnedText> texts =
+        lay_out_replies(chat, tokenizer_, variables["messages"], tools, whole, limit);
+    std::string joined;
+    for (const LearnedText& text : texts)
+      joined += text.text;
+    if (layout.empty()) layout = std::move(texts);
+    return joined;
+  });
+
+  std::vector<EncodedRow> rows;
+  size_t start = 0;
+  for (const auto& [disguised, spans] : layout) {
+    std::vector<uint32_t> literal;
+    for (const uint32_t offset : all.literal) {
+      if (offset >= start && offset - start < disguised.size()) literal.push_back(offset - start);
+    }
+    const auto tokens =
+        tokenizer_.locate(std::string_view(all.text).substr(start, disguised.size()),
+                          /*add_special_tokens=*/false, count, literal);
+    if (tokens.empty()) throw InputError("the chat template writes nothing for these messages");
+    rows.push_back({learn_spans(tokens, spans), !literal.empty()});
+    start += disguised.size();
+  }
+  return rows;
 }
 
-std::vector<int32_t> RowEncoder::encode_piece(std::string_view piece, bool is_first) const {
-  if (is_first || !is_white_space(piece.front())) return tokenizer_.encode(piece, false);
-  // Some tokenizers put a space in front of a text, so the piece must not start one.
-  std::vector<int32_t> ids = tokenizer_.encode(std::string(any_word).append(piece), false);
-  const std::vector<int32_t> word = tokenizer_.encode(any_word, false);
-  const auto [after_word, unmatched] = std::ranges::mismatch(ids, word);
-  if (unmatched != word.end()) return tokenizer_.encode(piece, false);
-  ids.erase(ids.begin(), after_word);
-  return ids;
+EncodedRow RowEncoder::encode_piece(std::string_view piece, bool is_first, bool is_raw) const {
+  EncodedRow row;
+  const auto ids_of = [&](std::string_view text) {
+    const std::vector<uint32_t> literal =
+        is_raw ? std::vector<uint32_t>() : controls_.find_in(text);
+    row.spells_control_token = !literal.empty();
+    return tokenizer_.encode(text, /*add_special_tokens=*/false, literal);
+  };
+  // Some tokenizers put a space in front of a text, so a later piece must not start one.
+  const std::string_view word = is_first || !is_white_space(piece.front()) ? "" : any_word;
+  const std::vector<int32_t> word_ids = tokenizer_.encode(word, /*add_special_tokens=*/false);
+  std::vector<int32_t> ids = ids_of(std::string(word).append(piece));
+  const auto [after_word, unmatched] = std::ranges::mismatch(ids, word_ids);
+  if (unmatched == word_ids.end()) {
+    ids.erase(ids.begin(), after_word);
+  } else {
+    ids = ids_of(piece);
+  }
+  for (const int32_t id : ids)
+    row.tokens.push_back({.id = id, .is_learned = true});
+  return row;
 }
 
 int32_t RowEncoder::eos_id() const {

@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "formats/data_row.h"
-#include "text/chat_template.h"
+#include "text/chat_writer.h"
+#include "text/control_tokens.h"
 #include "text/tokenizer.h"
 
 namespace shardlm {
@@ -19,27 +20,43 @@ struct TrainingToken {
   bool is_learned = false;
 };
 
+struct EncodedRow {
+  std::vector<TrainingToken> tokens;
+  // Whether it spells a control token that stayed text.
+  bool spells_control_token = false;
+};
+
 // Safe to use from several threads.
 class RowEncoder {
  public:
-  // `template_file` replaces the model's chat template.
+  // `template_file` replaces the model's chat template. With `is_raw`, every text that goes through
+  // no template may spell control tokens.
   RowEncoder(const std::filesystem::path& folder,
-             const std::optional<std::filesystem::path>& template_file);
+             const std::optional<std::filesystem::path>& template_file, bool is_raw = false);
 
-  // Both give no more than a row's first `count` tokens.
-  std::vector<TrainingToken> encode(const TextRow& row, size_t count) const;
-  std::vector<TrainingToken> encode(const ChatRow& row, size_t count) const;
+  // A row has no more than its first `count` tokens. A conversation gives several if its template
+  // rewrites earlier turns.
+  EncodedRow encode(const TextRow& row, size_t count) const;
+  std::vector<EncodedRow> encode(const ChatRow& row, size_t count) const;
+
+  // Whether a text that starts so may spell control tokens. One that starts with such a token was
+  // rendered beforehand.
+  bool is_raw(std::string_view start) const;
 
   // For a text that is encoded piece by piece: what the tokenizer puts before it, such as BOS, the
   // ids of a piece, and the EOS.
   const std::vector<int32_t>& leading_ids() const { return leading_ids_; }
-  std::vector<int32_t> encode_piece(std::string_view piece, bool is_first) const;
+  EncodedRow encode_piece(std::string_view piece, bool is_first, bool is_raw) const;
   int32_t eos_id() const;
 
  private:
+  std::vector<uint32_t> literal_in(const TextRow& row, std::string_view text) const;
+
   std::filesystem::path folder_;
   Tokenizer tokenizer_;
-  std::optional<ChatTemplate> template_;
+  std::optional<ChatWriter> writer_;
+  ControlTokens controls_;
+  bool is_raw_;
   std::optional<int32_t> eos_id_;
   std::vector<int32_t> leading_ids_;
 };

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 #include "formats/characters.h"
@@ -91,11 +92,12 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) : origin_(folder / "to
               damaged);
   handle_.reset(loaded, bridge_tokenizer_free);
 
-  const Pipeline pipeline =
-      choose_pipeline(folder, take_output(bridge_tokenizer_pipeline(loaded), origin_, damaged));
-  take_output(bridge_tokenizer_set_pipeline(loaded, bridge_text(pipeline.json),
-                                            pipeline.split_special_tokens),
+  Pipeline pipeline =
+      read_pipeline(folder, take_output(bridge_tokenizer_pipeline(loaded), origin_, damaged));
+  take_output(bridge_tokenizer_add_tokens(loaded, bridge_text(pipeline.added_tokens_json),
+                                          pipeline.split_special_tokens),
               origin_, "does not fit tokenizer_config.json");
+  added_tokens_ = std::make_shared<const std::vector<AddedToken>>(std::move(pipeline.added_tokens));
   byte_spelling_ = pipeline.traits.byte_spelling;
   find_token_bound(pipeline.traits);
 }
@@ -118,22 +120,26 @@ void Tokenizer::find_token_bound(const PipelineTraits& traits) {
   max_bytes_per_token_ = longest * traits.max_shrinkage;
 }
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens,
+                                       std::span<const uint32_t> literal) const {
   require_utf8(text, "the text");
   return items_in<int32_t>(
-      take_output(bridge_tokenizer_encode(handle_.get(), bridge_text(text), add_special_tokens),
+      take_output(bridge_tokenizer_encode(handle_.get(), bridge_text(text), literal.data(),
+                                          literal.size(), add_special_tokens),
                   origin_, "cannot encode the text"));
 }
 
 std::vector<LocatedToken> Tokenizer::locate(std::string_view text, bool add_special_tokens,
-                                            size_t count) const {
+                                            size_t count, std::span<const uint32_t> literal) const {
   require_utf8(text, "the text");
   // The tokens just before a cut may differ from the whole text's.
   const size_t enough = count + 256;
   for (size_t bytes = 6 * enough;; bytes *= 2) {
     const std::string_view start = text.substr(0, character_start(text, bytes));
+    const size_t within = std::ranges::lower_bound(literal, start.size()) - literal.begin();
     auto tokens = items_in<LocatedToken>(
-        take_output(bridge_tokenizer_locate(handle_.get(), bridge_text(start), add_special_tokens),
+        take_output(bridge_tokenizer_locate(handle_.get(), bridge_text(start), literal.data(),
+                                            within, add_special_tokens),
                     origin_, "cannot encode the text"));
     if (start.size() < text.size() && tokens.size() < enough) continue;
     tokens.resize(std::min(count, tokens.size()));

@@ -1,4 +1,4 @@
-// A model's own tokenizer: text to token ids and back, as transformers' AutoTokenizer does it.
+// A model's own tokenizer: text to token ids and back, by the steps in its tokenizer.json.
 #pragma once
 
 #include <bitset>
@@ -32,12 +32,16 @@ class Tokenizer {
   // Reads tokenizer.json, and the settings files beside it.
   explicit Tokenizer(const std::filesystem::path& folder);
 
-  // Throws InputError unless the text is valid UTF-8.
-  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+  // Throws InputError unless the text is valid UTF-8. `literal` has the ascending offsets of
+  // characters that are not to be part of an added token, so that a spelling with one stays text.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens,
+                              std::span<const uint32_t> literal = {}) const;
 
   // The first `count` tokens of encode(), in a time that does not grow with the text beyond them.
-  std::vector<LocatedToken> locate(std::string_view text, bool add_special_tokens,
-                                   size_t count) const;
+  std::vector<LocatedToken> locate(std::string_view text, bool add_special_tokens, size_t count,
+                                   std::span<const uint32_t> literal = {}) const;
+
+  const std::vector<AddedToken>& added_tokens() const { return *added_tokens_; }
 
   // Leaves out special tokens and ids that the tokenizer lacks. Bytes that form no character come
   // out as U+FFFD.
@@ -61,6 +65,7 @@ class Tokenizer {
   void find_token_bound(const PipelineTraits& traits);
 
   std::shared_ptr<BridgeTokenizer> handle_;
+  std::shared_ptr<const std::vector<AddedToken>> added_tokens_;
   std::string origin_;
   ByteSpelling byte_spelling_ = ByteSpelling::none;
   std::bitset<256> kept_bytes_;  // those that always end up in some token

@@ -12,8 +12,7 @@
 
 namespace shardlm {
 
-// transformers' classes for the families that we run. All but the generic one take only the
-// vocabulary and the post-processor from tokenizer.json, and build the other steps themselves.
+// transformers' classes for the families that we run. A class has defaults for the named tokens.
 enum class TokenizerClass : uint8_t { generic, gemma, gpt2, llama, qwen2, qwen3_5 };
 
 // A token is an object in the form of tokenizer.json's "added_tokens", without the id.

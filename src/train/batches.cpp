@@ -67,20 +67,22 @@ std::optional<std::vector<MicroBatch>> spread(const MicroBatch& hand, int64_t co
 BatchOrder::BatchOrder(std::span<const RowSummary> rows, const BatchSettings& settings,
                        int64_t max_length)
     : settings_(settings) {
-  invariant(!rows.empty() && settings.batch_size > 0, "there are rows, and room for them");
+  invariant(settings.batch_size > 0, "a batch has room");
   if (!settings.pack) examples_.reserve(rows.size());
   for (int64_t index = 0; index < std::ssize(rows); ++index) {
     const RowSummary& row = rows[index];
+    if (row.targets == 0) continue;
     const bool joins =
         settings.pack && !examples_.empty() && examples_.back().tokens + row.tokens <= max_length;
     Example& example = joins ? examples_.back() : examples_.emplace_back(Range{index, index});
-    ++example.rows.end;
+    example.rows.end = index + 1;
     example.tokens += row.tokens;
     example.targets += row.targets;
   }
 }
 
 int64_t BatchOrder::steps_per_epoch() const {
+  if (examples_.empty()) return 0;
   return 1 + ((std::ssize(examples_) - 1) / settings_.batch_size);
 }
 

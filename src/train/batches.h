@@ -18,12 +18,13 @@ struct Example {
   int64_t targets = 0;
 };
 
-// The order depends on the rows and the settings alone, never on the ranks or the host.
+// The order depends on the rows and the settings alone, never on the ranks or the host. Rows
+// without targets are left out, though a pack's range may have them.
 class BatchOrder {
  public:
   BatchOrder(std::span<const RowSummary> rows, const BatchSettings& settings, int64_t max_length);
 
-  // A short last batch counts.
+  // A short last batch counts. If there is none at all, nothing else may be asked.
   int64_t steps_per_epoch() const;
   int64_t longest_example() const;
 

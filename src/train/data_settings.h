@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <optional>
 
+#include "formats/data_columns.h"
+
 namespace shardlm {
 
 struct RowSettings {
@@ -12,6 +14,9 @@ struct RowSettings {
   std::optional<int64_t> max_length;
   // A Jinja file that replaces the model's chat template.
   std::optional<std::filesystem::path> chat_template;
+  ColumnChoices columns;
+  // Text that goes through no chat template may spell control tokens.
+  bool is_raw_text = false;
 };
 
 struct BatchSettings {

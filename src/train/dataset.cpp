@@ -1,6 +1,7 @@
 #include "train/dataset.h"
 
 #include <algorithm>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -28,80 +29,83 @@ uint32_t checksum_of(const TokenRow& row) {
   return sum;
 }
 
-class FileDataset final : public Dataset {
+// Loaded on first use, as rows of ids need none.
+class LazyEncoder {
  public:
-  FileDataset(const std::filesystem::path& file, std::filesystem::path model_folder,
-              const ModelSpec& spec, const RowSettings& settings)
-      : model_folder_(std::move(model_folder)),
-        template_file_(settings.chat_template),
-        vocabulary_(spec.vocabulary),
-        max_length_(choose_max_length(spec, settings)),
-        file_(file) {
-    // The export keeps the template, so it must be sound even if no row needs it.
-    if (template_file_) static_cast<void>(ChatTemplate(model_folder_, template_file_));
-    if (file_.is_plain_text()) count_passages();
+  LazyEncoder(std::filesystem::path model_folder, RowSettings settings)
+      : model_folder_(std::move(model_folder)), settings_(std::move(settings)) {}
+
+  const RowEncoder& get() const {
+    const std::scoped_lock lock(mutex_);
+    if (!encoder_) encoder_.emplace(model_folder_, settings_.chat_template, settings_.is_raw_text);
+    return *encoder_;
   }
 
-  int64_t size() const override {
+ private:
+  std::filesystem::path model_folder_;
+  RowSettings settings_;
+  mutable std::mutex mutex_;
+  mutable std::optional<RowEncoder> encoder_;
+};
+
+TokenRow token_row_of(const EncodedRow& encoded) {
+  TokenRow row{
+      .summary = {.spells_control_token = encoded.spells_control_token, .source = RowSource::text}};
+  for (const auto [id, is_learned] : encoded.tokens) {
+    row.ids.push_back(id);
+    row.labels.push_back(is_learned ? id : ignored_label);
+  }
+  return row;
+}
+
+class FileRecords {
+ public:
+  FileRecords(const std::filesystem::path& file, const LazyEncoder& encoder, const ModelSpec& spec,
+              const RowSettings& settings, const PassageProgress& on_progress)
+      : encoder_(encoder),
+        vocabulary_(spec.vocabulary),
+        max_length_(choose_max_length(spec, settings)),
+        file_(file, settings.columns) {
+    if (file_.is_plain_text()) count_passages(on_progress);
+  }
+
+  int64_t size() const {
     return file_.is_plain_text() ? divide_up(passage_starts_.back(), window_length())
                                  : file_.size();
   }
 
-  int64_t max_length() const override { return max_length_; }
-
-  TokenRow row(int64_t index) const override { return cut(read(index)); }
-
-  RowSummary summary(int64_t index) const override {
-    TokenRow whole = read(index);
-    const bool was_cut = std::ssize(whole.ids) > max_length_;
-    const TokenRow kept = cut(std::move(whole));
-    const auto ignored = std::ranges::count(kept.labels, ignored_label);
-    return {.tokens = static_cast<int32_t>(kept.ids.size()),
-            .targets = static_cast<int32_t>(std::ssize(kept.ids) - ignored),
-            .checksum = checksum_of(kept),
-            .was_cut = was_cut};
-  }
-
- private:
-  const RowEncoder& encoder() const {
-    const std::scoped_lock lock(encoder_mutex_);
-    if (!encoder_) encoder_.emplace(model_folder_, template_file_);
-    return *encoder_;
-  }
-
-  TokenRow cut(TokenRow row) const {
-    row.ids.resize(std::min<size_t>(row.ids.size(), max_length_));
-    row.labels.resize(row.ids.size());
-    row.labels.front() = ignored_label;
-    return row;
-  }
-
-  // It has more than the maximum length if the row does.
-  TokenRow read(int64_t index) const {
-    if (file_.is_plain_text()) return read_window(index);
+  // They have more than the maximum length if the record does.
+  std::vector<TokenRow> read(int64_t index) const {
+    if (file_.is_plain_text()) return {read_window(index)};
     DataRow saved = file_.row(index);
     try {
-      TokenRow row = std::visit([&](auto& kind) { return tokens_of(std::move(kind)); }, saved);
-      check_vocabulary(row.ids, "the token id");
-      check_vocabulary(row.labels, "the label", ignored_label);
-      return row;
+      auto rows = std::visit([&](auto& kind) { return tokens_of(std::move(kind)); }, saved);
+      for (const TokenRow& row : rows) {
+        check_vocabulary(row.ids, "the token id");
+        check_vocabulary(row.labels, "the label", ignored_label);
+      }
+      return rows;
     } catch (const InputError& error) {
       throw InputError("{}: {}", file_.where(index), error.what());
     }
   }
 
-  static TokenRow tokens_of(IdsRow row) {
-    return {.ids = std::move(row.ids), .labels = std::move(row.labels)};
+ private:
+  static std::vector<TokenRow> tokens_of(IdsRow row) {
+    const RowSource source = row.is_masked ? RowSource::masked_ids : RowSource::ids;
+    return {TokenRow{std::move(row.ids), std::move(row.labels), {.source = source}}};
   }
 
-  template <class Row>
-  TokenRow tokens_of(const Row& saved) const {
-    TokenRow row;
-    for (const auto [id, is_learned] : encoder().encode(saved, max_length_ + 1)) {
-      row.ids.push_back(id);
-      row.labels.push_back(is_learned ? id : ignored_label);
+  std::vector<TokenRow> tokens_of(const TextRow& row) const {
+    return {token_row_of(encoder_.get().encode(row, max_length_ + 1))};
+  }
+
+  std::vector<TokenRow> tokens_of(const ChatRow& row) const {
+    std::vector<TokenRow> rows;
+    for (const EncodedRow& encoded : encoder_.get().encode(row, max_length_ + 1)) {
+      rows.push_back(token_row_of(encoded));
     }
-    return row;
+    return rows;
   }
 
   void check_vocabulary(std::span<const int32_t> ids, std::string_view what,
@@ -116,24 +120,26 @@ class FileDataset final : public Dataset {
   // Plain text is one run of tokens with an EOS at its end. A row is a window of it, after what the
   // tokenizer starts every text with.
   int64_t window_length() const {
-    return std::max<int64_t>(1, max_length_ - std::ssize(encoder().leading_ids()));
+    return std::max<int64_t>(1, max_length_ - std::ssize(encoder_.get().leading_ids()));
   }
 
-  void count_passages() {
+  void count_passages(const PassageProgress& on_progress) {
+    is_raw_ = encoder_.get().is_raw(file_.passage(0));
     passage_starts_.push_back(0);
     for (int64_t index = 0; index < file_.size(); ++index) {
-      passage_starts_.push_back(passage_starts_.back() + std::ssize(read_passage(index)));
+      if (on_progress) on_progress(index, file_.size());
+      passage_starts_.push_back(passage_starts_.back() + std::ssize(read_passage(index).ids));
     }
   }
 
-  std::vector<int32_t> read_passage(int64_t index) const {
+  TokenRow read_passage(int64_t index) const {
     const std::string text = file_.passage(index);
-    const RowEncoder& text_encoder = encoder();
+    const RowEncoder& encoder = encoder_.get();
     try {
-      std::vector<int32_t> ids = text_encoder.encode_piece(text, index == 0);
-      if (index + 1 == file_.size()) ids.push_back(text_encoder.eos_id());
-      check_vocabulary(ids, "the token id");
-      return ids;
+      TokenRow passage = token_row_of(encoder.encode_piece(text, index == 0, is_raw_));
+      if (index + 1 == file_.size()) passage.ids.push_back(encoder.eos_id());
+      check_vocabulary(passage.ids, "the token id");
+      return passage;
     } catch (const InputError& error) {
       const std::string_view valid(text.data(), valid_utf8_size(text));
       if (valid.size() == text.size()) throw InputError("{}: {}", file_.where(index), error.what());
@@ -145,36 +151,83 @@ class FileDataset final : public Dataset {
   TokenRow read_window(int64_t index) const {
     const int64_t begin = index * window_length();
     const int64_t end = std::min(begin + window_length(), passage_starts_.back());
-    std::vector<int32_t> ids = encoder().leading_ids();
+    std::vector<int32_t> ids = encoder_.get().leading_ids();
     int64_t passage =
         std::ranges::upper_bound(passage_starts_, begin) - passage_starts_.begin() - 1;
+    RowSummary summary{.source = RowSource::plain_text};
     const std::scoped_lock lock(passage_mutex_);
     for (; passage_starts_[passage] < end; ++passage) {
-      if (passage != last_passage_) last_passage_ids_ = read_passage(passage);
+      if (passage != last_passage_) last_passage_tokens_ = read_passage(passage);
       last_passage_ = passage;
+      summary.spells_control_token |= last_passage_tokens_.summary.spells_control_token;
       const int64_t start = passage_starts_[passage];
-      const auto first = last_passage_ids_.begin();
+      const auto first = last_passage_tokens_.ids.begin();
       ids.insert(ids.end(), first + (std::max(begin, start) - start),
                  first + (std::min(end, passage_starts_[passage + 1]) - start));
     }
-    return {.ids = ids, .labels = ids};
+    return {.ids = ids, .labels = ids, .summary = summary};
   }
 
-  std::filesystem::path model_folder_;
-  std::optional<std::filesystem::path> template_file_;
+  const LazyEncoder& encoder_;
   int64_t vocabulary_;
   int64_t max_length_;
   DataFile file_;
 
-  mutable std::mutex encoder_mutex_;
-  mutable std::optional<RowEncoder> encoder_;
-
+  bool is_raw_ = false;
   // The tokens before each passage, and then those of the whole text.
   std::vector<int64_t> passage_starts_;
   // Neighbouring rows share a passage.
   mutable std::mutex passage_mutex_;
   mutable int64_t last_passage_ = -1;
-  mutable std::vector<int32_t> last_passage_ids_;
+  mutable TokenRow last_passage_tokens_;
+};
+
+class FileDataset final : public Dataset {
+ public:
+  FileDataset(std::span<const std::filesystem::path> files,
+              const std::filesystem::path& model_folder, const ModelSpec& spec,
+              const RowSettings& settings, const PassageProgress& on_progress)
+      : max_length_(choose_max_length(spec, settings)), encoder_(model_folder, settings) {
+    // The export keeps the template, so it must be sound even if no row needs it.
+    if (settings.chat_template)
+      static_cast<void>(ChatTemplate(model_folder, settings.chat_template));
+    for (const std::filesystem::path& file : files) {
+      const FileRecords& records = files_.emplace_back(file, encoder_, spec, settings, on_progress);
+      starts_.push_back(starts_.back() + records.size());
+    }
+  }
+
+  int64_t size() const override { return starts_.back(); }
+  int64_t max_length() const override { return max_length_; }
+  void load_tokenizer() const override { encoder_.get(); }
+
+  std::vector<TokenRow> rows(int64_t record) const override {
+    const auto file = std::ranges::upper_bound(starts_, record) - starts_.begin() - 1;
+    std::vector<TokenRow> rows = files_.at(file).read(record - starts_[file]);
+    for (TokenRow& row : rows) {
+      cut_and_summarize(row);
+      row.summary.continues_record = &row != &rows.front();
+    }
+    return rows;
+  }
+
+ private:
+  void cut_and_summarize(TokenRow& row) const {
+    row.summary.was_cut = std::ssize(row.ids) > max_length_;
+    row.ids.resize(std::min<size_t>(row.ids.size(), max_length_));
+    row.labels.resize(row.ids.size());
+    row.labels.front() = ignored_label;
+    const auto ignored = std::ranges::count(row.labels, ignored_label);
+    row.summary.tokens = static_cast<int32_t>(row.ids.size());
+    row.summary.targets = static_cast<int32_t>(std::ssize(row.ids) - ignored);
+    row.summary.checksum = checksum_of(row);
+  }
+
+  int64_t max_length_;
+  LazyEncoder encoder_;
+  std::deque<FileRecords> files_;
+  // The records before each file, and then those of all.
+  std::vector<int64_t> starts_{0};
 };
 
 }  // namespace
@@ -188,10 +241,11 @@ int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings) {
   return length;
 }
 
-std::unique_ptr<Dataset> open_dataset(const std::filesystem::path& file,
+std::unique_ptr<Dataset> open_dataset(std::span<const std::filesystem::path> files,
                                       const std::filesystem::path& model_folder,
-                                      const ModelSpec& spec, const RowSettings& settings) {
-  return std::make_unique<FileDataset>(file, model_folder, spec, settings);
+                                      const ModelSpec& spec, const RowSettings& settings,
+                                      const PassageProgress& on_progress) {
+  return std::make_unique<FileDataset>(files, model_folder, spec, settings, on_progress);
 }
 
 }  // namespace shardlm

@@ -15,6 +15,8 @@ constexpr auto adjustable = std::to_array<std::string_view>(
     {"--adam-beta1", "--adam-beta2", "--adam-epsilon", "--max-grad-norm", "--momentum",
      "--precision", "--schedule", "--weight-decay"});
 
+constexpr const char* reading_key = "data reading";
+
 std::string_view other_causes(std::string_view flag) {
   if (flag == "--data") return ", which --max-length and --chat-template change too";
   return flag == "--model" ? ", which covers its weights and its config.json" : "";
@@ -48,6 +50,7 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
   return {
       {"--model", describe_model(spec, base)},
       {"--data", data.fingerprint()},
+      {reading_key, "2"},
       {"--batch-size", fmt::to_string(settings.batches.batch_size)},
       {"--seed", fmt::to_string(settings.batches.seed)},
       {"--no-shuffle", on_or_off(!settings.batches.shuffle)},
@@ -70,8 +73,18 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
   };
 }
 
-std::vector<std::string> compare_runs(const RunIdentity& saved, const RunIdentity& present) {
+bool has_first_reading(const RunIdentity& saved) {
+  return !saved.contains(reading_key);
+}
+
+std::vector<std::string> compare_runs(const RunIdentity& saved, const RunIdentity& present,
+                                      const Corpus& data) {
   std::vector<std::string> notices;
+  if (has_first_reading(saved) && data.summary().rows_without_targets > 0) {
+    notices.emplace_back(
+        "the checkpoint's version kept rows without targets in its batches. They are left out from "
+        "here on, which changes the order of the others");
+  }
   std::string conflicts;
   for (const auto& [flag, value] : present) {
     const auto found = saved.find(flag);
@@ -80,6 +93,10 @@ std::vector<std::string> compare_runs(const RunIdentity& saved, const RunIdentit
         fmt::format("{} was ({}) and is now ({})", flag, printable(found->second), value);
     if (std::ranges::find(adjustable, flag) != adjustable.end()) {
       notices.push_back(change);
+    } else if (flag == "--data" && has_first_reading(saved) &&
+               data.could_have_given(found->second)) {
+      notices.push_back(change +
+                        ", as the checkpoint's version read text and masks by other rules");
     } else {
       conflicts += fmt::format("{}{}; ", change, other_causes(flag));
     }

@@ -37,19 +37,22 @@ RunOutput::RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec
   });
 }
 
-std::unique_ptr<SavedCheckpoint> RunOutput::open(RunIdentity identity, int64_t total_steps,
+std::unique_ptr<SavedCheckpoint> RunOutput::open(RunIdentity identity, const Corpus& data,
+                                                 int64_t total_steps,
                                                  std::span<const StateSlice> own_state,
                                                  std::vector<std::string>& notices) {
   state_.identity = std::move(identity);
   total_steps_ = total_steps;
-  std::unique_ptr<SavedCheckpoint> checkpoint = job_.resume ? find_resume_point(notices) : nullptr;
+  std::unique_ptr<SavedCheckpoint> checkpoint =
+      job_.resume ? find_resume_point(data, notices) : nullptr;
   exports_meanwhile_ =
       !holds_export(folder_) || (checkpoint && checkpoint->state().has_interim_export);
   check_room(own_state);
   return checkpoint;
 }
 
-std::unique_ptr<SavedCheckpoint> RunOutput::find_resume_point(std::vector<std::string>& notices) {
+std::unique_ptr<SavedCheckpoint> RunOutput::find_resume_point(const Corpus& data,
+                                                              std::vector<std::string>& notices) {
   std::unique_ptr<SavedCheckpoint> checkpoint;
   strategy_.agree([&] {
     replaces_run_ = is_set_aside_for(folder_, describe_run());
@@ -67,9 +70,14 @@ std::unique_ptr<SavedCheckpoint> RunOutput::find_resume_point(std::vector<std::s
     }
     if (!checkpoint) return;
     const std::vector<std::string> changes =
-        compare_runs(checkpoint->state().identity, state_.identity);
+        compare_runs(checkpoint->state().identity, state_.identity, data);
     notices.insert(notices.end(), changes.begin(), changes.end());
     if (!changes.empty()) origin_ = {checkpoint->folder(), own_steps};
+    if (has_first_reading(checkpoint->state().identity) && !job_.settings.steps &&
+        data.summary().rows_without_targets > 0) {
+      // Its epochs were longer.
+      total_steps_ = std::max(total_steps_, own_steps);
+    }
     if (own_steps > total_steps_) {
       throw InputError(
           "--resume: the checkpoint is at step {}, past this run's {} steps. --steps "

@@ -29,8 +29,8 @@ class RunOutput {
 
   // Returns the checkpoint to resume from, if any, and adds a notice for each changed setting.
   // Throws InputError if that is damaged or another run's, or if the saves will not fit.
-  std::unique_ptr<SavedCheckpoint> open(RunIdentity identity, int64_t total_steps,
-                                        std::span<const StateSlice> own_state,
+  std::unique_ptr<SavedCheckpoint> open(RunIdentity identity, const Corpus& data,
+                                        int64_t total_steps, std::span<const StateSlice> own_state,
                                         std::vector<std::string>& notices);
 
   // These three are for the main worker alone.
@@ -55,7 +55,8 @@ class RunOutput {
     int64_t steps_done = 0;
   };
 
-  std::unique_ptr<SavedCheckpoint> find_resume_point(std::vector<std::string>& notices);
+  std::unique_ptr<SavedCheckpoint> find_resume_point(const Corpus& data,
+                                                     std::vector<std::string>& notices);
   void check_room(std::span<const StateSlice> own_state);
   bool is_on_probation(int64_t steps_done) const;
   void save_checkpoint(const RunState& state, std::span<const StateSlice> own_state,

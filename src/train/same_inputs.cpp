@@ -45,6 +45,14 @@ Input describe_file(const std::string& name, const std::optional<fs::path>& path
   return {name, fmt::format("{} bytes, checksum {:016x}", fs::file_size(*path), checksum)};
 }
 
+Input describe_files(const std::string& name, const std::vector<fs::path>& paths) {
+  std::string contents;
+  for (const fs::path& path : paths) {
+    contents += (contents.empty() ? "" : "; ") + describe_file(name, path).contents;
+  }
+  return {name, paths.empty() ? "none" : contents};
+}
+
 std::optional<fs::path> if_present(const fs::path& path) {
   return fs::exists(path) ? std::optional(path) : std::nullopt;
 }
@@ -58,18 +66,21 @@ std::vector<Input> describe_inputs(const TrainingJob& job) {
   const std::optional<fs::path>& own_template = settings.rows.chat_template;
   return {
       {"--model", describe_copy(spec, *base)},
-      describe_file("--data", settings.data),
-      describe_file("--eval-data", settings.eval_data),
+      describe_files("--data", settings.data),
+      describe_files("--eval-data", settings.eval_data),
       describe_file("the model's tokenizer", if_present(folder / "tokenizer.json")),
       describe_file("the chat template", own_template ? own_template : find_chat_template(folder))};
 }
 
 // Of the ranks that read the same files on one host, only the first has to look at them.
 std::vector<int> ranks_with_own_files(Communicator& communicator, const TrainingJob& job) {
-  const std::vector<std::string> sources = all_gather_sequences(
-      communicator, fmt::format("{}\n{}\n{}\n{}", communicator.host_of(communicator.rank()),
-                                job.model_folder.string(), job.settings.data.string(),
-                                job.settings.eval_data.value_or("").string()));
+  std::string own =
+      fmt::format("{}\n{}", communicator.host_of(communicator.rank()), job.model_folder.string());
+  for (const auto* files : {&job.settings.data, &job.settings.eval_data}) {
+    for (const fs::path& file : *files)
+      own += '\n' + file.string();
+  }
+  const std::vector<std::string> sources = all_gather_sequences(communicator, own);
   std::vector<int> ranks;
   for (int rank = 0; rank < communicator.size(); ++rank) {
     if (std::ranges::find(sources, sources[rank]) == sources.begin() + rank) ranks.push_back(rank);

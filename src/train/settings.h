@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "device/storage.h"
 #include "model/lora.h"
@@ -66,8 +67,9 @@ struct TrainSettings {
   bool from_scratch = false;
   std::optional<LoraSettings> lora;
 
-  std::filesystem::path data;
-  std::optional<std::filesystem::path> eval_data;
+  // The rows of several files follow each other.
+  std::vector<std::filesystem::path> data;
+  std::vector<std::filesystem::path> eval_data;
   RowSettings rows;
   BatchSettings batches;
 

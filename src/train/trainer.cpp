@@ -81,12 +81,12 @@ class Trainer {
         base_(open_base(strategy, job)),
         output_(job.output ? std::make_unique<RunOutput>(job, strategy, base_.spec) : nullptr),
         layout_(base_.spec, settings_.precision, settings_.lora),
-        data_(strategy, job, base_.spec, settings_.data, settings_.batches),
+        data_(strategy, job, base_.spec, settings_.data, settings_.batches, hooks.on_notice),
         total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())) {
     int64_t longest_example = data_.order().longest_example();
-    if (settings_.eval_data) {
-      eval_data_.emplace(strategy, job, base_.spec, *settings_.eval_data,
-                         BatchSettings{.batch_size = 256, .shuffle = false});
+    if (!settings_.eval_data.empty()) {
+      eval_data_.emplace(strategy, job, base_.spec, settings_.eval_data,
+                         BatchSettings{.batch_size = 256, .shuffle = false}, hooks.on_notice);
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
     }
     model_ = strategy.wrap_model(base_.spec, layout_, longest_example);
@@ -94,7 +94,8 @@ class Trainer {
     std::unique_ptr<SavedCheckpoint> checkpoint;
     if (output_) {
       checkpoint = output_->open(identify_run(settings_, base_.spec, *base_.parameters, data_),
-                                 total_steps_, optimizer_->own_state(), notices_);
+                                 data_, total_steps_, optimizer_->own_state(), notices_);
+      if (checkpoint) total_steps_ = std::max(total_steps_, checkpoint->state().steps_done);
     }
     strategy.agree([&] { load(checkpoint.get()); });
     model_->parameters().publish_all();

@@ -1,6 +1,7 @@
 """The loss falls on a conversation's replies: the tokens that transformers finds with marks."""
 
 import random
+import re
 
 import pytest
 from transformers import AutoTokenizer
@@ -140,13 +141,13 @@ def trained_text(tokenizer, row):
 
 
 @pytest.mark.parametrize("form", [marked, unmarked])
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", ["chatml", "no special tokens"])
 def test_masks_match_transformers(name, form, tmp_path):
     style, source = TEMPLATES[name]
     model = model_folder(tmp_path, style, form(source))
     tokenizer = AutoTokenizer.from_pretrained(model)
     rows = [
-        {"messages": messages, "tools": TOOLS if RESULT in messages else None}
+        {"messages": messages}
         for messages in CONVERSATIONS + [random_conversation(seed) for seed in range(40)]
     ]
     whole = token_rows(model, tmp_path, rows)
@@ -156,6 +157,61 @@ def test_masks_match_transformers(name, form, tmp_path):
         assert trained_text(tokenizer, actual) == trained_text(tokenizer, expected), row
         assert actual == expected
         assert start == {key: values[:60] for key, values in expected.items()}
+
+
+def expected_replies(tokenizer, source, row):
+    """For each reply, the ids of its prompt and its turn, and the labels of its turn alone."""
+
+    def render(messages, **options):
+        template = source.replace("«", "{{ '«' }}").replace("»", "{{ '»' }}")
+        return tokenizer.apply_chat_template(
+            messages, tools=row.get("tools"), chat_template=template, tokenize=False, **options
+        )
+
+    messages = row["messages"]
+    for index in [index for index, m in enumerate(messages) if m["role"] == "assistant"]:
+        prompt = re.sub("[«»]", "", render(messages[:index], add_generation_prompt=True))
+        turn = re.findall("«(.*?)»", render(messages[: index + 1]), re.S)[-1]
+        encoded = tokenizer(prompt + turn, add_special_tokens=False, return_offsets_mapping=True)
+        start = sum(end <= len(prompt) for _, end in encoded.offset_mapping)
+        yield encoded.input_ids, encoded.input_ids[start:]
+
+
+@pytest.mark.parametrize("form", [marked, unmarked])
+@pytest.mark.parametrize("name", ["reasoning", "moving preamble"])
+def test_each_reply_is_learned_once_after_the_prompt_of_inference(name, form, tmp_path):
+    style, source = TEMPLATES[name]
+    model = model_folder(tmp_path, style, form(source))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    rows = [
+        {"messages": messages, "tools": TOOLS if RESULT in messages else None}
+        for messages in CONVERSATIONS + [random_conversation(seed) for seed in range(40)]
+        # Mistral's has no place for text beside a call.
+        if name == "reasoning" or not any(m["content"] for m in messages if "tool_calls" in m)
+    ]
+    expected = [reply for row in rows for reply in expected_replies(tokenizer, source, row)]
+    for row in token_rows(model, tmp_path, rows):
+        labels = row["labels"]
+        while any(label != IGNORED for label in labels):
+            ids, turn = expected.pop(0)
+            assert row["input_ids"][: len(ids)] == ids
+            assert labels[: len(ids)] == [IGNORED] * (len(ids) - len(turn)) + turn
+            labels = [IGNORED] * len(ids) + labels[len(ids) :]
+    assert expected == []
+
+
+@pytest.mark.parametrize("form", [marked, unmarked])
+def test_a_thought_that_the_prompt_opens_is_learned_though_the_template_strips_it(form, tmp_path):
+    model = model_folder(tmp_path, "llama3", form(TEMPLATES["forced thinking"][1]))
+    replies = [assistant(THOUGHT + "So."), assistant("So.", thinking="The ranks add")]
+    rows = [{"messages": [user("a"), reply]} for reply in [*replies, assistant("So.")]]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    prompt = tokenizer.apply_chat_template([user("a")], tokenize=False, add_generation_prompt=True)
+    thoughts = ["The ranks add", "The ranks add", ""]
+    for row, thought in zip(token_rows(model, tmp_path, rows), thoughts, strict=True):
+        turn = f"{thought}\n</think>\n\nSo.<|eot_id|>"
+        assert tokenizer.decode(row["input_ids"]) == prompt + turn
+        assert trained_text(tokenizer, row).lstrip() == turn.lstrip()
 
 
 def test_the_default_models_replies_are_learned_through_the_end_of_turn(smollm2, tmp_path):
@@ -200,11 +256,15 @@ def test_a_tool_call_that_the_template_drops_is_refused(smollm2, tmp_path):
     assert "leaves out the tool call of messages[2]" in refusal(smollm2, data)
 
 
-def test_a_role_that_the_template_drops_is_refused(tmp_path):
+def test_a_message_that_the_template_drops_is_refused(tmp_path):
     model = model_folder(tmp_path, "qwen", unmarked(TEMPLATES["moving preamble"][1]))
-    rows = [{"messages": [user("a"), {"role": role, "content": "b"}]} for role in ("GPT ", "asist")]
-    message = refusal(model, write_json_lines(tmp_path / "d.jsonl", rows))
-    assert 'd.jsonl:2: the chat template leaves out messages[1], whose role is "asist"' in message
+    for messages, words in [
+        ([user("a"), SYSTEM, assistant("b")], 'messages[1], whose role is "system"'),
+        ([user("a"), assistant("Wait.", tool_calls=[CALL])], "the text of messages[1], beside"),
+    ]:
+        rows = [{"messages": [user("a"), {"role": "GPT ", "content": "b"}]}, {"messages": messages}]
+        message = refusal(model, write_json_lines(tmp_path / "d.jsonl", rows))
+        assert f"d.jsonl:2: the chat template leaves out {words}" in message
 
 
 def test_rows_do_not_change_with_the_date(tmp_path):
@@ -214,7 +274,7 @@ def test_rows_do_not_change_with_the_date(tmp_path):
 
 
 def test_a_template_file_serves_a_model_with_none_and_overrides_another(tmp_path):
-    source = TEMPLATES["forced thinking"][1]
+    source = "{{ bos_token }}" + TEMPLATES["no special tokens"][1]
     template = tmp_path / "mine.jinja"
     template.write_text("\ufeff" + unmarked(source), newline="\r\n")
     row = {"messages": CONVERSATIONS[1]}

@@ -80,7 +80,7 @@ def test_ids_need_no_tokenizer_and_lose_only_their_padding(config_alone):
         {"input_ids": [5, 6], "labels": [IGNORED, 9]},
         {"input_ids": [1, 2, 3, 4], "labels": [IGNORED] * 4},
     ]
-    assert result == {"max_length": 4, "steps_per_epoch": 2, **totals, "eval": totals}
+    assert result == {"max_length": 4, "steps_per_epoch": 1, **totals, "eval": totals}
     assert "5⟦ 6 7⟧" in run("train", *flags(model=config_alone, data=data, dry_run=True)).stdout
 
 

@@ -246,7 +246,10 @@ def test_an_overlong_prompt_is_refused(chat, complete, length, stream):
 
 def test_content_in_parts_and_a_developer_are_the_same_as_a_string_and_a_system(chat):
     parts = [{"type": "text", "text": "Hello, "}, {"type": "text", "text": "café"}]
-    plain = [{"role": "system", "content": "Be brief."}, *HELLO]
+    plain = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hello, \ncafé"},
+    ]
     modern = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
     assert (
         chat(messages=modern, logprobs=True).choices == chat(messages=plain, logprobs=True).choices

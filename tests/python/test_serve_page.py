@@ -96,10 +96,11 @@ class Page:
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A message such as `<story>` picks its script."""
+    """A message such as `(story)` picks its script."""
     folder = served_models.save_scripted(tmp_path_factory.mktemp("m"), SCRIPTS)
     template = folder / "chat_template.jinja"
-    template.write_text(template.read_text().replace('cue or ""', "messages[-1].content"))
+    name = "messages[-1].content.split('(')[-1][:-1]"
+    template.write_text(template.read_text().replace('cue or ""', f"'<' ~ {name} ~ '>'"))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**17}))
     return folder
@@ -138,39 +139,39 @@ def cancelled(server):
 def test_a_chat_keeps_its_turns_until_a_new_one_begins(page):
     page.press("Hello")
     page.press(Keys.ENTER, holding=Keys.SHIFT)
-    assert page.ask("<story>") == STORY
-    assert page.ask("<thought>") == "Four!"
+    assert page.ask("(story)") == STORY
+    assert page.ask("(thought)") == "Four!"
     assert page.requests()[-1]["messages"] == [
-        {"role": "user", "content": "Hello\n<story>"},
+        {"role": "user", "content": "Hello\n(story)"},
         {"role": "assistant", "content": STORY},
-        {"role": "user", "content": "<thought>"},
+        {"role": "user", "content": "(thought)"},
     ]
     page.find("#new-chat").click()
-    page.ask("<story>")
-    assert page.texts(".message") == ["<story>"]
+    page.ask("(story)")
+    assert page.texts(".message") == ["(story)"]
     assert len(page.requests()[-1]["messages"]) == 1
 
 
 def test_reasoning_is_folded_away_above_the_reply(page):
-    assert page.ask("<thought>") == "Four!"
+    assert page.ask("(thought)") == "Four!"
     assert not page.find(".reasoning p").is_displayed()
     page.find(".reasoning summary").send_keys(Keys.ENTER)
     assert page.find(".reasoning p").text == "Two and two."
 
 
 def test_markup_from_the_user_the_model_and_the_server_stays_text(page):
-    assert page.ask(MARKUP + "<markup>") == MARKUP
-    assert page.text(".message") == MARKUP + "<markup>"
+    assert page.ask(MARKUP + "(markup)") == MARKUP
+    assert page.text(".message") == MARKUP + "(markup)"
     assert page.text(".reasoning p") == "<i>Why?</i>"
     assert page.text("#model") == "<i>tiny"
     assert page.texts("#turns :is(p, pre) *, #model *, #job *") == []
 
 
 def test_fenced_code_is_set_apart_and_sent_back_as_it_came(page):
-    page.ask("<code>")
+    page.ask("(code)")
     assert page.texts(".reply p") == ["Use ```this``` one:", "Done."]
     assert page.texts(".reply pre") == ["<p>\n  Hi"]
-    page.ask("<story>")
+    page.ask("(story)")
     assert [page.requests()[-1]["messages"][1]["content"]] == SCRIPTS["code"]
 
 
@@ -213,7 +214,7 @@ def test_a_reply_streams_until_it_is_stopped_and_then_the_server_stops_too(page,
     assert page.text(".figures").startswith("Stopped") == (way != "new chat")
 
     kept = page.texts(".reply")
-    assert page.ask("<story>") == STORY
+    assert page.ask("(story)") == STORY
     sent = page.requests()[-1]["messages"]
     assert [each["content"] for each in sent if each["role"] == "assistant"] == kept
 
@@ -257,7 +258,7 @@ def test_a_phone_fits_long_words_and_shows_the_settings_on_demand(open_page, ser
     page = open_page(server, PHONE)
     fits = "return [...document.querySelectorAll('html, #scroller, aside')]"
     fits += ".every((each) => each.scrollWidth <= each.clientWidth)"
-    page.ask("w" * 80 + "<markup>")
+    page.ask("w" * 80 + "(markup)")
     assert page.run(fits)
     assert not page.find("#settings").is_displayed()
 
@@ -278,12 +279,12 @@ def test_the_key_is_asked_for_and_errors_lose_no_message(open_page, model):
         page.wait_until(lambda: "does not accept this key" in page.text("#error"))
         page.press("sésame", Keys.ENTER)
         page.wait_until(lambda: page.focused() == "message")
-        assert (page.ask("<story>"), page.text("#error")) == (STORY, "")
+        assert (page.ask("(story)"), page.text("#error")) == (STORY, "")
 
         page.ask("long " * 13)
         assert "maximum context length is 64 tokens" in page.text("#error")
         assert page.find("#message").get_property("value") == "long " * 13
-        assert page.texts(".message") == ["<story>"]
+        assert page.texts(".message") == ["(story)"]
 
 
 def test_a_server_that_dies_is_reported_and_found_again(open_page, model):
@@ -295,7 +296,7 @@ def test_a_server_that_dies_is_reported_and_found_again(open_page, model):
     page.wait_for_end()
     assert "connection to the server was lost" in page.text("#error")
     assert page.text(".figures").startswith("Broken off")
-    page.ask("<story>")
+    page.ask("(story)")
     assert "cannot be reached" in page.text("#error")
 
     with serve(model, served_model_name="second", port=server.port):

@@ -6,7 +6,7 @@ import pytest
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from text_support import ask, llama3_style, sentencepiece_style, write_folder
+from text_support import ask, llama3_style, sentencepiece_style, tokenizer_by_the_file, write_folder
 
 ARGUMENTS = {
     "z": "é<&>'\"\\\n\x01\x7f😀",
@@ -145,7 +145,7 @@ def expected_text(folder, messages):
 
 
 def check_conversations(folder):
-    reference = AutoTokenizer.from_pretrained(folder)
+    reference, encoder = AutoTokenizer.from_pretrained(folder), tokenizer_by_the_file(folder)
     inputs = [(messages, prompt) for messages in CONVERSATIONS for prompt in (True, False)]
     texts = ask(folder, [render(m, prompt=p) for m, p in inputs])
     id_lists = ask(folder, [render(m, prompt=p, action="encode_chat") for m, p in inputs])
@@ -159,8 +159,7 @@ def check_conversations(folder):
             assert str(error) in text["error"]
             continue
         assert text == expected
-        encoded = reference.apply_chat_template(messages, add_generation_prompt=prompt)
-        assert ids == encoded["input_ids"]
+        assert ids == encoder.encode(expected, add_special_tokens=False)
 
 
 def llama2_folder(folder, special_tokens_map=None, **config):
@@ -231,9 +230,12 @@ def test_there_is_one_bos_when_the_template_and_the_tokenizer_each_add_it(tmp_pa
         assert ids.count(tokenizer.token_to_id("<|begin_of_text|>")) == 1
 
 
-def test_a_list_of_text_parts_is_the_same_as_a_string(smollm2):
-    parts = [{"type": "text", "text": text} for text in ("Why ", "é<?")]
-    expected = expected_text(smollm2, [{"role": "user", "content": "Why é<?"}])
+@pytest.mark.parametrize(
+    ("texts", "whole"), [(["red", "door"], "red\ndoor"), (["é<?"], "é<?"), (["", "a", ""], "a")]
+)
+def test_a_line_end_keeps_text_parts_apart(smollm2, texts, whole):
+    parts = [{"type": "text", "text": text} for text in texts]
+    expected = expected_text(smollm2, [{"role": "user", "content": whole}])
     assert ask(smollm2, [render([{"role": "user", "content": parts}])]) == [expected]
 
 

@@ -1,4 +1,4 @@
-"""Token ids, decoded text and streamed text are those of transformers' AutoTokenizer."""
+"""Token ids, decoded text and streamed text are those that tokenizer.json gives."""
 
 import json
 import random
@@ -24,6 +24,7 @@ from text_support import (
     llama3_style,
     qwen_style,
     sentencepiece_style,
+    tokenizer_by_the_file,
     write_folder,
 )
 
@@ -163,7 +164,7 @@ def case(request, tmp_path_factory):
     else:
         build, *settings = BUILT[request.param]
         folder = write_folder(tmp_path_factory.mktemp("tokenizer"), build(), *settings)
-    return folder, AutoTokenizer.from_pretrained(folder)
+    return folder, tokenizer_by_the_file(folder)
 
 
 every_tokenizer = pytest.mark.parametrize("case", [*PUBLISHED, *BUILT], indirect=True)
@@ -180,6 +181,13 @@ def test_ids_are_equal(case):
     answers = ask(folder, [{"action": "encode", "text": t, "special": s} for t, s in inputs])
     for (text, special), ids in zip(inputs, answers, strict=True):
         assert ids == reference.encode(text, add_special_tokens=special), repr(text)
+
+
+def test_the_default_models_digits_step_is_kept_though_its_class_has_none(smollm2):
+    text = "Steps:\n\n1. a\n2. b\n\n 10. c"
+    [ids] = ask(smollm2, [{"action": "encode", "text": text, "special": True}])
+    assert ids == Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(text).ids
+    assert len(ids) == 15
 
 
 def test_qwen3_5_keeps_its_own_pattern_though_it_names_qwen2s_class(tmp_path):
@@ -200,7 +208,6 @@ def test_qwen3_5_keeps_its_own_pattern_though_it_names_qwen2s_class(tmp_path):
     texts = [*sample_texts(), *marked]
     answers = ask(tmp_path, [{"action": "encode", "text": t, "special": True} for t in texts])
     assert answers == [reference.encode(text).ids for text in texts]
-    # The manual lists this as a difference.
     assert answers[-1] != AutoTokenizer.from_pretrained(tmp_path).encode(texts[-1])
 
 

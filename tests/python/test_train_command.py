@@ -198,12 +198,12 @@ def test_a_run_replaces_none_of_its_own_inputs(small_run, tmp_path, flag):
     small_run.train(**{flag: True}, data=shutil.copy(small_run.data, small_run.output))
 
 
-def test_rows_with_no_targets_are_counted_and_have_a_loss_of_zero(small_run):
+def test_rows_with_no_targets_are_counted_and_make_no_update(small_run):
     assert "no targets" not in small_run.train().stderr
     write_json_lines(small_run.data, [{"input_ids": [1]}, {"input_ids": [1, 2]}])
     log = small_run.train(overwrite=True, batch_size=1, no_shuffle=True).stderr
     assert "2 rows (0 cut, 1 with no targets)" in log
-    assert [loss == 0 for loss in small_run.metric("loss")] == [True, False]
+    assert [loss == 0 for loss in small_run.metric("loss")] == [False]
 
 
 @contextlib.contextmanager

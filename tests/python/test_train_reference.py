@@ -134,15 +134,14 @@ def test_every_target_weighs_the_same_and_rows_may_have_none(tiny_model, train):
     folder, recipe = tiny_model("llama"), replace(SGD, batch_size=2, steps=1, warmup_steps=0)
     theirs = train_with_pytorch(load_model(folder), rows[:2], recipe)
     ours = train(folder, replace(recipe, batch_size=4), rows, strategy="fsdp", ranks=3)
-    theirs.metrics[0]["tokens"] = sum(lengths)
     assert_matches(folder, recipe, ours, theirs)
 
 
-def test_a_batch_with_no_target_has_no_loss(tiny_model, train):
-    rows = [{"input_ids": [5, 6], "labels": [IGNORED] * 2}, ROWS[1]]
-    ours = train(tiny_model("llama"), replace(ADAMW, batch_size=1, steps=2), rows, ranks=2)
-    assert (ours.metrics[0]["loss"], ours.metrics[0]["grad_norm"]) == (0, 0)
-    assert ours.metrics[1]["loss"] > 0
+def test_no_update_is_made_of_a_row_with_no_target(tiny_model, train):
+    folder, recipe = tiny_model("llama"), replace(SGD, batch_size=1, steps=2)
+    rows = [{"input_ids": [5, 6], "labels": [IGNORED] * 2}, ROWS[1], {"input_ids": [7]}, ROWS[2]]
+    theirs = train_with_pytorch(load_model(folder), rows[1::2], recipe)
+    assert_matches(folder, recipe, train(folder, recipe, rows, ranks=2), theirs)
 
 
 def test_packed_rows_do_not_see_each_other(tiny_model, train):

@@ -26,6 +26,24 @@ def ask(folder, requests):
     return json.loads(done.stdout)
 
 
+def tokenizer_by_the_file(folder):
+    """The steps of tokenizer.json, with the tokens that transformers adds or hides."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    theirs = AutoTokenizer.from_pretrained(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    saved = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    for _, token in sorted(theirs.backend_tokenizer.get_added_tokens_decoder().items()):
+        own = saved.get(token.content, token)
+        own.special |= token.special
+        tokenizer.add_tokens([own])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, split_special_tokens=theirs.split_special_tokens
+    )
+
+
 def add_bos(tokenizer, bos):
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))]

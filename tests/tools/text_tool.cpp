@@ -14,6 +14,7 @@
 #include "formats/json_file.h"
 #include "text/chat_format.h"
 #include "text/chat_template.h"
+#include "text/chat_writer.h"
 #include "text/grammar.h"
 #include "text/reply_parser.h"
 #include "text/reply_text.h"
@@ -40,10 +41,16 @@ class Driver {
 
     const ChatTemplate chat(folder_);
     if (action == "prompt") return prompt(request).text;
+    if (action == "prompt_ids") {
+      const ChatPrompt made = prompt(request, ControlTokens(tokenizer(), &chat));
+      return tokenizer().encode(made.text, /*add_special_tokens=*/false, made.literal);
+    }
     if (action == "parse") return parse(prompt(request).reply, request.at("reply"));
     if (action == "render") return chat.render(request.at("messages"), request.at("prompt"));
     invariant(action == "encode_chat", "the action is known");
-    return encode_chat(tokenizer(), chat, request.at("messages"), request.at("prompt"));
+    const GuardedText written =
+        ChatWriter(tokenizer(), chat).write(request.at("messages"), request.at("prompt"));
+    return tokenizer().encode(written.text, /*add_special_tokens=*/false, written.literal);
   }
 
  private:
@@ -69,7 +76,7 @@ class Driver {
   }
 
   // The request has the fields of a chat completion's.
-  ChatPrompt prompt(const Json& request) const {
+  ChatPrompt prompt(const Json& request, const ControlTokens& controls = {}) const {
     const auto field = [&](const char* key) {
       return request.contains(key) ? &request[key] : nullptr;
     };
@@ -79,7 +86,7 @@ class Driver {
                       .chat_template_kwargs = field("chat_template_kwargs"),
                       .parallel_tool_calls = request.value("parallel_tool_calls", true)};
     if (request.contains("reasoning_effort")) inputs.reasoning_effort = request["reasoning_effort"];
-    ChatPrompt made = ChatFormat(ChatTemplate(folder_)).prompt(inputs);
+    ChatPrompt made = ChatFormat(ChatTemplate(folder_), controls).prompt(inputs);
     if (request.contains("schema")) made.reply.content_schema = request["schema"].dump();
     return made;
   }

@@ -69,12 +69,29 @@ std::string value_of(const ScalingResults& results, const std::string& name) {
   return found == results.job.end() ? "unset" : printable(found->second);
 }
 
+// Whether they may describe the same files and flags, as the first release and a later one read
+// them.
+bool is_read_anew(std::string one, std::string other) {
+  if (one.ends_with(second_reading_mark)) std::swap(one, other);
+  if (one.ends_with(second_reading_mark) || !other.ends_with(second_reading_mark)) return false;
+  const auto without_tokens = [](std::string text) {
+    constexpr std::string_view checksum = "checksum 01234567";
+    const size_t end = text.find("checksum ");
+    const size_t begin = text.find(',');
+    return end == std::string::npos || begin > end
+               ? text
+               : text.erase(begin, end + checksum.size() - begin);
+  };
+  return without_tokens(one).append(second_reading_mark) == without_tokens(other);
+}
+
 // Nothing if the jobs are alike.
 std::optional<std::string> first_difference(const ScalingResults& one,
                                             const ScalingResults& other) {
   for (const ScalingResults* side : {&one, &other}) {
     for (const auto& [name, value] : side->job) {
       if (value_of(one, name) == value_of(other, name)) continue;
+      if (name == "data" && is_read_anew(value_of(one, name), value_of(other, name))) continue;
       return fmt::format("{}: '{}' against '{}'", printable(name), value_of(one, name),
                          value_of(other, name));
     }

@@ -11,6 +11,9 @@
 
 namespace shardlm {
 
+// Ends a job's "data" where shardlm 0.1 may have read other tokens from the same files.
+constexpr std::string_view second_reading_mark = ", reading 2";
+
 struct Measurement {
   // Medians over the timed steps.
   double step_s = 0;

@@ -44,15 +44,19 @@ std::string describe_data(const TrainingJob& training, const ModelSpec& spec) {
   const auto data = open_dataset(settings.data, training.model_folder, spec, settings.rows);
   int64_t tokens = 0;
   uint32_t checksum = 0;
-  for (int64_t row = 0; row < data->size(); ++row) {
-    const RowSummary summary = data->summary(row);
-    tokens += summary.tokens;
-    checksum = 31 * checksum + summary.checksum;
+  bool has_only_ids = true;
+  for (int64_t record = 0; record < data->size(); ++record) {
+    for (const TokenRow& row : data->rows(record)) {
+      tokens += row.summary.tokens;
+      checksum = 31 * checksum + row.summary.checksum;
+      has_only_ids = has_only_ids && row.summary.source == RowSource::ids;
+    }
   }
   const BatchSettings& batches = settings.batches;
-  return fmt::format("{} rows, {} tokens, checksum {:08x}{}{}", data->size(), tokens, checksum,
+  return fmt::format("{} rows, {} tokens, checksum {:08x}{}{}{}", data->size(), tokens, checksum,
                      batches.pack ? fmt::format(", packed to {}", data->max_length()) : "",
-                     batches.shuffle ? fmt::format(", seed {}", batches.seed) : "");
+                     batches.shuffle ? fmt::format(", seed {}", batches.seed) : "",
+                     has_only_ids ? "" : second_reading_mark);
 }
 
 std::string describe_trained(const std::optional<LoraSettings>& lora) {
@@ -137,7 +141,7 @@ Measurement TimedJob::measure(StrategyKind strategy, const Rank& rank) const {
   Descriptor rows;
   if (settings.data.empty()) {
     rows = arbitrary_rows(settings.batches.batch_size, *settings.rows.max_length, spec.vocabulary);
-    settings.data = fmt::format("/proc/self/fd/{}", rows.number());
+    settings.data = {fmt::format("/proc/self/fd/{}", rows.number())};
   }
 
   Measurement measured = describe_machines(rank);

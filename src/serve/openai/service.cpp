@@ -23,7 +23,8 @@ constexpr size_t small_schema_bytes = 4096;
 
 std::optional<ChatFormat> read_chat_format(const ServedModel& model) {
   if (!model.chat_template && !has_chat_template(model.folder)) return std::nullopt;
-  return ChatFormat(ChatTemplate(model.folder, model.chat_template));
+  const ChatTemplate chat_template(model.folder, model.chat_template);
+  return ChatFormat(chat_template, ControlTokens(model.tokenizer, &chat_template));
 }
 
 Json read_tokenizer_info(const ServedModel& model) {
@@ -86,8 +87,8 @@ void Service::chat(std::string_view body, const std::shared_ptr<http::Exchange>&
   const ChatRequest asked = read_chat_request(body);
   check_name(asked.model);
   ChatPrompt prompt = render(asked.conversation);
-  std::vector<int32_t> ids =
-      encode(prompt.text, /*add_special_tokens=*/false, "messages", /*needs_reply=*/true);
+  std::vector<int32_t> ids = encode(prompt.text, /*add_special_tokens=*/false, "messages",
+                                    /*needs_reply=*/true, prompt.literal);
   prompt.reply.content_schema = asked.reply.schema;
   Request request = request_for(asked.reply, std::move(prompt.reply));
   request.prompt = std::move(ids);
@@ -144,15 +145,16 @@ void Service::tokenize(std::string_view body,
   const TokenizeRequest asked = read_tokenize_request(body);
   check_name(asked.model);
   const auto* given = std::get_if<std::string>(&asked.input);
-  const std::string text =
-      given != nullptr ? *given : render(std::get<Conversation>(asked.input)).text;
-  if (text.size() > max_tokenized_bytes) {
+  const ChatPrompt prompt =
+      given != nullptr ? ChatPrompt{.text = *given} : render(std::get<Conversation>(asked.input));
+  if (prompt.text.size() > max_tokenized_bytes) {
     const char* field = given != nullptr ? "prompt" : "messages";
     throw RequestError(fmt::format("the {} must be at most {} bytes of text; send it in parts",
                                    field, max_tokenized_bytes),
                        {.param = field, .code = "invalid_value"});
   }
-  const std::vector<int32_t> ids = model_.tokenizer.encode(text, asked.add_special_tokens);
+  const std::vector<int32_t> ids =
+      model_.tokenizer.encode(prompt.text, asked.add_special_tokens, prompt.literal);
   exchange->respond(json_response(
       {{"count", ids.size()}, {"max_model_len", engine_.facts().context}, {"tokens", ids}}));
 }
@@ -234,17 +236,18 @@ ChatPrompt Service::render(const Conversation& conversation) const {
 }
 
 std::vector<int32_t> Service::encode(std::string_view text, bool add_special_tokens,
-                                     const char* field, bool needs_reply) const {
+                                     const char* field, bool needs_reply,
+                                     std::span<const uint32_t> literal) const {
   const int64_t context = engine_.facts().context;
   const int64_t too_many = needs_reply ? context : context + 1;
   size_t least = model_.tokenizer.min_token_count(text);
   if (std::cmp_less(least, too_many) && text.size() > max_tokenized_bytes) {
-    least = model_.tokenizer.locate(text, add_special_tokens, too_many).size();
+    least = model_.tokenizer.locate(text, add_special_tokens, too_many, literal).size();
   }
   if (std::cmp_greater_equal(least, too_many)) {
     throw too_long(field, context, fmt::format("at least {}", least));
   }
-  std::vector<int32_t> ids = model_.tokenizer.encode(text, add_special_tokens);
+  std::vector<int32_t> ids = model_.tokenizer.encode(text, add_special_tokens, literal);
   check_fits(ids, field, needs_reply);
   return ids;
 }

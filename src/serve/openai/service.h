@@ -44,7 +44,7 @@ class Service {
 
   ChatPrompt render(const Conversation& conversation) const;
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens, const char* field,
-                              bool needs_reply) const;
+                              bool needs_reply, std::span<const uint32_t> literal = {}) const;
   void check_fits(std::span<const int32_t> prompt, const char* field, bool needs_reply) const;
 
   // With no prompt or grammar yet.

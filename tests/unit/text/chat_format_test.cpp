@@ -82,7 +82,7 @@ TEST(ChatFormat, GivesTheTemplateKnownRolesAndStrings) {
       {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
       {"role": "user", "content": "c", "name": null, "tool_calls": null},
       {"role": "assistant", "content": null, "reasoning": "d", "tool_calls": []}])"),
-            "system:ab|user:c|assistant:d|");
+            "system:a\nb|user:c|assistant:d|");
 }
 
 TEST(ChatFormat, GivesTheTemplateAnEarlierCallsArgumentsAsAnObject) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "small_tokenizers.h"
+#include "text/chat_writer.h"
 
 namespace shardlm {
 namespace {
@@ -30,9 +31,11 @@ TEST(ChatTemplate, GivesOneBosWhenTheTemplateAndTheTokenizerEachAddIt) {
   folder.write("tokenizer.json", byte_level_json());
   folder.write("tokenizer_config.json",
                R"({"bos_token": "<s>", "chat_template": "{{ bos_token + messages[0].content }}"})");
-  EXPECT_THAT(
-      encode_chat(Tokenizer(folder.path()), ChatTemplate(folder.path()), user_says("x"), true),
-      ElementsAre(bos_id, 'x'));
+  const Tokenizer tokenizer(folder.path());
+  const GuardedText prompt =
+      ChatWriter(tokenizer, ChatTemplate(folder.path())).write(user_says("<s>"));
+  EXPECT_THAT(tokenizer.encode(prompt.text, false, prompt.literal),
+              ElementsAre(bos_id, '<', 's', '>'));
 }
 
 TEST(ChatTemplate, LeavesAMessageAsText) {

@@ -16,7 +16,7 @@ std::vector<RowSummary> rows_of(const std::vector<int32_t>& lengths) {
   std::vector<RowSummary> rows;
   rows.reserve(lengths.size());
   for (const int32_t length : lengths)
-    rows.push_back({.tokens = length, .targets = length - 1});
+    rows.push_back({.tokens = length, .targets = std::max(1, length - 1)});
   return rows;
 }
 
@@ -68,9 +68,22 @@ TEST(BatchOrder, PacksNeighboursUntilTheNextDoesNotFit) {
   EXPECT_EQ(packs[2].targets, 6);
 }
 
+TEST(BatchOrder, LeavesOutRowsWithoutTargets) {
+  std::vector<RowSummary> rows = rows_of({9, 3, 9, 4, 9});
+  rows[0].targets = rows[2].targets = rows[4].targets = 0;
+  BatchOrder order(rows, {.batch_size = 1, .shuffle = false}, 10);
+  EXPECT_EQ(order.steps_per_epoch(), 2);
+  EXPECT_THAT(rows_in(order.batch(1)), ElementsAre(3));
+
+  const std::vector<Example> packs = BatchOrder(rows, {.pack = true}, 10).batch(0);
+  ASSERT_EQ(packs.size(), 1);
+  EXPECT_EQ(packs[0].rows, (Range{1, 4}));
+  EXPECT_EQ(packs[0].tokens, 7);
+}
+
 // A checkpoint holds only a step's number, so any change here would derail resumed runs.
 TEST(BatchOrder, ShufflesAsItAlwaysHas) {
-  const std::vector<RowSummary> rows(8, {.tokens = 1});
+  const std::vector<RowSummary> rows(8, {.tokens = 2, .targets = 1});
   BatchOrder order(rows, {.seed = 42}, 10);
   EXPECT_THAT(rows_in(order.batch(0)), ElementsAre(7, 6, 3, 5, 2, 4, 1, 0));
   EXPECT_THAT(rows_in(order.batch(1)), ElementsAre(2, 1, 4, 3, 0, 5, 6, 7));
