@@ -102,6 +102,23 @@ def test_separate_jobs_add_to_one_weak_study_and_repeat_nothing(job):
     assert all(cells[key]["step_s"] == cell["step_s"] for key, cell in first.items())
 
 
+def test_a_study_of_an_earlier_version_goes_on_and_the_report_names_both(job):
+    scaling(**job, strategies="ddp", rank_counts=1)
+    stored = job["output"] / "results.json"
+    own = json.loads(stored.read_text())["job"]["version"]
+    stored.write_text(stored.read_text().replace(own, "shardlm 0.0.1"))
+    first = cells_of(job["output"])["ddp", 1]
+    assert "versions" not in scaling(**job, strategies="ddp", rank_counts=1).stdout
+
+    caveat = f"The runs had unlike versions: shardlm 0.0.1; {own}."
+    for strategies in ("ddp,fsdp", "zero1"):
+        assert caveat in scaling(**job, strategies=strategies, rank_counts=1).stdout
+    assert caveat in Page(job["output"]).text
+    assert json.loads(stored.read_text())["job"]["version"] == f"shardlm 0.0.1; {own}"
+    cells = cells_of(job["output"])
+    assert (len(cells), cells["ddp", 1]) == (3, first)
+
+
 def test_an_unlike_job_replaces_a_study_only_when_asked(job):
     job |= {"strategies": "ddp", "rank_counts": 1}
     scaling(**job)

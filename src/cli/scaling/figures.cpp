@@ -112,6 +112,9 @@ std::vector<std::string> caveats_of(const ScalingResults& results) {
     caveats.push_back(
         fmt::format("The runs had unlike processors: {}.", fmt::join(processors, "; ")));
   }
+  if (results.versions.size() > 1) {
+    caveats.push_back(fmt::format("The runs had unlike versions: {}.", results.listed_versions()));
+  }
   if (baselines.size() > 1) {
     caveats.emplace_back(
         "The strategies' smallest runs differ, so compare them by tokens/s and not by speed-up.");

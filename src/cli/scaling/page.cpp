@@ -139,6 +139,7 @@ std::string runs_table(const ScalingResults& results, const std::vector<Figures>
 
 std::string job_list(const ScalingResults& results) {
   auto entries = results.job;
+  if (!results.versions.empty()) entries.emplace_back("version", results.listed_versions());
   std::set<std::string> processors;
   int most_hosts = 0;
   for (const Cell& cell : results.cells) {

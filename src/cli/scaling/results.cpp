@@ -1,7 +1,9 @@
 #include "cli/scaling/results.h"
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/error.h"
 #include "formats/json_object.h"
@@ -10,6 +12,7 @@ namespace shardlm {
 namespace {
 
 constexpr int64_t format_version = 1;
+constexpr std::string_view version_separator = "; ";
 constexpr Limits<double> positive{1e-12, 1e12};
 constexpr Limits<int64_t> count_limits{1, 1'000'000};
 
@@ -54,13 +57,17 @@ Cell load_cell(const Json& stored, std::string_view where) {
   return cell;
 }
 
-void add_cell(std::vector<Cell>& cells, const Cell& cell) {
+// Returns whether that adds a measurement.
+bool add_cell(std::vector<Cell>& cells, const Cell& cell) {
   const auto place = std::ranges::lower_bound(cells, cell.key(), {}, &Cell::key);
   if (place == cells.end() || place->key() != cell.key()) {
     cells.insert(place, cell);
   } else if (!place->measured) {
     *place = cell;
+  } else {
+    return false;
   }
+  return cell.measured.has_value();
 }
 
 std::string value_of(const ScalingResults& results, const std::string& name) {
@@ -110,12 +117,17 @@ bool ScalingResults::has_measurements() const {
   return std::ranges::any_of(cells, [](const Cell& cell) { return cell.measured.has_value(); });
 }
 
+std::string ScalingResults::listed_versions() const {
+  return fmt::to_string(fmt::join(versions, version_separator));
+}
+
 std::string store_results(const ScalingResults& results) {
   Json stored{{"format", format_version},   {"model", results.model}, {"weak", results.is_weak},
               {"threads", results.threads}, {"job", Json::object()},  {"results", Json::array()}};
   for (const auto& [name, value] : results.job) {
     stored["job"][name] = value;
   }
+  if (!results.versions.empty()) stored["job"]["version"] = results.listed_versions();
   for (const Cell& cell : results.cells) {
     stored["results"].push_back(store_cell(cell));
   }
@@ -133,6 +145,13 @@ ScalingResults load_results(std::string_view text, std::string_view where) {
                          .is_weak = fields.get<bool>("weak"),
                          .threads = static_cast<int>(fields.get("threads", count_limits)),
                          .job = fields.get<JsonObject>("job").members<std::string>()};
+  const auto listed = std::ranges::find(results.job, "version", &JobEntry::first);
+  if (listed != results.job.end()) {
+    for (const auto version : std::views::split(listed->second, version_separator)) {
+      results.versions.emplace(version.begin(), version.end());
+    }
+    results.job.erase(listed);
+  }
   if (!fields.is_list("results")) fields.fail("results", "must be a list");
   const Json stored = parse_json(text, where);
   for (const Json& cell : stored["results"]) {
@@ -152,8 +171,10 @@ void merge_results(ScalingResults& results, const ScalingResults& more, std::str
         "another --output",
         where, *difference);
   }
+  if (!results.has_measurements()) results.versions = more.versions;
   for (const Cell& cell : more.cells) {
-    add_cell(results.cells, cell);
+    if (add_cell(results.cells, cell))
+      results.versions.insert(more.versions.begin(), more.versions.end());
   }
 }
 

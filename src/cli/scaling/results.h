@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -36,6 +37,8 @@ struct Cell {
   std::pair<StrategyKind, int> key() const { return {strategy, ranks}; }
 };
 
+using JobEntry = std::pair<std::string, std::string>;
+
 struct ScalingResults {
   // What the user called it, which may differ from one host to the next.
   std::string model;
@@ -43,12 +46,15 @@ struct ScalingResults {
   bool is_weak = false;
   int threads = 1;
   // By name, everything that cells must share to be comparable, the two above included.
-  std::vector<std::pair<std::string, std::string>> job;
+  std::vector<JobEntry> job;
+  // Of the programs that took the measurements. A later one may add to a study.
+  std::set<std::string> versions;
   // In the order of their keys.
   std::vector<Cell> cells;
 
   const Cell* find(const Cell& cell) const;
   bool has_measurements() const;
+  std::string listed_versions() const;
 };
 
 std::string store_results(const ScalingResults& results);

@@ -128,8 +128,8 @@ ScalingResults TimedJob::describe(const JobFlags& flags) const {
                   {"steps", fmt::format("{} timed, after {} to warm up",
                                         *settings.steps - warm_up_steps, warm_up_steps)},
                   {"device", std::string(name_of(flags.device))},
-                  {"threads", fmt::format("{} for each rank", *flags.threads)},
-                  {"version", fmt::format("shardlm {}", program_version())}}};
+                  {"threads", fmt::format("{} for each rank", *flags.threads)}},
+          .versions = {fmt::format("shardlm {}", program_version())}};
 }
 
 Measurement TimedJob::measure(StrategyKind strategy, const Rank& rank) const {
