@@ -17,7 +17,7 @@ import pytest
 from filelock import FileLock
 
 from mock_hub import MockHub, etag_of
-from program import SHARDLM
+from program import SHARDLM, run
 
 MODEL = MockHub.id
 WEIGHTS = "model.safetensors"
@@ -247,6 +247,19 @@ def test_a_model_that_python_cached_runs_without_the_hub(hub, user, closed_port_
     assert "as it is cached" in log
     assert len(hub.requests) <= 1
     assert absence_marks(user) == set()
+
+
+def test_the_ranks_of_a_job_do_not_ask_a_hub_that_is_down_again(hub, user, small_run):
+    files = {"config.json": (small_run.model / "config.json").read_bytes(), WEIGHTS: b""}
+    hub.publish(files | {"tokenizer.json": FILES["tokenizer.json"]})
+    for name in (*files, "tokenizer.json"):
+        huggingface_hub.hf_hub_download(MODEL, name, **user.python_options)
+    hub.requests.clear()
+    hub.refusals.default_factory = lambda: [(500, {})] * 9
+    hub.refusals.clear()
+    result = run(*small_run.arguments(model=MODEL, ranks=2, steps=1), env=user.env)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("as it is cached") == len(hub.requests) == 1
 
 
 def test_a_file_that_is_known_to_be_missing_is_not_done_without(hub, user):

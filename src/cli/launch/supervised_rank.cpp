@@ -162,6 +162,8 @@ int carry_out(const Commands& commands, const Orders& orders, const std::shared_
 
 int run_supervised_rank(const Commands& commands, const std::string& lifeline_address) {
   const char* host = std::getenv(host_variable);
+  // On its own host the supervisor has asked the hub, and all ranks are to see the same files.
+  if (host == nullptr) setenv("HF_HUB_OFFLINE", "1", /*replace=*/1);
   std::optional<Lifeline> lifeline =
       host != nullptr ? Lifeline{call_gate(lifeline_address, host, getpid(), calling_patience)}
                       : connect_lifeline(lifeline_address);
