@@ -4,9 +4,11 @@
 #include <array>
 #include <cmath>
 #include <deque>
+#include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <sstream>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -105,6 +107,22 @@ PreparedExport empty_export(const ExportSettings& settings) {
   return {.output = settings.output, .max_file_bytes = settings.max_file_bytes};
 }
 
+// Whether the folder has this export already, but for what is in its one file of weights.
+bool differs_only_in(std::string_view weights_name, const PreparedExport& prepared) {
+  size_t same = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(prepared.output)) {
+    const std::string name = entry.path().filename();
+    if (name == weights_name || !is_export_name(name)) continue;
+    const auto text = prepared.texts.find(name);
+    if (text == prepared.texts.end() || !is_regular_file(entry.symlink_status())) return false;
+    std::ostringstream present;
+    present << std::ifstream(entry.path(), std::ios::binary).rdbuf();
+    if (present.view() != text->second) return false;
+    ++same;
+  }
+  return same == prepared.texts.size();
+}
+
 // The files of one export. Whenever it is interrupted, the folder holds the earlier export, or this
 // one, or no weights that a loader would take: never a mix.
 class ExportFiles {
@@ -147,6 +165,9 @@ class ExportFiles {
       file.publish();
     }
   }
+
+  // For one file of weights, whose other files are there already. The folder stays loadable.
+  void publish_weights_alone() { files_.front().publish(); }
 
  private:
   DurableFile& add(std::string_view name) {
@@ -326,13 +347,19 @@ PreparedExport prepare_adapter_export(const ExportSettings& settings, const Mode
 
 void write_export(const PreparedExport& prepared, const ParameterSource& source) {
   ExportFiles files(prepared.output);
+  const auto shards = deal_to_files(prepared.tensors, prepared.max_file_bytes);
+  const bool has_one_file = prepared.is_adapter || shards.size() == 1;
+  const std::string_view weights_name = prepared.is_adapter ? adapter_weights_name : single_name;
+  if (has_one_file && differs_only_in(weights_name, prepared)) {
+    files.add_weights(weights_name, prepared.tensors, source);
+    files.publish_weights_alone();
+    return;
+  }
   for (const auto& [name, text] : prepared.texts) {
     files.add_text(name, text);
   }
-  const auto shards = deal_to_files(prepared.tensors, prepared.max_file_bytes);
-  if (prepared.is_adapter || shards.size() == 1) {
-    files.add_weights(prepared.is_adapter ? adapter_weights_name : single_name, prepared.tensors,
-                      source);
+  if (has_one_file) {
+    files.add_weights(weights_name, prepared.tensors, source);
   } else {
     add_shards(files, shards, source);
   }

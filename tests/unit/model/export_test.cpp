@@ -1,7 +1,10 @@
 #include "model/export.h"
 
 #include <gmock/gmock.h>
+#include <sys/inotify.h>
+#include <unistd.h>
 
+#include <array>
 #include <set>
 #include <string>
 #include <vector>
@@ -99,6 +102,26 @@ TEST_F(Export, ReplacesAnEarlierOneOfAnyKindAndNothingElse) {
   export_adapter(settings, spec, lora, *source);
   EXPECT_THAT(files_in(output.path()),
               ElementsAre("adapter_config.json", "adapter_model.safetensors", "notes.txt"));
+}
+
+TEST_F(Export, NeverLeavesTheFolderWithoutWeightsIfOnlyTheyChange) {
+  save();
+  const int watcher = inotify_init1(IN_NONBLOCK);
+  ASSERT_GE(inotify_add_watch(watcher, output.path().c_str(), IN_DELETE), 0);
+  std::array<char, 4096> deletions{};
+  source = initial_parameters(base.path(), spec, 7);
+  save();
+  expect_saved();
+  EXPECT_EQ(read(watcher, deletions.data(), deletions.size()), -1);
+
+  // The earlier weights must not be seen beside another tokenizer.
+  base.write("vocab.json", "{}");
+  save();
+  EXPECT_GT(read(watcher, deletions.data(), deletions.size()), 0);
+  close(watcher);
+  base.write("vocab.json", "[]");
+  save();
+  EXPECT_EQ(read_text_file(output.path() / "vocab.json"), "[]");
 }
 
 TEST_F(Export, NeedsItsBaseNoMoreOncePreparedAndKnowsItsSize) {
