@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <charconv>
+#include <iterator>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <string_view>
@@ -27,8 +28,6 @@ namespace fs = std::filesystem;
 constexpr int64_t format_version = 2;
 constexpr std::string_view state_file_name = "state.json";
 constexpr std::string_view share_advice = "--output must be on a file system that all ranks share";
-constexpr std::string_view restore_advice =
-    "restore the checkpoint from a copy, or start again with --overwrite";
 
 std::string unfinished_name(int64_t steps_done) {
   return fmt::format("unfinished-step-{}", steps_done);
@@ -88,9 +87,47 @@ std::string checksum_of_state(const RunState& state, const std::vector<std::stri
   return in_hex(checksum_of(std::as_bytes(std::span(text))));
 }
 
-InputError wrong_checksum(const fs::path& file) {
-  return InputError("{}: is damaged: its checksum is not the one that was saved; {}", file.string(),
-                    restore_advice);
+std::string wrong_checksum(const fs::path& file) {
+  return fmt::format("{}: is damaged: its checksum is not the one that was saved", file.string());
+}
+
+// For damage to the newest checkpoint. The way that loses least comes first.
+std::string remedy_for(const Listing& listing) {
+  const std::string other =
+      listing.saved.size() > 1
+          ? fmt::format("delete its folder to resume from {}",
+                        std::next(listing.saved.rbegin())->second.filename().string())
+          : "train the run's export further in a new --output";
+  return fmt::format("restore the checkpoint from a copy, or {}, or start again with --overwrite",
+                     other);
+}
+
+struct StateFile {
+  int64_t format = 0;
+  RunState state;
+  int ranks = 0;
+  std::vector<std::string> shard_sums;
+};
+
+// Of a later format, it reads no more than the number.
+StateFile read_state_file(const fs::path& file) {
+  constexpr int64_t most = std::numeric_limits<int32_t>::max();
+  const JsonObject saved = JsonObject::read(file);
+  StateFile read{.format = saved.get<int64_t>("format", {1, most})};
+  if (read.format > format_version) return read;
+  read.state.steps_done = saved.get<int64_t>("steps_done", {0, most * most});
+  for (auto& [flag, value] : saved.get<JsonObject>("identity").members<std::string>()) {
+    read.state.identity[flag] = std::move(value);
+  }
+  read.ranks = static_cast<int>(saved.get<int64_t>("ranks", {1, most}));
+  if (read.format == 1) return read;
+  read.state.has_interim_export = saved.get<bool>("interim_export");
+  read.shard_sums = saved.get<std::vector<std::string>>("shard_checksums");
+  if (std::ssize(read.shard_sums) != read.ranks ||
+      saved.get<std::string>("checksum") != checksum_of_state(read.state, read.shard_sums)) {
+    throw InputError(wrong_checksum(file));
+  }
+  return read;
 }
 
 // The folder stays if someone has put other files in it. Of a link, only the link goes.
@@ -102,12 +139,12 @@ void remove_checkpoint(const fs::path& folder) {
 
 class CheckpointFolder final : public SavedCheckpoint {
  public:
-  CheckpointFolder(const fs::path& folder, RunState state, int ranks,
-                   std::vector<std::string> shard_sums)
+  CheckpointFolder(const fs::path& folder, StateFile saved, const std::string& remedy)
       : folder_(folder),
-        state_(std::move(state)),
-        shard_sums_(std::move(shard_sums)),
-        shards_(folder, ranks, restore_advice) {}
+        state_(std::move(saved.state)),
+        shard_sums_(std::move(saved.shard_sums)),
+        remedy_(remedy),
+        shards_(folder, saved.ranks, remedy) {}
 
   const RunState& state() const override { return state_; }
   const fs::path& folder() const override { return folder_; }
@@ -115,7 +152,9 @@ class CheckpointFolder final : public SavedCheckpoint {
   void verify(int rank, int ranks) const override {
     for (int shard = rank; shard < std::ssize(shard_sums_); shard += ranks) {
       const fs::path file = folder_ / shard_name(shard);
-      if (in_hex(checksum_of_shard(file)) != shard_sums_[shard]) throw wrong_checksum(file);
+      if (in_hex(checksum_of_shard(file)) != shard_sums_[shard]) {
+        throw InputError("{}; {}", wrong_checksum(file), remedy_);
+      }
     }
   }
 
@@ -128,6 +167,7 @@ class CheckpointFolder final : public SavedCheckpoint {
   fs::path folder_;
   RunState state_;
   std::vector<std::string> shard_sums_;
+  std::string remedy_;
   ShardIndex shards_;
 };
 
@@ -227,30 +267,21 @@ std::unique_ptr<SavedCheckpoint> find_checkpoint(const fs::path& output) {
   const Listing listing(output);
   if (listing.saved.empty()) return nullptr;
   const fs::path& folder = listing.saved.rbegin()->second;
-
-  constexpr int64_t most = std::numeric_limits<int32_t>::max();
-  const JsonObject saved = JsonObject::read(folder / state_file_name);
-  const auto format = saved.get<int64_t>("format", {1, most});
-  if (format > format_version) {
-    saved.refuse("format", fmt::format("this version of shardlm reads only up to {}; resume with "
-                                       "the later version that saved it",
-                                       format_version));
+  const fs::path file = folder / state_file_name;
+  const std::string remedy = remedy_for(listing);
+  StateFile saved;
+  try {
+    saved = read_state_file(file);
+  } catch (const InputError& error) {
+    throw InputError("{}; {}", error.what(), remedy);
   }
-  RunState state{.steps_done = saved.get<int64_t>("steps_done", {0, most * most})};
-  for (auto& [flag, value] : saved.get<JsonObject>("identity").members<std::string>()) {
-    state.identity[flag] = std::move(value);
+  if (saved.format > format_version) {
+    JsonObject::read(file).refuse(
+        "format", fmt::format("this version of shardlm reads only up to {}; resume with the later "
+                              "version that saved it",
+                              format_version));
   }
-  const auto ranks = static_cast<int>(saved.get<int64_t>("ranks", {1, most}));
-  std::vector<std::string> shard_sums;
-  if (format > 1) {
-    state.has_interim_export = saved.get<bool>("interim_export");
-    shard_sums = saved.get<std::vector<std::string>>("shard_checksums");
-    if (std::ssize(shard_sums) != ranks ||
-        saved.get<std::string>("checksum") != checksum_of_state(state, shard_sums)) {
-      throw wrong_checksum(folder / state_file_name);
-    }
-  }
-  return std::make_unique<CheckpointFolder>(folder, std::move(state), ranks, std::move(shard_sums));
+  return std::make_unique<CheckpointFolder>(folder, std::move(saved), remedy);
 }
 
 }  // namespace shardlm

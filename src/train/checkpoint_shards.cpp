@@ -37,6 +37,16 @@ std::optional<int64_t> take_number(std::string_view& name) {
   return number;
 }
 
+// The reader gives the remedy only for a file that is truncated.
+TensorTable open_shard(const fs::path& path, std::string_view remedy) {
+  try {
+    return open_safetensors(path, remedy);
+  } catch (const InputError& error) {
+    if (std::string_view(error.what()).ends_with(remedy)) throw;
+    throw InputError("{}; {}", error.what(), remedy);
+  }
+}
+
 }  // namespace
 
 std::string shard_name(int rank) {
@@ -129,7 +139,7 @@ void ShardIndex::add_shard(int rank, std::string_view remedy) {
   if (!exists(path, unreadable) && !unreadable) {
     throw InputError("{}: is missing; {}", path.string(), remedy);
   }
-  for (const auto& [stored_name, stored] : open_safetensors(path, remedy)) {
+  for (const auto& [stored_name, stored] : open_shard(path, remedy)) {
     std::string_view name = stored_name;
     const std::optional<int64_t> total = take_number(name);
     const std::optional<int64_t> first = take_number(name);

@@ -210,6 +210,7 @@ TEST_F(Checkpoints, NeverGiveOtherValuesOrAnotherStateAfterAFlippedBit) {
         EXPECT_EQ(read("state:0", 3, {0, 3}), tensors["state:0"]) << index;
       } catch (const InputError& error) {
         EXPECT_THAT(error.what(), testing::HasSubstr("save-1-step-1"));
+        EXPECT_THAT(error.what(), testing::ContainsRegex("export further|the later version"));
       }
     }
     output.write(path, bytes);
@@ -238,6 +239,17 @@ TEST_F(Checkpoints, GoBackToOneThatWasSpared) {
   remove_checkpoints_after(output.path(), first);
   EXPECT_EQ(first_value(), 0);
   EXPECT_EQ(files_in(folder()).size(), 2);
+}
+
+TEST_F(Checkpoints, NameTheOneToGoBackToIfTheNewestIsDamaged) {
+  save(1, 1);
+  fill(100);
+  save(2, 1, folder() / "save-1-step-1");
+  output.write("checkpoints/save-2-step-2/state.json", "{");
+  EXPECT_THAT([&] { find_checkpoint(output.path()); },
+              refuses_with("delete its folder to resume from save-1-step-1"));
+  fs::remove_all(folder() / "save-2-step-2");
+  EXPECT_EQ(first_value(), 0);
 }
 
 TEST_F(Checkpoints, TakeNoMoreRoomThanPlanned) {
