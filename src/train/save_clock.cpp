@@ -10,6 +10,8 @@ constexpr double saving_share = 0.04;
 // Until a save has been timed.
 constexpr double assumed_bytes_per_s = 200e6;
 constexpr double assumed_latency_s = 0.05;
+// How much faster than that the disk may prove.
+constexpr double hoped_speed_up = 5;
 
 // Where saving is cheap, the pauses grow with the run, which spares the disk.
 constexpr double pause_share = 0.1;
@@ -21,9 +23,12 @@ constexpr double longest_pause_s = 600;
 SaveClock::SaveClock(int64_t bytes)
     : expected_s_(assumed_latency_s + (static_cast<double>(bytes) / assumed_bytes_per_s)) {}
 
-bool SaveClock::is_due(double now_s) const {
+bool SaveClock::is_due(double now_s, double share_done) const {
   const double pause_s = std::clamp(pause_share * now_s, shortest_pause_s, longest_pause_s);
-  return now_s - last_save_s_ >= pause_s && spent_s_ + expected_s_ <= saving_share * now_s;
+  // On a fast disk, a large model should not wait hours for a guess. So the first save may borrow
+  // from the time that the run has yet to take.
+  const double run_s = last_save_s_ > 0 ? now_s : now_s * std::min(hoped_speed_up, 1 / share_done);
+  return now_s - last_save_s_ >= pause_s && spent_s_ + expected_s_ <= saving_share * run_s;
 }
 
 void SaveClock::note_save(double now_s, double took_s) {

@@ -11,7 +11,8 @@ class SaveClock {
   // `bytes` is what a save writes.
   explicit SaveClock(int64_t bytes);
 
-  bool is_due(double now_s) const;
+  // `share_done` is of the steps that this process is to make, and above 0.
+  bool is_due(double now_s, double share_done) const;
   // Of a save that it asked for, and that has just ended.
   void note_save(double now_s, double took_s);
 

@@ -127,7 +127,8 @@ class Trainer {
     if (checkpoint != nullptr) {
       trained = saved_values(*checkpoint, weights_kind);
       optimizer_->restore(*checkpoint);
-      steps_done_ = checkpoint->state().steps_done;
+      steps_loaded_ = checkpoint->state().steps_done;
+      steps_done_ = steps_loaded_;
     } else if (settings_.lora) {
       trained = initial_adapter_parameters(settings_.batches.seed);
     }
@@ -271,8 +272,10 @@ class Trainer {
 
   Wish own_wish() const {
     if (hooks_.should_stop && hooks_.should_stop()) return Wish::stop;
-    const bool is_time =
-        settings_.saves_by_clock && strategy_.is_main_worker() && clock_.is_due(running_.seconds());
+    const double share_done = static_cast<double>(steps_done_ - steps_loaded_) /
+                              static_cast<double>(total_steps_ - steps_loaded_);
+    const bool is_time = settings_.saves_by_clock && strategy_.is_main_worker() &&
+                         clock_.is_due(running_.seconds(), share_done);
     return is_time ? Wish::save : Wish::go_on;
   }
 
@@ -359,6 +362,7 @@ class Trainer {
   Corpus data_;
   std::optional<Corpus> eval_data_;
   int64_t total_steps_;
+  int64_t steps_loaded_ = 0;
   int64_t steps_done_ = 0;
   // The last update's first micro-batch. Unset until this process has made an update.
   std::optional<Trial> trial_;
