@@ -14,11 +14,6 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# A flag takes one value, so these are only for arguments that lack them.
-defaults=()
-[[ " $*" == *" --strategy"* ]] || defaults+=(--strategy fsdp)
-[[ " $*" == *" --save-every"* ]] || defaults+=(--save-every 100)
-
 # MPICH speaks pmi2, and Open MPI pmix. The ranks divide each node's cores among themselves.
 exec srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --distribution=block --whole --cpu-bind=none \
-  shardlm train "${defaults[@]}" --resume "$@"
+  shardlm train --strategy fsdp --save-every 100 --resume "$@"

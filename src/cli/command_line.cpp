@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
+#include <string_view>
 #include <vector>
 
 #include "base/error.h"
@@ -35,12 +36,18 @@ void declare(CLI::App& app, const Flags::Flag& flag) {
   if (flag.takes == Flags::Takes::optional_value) option->expected(0, 1);
 }
 
+// Job scripts preset these, and then pass their own arguments on. They say only how the work is
+// done.
+bool may_be_overridden(std::string_view name) {
+  return name == "--threads" || name == "--strategy" || name == "--save-every";
+}
+
 void apply(const CLI::App& app, const Flags::Flag& flag) {
   const std::vector<std::string>& values = app.get_option(flag.help.name)->results();
   const bool takes_one =
       flag.takes == Flags::Takes::one_value || flag.takes == Flags::Takes::optional_value;
   for (const std::string& value : values) {
-    if (takes_one && value != values.front()) {
+    if (takes_one && value != values.front() && !may_be_overridden(flag.help.name)) {
       throw InputError("{} is given more than once, as '{:.60}' and as '{:.60}'; {}",
                        flag.help.name, unguarded(values.front()), unguarded(value),
                        flag.help.value_name.find(',') == std::string::npos

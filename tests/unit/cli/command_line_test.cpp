@@ -51,6 +51,10 @@ TEST(CommandLine, RefusesASecondValueThatWouldReplaceTheFirst) {
   }
 }
 
+TEST(CommandLine, LetsAScriptsCallerOverrideItsThreads) {
+  EXPECT_EQ(parse({"--threads", "1", "--threads", "3"}).job.threads, 3);
+}
+
 TEST(CommandLine, TakesTheSameValueTwice) {
   const Sample sample = parse({"--split", "2, 0.5", "--json", "--split", "2, 0.5", "--json"});
   EXPECT_EQ(sample.job.cut.split, (std::vector{2.0, 0.5}));
