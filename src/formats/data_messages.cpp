@@ -16,24 +16,6 @@ namespace {
 // Copying an object a member at a time takes the square of its size.
 constexpr size_t max_saved_fields = 256;
 
-std::string_view usual_role(std::string_view speaker) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 11> roles{{
-      {"human", "user"},
-      {"gpt", "assistant"},
-      {"chatgpt", "assistant"},
-      {"bing", "assistant"},
-      {"bard", "assistant"},
-      {"bot", "assistant"},
-      {"model", "assistant"},
-      {"function_call", "assistant"},
-      {"observation", "tool"},
-      {"function", "tool"},
-      {"function_response", "tool"},
-  }};
-  const auto* found = std::ranges::find(roles, speaker, &decltype(roles)::value_type::first);
-  return found == roles.end() ? speaker : found->second;
-}
-
 Json fields_of(const Json& saved, const ColumnChoices& choices, std::string_view where) {
   Json fields = Json::object();
   if (!saved.is_object()) return fields;
@@ -140,6 +122,25 @@ void check_reasoning(Json& message, std::string_view where) {
 }
 
 }  // namespace
+
+std::string usual_role(std::string_view spelled) {
+  const std::string speaker = lower_case(trim(spelled));
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 11> roles{{
+      {"human", "user"},
+      {"gpt", "assistant"},
+      {"chatgpt", "assistant"},
+      {"bing", "assistant"},
+      {"bard", "assistant"},
+      {"bot", "assistant"},
+      {"model", "assistant"},
+      {"function_call", "assistant"},
+      {"observation", "tool"},
+      {"function", "tool"},
+      {"function_response", "tool"},
+  }};
+  const auto* found = std::ranges::find(roles, speaker, &decltype(roles)::value_type::first);
+  return found == roles.end() ? speaker : std::string(found->second);
+}
 
 Json read_message(const Json& saved, const ColumnChoices& choices, std::string_view where) {
   const Json fields = fields_of(saved, choices, where);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <string>
 #include <string_view>
 
 #include "formats/data_columns.h"
@@ -12,6 +13,9 @@ namespace shardlm {
 // The names under which logs keep a reply's reasoning, and templates look for it.
 constexpr std::array<std::string_view, 3> reasoning_fields{"reasoning_content", "reasoning",
                                                            "thinking"};
+
+// In lower case, and "user" for "human" and the like.
+std::string usual_role(std::string_view spelled);
 
 // Takes {"role", "content"} and ShareGPT's {"from", "value"} alike, and gives the former, with no
 // null field but the content. A reply that is not to be learned gets a "weight" of 0. `where` names

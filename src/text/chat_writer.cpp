@@ -10,6 +10,7 @@
 #include "formats/characters.h"
 #include "formats/data_messages.h"
 #include "formats/json_member.h"
+#include "formats/json_object.h"
 #include "text/chat_messages.h"
 #include "text/reply_form.h"
 
@@ -70,9 +71,10 @@ GuardedText ChatWriter::write(std::span<const ChatMessage> messages) const {
 
 Json ChatWriter::fit(const Json& messages) const {
   Json fitted = prepare_messages(messages);
-  for (Json& message : fitted) {
+  for (size_t index = 0; index < fitted.size(); ++index) {
+    Json& message = fitted[index];
     if (find_member(message, "content") == nullptr) message["content"] = "";
-    if (message["role"] == "developer" && !knows_role("developer")) message["role"] = "system";
+    message["role"] = fit_role(message["role"].get<std::string>(), index);
     if (message["role"] == "assistant") fit_reasoning(message);
     if (!message.contains("tool_calls")) continue;
     if (message["tool_calls"].empty()) {
@@ -85,9 +87,17 @@ Json ChatWriter::fit(const Json& messages) const {
   return fitted;
 }
 
-bool ChatWriter::knows_role(std::string_view role) const {
-  return template_.mentions(fmt::format("'{}'", role)) ||
-         template_.mentions(fmt::format("\"{}\"", role));
+// Many templates write any role that they are given, as after a slip of the pen.
+std::string ChatWriter::fit_role(const std::string& role, size_t index) const {
+  const auto is_quoted = [&](char quote) { return template_.mentions(quote + role + quote); };
+  std::string usual = usual_role(role);
+  if (usual == "system" || usual == "user" || usual == "assistant" || usual == "tool") return usual;
+  if (!role.empty() && (is_quoted('\'') || is_quoted('"'))) return role;
+  if (usual == "developer") return "system";
+  throw InputError(
+      R"(messages[{}] has the role "{}", which the chat template does not know. The usual roles are )"
+      "system, user, assistant and tool",
+      index, printable(role));
 }
 
 void ChatWriter::fit_reasoning(Json& message) const {

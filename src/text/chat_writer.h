@@ -1,8 +1,10 @@
 // Writes a conversation out in a model's chat template, so that its text stays text.
 #pragma once
 
+#include <cstddef>
 #include <nlohmann/json_fwd.hpp>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "text/chat_template.h"
@@ -24,16 +26,15 @@ class ChatWriter {
                     bool add_generation_prompt = true) const;
   GuardedText write(std::span<const ChatMessage> messages) const;
 
-  // Checks messages, and gives their content, reasoning and calls the form that the template reads.
+  // Checks messages, and gives their roles, content, reasoning and calls the form that the template
+  // reads.
   nlohmann::ordered_json fit(const nlohmann::ordered_json& messages) const;
 
   const ChatTemplate& chat_template() const { return template_; }
   const ControlTokens& controls() const { return controls_; }
 
-  // Whether the template's source has this role in quotes.
-  bool knows_role(std::string_view role) const;
-
  private:
+  std::string fit_role(const std::string& role, size_t index) const;
   void fit_reasoning(nlohmann::ordered_json& message) const;
   void fit_arguments(nlohmann::ordered_json& call) const;
   bool shows_system_messages(nlohmann::ordered_json messages, bool add_generation_prompt) const;

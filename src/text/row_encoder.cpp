@@ -12,7 +12,6 @@
 #include "formats/characters.h"
 #include "formats/generation_config.h"
 #include "formats/json_member.h"
-#include "formats/json_object.h"
 #include "text/end_tokens.h"
 #include "text/reply_spans.h"
 
@@ -53,20 +52,6 @@ std::vector<TrainingToken> learn_spans(std::span<const LocatedToken> tokens,
         {.id = token.id, .is_learned = !spans.empty() && spans.front().begin < token.end});
   }
   return result;
-}
-
-// Many templates write any role that they are given, as after a slip of the pen.
-void require_known_roles(const ChatWriter& writer, const Json& messages) {
-  for (size_t index = 0; index < messages.size(); ++index) {
-    const auto& role = messages[index].at("role").get_ref<const std::string&>();
-    const bool is_usual =
-        role == "system" || role == "user" || role == "assistant" || role == "tool";
-    if (is_usual || (!role.empty() && writer.knows_role(role))) continue;
-    throw InputError(
-        R"(messages[{}] has the role "{}", which the chat template does not know. The usual roles )"
-        "are system, user, assistant and tool",
-        index, printable(role));
-  }
 }
 
 // Some way past the first `count` tokens of a text. For a short one it is not worth finding.
@@ -134,7 +119,6 @@ std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, size_t count) con
         "--chat-template FILE, or use rows of \"prompt\" and \"completion\" strings");
   }
   Json given = {{"messages", writer_->fit(*row.messages)}};
-  require_known_roles(*writer_, given["messages"]);
   if (row.tools) given["tools"] = *row.tools;
 
   // Disguises change no offset, so the first layout serves.

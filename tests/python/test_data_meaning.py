@@ -6,7 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from data_support import IGNORED, assistant, dry_run, model_folder, refusal, token_rows, user
-from program import flags, run, write_json_lines
+from program import flags, generate, run, write_json_lines
+from served_models import save_random
 
 EOS = "<|im_end|>"
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}MORE{{ eos_token }}{% endfor %}"
@@ -263,6 +264,16 @@ def test_a_first_release_checkpoint_goes_on_where_its_rows_are_now_read_otherwis
     for rows in [PAIR] * 3, [{"input_ids": [1, 2]}] * 2:
         train_and_age(rows)
         assert "of another run: --data" in small_run.refusal(**resume)
+
+
+def test_a_prompt_files_roles_are_read_as_a_rows_are(tmp_path):
+    model = save_random(tmp_path / "model")
+    lines = [{"messages": [ASK | {"role": role}]} for role in ("user", " USER", "human", "usr")]
+    path = write_json_lines(tmp_path / "in.jsonl", lines[:3])
+    first, *others = [reply["prompt_ids"] for reply in generate(model, input=path, max_tokens=1)]
+    assert others == [first, first]
+    result = run("generate", *flags(model=model, input=write_json_lines(path, lines)))
+    assert 'in.jsonl:4: messages[0] has the role "usr"' in result.stderr
 
 
 def test_a_prompt_file_refuses_a_system_prompt_that_it_would_not_apply(tiny_model, tmp_path):
