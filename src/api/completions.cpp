@@ -17,7 +17,11 @@ std::vector<Request> make_requests(LoadedModel& model, const std::vector<TokenId
   Request common{.sampling = for_engine(settings.sampling),
                  .max_tokens = settings.max_tokens,
                  .stop_strings = settings.stop};
-  if (!settings.ignore_eos) common.eos_ids = read_reply_defaults(model.folder(), tokenizer).eos_ids;
+  if (!settings.ignore_eos) {
+    const ReplyDefaults defaults = read_reply_defaults(model.text_files(), tokenizer);
+    common.eos_ids = defaults.eos_ids;
+    if (defaults.end_of_turn) common.stop_strings.push_back(*defaults.end_of_turn);
+  }
 
   std::vector<Request> requests(prompts.size(), common);
   for (size_t index = 0; index < prompts.size(); ++index) {
@@ -103,7 +107,9 @@ std::vector<Completion> complete(LoadedModel& model, const std::vector<TokenIds>
   agree(communicator, [&] {
     if (communicator.rank() != 0) return;
     const bool needs_text = !settings.stop.empty() || settings.on_text;
-    if (needs_text || has_tokenizer(model.folder())) tokenizer = model.tokenizer();
+    if (needs_text || has_tokenizer(model.text_files().tokenizer_folder)) {
+      tokenizer = model.tokenizer();
+    }
     requests = make_requests(model, prompts, settings, tokenizer);
   });
 

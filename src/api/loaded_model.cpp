@@ -1,10 +1,11 @@
 #include "api/loaded_model.h"
 
 #include <array>
+#include <filesystem>
+#include <string>
 
 #include "api/boundary.h"
 #include "comm/exchange.h"
-#include "formats/chat_template_file.h"
 #include "model/adapter.h"
 #include "model/family.h"
 
@@ -38,21 +39,31 @@ shardlm::DecoderSettings for_engine(const DecoderSettings& settings, const Model
           .stages = settings.stages};
 }
 
+std::string name_of_model(const DecoderSettings& settings) {
+  if (!settings.model.empty() || settings.adapter.empty()) return settings.model;
+  return find_base_model(settings.adapter).value_or("");
+}
+
 }  // namespace
 
 LoadedModel::LoadedModel(Communicator& communicator, const DecoderSettings& settings)
-    : member_(communicator, settings.ranks),
-      folder_(find_model_together(communicator, settings.model, read_model_spec)) {
+    : member_(communicator, settings.ranks) {
+  std::string name;
+  agree(communicator, [&] { name = name_of_model(settings); });
+  const std::filesystem::path folder = find_model_together(communicator, name, read_model_spec);
   ModelSpec spec;
   std::unique_ptr<ParameterSource> parameters;
   shardlm::DecoderSettings engine;
   agree(communicator, [&] {
-    spec = read_model_spec(folder_);
+    spec = read_model_spec(folder);
     engine = for_engine(settings, spec, member_);
-    parameters = open_checkpoint(folder_, spec);
-    if (settings.adapter.empty()) return;
-    parameters = with_adapter(std::move(parameters), spec, settings.adapter);
-    adapter_template_ = find_chat_template(settings.adapter);
+    parameters = open_checkpoint(folder, spec);
+    std::optional<std::filesystem::path> adapter;
+    if (!settings.adapter.empty()) {
+      adapter = settings.adapter;
+      parameters = attach_adapter(std::move(parameters), spec, *adapter);
+    }
+    text_files_ = find_text_files(folder, adapter);
   });
   // The decoder compares the other settings, and the models.
   check_same_settings(communicator,
@@ -62,12 +73,12 @@ LoadedModel::LoadedModel(Communicator& communicator, const DecoderSettings& sett
 }
 
 const Tokenizer& LoadedModel::tokenizer() {
-  if (!tokenizer_) tokenizer_.emplace(folder_);
+  if (!tokenizer_) tokenizer_ = text_files_.open_tokenizer();
   return *tokenizer_;
 }
 
 const ChatTemplate& LoadedModel::chat_template() {
-  if (!chat_template_) chat_template_.emplace(folder_, adapter_template_);
+  if (!chat_template_) chat_template_ = text_files_.open_template();
   return *chat_template_;
 }
 

@@ -3,14 +3,13 @@
 
 #include <shardlm/generate.h>
 
-#include <filesystem>
 #include <memory>
 #include <optional>
 
 #include "api/member.h"
 #include "infer/sampling.h"
 #include "infer/tp_decoder.h"
-#include "text/chat_template.h"
+#include "text/text_files.h"
 
 namespace shardlm::v1 {
 
@@ -20,15 +19,14 @@ class LoadedModel {
   LoadedModel(Communicator& communicator, const DecoderSettings& settings);
 
   shardlm::TpDecoder& decoder() { return *decoder_; }
-  const std::filesystem::path& folder() const { return folder_; }
+  const TextFiles& text_files() const { return text_files_; }
   // Read when they are first needed, as token ids need neither.
   const Tokenizer& tokenizer();
   const ChatTemplate& chat_template();
 
  private:
   Member member_;
-  std::filesystem::path folder_;
-  std::optional<std::filesystem::path> adapter_template_;
+  TextFiles text_files_;
   std::unique_ptr<shardlm::TpDecoder> decoder_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;

@@ -30,8 +30,7 @@ bool is_blank(std::string_view line) {
 class Conversation {
  public:
   Conversation(const OpenedModel& model, const std::optional<std::string>& system)
-      : tokenizer_(model.folder),
-        writer_(tokenizer_, ChatTemplate(model.folder, model.chat_template)) {
+      : tokenizer_(model.text.open_tokenizer()), writer_(tokenizer_, model.text.open_template()) {
     if (system) messages_.push_back({"system", *system});
     lasting_messages_ = std::ssize(messages_);
   }
@@ -92,7 +91,7 @@ class ChatCommand final : public ReplyCommand {
  private:
   void lead(const Rank& rank, const OpenedModel& model) const override {
     Conversation conversation(model, system_);
-    Request request = reply_flags.defaults_for(model.folder, conversation.tokenizer());
+    Request request = reply_flags.defaults_for(model.text, conversation.tokenizer());
     const KvDemand demand{.least_tokens = std::min(least_conversation_tokens, model.spec.context),
                           .most_pages = divide_up(model.spec.context, page_tokens),
                           .most_sequences = 1,
@@ -101,8 +100,7 @@ class ChatCommand final : public ReplyCommand {
     const auto talk = [&](Generator& generator, int64_t context) {
       LineReader reader;
       if (reader.is_interactive()) {
-        print_log(fmt::format("{} ({})\n{}\n", model_flags.model, describe_job(rank, model.format),
-                              help));
+        print_log(fmt::format("{} ({})\n{}\n", model.name, describe_job(rank, model.format), help));
       }
       for (auto line = reader.read_line(); !ends_chat(line); line = reader.read_line()) {
         if (line == "/reset") conversation.reset();

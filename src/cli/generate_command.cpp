@@ -115,7 +115,7 @@ class GenerateCommand final : public ReplyCommand {
  private:
   void lead(const Rank& rank, const OpenedModel& model) const override {
     const std::optional<Tokenizer> tokenizer = open_tokenizer(model);
-    const Request defaults = reply_flags.defaults_for(model.folder, tokenizer);
+    const Request defaults = reply_flags.defaults_for(model.text, tokenizer);
     std::vector<Request> requests;
     for (std::vector<int32_t>& prompt : prompts_.read(model, tokenizer)) {
       Request& request = requests.emplace_back(defaults);
@@ -143,10 +143,10 @@ class GenerateCommand final : public ReplyCommand {
   }
 
   std::optional<Tokenizer> open_tokenizer(const OpenedModel& model) const {
-    if (reply_flags.has_stop_strings(model.folder)) return Tokenizer(model.folder);
-    if (!has_tokenizer(model.folder)) return std::nullopt;
+    if (reply_flags.has_stop_strings(model.text)) return model.text.open_tokenizer();
+    if (!has_tokenizer(model.text.tokenizer_folder)) return std::nullopt;
     try {
-      return Tokenizer(model.folder);
+      return model.text.open_tokenizer();
     } catch (const InputError& error) {
       if (prompts_.ids.empty()) throw;
       print_log(fmt::format("note: the reply will have no text: {}\n", error.what()));

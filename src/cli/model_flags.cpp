@@ -9,7 +9,6 @@
 #include "cli/model_folder.h"
 #include "cli/output.h"
 #include "comm/exchange.h"
-#include "formats/chat_template_file.h"
 #include "formats/weight_files.h"
 #include "model/adapter.h"
 #include "model/deferred_parameters.h"
@@ -22,14 +21,12 @@ std::string counted(int count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-std::unique_ptr<ParameterSource> open_parameters(const ModelFlags& flags,
-                                                 const std::filesystem::path& folder,
-                                                 const ModelSpec& spec) {
-  auto parameters = flags.random_weights
-                        ? random_parameters(activation_dtype(flags.format_for(spec)))
-                        : open_checkpoint(folder, spec);
-  if (flags.adapter) return with_adapter(std::move(parameters), spec, *flags.adapter);
-  return parameters;
+std::string base_of(const std::string& adapter) {
+  if (const auto base = find_base_model(adapter)) return *base;
+  throw InputError(
+      "{}: {} has no base_model_name_or_path. Give the model that the adapter was trained on as "
+      "--model",
+      adapter, adapter_config_name);
 }
 
 void check_cache_folder(const std::filesystem::path& folder) {
@@ -86,12 +83,17 @@ TpDecoder OpenedModel::load(const Rank& rank, const DecoderSettings& settings) c
 }
 
 void ModelFlags::add_to(Flags& flags) {
-  add_model_flag(flags, model);
+  model = default_model;
+  flags.add({"--model", "M", fmt::format("{} (default: {})", model_help, model)},
+            [this](const std::string& text) {
+              model = text;
+              is_model_given = true;
+            });
   add_weights_flag(flags, weights);
 }
 
 void ModelFlags::add_adapter_to(Flags& flags) {
-  flags.add_text({"--adapter", "DIR", "A LoRA adapter to add to the model's weights"}, adapter);
+  flags.add_text({"--adapter", "DIR", "A LoRA adapter; without --model, on its own base"}, adapter);
 }
 
 void ModelFlags::add_weight_cache_to(Flags& flags) {
@@ -104,13 +106,23 @@ WeightFormat ModelFlags::format_for(const ModelSpec& spec) const {
                                                            : WeightFormat::f32);
 }
 
-OpenedModel ModelFlags::open() const {
+OpenedModel ModelFlags::find() const {
   if (weight_cache) check_cache_folder(*weight_cache);
-  OpenedModel opened{.has_random_weights = random_weights};
-  opened.folder = model_folder(model, random_weights ? ModelFiles::config : ModelFiles::all);
+  const bool is_adapters_base = adapter && !is_model_given;
+  OpenedModel opened{.name = is_adapters_base ? base_of(*adapter) : model,
+                     .has_random_weights = random_weights};
+  try {
+    opened.folder =
+        model_folder(opened.name, random_weights ? ModelFiles::config : ModelFiles::all);
+  } catch (const InputError& error) {
+    if (!is_adapters_base) throw;
+    throw InputError(
+        "the base that the adapter {} names: {}. If it is elsewhere, give it as --model", *adapter,
+        error.what());
+  }
   if (weight_cache) {
     opened.weight_cache = {.folder = *weight_cache,
-                           .label = last_part(model),
+                           .label = last_part(opened.name),
                            .origin = identify_weights(opened.folder, random_weights, adapter)};
   }
   opened.spec = read_model_spec(opened.folder);
@@ -120,16 +132,24 @@ OpenedModel ModelFlags::open() const {
     opened.spec.embedding_scale *= 256;
   }
   opened.format = format_for(opened.spec);
-  if (weight_cache) {
+  opened.text = find_text_files(opened.folder, adapter);
+  return opened;
+}
+
+OpenedModel ModelFlags::open() const {
+  OpenedModel opened = find();
+  if (random_weights) {
+    opened.parameters = random_parameters(activation_dtype(opened.format));
+  } else if (weight_cache) {
     // The headers of a large checkpoint take a good part of the time that its cached weights do.
-    opened.parameters =
-        open_on_first_use([flags = *this, folder = opened.folder, spec = opened.spec] {
-          return open_parameters(flags, folder, spec);
-        });
+    opened.parameters = open_on_first_use(
+        [folder = opened.folder, spec = opened.spec] { return open_checkpoint(folder, spec); });
   } else {
-    opened.parameters = open_parameters(*this, opened.folder, opened.spec);
+    opened.parameters = open_checkpoint(opened.folder, opened.spec);
   }
-  if (adapter) opened.chat_template = find_chat_template(*adapter);
+  if (adapter) {
+    opened.parameters = attach_adapter(std::move(opened.parameters), opened.spec, *adapter);
+  }
   return opened;
 }
 

@@ -9,17 +9,19 @@
 #include "cli/command.h"
 #include "infer/tp_decoder.h"
 #include "model/weight_cache.h"
+#include "text/text_files.h"
 
 namespace shardlm {
 
 // Checked, but not yet loaded.
 struct OpenedModel {
+  // --model, or the adapter's base.
+  std::string name;
   std::filesystem::path folder;
   ModelSpec spec;
   std::unique_ptr<ParameterSource> parameters;
   WeightFormat format = WeightFormat::f32;
-  // The file with the adapter's chat template, which replaces the model's.
-  std::optional<std::filesystem::path> chat_template;
+  TextFiles text;
   bool has_random_weights = false;
   // Without what only a rank knows.
   std::optional<WeightCache::Settings> weight_cache;
@@ -32,6 +34,8 @@ struct OpenedModel {
 
 struct ModelFlags {
   std::string model;
+  // If not, `model` is the default, which gives way to an adapter's base.
+  bool is_model_given = false;
   std::optional<WeightFormat> weights;
   // Only bench has a flag for it.
   bool random_weights = false;
@@ -45,8 +49,10 @@ struct ModelFlags {
   // --weights, or else bf16 for a bf16 checkpoint and f32 for any other.
   WeightFormat format_for(const ModelSpec& spec) const;
 
-  // Downloads what is missing. Calling it before the ranks start does that once, and reports a
-  // bad model at once.
+  // Downloads what is missing, and opens all but the parameters.
+  OpenedModel find() const;
+  // Likewise with them. Calling it before the ranks start downloads once, and reports a bad model
+  // at once.
   OpenedModel open() const;
   // Collective. Each host finds or downloads the model for itself, and waits for the others.
   OpenedModel open(const Rank& rank) const;

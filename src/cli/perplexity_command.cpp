@@ -27,7 +27,7 @@ std::vector<int32_t> read_ids(const std::string& file, const OpenedModel& model)
   }
   text.resize(kept);
 
-  const Tokenizer tokenizer(model.folder);
+  const Tokenizer tokenizer = model.text.open_tokenizer();
   std::vector<int32_t> ids;
   try {
     ids = encode_in_pieces(tokenizer, text);

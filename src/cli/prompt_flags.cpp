@@ -56,14 +56,14 @@ class PromptEncoder {
  private:
   const Tokenizer& tokenizer() {
     // For a model that has none, this throws the error that says so.
-    if (!tokenizer_) tokenizer_.emplace(model_.folder);
+    if (!tokenizer_) tokenizer_ = model_.text.open_tokenizer();
     return *tokenizer_;
   }
 
   template <class Messages>
   std::vector<int32_t> encode_messages(const Messages& messages) {
     if (!writer_) {
-      const ChatTemplate chat_template(model_.folder, model_.chat_template);
+      const ChatTemplate chat_template = model_.text.open_template();
       writer_.emplace(tokenizer(), chat_template);
     }
     return encode_prompt(tokenizer(), writer_->write(messages), false, model_.spec.context);

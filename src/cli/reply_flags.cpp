@@ -31,9 +31,9 @@ void ReplyFlags::add_to(Flags& flags) {
   flags.add_switch("--ignore-eos", "Go on after an end-of-sequence token", ignore_eos);
 }
 
-Request ReplyFlags::defaults_for(const std::filesystem::path& folder,
+Request ReplyFlags::defaults_for(const TextFiles& files,
                                  const std::optional<Tokenizer>& tokenizer) const {
-  const GenerationConfig config = read_reply_defaults(folder, tokenizer);
+  const ReplyDefaults config = read_reply_defaults(files, tokenizer);
   Request request{
       .sampling = {.temperature = temperature.value_or(config.do_sample ? config.temperature : 0),
                    .top_k = top_k.value_or(config.top_k),
@@ -46,6 +46,7 @@ Request ReplyFlags::defaults_for(const std::filesystem::path& folder,
       .eos_ids = ignore_eos ? std::vector<int32_t>{} : config.eos_ids,
       .stop_strings = stop_strings.empty() ? config.stop_strings : stop_strings,
   };
+  if (config.end_of_turn && !ignore_eos) request.stop_strings.push_back(*config.end_of_turn);
 
   for (const std::string& key : config.unsupported) {
     print_log(fmt::format("note: the model's generation setting {} is not applied\n", key));
@@ -56,8 +57,9 @@ Request ReplyFlags::defaults_for(const std::filesystem::path& folder,
   return request;
 }
 
-bool ReplyFlags::has_stop_strings(const std::filesystem::path& folder) const {
-  return !stop_strings.empty() || !read_generation_config(folder).stop_strings.empty();
+bool ReplyFlags::has_stop_strings(const TextFiles& files) const {
+  return !stop_strings.empty() ||
+         !read_generation_config(files.generation_folder).stop_strings.empty();
 }
 
 uint64_t ReplyFlags::next_seed() const {

@@ -1,13 +1,13 @@
 // The flags that say how a reply is sampled and when it ends.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "cli/flags.h"
 #include "infer/generator.h"
+#include "text/text_files.h"
 
 namespace shardlm {
 
@@ -28,11 +28,10 @@ struct ReplyFlags {
 
   // A request with no prompt or seed yet. Unset flags come from the model's generation config, and
   // a setting that will have no effect gets a notice.
-  Request defaults_for(const std::filesystem::path& folder,
-                       const std::optional<Tokenizer>& tokenizer) const;
+  Request defaults_for(const TextFiles& files, const std::optional<Tokenizer>& tokenizer) const;
 
   // Whether the flags or the model give any, for which a reply needs a tokenizer.
-  bool has_stop_strings(const std::filesystem::path& folder) const;
+  bool has_stop_strings(const TextFiles& files) const;
 
   // --seed, or a fresh one at each call.
   uint64_t next_seed() const;

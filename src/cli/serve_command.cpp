@@ -13,7 +13,6 @@
 #include "cli/own_cores.h"
 #include "serve/engine.h"
 #include "serve/server.h"
-#include "text/chat_template.h"
 
 namespace shardlm {
 namespace {
@@ -79,7 +78,7 @@ class ServeCommand final : public JobCommand {
       throw InputError("--api-key is empty; give a key, or leave the flag out to ask for none");
     }
     const OpenedModel model = checked(model_flags_.open());
-    if (chat_template_) ChatTemplate(model.folder, model.chat_template);
+    if (chat_template_) model.text.open_template();
     launcher.run_job(*this, "");
   }
 
@@ -103,13 +102,12 @@ class ServeCommand final : public JobCommand {
       throw InputError("--max-context {} is past the model's context of {}", *max_context_,
                        model.spec.context);
     }
-    if (chat_template_) model.chat_template = *chat_template_;
+    if (chat_template_) model.text.chat_template = *chat_template_;
     return model;
   }
 
   void lead(const Rank& rank, const OpenedModel& model) const {
-    const ServedModel served{name_.value_or(model_flags_.model), model.folder,
-                             Tokenizer(model.folder), model.chat_template};
+    const ServedModel served{name_.value_or(model.name), model.text, model.text.open_tokenizer()};
     // The server's threads start out with this one's cores.
     const OwnCores cores(rank.placement);
     cores.use_all();

@@ -12,7 +12,7 @@ constexpr int max_threads = 1024;
 
 void add_model_flag(Flags& flags, std::string& model) {
   model = default_model;
-  flags.add_text({"--model", "M", "A Hugging Face folder or hub id"}, model);
+  flags.add_text({"--model", "M", std::string(model_help)}, model);
 }
 
 void add_weights_flag(Flags& flags, std::optional<WeightFormat>& format) {
@@ -78,8 +78,9 @@ std::optional<int> CutFlags::rank_count() const {
 std::vector<double> CutFlags::shares(int rank_count) const {
   if (stages > rank_count && !allows_fewer_stages) {
     throw InputError(
-        "--stages {} needs a rank for each stage, but there {} {}. Add --ranks or --hosts", stages,
-        rank_count == 1 ? "is" : "are", rank_count);
+        "--stages {} needs a rank for each stage, but there {} {}. Give more --ranks, or fewer "
+        "--stages",
+        stages, rank_count == 1 ? "is" : "are", rank_count);
   }
   if (split.empty()) return std::vector<double>(rank_count, 1.0);
   if (std::ssize(split) != rank_count) {

@@ -15,6 +15,7 @@
 namespace shardlm {
 
 constexpr std::string_view default_model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+constexpr std::string_view model_help = "A Hugging Face folder or hub id";
 constexpr int max_ranks = 1024;
 
 // Also sets `model` to the default.

@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <utility>
 
 #include "base/error.h"
+#include "formats/characters.h"
 #include "formats/model_config.h"
 #include "text/end_tokens.h"
 #include "text/row_encoder.h"
@@ -24,24 +27,40 @@ std::vector<std::string_view> dropout_keys(const fs::path& model_folder) {
   return keys;
 }
 
-// Whether a reply in this template is learned without any token at which generation stops.
-bool teaches_endless_replies(const fs::path& model_folder, const fs::path& template_file) {
+// If a reply in this template is learned without any of the model's EOS tokens, says what follows.
+std::optional<std::string> notice_on_end_of_turn(const fs::path& model_folder,
+                                                 const fs::path& template_file) {
   try {
-    const std::vector<int32_t> eos_ids =
-        read_reply_defaults(model_folder, Tokenizer(model_folder)).eos_ids;
-    if (eos_ids.empty()) return false;
+    TextFiles files = find_text_files(model_folder);
+    const Tokenizer tokenizer = files.open_tokenizer();
+    const std::vector<int32_t> model_eos_ids = read_reply_defaults(files, tokenizer).eos_ids;
     const DataRow sample = read_data_row({{"instruction", "Hello"}, {"output", "Hi"}});
     const std::vector<TrainingToken> tokens =
         RowEncoder(model_folder, template_file)
             .encode(std::get<ChatRow>(sample), std::numeric_limits<int32_t>::max())
             .back()
             .tokens;
-    return std::ranges::none_of(tokens, [&](const TrainingToken& token) {
-      return token.is_learned && std::ranges::count(eos_ids, token.id) > 0;
-    });
+    std::vector<int32_t> learned;
+    for (const TrainingToken& token : tokens) {
+      if (token.is_learned) learned.push_back(token.id);
+    }
+    const auto learns_any_of = [&](const std::vector<int32_t>& ids) {
+      return std::ranges::find_first_of(learned, ids) != learned.end();
+    };
+    if (model_eos_ids.empty() || learns_any_of(model_eos_ids)) return std::nullopt;
+    files.chat_template = template_file;
+    const ReplyDefaults tuned = read_reply_defaults(files, tokenizer);
+    const bool learns_end =
+        learns_any_of(tuned.eos_ids) ||
+        (tuned.end_of_turn && trim_end(tokenizer.decode(learned)).ends_with(*tuned.end_of_turn));
+    return fmt::format(
+        "--chat-template does not end a reply with the model's EOS token, so the trained model "
+        "will not stop{}. End the assistant's turn with {{{{ eos_token }}}} in the template",
+        learns_end ? " in programs that, unlike shardlm, do not stop at the template's end of turn"
+                   : "");
   } catch (const InputError&) {
     // It may refuse only the sample. If it refuses the user's rows, that is reported with them.
-    return false;
+    return std::nullopt;
   }
 }
 
@@ -56,11 +75,10 @@ std::vector<std::string> training_notices(const fs::path& model_folder, const Ro
     notices.push_back(fmt::format("training is without dropout, though config.json sets {}",
                                   fmt::join(keys, ", ")));
   }
-  if (rows.chat_template && teaches_endless_replies(model_folder, *rows.chat_template)) {
-    notices.emplace_back(
-        "--chat-template does not end a reply with the model's EOS token, so the trained model "
-        "will not stop. End the assistant's turn with {{ eos_token }} in the template, or give "
-        "generate and chat the template's end of turn as --stop");
+  if (rows.chat_template) {
+    if (auto notice = notice_on_end_of_turn(model_folder, *rows.chat_template)) {
+      notices.push_back(std::move(*notice));
+    }
   }
   return notices;
 }

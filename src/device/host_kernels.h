@@ -43,7 +43,7 @@ struct ExpertsUp {
   std::span<const Matrix> weights;
   Activation activation = Activation::none;
   Choices choices;
-  Tensor output;  // [these experts' choices, outputs] in the weights' activation dtype
+  Tensor output;  // [these experts' choices, outputs]; f32 or the weights' activation dtype
 };
 
 // For each choice in order, output[its token] += its weight * (its expert's matrix * its row).

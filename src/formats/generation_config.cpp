@@ -109,7 +109,6 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder) {
       has_own_file ? JsonObject::read(own_file) : read_from_model_config(folder / "config.json");
 
   GenerationConfig config;
-  config.has_own_file = has_own_file;
   config.eos_ids = read_eos_ids(file);
   config.do_sample = file.find<bool>("do_sample").value_or(config.do_sample);
   read_float(file, "temperature", {0, 1e6}, config.temperature);

@@ -11,8 +11,6 @@ namespace shardlm {
 
 // What a model does not set has no effect, though transformers would take a top_k of 50.
 struct GenerationConfig {
-  // False if it comes from config.json.
-  bool has_own_file = false;
   std::vector<int32_t> eos_ids;
   // If false the choice is greedy, and temperature, top_k, top_p and min_p have no effect.
   bool do_sample = false;

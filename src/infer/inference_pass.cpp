@@ -1,10 +1,32 @@
 #include "infer/inference_pass.h"
 
 #include <array>
+#include <utility>
 
 #include "comm/profiled.h"
 
 namespace shardlm {
+namespace {
+
+Tensor start_of(const Tensor& storage, int64_t rows, int64_t columns) {
+  return Tensor::dense(storage.data, storage.dtype, rows, columns);
+}
+
+// Only the host runs experts, and there a step's choices can be read at once.
+Range choices_of(const Choices& choices, int64_t expert) {
+  const int32_t* bounds = choices.bounds.row<int32_t>(0);
+  return {bounds[expert], bounds[expert + 1]};
+}
+
+// An expert's rows, among those of its bank's choices.
+Tensor rows_of_expert(const Tensor& rows, const ExpertBank& bank, const Choices& choices,
+                      int64_t expert) {
+  const int64_t first = choices_of(choices, bank.experts.begin).begin;
+  const Range own = choices_of(choices, expert);
+  return rows.slice_rows({own.begin - first, own.end - first});
+}
+
+}  // namespace
 
 InferencePass::InferencePass(const Resources& resources, const StepTensors& step)
     : resources_(resources), step_(step) {
@@ -39,11 +61,7 @@ Tensor InferencePass::project(const Tensor& input, const Norm& norm, const Proje
   mark_part(resources_.queue, "attention");
   const Tensor output =
       for_tokens(resources_.activations.projected, projection.matrix.shape.outputs);
-  resources_.queue.run(Linear{.input = input,
-                              .norm = norm,
-                              .weights = projection.matrix,
-                              .bias = projection.bias,
-                              .output = output});
+  run_projection({.input = input, .norm = norm, .output = output}, projection);
   return output;
 }
 
@@ -83,8 +101,7 @@ Tensor InferencePass::recur(const Tensor& residual, const Norm& norm,
                                       first_control + weights.controls.matrix.shape.outputs);
   const auto project_to = [&](const Projection& projection, Range columns) {
     const Tensor output = projected.slice_columns(columns);
-    resources_.queue.run(
-        Linear{.input = residual, .norm = norm, .weights = projection.matrix, .output = output});
+    run_projection({.input = residual, .norm = norm, .output = output}, projection);
     return output;
   };
   const int64_t group_size = weights.spec.value_heads / weights.spec.key_heads;
@@ -141,38 +158,71 @@ Tensor InferencePass::add_experts(const Tensor& residual, const Norm& norm,
   Tensor storage = resources_.activations.gathered;
   for (size_t index = 0; index < weights.banks.size(); ++index) {
     const ExpertBank& bank = weights.banks[index];
-    const Tensor values = Tensor::dense(storage.data, storage.dtype,
-                                        bank.choices.size() * residual.rows, bank.hidden.total());
-    resources_.queue.run(
-        ExpertsUp{.input = residual,
-                  .norm = norm,
-                  .weights = bank.up,
-                  .activation = bank.activation,
-                  .choices = choices.of(bank.experts),
-                  .output = values.slice_columns(bank.hidden.share(resources_.rank))});
+    const Tensor values =
+        start_of(storage, bank.choices.size() * residual.rows, bank.hidden.total());
+    run_experts_up(residual, norm, bank, choices,
+                   values.slice_columns(bank.hidden.share(resources_.rank)));
     resources_.link.all_gather_columns(values, bank.hidden);
     hidden.at(index) = values;
     storage.data = values.row(values.rows);
   }
   for (size_t index = 0; index < weights.banks.size(); ++index) {
-    const ExpertBank& bank = weights.banks[index];
-    resources_.queue.run(
-        ExpertsDown{.input = hidden.at(index),
-                    .weights = bank.down,
-                    .choices = choices.of(bank.experts),
-                    .output = residual.slice_columns(weights.outputs.share(resources_.rank))});
+    add_experts_down(hidden.at(index), weights.banks[index], choices,
+                     residual.slice_columns(weights.outputs.share(resources_.rank)));
   }
   resources_.link.all_gather_columns(residual, weights.outputs);
   return residual;
 }
 
+void InferencePass::run_experts_up(const Tensor& residual, const Norm& norm, const ExpertBank& bank,
+                                   const Choices& choices, const Tensor& values) {
+  ExpertsUp kernel{
+      .input = residual, .norm = norm, .weights = bank.up, .choices = choices.of(bank.experts)};
+  if (bank.up.front().shape.gated) {
+    kernel.activation = bank.activation;
+    kernel.output = values;
+    resources_.queue.run(kernel);
+    return;
+  }
+  if (values.empty()) return;
+  kernel.output = start_of(resources_.activations.unactivated, values.rows, 2 * values.columns);
+  resources_.queue.run(kernel);
+  for (const AdaptedExpert& adapted : bank.adapted) {
+    const Range own = choices_of(choices, adapted.expert);
+    if (own.empty() || adapted.up.empty()) continue;
+    const Tensor input = start_of(resources_.activations.projected, own.size(), residual.columns);
+    resources_.queue.run(SelectRows{
+        .input = residual, .indices = choices.tokens.slice_columns(own), .output = input});
+    add_term(input, norm, adapted.up, rows_of_expert(kernel.output, bank, choices, adapted.expert));
+  }
+  activate(kernel.output, bank.activation, values);
+}
+
+void InferencePass::add_experts_down(const Tensor& values, const ExpertBank& bank,
+                                     const Choices& choices, const Tensor& output) {
+  resources_.queue.run(ExpertsDown{.input = values,
+                                   .weights = bank.down,
+                                   .choices = choices.of(bank.experts),
+                                   .output = output});
+  for (const auto& [expert, up, down] : bank.adapted) {
+    const Tensor input = rows_of_expert(values, bank, choices, expert);
+    if (input.empty() || down.empty()) continue;
+    const Tensor reduced = Tensor::dense(resources_.activations.reduced.data, values.dtype,
+                                         input.rows, down.a.shape.outputs);
+    resources_.queue.run(Linear{.input = input, .weights = down.a, .output = reduced});
+    resources_.queue.run(ExpertsDown{.input = reduced,
+                                     .weights = {&down.parts.front().b, 1},
+                                     .choices = choices.of({expert, expert + 1}),
+                                     .output = output});
+  }
+}
+
 Choices InferencePass::route(const Tensor& residual, const Norm& norm,
                              const ExpertsWeights& weights) {
-  const int64_t experts = weights.router.shape.outputs;
+  const int64_t experts = weights.router.matrix.shape.outputs;
   const Tensor scores =
       for_tokens(resources_.activations.projected, experts).slice_rows({0, residual.rows});
-  resources_.queue.run(
-      Linear{.input = residual, .norm = norm, .weights = weights.router, .output = scores});
+  run_projection({.input = residual, .norm = norm, .output = scores}, weights.router);
   const Choices choices = resources_.activations.choices.of({0, experts});
   resources_.queue.run(Route{.scores = scores,
                              .shared = weights.shared,
@@ -202,19 +252,58 @@ void InferencePass::predict(const Tensor& residual, const Norm& norm, const Proj
 }
 
 Tensor InferencePass::for_tokens(const Tensor& storage, int64_t columns) const {
-  return Tensor::dense(storage.data, storage.dtype, step_.ids.columns, columns);
+  return start_of(storage, step_.ids.columns, columns);
 }
 
 Tensor InferencePass::rotation(int rope) const {
   return resources_.activations.rotations.at(rope).slice_rows({0, step_.ids.columns});
 }
 
-void InferencePass::run_own_share(Linear kernel, const Projection& projection) {
-  if (kernel.output.empty()) return;
+void InferencePass::run_projection(Linear kernel, const Projection& projection) {
   kernel.weights = projection.matrix;
   kernel.bias = projection.bias;
-  kernel.output = kernel.output.slice_columns(projection.outputs.share(resources_.rank));
+  if (projection.term.empty()) {
+    resources_.queue.run(kernel);
+    return;
+  }
+  const Tensor output = kernel.output;
+  const int64_t rows = projection.matrix.shape.outputs;
+  const Activation activation = std::exchange(kernel.activation, Activation::none);
+  const bool sums_are_output =
+      activation == Activation::none && output.columns == rows && output.dtype == DType::f32;
+  if (!sums_are_output) {
+    kernel.output = start_of(resources_.activations.unactivated, output.rows, rows);
+  }
   resources_.queue.run(kernel);
+  add_term(kernel.input, kernel.norm, projection.term, kernel.output);
+  if (!sums_are_output) activate(kernel.output, activation, output);
+}
+
+// Every rank has the whole input, so each works out A x for itself, and nothing is exchanged.
+void InferencePass::add_term(const Tensor& input, const Norm& norm, const LowRankTerm& term,
+                             const Tensor& sums) {
+  const Tensor reduced = start_of(resources_.activations.reduced, input.rows, term.a.shape.outputs);
+  resources_.queue.run(Linear{.input = input, .norm = norm, .weights = term.a, .output = reduced});
+  for (const LowRankTerm::Part& part : term.parts) {
+    resources_.queue.run(Linear{.input = reduced.slice_columns(part.inputs),
+                                .weights = part.b,
+                                .accumulate = true,
+                                .output = sums.slice_columns(part.outputs)});
+  }
+}
+
+void InferencePass::activate(const Tensor& sums, Activation activation, const Tensor& output) {
+  const bool rounds = output.dtype != DType::f32;
+  const Tensor activated =
+      rounds ? start_of(resources_.activations.activated, output.rows, output.columns) : output;
+  resources_.queue.run(Activate{.input = sums, .activation = activation, .output = activated});
+  if (rounds) resources_.queue.run(Convert{.input = activated, .output = output});
+}
+
+void InferencePass::run_own_share(Linear kernel, const Projection& projection) {
+  if (kernel.output.empty()) return;
+  kernel.output = kernel.output.slice_columns(projection.outputs.share(resources_.rank));
+  run_projection(kernel, projection);
 }
 
 Tensor InferencePass::run_and_gather(const Linear& kernel, const Projection& projection) {

@@ -46,6 +46,15 @@ class InferencePass final : public Pass {
   Tensor for_tokens(const Tensor& storage, int64_t columns) const;
   Tensor rotation(int rope) const;
   Choices route(const Tensor& residual, const Norm& norm, const ExpertsWeights& weights);
+  // `values` has a row for each of the bank's choices, and this rank's columns of the hidden ones.
+  void run_experts_up(const Tensor& residual, const Norm& norm, const ExpertBank& bank,
+                      const Choices& choices, const Tensor& values);
+  void add_experts_down(const Tensor& values, const ExpertBank& bank, const Choices& choices,
+                        const Tensor& output);
+  // Runs `kernel` with the projection's matrix, bias and term.
+  void run_projection(Linear kernel, const Projection& projection);
+  void add_term(const Tensor& input, const Norm& norm, const LowRankTerm& term, const Tensor& sums);
+  void activate(const Tensor& sums, Activation activation, const Tensor& output);
   // Runs `kernel`, whose output has all the columns, on this rank's share of them.
   void run_own_share(Linear kernel, const Projection& projection);
   Tensor run_and_gather(const Linear& kernel, const Projection& projection);

@@ -185,7 +185,7 @@ class Rehearsal {
   // Tokens are taken to choose evenly.
   double mlp(const Stage& stage, const ExpertsWeights& mixture, int64_t tokens) const {
     if (tokens == 0) return 0;
-    double seconds = linear(mixture.router.shape, tokens) +
+    double seconds = linear(mixture.router.matrix.shape, tokens) +
                      gather(stage, tokens * mixture.outputs.total(), DType::f32);
     for (const ExpertBank& bank : mixture.banks) {
       const int64_t choices = tokens * bank.choices.size();

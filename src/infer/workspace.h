@@ -12,10 +12,15 @@ namespace shardlm {
 // Each tensor is as large as any layer of any step needs.
 struct Activations {
   Tensor residual;
-  // A mixer's inputs, a router's scores, or a branch on its way to a norm.
+  // A mixer's inputs, a router's scores, an adapted expert's inputs, or a branch on its way to a
+  // norm.
   Tensor projected;
   // A mixer's output, then the MLP's hidden values.
   Tensor gathered;
+  // Only with an adapter: its A x, and the MLP's hidden values in f32 around their activation.
+  Tensor reduced;
+  Tensor unactivated;
+  Tensor activated;
   Choices choices;
   Tensor predicting;
   Tensor logits;

@@ -2,19 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <map>
-#include <set>
 #include <string>
-#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
-#include "formats/json_object.h"
-#include "formats/safetensors.h"
-#include "formats/tensor_names.h"
-#include "model/adapter_config.h"
-#include "model/checkpoint.h"
+#include "model/adapter_factors.h"
+#include "model/lora.h"
+#include "model/random_bits.h"
 
 namespace shardlm {
 namespace {
@@ -25,27 +23,11 @@ namespace fs = std::filesystem;
 constexpr int64_t tile_columns = 32;
 using Tile = std::array<float, tile_columns>;
 
-struct Factors {
-  StoredTensor a;
-  StoredTensor b;
-  float scale = 0;
-};
-
-std::vector<float> read_matrix_rows(const StoredTensor& matrix, Range rows) {
-  const DType dtype = matrix.dtype.value();
-  const Range elements = rows.scaled(matrix.shape[1]);
-  std::vector<std::byte> stored(elements.size() * size_of(dtype));
-  matrix.read(elements.begin * size_of(dtype), stored);
-  std::vector<float> values(elements.size());
-  widen(dtype, stored.data(), values);
-  return values;
-}
-
 // A's columns in tiles, with each tile's rows together. The last is padded with zeros.
-std::vector<Tile> read_tiles(const StoredTensor& a) {
-  const int64_t rank = a.shape[0];
-  const int64_t columns = a.shape[1];
-  const std::vector<float> values = read_matrix_rows(a, {0, rank});
+std::vector<Tile> read_tiles(const StoredFactor& a) {
+  const int64_t rank = a.tensor.shape[0];
+  const int64_t columns = a.tensor.shape[1];
+  const std::vector<float> values = a.read_rows({0, rank});
   std::vector<Tile> tiles(divide_up(columns, tile_columns) * rank);
   auto tile = tiles.begin();
   for (int64_t first = 0; first < columns; first += tile_columns) {
@@ -58,8 +40,7 @@ std::vector<Tile> read_tiles(const StoredTensor& a) {
 }
 
 // Each element is summed on its own, in the order of the rank.
-void add_product(std::span<const float> b_row, const Tile* a_tiles, float scale,
-                 std::span<float> row) {
+void add_product(std::span<const float> b_row, const Tile* a_tiles, std::span<float> row) {
   for (int64_t first = 0; first < std::ssize(row); first += tile_columns) {
     Tile sums{};
     for (const float factor : b_row) {
@@ -70,110 +51,26 @@ void add_product(std::span<const float> b_row, const Tile* a_tiles, float scale,
     }
     const int64_t count = std::min(tile_columns, std::ssize(row) - first);
     for (int64_t column = 0; column < count; ++column) {
-      row[first + column] += scale * sums[column];
+      row[first + column] += sums[column];
     }
   }
 }
 
-TensorTable open_adapter_weights(const fs::path& folder) {
-  std::error_code ignored;
-  const fs::path path = folder / adapter_weights_name;
-  if (!exists(path, ignored) && exists(folder / "adapter_model.bin", ignored)) {
-    throw InputError(
-        "{}: adapter_model.bin is not in the safetensors format; load the adapter with PEFT and "
-        "call save_pretrained",
-        folder.string());
+// To either neighbour in bf16, with the odds that keep the mean. The nearest one is the model's own
+// weight wherever a change is small, and most are.
+void round_stochastically(uint64_t seed, std::span<float> row) {
+  constexpr uint32_t dropped_bits = 0xFFFFU;
+  for (size_t column = 0; column < row.size(); ++column) {
+    const uint32_t dither = static_cast<uint32_t>(random_bits(seed, column)) & dropped_bits;
+    row[column] =
+        std::bit_cast<float>((std::bit_cast<uint32_t>(row[column]) + dither) & ~dropped_bits);
   }
-  return open_safetensors(path);
 }
 
-std::string stored_name(const Parameter& factor) {
-  return std::string(adapter_tensor_prefix) + factor.name;
-}
-
-constexpr std::string_view misfit_advice =
-    "give the model that the adapter was trained on as --model";
-
-// Takes it out of `tensors`.
-StoredTensor take_factor(TensorTable& tensors, const Parameter& factor, const fs::path& folder) {
-  auto entry = tensors.extract(stored_name(factor));
-  if (entry.empty()) {
-    throw InputError("{}: the adapter lacks {}; {}", folder.string(), factor.name, misfit_advice);
-  }
-  const StoredTensor& tensor = entry.mapped();
-  if (!tensor.dtype) {
-    throw InputError("{}: {} has type {}, but only F32, F16 and BF16 are supported",
-                     tensor.file->path().string(), factor.name, tensor.dtype_name);
-  }
-  if (tensor.shape != stored_shape(factor)) {
-    throw InputError("{}: {} has shape {}, but the model and {} call for {}; {}",
-                     tensor.file->path().string(), factor.name, describe_shape(tensor.shape),
-                     adapter_config_name, describe_shape(stored_shape(factor)), misfit_advice);
-  }
-  return tensor;
-}
-
-std::string why_unused(std::string_view name) {
-  if (name.ends_with(".bias")) return "trained biases are not supported";
-  const auto has = [&](std::string_view part) { return name.find(part) != std::string_view::npos; };
-  if (has("embed") || has(".wte.") || has(".wpe.") || has(".lm_head.")) {
-    return "adapters and saved copies of the embedding or the head are not supported";
-  }
-  if (has(".lora_A.") || has(".lora_B.")) {
-    return fmt::format("the model has no such projection among target_modules; {}", misfit_advice);
-  }
-  return "only lora_A and lora_B are supported";
-}
-
-// By the names of the weights that they adapt.
-std::map<std::string, Factors> open_factors(const ModelSpec& spec, const fs::path& folder) {
-  std::error_code ignored;
-  if (!is_directory(folder, ignored)) {
-    throw InputError("{}: is not a folder; an adapter is a folder with {} and {}", folder.string(),
-                     adapter_config_name, adapter_weights_name);
-  }
-  const AdapterConfig config(folder);
-  TensorTable tensors = open_adapter_weights(folder);
-  // Targets such as q_proj take in a vision tower's projections too.
-  std::erase_if(tensors, [](const auto& entry) {
-    const std::string_view name = entry.first;
-    return name.starts_with(adapter_tensor_prefix) &&
-           !skipped_part_of(name.substr(adapter_tensor_prefix.size())).empty();
-  });
-  const TextModelNames names = TextModelNames::found_in(tensors, adapter_tensor_prefix);
-
-  // To PEFT, stacked experts are no modules, so a target such as up_proj passes them by.
-  std::set<std::string_view> experts;
-  for (const Parameter& weight : spec.parameters) {
-    if (weight.stacked) experts.insert(weight.name);
-  }
-
-  std::map<std::string, Factors> factors;
-  for (LoraModule& module : find_lora_modules(spec, {})) {
-    const std::string weight_name = module.name + ".weight";
-    for (std::string* name : {&module.name, &module.a.name, &module.b.name}) {
-      *name = names.stored(*name);
-    }
-    const bool is_stored = tensors.contains(stored_name(module.a));
-    if (!is_stored && experts.contains(weight_name)) continue;
-    if (!config.targets(module.name).value_or(is_stored)) continue;
-    module.a.rows = module.b.columns = config.rank(module.name);
-    factors[weight_name] = {.a = take_factor(tensors, module.a, folder),
-                            .b = take_factor(tensors, module.b, folder),
-                            .scale = static_cast<float>(config.scale(module.name))};
-  }
-  if (!tensors.empty()) {
-    const auto& [name, tensor] = *tensors.begin();
-    throw InputError("{}: holds {}, but {}", tensor.file->path().string(), printable(name),
-                     why_unused(name));
-  }
-  if (factors.empty()) throw InputError("{}: the adapter holds no weights", folder.string());
-  return factors;
-}
-
-class AdaptedParameters final : public ParameterSource {
+class ParametersAndFactors final : public ParameterSource {
  public:
-  AdaptedParameters(std::unique_ptr<ParameterSource> base, std::map<std::string, Factors> factors)
+  ParametersAndFactors(std::unique_ptr<ParameterSource> base,
+                       std::map<std::string, StoredFactor> factors)
       : base_(std::move(base)), factors_(std::move(factors)) {}
 
   DType dtype(const Parameter& parameter) const override {
@@ -187,11 +84,37 @@ class AdaptedParameters final : public ParameterSource {
       base_->read_rows(parameter, rows, target);
       return;
     }
-    const Factors& factors = found->second;
-    const int64_t rank = factors.a.shape[0];
+    const std::vector<float> values = found->second.read_rows(rows);
+    invariant(target.size() == values.size() * sizeof(float), "the target fits the rows");
+    std::ranges::copy(std::as_bytes(std::span(values)), target.begin());
+  }
+
+ private:
+  std::unique_ptr<ParameterSource> base_;
+  std::map<std::string, StoredFactor> factors_;
+};
+
+class MergedParameters final : public ParameterSource {
+ public:
+  MergedParameters(std::unique_ptr<ParameterSource> base, AdapterFactors factors, DType saved_dtype)
+      : base_(std::move(base)), factors_(std::move(factors)), saved_dtype_(saved_dtype) {}
+
+  DType dtype(const Parameter& parameter) const override {
+    return factors_.contains(parameter.name) ? DType::f32 : base_->dtype(parameter);
+  }
+
+  void read_rows(const Parameter& parameter, Range rows,
+                 std::span<std::byte> target) const override {
+    const auto found = factors_.find(parameter.name);
+    if (found == factors_.end()) {
+      base_->read_rows(parameter, rows, target);
+      return;
+    }
+    const ModuleFactors& factors = found->second;
+    const int64_t rank = factors.rank();
+    const int64_t first_row = parameter.first_row + rows.begin;
     const std::vector<Tile> a = read_tiles(factors.a);
-    const std::vector<float> b = read_matrix_rows(
-        factors.b, {parameter.first_row + rows.begin, parameter.first_row + rows.end});
+    const std::vector<float> b = factors.b.read_rows({first_row, first_row + rows.size()});
 
     // The model's rows go at the target's end, where no merged row reaches one that is still
     // unread.
@@ -204,36 +127,48 @@ class AdaptedParameters final : public ParameterSource {
     base_->read_rows(parameter, rows, stored);
     for (int64_t row = 0; row < rows.size(); ++row) {
       widen(stored_dtype, &stored[row * stored_row_bytes], values);
-      add_product(std::span(b).subspan(row * rank, rank), a.data(), factors.scale, values);
+      add_product(std::span(b).subspan(row * rank, rank), a.data(), values);
+      if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+        throw InputError(
+            "{} is not finite with the adapter added; check the model and the adapter's "
+            "lora_alpha",
+            parameter.name);
+      }
+      if (saved_dtype_ == DType::bf16 && stored_dtype != DType::f32) {
+        round_stochastically(random_bits(hash_name(parameter.name), first_row + row), values);
+      }
       std::ranges::copy(merged, &target[row * merged.size()]);
     }
   }
 
  private:
   std::unique_ptr<ParameterSource> base_;
-  std::map<std::string, Factors> factors_;
+  AdapterFactors factors_;
+  DType saved_dtype_;
 };
 
 }  // namespace
 
-std::unique_ptr<ParameterSource> with_adapter(std::unique_ptr<ParameterSource> base,
-                                              const ModelSpec& spec, const fs::path& folder) {
-  return std::make_unique<AdaptedParameters>(std::move(base), open_factors(spec, folder));
+std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource> base,
+                                                ModelSpec& spec, const fs::path& folder) {
+  const AdapterFactors factors = open_adapter_factors(spec, folder);
+  std::map<std::string, StoredFactor> by_name;
+  for (Parameter& weight : spec.parameters) {
+    const auto found = factors.find(weight.name);
+    if (found == factors.end()) continue;
+    weight.adapter_rank = found->second.rank();
+    const LoraModule module = lora_module_of(weight, weight.adapter_rank);
+    by_name.emplace(module.a.name, found->second.a);
+    by_name.emplace(module.b.name, found->second.b);
+  }
+  return std::make_unique<ParametersAndFactors>(std::move(base), std::move(by_name));
 }
 
-void refuse_adapter_as_model(const fs::path& folder) {
-  std::error_code ignored;
-  const auto has = [&](std::string_view name) { return exists(folder / name, ignored); };
-  if (!has(adapter_config_name) || has("model.safetensors") ||
-      has("model.safetensors.index.json")) {
-    return;
-  }
-  const JsonObject config = JsonObject::read(folder / adapter_config_name);
-  constexpr std::string_view key = "base_model_name_or_path";
-  throw InputError(
-      "{0} is an adapter, not a whole model. Give `--model {1} --adapter {0}` to generate or chat, "
-      "or to merge, which makes a whole model of them",
-      folder.string(), config.is_set(key) ? config.get<std::string>(key) : "BASE");
+std::unique_ptr<ParameterSource> merge_adapter(std::unique_ptr<ParameterSource> base,
+                                               const ModelSpec& spec, const fs::path& folder,
+                                               DType saved_dtype) {
+  return std::make_unique<MergedParameters>(std::move(base), open_adapter_factors(spec, folder),
+                                            saved_dtype);
 }
 
 }  // namespace shardlm

@@ -1,20 +1,27 @@
-// A saved LoRA adapter, merged into a model's weights as they are read.
+// A model's parameters with a saved LoRA adapter: beside them for inference, or merged into them.
 #pragma once
 
 #include <filesystem>
 #include <memory>
 
+#include "model/adapter_config.h"
 #include "model/parameter_source.h"
 
 namespace shardlm {
 
-// An adapted weight comes in f32, and a row has the same bits whichever rows are read with it.
-// Throws InputError for an adapter that does not fit the model, or that is more than plain LoRA.
-std::unique_ptr<ParameterSource> with_adapter(std::unique_ptr<ParameterSource> base,
-                                              const ModelSpec& spec,
-                                              const std::filesystem::path& folder);
+// Both throw as open_adapter_factors does.
 
-// Throws InputError, with what to type instead, if the folder holds an adapter and no model.
-void refuse_adapter_as_model(const std::filesystem::path& folder);
+// Sets the spec's Parameter::adapter_rank. The result also has the `a` and `b` of lora_module_of,
+// in f32, and `b` times the adapter's scale.
+std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource> base,
+                                                ModelSpec& spec,
+                                                const std::filesystem::path& folder);
+
+// An adapted weight comes merged, in f32, and a row has the same bits whichever rows are read with
+// it. Saving it as `saved_dtype` keeps the adapter's effect: in bf16, on average.
+std::unique_ptr<ParameterSource> merge_adapter(std::unique_ptr<ParameterSource> base,
+                                               const ModelSpec& spec,
+                                               const std::filesystem::path& folder,
+                                               DType saved_dtype = DType::f32);
 
 }  // namespace shardlm

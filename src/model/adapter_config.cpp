@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 #include <string_view>
+#include <system_error>
 
 #include "base/error.h"
 #include "formats/json_object.h"
@@ -67,10 +68,19 @@ std::function<bool(const std::string&)> matcher(const JsonObject& patterns,
   }
 }
 
+std::filesystem::path adapter_config_in(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  if (!is_directory(folder, ignored)) {
+    throw InputError("{}: is not a folder; an adapter is a folder with {} and {}", folder.string(),
+                     adapter_config_name, adapter_weights_name);
+  }
+  return folder / adapter_config_name;
+}
+
 }  // namespace
 
 AdapterConfig::AdapterConfig(const std::filesystem::path& folder) {
-  const std::string path = folder / adapter_config_name;
+  const std::string path = adapter_config_in(folder);
   const std::string text = read_text_file(path);
   const JsonObject config = JsonObject::parse(text, path);
   const Json members = parse_json(text, path);
@@ -121,6 +131,29 @@ std::optional<bool> AdapterConfig::targets(const std::string& module) const {
   const bool is_named = std::ranges::any_of(settings_.targets, names_it);
   if (settings_.targets.empty() || (is_named && skips_some_targets_)) return std::nullopt;
   return is_named;
+}
+
+std::optional<std::string> find_base_model(const std::filesystem::path& folder) {
+  const JsonObject config = JsonObject::read(adapter_config_in(folder));
+  constexpr std::string_view key = "base_model_name_or_path";
+  if (!config.is_set(key)) return std::nullopt;
+  const auto name = config.get<std::string>(key);
+  std::error_code ignored;
+  if (!config.is_set("revision") || std::filesystem::is_directory(name, ignored)) return name;
+  return fmt::format("{}@{}", name, config.get<std::string>("revision"));
+}
+
+void refuse_adapter_as_model(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  const auto has = [&](std::string_view name) { return exists(folder / name, ignored); };
+  if (!has(adapter_config_name) || has("model.safetensors") ||
+      has("model.safetensors.index.json")) {
+    return;
+  }
+  throw InputError(
+      "{0} is an adapter, not a whole model. Give `--model {1} --adapter {0}` to generate or chat, "
+      "or to merge, which makes a whole model of them",
+      folder.string(), find_base_model(folder).value_or("BASE"));
 }
 
 }  // namespace shardlm

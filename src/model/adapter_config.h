@@ -1,4 +1,4 @@
-// What PEFT's adapter_config.json says about each module.
+// What PEFT's adapter_config.json says about the base model and about each module.
 #pragma once
 
 #include <cstdint>
@@ -39,5 +39,11 @@ class AdapterConfig {
   std::vector<Override> ranks_;
   std::vector<Override> alphas_;
 };
+
+// The folder, or the hub id with any revision, that the adapter names as its base, if it does.
+std::optional<std::string> find_base_model(const std::filesystem::path& folder);
+
+// Throws InputError, with what to type instead, if the folder holds an adapter and no model.
+void refuse_adapter_as_model(const std::filesystem::path& folder);
 
 }  // namespace shardlm

@@ -1,6 +1,7 @@
 #include "model/arrangement.h"
 
 #include <array>
+#include <utility>
 #include <vector>
 
 namespace shardlm {
@@ -57,7 +58,9 @@ class Arranger {
   }
 
   Projection stack(const std::vector<ProjectionRows>& slices, bool gated = false) {
-    return placer_.stack(slices, gated);
+    Projection stacked = placer_.stack(slices, gated);
+    stacked.term = placer_.place_term(slices);
+    return stacked;
   }
 
   Projection place(const ProjectionSpec& projection,
@@ -153,8 +156,12 @@ class Arranger {
       pairs.push_back({expert.up, hidden});
     }
     bank.up = placer_.stack_pairs(pairs);
-    for (const DenseMlpSpec& expert : experts) {
-      bank.down.push_back(stack({{expert.down, outputs}}).matrix);
+    for (int64_t index = 0; index < std::ssize(experts); ++index) {
+      LowRankTerm up = placer_.place_term(std::span(pairs).subspan(2 * index, 2));
+      Projection down = stack({{experts[index].down, outputs}});
+      bank.down.push_back(down.matrix);
+      if (up.empty() && down.term.empty()) continue;
+      bank.adapted.push_back({first + index, std::move(up), std::move(down.term)});
     }
     return bank;
   }
@@ -167,7 +174,7 @@ class Arranger {
       scores.push_back({mixture.shared->score, {0, 1}});
       experts.push_back(mixture.shared->mlp);
     }
-    ExpertsWeights weights{.router = stack(scores).matrix,
+    ExpertsWeights weights{.router = stack(scores),
                            .shared = std::ssize(experts) - routed,
                            .chosen = mixture.chosen,
                            .normalizes = mixture.normalizes,

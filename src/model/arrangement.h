@@ -30,6 +30,8 @@ class WeightPlacer {
   // that all take one input, each of two slices.
   virtual Tensor place_rows(ParameterId parameter, std::span<const Range> rows) = 0;
   virtual std::vector<Matrix> stack_pairs(std::span<const ProjectionRows> slices) = 0;
+  // For the matrix of these slices, from those that have a Parameter::adapter_rank.
+  virtual LowRankTerm place_term(std::span<const ProjectionRows> /*slices*/) { return {}; }
 };
 
 OuterWeights arrange_outer(const ModelSpec& spec, const Partition& partition, WeightPlacer& placer);

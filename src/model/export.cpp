@@ -29,9 +29,10 @@ constexpr std::string_view config_name = "config.json";
 constexpr std::string_view generation_name = "generation_config.json";
 constexpr std::string_view single_name = "model.safetensors";
 constexpr std::string_view index_name = "model.safetensors.index.json";
-constexpr auto tokenizer_names = std::to_array<std::string_view>(
-    {template_file_name, tokenizer_config_name, "tokenizer.json", "special_tokens_map.json",
-     "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"});
+constexpr auto vocabulary_names = std::to_array<std::string_view>(
+    {"tokenizer.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"});
+constexpr auto tokenizer_settings_names = std::to_array<std::string_view>(
+    {template_file_name, tokenizer_config_name, "special_tokens_map.json"});
 
 std::string shard_name(size_t number, size_t count) {
   return fmt::format("model-{:05}-of-{:05}.safetensors", number, count);
@@ -51,7 +52,8 @@ bool is_entry_name(std::string_view name) {
 bool is_export_name(std::string_view name) {
   return is_entry_name(name) || is_shard_name(name) || name == config_name ||
          name == generation_name || name == adapter_config_name ||
-         std::ranges::find(tokenizer_names, name) != tokenizer_names.end();
+         std::ranges::count(vocabulary_names, name) > 0 ||
+         std::ranges::count(tokenizer_settings_names, name) > 0;
 }
 
 // A broken link counts, so that reading it reports the fault.
@@ -64,9 +66,8 @@ std::string json_text(const Json& value) {
   return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
-void add_copy_if_any(const ExportSettings& settings, std::string_view name,
-                     PreparedExport& prepared) {
-  const fs::path path = settings.base_folder / name;
+void add_copy_if_any(const fs::path& folder, std::string_view name, PreparedExport& prepared) {
+  const fs::path path = folder / name;
   if (prepared.texts.contains(name) || !is_listed(path)) return;
   const BinaryFile original(path);
   std::string bytes(original.size_bytes(), '\0');
@@ -77,7 +78,8 @@ void add_copy_if_any(const ExportSettings& settings, std::string_view name,
 // `implied_class` is written into a tokenizer's config that names no class.
 void add_tokenizer(const ExportSettings& settings, std::string_view implied_class,
                    PreparedExport& prepared) {
-  const fs::path config_file = settings.base_folder / tokenizer_config_name;
+  const fs::path settings_folder = settings.settings_folder.value_or(settings.base_folder);
+  const fs::path config_file = settings_folder / tokenizer_config_name;
   const Json original = is_listed(config_file) ? read_json_file(config_file) : Json();
   Json config = original;
   if (settings.chat_template) {
@@ -90,9 +92,20 @@ void add_tokenizer(const ExportSettings& settings, std::string_view implied_clas
     config.emplace("tokenizer_class", implied_class);
   }
   if (config != original) prepared.texts.emplace(tokenizer_config_name, json_text(config));
-  for (const std::string_view name : tokenizer_names) {
-    add_copy_if_any(settings, name, prepared);
+  for (const std::string_view name : tokenizer_settings_names) {
+    add_copy_if_any(settings_folder, name, prepared);
   }
+  for (const std::string_view name : vocabulary_names) {
+    add_copy_if_any(settings.tokenizer_folder.value_or(settings.base_folder), name, prepared);
+  }
+}
+
+// In the file from which a loader takes them.
+void replace_eos_ids(const std::vector<int32_t>& ids, PreparedExport& prepared) {
+  const std::string name(prepared.texts.contains(generation_name) ? generation_name : config_name);
+  Json config = parse_json(prepared.texts.at(name), name);
+  config["eos_token_id"] = ids;
+  prepared.texts.at(name) = json_text(config);
 }
 
 PreparedExport empty_export(const ExportSettings& settings) {
@@ -320,7 +333,9 @@ PreparedExport prepare_model_export(const ExportSettings& settings, const ModelS
                                     DType dtype) {
   PreparedExport prepared = empty_export(settings);
   prepared.texts.emplace(config_name, json_text(model_config(settings.base_folder, spec, dtype)));
-  add_copy_if_any(settings, generation_name, prepared);
+  add_copy_if_any(settings.generation_folder.value_or(settings.base_folder), generation_name,
+                  prepared);
+  if (!settings.eos_ids.empty()) replace_eos_ids(settings.eos_ids, prepared);
   add_tokenizer(settings, "", prepared);
   prepared.tensors = lay_out_tensors(spec.parameters, dtype);
   return prepared;

@@ -28,6 +28,14 @@ struct ExportSettings {
   int64_t max_file_bytes = 5'000'000'000;
   // Vectors that the source has in f32 are saved so, whatever the type of the rest.
   bool keeps_f32_vectors = false;
+
+  // For a merge, the folders that take the base's place: for the tokenizer's vocabulary, for its
+  // settings, and for the generation config.
+  std::optional<std::filesystem::path> tokenizer_folder;
+  std::optional<std::filesystem::path> settings_folder;
+  std::optional<std::filesystem::path> generation_folder;
+  // If there are any, they replace the model's.
+  std::vector<int32_t> eos_ids;
 };
 
 // Throws InputError if the export would replace the files of the model that it comes from.

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "model/lora.h"
+
 namespace shardlm {
 namespace {
 
@@ -134,6 +136,11 @@ std::string describe_copy(const ModelSpec& spec, const ParameterSource& paramete
   Checksum checksum;
   for (const Parameter& parameter : spec.parameters) {
     if (!is_sampled(parameter)) continue;
+    if (parameter.adapter_rank > 0) {
+      const LoraModule module = lora_module_of(parameter, parameter.adapter_rank);
+      checksum.add_row(parameters, module.a, module.a.rows - 1);
+      checksum.add_row(parameters, module.b, module.b.rows - 1);
+    }
     // A row of a transposed matrix takes a read for each element.
     if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
     checksum.add_row(parameters, parameter, parameter.rows - 1);

@@ -11,7 +11,8 @@ namespace shardlm {
 // only two experts in each layer. Checkpoints store this text, so it must stay as it is.
 std::string describe_model(const ModelSpec& spec, const ParameterSource& base);
 
-// The same with a few more rows of each parameter, for ranks to compare their copies.
+// The same with a few more rows of each parameter and of its adapter, for ranks to compare their
+// copies.
 std::string describe_copy(const ModelSpec& spec, const ParameterSource& parameters);
 
 }  // namespace shardlm

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "model/balance.h"
 #include "model/float_rows.h"
+#include "model/lora.h"
 #include "model/weight_cache.h"
 
 namespace shardlm {
@@ -54,6 +55,13 @@ class Loader {
   std::vector<std::byte> staging_;
 };
 
+Parameter parameter_of(const ModelSpec& spec, const PlacedRows& placement) {
+  const Parameter& weight = spec.parameters.at(placement.parameter);
+  if (placement.part == ParameterPart::values) return weight;
+  const LoraModule module = lora_module_of(weight, weight.adapter_rank);
+  return placement.part == ParameterPart::adapter_a ? module.a : module.b;
+}
+
 void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
                   const WeightLayout& layout) {
   Loader loader(queue, source);
@@ -66,7 +74,7 @@ void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& so
   }
   for (const PlacedRows& placement : layout.placements) {
     if (placement.rows.empty()) continue;
-    const Parameter& parameter = spec.parameters.at(placement.parameter);
+    const Parameter parameter = parameter_of(spec, placement);
     std::visit([&](const auto& target) { loader.load(parameter, placement.rows, target); },
                placement.target);
   }

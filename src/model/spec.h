@@ -46,6 +46,8 @@ struct Parameter {
   float offset = 0;
   // Small, and decides too much to be rounded.
   bool stays_unquantized = false;
+  // Of the saved adapter that inference runs beside this matrix. 0: it has none.
+  int64_t adapter_rank = 0;
 };
 
 struct NormSpec {

@@ -8,6 +8,12 @@
 namespace shardlm {
 namespace {
 
+// Consecutive slices of a stacked matrix that have one adapter, and their rows in it.
+struct SliceGroup {
+  std::vector<ProjectionRows> slices;
+  Range outputs;
+};
+
 class PackedPlacer final : public WeightPlacer {
  public:
   PackedPlacer(const ModelSpec& spec, WeightFormat format, Arena& arena, WeightLayout& layout)
@@ -39,7 +45,7 @@ class PackedPlacer final : public WeightPlacer {
   }
 
   Projection stack(std::span<const ProjectionRows> slices, bool gated) override {
-    Projection stacked = stack_without_balance(slices, gated);
+    Projection stacked = stack_without_balance(slices, gated && !is_adapted(slices));
     stacked.matrix.balance = place_balance(slices, stacked.matrix.shape);
     place_slices(slices, stacked);
     return stacked;
@@ -48,9 +54,10 @@ class PackedPlacer final : public WeightPlacer {
   std::vector<Matrix> stack_pairs(std::span<const ProjectionRows> slices) override {
     // Enough to tell which columns are small.
     constexpr size_t sampled_slices = 16;
+    const bool gated = !is_adapted(slices);
     std::vector<Matrix> matrices;
     for (size_t first = 0; first < slices.size(); first += 2) {
-      Projection pair = stack_without_balance(slices.subspan(first, 2), /*gated=*/true);
+      Projection pair = stack_without_balance(slices.subspan(first, 2), gated);
       pair.matrix.balance =
           first > 0 ? matrices.front().balance
                     : place_balance(slices.first(std::min(sampled_slices, slices.size())),
@@ -61,7 +68,76 @@ class PackedPlacer final : public WeightPlacer {
     return matrices;
   }
 
+  LowRankTerm place_term(std::span<const ProjectionRows> slices) override {
+    const std::vector<SliceGroup> groups = adapted_groups(slices);
+    if (groups.empty()) return {};
+    int64_t inputs = 0;
+    for (const SliceGroup& group : groups) {
+      inputs += weight_of(group.slices[0]).adapter_rank;
+    }
+    LowRankTerm term{.a = take_factor(inputs, weight_of(slices[0]).columns)};
+    int64_t input = 0;
+    for (const SliceGroup& group : groups) {
+      const int64_t rank = weight_of(group.slices[0]).adapter_rank;
+      layout_.placements.push_back({group.slices[0].projection.weight,
+                                    {0, rank},
+                                    MatrixRows{term.a, input},
+                                    ParameterPart::adapter_a});
+      term.parts.push_back({place_b(group), {input, input + rank}, group.outputs});
+      input += rank;
+    }
+    return term;
+  }
+
  private:
+  bool is_adapted(std::span<const ProjectionRows> slices) const {
+    return std::ranges::any_of(
+        slices, [&](const ProjectionRows& slice) { return weight_of(slice).adapter_rank > 0; });
+  }
+
+  const Parameter& weight_of(const ProjectionRows& slice) const {
+    return spec_.parameters.at(slice.projection.weight);
+  }
+
+  // An adapter is a few hundredths of the weights, so quantizing it would save little.
+  Matrix take_factor(int64_t rows, int64_t columns) {
+    const MatrixShape shape{rows, columns, is_quantized(format_) ? WeightFormat::bf16 : format_};
+    return {shape, arena_.take(shape.bytes())};
+  }
+
+  // The slices of a fused tensor share an adapter, and so do those of one matrix.
+  std::vector<SliceGroup> adapted_groups(std::span<const ProjectionRows> slices) const {
+    std::vector<SliceGroup> groups;
+    int64_t row = 0;
+    for (const ProjectionRows& slice : slices) {
+      const Parameter& weight = weight_of(slice);
+      if (weight.adapter_rank > 0 && !slice.rows.empty()) {
+        if (groups.empty() || groups.back().outputs.end != row ||
+            weight_of(groups.back().slices.front()).name != weight.name) {
+          groups.push_back({.outputs = {row, row}});
+        }
+        groups.back().slices.push_back(slice);
+        groups.back().outputs.end += slice.rows.size();
+      }
+      row += slice.rows.size();
+    }
+    return groups;
+  }
+
+  Matrix place_b(const SliceGroup& group) {
+    const Matrix b = take_factor(group.outputs.size(), weight_of(group.slices[0]).adapter_rank);
+    int64_t row = 0;
+    for (const ProjectionRows& slice : group.slices) {
+      const int64_t first = weight_of(slice).first_row;
+      layout_.placements.push_back({slice.projection.weight,
+                                    {first + slice.rows.begin, first + slice.rows.end},
+                                    MatrixRows{b, row},
+                                    ParameterPart::adapter_b});
+      row += slice.rows.size();
+    }
+    return b;
+  }
+
   // A slice with no bias gets zeros.
   Projection stack_without_balance(std::span<const ProjectionRows> slices, bool gated) {
     int64_t rows = 0;

@@ -14,11 +14,15 @@ struct MatrixRows {
   int64_t first_row = 0;
 };
 
+// A parameter itself, or a factor of its adapter.
+enum class ParameterPart { values, adapter_a, adapter_b };
+
 // Rows of a parameter, and their place: in a matrix, or as the columns of an f32 tensor.
 struct PlacedRows {
   ParameterId parameter = 0;
   Range rows;
   std::variant<MatrixRows, Tensor> target;
+  ParameterPart part = ParameterPart::values;
 };
 
 // The Matrix::balance of these parameters, which are stacked.

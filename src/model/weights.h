@@ -21,13 +21,34 @@ struct Adapter {
   Range outputs;
 };
 
+// What saved adapters add to this rank's rows of a matrix: B (A x). It is kept apart from the
+// matrix, whose rounding would erase most of a small change.
+struct LowRankTerm {
+  struct Part {
+    // With the adapter's scale in it.
+    Matrix b;
+    // Among the outputs of `a`, and among the rows of the matrix.
+    Range inputs;
+    Range outputs;
+  };
+
+  // Each adapter's A, whole, one below another.
+  Matrix a;
+  std::vector<Part> parts;
+
+  bool empty() const { return parts.empty(); }
+};
+
 // This rank's rows of a matrix, or of several that read the same input. For inference the device
 // lays the matrix out; for training it is plain, dense rows.
 struct Projection {
   Matrix matrix;
   Tensor bias;
-  // Only in training. For inference an adapter is merged as the weights load.
+  // Only in training.
   std::vector<Adapter> adapters;
+  // Only in inference. It comes before the gate, so with it a gate's rows and its values' are one
+  // matrix that is not gated.
+  LowRankTerm term;
   // Which outputs each rank computes. Empty for outputs that never leave their rank.
   Split outputs;
 };
@@ -73,20 +94,29 @@ struct DenseMlpWeights {
   Projection down;
 };
 
+struct AdaptedExpert {
+  // Among all of the layer's experts.
+  int64_t expert = 0;
+  LowRankTerm up;
+  LowRankTerm down;
+};
+
 // This rank's rows of consecutive experts of one width.
 struct ExpertBank {
   Range experts;
   // A token's choices among them, and among those before them.
   Range choices;
   Activation activation = Activation::none;
+  // None is gated if any has a term, as in a Projection.
   std::vector<Matrix> up;
   Split hidden;
   std::vector<Matrix> down;
+  std::vector<AdaptedExpert> adapted;
 };
 
 struct ExpertsWeights {
   // Whole on every rank, which saves a gather: the routed experts' scores, then the shared one's.
-  Matrix router;
+  Projection router;
   int64_t shared = 0;
   int64_t chosen = 1;
   bool normalizes = false;

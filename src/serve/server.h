@@ -1,15 +1,13 @@
 // OpenAI's HTTP API and the chat page, in front of an Engine. It lives on rank 0.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "text/tokenizer.h"
+#include "text/text_files.h"
 
 namespace shardlm {
 
@@ -30,11 +28,8 @@ struct ServerSettings {
 struct ServedModel {
   // What clients call it.
   std::string name;
-  // Has the chat template and the generation config, if there are any.
-  std::filesystem::path folder;
+  TextFiles text;
   Tokenizer tokenizer;
-  // A file to use in place of the folder's template.
-  std::optional<std::filesystem::path> chat_template;
 };
 
 class Server {

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include "formats/generation_config.h"
+#include "text/text_files.h"
 #include "text/tokenizer.h"
 
 namespace shardlm {
@@ -14,9 +16,15 @@ namespace shardlm {
 std::optional<int32_t> find_tokenizer_eos(const std::filesystem::path& folder,
                                           const Tokenizer& tokenizer);
 
-// The folder's generation config. With no generation_config.json, the tokenizer's eos_token ends a
-// reply too: small Qwen3.5 models name the end of a turn nowhere else.
-GenerationConfig read_reply_defaults(const std::filesystem::path& folder,
-                                     const std::optional<Tokenizer>& tokenizer);
+struct ReplyDefaults : GenerationConfig {
+  // What the chat template ends a reply with, if that is text and no token. It counts as an EOS,
+  // so a caller's own stop strings do not replace it.
+  std::optional<std::string> end_of_turn;
+};
+
+// The generation config. A reply also ends at the tokenizer's eos_token and at the template's end
+// of turn: a tuned model has learned those, while its config is often still that of its base.
+ReplyDefaults read_reply_defaults(const TextFiles& files,
+                                  const std::optional<Tokenizer>& tokenizer);
 
 }  // namespace shardlm

@@ -176,8 +176,32 @@ TEST(Train, ResumesAndLeavesAnAdapterThatLoads) {
   EXPECT_EQ(steps, (rank == 0 ? std::vector<int64_t>{1, 2, 3} : std::vector<int64_t>{}));
 
   TpDecoder adapted(MPI_COMM_WORLD, {.model = model, .adapter = settings.output});
-  EXPECT_NE(adapted.generate(prompts, {.max_tokens = 1}).at(0).logprobs,
-            generate_alone({.max_tokens = 1}).at(0).logprobs);
+  const std::vector<Completion> replies = adapted.generate(prompts, {.max_tokens = 1});
+  EXPECT_NE(replies.at(0).logprobs, generate_alone({.max_tokens = 1}).at(0).logprobs);
+  TpDecoder on_its_base(MPI_COMM_SELF, {.adapter = settings.output});
+  expect_same(on_its_base.generate(prompts, {.max_tokens = 1}), replies);
+}
+
+TEST(Generate, EndsWhereAnAdaptersOwnTemplateEndsATurn) {
+  TrainSettings settings = short_run("chat adapter");
+  settings.lora_rank = 2;
+  train(MPI_COMM_WORLD, settings);
+  const GenerateSettings limit{.max_tokens = 6};
+  const auto reply = [&] {
+    return TpDecoder(MPI_COMM_WORLD, {.adapter = settings.output}).generate(prompts, limit).at(0);
+  };
+  const Completion whole = reply();
+  ASSERT_EQ(whole.finish_reason, FinishReason::length);
+
+  if (rank == 0) {
+    std::ofstream(settings.output / "chat_template.jinja")
+        << "{% for m in messages %}{{ m.content }}{% raw %}" << whole.text
+        << "{% endraw %}{% endfor %}";
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  const Completion ended = reply();
+  EXPECT_EQ(ended.finish_reason, FinishReason::stop);
+  EXPECT_LT(ended.text.size(), whole.text.size());
 }
 
 TEST(Train, ThrowsOnEveryRankAlike) {

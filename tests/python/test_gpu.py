@@ -6,8 +6,10 @@ import os
 import numpy
 import pytest
 import torch
+from peft import PeftModel
 
 from program import BIN, generate, run, write_json_lines
+from test_adapter import save_adapter
 from test_reference import TEXT, TOLERANCE, assert_greedy_under, load, logits_of, mean_divergence
 from tiny_models import FAMILIES, prompt_ids
 
@@ -101,6 +103,33 @@ def test_quantized_generation_errs_no_more_than_on_the_cpu(weights, ranks, tiny_
         return (ours - logprobs_under(load(folder), results)).norm()
 
     assert error(ranks=ranks) <= 1.5 * error(device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("weights", ["f32", "bf16", "q8", "q4"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_an_adapter_acts_as_in_peft(name, weights, ranks, tiny_model, tmp_path):
+    folder = tiny_model(name)
+    adapter = save_adapter(folder, tmp_path / "adapter")
+    common = {"adapter": adapter, "weights": weights, "temperature": 0}
+
+    def peft(dtype=torch.float32):
+        return PeftModel.from_pretrained(load(folder, dtype), adapter)
+
+    def errors(results):
+        ours = torch.tensor([result["logprobs"] for result in results]).flatten()
+        return ours - logprobs_under(peft(), results)
+
+    results = generate_on_device(folder, tmp_path, ranks=ranks, **common)
+    if weights == "f32":
+        assert errors(results).abs().max() <= TOLERANCE
+    elif weights == "bf16":
+        theirs = logprobs_under(peft(torch.bfloat16), results) - logprobs_under(peft(), results)
+        assert errors(results).norm() <= 1.5 * theirs.norm()
+    else:
+        on_cpu = generate_on_device(folder, tmp_path, device="cpu", **common)
+        assert errors(results).norm() <= 1.5 * errors(on_cpu).norm()
 
 
 @pytest.mark.parametrize("weights", ["f32", "bf16", "q8", "q4"])

@@ -22,17 +22,17 @@ constexpr size_t max_tokenized_bytes = mebibyte;
 constexpr size_t small_schema_bytes = 4096;
 
 std::optional<ChatFormat> read_chat_format(const ServedModel& model) {
-  if (!model.chat_template && !has_chat_template(model.folder)) return std::nullopt;
-  const ChatTemplate chat_template(model.folder, model.chat_template);
+  if (!model.text.find_template()) return std::nullopt;
+  const ChatTemplate chat_template = model.text.open_template();
   return ChatFormat(chat_template, ControlTokens(model.tokenizer, &chat_template));
 }
 
 Json read_tokenizer_info(const ServedModel& model) {
-  const TokenizerSettings settings(model.folder);
+  const TokenizerSettings settings(model.text.settings_folder);
   Json info{{"bos_token", nullptr}, {"eos_token", nullptr}, {"pad_token", nullptr}};
   for (const auto& [name, token] : settings.named_tokens.items())
     info[name] = token.at("content");
-  const auto file = model.chat_template ? model.chat_template : find_chat_template(model.folder);
+  const auto file = model.text.find_template();
   info["chat_template"] = file ? Json(read_chat_template(*file)) : Json();
   return info;
 }
@@ -76,7 +76,7 @@ Json pair_of(Range range) {
 Service::Service(Engine& engine, ServedModel model)
     : engine_(engine),
       model_(std::move(model)),
-      config_(read_reply_defaults(model_.folder, model_.tokenizer)),
+      config_(read_reply_defaults(model_.text, model_.tokenizer)),
       chat_format_(read_chat_format(model_)),
       grammars_(model_.tokenizer, engine.facts().vocabulary, config_.eos_ids),
       tokenizer_info_(json_response(read_tokenizer_info(model_))),
@@ -285,6 +285,9 @@ Request Service::request_for(const ReplyOptions& options, ReplyForm form) const 
     request.max_tokens = std::min(*request.max_tokens, engine_.facts().context);
   if (!options.ignore_eos) request.eos_ids = config_.eos_ids;
   request.stop_strings = options.stop_strings.empty() ? config_.stop_strings : options.stop_strings;
+  if (config_.end_of_turn && !options.ignore_eos) {
+    request.stop_strings.push_back(*config_.end_of_turn);
+  }
   request.owner.cache_salt = options.cache_salt;
   request.top_logprobs = options.top_logprobs.value_or(0);
 

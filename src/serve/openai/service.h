@@ -7,13 +7,13 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/generation_config.h"
 #include "serve/engine.h"
 #include "serve/http/exchange.h"
 #include "serve/openai/answer.h"
 #include "serve/openai/requests.h"
 #include "serve/server.h"
 #include "text/chat_format.h"
+#include "text/end_tokens.h"
 #include "text/grammar.h"
 
 namespace shardlm::openai {
@@ -58,7 +58,7 @@ class Service {
 
   Engine& engine_;
   ServedModel model_;
-  GenerationConfig config_;
+  ReplyDefaults config_;
   std::optional<ChatFormat> chat_format_;
   GrammarCompiler grammars_;
   http::Response tokenizer_info_;

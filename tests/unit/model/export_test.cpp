@@ -180,7 +180,7 @@ TEST_F(Export, RefusesTheFolderOfItsBase) {
 
 TEST_F(Export, WritesAnAdapterThatMergesToTheSameBitsInAnyPieces) {
   export_adapter(settings, spec, lora, *source);
-  const auto merged = with_adapter(random_parameters(DType::f32), spec, output.path());
+  const auto merged = merge_adapter(random_parameters(DType::f32), spec, output.path());
   const Parameter& key = spec.parameters[std::get<0>(spec.layers[0].mixer).key.weight];
   const LoraModule module = find_lora_modules(spec, lora).front();
   const std::vector<float> weight = values_of(*source, key);
