@@ -8,6 +8,7 @@
 #include "comm/exchange.h"
 #include "model/adapter.h"
 #include "model/family.h"
+#include "model/stochastic_rounding.h"
 
 namespace shardlm::v1 {
 namespace {
@@ -58,6 +59,9 @@ LoadedModel::LoadedModel(Communicator& communicator, const DecoderSettings& sett
     spec = read_model_spec(folder);
     engine = for_engine(settings, spec, member_);
     parameters = open_checkpoint(folder, spec);
+    if (engine.format == shardlm::WeightFormat::bf16 && needs_stochastic_rounding(folder)) {
+      parameters = rounded_stochastically(std::move(parameters));
+    }
     std::optional<std::filesystem::path> adapter;
     if (!settings.adapter.empty()) {
       adapter = settings.adapter;

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -12,6 +13,7 @@
 #include "cli/output.h"
 #include "model/adapter.h"
 #include "model/export.h"
+#include "model/stochastic_rounding.h"
 #include "text/end_tokens.h"
 
 namespace shardlm {
@@ -58,10 +60,15 @@ class MergeCommand final : public Command {
     check_export_folder(model.folder, output_);
     // A small change to a weight fits no narrower type.
     const DType dtype = activation_dtype(model_.weights.value_or(WeightFormat::f32));
-    const auto merged = merge_adapter(open_checkpoint(model.folder, model.spec), model.spec,
-                                      *model_.adapter, dtype);
+    auto merged =
+        merge_adapter(open_checkpoint(model.folder, model.spec), model.spec, *model_.adapter);
+    ExportSettings settings = export_settings(model);
+    if (model.spec.stored_dtype != DType::f32 || needs_stochastic_rounding(model.folder)) {
+      settings.asks_for_stochastic_rounding = dtype == DType::f32;
+      if (dtype == DType::bf16) merged = rounded_stochastically(std::move(merged));
+    }
     model.note_skipped_parts();
-    export_model(export_settings(model), model.spec, *merged, dtype);
+    export_model(settings, model.spec, *merged, dtype);
     print_log(fmt::format("Saved the merged model in {}, as {}\n", output_, name_of(dtype)));
   }
 

@@ -13,6 +13,7 @@
 #include "model/adapter.h"
 #include "model/deferred_parameters.h"
 #include "model/family.h"
+#include "model/stochastic_rounding.h"
 
 namespace shardlm {
 namespace {
@@ -146,6 +147,9 @@ OpenedModel ModelFlags::open() const {
         [folder = opened.folder, spec = opened.spec] { return open_checkpoint(folder, spec); });
   } else {
     opened.parameters = open_checkpoint(opened.folder, opened.spec);
+  }
+  if (opened.format == WeightFormat::bf16 && needs_stochastic_rounding(opened.folder)) {
+    opened.parameters = rounded_stochastically(std::move(opened.parameters));
   }
   if (adapter) {
     opened.parameters = attach_adapter(std::move(opened.parameters), opened.spec, *adapter);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <map>
 #include <string>
@@ -12,7 +11,6 @@
 #include "base/error.h"
 #include "model/adapter_factors.h"
 #include "model/lora.h"
-#include "model/random_bits.h"
 
 namespace shardlm {
 namespace {
@@ -56,17 +54,6 @@ void add_product(std::span<const float> b_row, const Tile* a_tiles, std::span<fl
   }
 }
 
-// To either neighbour in bf16, with the odds that keep the mean. The nearest one is the model's own
-// weight wherever a change is small, and most are.
-void round_stochastically(uint64_t seed, std::span<float> row) {
-  constexpr uint32_t dropped_bits = 0xFFFFU;
-  for (size_t column = 0; column < row.size(); ++column) {
-    const uint32_t dither = static_cast<uint32_t>(random_bits(seed, column)) & dropped_bits;
-    row[column] =
-        std::bit_cast<float>((std::bit_cast<uint32_t>(row[column]) + dither) & ~dropped_bits);
-  }
-}
-
 class ParametersAndFactors final : public ParameterSource {
  public:
   ParametersAndFactors(std::unique_ptr<ParameterSource> base,
@@ -96,8 +83,8 @@ class ParametersAndFactors final : public ParameterSource {
 
 class MergedParameters final : public ParameterSource {
  public:
-  MergedParameters(std::unique_ptr<ParameterSource> base, AdapterFactors factors, DType saved_dtype)
-      : base_(std::move(base)), factors_(std::move(factors)), saved_dtype_(saved_dtype) {}
+  MergedParameters(std::unique_ptr<ParameterSource> base, AdapterFactors factors)
+      : base_(std::move(base)), factors_(std::move(factors)) {}
 
   DType dtype(const Parameter& parameter) const override {
     return factors_.contains(parameter.name) ? DType::f32 : base_->dtype(parameter);
@@ -134,9 +121,6 @@ class MergedParameters final : public ParameterSource {
             "lora_alpha",
             parameter.name);
       }
-      if (saved_dtype_ == DType::bf16 && stored_dtype != DType::f32) {
-        round_stochastically(random_bits(hash_name(parameter.name), first_row + row), values);
-      }
       std::ranges::copy(merged, &target[row * merged.size()]);
     }
   }
@@ -144,7 +128,6 @@ class MergedParameters final : public ParameterSource {
  private:
   std::unique_ptr<ParameterSource> base_;
   AdapterFactors factors_;
-  DType saved_dtype_;
 };
 
 }  // namespace
@@ -165,10 +148,8 @@ std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource>
 }
 
 std::unique_ptr<ParameterSource> merge_adapter(std::unique_ptr<ParameterSource> base,
-                                               const ModelSpec& spec, const fs::path& folder,
-                                               DType saved_dtype) {
-  return std::make_unique<MergedParameters>(std::move(base), open_adapter_factors(spec, folder),
-                                            saved_dtype);
+                                               const ModelSpec& spec, const fs::path& folder) {
+  return std::make_unique<MergedParameters>(std::move(base), open_adapter_factors(spec, folder));
 }
 
 }  // namespace shardlm

@@ -18,10 +18,9 @@ std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource>
                                                 const std::filesystem::path& folder);
 
 // An adapted weight comes merged, in f32, and a row has the same bits whichever rows are read with
-// it. Saving it as `saved_dtype` keeps the adapter's effect: in bf16, on average.
+// it.
 std::unique_ptr<ParameterSource> merge_adapter(std::unique_ptr<ParameterSource> base,
                                                const ModelSpec& spec,
-                                               const std::filesystem::path& folder,
-                                               DType saved_dtype = DType::f32);
+                                               const std::filesystem::path& folder);
 
 }  // namespace shardlm

@@ -189,6 +189,7 @@ def test_a_bf16_model_merges_in_f32_or_in_bf16_without_bias(tiny_model, tmp_path
     torch.testing.assert_close(saved_change(None, torch.float32), change, rtol=0, atol=1e-7)
     rounded = saved_change("bf16", torch.bfloat16)
     assert rounded @ change / (change @ change) == pytest.approx(1, abs=0.05)
+    assert reply(tmp_path / "None", weights="bf16", ranks=2) == reply(tmp_path / "bf16")
 
 
 @pytest.mark.parametrize(

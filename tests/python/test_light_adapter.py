@@ -26,7 +26,7 @@ def succeed(command, **values):
 
 class Tuned:
     def __init__(self, base, folder):
-        self.base, self.folder = base, folder
+        self.base = base
         self.text, self.adapter = folder / "tides.txt", folder / "adapter"
         self.text.write_text(TEXT)
         succeed("train", model=base, data=self.text, lora_rank=8, steps=3, output=self.adapter)
@@ -47,11 +47,6 @@ class Tuned:
         gain = self.loss(model=self.base, weights=weights) - self.loss(weights=weights, **values)
         return gain / self.gain_in_peft
 
-    def merged(self, weights=None):
-        output = self.folder / f"merged-{weights}"
-        succeed("merge", adapter=self.adapter, output=output, weights=weights)
-        return output
-
 
 @pytest.fixture(scope="module")
 def tuned(smollm2, tmp_path_factory):
@@ -64,12 +59,10 @@ def test_an_adapter_keeps_its_gain_on_rounded_weights(tuned):
         assert tuned.share_kept(weights, adapter=tuned.adapter) >= QUANTIZED_SHARE
 
 
-def test_a_merged_model_keeps_the_gain(tuned):
-    merged = tuned.merged()
+def test_a_merged_model_keeps_the_gain(tuned, tmp_path):
+    merged = tmp_path / "merged"
+    succeed("merge", adapter=tuned.adapter, output=merged)
     assert tuned.share_kept(model=merged) >= 0.95
+    assert tuned.share_kept("bf16", model=merged) >= 0.9
     for weights in ("q8", "q4"):
         assert tuned.share_kept(weights, model=merged) >= QUANTIZED_SHARE
-
-
-def test_a_model_merged_in_bf16_keeps_the_gain(tuned):
-    assert tuned.share_kept("f32", model=tuned.merged("bf16")) >= 0.95
