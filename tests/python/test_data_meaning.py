@@ -280,3 +280,17 @@ def test_a_prompt_file_refuses_a_system_prompt_that_it_would_not_apply(tiny_mode
     path = write_json_lines(tmp_path / "in.jsonl", [{"prompt_ids": [1], "System": "Be brief."}])
     result = run("generate", *flags(model=tiny_model("llama"), input=path))
     assert (result.returncode, 'in.jsonl:1: "System" is not' in result.stderr) == (2, True)
+
+
+def test_a_first_release_scaling_study_takes_more_results(model, small_run):
+    def study(rows):
+        values = {"model": model, "data": write_json_lines(small_run.data, rows), "steps": 1}
+        values |= {"from_scratch": True, "strategies": "ddp", "rank_counts": 1, "warm_up": 0}
+        return run("scaling", *flags(output=small_run.output, **values)).returncode
+
+    assert study([PAIR] * 2) == 0
+    path = small_run.output / "results.json"
+    results = json.loads(path.read_text())
+    results["job"]["data"] = "2 rows, 4 tokens, checksum 01234567, seed 42"
+    path.write_text(json.dumps(results))
+    assert (study([PAIR] * 3), study([PAIR] * 2)) == (2, 0)
