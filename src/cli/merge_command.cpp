@@ -62,13 +62,12 @@ class MergeCommand final : public Command {
     const DType dtype = activation_dtype(model_.weights.value_or(WeightFormat::f32));
     auto merged =
         merge_adapter(open_checkpoint(model.folder, model.spec), model.spec, *model_.adapter);
-    ExportSettings settings = export_settings(model);
-    if (model.spec.stored_dtype != DType::f32 || needs_stochastic_rounding(model.folder)) {
-      settings.asks_for_stochastic_rounding = dtype == DType::f32;
-      if (dtype == DType::bf16) merged = rounded_stochastically(std::move(merged));
+    if (dtype == DType::bf16 &&
+        (model.spec.stored_dtype != DType::f32 || needs_stochastic_rounding(model.folder))) {
+      merged = rounded_stochastically(std::move(merged));
     }
     model.note_skipped_parts();
-    export_model(settings, model.spec, *merged, dtype);
+    export_model(export_settings(model), model.spec, *merged, dtype);
     print_log(fmt::format("Saved the merged model in {}, as {}\n", output_, name_of(dtype)));
   }
 

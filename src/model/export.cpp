@@ -194,9 +194,11 @@ class ExportFiles {
   std::deque<DurableFile> files_;
 };
 
-Json model_config(const ExportSettings& settings, const ModelSpec& spec, DType dtype) {
-  Json config = read_text_config_json(settings.base_folder);
-  if (settings.asks_for_stochastic_rounding) config[std::string(stochastic_rounding_key)] = true;
+Json model_config(const fs::path& base_folder, const ModelSpec& spec, DType dtype) {
+  Json config = read_text_config_json(base_folder);
+  if (dtype == DType::f32 && spec.stored_dtype.value_or(dtype) != dtype) {
+    config[std::string(stochastic_rounding_key)] = true;
+  }
   config.erase("quantization_config");
   config["dtype"] = dtype == DType::bf16 ? "bfloat16" : "float32";
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
@@ -334,7 +336,7 @@ int64_t PreparedExport::size_bytes() const {
 PreparedExport prepare_model_export(const ExportSettings& settings, const ModelSpec& spec,
                                     DType dtype) {
   PreparedExport prepared = empty_export(settings);
-  prepared.texts.emplace(config_name, json_text(model_config(settings, spec, dtype)));
+  prepared.texts.emplace(config_name, json_text(model_config(settings.base_folder, spec, dtype)));
   add_copy_if_any(settings.generation_folder.value_or(settings.base_folder), generation_name,
                   prepared);
   if (!settings.eos_ids.empty()) replace_eos_ids(settings.eos_ids, prepared);

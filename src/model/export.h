@@ -36,8 +36,6 @@ struct ExportSettings {
   std::optional<std::filesystem::path> generation_folder;
   // If there are any, they replace the model's.
   std::vector<int32_t> eos_ids;
-  // Sets stochastic_rounding_key in config.json.
-  bool asks_for_stochastic_rounding = false;
 };
 
 // Throws InputError if the export would replace the files of the model that it comes from.

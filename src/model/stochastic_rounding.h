@@ -10,7 +10,7 @@
 
 namespace shardlm {
 
-// `merge` sets this in the config.json of such a model, when it saves it in f32.
+// Set in the config.json of a model that was saved in f32, from a base of 16 bits.
 constexpr std::string_view stochastic_rounding_key = "shardlm_stochastic_rounding";
 
 bool needs_stochastic_rounding(const std::filesystem::path& model_folder);

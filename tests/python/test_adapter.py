@@ -192,6 +192,15 @@ def test_a_bf16_model_merges_in_f32_or_in_bf16_without_bias(tiny_model, tmp_path
     assert reply(tmp_path / "None", weights="bf16", ranks=2) == reply(tmp_path / "bf16")
 
 
+@pytest.mark.parametrize(("variant", "asks"), [("llama-bf16", True), ("llama", None)])
+def test_training_in_f32_asks_for_that_rounding_after_16_bits(tiny_model, tmp_path, variant, asks):
+    data = write_json_lines(tmp_path / "rows.jsonl", [{"input_ids": PROMPT}])
+    common = {"data": data, "output": tmp_path / "tuned", "precision": "f32", "steps": 1}
+    assert run("train", *flags(model=tiny_model(variant), **common)).returncode == 0
+    config = json.loads((tmp_path / "tuned" / "config.json").read_text())
+    assert config.get("shardlm_stochastic_rounding") is asks
+
+
 @pytest.mark.parametrize(
     ("factor", "value", "words"),
     [
