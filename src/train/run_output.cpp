@@ -74,8 +74,8 @@ std::unique_ptr<SavedCheckpoint> RunOutput::find_resume_point(const Corpus& data
     notices.insert(notices.end(), changes.begin(), changes.end());
     if (!changes.empty()) origin_ = {checkpoint->folder(), own_steps};
     if (has_first_reading(checkpoint->state().identity) && !job_.settings.steps &&
-        data.summary().rows_without_targets > 0) {
-      // Its epochs were longer.
+        !changes.empty()) {
+      // Its epochs may have been longer, by rows without targets or by more tokens.
       total_steps_ = std::max(total_steps_, own_steps);
     }
     if (own_steps > total_steps_) {
