@@ -42,21 +42,25 @@ std::optional<Meaning> meaning_of(std::string_view name) {
   static const std::map<Meaning, std::vector<std::string_view>> names{
       {question,
        {"prompt", "instruction", "input", "inputs", "question", "query", "context", "documents",
-        "system", "system_prompt", "system_message", "history", "messages", "conversations"}},
+        "system", "system_prompt", "system_message", "history", "messages", "conversations",
+        "chat_history", "instructions", "system_instruction", "contexts", "choices"}},
       {answer,
        {"completion", "output", "outputs", "response", "answer", "answers", "reply", "target",
         "targets", "chosen"}},
-      {derived_text, {"summary", "translation"}},
+      {derived_text, {"summary", "translation", "solution"}},
       {text, {"text"}},
-      {reasoning, {"reasoning", "reasoning_content", "thinking"}},
-      {label, {"label", "labels", "label_text"}},
+      {reasoning,
+       {"reasoning", "reasoning_content", "thinking", "thought", "thoughts", "cot",
+        "chain_of_thought"}},
+      {label, {"label", "labels", "label_text", "kto_tag"}},
       {preference, {"rejected", "rejected_response"}},
       {weight, {"weight", "sample_weight", "loss_weight"}},
       {mask,
        {"input_ids", "mask", "weights", "loss_weights", "position_ids", "seq_lengths", "prompt_len",
-        "prompt_length"}},
+        "prompt_length", "label_ids", "target_ids", "output_ids", "completion_ids",
+        "response_ids"}},
       {tools, {"tools", "functions", "tool_calls", "chat_template_kwargs"}},
-      {media, {"image", "images", "audio", "audios", "video", "videos"}}};
+      {media, {"image", "images", "image_url", "audio", "audios", "video", "videos"}}};
   for (const auto& [meaning, list] : names) {
     if (std::ranges::find(list, name) != list.end()) return meaning;
   }

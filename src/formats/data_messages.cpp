@@ -1,6 +1,7 @@
 #include "formats/data_messages.h"
 
 #include <algorithm>
+#include <initializer_list>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
@@ -91,12 +92,25 @@ void read_weight(Json& message, std::string_view where) {
   if (message.contains("masked") && flag("masked")) is_learned = false;
   if (!is_learned) message["weight"] = 0;
 
-  for (const char* name : {"mask", "train_detail"}) {
-    if (!message.contains(name)) continue;
+  const Json& label = member_or_null(message, "label");
+  const bool is_marked_bad = is_reply && is_learned && (label == false || label == 0);
+  for (const std::string_view name : {"mask", "train_detail", "label"}) {
+    if (name == "label" ? !is_marked_bad : !message.contains(name)) continue;
     throw InputError(
         R"({}.{} is not applied. Give a reply that is only context a "weight" of 0. To learn the )"
         "row without it, add --ignore-columns {}",
         where, name, name);
+  }
+}
+
+// An empty string, list or object says nothing.
+void refuse_fields(const Json& message, std::initializer_list<std::string_view> names,
+                   std::string_view where, std::string_view cause) {
+  for (const std::string_view name : names) {
+    const Json& value = member_or_null(message, name);
+    if (value.empty() || value == Json("") || value == false) continue;
+    throw InputError("{}.{} {}. To learn the row without it, add --ignore-columns {}", where, name,
+                     cause, name);
   }
 }
 
@@ -118,7 +132,13 @@ void check_reasoning(Json& message, std::string_view where) {
           where, name);
     }
   }
-  if (!first.empty() && message["content"].is_null()) message["content"] = "";
+  if (first.empty()) {
+    // Logs that have both keep the same reasoning in these.
+    refuse_fields(message, {"thought", "thoughts", "reasoning_details", "thinking_blocks"}, where,
+                  R"(is not read; give its text as "reasoning_content")");
+  } else if (message["content"].is_null()) {
+    message["content"] = "";
+  }
 }
 
 }  // namespace
@@ -173,6 +193,8 @@ Json read_message(const Json& saved, const ColumnChoices& choices, std::string_v
   read_weight(message, where);
   check_calls(message, where);
   check_reasoning(message, where);
+  refuse_fields(message, {"image", "images", "image_url", "audio", "video", "videos"}, where,
+                "is no text, and only text is learned");
   return message;
 }
 

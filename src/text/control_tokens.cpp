@@ -8,6 +8,7 @@
 #include <bitset>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -125,7 +126,12 @@ class ControlTokens::Spellings {
       longest_ = std::max(longest_, text.size());
       const bool is_mentioned = chat_template != nullptr && chat_template->mentions(text);
       if (is_mentioned && !is_reply_marker(text)) mentioned.push_back(text);
+      // Any text may rightly become the token for unknown characters.
+      if (!tokenizer.folds_text() || lower_case(bare_name(text)) == "unk") continue;
+      const std::vector<int32_t> ids = tokenizer.encode(text, /*add_special_tokens=*/false);
+      if (ids.size() == 1) by_id_[ids.front()] = text;
     }
+    if (!by_id_.empty()) folding_tokenizer_ = tokenizer;
     if (chat_template != nullptr) read_markers_ = find_read_markers(*chat_template, mentioned);
   }
 
@@ -181,6 +187,21 @@ class ControlTokens::Spellings {
     return false;
   }
 
+  // `offsets` as Tokenizer::encode takes them, with one more for each control token that only the
+  // normalizer would make, as NFKC does of full-width brackets.
+  std::vector<uint32_t> literal_of(std::string_view text, std::vector<uint32_t> offsets) const {
+    offsets = characters_at(text, std::move(offsets));
+    if (!folding_tokenizer_) return offsets;
+    for (const auto& [id, begin, end] :
+         folding_tokenizer_->locate(text, /*add_special_tokens=*/false, text.size(), offsets)) {
+      const auto found = by_id_.find(id);
+      const std::string_view source = trim_start(text.substr(begin, end - begin));
+      if (found == by_id_.end() || source.find(trim(found->second)) != std::string::npos) continue;
+      offsets.push_back(static_cast<uint32_t>(end - source.size()));
+    }
+    return characters_at(text, std::move(offsets));
+  }
+
  private:
   // Every start of a spelling, and whether it is a whole one.
   std::map<std::string, bool, std::less<>> starts_;
@@ -188,6 +209,9 @@ class ControlTokens::Spellings {
   size_t longest_ = 0;
   SpellingSet names_;
   SpellingSet read_markers_;
+  // Both only for a tokenizer that folds text.
+  std::optional<Tokenizer> folding_tokenizer_;
+  std::map<int32_t, std::string> by_id_;
 };
 
 // Copies a template's variables with a byte of each spelling flipped.
@@ -311,12 +335,12 @@ GuardedText ControlTokens::guard(const Json& variables, const Render& render) co
     }
   }
   std::erase_if(offsets, [&](uint32_t offset) { return !spellings_->covers(text, offset); });
-  offsets = characters_at(text, std::move(offsets));
+  offsets = spellings_->literal_of(text, std::move(offsets));
   return {std::move(text), std::move(offsets)};
 }
 
 std::vector<uint32_t> ControlTokens::find_in(std::string_view text, size_t reply_begin) const {
-  return characters_at(text, spellings_->find_whole(text, reply_begin));
+  return spellings_->literal_of(text, spellings_->find_whole(text, reply_begin));
 }
 
 bool ControlTokens::is_at_start_of(std::string_view text) const {

@@ -128,6 +128,9 @@ PipelineTraits traits_of(const Json& pipeline) {
   if (has_step(pipeline["decoder"], "ByteFallback")) traits.byte_spelling = ByteSpelling::fallback;
   if (has_step(pipeline["decoder"], "ByteLevel")) traits.byte_spelling = ByteSpelling::alphabet;
   traits.normalizes = !steps_of(pipeline["normalizer"]).empty();
+  traits.folds = std::ranges::any_of(steps_of(pipeline["normalizer"]), [](const Json* step) {
+    return normalizer_shrinkage(*step) == 0;
+  });
   traits.max_shrinkage = max_shrinkage(pipeline, traits.byte_spelling);
   for (const Json& token : pipeline["added_tokens"]) {
     // A normalizer may turn each space in a token into a word mark, and put one in front.

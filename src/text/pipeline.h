@@ -21,6 +21,8 @@ enum class ByteSpelling : uint8_t {
 struct PipelineTraits {
   ByteSpelling byte_spelling = ByteSpelling::none;
   bool normalizes = false;
+  // Whether the normalizer makes the same of texts that look different, as NFKC and Lowercase do.
+  bool folds = false;
   // The most bytes of text that one byte of a token's spelling stands for, given a vocabulary that
   // has every byte. It is 0 if no such limit is known.
   size_t max_shrinkage = 0;

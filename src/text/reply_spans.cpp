@@ -100,7 +100,7 @@ class ReplyFinder {
         whole_(whole),
         marker_(whole + messages.dump()) {}
 
-  std::vector<LearnedText> lay_out(size_t limit) {
+  std::vector<LearnedText> lay_out(size_t limit, std::string_view missing_end) {
     // A first message answers nothing, and templates cannot render the empty prompt before it.
     const auto first_reply = std::find_if(messages_.begin() + 1, messages_.end(), is_reply);
     if (first_reply == messages_.end()) return {{whole_, {}}};
@@ -123,6 +123,7 @@ class ReplyFinder {
       if (!turn && blocks_.empty()) refuse(index);
       if (!turn) return {{whole_, blocks_}};
       complete_turn(index, std::exchange(unchecked, index), prompt, *turn);
+      if (!missing_end.empty()) close_turn(missing_end, *turn);
       append_turn(texts, std::move(prompt), *turn);
     }
     if (texts.empty()) return {{whole_, {}}};
@@ -263,6 +264,16 @@ class ReplyFinder {
     }
   }
 
+  void close_turn(std::string_view missing_end, LearnedText& turn) const {
+    const std::string& own = closing_.end_of_turn;
+    const bool is_learned = blocks_.empty() || !turn.spans.empty();
+    if (!trim(own).empty() || !is_learned || trim_end(turn.text).ends_with(missing_end)) return;
+    if (turn.text.ends_with(own)) turn.text.resize(turn.text.size() - own.size());
+    const size_t end = turn.text.size();
+    turn.text += missing_end;
+    turn.spans.push_back(range_of(end, turn.text.size()));
+  }
+
   [[noreturn]] static void refuse(size_t index) {
     throw InputError(
         "cannot tell where the chat template puts messages[{}]. Give --chat-template a copy with "
@@ -284,9 +295,9 @@ class ReplyFinder {
 
 std::vector<LearnedText> lay_out_replies(const ChatTemplate& chat_template,
                                          const Tokenizer& tokenizer, const Json& messages,
-                                         const Json* tools, const std::string& whole,
-                                         size_t limit) {
-  return ReplyFinder(chat_template, tokenizer, messages, tools, whole).lay_out(limit);
+                                         const Json* tools, const std::string& whole, size_t limit,
+                                         std::string_view missing_end) {
+  return ReplyFinder(chat_template, tokenizer, messages, tools, whole).lay_out(limit, missing_end);
 }
 
 }  // namespace shardlm

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/integers.h"
@@ -22,11 +23,13 @@ struct LearnedText {
 // would give. That is just `whole`, the rendered conversation, unless the template rewrites earlier
 // turns. A reply runs from the end of the generation prompt through the end-of-turn token, or
 // through the template's {% generation %} blocks if it has any. Replies that start after `limit`
-// bytes may be left out. Throws InputError where a template leaves something out, or unclear.
+// bytes may be left out. `missing_end` ends a reply after which the template writes only white
+// space. Throws InputError where a template leaves something out, or unclear.
 std::vector<LearnedText> lay_out_replies(const ChatTemplate& chat_template,
                                          const Tokenizer& tokenizer,
                                          const nlohmann::ordered_json& messages,
                                          const nlohmann::ordered_json* tools,
-                                         const std::string& whole, size_t limit);
+                                         const std::string& whole, size_t limit,
+                                         std::string_view missing_end);
 
 }  // namespace shardlm

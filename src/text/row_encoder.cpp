@@ -14,6 +14,7 @@
 #include "formats/json_member.h"
 #include "text/end_tokens.h"
 #include "text/reply_spans.h"
+#include "text/tokenizer_settings.h"
 
 namespace shardlm {
 namespace {
@@ -26,6 +27,14 @@ std::optional<int32_t> find_eos_id(const std::filesystem::path& folder,
   if (const auto eos = find_tokenizer_eos(folder, tokenizer)) return eos;
   const std::vector<int32_t> ids = read_generation_config(folder).eos_ids;
   return ids.empty() ? std::nullopt : std::optional(ids.front());
+}
+
+bool is_eos_also_bos(const std::filesystem::path& folder) {
+  const TokenizerSettings settings(folder);
+  const auto spelling = [&](const char* name) {
+    return member_or_null(member_or_null(settings.named_tokens, name), "content");
+  };
+  return spelling("bos_token") == spelling("eos_token");
 }
 
 std::vector<int32_t> find_leading_ids(const Tokenizer& tokenizer) {
@@ -69,6 +78,8 @@ RowEncoder::RowEncoder(const std::filesystem::path& folder,
     : folder_(folder),
       tokenizer_(folder),
       is_raw_(is_raw),
+      has_new_template_(template_file.has_value()),
+      is_eos_also_bos_(is_eos_also_bos(folder)),
       eos_id_(find_eos_id(folder, tokenizer_)),
       leading_ids_(find_leading_ids(tokenizer_)) {
   if (template_file || has_chat_template(folder)) {
@@ -78,22 +89,33 @@ RowEncoder::RowEncoder(const std::filesystem::path& folder,
 }
 
 bool RowEncoder::is_raw(std::string_view start) const {
-  return is_raw_ || controls_.is_at_start_of(trim_start(start));
+  start = trim_start(start);
+  return is_raw_ ||
+         (controls_.is_at_start_of(start) && (is_eos_also_bos_ || !start.starts_with(eos_text())));
+}
+
+std::string RowEncoder::eos_text() const {
+  return tokenizer_.decode_with_special_tokens(std::array{eos_id()});
 }
 
 std::vector<uint32_t> RowEncoder::literal_in(const TextRow& row, std::string_view text) const {
-  if (is_raw(text)) return {};
-  // An EOS at the end is the one that the row would get anyway.
-  const std::string eos = tokenizer_.decode_with_special_tokens(std::array{eos_id()});
+  // A BOS at the start and an EOS at the end are those that the row would get anyway.
+  const std::string bos = tokenizer_.decode_with_special_tokens(leading_ids_);
+  const std::string eos = eos_text();
   text = trim_end(text);
   if (text.ends_with(eos)) text.remove_suffix(eos.size());
-  return controls_.find_in(text, row.prompt.empty() ? std::string_view::npos : row.prompt.size());
+  std::vector<uint32_t> literal =
+      controls_.find_in(text, row.prompt.empty() ? std::string_view::npos : row.prompt.size());
+  if (text.starts_with(bos)) {
+    literal.erase(literal.begin(), std::ranges::lower_bound(literal, bos.size()));
+  }
+  return literal;
 }
 
-EncodedRow RowEncoder::encode(const TextRow& row, size_t count) const {
+EncodedRow RowEncoder::encode(const TextRow& row, size_t count, bool is_raw) const {
   const std::string text = row.prompt + row.completion;
   const Range completion{std::ssize(row.prompt), std::ssize(text)};
-  const std::vector<uint32_t> literal = literal_in(row, text);
+  const std::vector<uint32_t> literal = is_raw ? std::vector<uint32_t>() : literal_in(row, text);
   std::vector<TrainingToken> tokens = learn_spans(
       tokenizer_.locate(text, /*add_special_tokens=*/true, count + leading_ids_.size(), literal),
       std::span(&completion, 1));
@@ -113,13 +135,16 @@ EncodedRow RowEncoder::encode(const TextRow& row, size_t count) const {
 
 std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, size_t count) const {
   if (!writer_) {
-    if (row.as_text) return {encode(*row.as_text, count)};
+    if (row.as_text) return {encode(*row.as_text, count, is_raw_)};
     throw InputError(
         "a conversation needs a chat template, and this model has none. Give one with "
         "--chat-template FILE, or use rows of \"prompt\" and \"completion\" strings");
   }
   Json given = {{"messages", writer_->fit(*row.messages)}};
   if (row.tools) given["tools"] = *row.tools;
+
+  // A model knows where its own template's turns end, but has to be taught to stop in a new one.
+  const std::string missing_end = has_new_template_ && eos_id_ ? eos_text() : "";
 
   // Disguises change no offset, so the first layout serves.
   const ChatTemplate& chat = writer_->chat_template();
@@ -130,7 +155,7 @@ std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, size_t count) con
     const std::string whole = chat.render(variables["messages"], RenderOptions{.tools = tools});
     if (layout.empty()) limit = bytes_of_first(tokenizer_, whole, count);
     std::vector<LearnedText> texts =
-        lay_out_replies(chat, tokenizer_, variables["messages"], tools, whole, limit);
+        lay_out_replies(chat, tokenizer_, variables["messages"], tools, whole, limit, missing_end);
     std::string joined;
     for (const LearnedText& text : texts)
       joined += text.text;

@@ -36,11 +36,11 @@ class RowEncoder {
 
   // A row has no more than its first `count` tokens. A conversation gives several if its template
   // rewrites earlier turns.
-  EncodedRow encode(const TextRow& row, size_t count) const;
+  EncodedRow encode(const TextRow& row, size_t count, bool is_raw) const;
   std::vector<EncodedRow> encode(const ChatRow& row, size_t count) const;
 
   // Whether a text that starts so may spell control tokens. One that starts with such a token was
-  // rendered beforehand.
+  // rendered beforehand, unless that token can only end a text.
   bool is_raw(std::string_view start) const;
 
   // For a text that is encoded piece by piece: what the tokenizer puts before it, such as BOS, the
@@ -51,12 +51,15 @@ class RowEncoder {
 
  private:
   std::vector<uint32_t> literal_in(const TextRow& row, std::string_view text) const;
+  std::string eos_text() const;
 
   std::filesystem::path folder_;
   Tokenizer tokenizer_;
   std::optional<ChatWriter> writer_;
   ControlTokens controls_;
   bool is_raw_;
+  bool has_new_template_;
+  bool is_eos_also_bos_;
   std::optional<int32_t> eos_id_;
   std::vector<int32_t> leading_ids_;
 };

@@ -1,7 +1,9 @@
 #include "text/template_check.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
 #include "formats/characters.h"
@@ -71,14 +73,11 @@ void TemplateCheck::require_context(size_t first, std::string_view prompt) const
 
 void TemplateCheck::require_content_and_calls(std::string_view turn) const {
   const Json& reply = messages_[index_];
-  for (const Json& call : member_or_null(reply, "tool_calls")) {
-    const std::string* name =
-        find_string(call.contains("function") ? call["function"] : call, "name");
-    if (name == nullptr || occurs_in(turn, *name)) continue;
+  if (reply.contains("tool_calls") && !shows_calls()) {
     throw InputError(
-        "the chat template leaves out the tool call of messages[{}]. Give --chat-template one that "
-        "writes tool calls",
-        index_);
+        "the chat template leaves out {} tool call of messages[{}]. Give --chat-template one that "
+        "writes every call",
+        reply["tool_calls"].size() > 1 ? "a" : "the", index_);
   }
   std::string_view content = content_of(reply);
   if (field_with_reasoning(reply) == "content" && occurs_in(content, think_end)) {
@@ -110,6 +109,21 @@ void TemplateCheck::refuse_reasoning() const {
       index_, field,
       field == "content" ? "remove it from the content"
                          : fmt::format("add --ignore-columns {}", field));
+}
+
+// A tool's name alone proves nothing, as the reply's text or another call may have it too.
+bool TemplateCheck::shows_calls() const {
+  Json messages = first_messages(messages_, index_ + 1);
+  std::vector<std::string> tracers;
+  for (Json& call : messages.back()["tool_calls"]) {
+    Json& function = call.contains("function") ? call["function"] : call;
+    if (find_string(function, "name") == nullptr) continue;
+    function["name"].get_ref<std::string&>() +=
+        tracers.emplace_back(fmt::format("{}{:06}", template_tracer, tracers.size()));
+  }
+  const std::string text = template_.render(messages, {.tools = tools_});
+  return std::ranges::all_of(tracers,
+                             [&](const std::string& tracer) { return occurs_in(text, tracer); });
 }
 
 bool TemplateCheck::shows(size_t message, std::string_view field, std::string_view part) const {

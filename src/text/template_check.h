@@ -28,6 +28,7 @@ class TemplateCheck {
   [[noreturn]] void refuse_reasoning() const;
 
  private:
+  bool shows_calls() const;
   // `part` is a view of that field's string.
   bool shows(size_t message, std::string_view field, std::string_view part) const;
 

@@ -99,6 +99,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) : origin_(folder / "to
               origin_, "does not fit tokenizer_config.json");
   added_tokens_ = std::make_shared<const std::vector<AddedToken>>(std::move(pipeline.added_tokens));
   byte_spelling_ = pipeline.traits.byte_spelling;
+  folds_text_ = pipeline.traits.folds;
   find_token_bound(pipeline.traits);
 }
 

@@ -42,6 +42,8 @@ class Tokenizer {
                                    std::span<const uint32_t> literal = {}) const;
 
   const std::vector<AddedToken>& added_tokens() const { return *added_tokens_; }
+  // Whether text may become an added token without spelling it exactly.
+  bool folds_text() const { return folds_text_; }
 
   // Leaves out special tokens and ids that the tokenizer lacks. Bytes that form no character come
   // out as U+FFFD.
@@ -68,6 +70,7 @@ class Tokenizer {
   std::shared_ptr<const std::vector<AddedToken>> added_tokens_;
   std::string origin_;
   ByteSpelling byte_spelling_ = ByteSpelling::none;
+  bool folds_text_ = false;
   std::bitset<256> kept_bytes_;  // those that always end up in some token
   size_t max_bytes_per_token_ = 1;
 };

@@ -57,8 +57,8 @@ void DataCheck::finish() const {
   if (!notify_) return;
   if (totals_.added_rows > 0) {
     notify_(fmt::format(
-        "{}: the chat template rewrites earlier turns, so replies get rows of their own: {} in "
-        "place of {}",
+        "{}: the chat template writes earlier replies otherwise than they are learned, so they get "
+        "rows of their own: {} in place of {}",
         name(), totals_.rows, totals_.rows - totals_.added_rows));
   }
   if (totals_.spells_control_tokens) {

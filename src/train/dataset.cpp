@@ -66,7 +66,13 @@ class FileRecords {
         vocabulary_(spec.vocabulary),
         max_length_(choose_max_length(spec, settings)),
         file_(file, settings.columns) {
-    if (file_.is_plain_text()) count_passages(on_progress);
+    if (file_.is_plain_text()) {
+      count_passages(on_progress);
+      return;
+    }
+    const DataRow first = file_.row(0);
+    const auto* text = std::get_if<TextRow>(&first);
+    if (text != nullptr && text->prompt.empty()) first_text_ = text->completion;
   }
 
   int64_t size() const {
@@ -97,7 +103,12 @@ class FileRecords {
   }
 
   std::vector<TokenRow> tokens_of(const TextRow& row) const {
-    return {token_row_of(encoder_.get().encode(row, max_length_ + 1))};
+    const RowEncoder& encoder = encoder_.get();
+    // One document among many cannot pass itself off as rendered.
+    const bool is_raw = row.prompt.empty() ? encoder.is_raw(row.completion) &&
+                                                 (!first_text_ || encoder.is_raw(*first_text_))
+                                           : encoder.is_raw(row.prompt);
+    return {token_row_of(encoder.encode(row, max_length_ + 1, is_raw))};
   }
 
   std::vector<TokenRow> tokens_of(const ChatRow& row) const {
@@ -172,6 +183,8 @@ class FileRecords {
   int64_t vocabulary_;
   int64_t max_length_;
   DataFile file_;
+  // That of the first row, if it is a row of `text`.
+  std::optional<std::string> first_text_;
 
   bool is_raw_ = false;
   // The tokens before each passage, and then those of the whole text.

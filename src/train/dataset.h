@@ -47,7 +47,7 @@ class Dataset {
   virtual int64_t size() const = 0;
   virtual int64_t max_length() const = 0;
 
-  // One row, or several for a conversation whose template rewrites earlier turns. A row has at
+  // One row, or several for a conversation whose replies need different prompts. A row has at
   // least one token, and its ids and labels are within the vocabulary. Throws an InputError that
   // names the file and line.
   virtual std::vector<TokenRow> rows(int64_t record) const = 0;

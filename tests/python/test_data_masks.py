@@ -274,7 +274,7 @@ def test_rows_do_not_change_with_the_date(tmp_path):
 
 
 def test_a_template_file_serves_a_model_with_none_and_overrides_another(tmp_path):
-    source = "{{ bos_token }}" + TEMPLATES["no special tokens"][1]
+    source = "{{ bos_token }}" + TEMPLATES["no special tokens"][1].replace("»", "{{ eos_token }}»")
     template = tmp_path / "mine.jinja"
     template.write_text("\ufeff" + unmarked(source), newline="\r\n")
     row = {"messages": CONVERSATIONS[1]}

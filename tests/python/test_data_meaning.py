@@ -94,6 +94,29 @@ def test_calls_are_learned_as_json_however_they_were_logged(shown):
     assert as_text == [expected, expected.replace(": ", ":")]
 
 
+def test_a_second_call_of_one_tool_cannot_go_missing(model, tmp_path):
+    template = tmp_path / "template.jinja"
+    first_only = CALLS.replace("FORM", "| tojson").replace(
+        "m.tool_calls", "(m.tool_calls or [])[:1]"
+    )
+    template.write_text(PLAIN.replace("MORE", first_only))
+    calls = called({})["tool_calls"]
+    rows = [{"messages": [ASK, assistant("", tool_calls=calls * count)]} for count in (1, 2)]
+    message = refusal(model, write_json_lines(tmp_path / "d.jsonl", rows), chat_template=template)
+    assert "d.jsonl:2: the chat template leaves out a tool call" in message
+
+
+@pytest.mark.parametrize("between", ["", "{{ '\\n' }}"])
+def test_replies_get_an_eos_where_a_new_template_never_closes_them(shown, between):
+    template = PLAIN.replace("MORE{{ eos_token }}", between)
+    texts = shown({"messages": [ASK, assistant("A"), ASK, assistant("B")]}, template=template)
+    end = "\n" if between else ""
+    assert texts == [
+        f"[user]Tide?{end}«[assistant]A$»",
+        f"[user]Tide?{end}[assistant]A{end}[user]Tide?{end}«[assistant]B$»",
+    ]
+
+
 def test_reasoning_is_learned_under_any_of_its_names(shown):
     fields = ["reasoning_content", "reasoning", "thinking"]
     rows = [{"messages": [ASK, REPLY | {field: "See."}]} for field in fields]
@@ -191,6 +214,13 @@ REFUSED = [
     ({"instruction": "Sum up.", "text": "A calm sea.", "output": "Calm"}, 'no place for "text"'),
     (PAIR | {"context": "Port Vell"}, 'no place for "context"'),
     (PAIR | {"reasoning": "See the table."}, 'no place for "reasoning"'),
+    (PAIR | {"choices": ["Ebb", "Flood"]}, 'no place for "choices"'),
+    (CHAT | {"kto_tag": False}, '"kto_tag" grades'),
+    ({"input_ids": [1, 2], "completion_ids": [3]}, '"completion_ids" is not applied'),
+    ({"messages": [ASK | {"images": ["a.png"]}, REPLY]}, "messages[0].images is no text"),
+    ({"messages": [ASK, REPLY | {"thought": "See."}]}, "--ignore-columns thought"),
+    ({"messages": [ASK, REPLY | {"label": False}]}, "messages[1].label is not applied"),
+    ({"messages": [ASK, called({}) | {"content": "A tide."}]}, "leaves out the tool call"),
     (PAIR | {"Prompt": "Ebb?"}, 'two columns are named "prompt"'),
     (PAIR | {"weight": 0}, '"weight" is not 1'),
     (CHAT | {"images": ["a.png"]}, "only text is learned"),
@@ -247,9 +277,9 @@ def test_a_long_check_shows_its_progress_before_the_first_step(small_run):
 
 
 def test_a_first_release_checkpoint_goes_on_where_its_rows_are_now_read_otherwise(model, small_run):
-    def train_and_age(rows):
+    def train_and_age(rows, steps=1):
         write_json_lines(small_run.data, rows)
-        small_run.train(model=model, steps=1, overwrite=True)
+        small_run.train(model=model, steps=steps, overwrite=True)
         [path] = small_run.output.glob("checkpoints/*/state.json")
         state = json.loads(path.read_text())
         del state["identity"]["data reading"]
@@ -261,6 +291,9 @@ def test_a_first_release_checkpoint_goes_on_where_its_rows_are_now_read_otherwis
     for row in PAIR, {"input_ids": [1, 2], "completion_mask": [0, 1]}:
         train_and_age([row] * 2)
         assert "Resuming after step 1" in small_run.train(**resume).stderr
+    # The rows may have filled more packs, and so more steps of an epoch.
+    train_and_age([PAIR] * 2, steps=3)
+    assert "by other rules" in small_run.train(model=model, epochs=1, resume=True).stderr
     for rows in [PAIR] * 3, [{"input_ids": [1, 2]}] * 2:
         train_and_age(rows)
         assert "of another run: --data" in small_run.refusal(**resume)
