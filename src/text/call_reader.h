@@ -23,6 +23,9 @@ void add_piece(std::vector<ReplyPiece>& pieces, ReplyPiece::Kind kind, std::stri
 // As within a JSON string. The text need not be whole characters.
 std::string escaped_for_json(std::string_view text);
 
+// With the raw line ends and unknown escapes in its strings put right.
+std::string repaired_json(std::string_view text);
+
 const Tool* find_tool(std::span<const Tool> tools, std::string_view name);
 
 class CallReader {

@@ -70,14 +70,6 @@ std::string unquoted(const std::string& text) {
   return value.is_string() ? value.get<std::string>() : "";
 }
 
-std::string repaired(std::string_view text) {
-  ValueScanner scanner;
-  std::string json;
-  for (const char byte : text)
-    scanner.take(byte, json);
-  return json;
-}
-
 class JsonCallReader final : public CallReader {
  public:
   JsonCallReader(std::span<const Tool> tools, CallSyntax syntax) : tools_(tools), syntax_(syntax) {}
@@ -145,7 +137,7 @@ class JsonCallReader final : public CallReader {
       if (tool_ == nullptr) return false;
     } else if (is_arguments) {
       // Some models quote the object, as the API does.
-      early_arguments_ = value.starts_with('{') ? value : repaired(unquoted(value));
+      early_arguments_ = value.starts_with('{') ? value : repaired_json(unquoted(value));
       if (!early_arguments_.starts_with('{')) return false;
     }
     if (tool_ != nullptr && !early_arguments_.empty()) start(early_arguments_, pieces);
@@ -232,6 +224,14 @@ class NamedCallReader final : public CallReader {
 };
 
 }  // namespace
+
+std::string repaired_json(std::string_view text) {
+  ValueScanner scanner;
+  std::string json;
+  for (const char byte : text)
+    scanner.take(byte, json);
+  return json;
+}
 
 std::unique_ptr<CallReader> make_named_call_reader(std::span<const Tool> tools) {
   return std::make_unique<NamedCallReader>(tools);

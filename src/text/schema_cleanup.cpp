@@ -10,6 +10,7 @@
 
 #include "formats/json_file.h"
 #include "formats/json_member.h"
+#include "text/pattern_terminal.h"
 
 namespace shardlm {
 namespace {
@@ -46,6 +47,38 @@ bool is_tagged_union(const Json& schema) {
   return false;
 }
 
+// zod writes a string's several patterns as an allOf, where no lookahead could be enforced.
+void join_patterns(Json& schema) {
+  const Json& parts = member_or_null(schema, "allOf");
+  if (!parts.is_array() || schema.contains("pattern")) return;
+  std::string joined = "^";
+  bool looks_ahead = false;
+  for (const Json& part : parts) {
+    const std::string* pattern = find_string(part, "pattern");
+    const size_t keywords = member_or_null(part, "type") == "string" ? 2 : 1;
+    if (pattern == nullptr || part.size() > keywords) return;
+    looks_ahead = looks_ahead || has_lookahead(*pattern);
+    joined += (pattern->starts_with('^') ? "(?=(?:" : R"((?=[\s\S]*(?:)") + *pattern + "))";
+  }
+  if (!looks_ahead) return;
+  schema.erase("allOf");
+  schema["pattern"] = joined;
+}
+
+// pydantic splits what it asks of a dict's keys between these two keywords.
+void join_key_limits(Json& schema) {
+  const Json& patterns = member_or_null(schema, "patternProperties");
+  const Json& names = member_or_null(schema, "propertyNames");
+  if (!patterns.is_object() || patterns.size() != 1 || !names.is_object() ||
+      names.contains("pattern") || names.contains("$ref") || schema.contains("properties")) {
+    return;
+  }
+  Json values = patterns.front();
+  schema["propertyNames"]["pattern"] = patterns.begin().key();
+  schema.erase("patternProperties");
+  schema["additionalProperties"] = std::move(values);
+}
+
 void clean_keywords(Json& schema, Rigor rigor) {
   if (member_or_null(schema, "not") == Json::object()) {
     schema = false;
@@ -56,6 +89,8 @@ void clean_keywords(Json& schema, Rigor rigor) {
     schema.erase("oneOf");
     schema["anyOf"] = std::move(options);
   }
+  join_patterns(schema);
+  join_key_limits(schema);
   for (const char* hint : {"contentSchema", "deprecated", "description", "discriminator"}) {
     schema.erase(hint);
   }

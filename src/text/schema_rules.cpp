@@ -26,13 +26,14 @@ constexpr uint64_t max_repeats = 10'000;
 
 // Each applies to one type, and the rules here enforce it.
 constexpr auto plain_keywords = std::to_array<std::string_view>(
-    {"additionalProperties", "format", "items", "maxItems", "maxLength", "minItems", "minLength",
-     "pattern", "properties", "propertyNames", "required", "type"});
+    {"additionalProperties", "format", "items", "maxItems", "maxLength", "maxProperties",
+     "minItems", "minLength", "minProperties", "pattern", "properties", "propertyNames", "required",
+     "type"});
 
 constexpr std::string_view other_keywords =
     " $dynamicRef $recursiveRef $ref additionalItems allOf anyOf const contains dependencies "
     "dependentRequired dependentSchemas else enum exclusiveMaximum exclusiveMinimum if "
-    "maxContains maxProperties maximum minContains minProperties minimum multipleOf not oneOf "
+    "maxContains maximum minContains minimum multipleOf not oneOf "
     "patternProperties prefixItems then unevaluatedItems unevaluatedProperties uniqueItems ";
 
 const Json& anything() {
@@ -74,6 +75,16 @@ std::optional<std::string> repeats(const Json& schema, const char* least_key, co
   }
   return fmt::format("{{{},{}}}", std::max(least.get<uint64_t>(), fewer) - fewer,
                      schema.contains(most_key) ? std::to_string(most.get<uint64_t>() - fewer) : "");
+}
+
+// As many of `item` as the schema's bounds allow, with commas between them.
+std::optional<std::string> separated(const std::string& item, const Json& schema,
+                                     const char* least_key, const char* most_key) {
+  const std::optional<std::string> more = repeats(schema, least_key, most_key, 1);
+  if (!more) return std::nullopt;
+  const std::string rest = more == "{0,0}" ? "" : fmt::format(R"(("," WS? {} WS?){})", item, *more);
+  return fmt::format("WS? ({} WS? {}){}", item, rest,
+                     member_or_null(schema, least_key) > 0 ? "" : "?");
 }
 
 std::optional<std::string> constant_texts(const Json& values) {
@@ -153,13 +164,16 @@ std::string Members::step(size_t index, const std::string& next) {
 }
 
 void define_json_terminals(LarkRules& rules) {
-  rules.define("WS", fmt::format("/{}/", json_space));
+  // Wider than json_space, as a call under `auto` is laid out as the model likes.
+  rules.define("WS", R"(/ {1,4}|\t| ?(\r?\n){1,2}[ \t]{0,40}/)");
   rules.define("INTEGER", "/-?(0|[1-9][0-9]*)/");
   rules.define("NUMBER", R"(/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/)");
   // Half of a surrogate pair is no character.
   rules.define("CODE", R"(/\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2})/ | )"
                        R"(/\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})/)");
   rules.define("STRING", R"("\"" (/[^"\\\x00-\x1f]|\\["\\\/bfnrt]/ | CODE)* "\"")");
+  // Each is one character once it is repaired, which an unknown escape is not.
+  rules.define("LOOSE_CHARACTER", R"(/[^"\\]|\\["'\\\/bfnrt]/ | CODE)");
   rules.define("LOOSE_STRING", R"("\"" (/[^"\\]|\\[^u]/ | CODE)* "\"")");
 }
 
@@ -178,6 +192,7 @@ SchemaRules::SchemaRules(LarkRules& rules, Json root, Rigor rigor, StringSlips s
     : rules_(rules),
       root_(std::move(root)),
       rigor_(rigor),
+      slips_(slips),
       string_(slips == StringSlips::repaired ? "LOOSE_STRING" : "STRING") {
   clean_schema(root_, rigor);
 }
@@ -257,6 +272,12 @@ std::optional<std::string> SchemaRules::typed(const Json& type, const Json& sche
 std::string SchemaRules::text(const Json& schema) {
   Json limits = only(schema, {"format", "maxLength", "minLength", "pattern"});
   if (limits.empty()) return string_;
+  if (slips_ == StringSlips::repaired && only(limits, {"format", "pattern"}).empty()) {
+    const std::optional<std::string> lengths = repeats(limits, "minLength", "maxLength", 0);
+    if (lengths && lengths != "{0,0}") {
+      return rules_.add_terminal(fmt::format(R"("\"" LOOSE_CHARACTER{} "\"")", *lengths));
+    }
+  }
   const std::string* pattern = find_string(limits, "pattern");
   if (pattern != nullptr && has_lookahead(*pattern)) {
     if (const std::optional<std::string> inside = text_terminal(limits)) {
@@ -271,15 +292,28 @@ std::string SchemaRules::text(const Json& schema) {
 
 std::optional<std::string> SchemaRules::list(const Json& schema) {
   const Json& items = schema.contains("items") ? schema["items"] : anything();
-  const std::optional<std::string> more = repeats(schema, "minItems", "maxItems", 1);
-  if (!items.is_object() || !more || more == "{0,0}") return std::nullopt;
-  return fmt::format(R"("[" WS? ({0} WS? ("," WS? {0} WS?){1}){2} "]")", referred(items), *more,
-                     member_or_null(schema, "minItems") > 0 ? "" : "?");
+  if (!items.is_object()) return std::nullopt;
+  const auto inside = separated(referred(items), schema, "minItems", "maxItems");
+  return inside ? std::optional(fmt::format(R"("[" {} "]")", *inside)) : std::nullopt;
+}
+
+// An object that bounds the number of its properties, and names none of them.
+std::optional<std::string> SchemaRules::counted_map(const Json& schema, const Members& members) {
+  if (!schema.contains("propertyNames") || !members.taken.empty() || members.others == nullptr) {
+    return std::nullopt;
+  }
+  const std::string pair = rules_.add(
+      fmt::format(R"({} WS? ":" WS? {})", other_key(schema, members), referred(*members.others)));
+  const auto inside = separated(pair, schema, "minProperties", "maxProperties");
+  return inside ? std::optional(fmt::format(R"("{{" {} "}}")", *inside)) : std::nullopt;
 }
 
 std::optional<std::string> SchemaRules::object(const Json& schema) {
   std::optional<Members> members = Members::of(schema);
   if (!members) return std::nullopt;
+  if (schema.contains("minProperties") || schema.contains("maxProperties")) {
+    return counted_map(schema, *members);
+  }
   // One of those names could be a property's, with another schema.
   if (schema.contains("propertyNames") && !member_or_null(schema, "properties").empty()) {
     members->others = nullptr;
@@ -312,6 +346,12 @@ std::string SchemaRules::other_key(const Json& schema, const Members& members) {
     if (member_or_null(*names, "type") == "string") return referred(*names);
     Json as_text = names->is_object() ? *names : Json::object();
     as_text["type"] = "string";
+    // pydantic lists the keys of an enum of numbers as numbers.
+    if (member_or_null(as_text, "enum").is_array()) {
+      for (Json& name : as_text["enum"]) {
+        if (!name.is_string()) name = name.dump();
+      }
+    }
     return delegate(as_text);
   }
   const std::optional<std::string> taken = constant_texts(members.taken);

@@ -70,6 +70,7 @@ class SchemaRules {
   std::string text(const Json& schema);
   std::optional<std::string> list(const Json& schema);
   std::optional<std::string> object(const Json& schema);
+  std::optional<std::string> counted_map(const Json& schema, const Members& members);
   std::string other_key(const Json& schema, const Members& members);
   std::string referred(const Json& target);
   std::string json_body(const Json& schema);
@@ -78,6 +79,7 @@ class SchemaRules {
   LarkRules& rules_;
   Json root_;
   Rigor rigor_;
+  StringSlips slips_;
   std::string string_;
   // The rules of what $refs lead to. They are written later, as a chain of them may be long.
   std::map<const Json*, std::string> targets_;

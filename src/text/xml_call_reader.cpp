@@ -42,6 +42,7 @@ std::string typed_value(const std::string& text, const ValueKinds& kinds) {
   if (json == "True") json = "true";
   if (json == "False") json = "false";
   if (json == "None") json = "null";
+  if (!kinds.types.contains("string")) json = repaired_json(json);
 
   if (std::ranges::find(kinds.texts, text) == kinds.texts.end() && Json::accept(json)) {
     // The first byte of a container is enough, and its depth has no limit.

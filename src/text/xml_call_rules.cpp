@@ -62,13 +62,13 @@ class XmlWriter {
       alternatives.push_back(
           parameter(rules_.add_terminal(key), "of another name", *members.others, Members::bits));
     }
-    if (alternatives.empty()) return R"(WS? "</function>")";
+    if (alternatives.empty()) return "WS? FUNCTION_END";
 
     const std::string required = members.has_required();
     const std::string all = members.has_all();
     rules_.define(named + "::_", fmt::format("{}", fmt::join(alternatives, "\n | ")));
     rules_.define(next_ + "::_",
-                  fmt::format("\"<parameter=\" {}::_ %if not({})\n | \"</function>\" %if {}", named,
+                  fmt::format("\"<parameter=\" {}::_ %if not({})\n | FUNCTION_END %if {}", named,
                               all, required));
     rules_.define(raw_ + "::_", fmt::format("raw_to_next {0}::_ %if and({1}, not({2}))\n"
                                             " | raw_to_end %if and({1}, not({2}))\n"
@@ -192,14 +192,15 @@ class XmlWriter {
 // Where that tag would be the wrong one, its start is ruled out, so the model writes the other.
 void define_xml_terminals(LarkRules& rules) {
   rules.define("TO_NEXT", R"("</parameter>" SPACES "<parameter=")");
-  rules.define("TO_END", R"("</parameter>" SPACES "</function>")");
-  rules.define("UNCLOSED", R"("</parameter>" SPACES "</tool_call>" | "\n</parameter>\n</tool")");
-  rules.define("raw_to_next[lazy]", "(TEXT TO_NEXT) & ~(TEXT UNCLOSED TEXT)");
-  rules.define("raw_to_end[lazy]", "(TEXT TO_END) & ~(TEXT UNCLOSED TEXT)");
+  // Some models leave the first of these out.
+  rules.define("FUNCTION_END", R"("</function>" | "</tool_call>")");
+  rules.define("TO_END", R"("</parameter>" SPACES FUNCTION_END)");
+  rules.define("raw_to_next[lazy]", "TEXT TO_NEXT");
+  rules.define("raw_to_end[lazy]", "TEXT TO_END");
   rules.define("raw_only_to_next[lazy]",
-               R"((TEXT TO_NEXT) & ~(TEXT (UNCLOSED | TO_END | "\n</parameter>\n</") TEXT))");
+               R"((TEXT TO_NEXT) & ~(TEXT (TO_END | "\n</parameter>\n</") TEXT))");
   rules.define("raw_only_to_end[lazy]",
-               R"((TEXT TO_END) & ~(TEXT (UNCLOSED | TO_NEXT | "\n</parameter>\n<p") TEXT))");
+               R"((TEXT TO_END) & ~(TEXT (TO_NEXT | "\n</parameter>\n<p") TEXT))");
 }
 
 std::string xml_parameters(LarkRules& rules, SchemaRules& schema, const Tool& tool, Rigor rigor) {

@@ -83,7 +83,7 @@ def cut_into_new_words(text, taken):
     while rest:
         sizes = range(3, len(rest) + 1)
         size = next((n for n in sizes if rest[:n] not in taken and len(rest) - n not in (1, 2)), 0)
-        if size == 0:
+        while size == 0 or rest[:size] in taken:
             taken.remove(words[-1])
             rest = words.pop() + rest
             size = len(rest)

@@ -36,6 +36,11 @@ SCRIPTS = {
     ],
     "raw": [tagged('{"count": 3, "text": "milk.\neggs"}')],
     "unfit": [tagged('{"text": "milk", "count": "three"}')],
+    "spaced": [tagged('{\r\n\t"text":  "caf\\u00e9\nau lait", \n\n"count":\t3\r\n}')],
+    "list": [
+        '<tool_call>\n<function=note>\n<parameter=lines>\n["one\ntwo"]\n</parameter>\n\n'
+        "<parameter=text>\nno end of the function\n</parameter>\n</tool_call>"
+    ],
     "thought": [THOUGHT],
     "repeats": ["[4, 5, 4]"],
 }
@@ -105,6 +110,33 @@ def test_an_xml_value_may_hold_its_closing_tag(server, stream):
 def test_a_raw_line_end_another_order_and_a_stop_string_break_no_call(server, stream):
     arguments = only_arguments(ask(server, "raw", stream, tools=tools(), stop=[".", "\n"]))
     assert arguments == {"text": "milk.\neggs", "count": 3}
+
+
+@both_ways
+def test_a_call_keeps_its_layout_and_the_escapes_of_a_string_with_bounds(server, stream):
+    bounded = {
+        "text": {"type": "string", "minLength": 12, "maxLength": 12},
+        "count": {"type": "integer", "minimum": 1},
+    }
+    choice = ask(server, "spaced", stream, tools=tools(NOTE | {"properties": bounded}))
+    assert only_arguments(choice) == {"text": "café\nau lait", "count": 3}
+
+
+@both_ways
+def test_json_in_an_xml_call_is_repaired_and_the_function_needs_no_end(server, stream):
+    text = {"type": "string"}
+    parameters = {"properties": {"text": text, "lines": {"type": "array", "items": text}}}
+    arguments = only_arguments(ask(server, "list", stream, tools=tools(parameters)))
+    assert arguments == {"lines": ["one\ntwo"], "text": "no end of the function"}
+
+
+@both_ways
+def test_a_call_that_is_cut_off_says_so(server, stream):
+    choice = ask(server, "raw", stream, tools=tools(), max_tokens=20)
+    assert choice.finish_reason == "length"
+    (call,) = choice.message.tool_calls
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(call.function.arguments)
 
 
 @both_ways
