@@ -8,6 +8,12 @@
 #include "base/error.h"
 
 namespace shardlm {
+namespace {
+
+// A place is often free soon, and taking turns slows every reply and needs more of the cache.
+constexpr std::chrono::milliseconds longest_wait_for_place{500};
+
+}  // namespace
 
 KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimits limits) {
   KvDemand demand;
@@ -38,7 +44,7 @@ RequestId Generator::start(Request request, const Listener& listener, size_t ind
   const int64_t room = decoder_.context() - std::ssize(request.prompt);
   const int64_t max_tokens = std::min(room, request.max_tokens.value_or(room));
   const std::pair key(request.owner.group, next_id_);
-  may_admit_ = true;
+  next_admission_ = Clock::time_point::min();
   waiting_.emplace(key, Job{next_id_, std::move(request), &listener, index, max_tokens});
   return next_id_++;
 }
@@ -56,7 +62,7 @@ bool Generator::cancel(RequestId id) {
 }
 
 void Generator::step() {
-  if (std::exchange(may_admit_, false)) admit_waiting();
+  if (Clock::now() >= next_admission_) admit_waiting();
   if (running_.empty()) return;
   invariant(decoder_.step(), "a running request has a token to read");
   for (const Choice& choice : logits_.forward()) {
@@ -84,8 +90,10 @@ int64_t Generator::running() const {
   return std::min(std::ssize(running_), decoder_.limits().sequences);
 }
 
-// Admits each request that would be far enough ahead in the scheduler's line to get a place.
+// Admits each request that would be far enough ahead in the scheduler's line to get a place, and
+// the first of any group that has waited too long, which then takes turns with the others.
 void Generator::admit_waiting() {
+  next_admission_ = Clock::time_point::max();
   std::map<int64_t, int64_t> group_sizes;
   for (const auto& [sequence, job] : running_)
     ++group_sizes[job.request.owner.group];
@@ -103,7 +111,11 @@ void Generator::admit_waiting() {
     int64_t ahead = 0;
     for (const auto& [group, size] : group_sizes)
       ahead += std::min(size, least.first + 1);
-    if (ahead >= decoder_.limits().sequences) return;
+    if (ahead >= decoder_.limits().sequences) {
+      if (least.first == 0) next_admission_ = next->second.arrival + longest_wait_for_place;
+      if (Clock::now() < next_admission_) return;
+      next_admission_ = Clock::time_point::max();
+    }
     ++group_sizes[next->first.first];
     admit(std::move(waiting_.extract(next).mapped()));
   }
@@ -178,7 +190,7 @@ bool Generator::extend_reply(Job& job, const Choice& choice) {
 }
 
 Generator::Job Generator::remove(Running::iterator entry) {
-  may_admit_ = true;
+  next_admission_ = Clock::time_point::min();
   logits_.forget(entry->first);
   decoder_.scheduler().remove(entry->first);
   return std::move(running_.extract(entry).mapped());

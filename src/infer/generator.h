@@ -2,6 +2,7 @@
 // rank 0, while the other ranks loop on `decoder.step()` until finish().
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <optional>
 #include <utility>
@@ -44,6 +45,8 @@ class Generator {
   bool is_idle() const { return running_.empty() && waiting_.empty(); }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Job {
     RequestId id;
     Request request;
@@ -53,6 +56,7 @@ class Generator {
     std::optional<ReplyText> text;
     std::vector<ScoredToken> scored_prompt;
     Completion completion;
+    Clock::time_point arrival = Clock::now();
   };
   using Running = std::map<SequenceId, Job>;
 
@@ -70,7 +74,8 @@ class Generator {
   std::map<std::pair<int64_t, RequestId>, Job> waiting_;
   // The scheduler has these. Some may have lost their places to a smaller group, for now.
   Running running_;
-  bool may_admit_ = false;
+  // No request that waits can be admitted before this.
+  Clock::time_point next_admission_ = Clock::time_point::max();
   RequestId next_id_ = 0;
 };
 

@@ -73,7 +73,9 @@ void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, in
   const int64_t free_rows = limits_.sequences - std::ssize(predicted);
   admit(free_rows, plan);
   divide({depth == 1 ? limits_.tokens : thin_out(depth), free_rows});
+  ++steps_;
   for (const Turn& turn : turns_) {
+    turn.sequence->last_turn = steps_;
     if (turn.end > turn.sequence->cached) add_run(turn, plan, predicted);
   }
 }
@@ -85,15 +87,17 @@ void Scheduler::line_up() {
     by_place_in_group.emplace(group_sizes[entry.second.owner.group]++, &entry);
   }
   std::ranges::copy(by_place_in_group | std::views::values, std::back_inserter(line_));
+  groups_ = group_sizes.size();
 }
 
 void Scheduler::admit(int64_t places, StepPlan& plan) {
   turns_.clear();
   if (line_.empty()) line_up();
-  for (size_t index = 0; index < line_.size() && places > 0; ++index) {
+  int64_t unclaimed = places;
+  for (size_t index = 0; index < line_.size() && (unclaimed > 0 || index < groups_); ++index) {
     auto& [id, sequence] = *line_[index];
     if (sequence.awaits_token) continue;
-    --places;
+    --unclaimed;
     const int64_t resumable = cache_.find_resumable(sequence);
     if (waits_for_an_older(sequence, resumable)) continue;
     cache_.resume(sequence, resumable);
@@ -101,6 +105,10 @@ void Scheduler::admit(int64_t places, StepPlan& plan) {
     cache_.provide(sequence, plan);
     turns_.push_back({id, &sequence, sequence.cached});
   }
+  if (std::ssize(turns_) <= places) return;
+  std::ranges::sort(turns_, {},
+                    [](const Turn& turn) { return std::pair(turn.sequence->last_turn, turn.id); });
+  turns_.resize(places);
 }
 
 // Of prompts that arrive together and start alike, the oldest is read and the others wait for it.

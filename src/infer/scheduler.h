@@ -2,7 +2,8 @@
 //
 // The sequences stand in a line: each group's oldest by age, then each group's second, and so on.
 // Places in a step and room go to its front. When room runs out, the last gives up its own and is
-// read again later. Neither that nor what is shared with another sequence changes any result.
+// read again later. With more groups than places, their oldest sequences take turns, and keep their
+// room meanwhile. None of that, nor what is shared with another sequence, changes any result.
 #pragma once
 
 #include <map>
@@ -86,6 +87,9 @@ class Scheduler {
   Sequences sequences_;
   // Emptied when a sequence comes or goes, and made again for the next step.
   std::vector<Sequences::value_type*> line_;
+  // So many at its front are each the oldest of a group.
+  size_t groups_ = 0;
+  int64_t steps_ = 0;
   SequenceId next_id_ = 0;
   int64_t preemptions_ = 0;
   std::vector<Turn> turns_;

@@ -63,6 +63,8 @@ struct Sequence {
   std::set<int64_t> save_points;
   // Logits are wanted for each token from this one on, and always for the last.
   int64_t next_scored = std::numeric_limits<int64_t>::max();
+  // The last step in which it had a place, counted from 1.
+  int64_t last_turn = 0;
   // Its next token has been asked for, and may be some steps in coming.
   bool awaits_token = false;
   // Once it has begun to be read: how many tokens were cached already.

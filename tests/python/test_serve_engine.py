@@ -184,6 +184,17 @@ def test_one_request_cannot_take_every_place(roomy, alone):
         wait_for_open(roomy, PLACES, PLACES)
 
 
+def test_a_newcomer_takes_turns_with_requests_that_have_every_place(roomy, alone):
+    with contextlib.ExitStack() as crowd:
+        for _ in range(PLACES):
+            crowd.enter_context(sent(roomy, ENDLESS))
+        before = wait_for_open(roomy, PLACES)
+        assert bits_of(complete(roomy, SEEDED)) == alone
+        after = wait_for_open(roomy, PLACES)
+    assert after["shardlm_preemptions_total"] == before["shardlm_preemptions_total"]
+    wait_for_open(roomy, 0)
+
+
 def test_sigterm_refuses_new_requests_finishes_the_open_ones_and_exits_0(folder, ranks, alone):
     with serve(folder, ranks=ranks, weights="f32") as server:
         processes = processes_of(server)

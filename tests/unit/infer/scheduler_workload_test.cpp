@@ -33,6 +33,7 @@ class Workload {
   Workload(int seed, CacheShape shape, int64_t longest, Events& events)
       : random_(seed),
         depth_(seed % 3 == 0 ? 2 + (seed % 4) : 1),
+        groups_(seed % 2 == 0 ? 1 : 12),
         shape_(shape),
         longest_(longest),
         events_(events) {}
@@ -67,7 +68,7 @@ class Workload {
     if (up_to(2) == 1) prompt[up_to(std::ssize(prompt)) - 1] = 3;
     const bool scores_prompt = up_to(8) == 1;
     const int64_t length = std::ssize(prompt);
-    open_[scheduler_.add(prompt, scores_prompt)] = {
+    open_[scheduler_.add(prompt, scores_prompt, {.group = up_to(groups_)})] = {
         scores_prompt ? 1 : length, length + up_to(std::min<int64_t>(200, longest_ - length))};
   }
 
@@ -133,6 +134,7 @@ class Workload {
 
   std::mt19937 random_;
   int64_t depth_;
+  int64_t groups_;
   CacheShape shape_;
   int64_t longest_;
   Events& events_;
