@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -56,6 +57,8 @@ class Communicator {
 
   // For this rank's waits from now on.
   virtual void set_wait_policy(const WaitPolicy& policy) = 0;
+  // Not collective. Waits, under that policy, for work that other ranks take part in.
+  virtual void wait_until(const std::function<bool()>& is_done) = 0;
 
   virtual void barrier() = 0;
   virtual void broadcast(std::span<std::byte> bytes, int root) = 0;

@@ -8,6 +8,7 @@
 #include "base/stopwatch.h"
 #include "comm/collectives.h"
 #include "comm/pieces.h"
+#include "comm/polling.h"
 
 namespace shardlm {
 namespace {
@@ -43,6 +44,11 @@ class MpiCommunicator final : public Communicator {
   int host_of(int rank) const override { return group_->host_of(rank); }
   void set_wait_policy(const WaitPolicy& policy) override { group_->set_policy(policy); }
   Traffic traffic() const override { return traffic_; }
+
+  void wait_until(const std::function<bool()>& is_done) override {
+    const WaitPolicy& policy = group_->policy();
+    if (!poll_until(is_done, policy.style, policy.timeout)) group_->time_out(std::nullopt);
+  }
 
   void barrier() override {
     count(0, [&] { collectives_->barrier(); });

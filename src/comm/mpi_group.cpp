@@ -7,52 +7,12 @@
 #include <map>
 #include <numeric>
 #include <stdexcept>
-#include <thread>
 #include <utility>
+
+#include "comm/polling.h"
 
 namespace shardlm {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-using namespace std::chrono_literals;
-
-// A rank with a core of its own stays awake through the gaps in a step over a slow link.
-constexpr Clock::duration spin_time = 20ms;
-constexpr Clock::duration yield_time = 1ms;
-constexpr Clock::duration longest_sleep = 10ms;
-// A longer gap between two polls means that this process was suspended.
-constexpr Clock::duration longest_counted_gap = 1s;
-// Sleeping for this fraction of the time waited so far bounds the delay that sleep adds.
-constexpr int sleep_divisor = 16;
-// A poll that moved bytes takes much longer than the quickest. Over TCP a long message moves only
-// during polls, so it takes some idle ones in a row to sleep.
-constexpr int busy_poll_factor = 4;
-constexpr int idle_polls_before_sleep = 8;
-
-bool poll_until_done(MPI_Request& request, WaitStyle style, Clock::duration timeout) {
-  Clock::duration waited{};
-  Clock::duration quickest_poll = longest_counted_gap;
-  int idle_polls = 0;
-  Clock::time_point start = Clock::now();
-  while (true) {
-    int done = 0;
-    check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
-    if (done != 0) return true;
-    if (waited >= timeout) return false;
-
-    const Clock::duration poll = Clock::now() - start;
-    quickest_poll = std::min(quickest_poll, poll);
-    idle_polls = poll > (busy_poll_factor * quickest_poll) + 1us ? 0 : idle_polls + 1;
-    if (waited < (style == WaitStyle::spin ? spin_time : yield_time)) {
-      if (style == WaitStyle::yield) std::this_thread::yield();
-    } else if (idle_polls >= idle_polls_before_sleep) {
-      std::this_thread::sleep_for(std::min(waited / sleep_divisor, longest_sleep));
-      idle_polls = 0;
-    }
-    const Clock::time_point now = Clock::now();
-    waited += std::min(now - std::exchange(start, now), longest_counted_gap);
-  }
-}
 
 // The lowest rank on the caller's host and island.
 int first_neighbour(MPI_Comm ranks, int rank, int island) {
@@ -114,9 +74,14 @@ MpiGroup::~MpiGroup() {
 }
 
 void MpiGroup::wait(MPI_Request& request, Patience patience, std::optional<int> peer) {
-  const Clock::duration timeout =
-      patience == Patience::endless ? Clock::duration::max() : policy().timeout;
-  if (!poll_until_done(request, policy().style, timeout)) time_out(peer);
+  using Duration = std::chrono::steady_clock::duration;
+  const Duration timeout = patience == Patience::endless ? Duration::max() : policy().timeout;
+  const auto is_done = [&request] {
+    int done = 0;
+    check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    return done != 0;
+  };
+  if (!poll_until(is_done, policy().style, timeout)) time_out(peer);
 }
 
 void MpiGroup::barrier() {

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <stdexcept>
+#include <utility>
 
 #include "comm/exchange.h"
 #include "device/cuda/exchange.h"
@@ -23,7 +24,9 @@ void check(ncclResult_t result, const char* doing) {
 class NcclLink final : public TensorLink {
  public:
   NcclLink(Communicator& communicator, Device& device, gpu::GpuQueue& queue)
-      : queue_(queue),
+      : communicator_(communicator),
+        queue_(queue),
+        stream_(static_cast<cudaStream_t>(queue.workspace().stream().handle())),
         rank_(communicator.rank()),
         spent_ns_(device.allocate(sizeof(int64_t), MemoryUse::dense)) {
     ncclUniqueId id{};
@@ -33,16 +36,15 @@ class NcclLink final : public TensorLink {
     broadcast_value(communicator, id, 0);
     // The allocation above made the rank's GPU the current one, which NCCL takes.
     check(ncclCommInitRank(&ranks_, communicator.size(), id, rank_), "connecting the ranks");
+    queue_.workspace().stream().wait_through([this](const auto& is_idle) { wait(is_idle); });
   }
 
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
 
   ~NcclLink() override {
-    // NCCL waits until no graph holds one of its collectives.
-    queue_.workspace().forget_recordings();
-    // Unlike ncclCommDestroy, this does not wait for a rank that has failed.
-    ncclCommAbort(ranks_);
+    queue_.workspace().stream().wait_through({});
+    abort();
   }
 
   void all_gather_columns(const Tensor& tensor, const Split& columns) override {
@@ -50,14 +52,14 @@ class NcclLink final : public TensorLink {
     if (tensor.rows == 1 && tensor.row_bytes() > mebibyte) {
       for_each_share(tensor, columns, "gathering", [this](const Tensor& share, int owner) {
         return ncclBroadcast(share.data, share.data, share.row_bytes(), ncclUint8, owner, ranks_,
-                             stream());
+                             stream_);
       });
       return;
     }
     gpu::gather_columns(
         queue_.workspace(), tensor, columns, rank_, clock(),
         [this](std::byte* data, int64_t bytes) {
-          check(ncclAllGather(data + (rank_ * bytes), data, bytes, ncclUint8, ranks_, stream()),
+          check(ncclAllGather(data + (rank_ * bytes), data, bytes, ncclUint8, ranks_, stream_),
                 "gathering");
         });
   }
@@ -65,16 +67,16 @@ class NcclLink final : public TensorLink {
   // As integers, zeros plus one rank's bits are those bits, in any order.
   void merge(const Tensor& tensor) override {
     gpu::reduce_whole(queue_.workspace(), tensor, clock(), [this](std::byte* data, int64_t bytes) {
-      check(ncclAllReduce(data, data, bytes / sizeof(uint32_t), ncclUint32, ncclSum, ranks_,
-                          stream()),
-            "merging");
+      check(
+          ncclAllReduce(data, data, bytes / sizeof(uint32_t), ncclUint32, ncclSum, ranks_, stream_),
+          "merging");
     });
   }
 
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
     for_each_share(vector, columns, "reducing", [this](const Tensor& share, int owner) {
       return ncclReduce(share.data, share.data, share.columns, ncclFloat32, ncclSum, owner, ranks_,
-                        stream());
+                        stream_);
     });
   }
 
@@ -89,6 +91,32 @@ class NcclLink final : public TensorLink {
   }
 
  private:
+  // A collective that a rank never joins would keep the GPU busy for ever, and block every call
+  // that waits for it, such as freeing memory.
+  void wait(const std::function<bool()>& is_idle) {
+    if (ranks_ == nullptr) return;
+    try {
+      communicator_.wait_until([&] {
+        if (is_idle()) return true;
+        ncclResult_t state = ncclSuccess;
+        check(ncclCommGetAsyncError(ranks_, &state), "exchanging");
+        if (state != ncclInProgress) check(state, "exchanging");
+        return false;
+      });
+    } catch (...) {
+      abort();
+      throw;
+    }
+  }
+
+  void abort() {
+    if (ranks_ == nullptr) return;
+    // NCCL waits until no graph holds one of its collectives.
+    queue_.workspace().forget_recordings();
+    // Unlike ncclCommDestroy, this does not wait for a rank that has failed.
+    ncclCommAbort(std::exchange(ranks_, nullptr));
+  }
+
   // Runs a collective in place on each rank's share of one row, all as one group.
   void for_each_share(const Tensor& vector, const Split& columns, const char* doing,
                       const std::function<ncclResult_t(const Tensor&, int)>& collective) {
@@ -104,12 +132,10 @@ class NcclLink final : public TensorLink {
 
   int64_t* clock() const { return reinterpret_cast<int64_t*>(spent_ns_.get()); }
 
-  // Also makes the GPU the calling thread's current one.
-  cudaStream_t stream() const {
-    return static_cast<cudaStream_t>(queue_.workspace().stream().handle());
-  }
-
+  Communicator& communicator_;
   gpu::GpuQueue& queue_;
+  // A kernel of ours precedes each collective, and makes the GPU the thread's current one.
+  cudaStream_t stream_;
   int rank_;
   Buffer spent_ns_;
   ncclComm_t ranks_ = nullptr;

@@ -149,6 +149,9 @@ class ProfiledCommunicator final : public Communicator {
   int size() const override { return communicator_.size(); }
   int host_of(int rank) const override { return communicator_.host_of(rank); }
   void set_wait_policy(const WaitPolicy& policy) override { communicator_.set_wait_policy(policy); }
+  void wait_until(const std::function<bool()>& is_done) override {
+    communicator_.wait_until(is_done);
+  }
 
   void barrier() override {
     const Span span = time("barrier");

@@ -1,6 +1,7 @@
 #include "comm/communicator.h"
 
 #include "base/error.h"
+#include "comm/polling.h"
 
 namespace shardlm {
 namespace {
@@ -10,7 +11,13 @@ class SingleCommunicator final : public Communicator {
   int rank() const override { return 0; }
   int size() const override { return 1; }
   int host_of(int /*rank*/) const override { return 0; }
-  void set_wait_policy(const WaitPolicy& /*policy*/) override {}
+  void set_wait_policy(const WaitPolicy& policy) override { policy_ = policy; }
+
+  void wait_until(const std::function<bool()>& is_done) override {
+    if (!poll_until(is_done, policy_.style, policy_.timeout))
+      throw RankTimeout("no answer in time");
+  }
+
   void barrier() override {}
   void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) override {}
   void broadcast_when_ready(std::span<std::byte> /*bytes*/, int /*root*/) override {}
@@ -29,6 +36,9 @@ class SingleCommunicator final : public Communicator {
 
  private:
   static void lack_peer() { invariant(false, "a message is for another rank"); }
+
+ private:
+  WaitPolicy policy_;
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 if(SHARDLM_CUDA)
   add_executable(nccl_tests nccl_test.cpp)
-  target_link_libraries(nccl_tests PRIVATE shardlm_comm GTest::gtest_main)
+  target_link_libraries(nccl_tests PRIVATE shardlm_comm CUDA::cudart_static GTest::gtest_main)
   add_test(NAME nccl COMMAND nccl_tests)
   return()
 endif()

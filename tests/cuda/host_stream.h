@@ -17,13 +17,15 @@ class HostStream final : public gpu::Stream {
   void enqueue(std::function<void()> work);
 
   gpu::GpuTraits traits() const override;
-  void* handle() const override { return nullptr; }
+  void* handle() override { return nullptr; }
   Buffer allocate(int64_t bytes) override;
   Buffer allocate_pinned(int64_t bytes) override { return allocate(bytes); }
   void copy(const Tensor& source, const Tensor& target) override;
   void multiply(const Matmul& matmul) override;
   std::function<void()> record(const std::function<void()>& work) override;
   void sync() override;
+  // The host's work always ends.
+  void wait_through(Waiter /*waiter*/) override {}
 
  private:
   std::vector<std::function<void()>> pending_;

@@ -1,15 +1,19 @@
 // NCCL with one rank, which is all that it allows on one GPU.
+#include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <functional>
 #include <future>
 #include <numeric>
+#include <thread>
 #include <vector>
 
 #include "base/error.h"
 #include "comm/nccl_link.h"
 #include "device/cuda/cuda_device.h"
+#include "device/cuda/gpu_queue.h"
 
 namespace shardlm::test {
 namespace {
@@ -79,6 +83,16 @@ TEST_F(Nccl, AnotherThreadReducesAndGathersWhatAnotherQueueWrote) {
   compute->download(vector, Tensor::dense(received.data(), DType::f32, 1, size));
   compute->sync();
   EXPECT_TRUE(received == sent);
+}
+
+// Work that outlasts the deadline stands in for a collective that a rank never joins.
+TEST_F(Nccl, AWaitEndsAtTheDeadline) {
+  using namespace std::chrono_literals;
+  communicator->set_wait_policy({.timeout = 50ms});
+  auto* stream = dynamic_cast<gpu::GpuQueue&>(*queue).workspace().stream().handle();
+  const auto stall = [](void* /*unused*/) { std::this_thread::sleep_for(1s); };
+  ASSERT_EQ(cudaLaunchHostFunc(static_cast<cudaStream_t>(stream), stall, nullptr), cudaSuccess);
+  EXPECT_THROW(queue->sync(), RankTimeout);
 }
 
 }  // namespace

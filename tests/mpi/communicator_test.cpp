@@ -357,6 +357,16 @@ TEST_P(Ranks, GiveUpOnARankThatDoesNotCome) {
   meeting->barrier();
 }
 
+TEST_P(Ranks, WaitForAnotherLibrarysWorkUntilTheDeadline) {
+  int polls = 0;
+  world->wait_until([&] { return ++polls == 3; });
+  EXPECT_EQ(polls, 3);
+
+  world->set_wait_policy({.timeout = 50ms});
+  EXPECT_THAT([&] { world->wait_until([] { return false; }); },
+              ThrowsMessage<RankTimeout>(HasSubstr("no answer from the other ranks in 0.05 s")));
+}
+
 TEST_P(Ranks, WaitPastTheDeadlineForARootThatMayTakeItsTime) {
   constexpr auto timeout = 500ms;
   world->barrier();

@@ -5,12 +5,16 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "device/cuda/cublas.h"
 #include "device/cuda/status.h"
 
 namespace shardlm::gpu {
 namespace {
+
+// The driver queues about a thousand.
+constexpr int most_unwatched_launches = 256;
 
 class CudaStream final : public Stream {
  public:
@@ -22,7 +26,12 @@ class CudaStream final : public Stream {
   }
 
   GpuTraits traits() const override { return traits_; }
-  void* handle() const override { return current(); }
+
+  // A launch into a full queue would wait inside the driver.
+  void* handle() override {
+    if (waiter_ && !is_recording_ && ++launches_since_sync_ > most_unwatched_launches) sync();
+    return current();
+  }
 
   Buffer allocate(int64_t bytes) override { return allocate_on(ordinal_, bytes); }
 
@@ -56,13 +65,16 @@ class CudaStream final : public Stream {
     using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
     check(cudaStreamBeginCapture(current(), cudaStreamCaptureModeThreadLocal), "recording a step");
     cudaGraph_t captured = nullptr;
+    is_recording_ = true;
     try {
       work();
     } catch (...) {
+      is_recording_ = false;
       cudaStreamEndCapture(stream_.get(), &captured);
       const Graph discarded(captured);
       throw;
     }
+    is_recording_ = false;
     check(cudaStreamEndCapture(stream_.get(), &captured), "recording a step");
     const Graph graph(captured);
     cudaGraphExec_t instance = nullptr;
@@ -72,7 +84,14 @@ class CudaStream final : public Stream {
     };
   }
 
-  void sync() override { check(cudaStreamSynchronize(current()), "running kernels"); }
+  void sync() override {
+    launches_since_sync_ = 0;
+    cudaStream_t stream = current();
+    if (waiter_) waiter_([stream] { return cudaStreamQuery(stream) != cudaErrorNotReady; });
+    check(cudaStreamSynchronize(stream), "running kernels");
+  }
+
+  void wait_through(Waiter waiter) override { waiter_ = std::move(waiter); }
 
  private:
   // The runtime keeps a current GPU for each thread, and any thread may use the stream.
@@ -85,6 +104,9 @@ class CudaStream final : public Stream {
   GpuTraits traits_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::optional<Cublas> cublas_;
+  Waiter waiter_;
+  bool is_recording_ = false;
+  int launches_since_sync_ = 0;
 };
 
 }  // namespace

@@ -23,7 +23,7 @@ class Stream {
 
   virtual GpuTraits traits() const = 0;
   // The cudaStream_t.
-  virtual void* handle() const = 0;
+  virtual void* handle() = 0;
 
   // Zeros in the GPU's memory.
   virtual Buffer allocate(int64_t bytes) = 0;
@@ -39,6 +39,12 @@ class Stream {
   virtual std::function<void()> record(const std::function<void()>& work) = 0;
 
   virtual void sync() = 0;
+
+  // Calls its argument until that returns true, or gives up by throwing.
+  using Waiter = std::function<void(const std::function<bool()>& is_idle)>;
+  // For work that may never end: from now on the host waits for this stream only through the
+  // waiter. An empty one puts the driver's own wait back.
+  virtual void wait_through(Waiter waiter) = 0;
 };
 
 struct Grid {
