@@ -23,8 +23,9 @@ int64_t setting(const char* name) {
   return text == nullptr ? 0 : std::stoll(text);
 }
 
-// Roughly which check refused an input: the message's last words.
+// Roughly which check refused an input: the message's last words before any advice.
 std::string kind_of(std::string message) {
+  message = message.substr(0, message.find("; "));
   std::erase_if(message, [](char letter) { return letter < 'a' || letter > 'z'; });
   return message.substr(message.size() - std::min<size_t>(message.size(), 12));
 }
