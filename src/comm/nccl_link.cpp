@@ -44,7 +44,7 @@ class NcclLink final : public TensorLink {
 
   ~NcclLink() override {
     queue_.workspace().stream().wait_through({});
-    abort();
+    disconnect();
   }
 
   void all_gather_columns(const Tensor& tensor, const Split& columns) override {
@@ -104,12 +104,12 @@ class NcclLink final : public TensorLink {
         return false;
       });
     } catch (...) {
-      abort();
+      disconnect();
       throw;
     }
   }
 
-  void abort() {
+  void disconnect() {
     if (ranks_ == nullptr) return;
     // NCCL waits until no graph holds one of its collectives.
     queue_.workspace().forget_recordings();
