@@ -8,6 +8,9 @@ import pytest
 
 # A shell's background job ignores SIGINT, and the programs that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise SIGHUP under nohup. A handler, unlike an ignored signal, is not passed on.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 pytest.register_assert_rewrite("jobs", "program", "small_runs")
 
 
