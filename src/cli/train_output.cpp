@@ -79,10 +79,12 @@ std::unique_ptr<FolderLock> TrainOutput::claim(
     throw InputError("{} {} is a file that a run in --output replaces. Move it elsewhere first",
                      flag, file->string());
   };
-  for (const fs::path& file : settings.data)
+  for (const fs::path& file : settings.data) {
     protect("--data", file);
-  for (const fs::path& file : settings.eval_data)
+  }
+  for (const fs::path& file : settings.eval_data) {
     protect("--eval-data", file);
+  }
   protect("--chat-template", settings.rows.chat_template);
   protect("--deepspeed", deepspeed_file);
 

@@ -137,7 +137,7 @@ std::optional<std::string> find_base_model(const std::filesystem::path& folder) 
   const JsonObject config = JsonObject::read(adapter_config_in(folder));
   constexpr std::string_view key = "base_model_name_or_path";
   if (!config.is_set(key)) return std::nullopt;
-  const auto name = config.get<std::string>(key);
+  auto name = config.get<std::string>(key);
   std::error_code ignored;
   if (!config.is_set("revision") || std::filesystem::is_directory(name, ignored)) return name;
   return fmt::format("{}@{}", name, config.get<std::string>("revision"));

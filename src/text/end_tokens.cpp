@@ -106,8 +106,9 @@ ReplyDefaults read_reply_defaults(const TextFiles& files,
   if (const auto eos = find_tokenizer_eos(files.settings_folder, *tokenizer)) {
     add_eos(*eos, defaults);
   }
-  if (const auto after = find_text_after_reply(files))
+  if (const auto after = find_text_after_reply(files)) {
     add_end_of_turn(*after, *tokenizer, defaults);
+  }
   return defaults;
 }
 

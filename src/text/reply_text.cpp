@@ -48,7 +48,7 @@ std::string ReplyText::push(int32_t id) {
 }
 
 std::string ReplyText::finish() {
-  const std::string text = filter(unfinished_.empty() ? "" : replacement_character);
+  std::string text = filter(unfinished_.empty() ? "" : replacement_character);
   unfinished_.clear();
   if (!parser_) return text + stops_.finish();
   if (stops_.stopped()) return text;

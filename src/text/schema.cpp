@@ -87,7 +87,7 @@ const Json* referenced_schema(const Json& schema, const Json& root) {
 
 const Json& object_schema(const Json& root) {
   const Json* target = root.contains("properties") ? nullptr : referenced_schema(root, root);
-  return target != nullptr ? *target : root;
+  return *(target != nullptr ? target : &root);
 }
 
 const Json* property_schema(const Json& root, const std::string& name) {

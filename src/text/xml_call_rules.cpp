@@ -51,6 +51,7 @@ class XmlWriter {
     const Members members = read_members();
     const std::string named = rules_.new_name();
     std::vector<std::string> alternatives;
+    alternatives.reserve(members.named.size() + 1);
     for (const auto& [name, property] : members.named) {
       alternatives.push_back(
           parameter(lark_literal(name + ">"), name, *property, alternatives.size()));

@@ -26,8 +26,9 @@ TEST(ReplyStops, CountOnlyInTheContent) {
   EXPECT_EQ(cut(form, thought + "It is red. Yes.", "."), thought + "It is red");
   EXPECT_EQ(cut(form, thought + "One\nTwo", "\n"), thought + "One");
   EXPECT_EQ(cut(form, thought + "One\n", "\n"), thought + "One");
+  const std::string reply = thought + "So" + call;
   for (const char* stop : {".", "\n", "<", "So!"}) {
-    EXPECT_EQ(cut(form, thought + "So" + call, stop), thought + "So" + call) << stop;
+    EXPECT_EQ(cut(form, reply, stop), reply) << stop;
   }
   EXPECT_EQ(cut(form, call + " Done. Bye", "."), call + " Done");
   EXPECT_EQ(cut(form, "A <tool_call>{\"name\": \"g.h\"}", "."), "A <tool_call>{\"name\": \"g");
