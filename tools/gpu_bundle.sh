@@ -3,7 +3,7 @@
 # needs to check it. Unpack the archive anywhere and run shardlm-gpu/check.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-archive=$(realpath "${1:-$root/build/shardlm-gpu.tar.gz}")
+archive=$(realpath -m "${1:-$root/build/shardlm-gpu.tar.gz}")
 most_bytes=60000000
 programs=(shardlm device_tests nccl_tests infer_tool)
 
