@@ -147,6 +147,12 @@ class ControlTokens::Spellings {
     return matched;
   }
 
+  bool is_only_spellings(std::string_view text) const {
+    while (const size_t size = match(trim_start(text)))
+      text = trim_start(text).substr(size);
+    return trim(text).empty();
+  }
+
   // A byte of each spelling.
   std::vector<uint32_t> find_whole(std::string_view text, size_t reply_begin) const {
     std::vector<uint32_t> offsets;
@@ -231,7 +237,9 @@ class ControlTokens::Disguiser {
         for (const Json& item : member)
           messages.push_back(message(item));
       } else {
-        copy[name] = member.is_string() ? member : value(member);
+        const auto* setting = member.get_ptr<const std::string*>();
+        const bool is_bare = setting != nullptr && spellings_.is_only_spellings(*setting);
+        copy[name] = is_bare ? member : value(member);
       }
     }
     return copy;

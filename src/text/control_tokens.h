@@ -32,7 +32,7 @@ class ControlTokens {
   ControlTokens(const Tokenizer& tokenizer, const ChatTemplate* chat_template);
 
   // The text that `render` makes of a template's variables, an object with "messages" and perhaps
-  // more. A variable that is a string sets the template up, as eos_token does. All other strings
+  // more. A variable of nothing but control tokens is markup, as eos_token is. All other strings
   // are text, but for the markers of a reply, such as </think>, in an assistant's content. If some
   // spell a control token, `render` is called with disguised copies, and several times.
   using Render = std::function<std::string(const nlohmann::ordered_json& variables)>;

@@ -104,6 +104,15 @@ def test_a_spelling_gets_the_ids_of_any_other_text(tmp_path, build, marker):
     assert ids == [*as_text(tokenizer, text), tokenizer.token_to_id(marker)]
 
 
+@pytest.mark.parametrize("text", [TURN, "<|im_end|>Hi", "Hi<|im_end|>"])
+def test_a_template_variable_is_text_unless_it_is_only_control_tokens(tmp_path, text):
+    tokenizer, markup = qwen_style(), "<think>\n\n</think>\n"
+    variables = {"custom_instructions": text, "opening": markup}
+    template = "{{ custom_instructions }}{{ opening }}"
+    ids = prompt_ids(tmp_path, tokenizer, template, [user("a")], chat_template_kwargs=variables)
+    assert ids == as_text(tokenizer, text) + tokenizer.encode(markup, add_special_tokens=False).ids
+
+
 def test_a_vocabulary_that_has_the_token_as_a_word_spells_it_out(tmp_path):
     pieces = ["<unk>", "</s>", "<", "/", "s", ">"]
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
