@@ -50,7 +50,11 @@ void BinaryFile::read(int64_t offset, std::span<std::byte> target) const {
     const ssize_t count = pread(descriptor_, target.data(), target.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) throw unreadable(path_, errno);
-    if (count == 0) throw InputError("{}: was truncated while it was being read", path_.string());
+    if (count == 0) {
+      throw InputError(
+          "{}: was truncated after it was opened. Put it back as it was, or start again",
+          path_.string());
+    }
     offset += count;
     target = target.subspan(static_cast<size_t>(count));
   }

@@ -203,7 +203,9 @@ def test_a_file_of_rows_that_changes_is_an_error_after_a_save(job, tmp_path, fla
     held_out = shutil.copy(job.small_run.data, tmp_path / "eval.jsonl")
     changed = job.small_run.data if flag == "data" else held_out
     with job.held(launcher, ranks=ranks, eval_data=held_out) as process:
-        changed.write_text('{"input_ids": [3, 1, 4]}\n' + rows)
+        # write_text would empty the file first, and a run that read it then would say so.
+        with changed.open("r+") as file:
+            file.write('{"input_ids": [3, 1, 4]}\n' + rows)
         exit_code, log = finish(process)
     assert exit_code == 2
     assert f"{changed}: has changed" in log

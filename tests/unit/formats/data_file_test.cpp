@@ -181,6 +181,7 @@ TEST(DataFile, NoticesThatItsFileHasChanged) {
   EXPECT_THAT([&] { file.row(0); }, refuses_with("d.jsonl: has changed"));
   folder.write("d.jsonl", "");
   EXPECT_THAT([&] { file.row(0); }, refuses_with("d.jsonl: was truncated"));
+  EXPECT_THAT([&] { file.row(0); }, refuses_with("Put it back"));
 }
 
 }  // namespace
