@@ -21,6 +21,7 @@ SCRIPTS = {
     "thought": ["<think>\nTwo and two.\n</think>\n\nFour!"],
 }
 DESKTOP, PHONE = (1280, 800), (320, 640)
+AT_END = "return scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 4"
 
 RECORD = """
 const [fetch, seen] = [window.fetch, (window.seen = { bodies: [], faults: [] })];
@@ -228,6 +229,42 @@ def test_a_long_reply_is_followed_until_the_user_scrolls_up(open_page, server):
     height = scroller.get_property("scrollHeight")
     page.wait_until(lambda: scroller.get_property("scrollHeight") > height + 20)
     assert scroller.get_property("scrollTop") == 0
+
+
+def test_a_reply_that_comes_before_the_next_frame_is_followed(open_page, server):
+    """The welcome is taller than the new turn, so the browser itself scrolls up as it goes."""
+    page = open_page(server, (900, 240))
+    page.wait_until(lambda: page.run(AT_END))
+    page.press("(story)")
+    page.run("composer.requestSubmit(); turns.lastChild.style.minHeight = '900px'")
+    page.wait_for_end()
+    page.wait_until(lambda: page.run(AT_END))
+
+
+def test_a_reply_is_followed_while_the_user_types_several_lines(open_page, server):
+    page = open_page(server, (900, 400))
+    page.start_endless_reply()
+    scroller = page.find("#scroller")
+    page.wait_until(lambda: scroller.get_property("scrollTop") > 100)
+    for _ in range(3):
+        page.press(Keys.ENTER, holding=Keys.SHIFT)
+        page.press("More")
+    height = scroller.get_property("scrollHeight")
+    page.wait_until(lambda: scroller.get_property("scrollTop") > height)
+
+
+def test_a_reply_is_followed_after_its_reasoning_folds_away(open_page, server):
+    page = open_page(server, (900, 240))
+    assert page.ask("(thought)") == "Four!"
+    page.run("document.querySelector('.reasoning p').style.height = '500px'")
+    page.run("document.querySelector('.reasoning').open = true")
+    page.wait_until(lambda: page.run(AT_END) and page.run("return scroller.scrollTop > 500"))
+    page.run("""
+        document.querySelector('.reasoning').open = false;
+        // Measuring lays the page out between two frames, as a move of the mouse does.
+        scroller.scrollHeight;
+        turns.lastChild.style.minHeight = '400px';""")
+    page.wait_until(lambda: page.run(AT_END))
 
 
 def test_the_picture_shows_each_ranks_part(page, server):

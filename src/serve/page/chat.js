@@ -24,6 +24,7 @@ const turns = [];
 let replying;
 let retryTimer = 0;
 let followsReply = true;
+let lastTop = 0;
 
 /** @param {string} text */
 function showStatus(text) {
@@ -84,10 +85,22 @@ function isTouchScreen() {
   return matchMedia("(pointer: coarse)").matches;
 }
 
+/**
+ * Keeps a growing reply's end in view, unless the user has scrolled up from it. Whatever shortens
+ * the scroll range calls it at once: the browser then scrolls up too, and by the next frame that
+ * cannot be told from the user's doing.
+ */
+function follow() {
+  if (!followsReply) return;
+  scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
+}
+
 function fitMessageBox() {
   messageBox.style.height = "auto";
   // A hidden box measures 0.
   if (messageBox.scrollHeight > 0) messageBox.style.height = `${messageBox.scrollHeight}px`;
+  follow();
 }
 
 /** @param {string} text */
@@ -145,21 +158,16 @@ function startOver() {
   messageBox.focus();
 }
 
-/** Keeps a growing reply's end in view, unless the user has scrolled up from it. */
 function followReplies() {
-  let lastTop = 0;
   scroller.addEventListener("scroll", () => {
     const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 4;
     if (isAtEnd || scroller.scrollTop < lastTop) followsReply = isAtEnd;
     lastTop = scroller.scrollTop;
   });
-  const observer = new ResizeObserver(() => {
-    if (!followsReply) return;
-    scroller.scrollTop = scroller.scrollHeight;
-    lastTop = scroller.scrollTop;
-  });
+  const observer = new ResizeObserver(follow);
   observer.observe(turnList);
   observer.observe(scroller);
+  new MutationObserver(follow).observe(turnList, { subtree: true, attributeFilter: ["open"] });
 }
 
 composer.addEventListener("submit", (event) => {
