@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -41,12 +42,23 @@ def rank_on(host):
     return pid
 
 
+def crash(pid):
+    resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+    os.kill(pid, signal.SIGSEGV)
+
+
 def strike(cluster, fault, rank):
     """Returns the words that must name it."""
     host = cluster.hosts[rank]
     pid = rank_on(host)
-    if fault == "kill":
+    if fault == "crash":
+        crash(pid)
+    elif fault == "kill and crash MPI":
+        # As MPICH does on rank 0, if it sends to the lost rank before the loss is noticed.
+        crash(rank_on(cluster.hosts[0]))
+    if fault.startswith("kill"):
         os.kill(pid, signal.SIGKILL)
+    if fault not in ("freeze", "cut"):
         return f"rank {rank} on {host.name} (process {pid}) was killed"
     if fault == "freeze":
         os.kill(pid, signal.SIGSTOP)
@@ -67,6 +79,7 @@ def start_stalled(cluster, **options):
     ("launch", "fault", "rank"),
     [
         (own_launch, "kill", 0),
+        (own_launch, "crash", 1),
         (own_launch, "cut", 0),
         (sparing_launch, "kill", 0),
         (outside_launch, "freeze", 0),
@@ -86,9 +99,11 @@ def test_a_fault_ends_the_job_and_is_named_once(cluster, launch, fault, rank):
     ("launch", "fault", "rank"),
     [
         (own_launch, "kill", 1),
+        (own_launch, "kill and crash MPI", 1),
         (own_launch, "freeze", 0),
         (own_launch, "cut", 2),
         (sparing_launch, "kill", 2),
+        (sparing_launch, "kill and crash MPI", 2),
         (outside_launch, "cut", 1),
     ],
 )
@@ -113,6 +128,14 @@ def test_a_servers_open_requests_get_an_error(cluster, gpt2, launch, fault, rank
             assert json.loads(body)["error"]["message"]
         assert server.process.wait(PATIENCE_S) != 0
         assert server.log().count(words) == 1, server.log()
+
+
+@pytest.mark.parametrize("launch", [own_launch, sparing_launch])
+def test_a_lost_rank_is_named_rather_than_the_error_that_follows(cluster, launch):
+    result = run_on(cluster, TOOL, "probe", *flags(lose=2, do="fail"), launch=launch)
+    assert result.returncode != 0
+    (line,) = (line for line in result.stderr.splitlines() if line.startswith("shardlm: "))
+    assert line.startswith("shardlm: rank 2 on host2 (process ")
 
 
 def test_plain_mpiexec_ends_a_job_whose_rank_is_killed(cluster):

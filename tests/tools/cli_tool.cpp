@@ -1,15 +1,19 @@
 // The program's frame around a subcommand that does what no real one does on request: it shows
 // what each rank was given, and fails or stalls on chosen ranks.
 #include <mpi.h>
+#include <poll.h>
 #include <sched.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <fstream>
 #include <iterator>
+#include <optional>
 #include <stdexcept>
 
 #include "base/error.h"
@@ -37,6 +41,15 @@ std::string describe_placement(const Rank& rank) {
                      rank.placement.nodes, cpus, policy);
 }
 
+// Kills one rank. The others, which share its kernel, return as soon as it is gone.
+void lose(Communicator& ranks, int lost) {
+  const pid_t process = all_gather_values(ranks, getpid()).at(lost);
+  pollfd end{.fd = static_cast<int>(syscall(SYS_pidfd_open, process, 0)), .events = POLLIN};
+  ranks.barrier();
+  if (ranks.rank() == lost) raise(SIGKILL);
+  TEMP_FAILURE_RETRY(poll(&end, 1, -1));
+}
+
 class Probe final : public JobCommand {
  public:
   Usage usage() const override { return {"probe", "Exercises the frame", "cli_tool probe"}; }
@@ -45,6 +58,7 @@ class Probe final : public JobCommand {
     job.add_to(flags);
     flags.add_text({"--do", "ACTION", "What the chosen ranks do"}, action_);
     flags.add_numbers({"--on", "RANKS", "The chosen ranks"}, chosen_, {0, max_ranks});
+    flags.add_number({"--lose", "RANK", "A rank that is killed first"}, lost_, {0, max_ranks});
     flags.add_text({"--text", "TEXT", "What to print, or the file to copy"}, text_);
     flags.add_numbers({"--rank-counts", "N,...", "A job for each"}, rank_counts_, {1, max_ranks});
   }
@@ -69,6 +83,7 @@ class Probe final : public JobCommand {
     }
     if (ranks.rank() == 0 && (action_ == "describe" || action_ == "place" || action_ == "stall"))
       print_output(lines);
+    if (lost_) lose(ranks, *lost_);
     if (std::ranges::count(chosen_, ranks.rank()) != 0) act(ranks.rank());
     ranks.barrier();
     return fmt::format("{} ranks got {} bytes\n", ranks.size(), rank.note.size());
@@ -90,6 +105,7 @@ class Probe final : public JobCommand {
 
   std::string action_;
   std::vector<int> chosen_{0};
+  std::optional<int> lost_;
   std::string text_;
   std::vector<int> rank_counts_;
 };

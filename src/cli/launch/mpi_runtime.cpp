@@ -5,11 +5,15 @@
 
 #include <fmt/format.h>
 #include <array>
+#include <chrono>
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <string>
 #include <string_view>
+#include <thread>
 
+#include "comm/exchange.h"
 #include "comm/mpi_communicator.h"
 #include "comm/mpi_group.h"
 
@@ -34,6 +38,21 @@ void unlink_files_of(pid_t process, std::string_view prefix) {
   for (std::string mapping; std::getline(mappings, mapping);) {
     unlink_named_in(mapping);
   }
+}
+
+// A global, because a signal handler can reach nothing else.
+struct sigaction action_before_delay{};
+
+// MPICH 5.0.2 writes through a null request when it sends to a rank that died on another host. The
+// thread that faults is held, while the others answer a server's clients and name the lost rank.
+void delay_crashes() {
+  struct sigaction action{};
+  action.sa_handler = [](int signal) {
+    std::this_thread::sleep_for(std::chrono::seconds(3));
+    sigaction(signal, &action_before_delay, nullptr);
+    raise(signal);
+  };
+  sigaction(SIGSEGV, &action, &action_before_delay);
 }
 
 }  // namespace
@@ -64,6 +83,7 @@ std::unique_ptr<Communicator> open_world() {
   std::unique_ptr<Communicator> world = mpi_communicator(MPI_COMM_WORLD);
   world->barrier();
   unlink_files_of(getpid(), mpich_files);
+  if (std::ssize(ranks_on_own_host(*world)) < world->size()) delay_crashes();
   return world;
 }
 

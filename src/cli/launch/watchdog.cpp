@@ -88,6 +88,9 @@ void Watchdog::add(Line line, int rank) {
 }
 
 void Watchdog::announce(const Failure& failure) {
+  // MPI may fail on a healthy rank because it has noticed a fault before we did.
+  if (failure.exit_code() == exit_failure) std::this_thread::sleep_for(200ms);
+  if (has_lost_peer_) thread_.join();
   announced_exit_code_ = failure.exit_code();
   tell_all({Kind::failed, failure.exit_code(), failure.what()});
 }
@@ -131,6 +134,7 @@ void Watchdog::on_news(Peer& peer) {
     poller_.remove(peer.line.descriptor());
     if (peer.has_finished) return;
     const Failure failure = killed_rank(rank_name(peer.rank, hosts_[peer.rank]), peer.process);
+    has_lost_peer_ = true;
     if (announced_exit_code_ == 0) fail_open_requests(failure.what());
     // A signal for the whole job may have reached that rank first.
     std::this_thread::sleep_for(announced_exit_code_ == 0 ? 100ms : 1s);

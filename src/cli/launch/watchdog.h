@@ -25,7 +25,8 @@ class Watchdog {
   // Collective. `hosts` has each rank's, or an empty name if they all share one.
   Watchdog(Communicator& world, std::vector<std::string> hosts, const HostFlags& flags);
 
-  // Tells the others that this rank has failed and will report why, so its end is no news.
+  // Tells the others that this rank has failed and will report why, so its end is no news. If
+  // a peer was lost first, that is the cause: the job ends for it, and this does not return.
   void announce(const Failure& failure);
   // Before leaving MPI in good order. From then on this rank neither watches nor is watched.
   void retire();
@@ -55,6 +56,7 @@ class Watchdog {
   std::map<int, Peer> peers_;
   // Not 0 once some rank has announced a failure.
   std::atomic<int> announced_exit_code_ = 0;
+  std::atomic<bool> has_lost_peer_ = false;
   std::atomic<bool> is_retired_ = false;
   std::jthread thread_;
 };
