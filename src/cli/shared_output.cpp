@@ -36,7 +36,7 @@ bool shows_mark(const fs::path& output, const std::string& mark) {
 }  // namespace
 
 void check_shared_output(Communicator& communicator, const fs::path& output) {
-  if (std::ssize(ranks_on_own_host(communicator)) == communicator.size()) return;
+  if (is_on_one_host(communicator)) return;
   wait_for_hosts(communicator);
   std::string mark;
   agree(communicator, [&] {

@@ -16,7 +16,7 @@ std::vector<double> training_shares(const Rank& rank, const TrainingJob& job) {
   const bool on_host = rank.device.is_host();
   TrainSettings settings = job.settings;
   // As the strategy decides it.
-  const bool is_local = on_host && std::ssize(ranks_on_own_host(rank.communicator)) == ranks;
+  const bool is_local = on_host && is_on_one_host(rank.communicator);
   settings.execution.overlap = settings.execution.overlap.value_or(!is_local);
   const ModelSpec spec = read_model_spec(job.model_folder);
   const FlatLayout layout(spec, settings.precision, settings.lora);

@@ -54,13 +54,17 @@ std::vector<int> ranks_on_own_host(const Communicator& communicator) {
   return ranks;
 }
 
+bool is_on_one_host(const Communicator& communicator) {
+  return std::ssize(ranks_on_own_host(communicator)) == communicator.size();
+}
+
 int local_rank_of(const Communicator& communicator) {
   const std::vector<int> ranks = ranks_on_own_host(communicator);
   return static_cast<int>(std::ranges::find(ranks, communicator.rank()) - ranks.begin());
 }
 
 void wait_for_hosts(Communicator& communicator) {
-  if (std::ssize(ranks_on_own_host(communicator)) == communicator.size()) return;
+  if (is_on_one_host(communicator)) return;
   for (int rank = 0; rank < communicator.size(); ++rank) {
     if (communicator.host_of(rank) == rank) communicator.broadcast_when_ready({}, rank);
   }

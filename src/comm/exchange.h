@@ -63,6 +63,8 @@ std::vector<Value> all_gather_values(Communicator& communicator, const Value& ow
 // In order, this rank included, and its place among them. Neither communicates.
 std::vector<int> ranks_on_own_host(const Communicator& communicator);
 int local_rank_of(const Communicator& communicator);
+// Whether those are all the ranks.
+bool is_on_one_host(const Communicator& communicator);
 
 // Waits with no deadline until every host's first rank is here, as it may have a model to download.
 void wait_for_hosts(Communicator& communicator);

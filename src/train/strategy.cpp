@@ -23,8 +23,7 @@ class ShardingStrategy final : public Strategy {
 
   void init() override {
     // Within a host, a CPU's collectives are copies that need the same cores as compute does.
-    const bool is_local =
-        device_.is_host() && std::ssize(ranks_on_own_host(communicator_)) == world_size();
+    const bool is_local = device_.is_host() && is_on_one_host(communicator_);
     const bool overlap = world_size() > 1 && settings_.execution.overlap.value_or(!is_local);
     settings_.execution.overlap = overlap;
     queue_ = device_.create_queue();

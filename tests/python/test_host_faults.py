@@ -42,23 +42,17 @@ def rank_on(host):
     return pid
 
 
-def crash(pid):
-    resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
-    os.kill(pid, signal.SIGSEGV)
-
-
 def strike(cluster, fault, rank):
     """Returns the words that must name it."""
+    if fault == "kill and crash MPI":
+        # As MPICH does on rank 0, if it sends to the lost rank before the loss is noticed.
+        strike(cluster, "crash", 0)
+        return strike(cluster, "kill", rank)
     host = cluster.hosts[rank]
     pid = rank_on(host)
-    if fault == "crash":
-        crash(pid)
-    elif fault == "kill and crash MPI":
-        # As MPICH does on rank 0, if it sends to the lost rank before the loss is noticed.
-        crash(rank_on(cluster.hosts[0]))
-    if fault.startswith("kill"):
-        os.kill(pid, signal.SIGKILL)
-    if fault not in ("freeze", "cut"):
+    if fault in ("kill", "crash"):
+        resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+        os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSEGV)
         return f"rank {rank} on {host.name} (process {pid}) was killed"
     if fault == "freeze":
         os.kill(pid, signal.SIGSTOP)

@@ -83,7 +83,7 @@ std::unique_ptr<Communicator> open_world() {
   std::unique_ptr<Communicator> world = mpi_communicator(MPI_COMM_WORLD);
   world->barrier();
   unlink_files_of(getpid(), mpich_files);
-  if (std::ssize(ranks_on_own_host(*world)) < world->size()) delay_crashes();
+  if (!is_on_one_host(*world)) delay_crashes();
   return world;
 }
 

@@ -209,7 +209,7 @@ int run_outside_rank(const Commands& commands, const std::vector<std::string>& a
   if (!roll.objection.empty()) return refuse_together(task, roll.objection);
   std::unique_ptr<Communicator> world = open_world();
   const std::string own_host = world->host_of(world->rank()) != 0 ? roll.hosts[world->rank()] : "";
-  if (std::ssize(ranks_on_own_host(*world)) == world->size()) std::ranges::fill(roll.hosts, "");
+  if (is_on_one_host(*world)) std::ranges::fill(roll.hosts, "");
 
   std::optional<Watchdog> watchdog;
   try {

@@ -34,7 +34,7 @@ void end_stranded_proxy() {
 }
 
 std::vector<std::string> addresses_for(const Communicator& world, const HostFlags& flags) {
-  if (std::ssize(ranks_on_own_host(world)) == world.size()) return {loopback_address};
+  if (is_on_one_host(world)) return {loopback_address};
   if (flags.interface) return {find_interface(*flags.interface).address};
   return own_addresses();
 }
