@@ -2,6 +2,7 @@
 
 add_library(shardlm_options INTERFACE)
 target_include_directories(shardlm_options INTERFACE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(shardlm_options INTERFACE SHARDLM_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add that the compiler chose would round differently from one loop to the next.
 target_compile_options(shardlm_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers>)
@@ -10,18 +11,32 @@ if(CMAKE_UNITY_BUILD)
   target_compile_options(shardlm_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
 endif()
 
-# shardlm_layer(NAME [FOLDERS sub...] [PUBLIC lib...] [PRIVATE lib...]) builds shardlm_NAME from
-# the .cpp files of the current folder and of the named folders below it.
+# shardlm_join_folders(TARGET) compiles each folder of the target as one file, as most of a file's
+# time goes to templates that its neighbours need too. With SHARDLM_UNITY=target it is all one file.
+function(shardlm_join_folders target)
+  if(SHARDLM_UNITY STREQUAL folder)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+    get_target_property(sources ${target} SOURCES)
+    foreach(source IN LISTS sources)
+      cmake_path(ABSOLUTE_PATH source)
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+      string(MAKE_C_IDENTIFIER ${folder} group)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    endforeach()
+  endif()
+endfunction()
+
+# shardlm_layer(NAME [EXCEPT regex] [PUBLIC lib...] [PRIVATE lib...]) builds shardlm_NAME from the
+# .cpp files in and below the current folder, but for those whose path matches the regex.
 function(shardlm_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "FOLDERS;PUBLIC;PRIVATE")
-  list(TRANSFORM layer_FOLDERS APPEND /*.cpp)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp ${layer_FOLDERS})
-  if(NOT sources)
-    add_library(shardlm_${name} INTERFACE)
-    target_link_libraries(shardlm_${name} INTERFACE shardlm_options ${layer_PUBLIC})
-    return()
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "EXCEPT" "PUBLIC;PRIVATE")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+  if(layer_EXCEPT)
+    list(FILTER sources EXCLUDE REGEX ${layer_EXCEPT})
   endif()
   add_library(shardlm_${name} STATIC ${sources})
+  shardlm_join_folders(shardlm_${name})
   target_link_libraries(shardlm_${name}
     PUBLIC shardlm_options ${layer_PUBLIC}
     PRIVATE ${layer_PRIVATE})

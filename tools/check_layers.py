@@ -15,7 +15,10 @@ LAYERS = (
     "model",
     "infer",
     "train",
+    "runtime",
+    "measure",
     "serve",
+    "launch",
     "api",
     "cli",
 )
@@ -55,12 +58,12 @@ def line_faults(name: str, line: str, code: str) -> Iterator[str]:
             yield f"include the parts of {header}, whose names would clash with the engine's"
         elif folder in LAYERS[LAYERS.index(layer) + 1 :]:
             yield f"{layer} may not include {header}, which is in a later layer"
-        elif delimiter == "<" and header == "mpi.h" and layer not in ("comm", "api", "cli"):
+        elif delimiter == "<" and header == "mpi.h" and layer not in ("comm", "launch", "api"):
             yield f"{layer} may reach MPI only through comm"
     if CONDITIONAL.match(code) and not name.startswith(BACK_ENDS):
         yield "only a back end may compile conditionally"
-    if layer != "cli" and (use := PROCESS_CONTROL.search(code)):
-        yield f"only cli may use {use[0]}"
+    if layer not in ("launch", "cli") and (use := PROCESS_CONTROL.search(code)):
+        yield f"only launch and cli may use {use[0]}"
 
 
 def public_line_faults(line: str, code: str) -> Iterator[str]:

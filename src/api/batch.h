@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "api/loaded_model.h"
-#include "infer/logit_processor.h"
+#include "infer/sample/logit_processor.h"
 
 namespace shardlm::v1 {
 

@@ -5,7 +5,7 @@
 #include "api/boundary.h"
 #include "comm/exchange.h"
 #include "infer/generator.h"
-#include "text/end_tokens.h"
+#include "text/tokenizer/end_tokens.h"
 
 namespace shardlm::v1 {
 namespace {

@@ -5,7 +5,7 @@
 #include "api/batch.h"
 #include "api/boundary.h"
 #include "api/completions.h"
-#include "text/chat_writer.h"
+#include "text/chat/chat_writer.h"
 
 namespace shardlm::v1 {
 

@@ -6,9 +6,9 @@
 
 #include "api/boundary.h"
 #include "comm/exchange.h"
-#include "model/adapter.h"
-#include "model/family.h"
-#include "model/stochastic_rounding.h"
+#include "model/adapters/adapter.h"
+#include "model/export/stochastic_rounding.h"
+#include "model/families/family.h"
 
 namespace shardlm::v1 {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "api/member.h"
-#include "infer/sampling.h"
+#include "infer/sample/sampling.h"
 #include "infer/tp_decoder.h"
 #include "text/text_files.h"
 

@@ -6,12 +6,12 @@
 
 #include "api/boundary.h"
 #include "comm/exchange.h"
-#include "comm/mpi_communicator.h"
-#include "comm/mpi_group.h"
+#include "comm/mpi/mpi_communicator.h"
+#include "comm/mpi/mpi_group.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cuda/cuda_device.h"
-#include "formats/hub.h"
-#include "model/adapter.h"
+#include "formats/hub/hub.h"
+#include "model/adapters/adapter.h"
 
 namespace shardlm::v1 {
 namespace {

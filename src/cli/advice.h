@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "cli/failure.h"
+#include "launch/failure.h"
 
 namespace shardlm {
 

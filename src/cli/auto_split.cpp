@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "cli/output.h"
 #include "comm/exchange.h"
 #include "comm/memory_limits.h"
-#include "infer/device_speed.h"
+#include "infer/speed/device_speed.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

@@ -6,8 +6,8 @@
 #include "cli/bench_report.h"
 #include "cli/commands.h"
 #include "cli/model_flags.h"
-#include "cli/output.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

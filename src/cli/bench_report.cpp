@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/version.h"
 #include "cli/table.h"
-#include "cli/version.h"
 #include "comm/exchange.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 
 namespace shardlm {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "cli/command.h"
-#include "infer/benchmark.h"
+#include "infer/speed/benchmark.h"
 
 namespace shardlm {
 

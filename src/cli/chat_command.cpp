@@ -4,10 +4,10 @@
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/line_reader.h"
-#include "cli/output.h"
 #include "cli/prompt_flags.h"
 #include "cli/reply_command.h"
-#include "text/chat_writer.h"
+#include "launch/output.h"
+#include "text/chat/chat_writer.h"
 
 namespace shardlm {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/error.h"
-#include "cli/output.h"
-#include "cli/version.h"
+#include "base/version.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "cli/commands.h"
 #include "cli/doctor_advice.h"
-#include "cli/output.h"
 #include "cli/table.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

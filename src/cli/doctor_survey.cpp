@@ -8,7 +8,7 @@
 #include "cli/auto_split.h"
 #include "cli/host_cpus.h"
 #include "comm/exchange.h"
-#include "infer/device_speed.h"
+#include "infer/speed/device_speed.h"
 
 namespace shardlm {
 namespace {

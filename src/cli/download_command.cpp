@@ -3,8 +3,8 @@
 
 #include "cli/commands.h"
 #include "cli/model_folder.h"
-#include "cli/output.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

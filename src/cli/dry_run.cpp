@@ -13,13 +13,13 @@
 #include <string_view>
 #include <vector>
 
-#include "cli/output.h"
-#include "formats/characters.h"
-#include "model/family.h"
-#include "text/tokenizer.h"
-#include "train/batches.h"
-#include "train/data_check.h"
-#include "train/dataset.h"
+#include "formats/files/characters.h"
+#include "launch/output.h"
+#include "model/families/family.h"
+#include "text/tokenizer/tokenizer.h"
+#include "train/data/batches.h"
+#include "train/data/data_check.h"
+#include "train/data/dataset.h"
 
 namespace shardlm {
 namespace {

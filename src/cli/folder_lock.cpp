@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "base/error.h"
-#include "cli/output.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

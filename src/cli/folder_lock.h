@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string_view>
 
-#include "cli/launch/descriptor.h"
+#include "base/descriptor.h"
 
 namespace shardlm {
 

@@ -6,10 +6,10 @@
 
 #include "base/error.h"
 #include "cli/commands.h"
-#include "cli/output.h"
 #include "cli/prompt_flags.h"
 #include "cli/reply_command.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

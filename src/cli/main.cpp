@@ -1,6 +1,6 @@
 #include "cli/commands.h"
-#include "cli/launch/mpi_runtime.h"
 #include "cli/program.h"
+#include "launch/mpi_runtime.h"
 
 namespace {
 

@@ -10,11 +10,11 @@
 #include "cli/commands.h"
 #include "cli/folder_lock.h"
 #include "cli/model_flags.h"
-#include "cli/output.h"
-#include "model/adapter.h"
-#include "model/export.h"
-#include "model/stochastic_rounding.h"
-#include "text/end_tokens.h"
+#include "launch/output.h"
+#include "model/adapters/adapter.h"
+#include "model/export/export.h"
+#include "model/export/stochastic_rounding.h"
+#include "text/tokenizer/end_tokens.h"
 
 namespace shardlm {
 namespace {

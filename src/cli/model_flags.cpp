@@ -7,13 +7,13 @@
 
 #include "cli/auto_split.h"
 #include "cli/model_folder.h"
-#include "cli/output.h"
 #include "comm/exchange.h"
-#include "formats/weight_files.h"
-#include "model/adapter.h"
-#include "model/deferred_parameters.h"
-#include "model/family.h"
-#include "model/stochastic_rounding.h"
+#include "formats/weights/weight_files.h"
+#include "launch/output.h"
+#include "model/adapters/adapter.h"
+#include "model/export/stochastic_rounding.h"
+#include "model/families/family.h"
+#include "model/parameters/deferred_parameters.h"
 
 namespace shardlm {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "cli/command.h"
 #include "infer/tp_decoder.h"
-#include "model/weight_cache.h"
+#include "model/weights/weight_cache.h"
 #include "text/text_files.h"
 
 namespace shardlm {

@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "base/integers.h"
-#include "cli/output.h"
-#include "model/adapter.h"
-#include "model/family.h"
+#include "launch/output.h"
+#include "model/adapters/adapter.h"
+#include "model/families/family.h"
 #include "train/trainable.h"
 
 namespace shardlm {

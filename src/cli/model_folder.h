@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "formats/hub.h"
+#include "formats/hub/hub.h"
 
 namespace shardlm {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cli/launch/descriptor.h"
+#include "base/descriptor.h"
 
 namespace shardlm {
 

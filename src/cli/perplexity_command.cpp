@@ -8,11 +8,11 @@
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/model_flags.h"
-#include "cli/output.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "infer/perplexity.h"
-#include "text/long_text.h"
-#include "text/tokenizer.h"
+#include "launch/output.h"
+#include "text/tokenizer/long_text.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "base/beacon.h"
+#include "base/waitable_counter.h"
 
 namespace shardlm {
 

@@ -8,14 +8,14 @@
 #include "cli/host_cpus.h"
 #include "cli/model_flags.h"
 #include "cli/model_folder.h"
-#include "cli/output.h"
 #include "cli/speed_plan.h"
 #include "cli/table.h"
 #include "cli/train_flags.h"
 #include "cli/train_plan.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "infer/agreement.h"
-#include "model/family.h"
+#include "launch/output.h"
+#include "model/families/family.h"
 #include "train/trainable.h"
 
 namespace shardlm {

@@ -14,9 +14,9 @@
 #include <vector>
 
 #include "base/error.h"
-#include "cli/output.h"
 #include "cli/table.h"
 #include "comm/exchange.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {
@@ -142,7 +142,7 @@ void write_trace(const std::string& path, const Gathered& profiles) {
       file << fmt::format(
           ",\n"
           R"({{"ph":"X","pid":{},"tid":{},"cat":"{}","name":"{}","ts":{:.3f},"dur":{:.3f}}})",
-          process, process + call.lane, total.phase.data(), total.name.data(),
+          process, process + call.thread, total.phase.data(), total.name.data(),
           static_cast<double>(call.start_ns) / 1e3, static_cast<double>(call.duration_ns) / 1e3);
     }
   }

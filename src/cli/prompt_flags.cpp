@@ -7,9 +7,9 @@
 #include <cstdio>
 
 #include "base/error.h"
-#include "formats/prompt_file.h"
+#include "formats/data/prompt_file.h"
 #include "infer/generator.h"
-#include "text/chat_writer.h"
+#include "text/chat/chat_writer.h"
 
 namespace shardlm {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "cli/model_flags.h"
-#include "text/control_tokens.h"
-#include "text/tokenizer.h"
+#include "text/chat/control_tokens.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm {
 

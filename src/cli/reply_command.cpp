@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "cli/output.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

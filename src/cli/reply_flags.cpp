@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <random>
 
-#include "cli/output.h"
 #include "formats/generation_config.h"
-#include "text/end_tokens.h"
+#include "launch/output.h"
+#include "text/tokenizer/end_tokens.h"
 
 namespace shardlm {
 

@@ -7,11 +7,11 @@
 #include "cli/commands.h"
 #include "cli/host_cpus.h"
 #include "cli/model_folder.h"
-#include "cli/output.h"
 #include "cli/scaling/figures.h"
 #include "cli/scaling/study_folder.h"
 #include "cli/scaling/sweep.h"
 #include "cli/train_flags.h"
+#include "launch/output.h"
 #include "train/trainable.h"
 
 namespace shardlm {

@@ -7,10 +7,10 @@
 
 #include "base/error.h"
 #include "cli/commands.h"
-#include "cli/launch/signals.h"
 #include "cli/model_flags.h"
-#include "cli/output.h"
 #include "cli/own_cores.h"
+#include "launch/output.h"
+#include "launch/signals.h"
 #include "serve/engine.h"
 #include "serve/server.h"
 

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "cli/host_cpus.h"
 #include "cli/table.h"
-#include "infer/device_speed.h"
+#include "infer/speed/device_speed.h"
 #include "infer/tp_decoder.h"
 
 namespace shardlm {

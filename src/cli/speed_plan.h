@@ -7,9 +7,9 @@
 
 #include "cli/shared_flags.h"
 #include "cli/train_flags.h"
-#include "formats/json_file.h"
-#include "infer/cache_size.h"
-#include "infer/speed_estimate.h"
+#include "formats/json/json_file.h"
+#include "infer/cache/cache_size.h"
+#include "infer/speed/speed_estimate.h"
 
 namespace shardlm {
 

@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "cli/model_flags.h"
-#include "model/lora.h"
+#include "model/adapters/lora.h"
 
 namespace shardlm {
 namespace {

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "cli/flags.h"
 #include "model/spec.h"
-#include "train/deepspeed_config.h"
+#include "train/deepspeed/config.h"
 #include "train/settings.h"
 
 namespace shardlm {

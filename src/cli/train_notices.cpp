@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "base/error.h"
-#include "formats/characters.h"
+#include "formats/files/characters.h"
 #include "formats/model_config.h"
-#include "text/end_tokens.h"
-#include "text/row_encoder.h"
+#include "text/chat/row_encoder.h"
+#include "text/tokenizer/end_tokens.h"
 
 namespace shardlm {
 namespace {

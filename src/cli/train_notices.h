@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "train/data_settings.h"
+#include "train/data/data_settings.h"
 
 namespace shardlm {
 

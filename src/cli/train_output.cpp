@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "cli/train_flags.h"
-#include "model/export.h"
-#include "train/checkpoint.h"
-#include "train/run_log.h"
+#include "model/export/export.h"
+#include "train/checkpoint/checkpoint.h"
+#include "train/log/run_log.h"
 
 namespace shardlm {
 namespace {

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "cli/table.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "train/training_memory.h"
 
 namespace shardlm {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cli/output.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

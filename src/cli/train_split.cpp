@@ -5,7 +5,7 @@
 
 #include "cli/auto_split.h"
 #include "comm/exchange.h"
-#include "model/family.h"
+#include "model/families/family.h"
 #include "train/training_memory.h"
 
 namespace shardlm {

@@ -10,8 +10,8 @@
 #include <span>
 #include <stdexcept>
 
-#include "base/beacon.h"
 #include "base/split.h"
+#include "base/waitable_counter.h"
 #include "device/tensor.h"
 
 namespace shardlm {

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <functional>
 
-#include "base/beacon.h"
+#include "base/waitable_counter.h"
 
 namespace shardlm {
 

@@ -15,15 +15,16 @@ Profile::Span::Span(Profile& profile, std::string_view name, Scope scope)
     : profile_(profile),
       name_(name),
       scope_(scope),
-      lane_(std::this_thread::get_id() == profile.computing_thread_ ? 0 : 1),
-      is_outermost_(profile.open_spans_[lane_]++ == 0),
+      thread_(std::this_thread::get_id() == profile.computing_thread_ ? 0 : 1),
+      is_outermost_(profile.open_spans_[thread_]++ == 0),
       start_ns_(now_ns()) {}
 
 Profile::Span::~Span() {
-  --profile_.open_spans_[lane_];
+  --profile_.open_spans_[thread_];
   if (!is_outermost_) return;
-  const TimedCall call{.lane = lane_, .start_ns = start_ns_, .duration_ns = now_ns() - start_ns_};
-  if (lane_ != 0) {
+  const TimedCall call{
+      .thread = thread_, .start_ns = start_ns_, .duration_ns = now_ns() - start_ns_};
+  if (thread_ != 0) {
     profile_.record(overlapped_part, name_, call);
   } else {
     profile_.record(scope_ == Scope::model_part ? profile_.part_ : "", name_, call);
@@ -46,7 +47,7 @@ void Profile::begin_phase(std::string_view phase) {
 
 void Profile::record(std::string_view part, std::string_view name, TimedCall call) {
   const std::scoped_lock lock(mutex_);
-  if (call.lane == 0) {
+  if (call.thread == 0) {
     add_to_total({phase_, "", between_calls}, call.start_ns - idle_since_ns_);
     idle_since_ns_ = call.start_ns + call.duration_ns;
   }

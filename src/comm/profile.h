@@ -32,7 +32,7 @@ struct TimedCall {
   // Among the totals.
   int32_t operation = 0;
   // 0 for the thread that computes, and 1 for one that communicates beside it.
-  int32_t lane = 0;
+  int32_t thread = 0;
   // On the host's steady clock.
   int64_t start_ns = 0;
   int64_t duration_ns = 0;
@@ -60,7 +60,7 @@ class Profile {
     Profile& profile_;
     std::string_view name_;
     Scope scope_;
-    int32_t lane_;
+    int32_t thread_;
     bool is_outermost_;
     int64_t start_ns_;
   };
@@ -84,7 +84,7 @@ class Profile {
   std::thread::id computing_thread_ = std::this_thread::get_id();
   int64_t most_calls_;
   int64_t start_ns_;
-  // For each lane, which alone touches its entry.
+  // For each thread, which alone touches its entry.
   std::vector<int> open_spans_{0, 0};
   std::string_view part_;
 

@@ -1,6 +1,5 @@
 find_package(hwy REQUIRED)
-shardlm_layer(device FOLDERS cpu cpu/quantized cpu/recurrent cpu/training
-  PUBLIC shardlm_base PRIVATE hwy::hwy)
+shardlm_layer(device EXCEPT ^cuda/ PUBLIC shardlm_base PRIVATE hwy::hwy)
 
 # Highway builds only the targets behind Isa, and the platform's baseline.
 set(unused_targets SSSE3 SSE4 AVX3_DL AVX3_SPR AVX10_2 NEON NEON_BF16 SVE SVE2 SVE_256 SVE2_128)

@@ -36,7 +36,7 @@ struct Route {
 };
 
 // A row for each choice: what Linear gives for its token with its expert's matrix. The matrices
-// have one shape and one balance.
+// have one shape, and share their column scales.
 struct ExpertsUp {
   Tensor input;  // [tokens, columns]
   Norm norm;

@@ -68,7 +68,7 @@ struct Matrix {
   // Null, or for a quantized matrix a positive number for each column, on the device before any row
   // is. Weights are kept times it and inputs divided by it, which only moves the rounding: away
   // from the columns with large inputs.
-  const float* balance = nullptr;
+  const float* column_scales = nullptr;
 };
 
 // The positions in a KV page. Position p of a sequence lives in its page p / page_tokens.

@@ -4,8 +4,8 @@
 #include <system_error>
 
 #include "base/error.h"
-#include "formats/json_member.h"
-#include "formats/json_object.h"
+#include "formats/json/json_member.h"
+#include "formats/json/json_object.h"
 
 namespace shardlm {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 
 namespace shardlm {
 namespace {

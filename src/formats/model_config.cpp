@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "formats/gguf.h"
+#include "formats/weights/gguf.h"
 
 namespace shardlm {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "comm/exchange.h"
 #include "comm/memory_limits.h"
-#include "model/fingerprint.h"
+#include "model/parameters/fingerprint.h"
 
 namespace shardlm {
 namespace {

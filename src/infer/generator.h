@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "infer/logit_processor.h"
 #include "infer/request.h"
-#include "text/reply_text.h"
+#include "infer/sample/logit_processor.h"
+#include "text/reply/reply_text.h"
 
 namespace shardlm {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "infer/kv_cache.h"
-#include "infer/workspace.h"
+#include "infer/cache/kv_cache.h"
+#include "infer/step/workspace.h"
 
 namespace shardlm {
 namespace {

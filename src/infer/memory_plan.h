@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "base/memory.h"
-#include "infer/cache_size.h"
-#include "infer/step_plan.h"
-#include "model/weight_layout.h"
+#include "infer/cache/cache_size.h"
+#include "infer/step/step_plan.h"
+#include "model/weights/weight_layout.h"
 
 namespace shardlm {
 

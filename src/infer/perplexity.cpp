@@ -9,9 +9,9 @@ namespace shardlm {
 namespace {
 
 void add_losses(TpDecoder& decoder, std::span<const int32_t> targets, TextScore& score) {
-  const LogitDigest& digest = decoder.digest_logits(1, targets);
+  const LogitSummary& summary = decoder.summarize_logits(1, targets);
   for (int64_t row = 0; row < std::ssize(targets); ++row) {
-    score.loss_sum += double{digest.log_sum(row)} - digest.picked(row);
+    score.loss_sum += double{summary.log_sum(row)} - summary.picked(row);
   }
   score.targets += std::ssize(targets);
   if (!std::isfinite(score.loss_sum)) {

@@ -1,7 +1,7 @@
 #include "infer/request.h"
 
 #include "base/error.h"
-#include "text/stop_filter.h"
+#include "text/reply/stop_filter.h"
 
 namespace shardlm {
 namespace {

@@ -9,9 +9,9 @@
 #include <string_view>
 #include <vector>
 
-#include "infer/sampling.h"
-#include "infer/sequence.h"
-#include "text/reply_text.h"
+#include "infer/cache/sequence.h"
+#include "infer/sample/sampling.h"
+#include "text/reply/reply_text.h"
 
 namespace shardlm {
 

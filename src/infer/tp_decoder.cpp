@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "infer/agreement.h"
-#include "infer/lone_plan.h"
+#include "infer/schedule/lone_plan.h"
 
 namespace shardlm {
 
@@ -27,7 +27,7 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       shard_(device, *queue_, *link_, spec_, parameters,
              {settings.format, partition_, limits(), cache_size_, context()},
              settings.weight_cache.get()),
-      digest_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
+      summary_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
       scheduler_(limits(), {cache_shape_of(spec_), cache_size_, settings.cache_range(spec_).idle}) {
   queue().sync();
   communicator.barrier();
@@ -72,8 +72,8 @@ void TpDecoder::sync() {
 
 void TpDecoder::read_alone(std::span<const int32_t> tokens, int64_t position) {
   abandon_steps();
-  order_.reset(Order::Kind::step);
-  order_.plan = lone_plan(tokens, position, cache_shape_of(spec_), cache_size_);
+  message_.reset(StepMessage::Kind::step);
+  message_.plan = lone_plan(tokens, position, cache_shape_of(spec_), cache_size_);
   start_step();
   abandon_steps();
 }
@@ -93,13 +93,14 @@ std::span<const Prediction> TpDecoder::take_predictions() {
   return handed_over_;
 }
 
-const LogitDigest& TpDecoder::digest_logits(int64_t count, std::span<const int32_t> wishes) {
-  order_.reset(Order::Kind::digest);
-  order_.count = static_cast<int32_t>(count);
-  order_.wishes.assign(wishes.begin(), wishes.end());
-  if (!shard_.gathers_logits()) post_.broadcast(stage(), order_);
-  carry_out(order_);
-  return digest_;
+const LogitSummary& TpDecoder::summarize_logits(int64_t count,
+                                                std::span<const int32_t> requested_ids) {
+  message_.reset(StepMessage::Kind::summary);
+  message_.count = static_cast<int32_t>(count);
+  message_.requested_ids.assign(requested_ids.begin(), requested_ids.end());
+  if (!shard_.gathers_logits()) broadcast_.share(stage(), message_);
+  carry_out(message_);
+  return summary_;
 }
 
 int64_t TpDecoder::context() const {
@@ -119,9 +120,9 @@ int TpDecoder::first_rank_of_stage(int offset) const {
 }
 
 bool TpDecoder::advance(int64_t depth) {
-  order_.reset(Order::Kind::step);
-  scheduler_.plan_step(order_.plan, predicted_, depth);
-  if (!order_.plan.empty()) {
+  message_.reset(StepMessage::Kind::step);
+  scheduler_.plan_step(message_.plan, predicted_, depth);
+  if (!message_.plan.empty()) {
     start_step();
   } else if (steps_under_way_ > 0) {
     end_oldest_step();
@@ -133,16 +134,17 @@ bool TpDecoder::advance(int64_t depth) {
 
 bool TpDecoder::follow() {
   const bool is_first_of_stage = partition_.rank == 0;
-  if (is_first_of_stage) post_.receive_when_ready(communicator_, order_, first_rank_of_stage(-1));
-  post_.broadcast(stage(), order_);
-  carry_out(order_);
+  if (is_first_of_stage)
+    broadcast_.receive_when_ready(communicator_, message_, first_rank_of_stage(-1));
+  broadcast_.share(stage(), message_);
+  carry_out(message_);
 
-  const bool is_release = order_.kind == Order::Kind::release;
+  const bool is_release = message_.kind == StepMessage::Kind::release;
   const int next = first_rank_of_stage(1);
   if (is_first_of_stage && !(is_release && next == 0)) {
-    if (next == 0) order_.plan.clear();
+    if (next == 0) message_.plan.clear();
     // Rank 0 may be waiting for its output to be read, with the whole ring held up behind it.
-    post_.send_when_ready(communicator_, order_, next);
+    broadcast_.send_when_ready(communicator_, message_, next);
   }
   return !is_release;
 }
@@ -156,22 +158,22 @@ void TpDecoder::release() {
   while (steps_under_way_ > 0) {
     end_oldest_step();
   }
-  order_.reset(Order::Kind::release);
-  post_.broadcast(stage(), order_);
-  if (own_stage_) post_.send(communicator_, order_, first_rank_of_stage(1));
+  message_.reset(StepMessage::Kind::release);
+  broadcast_.share(stage(), message_);
+  if (own_stage_) broadcast_.send(communicator_, message_, first_rank_of_stage(1));
 }
 
 void TpDecoder::start_step() {
-  post_.broadcast(stage(), order_);
-  carry_out(order_);
+  broadcast_.share(stage(), message_);
+  carry_out(message_);
   if (!own_stage_) {
-    filled_rows_ += std::ssize(order_.plan.predicting);
+    filled_rows_ += std::ssize(message_.plan.predicting);
     return;
   }
   // A send may wait for its receive, so a full ring has to be emptied at its end first.
   const bool is_full = steps_under_way_ + 1 == settings_.stages;
   if (is_full) take_back_step();
-  post_.send(communicator_, order_, first_rank_of_stage(1));
+  broadcast_.send(communicator_, message_, first_rank_of_stage(1));
   ++steps_under_way_;
   if (is_full) run_head();
 }
@@ -182,28 +184,29 @@ void TpDecoder::end_oldest_step() {
 }
 
 void TpDecoder::take_back_step() {
-  post_.receive(communicator_, returned_, first_rank_of_stage(-1));
+  broadcast_.receive(communicator_, returned_, first_rank_of_stage(-1));
   --steps_under_way_;
 }
 
 void TpDecoder::run_head() {
   if (returned_.residual.empty()) return;
-  returned_.kind = Order::Kind::head;
+  returned_.kind = StepMessage::Kind::head;
   returned_.plan.first_logit_row = static_cast<int32_t>(filled_rows_);
   filled_rows_ += std::ssize(returned_.residual) / spec_.hidden;
-  post_.broadcast(stage(), returned_);
+  broadcast_.share(stage(), returned_);
   carry_out(returned_);
 }
 
-void TpDecoder::carry_out(Order& order) {
-  switch (order.kind) {
-    case Order::Kind::step:
-      return own_stage_ ? shard_.run_layers(order.plan, order.residual) : shard_.run(order.plan);
-    case Order::Kind::head:
-      return shard_.run_head(order.residual, order.plan.first_logit_row);
-    case Order::Kind::digest:
-      return digest_.make(order.count, order.wishes);
-    case Order::Kind::release:
+void TpDecoder::carry_out(StepMessage& message) {
+  switch (message.kind) {
+    case StepMessage::Kind::step:
+      return own_stage_ ? shard_.run_layers(message.plan, message.residual)
+                        : shard_.run(message.plan);
+    case StepMessage::Kind::head:
+      return shard_.run_head(message.residual, message.plan.first_logit_row);
+    case StepMessage::Kind::summary:
+      return summary_.make(message.count, message.requested_ids);
+    case StepMessage::Kind::release:
       return;
   }
 }

@@ -9,11 +9,11 @@
 #include <span>
 #include <vector>
 
-#include "infer/logit_digest.h"
 #include "infer/memory_plan.h"
-#include "infer/model_shard.h"
-#include "infer/order.h"
-#include "infer/scheduler.h"
+#include "infer/sample/logit_summary.h"
+#include "infer/schedule/scheduler.h"
+#include "infer/step/model_shard.h"
+#include "infer/step/step_message.h"
 
 namespace shardlm {
 
@@ -73,8 +73,8 @@ class TpDecoder {
   // Hands over the predictions made since the last call. Each one's index is its row of logits,
   // until the next step.
   std::span<const Prediction> take_predictions();
-  const LogitDigest& digest_logits(int64_t count, std::span<const int32_t> wishes);
-  // On the device. With several ranks, a row is whole only once a digest has wished for that.
+  const LogitSummary& summarize_logits(int64_t count, std::span<const int32_t> requested_ids);
+  // On the device. With several ranks, a row is whole only once a summary has asked for that.
   Tensor logits(Range rows) const { return shard_.logits().slice_rows(rows); }
 
   // The model's context, or less if memory is short.
@@ -106,7 +106,7 @@ class TpDecoder {
   void end_oldest_step();
   void take_back_step();
   void run_head();
-  void carry_out(Order& order);
+  void carry_out(StepMessage& message);
 
   Device& device_;
   Communicator& communicator_;
@@ -121,11 +121,11 @@ class TpDecoder {
   std::unique_ptr<TensorLink> link_;
   CacheSize cache_size_;
   ModelShard shard_;
-  LogitDigest digest_;
+  LogitSummary summary_;
   Scheduler scheduler_;
-  OrderPost post_;
-  Order order_;
-  Order returned_;
+  StepBroadcast broadcast_;
+  StepMessage message_;
+  StepMessage returned_;
   int steps_under_way_ = 0;
   // In order of their rows of logits, of which the first `filled_rows_` are there.
   std::vector<Prediction> predicted_;

@@ -3,7 +3,7 @@
 // pages and reuses everything else, where training keeps each operation's inputs.
 #pragma once
 
-#include "model/weights.h"
+#include "model/weights/weights.h"
 
 namespace shardlm {
 

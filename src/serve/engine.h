@@ -10,7 +10,7 @@
 
 #include "base/split.h"
 #include "infer/request.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm {
 

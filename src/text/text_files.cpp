@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "formats/chat_template_file.h"
-#include "formats/json_object.h"
-#include "text/tokenizer_settings.h"
+#include "formats/json/json_object.h"
+#include "text/tokenizer/settings.h"
 
 namespace shardlm {
 namespace {

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <optional>
 
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm {
 

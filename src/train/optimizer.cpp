@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "train/flat_values.h"
+#include "train/sharding/flat_values.h"
 
 namespace shardlm {
 namespace {

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 #include "train/settings.h"
-#include "train/sharded_parameters.h"
+#include "train/sharding/sharded_parameters.h"
 
 namespace shardlm {
 

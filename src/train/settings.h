@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "device/storage.h"
-#include "model/lora.h"
-#include "train/data_settings.h"
+#include "model/adapters/lora.h"
+#include "train/data/data_settings.h"
 #include "train/schedule.h"
 
 namespace shardlm {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "model/tape.h"
-#include "train/batches.h"
-#include "train/flat_layout.h"
+#include "train/data/batches.h"
 #include "train/settings.h"
+#include "train/sharding/flat_layout.h"
 
 namespace shardlm {
 

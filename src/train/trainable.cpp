@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "model/family.h"
+#include "model/families/family.h"
 
 namespace shardlm {
 

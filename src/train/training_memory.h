@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/memory.h"
-#include "train/shard_layout.h"
+#include "train/sharding/shard_layout.h"
 #include "train/tape_plan.h"
 
 namespace shardlm {

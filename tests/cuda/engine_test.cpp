@@ -11,7 +11,7 @@
 #include "cuda/host_stream.h"
 #include "device/cpu/cpu_device.h"
 #include "infer/generator.h"
-#include "model/family.h"
+#include "model/families/family.h"
 #include "support/temp_dir.h"
 
 namespace shardlm::test {

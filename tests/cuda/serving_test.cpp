@@ -13,9 +13,9 @@
 #include "cuda/host_stream.h"
 #include "device/cpu/cpu_device.h"
 #include "infer/generator.h"
-#include "model/family.h"
+#include "model/families/family.h"
 #include "support/temp_dir.h"
-#include "text/grammar.h"
+#include "text/grammar/grammar.h"
 
 namespace shardlm::test {
 namespace {

@@ -4,17 +4,17 @@
 #include <memory>
 
 #include "base/error.h"
-#include "formats/data_file.h"
+#include "formats/data/data_file.h"
 #include "formats/generation_config.h"
-#include "formats/safetensors.h"
+#include "formats/weights/safetensors.h"
 #include "fuzz/targets.h"
-#include "model/adapter_config.h"
-#include "model/family.h"
-#include "model/weight_layout.h"
+#include "model/adapters/adapter_config.h"
+#include "model/families/family.h"
+#include "model/weights/weight_layout.h"
 #include "support/safetensors_bytes.h"
 #include "support/temp_dir.h"
-#include "train/checkpoint.h"
-#include "train/deepspeed_config.h"
+#include "train/checkpoint/checkpoint.h"
+#include "train/deepspeed/config.h"
 
 namespace shardlm {
 namespace {

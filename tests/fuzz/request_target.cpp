@@ -2,7 +2,7 @@
 #include "fuzz/targets.h"
 #include "serve/openai/requests.h"
 #include "support/temp_dir.h"
-#include "text/grammar.h"
+#include "text/grammar/grammar.h"
 #include "unit/text/small_tokenizers.h"
 
 namespace shardlm {

@@ -11,7 +11,7 @@
 
 #include "base/host_name.h"
 #include "comm/exchange.h"
-#include "comm/mpi_communicator.h"
+#include "comm/mpi/mpi_communicator.h"
 #include "comm/tensor_link.h"
 #include "device/cpu/cpu_device.h"
 

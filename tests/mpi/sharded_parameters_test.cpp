@@ -1,4 +1,4 @@
-#include "train/sharded_parameters.h"
+#include "train/sharding/sharded_parameters.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "comm/exchange.h"
-#include "comm/mpi_communicator.h"
+#include "comm/mpi/mpi_communicator.h"
 #include "device/cpu/cpu_device.h"
 #include "train/optimizer.h"
 
@@ -36,7 +36,7 @@ class Shards : public testing::TestWithParam<std::tuple<Sharding, bool>> {
     }
     const Partition partition{rank, std::vector<double>(world->size(), 1.0)};
     parameters = std::make_unique<ShardedParameters>(
-        *device, *queue, *lane, shapes,
+        *device, *queue, *stream, shapes,
         ShardSettings{std::get<Sharding>(GetParam()), DType::f32, partition, false, overlap});
     optimizer = std::make_unique<Optimizer>(*device, *queue, *parameters, settings);
     parameters->load(Ones(), Ones());
@@ -79,7 +79,7 @@ class Shards : public testing::TestWithParam<std::tuple<Sharding, bool>> {
   int rank = world->rank();
   std::unique_ptr<Device> device = open_cpu_device({});
   std::unique_ptr<Queue> queue = device->create_queue();
-  std::unique_ptr<Lane> lane = open_lane(*world, *device, *queue, overlap);
+  std::unique_ptr<CommStream> stream = open_comm_stream(*world, *device, *queue, overlap);
   std::unique_ptr<ShardedParameters> parameters;
   std::unique_ptr<Optimizer> optimizer;
 };

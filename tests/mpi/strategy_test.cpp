@@ -1,11 +1,11 @@
-#include "train/strategy.h"
+#include "train/sharding/strategy.h"
 
 #include <gtest/gtest.h>
 
 #include <array>
 #include <vector>
 
-#include "comm/mpi_communicator.h"
+#include "comm/mpi/mpi_communicator.h"
 #include "device/cpu/cpu_device.h"
 
 namespace shardlm {

@@ -88,7 +88,7 @@ def test_the_family_that_the_manual_walks_through_is_the_real_one():
     source = (ROOT / "src/model/families/qwen3_moe.cpp").read_text()
     *parts, entry = code_blocks("families.md", "cpp")
     assert [part in source for part in parts] == [True, True]
-    assert entry in (ROOT / "src/model/family.cpp").read_text()
+    assert entry in (ROOT / "src/model/families/family.cpp").read_text()
 
 
 def test_the_quick_start_runs_as_written(tmp_path):

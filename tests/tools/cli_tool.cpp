@@ -17,9 +17,9 @@
 #include <stdexcept>
 
 #include "base/error.h"
-#include "cli/output.h"
 #include "cli/program.h"
 #include "comm/exchange.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

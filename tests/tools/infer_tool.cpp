@@ -7,7 +7,7 @@
 #include "device/cpu/cpu_device.h"
 #include "device/cuda/cuda_device.h"
 #include "infer/tp_decoder.h"
-#include "model/family.h"
+#include "model/families/family.h"
 
 namespace shardlm {
 namespace {

@@ -11,14 +11,14 @@
 #include <utility>
 
 #include "base/error.h"
-#include "formats/json_file.h"
-#include "text/chat_format.h"
-#include "text/chat_template.h"
-#include "text/chat_writer.h"
-#include "text/grammar.h"
-#include "text/reply_parser.h"
-#include "text/reply_text.h"
-#include "text/tokenizer.h"
+#include "formats/json/json_file.h"
+#include "text/chat/chat_format.h"
+#include "text/chat/chat_template.h"
+#include "text/chat/chat_writer.h"
+#include "text/grammar/grammar.h"
+#include "text/reply/reply_parser.h"
+#include "text/reply/reply_text.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm {
 namespace {

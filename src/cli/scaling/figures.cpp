@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 
 namespace shardlm {
 namespace {

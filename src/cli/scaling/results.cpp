@@ -6,7 +6,7 @@
 #include <ranges>
 
 #include "base/error.h"
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 
 namespace shardlm {
 namespace {

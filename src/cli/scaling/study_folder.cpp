@@ -4,8 +4,8 @@
 #include "cli/folder_lock.h"
 #include "cli/scaling/figures.h"
 #include "cli/scaling/page.h"
-#include "formats/durable_file.h"
-#include "formats/json_file.h"
+#include "formats/files/durable_file.h"
+#include "formats/json/json_file.h"
 
 namespace shardlm {
 namespace {

@@ -9,11 +9,11 @@
 #include <utility>
 
 #include "cli/advice.h"
-#include "cli/failure.h"
-#include "cli/output.h"
 #include "cli/scaling/figures.h"
 #include "cli/scaling/study_folder.h"
 #include "comm/exchange.h"
+#include "launch/failure.h"
+#include "launch/output.h"
 
 namespace shardlm {
 namespace {

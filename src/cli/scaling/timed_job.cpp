@@ -6,12 +6,12 @@
 #include <random>
 #include <set>
 
-#include "cli/launch/descriptor.h"
-#include "cli/output.h"
+#include "base/descriptor.h"
+#include "base/version.h"
 #include "cli/table.h"
-#include "cli/version.h"
 #include "comm/exchange.h"
-#include "train/dataset.h"
+#include "launch/output.h"
+#include "train/data/dataset.h"
 
 namespace shardlm {
 namespace {

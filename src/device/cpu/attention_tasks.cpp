@@ -9,7 +9,7 @@ namespace shardlm {
 void AttentionTasks::run(const Attention& kernel) {
   if (kernel.output.empty()) return;
   invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is within the kernels' limit");
-  ThreadTeam& team = workshop_.team();
+  ThreadTeam& team = context_.team();
   const int64_t tokens = kernel.qkv.rows;
   team.for_ranges(tokens, tokens_per_task,
                   [&](Range range) { simd_.store_keys_and_values(kernel, range); });
@@ -57,8 +57,8 @@ void AttentionTasks::share_segments(const Attention& kernel) {
       floats += block.queries.size() * digest_floats(kernel.cache.shape);
     }
   }
-  auto* digests = reinterpret_cast<float*>(workshop_.shared_scratch(floats * size_of(DType::f32)));
-  workshop_.team().for_each(std::ssize(segment_tasks_), [&](int64_t index) {
+  auto* digests = reinterpret_cast<float*>(context_.shared_scratch(floats * size_of(DType::f32)));
+  context_.team().for_each(std::ssize(segment_tasks_), [&](int64_t index) {
     const auto& [block, segment, offset] = segment_tasks_[index];
     simd_.digest_segment(kernel, *block, segment, digests + offset);
   });
@@ -66,7 +66,7 @@ void AttentionTasks::share_segments(const Attention& kernel) {
   constexpr int64_t segments_per_task = 32;
   const int64_t blocks = std::ssize(blocks_);
   const int64_t step = divide_up(segments_per_task * blocks, std::ssize(segment_tasks_));
-  workshop_.team().for_ranges(blocks, step, [&](Range range) {
+  context_.team().for_ranges(blocks, step, [&](Range range) {
     for (int64_t index = range.begin; index < range.end; ++index) {
       simd_.combine_digests(kernel, blocks_[index], digests + block_offsets_[index]);
     }

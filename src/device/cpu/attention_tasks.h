@@ -4,14 +4,15 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/cpu/kernel_context.h"
 #include "device/cpu/simd_kernels.h"
-#include "device/cpu/workshop.h"
 
 namespace shardlm {
 
 class AttentionTasks {
  public:
-  AttentionTasks(Workshop& workshop, const SimdKernels& simd) : workshop_(workshop), simd_(simd) {}
+  AttentionTasks(KernelContext& context, const SimdKernels& simd)
+      : context_(context), simd_(simd) {}
 
   void run(const Attention& kernel);
 
@@ -26,7 +27,7 @@ class AttentionTasks {
   void list_blocks(const Attention& kernel, int64_t block_size);
   void share_segments(const Attention& kernel);
 
-  Workshop& workshop_;
+  KernelContext& context_;
   const SimdKernels& simd_;
   std::vector<QueryBlock> blocks_;
   std::vector<SegmentTask> segment_tasks_;

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/beacon.h"
+#include "base/waitable_counter.h"
 #include "device/device.h"
 
 namespace shardlm {

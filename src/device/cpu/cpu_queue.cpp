@@ -9,12 +9,12 @@
 #include "device/cpu/attention_tasks.h"
 #include "device/cpu/fault_in.h"
 #include "device/cpu/host_kernels.h"
+#include "device/cpu/kernel_context.h"
 #include "device/cpu/lookahead.h"
 #include "device/cpu/operand_rows.h"
 #include "device/cpu/quantized/kernels.h"
 #include "device/cpu/strips.h"
 #include "device/cpu/training/kernels.h"
-#include "device/cpu/workshop.h"
 
 namespace shardlm {
 namespace {
@@ -31,7 +31,7 @@ void copy(const Tensor& source, const Tensor& target) {
 class CpuQueue final : public Queue {
  public:
   CpuQueue(Device& device, const CpuSettings& settings, Isa isa, const SimdKernels& simd)
-      : workshop_(device, settings, isa), team_(workshop_.team()), simd_(simd) {}
+      : context_(device, settings, isa), team_(context_.team()), simd_(simd) {}
 
   void upload(const Tensor& host, const Tensor& target) override { copy(host, target); }
   void download(const Tensor& source, const Tensor& host) override { copy(source, host); }
@@ -42,7 +42,7 @@ class CpuQueue final : public Queue {
     if (first_row == 0) fault_in(team_, {target.data, static_cast<size_t>(target.shape.bytes())});
     team_.for_ranges(host.rows, 4 * strip_rows, [&](Range rows) {
       if (is_quantized(target.shape.format)) {
-        quantize_rows(workshop_.isa(), host.slice_rows(rows), target, first_row + rows.begin);
+        quantize_rows(context_.isa(), host.slice_rows(rows), target, first_row + rows.begin);
       } else {
         pack_rows(host.slice_rows(rows), target, first_row + rows.begin);
       }
@@ -57,7 +57,7 @@ class CpuQueue final : public Queue {
       const MatrixShape& shape = kernel.table.shape;
       if (!Range{0, shape.outputs}.contains(row)) return;
       if (is_quantized(shape.format)) {
-        add_quantized_row(workshop_.isa(), kernel.table, row, target);
+        add_quantized_row(context_.isa(), kernel.table, row, target);
       } else {
         add_row(kernel.table, row, target);
       }
@@ -79,10 +79,10 @@ class CpuQueue final : public Queue {
                   kernel.output.columns == shape.outputs,
               "a projection's input and output fit its matrix");
 
-    const Isa isa = workshop_.isa();
+    const Isa isa = context_.isa();
     const OperandRows operands(
         isa, shape, tokens,
-        workshop_.shared_scratch(tokens * OperandRows::bytes_per_token(isa, shape)));
+        context_.shared_scratch(tokens * OperandRows::bytes_per_token(isa, shape)));
     team_.for_ranges(tokens, OperandRows::tokens_per_fill(shape),
                      [&](Range range) { operands.fill(kernel, range); });
     for_each_piece(kernel, [&](const LinearPiece& piece) { operands.multiply(kernel, piece); });
@@ -109,11 +109,11 @@ class CpuQueue final : public Queue {
   }
 
   void run(const TrainingKernel& kernel) override {
-    std::visit([&](const auto& chosen) { run_on_cpu(chosen, workshop_); }, kernel);
+    std::visit([&](const auto& chosen) { run_on_cpu(chosen, context_); }, kernel);
   }
 
   void run(const HostKernel& kernel) override {
-    std::visit([&](const auto& chosen) { run_on_cpu(chosen, workshop_); }, kernel);
+    std::visit([&](const auto& chosen) { run_on_cpu(chosen, context_); }, kernel);
   }
 
   void sync() override {}
@@ -121,7 +121,7 @@ class CpuQueue final : public Queue {
  private:
   template <class Task>
   void for_each_row(const Tensor& tensor, const Task& task) {
-    workshop_.for_each_row(tensor, task, tokens_per_task);
+    context_.for_each_row(tensor, task, tokens_per_task);
   }
 
   // Each thread has a share of the outputs, in pieces so small that another can take over its last.
@@ -141,10 +141,10 @@ class CpuQueue final : public Queue {
     });
   }
 
-  Workshop workshop_;
+  KernelContext context_;
   ThreadTeam& team_;
   const SimdKernels& simd_;
-  AttentionTasks attention_{workshop_, simd_};
+  AttentionTasks attention_{context_, simd_};
 };
 
 }  // namespace

@@ -24,10 +24,10 @@ int64_t most_groups(const Choices& choices, int64_t rows) {
 // A kernel's groups in order, at the start of the shared scratch, and `extra_bytes` after them.
 class Groups {
  public:
-  Groups(const Choices& choices, int64_t rows, int64_t extra_bytes, Workshop& workshop)
+  Groups(const Choices& choices, int64_t rows, int64_t extra_bytes, KernelContext& context)
       : choices_(choices), first_(choices.bounds.row<int32_t>(0)[0]) {
     const int64_t bytes = round_up(most_groups(choices, rows) * int64_t{sizeof(Group)}, line_bytes);
-    std::byte* memory = workshop.shared_scratch(bytes + extra_bytes);
+    std::byte* memory = context.shared_scratch(bytes + extra_bytes);
     extra_ = memory + bytes;
     auto* groups = reinterpret_cast<Group*>(memory);
     size_t count = 0;
@@ -67,25 +67,25 @@ class Groups {
 
 }  // namespace
 
-void run_on_cpu(const ExpertsUp& kernel, Workshop& workshop) {
+void run_on_cpu(const ExpertsUp& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
-  const Isa isa = workshop.isa();
+  const Isa isa = context.isa();
   const MatrixShape& shape = kernel.weights.front().shape;
   const int64_t tokens = kernel.input.rows;
   const int64_t token_bytes = OperandRows::bytes_per_token(isa, shape);
-  const Groups groups(kernel.choices, kernel.output.rows, tokens * token_bytes, workshop);
+  const Groups groups(kernel.choices, kernel.output.rows, tokens * token_bytes, context);
 
   OperandRows operands(isa, shape, tokens, groups.extra());
   operands.make_portable();
   const Linear any{.input = kernel.input, .norm = kernel.norm, .weights = kernel.weights.front()};
-  workshop.team().for_ranges(tokens, OperandRows::tokens_per_fill(shape),
-                             [&](Range range) { operands.fill(any, range); });
+  context.team().for_ranges(tokens, OperandRows::tokens_per_fill(shape),
+                            [&](Range range) { operands.fill(any, range); });
 
   // Few groups are cut further, so that the threads end together.
   const int64_t count = std::ssize(groups.all());
   const int64_t pieces =
-      std::min(divide_up(16 * workshop.team().size(), count), divide_up(shape.outputs, panel_rows));
-  workshop.for_each_with_bytes(
+      std::min(divide_up(16 * context.team().size(), count), divide_up(shape.outputs, panel_rows));
+  context.for_each_with_bytes(
       count * pieces, groups.largest() * token_bytes, [&](int64_t index, std::byte* scratch) {
         const Group& group = groups.all()[index / pieces];
         const OperandRows own(isa, shape, group.rows.size(), scratch);
@@ -99,17 +99,17 @@ void run_on_cpu(const ExpertsUp& kernel, Workshop& workshop) {
       });
 }
 
-void run_on_cpu(const ExpertsDown& kernel, Workshop& workshop) {
+void run_on_cpu(const ExpertsDown& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
-  const Isa isa = workshop.isa();
+  const Isa isa = context.isa();
   const MatrixShape& shape = kernel.weights.front().shape;
   const int64_t row_bytes = OperandRows::bytes_per_token(isa, shape);
-  const Groups groups(kernel.choices, kernel.input.rows, kernel.input.rows * row_bytes, workshop);
+  const Groups groups(kernel.choices, kernel.input.rows, kernel.input.rows * row_bytes, context);
   const auto operands_of = [&](const Group& group) {
     return OperandRows(isa, shape, group.rows.size(),
                        groups.extra() + (group.rows.begin * row_bytes));
   };
-  workshop.team().for_each(std::ssize(groups.all()), [&](int64_t index) {
+  context.team().for_each(std::ssize(groups.all()), [&](int64_t index) {
     const Group& group = groups.all()[index];
     operands_of(group).fill(
         {.input = kernel.input.slice_rows(group.rows), .weights = kernel.weights[group.expert]},
@@ -117,9 +117,9 @@ void run_on_cpu(const ExpertsDown& kernel, Workshop& workshop) {
   });
 
   // A task takes some outputs through every expert, so no two add to one sum.
-  const int64_t tasks = std::min(workshop.team().size() * (kernel.output.rows > 4 ? 2 : 1),
+  const int64_t tasks = std::min(context.team().size() * (kernel.output.rows > 4 ? 2 : 1),
                                  divide_up(shape.outputs, strip_rows));
-  workshop.team().for_each(tasks, [&](int64_t task) {
+  context.team().for_each(tasks, [&](int64_t task) {
     const Range outputs = part_of(shape.outputs, strip_rows, tasks, task);
     for (const Group& group : groups.all()) {
       operands_of(group).multiply(

@@ -64,12 +64,12 @@ void choose(const Route& kernel, int64_t token, std::span<Choice> choices) {
 
 }  // namespace
 
-void run_on_cpu(const Route& kernel, Workshop& workshop) {
+void run_on_cpu(const Route& kernel, KernelContext& context) {
   const int64_t each = kernel.chosen + kernel.shared;
   const int64_t count = kernel.scores.rows * each;
   const std::span by_token(
-      reinterpret_cast<Choice*>(workshop.shared_scratch(count * int64_t{sizeof(Choice)})), count);
-  workshop.for_each_row(kernel.scores, [&](int64_t token) {
+      reinterpret_cast<Choice*>(context.shared_scratch(count * int64_t{sizeof(Choice)})), count);
+  context.for_each_row(kernel.scores, [&](int64_t token) {
     choose(kernel, token, by_token.subspan(token * each, each));
   });
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/beacon.h"
+#include "base/waitable_counter.h"
 #include "device/cpu/cpu_device.h"
 
 namespace shardlm {
@@ -62,8 +62,8 @@ class ThreadTeam {
   void serve(int member);
   void dismiss();
 
-  Beacon jobs_started_;
-  Beacon tasks_finished_;
+  WaitableCounter jobs_started_;
+  WaitableCounter tasks_finished_;
   alignas(64) Job job_;
   std::atomic<bool> is_dismissed_{false};
   std::vector<Share> shares_;

@@ -7,6 +7,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
 list(FILTER sources EXCLUDE REGEX "/absent\\.cpp$")
 # A library of its own, so that the rest of the layer compiles exactly as it does without CUDA.
 add_library(shardlm_cuda STATIC ${sources})
+set_target_properties(shardlm_cuda PROPERTIES UNITY_BUILD OFF)
 # Relaxed constexpr lets kernels use std::array and std::min.
 target_compile_options(shardlm_cuda PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers>)

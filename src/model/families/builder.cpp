@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "model/checkpoint.h"
+#include "model/parameters/checkpoint.h"
 
 namespace shardlm {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "model/spec.h"
 
 namespace shardlm {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "model/spec.h"
 
 namespace shardlm {

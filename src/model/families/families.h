@@ -1,7 +1,7 @@
 // One function for each model family. Absent keys take the defaults of transformers' config class.
 #pragma once
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "model/spec.h"
 
 namespace shardlm {

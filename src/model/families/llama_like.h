@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "model/families/rope.h"
 #include "model/spec.h"
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "model/spec.h"
 
 namespace shardlm {

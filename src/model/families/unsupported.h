@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "model/spec.h"
 
 namespace shardlm {

@@ -6,8 +6,8 @@
 #include <array>
 
 #include "base/error.h"
-#include "formats/characters.h"
-#include "formats/json_object.h"
+#include "formats/files/characters.h"
+#include "formats/json/json_object.h"
 
 namespace shardlm::http {
 namespace {

@@ -11,7 +11,7 @@
 #include <boost/beast/http/string_body.hpp>
 #include <utility>
 
-#include "formats/characters.h"
+#include "formats/files/characters.h"
 
 namespace shardlm::http {
 namespace {

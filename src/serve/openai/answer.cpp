@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "serve/openai/error.h"
-#include "text/grammar.h"
+#include "text/grammar/grammar.h"
 
 namespace shardlm::openai {
 namespace {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "serve/openai/logprobs.h"
-#include "text/reply_parser.h"
-#include "text/unique_items.h"
+#include "text/grammar/unique_items.h"
+#include "text/reply/reply_parser.h"
 
 namespace shardlm::openai {
 namespace {

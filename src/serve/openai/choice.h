@@ -6,10 +6,10 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "infer/request.h"
-#include "text/reply_form.h"
-#include "text/tokenizer.h"
+#include "text/reply/reply_form.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm::openai {
 

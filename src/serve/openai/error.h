@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "serve/http/message.h"
 
 namespace shardlm::openai {

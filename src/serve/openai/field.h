@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/json_file.h"
-#include "formats/json_object.h"
+#include "formats/json/json_file.h"
+#include "formats/json/json_object.h"
 
 namespace shardlm::openai {
 

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "infer/request.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm::openai {
 

@@ -10,9 +10,9 @@
 #include <variant>
 #include <vector>
 
-#include "formats/json_file.h"
-#include "infer/sampling.h"
-#include "text/chat_format.h"
+#include "formats/json/json_file.h"
+#include "infer/sample/sampling.h"
+#include "text/chat/chat_format.h"
 
 namespace shardlm::openai {
 

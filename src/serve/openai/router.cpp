@@ -6,7 +6,7 @@
 #include <charconv>
 #include <chrono>
 
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "serve/openai/error.h"
 #include "serve/openai/service.h"
 #include "serve/page/page.h"

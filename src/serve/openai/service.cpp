@@ -7,10 +7,10 @@
 
 #include "base/integers.h"
 #include "formats/chat_template_file.h"
-#include "formats/json_object.h"
+#include "formats/json/json_object.h"
 #include "serve/openai/error.h"
-#include "text/end_tokens.h"
-#include "text/tokenizer_settings.h"
+#include "text/tokenizer/end_tokens.h"
+#include "text/tokenizer/settings.h"
 
 namespace shardlm::openai {
 namespace {

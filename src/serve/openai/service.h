@@ -12,9 +12,9 @@
 #include "serve/openai/answer.h"
 #include "serve/openai/requests.h"
 #include "serve/server.h"
-#include "text/chat_format.h"
-#include "text/end_tokens.h"
-#include "text/grammar.h"
+#include "text/chat/chat_format.h"
+#include "text/grammar/grammar.h"
+#include "text/tokenizer/end_tokens.h"
 
 namespace shardlm::openai {
 

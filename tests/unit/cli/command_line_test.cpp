@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "cli/failure.h"
+#include "launch/failure.h"
 #include "support/input_error.h"
 
 namespace shardlm {

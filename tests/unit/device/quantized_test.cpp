@@ -16,13 +16,13 @@ namespace {
 
 // The values that the device keeps for these rows.
 Values stored(Rig& rig, WeightFormat format, const Values& rows, Random& random,
-              const float* balance = nullptr) {
+              const float* column_scales = nullptr) {
   std::vector<int64_t> ids(rows.rows);
   std::iota(ids.begin(), ids.end(), 0);
-  const Embed kernel{
-      .table = rig.matrix({rows.rows, rows.columns, format}, rows, DType::f32, random, balance),
-      .ids = rig.input(row_of(ids), DType::i32, Layout::dense),
-      .output = rig.output(rows.rows, rows.columns, DType::f32, Layout::dense)};
+  const Embed kernel{.table = rig.matrix({rows.rows, rows.columns, format}, rows, DType::f32,
+                                         random, column_scales),
+                     .ids = rig.input(row_of(ids), DType::i32, Layout::dense),
+                     .output = rig.output(rows.rows, rows.columns, DType::f32, Layout::dense)};
   rig.queue().run(kernel);
   return rig.read(kernel.output);
 }
@@ -105,16 +105,16 @@ TEST_P(Kernels, Q4LosesLessThanAScaleForEach32Weights) {
 }
 
 // Weights for the large columns' inputs are kept finer, and the product still means the same.
-TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
+TEST_P(Kernels, ColumnScalesMoveRoundingAwayFromLargeInputs) {
   for (const WeightFormat format : quantized_formats) {
     with_seeds(2, [&](Random& random) {
       LinearProblem problem =
           random_problem({.tokens = 8, .matrix = {200, 300, WeightFormat::f32}}, random);
-      Values balance(1, 300);
-      for (int64_t column = 0; column < balance.columns; ++column) {
-        balance[0][column] = column % 70 == 5 ? 8 : 1;
+      Values column_scales(1, 300);
+      for (int64_t column = 0; column < column_scales.columns; ++column) {
+        column_scales[0][column] = column % 70 == 5 ? 8 : 1;
         for (int64_t token = 0; token < problem.input.rows; ++token) {
-          problem.input[token][column] *= balance[0][column] * balance[0][column];
+          problem.input[token][column] *= column_scales[0][column] * column_scales[0][column];
         }
       }
       const Values exact = solve(rig(), problem, random);
@@ -126,7 +126,7 @@ TEST_P(Kernels, ABalanceMovesRoundingAwayFromLargeInputs) {
         rig().queue().run(kernel);
         return squared_error(rig().read(kernel.output), exact);
       };
-      const float* factors = rig().input(balance, DType::f32, Layout::dense).row<float>(0);
+      const float* factors = rig().input(column_scales, DType::f32, Layout::dense).row<float>(0);
       EXPECT_LT(error_with(factors), 0.2 * error_with(nullptr)) << name_of(format);
       EXPECT_LT(
           squared_error(stored(rig(), format, problem.weights, random, factors), problem.weights),

@@ -131,9 +131,9 @@ Values Rig::read(const Tensor& view) {
 }
 
 Matrix Rig::matrix(const MatrixShape& shape, const Values& rows, DType source, Random& random,
-                   const float* balance) {
+                   const float* column_scales) {
   const Matrix target{shape, allocate(std::max<int64_t>(shape.bytes(), 1), MemoryUse::dense),
-                      balance};
+                      column_scales};
   const std::vector<Range> pieces = random.pieces(rows.rows, (rows.rows / 2) + 1);
   for (const int64_t index : random.permutation(std::ssize(pieces))) {
     Staging staging(rows.slice_rows(pieces[index]), source, random.pick({0, 3}));

@@ -59,7 +59,7 @@ class Rig {
 
   // Uploads the rows as `source` elements, in uneven pieces and in any order.
   Matrix matrix(const MatrixShape& shape, const Values& rows, DType source, Random& random,
-                const float* balance = nullptr);
+                const float* column_scales = nullptr);
 
   // Zeros that last until release().
   std::byte* allocate(int64_t bytes, MemoryUse use);

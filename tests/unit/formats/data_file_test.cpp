@@ -1,4 +1,4 @@
-#include "formats/data_file.h"
+#include "formats/data/data_file.h"
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>

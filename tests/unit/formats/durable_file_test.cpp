@@ -1,10 +1,10 @@
-#include "formats/durable_file.h"
+#include "formats/files/durable_file.h"
 
 #include <gmock/gmock.h>
 
 #include <string>
 
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "support/file_size_limit.h"
 #include "support/files_in.h"
 #include "support/temp_dir.h"

@@ -1,4 +1,4 @@
-#include "formats/fp8_tensor.h"
+#include "formats/weights/fp8_tensor.h"
 
 #include <gtest/gtest.h>
 

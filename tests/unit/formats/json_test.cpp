@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "formats/json_file.h"
-#include "formats/json_object.h"
+#include "formats/json/json_file.h"
+#include "formats/json/json_object.h"
 #include "support/input_error.h"
 #include "support/temp_dir.h"
 

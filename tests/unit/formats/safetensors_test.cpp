@@ -1,11 +1,11 @@
-#include "formats/safetensors.h"
+#include "formats/weights/safetensors.h"
 
 #include <gmock/gmock.h>
 
 #include <random>
 #include <utility>
 
-#include "formats/weight_files.h"
+#include "formats/weights/weight_files.h"
 #include "support/input_error.h"
 #include "support/safetensors_bytes.h"
 #include "support/temp_dir.h"

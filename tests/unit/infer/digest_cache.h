@@ -8,8 +8,8 @@
 #include <set>
 #include <span>
 
-#include "infer/cache_size.h"
-#include "infer/step_plan.h"
+#include "infer/cache/cache_size.h"
+#include "infer/step/step_plan.h"
 
 namespace shardlm {
 

@@ -1,8 +1,8 @@
 #include "infer/generator.h"
 
 #include "device/cpu/cpu_device.h"
-#include "infer/benchmark.h"
-#include "model/family.h"
+#include "infer/speed/benchmark.h"
+#include "model/families/family.h"
 #include "support/input_error.h"
 #include "support/temp_dir.h"
 

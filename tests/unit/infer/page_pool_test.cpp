@@ -1,4 +1,4 @@
-#include "infer/page_pool.h"
+#include "infer/cache/page_pool.h"
 
 #include <gmock/gmock.h>
 

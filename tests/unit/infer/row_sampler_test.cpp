@@ -1,4 +1,4 @@
-#include "infer/row_sampler.h"
+#include "infer/sample/row_sampler.h"
 
 #include <gmock/gmock.h>
 

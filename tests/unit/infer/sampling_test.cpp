@@ -1,4 +1,4 @@
-#include "infer/sampling.h"
+#include "infer/sample/sampling.h"
 
 #include <gmock/gmock.h>
 

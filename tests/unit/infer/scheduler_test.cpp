@@ -1,4 +1,4 @@
-#include "infer/scheduler.h"
+#include "infer/schedule/scheduler.h"
 
 #include <gmock/gmock.h>
 

@@ -9,7 +9,7 @@
 #include <set>
 
 #include "digest_cache.h"
-#include "infer/scheduler.h"
+#include "infer/schedule/scheduler.h"
 
 namespace shardlm {
 namespace {

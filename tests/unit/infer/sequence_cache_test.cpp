@@ -1,7 +1,7 @@
 // Which prefixes a model with recurrent or local layers can go on from.
 #include <gmock/gmock.h>
 
-#include "infer/scheduler.h"
+#include "infer/schedule/scheduler.h"
 #include "unit/infer/counting.h"
 
 namespace shardlm {

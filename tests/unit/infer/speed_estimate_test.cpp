@@ -1,11 +1,11 @@
-#include "infer/speed_estimate.h"
+#include "infer/speed/speed_estimate.h"
 
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
 #include <limits>
 
-#include "model/family.h"
+#include "model/families/family.h"
 #include "support/temp_dir.h"
 
 namespace shardlm {

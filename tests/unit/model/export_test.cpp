@@ -1,4 +1,4 @@
-#include "model/export.h"
+#include "model/export/export.h"
 
 #include <gmock/gmock.h>
 #include <sys/inotify.h>
@@ -9,12 +9,12 @@
 #include <string>
 #include <vector>
 
-#include "formats/durable_file.h"
-#include "formats/json_object.h"
-#include "model/adapter.h"
-#include "model/family.h"
-#include "model/float_rows.h"
-#include "model/initial_parameters.h"
+#include "formats/files/durable_file.h"
+#include "formats/json/json_object.h"
+#include "model/adapters/adapter.h"
+#include "model/families/family.h"
+#include "model/parameters/float_rows.h"
+#include "model/parameters/initial_parameters.h"
 #include "support/file_size_limit.h"
 #include "support/files_in.h"
 #include "support/input_error.h"

@@ -1,4 +1,4 @@
-#include "model/fingerprint.h"
+#include "model/parameters/fingerprint.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <set>
 #include <vector>
 
-#include "model/family.h"
+#include "model/families/family.h"
 #include "support/temp_dir.h"
 
 namespace shardlm {

@@ -1,4 +1,4 @@
-#include "model/parameter_source.h"
+#include "model/parameters/parameter_source.h"
 
 #include <gmock/gmock.h>
 
@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "model/family.h"
+#include "model/families/family.h"
 #include "support/input_error.h"
 #include "support/safetensors_bytes.h"
 #include "support/temp_dir.h"

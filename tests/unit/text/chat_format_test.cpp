@@ -1,4 +1,4 @@
-#include "text/chat_format.h"
+#include "text/chat/chat_format.h"
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
@@ -7,7 +7,7 @@
 #include <string>
 
 #include "draws.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "parsed_reply.h"
 #include "support/input_error.h"
 #include "support/temp_dir.h"

@@ -1,4 +1,4 @@
-#include "text/chat_template.h"
+#include "text/chat/chat_template.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "small_tokenizers.h"
-#include "text/chat_writer.h"
+#include "text/chat/chat_writer.h"
 
 namespace shardlm {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/grammar.h"
+#include "text/grammar/grammar.h"
 
 #include <gmock/gmock.h>
 
@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "parsed_reply.h"
 #include "small_tokenizers.h"
 #include "support/input_error.h"
-#include "text/reply_text.h"
+#include "text/reply/reply_text.h"
 
 namespace shardlm {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/long_text.h"
+#include "text/tokenizer/long_text.h"
 
 #include <gmock/gmock.h>
 

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "text/reply_parser.h"
+#include "text/reply/reply_parser.h"
 #include "text/utf8.h"
 
 namespace shardlm {

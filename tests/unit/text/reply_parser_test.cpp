@@ -1,4 +1,4 @@
-#include "text/reply_parser.h"
+#include "text/reply/reply_parser.h"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "draws.h"
-#include "formats/json_file.h"
+#include "formats/json/json_file.h"
 #include "parsed_reply.h"
 
 namespace shardlm {

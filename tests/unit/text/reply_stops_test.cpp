@@ -3,7 +3,7 @@
 #include <string>
 
 #include "small_tokenizers.h"
-#include "text/reply_text.h"
+#include "text/reply/reply_text.h"
 
 namespace shardlm {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/reply_text.h"
+#include "text/reply/reply_text.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "support/temp_dir.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shardlm {
 

@@ -1,4 +1,4 @@
-#include "text/unique_items.h"
+#include "text/grammar/unique_items.h"
 
 #include <gtest/gtest.h>
 

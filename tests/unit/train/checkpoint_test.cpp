@@ -1,4 +1,4 @@
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 #include <gmock/gmock.h>
 
@@ -10,8 +10,8 @@
 
 #include "base/split.h"
 #include "device/cpu/cpu_device.h"
-#include "formats/durable_file.h"
-#include "formats/json_file.h"
+#include "formats/files/durable_file.h"
+#include "formats/json/json_file.h"
 #include "support/file_size_limit.h"
 #include "support/files_in.h"
 #include "support/input_error.h"

@@ -1,4 +1,4 @@
-#include "train/deepspeed_config.h"
+#include "train/deepspeed/config.h"
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>

@@ -57,7 +57,7 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands) {
       has_norm ? standardizer_of(norm, row, shape.columns) : Standardizer{};
   const float* weight = has_norm ? norm.weight.row<float>(0) : nullptr;
   const float* bias = has_norm && !norm.bias.empty() ? norm.bias.row<float>(0) : nullptr;
-  const float* balance = kernel.weights.balance;
+  const float* column_scales = kernel.weights.column_scales;
   const bool is_q4 = shape.format == WeightFormat::q4;
   const bool needs_parts = is_q4 && (operands.is_portable || !widens_q4(operands.tokens));
   const WeightFormat format = is_q4 ? WeightFormat::q8 : shape.format;
@@ -72,8 +72,8 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands) {
       Vector value = load(row + column, left);
       if (weight != nullptr) value = hn::Mul(standardize(value), load(weight + column, left));
       if (bias != nullptr) value = hn::Add(value, load(bias + column, left));
-      if (balance == nullptr) return value;
-      return hn::Div(value, hn::LoadNOr(splat(1), floats, balance + column, left));
+      if (column_scales == nullptr) return value;
+      return hn::Div(value, hn::LoadNOr(splat(1), floats, column_scales + column, left));
     };
     const float size = mix_block(count, columns, mixed, gather);
     round_block(format, mixed, columns, size, *operands.at(block, token));

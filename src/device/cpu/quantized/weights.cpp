@@ -139,11 +139,11 @@ void quantize_block(const Element* weights, int64_t count, const Matrix& matrix,
   const int64_t parts = parts_in_block(shape, index);
   const int64_t columns = parts * part_columns;
   HWY_ALIGN float mixed[block_columns];
-  const float* balance = matrix.balance;
+  const float* column_scales = matrix.column_scales;
   const float size = mix_block(count, columns, mixed, [&](int64_t column, int64_t left) HWY_ATTR {
     const Vector value = load(weights + column, left);
-    if (balance == nullptr) return value;
-    return hn::Mul(value, load(balance + (index * block_columns) + column, left));
+    if (column_scales == nullptr) return value;
+    return hn::Mul(value, load(column_scales + (index * block_columns) + column, left));
   });
   RoundedBlock block;
   if (shape.format == WeightFormat::q4) {
@@ -210,8 +210,9 @@ void add_restored_row(const Matrix& matrix, int64_t row, float* target) {
     scale /= static_cast<float>(mixing_order(columns));
     const int64_t first = index * block_columns;
     for (int64_t column = 0; column < std::min(columns, shape.columns - first); ++column) {
-      const float balance = matrix.balance == nullptr ? 1 : matrix.balance[first + column];
-      target[first + column] += block[column] * column_signs[column] * scale / balance;
+      const float column_scales =
+          matrix.column_scales == nullptr ? 1 : matrix.column_scales[first + column];
+      target[first + column] += block[column] * column_signs[column] * scale / column_scales;
     }
   }
 }

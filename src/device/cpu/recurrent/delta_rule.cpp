@@ -211,18 +211,18 @@ void advance_head(const DeltaRule& kernel, int64_t run, int64_t head, float* scr
   }
 }
 
-void run_delta_rule(const DeltaRule& kernel, Workshop& workshop) {
+void run_delta_rule(const DeltaRule& kernel, KernelContext& context) {
   const StateShape& shape = kernel.states.shape;
   const int64_t scratch_floats = block_tokens * ((2 * round_up(shape.key_dim, band_columns)) +
                                                  round_up(shape.value_dim, band_columns));
   // By head first, which gives each thread a part of a long run.
   const int64_t runs = kernel.runs.rows;
-  workshop.for_each_with_bytes(shape.value_heads * runs, scratch_floats * size_of(DType::f32),
-                               [&](int64_t index, std::byte* scratch) {
-                                 advance_head(kernel, index % runs, index / runs,
-                                              reinterpret_cast<float*>(scratch));
-                               });
-  workshop.team().for_each(runs, [&](int64_t run) {
+  context.for_each_with_bytes(shape.value_heads * runs, scratch_floats * size_of(DType::f32),
+                              [&](int64_t index, std::byte* scratch) {
+                                advance_head(kernel, index % runs, index / runs,
+                                             reinterpret_cast<float*>(scratch));
+                              });
+  context.team().for_each(runs, [&](int64_t run) {
     const Sequence sequence(kernel, run);
     const StateRun& slots = sequence.slots;
     if (slots.saved != no_slot) sequence.remember(slots.saved, slots.saved_after);
@@ -237,9 +237,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const DeltaRule& kernel, Workshop& workshop) {
+void run_on_cpu(const DeltaRule& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
-  SHARDLM_BUILT_FOR(workshop.isa(), run_delta_rule)(kernel, workshop);
+  SHARDLM_BUILT_FOR(context.isa(), run_delta_rule)(kernel, context);
 }
 
 }  // namespace shardlm

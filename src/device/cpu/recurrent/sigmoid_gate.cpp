@@ -30,10 +30,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const SigmoidGate& kernel, Workshop& workshop) {
-  workshop.for_each_row(kernel.values, [&](int64_t row) {
-    SHARDLM_BUILT_FOR(workshop.isa(), gate_row)(kernel, row);
-  });
+void run_on_cpu(const SigmoidGate& kernel, KernelContext& context) {
+  context.for_each_row(
+      kernel.values, [&](int64_t row) { SHARDLM_BUILT_FOR(context.isa(), gate_row)(kernel, row); });
 }
 
 }  // namespace shardlm

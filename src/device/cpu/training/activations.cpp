@@ -29,9 +29,9 @@ void activate_row(const Activate& kernel, int64_t row) {
   }
 }
 
-void activate_rows(const Activate& kernel, Workshop& workshop) {
+void activate_rows(const Activate& kernel, KernelContext& context) {
   const auto task = kernel.output.dtype == DType::f32 ? activate_row<float> : activate_row<Bf16>;
-  workshop.for_each_row(kernel.output, [&](int64_t row) { task(kernel, row); });
+  context.for_each_row(kernel.output, [&](int64_t row) { task(kernel, row); });
 }
 
 template <class Narrow>
@@ -55,10 +55,10 @@ void differentiate_row(const ActivateGradient& kernel, int64_t row) {
   }
 }
 
-void activate_gradient(const ActivateGradient& kernel, Workshop& workshop) {
+void activate_gradient(const ActivateGradient& kernel, KernelContext& context) {
   const auto task =
       kernel.input.dtype == DType::f32 ? differentiate_row<float> : differentiate_row<Bf16>;
-  workshop.for_each_row(kernel.input_gradient, [&](int64_t row) { task(kernel, row); });
+  context.for_each_row(kernel.input_gradient, [&](int64_t row) { task(kernel, row); });
 }
 
 template <class Narrow>
@@ -69,9 +69,9 @@ void rotate_token(const Rotate& kernel, int64_t token) {
   }
 }
 
-void rotate_heads(const Rotate& kernel, Workshop& workshop) {
+void rotate_heads(const Rotate& kernel, KernelContext& context) {
   const auto task = kernel.heads.dtype == DType::f32 ? rotate_token<float> : rotate_token<Bf16>;
-  workshop.for_each_row(kernel.heads, [&](int64_t token) { task(kernel, token); });
+  context.for_each_row(kernel.heads, [&](int64_t token) { task(kernel, token); });
 }
 
 }  // namespace
@@ -81,16 +81,16 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const Activate& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), activate_rows)(kernel, workshop);
+void run_on_cpu(const Activate& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), activate_rows)(kernel, context);
 }
 
-void run_on_cpu(const ActivateGradient& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), activate_gradient)(kernel, workshop);
+void run_on_cpu(const ActivateGradient& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), activate_gradient)(kernel, context);
 }
 
-void run_on_cpu(const Rotate& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), rotate_heads)(kernel, workshop);
+void run_on_cpu(const Rotate& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), rotate_heads)(kernel, context);
 }
 
 }  // namespace shardlm

@@ -160,12 +160,12 @@ class QueryBlockAttention {
 };
 
 template <class Packed>
-void attend_as(const SelfAttention& kernel, Workshop& workshop) {
+void attend_as(const SelfAttention& kernel, KernelContext& context) {
   using Scratch = QueryBlockAttention<Packed>::Scratch;
   const int64_t heads = kernel.queries.columns / kernel.head_dim;
   const int64_t sequences = kernel.bounds.columns - 1;
   const int64_t blocks = divide_up(kernel.longest_sequence, block_tokens);
-  workshop.for_each_with<Scratch>(blocks * sequences * heads, [&](int64_t task, Scratch& scratch) {
+  context.for_each_with<Scratch>(blocks * sequences * heads, [&](int64_t task, Scratch& scratch) {
     const Range sequence = sequence_of(kernel, task / heads % sequences);
     // Later queries see more keys, so starting with them leaves the short tasks for the end.
     const Range queries = block_of(sequence, block_tokens, blocks - 1 - (task / heads / sequences));
@@ -174,13 +174,13 @@ void attend_as(const SelfAttention& kernel, Workshop& workshop) {
   });
 }
 
-void self_attention(const SelfAttention& kernel, Workshop& workshop) {
+void self_attention(const SelfAttention& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
   invariant(kernel.head_dim <= max_head_dim, "a head is within the kernels' limit");
   if (kernel.queries.dtype == DType::f32) {
-    attend_as<float>(kernel, workshop);
+    attend_as<float>(kernel, context);
   } else {
-    attend_as<Operand<Bf16>>(kernel, workshop);
+    attend_as<Operand<Bf16>>(kernel, context);
   }
 }
 
@@ -191,8 +191,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const SelfAttention& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), self_attention)(kernel, workshop);
+void run_on_cpu(const SelfAttention& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), self_attention)(kernel, context);
 }
 
 }  // namespace shardlm

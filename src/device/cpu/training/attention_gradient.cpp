@@ -185,7 +185,8 @@ class Tile {
 };
 
 template <class Packed>
-void add_tiles(const SelfAttentionGradient& kernel, const GradientSums& sums, Workshop& workshop) {
+void add_tiles(const SelfAttentionGradient& kernel, const GradientSums& sums,
+               KernelContext& context) {
   using Scratch = Tile<Packed>::Scratch;
   const SelfAttention& forward = kernel.forward;
   const int64_t kv_heads = forward.keys.columns / forward.head_dim;
@@ -194,7 +195,7 @@ void add_tiles(const SelfAttentionGradient& kernel, const GradientSums& sums, Wo
   const int64_t diagonals = std::min(blocks, 1 + divide_up(reach_of(forward) - 1, block_tokens));
   for (int64_t diagonal = 0; diagonal < diagonals; ++diagonal) {
     const int64_t tiles = blocks - diagonal;
-    workshop.for_each_with<Scratch>(
+    context.for_each_with<Scratch>(
         sequences * kv_heads * tiles, [&](int64_t task, Scratch& scratch) {
           const Range sequence = sequence_of(forward, task / tiles / kv_heads);
           const Range keys = block_of(sequence, block_tokens, task % tiles);
@@ -212,7 +213,7 @@ void store_token(const HeadSums& sums, int64_t head_dim, int64_t token, const Te
   }
 }
 
-void self_attention_gradient(const SelfAttentionGradient& kernel, Workshop& workshop) {
+void self_attention_gradient(const SelfAttentionGradient& kernel, KernelContext& context) {
   if (kernel.query_gradient.empty()) return;
   const SelfAttention& forward = kernel.forward;
   const int64_t head_dim = forward.head_dim;
@@ -221,16 +222,16 @@ void self_attention_gradient(const SelfAttentionGradient& kernel, Workshop& work
   const int64_t query_sums = forward.queries.columns / head_dim * tokens * width;
   const int64_t key_sums = forward.keys.columns / head_dim * tokens * width;
   auto* memory = reinterpret_cast<float*>(
-      workshop.shared_scratch((query_sums + (2 * key_sums)) * sizeof(float)));
+      context.shared_scratch((query_sums + (2 * key_sums)) * sizeof(float)));
   const GradientSums sums{.queries = {memory, tokens, width},
                           .keys = {memory + query_sums, tokens, width},
                           .values = {memory + query_sums + key_sums, tokens, width}};
   if (forward.queries.dtype == DType::f32) {
-    add_tiles<float>(kernel, sums, workshop);
+    add_tiles<float>(kernel, sums, context);
   } else {
-    add_tiles<Operand<Bf16>>(kernel, sums, workshop);
+    add_tiles<Operand<Bf16>>(kernel, sums, context);
   }
-  workshop.for_each_row(kernel.query_gradient, [&](int64_t token) {
+  context.for_each_row(kernel.query_gradient, [&](int64_t token) {
     store_token(sums.queries, head_dim, token, kernel.query_gradient);
     store_token(sums.keys, head_dim, token, kernel.key_gradient);
     store_token(sums.values, head_dim, token, kernel.value_gradient);
@@ -244,8 +245,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const SelfAttentionGradient& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), self_attention_gradient)(kernel, workshop);
+void run_on_cpu(const SelfAttentionGradient& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), self_attention_gradient)(kernel, context);
 }
 
 }  // namespace shardlm

@@ -8,8 +8,8 @@
 
 #include <algorithm>
 
+#include "device/cpu/kernel_context.h"
 #include "device/cpu/training/packing-inl.h"
-#include "device/cpu/workshop.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {

@@ -70,9 +70,9 @@ void score_row(const CrossEntropy& kernel, int64_t row) {
   gradient.set(splat(static_cast<float>(kernel.scale * std::expm1(-loss))), target, 1);
 }
 
-void cross_entropy(const CrossEntropy& kernel, Workshop& workshop) {
-  const int64_t step = divide_up(kernel.logits.rows, 4 * workshop.team().size());
-  workshop.for_each_row(kernel.logits, [&](int64_t row) { score_row(kernel, row); }, step);
+void cross_entropy(const CrossEntropy& kernel, KernelContext& context) {
+  const int64_t step = divide_up(kernel.logits.rows, 4 * context.team().size());
+  context.for_each_row(kernel.logits, [&](int64_t row) { score_row(kernel, row); }, step);
 }
 
 }  // namespace
@@ -82,8 +82,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const CrossEntropy& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), cross_entropy)(kernel, workshop);
+void run_on_cpu(const CrossEntropy& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), cross_entropy)(kernel, context);
 }
 
 }  // namespace shardlm

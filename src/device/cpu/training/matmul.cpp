@@ -100,12 +100,12 @@ class Region {
     const Side<Packed> operands = operands_of(block);
     const int64_t tiles = divide_up(block.rows.size(), tile_rows);
     const int64_t panels = divide_up(block.columns.size(), panel_columns);
-    const auto by_tile = [](const Tensor& tensor) { return Errand(tensor, tile_rows, 1); };
+    const auto by_tile = [](const Tensor& tensor) { return Prefetcher(tensor, tile_rows, 1); };
     const auto spread = [&](const Factor& factor, int64_t passes) {
-      return Errand(factor.tensor, factor.tensor.rows, tiles * passes);
+      return Prefetcher(factor.tensor, factor.tensor.rows, tiles * passes);
     };
-    std::array<Errand, 5> errands;
-    auto& [outputs, addends, waiting_sums, next_right, next_left] = errands;
+    std::array<Prefetcher, 5> prefetchers;
+    auto& [outputs, addends, waiting_sums, next_right, next_left] = prefetchers;
 
     const bool is_last = block.depth.end == depth_.whole.end;
     const bool waits = depth_.parts > 1;
@@ -128,7 +128,7 @@ class Region {
       const Side<Packed> strips = scratch_.right.strips(right_panel(block, panel));
       PanelPass<Packed>{product_of(operands, strips, {0, block.depth.size()}, sums, panel_columns,
                                    block.depth.begin > 0),
-                        is_last, ending, errands}
+                        is_last, ending, prefetchers}
           .run();
     }
   }
@@ -177,12 +177,12 @@ Grid grid_for(const Tensor& output, int64_t threads) {
 }
 
 template <class Packed>
-void multiply_as(const Matmul& kernel, Workshop& workshop) {
+void multiply_as(const Matmul& kernel, KernelContext& context) {
   using Scratch = Region<Packed>::Scratch;
   const Tensor& output = kernel.output;
-  const Grid grid = grid_for(output, workshop.team().size());
-  workshop.for_each_with<Scratch>(grid.row_parts * grid.column_parts, [&](int64_t task,
-                                                                          Scratch& scratch) {
+  const Grid grid = grid_for(output, context.team().size());
+  context.for_each_with<Scratch>(grid.row_parts * grid.column_parts, [&](int64_t task,
+                                                                         Scratch& scratch) {
     const Range rows = part_of(output.rows, tile_rows, grid.row_parts, task / grid.column_parts);
     const Range columns =
         part_of(output.columns, panel_columns, grid.column_parts, task % grid.column_parts);
@@ -190,7 +190,7 @@ void multiply_as(const Matmul& kernel, Workshop& workshop) {
   });
 }
 
-void matmul(const Matmul& kernel, Workshop& workshop) {
+void matmul(const Matmul& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
   invariant(kernel.left.rows() == kernel.output.rows &&
                 kernel.right.rows() == kernel.output.columns && kernel.left.columns() >= 1 &&
@@ -198,9 +198,9 @@ void matmul(const Matmul& kernel, Workshop& workshop) {
                 kernel.left.tensor.dtype == kernel.right.tensor.dtype,
             "a product's factors fit each other and its output");
   if (kernel.left.tensor.dtype == DType::f32) {
-    multiply_as<float>(kernel, workshop);
+    multiply_as<float>(kernel, context);
   } else {
-    multiply_as<Operand<Bf16>>(kernel, workshop);
+    multiply_as<Operand<Bf16>>(kernel, context);
   }
 }
 
@@ -211,8 +211,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const Matmul& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), matmul)(kernel, workshop);
+void run_on_cpu(const Matmul& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), matmul)(kernel, context);
 }
 
 }  // namespace shardlm

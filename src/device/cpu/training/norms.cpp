@@ -45,9 +45,9 @@ void normalize_group(const Norm& norm, const Input* input, Narrow* output) {
 }
 
 template <class Input, class Narrow>
-void normalize_as(const Normalize& kernel, Workshop& workshop) {
+void normalize_as(const Normalize& kernel, KernelContext& context) {
   const int64_t width = kernel.norm.weight.columns;
-  workshop.for_each_row(kernel.output, [&](int64_t row) {
+  context.for_each_row(kernel.output, [&](int64_t row) {
     for (int64_t first = 0; first < kernel.output.columns; first += width) {
       normalize_group(kernel.norm, kernel.input.row<Input>(row) + first,
                       kernel.output.row<Narrow>(row) + first);
@@ -55,13 +55,13 @@ void normalize_as(const Normalize& kernel, Workshop& workshop) {
   });
 }
 
-void normalize_rows(const Normalize& kernel, Workshop& workshop) {
+void normalize_rows(const Normalize& kernel, KernelContext& context) {
   if (kernel.output.dtype == DType::f32) {
-    normalize_as<float, float>(kernel, workshop);
+    normalize_as<float, float>(kernel, context);
   } else if (kernel.input.dtype == DType::f32) {
-    normalize_as<float, Bf16>(kernel, workshop);
+    normalize_as<float, Bf16>(kernel, context);
   } else {
-    normalize_as<Bf16, Bf16>(kernel, workshop);
+    normalize_as<Bf16, Bf16>(kernel, context);
   }
 }
 
@@ -110,7 +110,7 @@ void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t f
   }
 }
 
-void normalize_gradient(const NormalizeGradient& kernel, Workshop& workshop) {
+void normalize_gradient(const NormalizeGradient& kernel, KernelContext& context) {
   if (kernel.input.empty()) return;
   auto* differentiate = differentiate_group<float, float>;
   if (kernel.output_gradient.dtype == DType::bf16) {
@@ -120,9 +120,9 @@ void normalize_gradient(const NormalizeGradient& kernel, Workshop& workshop) {
   const int64_t width = kernel.norm.weight.columns;
   const int64_t padded = round_up(width, strip_rows);
   const int64_t blocks = divide_up(kernel.input.rows, block_rows);
-  const Tensor sums = Tensor::dense(workshop.shared_scratch(blocks * 2 * padded * sizeof(float)),
+  const Tensor sums = Tensor::dense(context.shared_scratch(blocks * 2 * padded * sizeof(float)),
                                     DType::f32, blocks, 2 * padded);
-  workshop.team().for_ranges(kernel.input.rows, block_rows, [&](Range rows) {
+  context.team().for_ranges(kernel.input.rows, block_rows, [&](Range rows) {
     auto* block_sums = sums.row<float>(rows.begin / block_rows);
     std::fill_n(block_sums, sums.columns, 0.0F);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -133,10 +133,10 @@ void normalize_gradient(const NormalizeGradient& kernel, Workshop& workshop) {
   });
   const bool accumulate = kernel.accumulate_weights;
   run_on_cpu(ColumnSums{sums.slice_columns({0, width}), accumulate, kernel.weight_gradient},
-             workshop);
+             context);
   run_on_cpu(
       ColumnSums{sums.slice_columns({padded, padded + width}), accumulate, kernel.bias_gradient},
-      workshop);
+      context);
 }
 
 }  // namespace
@@ -146,12 +146,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const Normalize& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), normalize_rows)(kernel, workshop);
+void run_on_cpu(const Normalize& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), normalize_rows)(kernel, context);
 }
 
-void run_on_cpu(const NormalizeGradient& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), normalize_gradient)(kernel, workshop);
+void run_on_cpu(const NormalizeGradient& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), normalize_gradient)(kernel, context);
 }
 
 }  // namespace shardlm

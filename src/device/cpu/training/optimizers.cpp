@@ -34,12 +34,12 @@ double sum_of_squares(const float* values, int64_t count) {
   return total;
 }
 
-void sum_squares(const SumSquares& kernel, Workshop& workshop) {
+void sum_squares(const SumSquares& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
   const int64_t count = kernel.input.rows * kernel.input.columns;
   const int64_t tasks = divide_up(count, task_terms);
-  auto* sums = reinterpret_cast<double*>(workshop.shared_scratch(tasks * sizeof(double)));
-  workshop.team().for_ranges(count, task_terms, [&](Range terms) {
+  auto* sums = reinterpret_cast<double*>(context.shared_scratch(tasks * sizeof(double)));
+  context.team().for_ranges(count, task_terms, [&](Range terms) {
     sums[terms.begin / task_terms] =
         sum_of_squares(kernel.input.row<float>(0) + terms.begin, terms.size());
   });
@@ -96,9 +96,9 @@ void adam_range(const AdamUpdate& kernel, Range range) {
   descend(kernel.update, range, kernel.update.learning_rate / kernel.first_correction, direction);
 }
 
-void adam_update(const AdamUpdate& kernel, Workshop& workshop) {
-  workshop.for_each_piece(kernel.update.weights,
-                          [&](int64_t /*row*/, Range range) { adam_range(kernel, range); });
+void adam_update(const AdamUpdate& kernel, KernelContext& context) {
+  context.for_each_piece(kernel.update.weights,
+                         [&](int64_t /*row*/, Range range) { adam_range(kernel, range); });
 }
 
 void sgd_range(const SgdUpdate& kernel, Range range) {
@@ -113,9 +113,9 @@ void sgd_range(const SgdUpdate& kernel, Range range) {
   descend(kernel.update, range, kernel.update.learning_rate, direction);
 }
 
-void sgd_update(const SgdUpdate& kernel, Workshop& workshop) {
-  workshop.for_each_piece(kernel.update.weights,
-                          [&](int64_t /*row*/, Range range) { sgd_range(kernel, range); });
+void sgd_update(const SgdUpdate& kernel, KernelContext& context) {
+  context.for_each_piece(kernel.update.weights,
+                         [&](int64_t /*row*/, Range range) { sgd_range(kernel, range); });
 }
 
 }  // namespace
@@ -125,16 +125,16 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const SumSquares& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), sum_squares)(kernel, workshop);
+void run_on_cpu(const SumSquares& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), sum_squares)(kernel, context);
 }
 
-void run_on_cpu(const AdamUpdate& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), adam_update)(kernel, workshop);
+void run_on_cpu(const AdamUpdate& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), adam_update)(kernel, context);
 }
 
-void run_on_cpu(const SgdUpdate& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), sgd_update)(kernel, workshop);
+void run_on_cpu(const SgdUpdate& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), sgd_update)(kernel, context);
 }
 
 }  // namespace shardlm

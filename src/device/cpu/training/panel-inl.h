@@ -8,8 +8,8 @@
 
 #include <span>
 
-#include "device/cpu/training/errand.h"
 #include "device/cpu/training/packing-inl.h"
+#include "device/cpu/training/prefetcher.h"
 #include "device/cpu/training/row-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -61,23 +61,24 @@ HWY_INLINE void finish_tile(const Ending& ending, const float* bias,
   store_sums(sums, output, ending.output.stride);
 }
 
-inline void run_errands(std::span<Errand> errands) {
-  for (Errand& errand : errands) {
-    for (int64_t count = errand.take_share(); count > 0; --count) {
-      fetch_line(errand.next());
+inline void prefetch(std::span<Prefetcher> prefetchers) {
+  for (Prefetcher& prefetcher : prefetchers) {
+    for (int64_t count = prefetcher.take_share(); count > 0; --count) {
+      fetch_line(prefetcher.next());
     }
   }
 }
 
 // Fetches a line after each few terms. All at once, they would hold up the tile's own loads.
 template <class Packed, int Vectors>
-HWY_INLINE void add_terms_on_errands(const Product<Packed>& tile, std::span<Errand> errands,
-                                     Vector (&sums)[tile_rows][Vectors]) {
+HWY_INLINE void add_terms_prefetching(const Product<Packed>& tile,
+                                      std::span<Prefetcher> prefetchers,
+                                      Vector (&sums)[tile_rows][Vectors]) {
   constexpr int64_t pace = 3 * per_lane<Packed>;
   int64_t column = 0;
-  for (Errand& errand : errands) {
-    for (int64_t count = errand.take_share(); count > 0; --count) {
-      fetch_line(errand.next());
+  for (Prefetcher& prefetcher : prefetchers) {
+    for (int64_t count = prefetcher.take_share(); count > 0; --count) {
+      fetch_line(prefetcher.next());
       for (const int64_t end = std::min(tile.depth, column + pace); column < end;
            column += per_lane<Packed>) {
         add_terms<0>(tile, column, sums);
@@ -89,7 +90,7 @@ HWY_INLINE void add_terms_on_errands(const Product<Packed>& tile, std::span<Erra
   }
 }
 
-// One pass of some rows over a panel. Each tile of rows does a share of each errand.
+// One pass of some rows over a panel. Each tile of rows does a share of each prefetcher.
 template <class Packed>
 struct PanelPass {
   // Its sums are rows of a panel. They are read only to accumulate, and are the result unless
@@ -97,7 +98,7 @@ struct PanelPass {
   Product<Packed> product;
   bool is_last = false;
   Ending ending;
-  std::span<Errand> errands;
+  std::span<Prefetcher> prefetchers;
 
   void run() const {
     const Tensor& output = ending.output;
@@ -109,7 +110,7 @@ struct PanelPass {
       Product<Packed> tile = product.from(row, 0);
       // Sums that need not wait can all use the same few lines.
       if (is_last && !product.accumulate) tile.sums = product.sums;
-      run_errands(errands);
+      prefetch(prefetchers);
       multiply(tile, rows.size(), divide_up(output.columns, strip_rows));
       if (!is_last) continue;
       (output.dtype == DType::f32 ? finish_rows<float> : finish_rows<Bf16>)(ending, tile.sums,
@@ -129,7 +130,7 @@ struct PanelPass {
         const Product<Packed> tile = product.from(row, strip);
         Vector sums[tile_rows][tile_strips * strip_vectors];
         start_sums(tile, sums);
-        add_terms_on_errands(tile, strip == 0 ? errands : std::span<Errand>(), sums);
+        add_terms_prefetching(tile, strip == 0 ? prefetchers : std::span<Prefetcher>(), sums);
         if (!is_last) {
           store_sums(sums, tile.sums, panel_columns);
         } else if (ending.output.dtype == DType::f32) {

@@ -18,23 +18,23 @@ namespace {
 // Sums down the rows are shared out by columns, this many at a time.
 constexpr int64_t columns_per_task = 256;
 
-void convert_rows(const Convert& kernel, Workshop& workshop) {
-  workshop.for_each_piece(kernel.output, [&](int64_t row, Range columns) {
+void convert_rows(const Convert& kernel, KernelContext& context) {
+  context.for_each_piece(kernel.output, [&](int64_t row, Range columns) {
     Row(kernel.output, row, columns.begin)
         .take(Row(kernel.input, row, columns.begin), columns.size(), kernel.accumulate,
               kernel.scale);
   });
 }
 
-void gather_rows(const GatherRows& kernel, Workshop& workshop) {
-  workshop.for_each_row(kernel.output, [&](int64_t row) {
+void gather_rows(const GatherRows& kernel, KernelContext& context) {
+  context.for_each_row(kernel.output, [&](int64_t row) {
     const Row source(kernel.table, kernel.indices.row<int32_t>(0)[row]);
     Row(kernel.output, row).take(source, kernel.output.columns, kernel.accumulate);
   });
 }
 
-void scatter_rows(const ScatterRows& kernel, Workshop& workshop) {
-  workshop.team().for_ranges(kernel.input.columns, columns_per_task, [&](Range columns) {
+void scatter_rows(const ScatterRows& kernel, KernelContext& context) {
+  context.team().for_ranges(kernel.input.columns, columns_per_task, [&](Range columns) {
     for (int64_t row = 0; row < kernel.input.rows; ++row) {
       Row(kernel.table, kernel.indices.row<int32_t>(0)[row], columns.begin)
           .take(Row(kernel.input, row, columns.begin), columns.size(), true);
@@ -42,9 +42,9 @@ void scatter_rows(const ScatterRows& kernel, Workshop& workshop) {
   });
 }
 
-void column_sums(const ColumnSums& kernel, Workshop& workshop) {
+void column_sums(const ColumnSums& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
-  workshop.team().for_ranges(kernel.output.columns, columns_per_task, [&](Range columns) {
+  context.team().for_ranges(kernel.output.columns, columns_per_task, [&](Range columns) {
     HWY_ALIGN float memory[columns_per_task];
     const Row sums(Tensor::dense(memory, DType::f32, 1, columns_per_task), 0);
     for (int64_t row = 0; row < kernel.input.rows; ++row) {
@@ -61,27 +61,27 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardlm {
 
-void run_on_cpu(const Convert& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), convert_rows)(kernel, workshop);
+void run_on_cpu(const Convert& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), convert_rows)(kernel, context);
 }
 
-void run_on_cpu(const Clear& kernel, Workshop& workshop) {
-  workshop.for_each_piece(kernel.output, [&](int64_t row, Range columns) {
+void run_on_cpu(const Clear& kernel, KernelContext& context) {
+  context.for_each_piece(kernel.output, [&](int64_t row, Range columns) {
     const Tensor piece = kernel.output.slice_columns(columns);
     std::memset(piece.row(row), 0, piece.row_bytes());
   });
 }
 
-void run_on_cpu(const GatherRows& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), gather_rows)(kernel, workshop);
+void run_on_cpu(const GatherRows& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), gather_rows)(kernel, context);
 }
 
-void run_on_cpu(const ScatterRows& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), scatter_rows)(kernel, workshop);
+void run_on_cpu(const ScatterRows& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), scatter_rows)(kernel, context);
 }
 
-void run_on_cpu(const ColumnSums& kernel, Workshop& workshop) {
-  SHARDLM_BUILT_FOR(workshop.isa(), column_sums)(kernel, workshop);
+void run_on_cpu(const ColumnSums& kernel, KernelContext& context) {
+  SHARDLM_BUILT_FOR(context.isa(), column_sums)(kernel, context);
 }
 
 }  // namespace shardlm

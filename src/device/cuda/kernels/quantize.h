@@ -120,13 +120,14 @@ struct QuantizeKernel : Blockwise {
   static constexpr int top = top_level(format);
 
   GPU_FUNCTION Slice read(int row, int first) const {
-    const float* balance = stored.matrix.balance;
+    const float* column_scales = stored.matrix.column_scales;
     Slice weights{};
     GPU_UNROLL
     for (int index = 0; index < slice_columns; ++index) {
       const int column = first + index;
       if (column < source.columns) {
-        weights[index] = load(source, row, column) * (balance == nullptr ? 1 : balance[column]);
+        weights[index] =
+            load(source, row, column) * (column_scales == nullptr ? 1 : column_scales[column]);
       }
     }
     return weights;
@@ -187,13 +188,13 @@ struct QuantizedEmbedKernel : Blockwise {
     const int64_t row = row_of<int32_t>(embed.ids, 0)[token] - embed.first_id;
     const bool has_row = 0 <= row && row < embed.table.shape.outputs;
     const Slice values = has_row ? restore(row, block) : Slice{};
-    const float* balance = embed.table.balance;
+    const float* column_scales = embed.table.column_scales;
     auto* output = row_of<float>(embed.output, token);
     GPU_UNROLL
     for (int index = 0; index < slice_columns; ++index) {
       const int column = slice_start(block) + index;
       if (column < embed.output.columns) {
-        const float value = values[index] / (balance == nullptr ? 1 : balance[column]);
+        const float value = values[index] / (column_scales == nullptr ? 1 : column_scales[column]);
         output[column] = embed.accumulate ? output[column] + value : value;
       }
     }
@@ -222,7 +223,7 @@ struct QuantizedEmbedKernel : Blockwise {
   }
 };
 
-// Normalizes, balances, mixes and rounds. The grid's x is the token, and each block of threads
+// Normalizes, scales, mixes and rounds. The grid's x is the token, and each block of threads
 // finds the norm's sums for itself.
 struct RoundInputKernel {
   static constexpr int max_threads = 512;
@@ -243,11 +244,11 @@ struct RoundInputKernel {
                        : read_slice(row_of<Bf16>(input, token), first, input.columns);
     if (norm.kind != NormKind::none) normalize(values, first);
     if (block >= weights.blocks) return;
-    if (weights.matrix.balance != nullptr) {
-      const Slice balance = read_slice(weights.matrix.balance, first, input.columns, 1);
+    if (weights.matrix.column_scales != nullptr) {
+      const Slice column_scales = read_slice(weights.matrix.column_scales, first, input.columns, 1);
       GPU_UNROLL
       for (int index = 0; index < slice_columns; ++index) {
-        values[index] /= balance[index];
+        values[index] /= column_scales[index];
       }
     }
 

@@ -1,0 +1,309 @@
+#include "formats/hub/hub.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <set>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/integers.h"
+#include "formats/hub/blob.h"
+#include "formats/hub/cache.h"
+#include "formats/hub/client.h"
+#include "formats/hub/name.h"
+#include "formats/json/json_object.h"
+#include "formats/weights/gguf.h"
+#include "formats/weights/weight_files.h"
+
+namespace shardlm {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* config_file = "config.json";
+constexpr const char* weights_file = "model.safetensors";
+constexpr const char* index_file = "model.safetensors.index.json";
+constexpr const char* tokenizer_file = "tokenizer.json";
+// A model may lack any of these.
+constexpr std::array tokenizer_extras{"chat_template.jinja", "special_tokens_map.json"};
+constexpr std::array main_side_files{"generation_config.json", "tokenizer_config.json",
+                                     tokenizer_file};
+
+std::set<std::string> shards_named_by(const fs::path& index_path) {
+  std::set<std::string> shards = list_shards(index_path);
+  for (const std::string& shard : shards) {
+    if (!is_inner_path(shard)) {
+      throw InputError("{} names {}, which is not a file in the model's folder",
+                       index_path.string(), printable(shard));
+    }
+  }
+  return shards;
+}
+
+bool has_weights(const fs::path& snapshot) {
+  const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
+  return has(weights_file) ||
+         (has(index_file) && std::ranges::all_of(shards_named_by(snapshot / index_file), has));
+}
+
+bool is_settled(FileState state) {
+  return state == FileState::cached || state == FileState::absent;
+}
+
+bool has_side_files(const HubCache& cache, const std::string& commit) {
+  const auto state_of = [&](const char* file) { return cache.state(commit, file); };
+  // transformers fetches the extras with the tokenizer, but does not always record their absence.
+  return std::ranges::all_of(main_side_files, is_settled, state_of) &&
+         std::ranges::count(tokenizer_extras, FileState::wanted, state_of) == 0 &&
+         !cache.has_doubts(commit);
+}
+
+// Brings the missing files of one revision into the cache.
+class Download {
+ public:
+  Download(const ModelRequest& request, const HubSettings& settings, const HubName& name)
+      : request_(request),
+        name_(name),
+        cache_(settings.cache, name.id),
+        hub_(settings, name.id, request.on_notice) {}
+
+  fs::path run() {
+    const std::optional<RemoteFile> config = hub_.look_up(name_.revision, config_file).file;
+    if (!config) {
+      refuse_gguf_name(name_.id);
+      throw InputError(
+          "{} is not a folder, and its config.json was not found on the hub. Check the spelling; "
+          "a repository of GGUF files or of an adapter is not a whole model",
+          request_.model);
+    }
+    // All else comes from this commit, even if the branch moves meanwhile.
+    commit_ = config->commit;
+    if (!is_cached(config_file)) fetch_all({&*config, 1});
+
+    if (request_.files == ModelFiles::all) {
+      if (request_.vet_config) request_.vet_config(cache_.snapshot(commit_));
+      const std::vector<RemoteFile> weights = look_up_weights();
+      fetch_side_files(look_up_all(open_side_files(), Retries::usual));
+      fetch_all(weights);
+    }
+    // Last, so that an older snapshot stays in use until this one is whole.
+    cache_.record_commit(name_.revision, commit_);
+    return cache_.snapshot(commit_);
+  }
+
+  // For a commit whose config and weights are cached. As in transformers, it runs without the hub,
+  // unless it is known to lack a file.
+  void complete(const std::string& commit) {
+    commit_ = commit;
+    const std::vector<std::string> open = open_side_files();
+    const bool lacks_file = std::ranges::any_of(open, [&](const std::string& file) {
+      return cache_.state(commit_, file) == FileState::wanted;
+    });
+    const bool is_worth_a_wait = lacks_file || !is_settled(cache_.state(commit_, tokenizer_file));
+    std::vector<RemoteFile> found;
+    try {
+      found = look_up_all(open, is_worth_a_wait ? Retries::usual : Retries::none);
+    } catch (const InputError&) {
+      if (lacks_file) throw;
+      if (!request_.on_notice) return;
+      request_.on_notice(
+          fmt::format("using {} as it is cached; the hub did not say if it also has {}",
+                      request_.model, fmt::join(open, " or ")));
+      return;
+    }
+    fetch_side_files(found);
+  }
+
+ private:
+  bool is_cached(const std::string& file) const {
+    return cache_.state(commit_, file) == FileState::cached;
+  }
+
+  std::optional<RemoteFile> look_up(const std::string& file, Retries retries = Retries::usual) {
+    if (cache_.state(commit_, file) == FileState::absent) return std::nullopt;
+    Lookup answer = hub_.look_up(commit_, file, retries);
+    // The Python tools trust this mark too, and for ever.
+    if (answer.is_surely_absent) cache_.record_absent(commit_, file);
+    return std::move(answer.file);
+  }
+
+  std::vector<RemoteFile> look_up_all(const std::vector<std::string>& files, Retries retries) {
+    std::vector<RemoteFile> found;
+    for (const std::string& file : files) {
+      if (const std::optional<RemoteFile> remote = look_up(file, retries)) found.push_back(*remote);
+    }
+    return found;
+  }
+
+  bool fetch_if_any(const std::string& file) {
+    if (is_cached(file)) return true;
+    const std::optional<RemoteFile> remote = look_up(file);
+    if (remote) fetch_all({&*remote, 1});
+    return remote.has_value();
+  }
+
+  // Those that are neither cached nor known to be absent.
+  std::vector<std::string> open_side_files() const {
+    std::vector<std::string> files(tokenizer_extras.begin(), tokenizer_extras.end());
+    files.insert(files.end(), main_side_files.begin(), main_side_files.end());
+    std::erase_if(files,
+                  [&](const std::string& file) { return is_settled(cache_.state(commit_, file)); });
+    return files;
+  }
+
+  void fetch_side_files(std::span<const RemoteFile> files) {
+    // In case we are stopped half-way.
+    cache_.record_doubts(commit_, true);
+    fetch_all(files);
+    cache_.record_doubts(commit_, !open_side_files().empty());
+  }
+
+  // Those that are not cached yet.
+  std::vector<RemoteFile> look_up_weights() {
+    if (has_weights(cache_.snapshot(commit_))) return {};
+    if (const std::optional<RemoteFile> whole = look_up(weights_file)) return {*whole};
+    if (!fetch_if_any(index_file)) {
+      refuse_gguf_name(name_.id);
+      throw InputError(
+          "{} has neither {} nor {}. Only safetensors weights can be read, not PyTorch, GGUF or "
+          "ONNX files: choose a repository that has them",
+          request_.model, weights_file, index_file);
+    }
+    std::vector<RemoteFile> shards;
+    for (const std::string& file : shards_named_by(cache_.snapshot(commit_) / index_file)) {
+      if (is_cached(file)) continue;
+      const std::optional<RemoteFile> shard = look_up(file);
+      if (!shard) throw InputError("{} lacks {}, which its index names", request_.model, file);
+      shards.push_back(*shard);
+    }
+    return shards;
+  }
+
+  void require_room(std::span<const RemoteFile> files) const {
+    const fs::path folder = cache_.snapshot(commit_);
+    fs::create_directories(folder);
+    // Read before what is stored, so that another process's progress cannot count against us.
+    const fs::space_info space = fs::space(folder);
+    double needed_bytes = 0;
+    for (const RemoteFile& file : files) {
+      needed_bytes += file.bytes - PartialBlob::stored_bytes(cache_.blob(file.etag));
+    }
+    // Some network file systems report no size at all.
+    if (space.capacity > 0 && needed_bytes > space.available) {
+      throw InputError(
+          "{} needs {:.0f} MiB more in {}, where {} MiB are free. Make room, or set HF_HOME to a "
+          "folder on another disk",
+          request_.model, needed_bytes / mebibyte, folder.string(), space.available / mebibyte);
+    }
+  }
+
+  void fetch_all(std::span<const RemoteFile> files) {
+    if (!files.empty()) require_room(files);
+    for (const RemoteFile& file : files) {
+      const fs::path blob = cache_.blob(file.etag);
+      const OpenFile lock = lock_blob(cache_.lock_file(file.etag), [&] {
+        report({file.name, PartialBlob::stored_bytes(blob), file.bytes, /*is_waiting=*/true});
+      });
+      if (!fs::exists(blob)) fetch_blob(file);
+      cache_.link(commit_, file.name, file.etag);
+    }
+  }
+
+  void fetch_blob(const RemoteFile& file) {
+    const bool resumes = PartialBlob::stored_bytes(cache_.blob(file.etag)) > 0;
+    // The fault may lie in what an earlier run left, so that earns a second try.
+    if (try_blob(file) || (resumes && try_blob(file))) return;
+    throw InputError(
+        "{}: {} arrived with a wrong checksum, and was deleted. Run the command again; if that "
+        "fails too, check your proxy and HF_ENDPOINT",
+        request_.model, file.name);
+  }
+
+  bool try_blob(const RemoteFile& file) {
+    PartialBlob blob(cache_.blob(file.etag));
+    report({file.name, std::min(blob.size(), file.bytes), file.bytes});
+    hub_.download(file, blob.size(), [&](std::string_view bytes) {
+      blob.append(bytes);
+      report({file.name, blob.size(), file.bytes});
+    });
+    // Mirrors give small files ETags of their own, so only a SHA-256 can be checked.
+    if (blob.size() != file.bytes || (is_sha256(file.etag) && blob.sha256() != file.etag)) {
+      blob.discard();
+      return false;
+    }
+    blob.publish();
+    return true;
+  }
+
+  void report(const DownloadProgress& progress) const {
+    if (request_.on_progress) request_.on_progress(progress);
+  }
+
+  const ModelRequest& request_;
+  HubName name_;
+  HubCache cache_;
+  HubClient hub_;
+  std::string commit_;
+};
+
+fs::path find_hub_model(const ModelRequest& request, const HubSettings& settings,
+                        const HubName& name) {
+  const HubCache cache(settings.cache, name.id);
+  const std::optional<std::string> commit = cache.commit_of(name.revision);
+  const bool has_config = commit && cache.state(*commit, config_file) == FileState::cached;
+  if (has_config) {
+    fs::path snapshot = cache.snapshot(*commit);
+    if (request.files == ModelFiles::config) return snapshot;
+    if (has_weights(snapshot)) {
+      // Offline, like transformers, we make do with the side files that are there.
+      if (!settings.offline && !has_side_files(cache, *commit)) {
+        Download(request, settings, name).complete(*commit);
+      }
+      return snapshot;
+    }
+  }
+  if (settings.offline) {
+    throw InputError(
+        "{} is not a folder, {} in the cache {}, and offline mode forbids a download. Unset "
+        "HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE",
+        request.model, has_config ? "its safetensors weights are not all" : "it is not",
+        settings.cache.string());
+  }
+  return Download(request, settings, name).run();
+}
+
+}  // namespace
+
+fs::path find_model(const ModelRequest& request, const HubSettings& settings) {
+  const std::string& model = request.model;
+  if (model.empty()) throw InputError("the model's name is empty. Give a folder or a hub id");
+  std::error_code why_no_folder;
+  const fs::file_status status = fs::status(model, why_no_folder);
+  if (fs::is_directory(status)) return model;
+  if (fs::exists(status) || model.ends_with(".gguf")) refuse_gguf_name(model);
+  if (fs::exists(status)) {
+    throw InputError("{} is a file. Give the folder that holds config.json and the weights", model);
+  }
+  const std::optional<HubName> name = HubName::parse(model);
+  if (!name) {
+    // llama.cpp's way to name one file of a repository: owner/name-GGUF:Q4_K_M.
+    refuse_gguf_name(model);
+    throw InputError("{} is not a folder ({}), nor a hub id such as owner/name", model,
+                     why_no_folder.message());
+  }
+
+  try {
+    return find_hub_model(request, settings, *name);
+  } catch (const fs::filesystem_error& error) {
+    throw InputError(
+        "{}: cannot use the cache at {} ({}). Put that right, or set HF_HOME to another folder",
+        model, error.path1().string(), error.code().message());
+  }
+}
+
+}  // namespace shardlm

@@ -1,0 +1,20 @@
+// What a config says about how its checkpoint is quantized. Only block-scaled FP8 can be read.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "formats/json/json_object.h"
+
+namespace shardlm {
+
+// The weights that share one scale.
+struct ScaleBlock {
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// Nothing if the checkpoint is not quantized. Throws InputError, naming the kind, for any other.
+std::optional<ScaleBlock> read_fp8_block(const JsonObject& config);
+
+}  // namespace shardlm

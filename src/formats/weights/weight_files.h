@@ -1,0 +1,30 @@
+// Finds a model folder's weights: model.safetensors, or the shards that an index names.
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/weights/safetensors.h"
+
+namespace shardlm {
+
+// Leaves out the parts that are skipped, and needs no shard that holds nothing else.
+// Throws InputError if there are none, or a file is damaged, or the index and its shards disagree.
+// With `name_endings`, it opens only the shards to which the index assigns such a name.
+TensorTable open_weight_files(const std::filesystem::path& folder,
+                              std::span<const std::string_view> name_endings = {});
+
+// The files that open_weight_files reads.
+std::vector<std::filesystem::path> list_weight_files(const std::filesystem::path& folder);
+
+// What it leaves out, as skipped_part_of names them.
+std::set<std::string_view> list_skipped_parts(const std::filesystem::path& folder);
+
+// The names of the shards that it needs, as an index spells them: they may lead anywhere.
+std::set<std::string> list_shards(const std::filesystem::path& index);
+
+}  // namespace shardlm

@@ -1,0 +1,136 @@
+#include "infer/cache/sequence_cache.h"
+
+#include <ranges>
+#include <utility>
+
+#include "base/error.h"
+
+namespace shardlm {
+namespace {
+
+int32_t last_published_page(const Sequence& sequence) {
+  return sequence.published == 0 ? PagePool::root : sequence.pages[sequence.published - 1];
+}
+
+std::span<const int32_t> tokens_of_page(const Sequence& sequence, int64_t page_number) {
+  return std::span(sequence.tokens).subspan(page_number * page_tokens, page_tokens);
+}
+
+}  // namespace
+
+SequenceCache::SequenceCache(CacheShape shape, CacheSize size, CacheSize idle)
+    : pages_(size.pages, idle.pages) {
+  if (shape.window) windows_.emplace(*shape.window, size.window_pages, idle.window_pages);
+  if (shape.is_recurrent) states_.emplace(size.states, idle.states);
+}
+
+int64_t SequenceCache::find_resumable(Sequence& sequence) const {
+  const int64_t most_pages = sequence.first_predicting() / page_tokens;
+  if (sequence.cached % page_tokens != 0 || sequence.published >= most_pages) {
+    return sequence.cached;
+  }
+  std::vector<int32_t> known(sequence.pages.begin(), sequence.pages.begin() + sequence.published);
+  while (std::ssize(known) < most_pages) {
+    const std::optional<int32_t> page =
+        pages_.find(known.empty() ? PagePool::root : known.back(),
+                    tokens_of_page(sequence, std::ssize(known)), sequence.owner.cache_salt);
+    if (!page) break;
+    known.push_back(*page);
+  }
+  if (std::ssize(known) > sequence.published) {
+    sequence.save_points.insert(std::ssize(known) * page_tokens);
+  }
+  while (std::ssize(known) > sequence.published && !can_resume(known)) {
+    known.pop_back();
+  }
+  return std::ssize(known) * page_tokens;
+}
+
+bool SequenceCache::can_resume(std::span<const int32_t> pages) const {
+  return (!states_ || states_->can_resume(pages_.prefix_of(pages.back()))) &&
+         (!windows_ || windows_->can_resume(pages, pages_));
+}
+
+void SequenceCache::resume(Sequence& sequence, int64_t position) {
+  if (position == sequence.cached) return;
+  for (; sequence.published < position / page_tokens; ++sequence.published) {
+    const int32_t page =
+        pages_
+            .share(last_published_page(sequence), tokens_of_page(sequence, sequence.published),
+                   sequence.owner.cache_salt)
+            .value();
+    if (sequence.published == std::ssize(sequence.pages)) {
+      sequence.pages.push_back(page);
+    } else {
+      pages_.release(std::exchange(sequence.pages[sequence.published], page));
+    }
+  }
+  sequence.cached = position;
+  sequence.save_points.insert(position);
+  if (windows_) windows_->resume(sequence, pages_);
+  if (states_) states_->resume(sequence, pages_.prefix_of(last_published_page(sequence)));
+}
+
+bool SequenceCache::can_provide(const Sequence& sequence) const {
+  invariant(sequence.needed_pages() <= pages_.capacity(), "a sequence fits the KV cache");
+  return sequence.needed_pages() - std::ssize(sequence.pages) <= pages_.available() &&
+         (!windows_ || windows_->can_provide(sequence)) &&
+         (!states_ || states_->can_provide(sequence));
+}
+
+void SequenceCache::provide(Sequence& sequence, StepPlan& plan) {
+  while (std::ssize(sequence.pages) < sequence.needed_pages()) {
+    sequence.pages.push_back(pages_.take(plan.wiped_pages));
+  }
+  if (windows_) windows_->provide(sequence);
+  if (states_) states_->provide(sequence);
+}
+
+int64_t SequenceCache::add_run(Sequence& sequence, int64_t end, StepPlan& plan) {
+  if (windows_) end = windows_->stretch(sequence, end);
+  if (states_) end = states_->add_run(sequence, end, plan);
+  if (windows_) windows_->add_run(sequence, end, plan);
+  plan.pages.insert(plan.pages.end(), sequence.pages.begin(),
+                    sequence.pages.begin() + divide_up(end, page_tokens));
+  return end;
+}
+
+void SequenceCache::publish(Sequence& sequence) {
+  for (; sequence.published < sequence.cached / page_tokens; ++sequence.published) {
+    int32_t& page = sequence.pages[sequence.published];
+    page = pages_.publish(page, last_published_page(sequence),
+                          tokens_of_page(sequence, sequence.published), sequence.owner.cache_salt);
+    if (windows_) windows_->publish(sequence, sequence.published, pages_.prefix_of(page));
+  }
+  if (windows_) windows_->slide(sequence);
+  if (states_) states_->publish(sequence, pages_);
+}
+
+void SequenceCache::release(Sequence& sequence) {
+  if (windows_) windows_->release(sequence);
+  if (states_) states_->release(sequence, pages_);
+  for (const int32_t page : std::views::reverse(sequence.pages)) {
+    pages_.release(page);
+  }
+  sequence.pages.clear();
+  sequence.cached = 0;
+  sequence.published = 0;
+}
+
+void SequenceCache::forget_idle() {
+  pages_.forget_idle();
+  if (windows_) windows_->forget_idle();
+  if (states_) states_->forget_idle();
+}
+
+// Nothing else needs wiping: a slot is written whole, and see ModelShard for a window's pages.
+void SequenceCache::distrust_unused() {
+  forget_idle();
+  pages_.distrust_unused();
+}
+
+CacheSize SequenceCache::used() const {
+  return {pages_.used(), windows_ ? windows_->used() : 0, states_ ? states_->used() : 0};
+}
+
+}  // namespace shardlm

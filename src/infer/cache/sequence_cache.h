@@ -1,0 +1,52 @@
+// All that the layers remember of the sequences: pages, the windows of local layers and recurrent
+// states. A sequence can go on from the end of another's page only where all three are at hand.
+#pragma once
+
+#include <optional>
+
+#include "infer/cache/cache_size.h"
+#include "infer/cache/page_pool.h"
+#include "infer/cache/recurrent_states.h"
+#include "infer/cache/window_pages.h"
+
+namespace shardlm {
+
+class SequenceCache {
+ public:
+  // `idle` is how much of each kind may take up memory only in case its tokens come again.
+  SequenceCache(CacheShape shape, CacheSize size, CacheSize idle);
+
+  // How many of the sequence's tokens need not be read: its own `cached`, or more. If a further
+  // prefix is known but cannot be resumed, sequences part there, so that becomes a save point.
+  int64_t find_resumable(Sequence& sequence) const;
+  // Moves on to what find_resumable has just returned.
+  void resume(Sequence& sequence, int64_t position);
+
+  // What a sequence needs to be read. It gets the pages for all its tokens at once, so that none is
+  // half read and then stuck.
+  bool can_provide(const Sequence& sequence) const;
+  void provide(Sequence& sequence, StepPlan& plan);
+
+  // Lists what a run from the sequence's `cached` up to `end` uses. Returns where it must end,
+  // which may be sooner, but is past its start.
+  int64_t add_run(Sequence& sequence, int64_t end, StepPlan& plan);
+
+  // Lets others find what the sequence's last run wrote, and releases what it has passed.
+  void publish(Sequence& sequence);
+  void release(Sequence& sequence);
+
+  void forget_idle();
+  void distrust_unused();
+
+  const PagePool& pages() const { return pages_; }
+  CacheSize used() const;
+
+ private:
+  bool can_resume(std::span<const int32_t> pages) const;
+
+  PagePool pages_;
+  std::optional<WindowPages> windows_;
+  std::optional<RecurrentStates> states_;
+};
+
+}  // namespace shardlm

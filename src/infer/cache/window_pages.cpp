@@ -1,0 +1,78 @@
+#include "infer/cache/window_pages.h"
+
+#include <algorithm>
+
+namespace shardlm {
+
+bool WindowPages::can_resume(std::span<const int32_t> pages, const PagePool& tree) const {
+  const auto seen = pages.subspan(window_.first_page(std::ssize(pages) * page_tokens));
+  return std::ranges::all_of(
+      seen, [&](int32_t page) { return pool_.find(tree.prefix_of(page)).has_value(); });
+}
+
+void WindowPages::resume(Sequence& sequence, const PagePool& tree) {
+  release(sequence);
+  HeldWindow& held = sequence.window;
+  held.first = window_.first_page(sequence.cached);
+  while (held.end() < sequence.published) {
+    const PrefixId prefix = tree.prefix_of(sequence.pages[held.end()]);
+    held.pages.push_back(pool_.share(pool_.find(prefix).value()));
+  }
+}
+
+bool WindowPages::can_provide(const Sequence& sequence) const {
+  return missing(sequence) <= pool_.available();
+}
+
+void WindowPages::provide(Sequence& sequence) {
+  while (missing(sequence) > 0) {
+    sequence.window.pages.push_back(pool_.take());
+  }
+}
+
+int64_t WindowPages::stretch(Sequence& sequence, int64_t end) {
+  HeldWindow& held = sequence.window;
+  while (held.end() * page_tokens < end && pool_.available() > 0) {
+    held.pages.push_back(pool_.take());
+  }
+  return std::min(end, held.end() * page_tokens);
+}
+
+void WindowPages::add_run(const Sequence& sequence, int64_t end, StepPlan& plan) const {
+  const HeldWindow& held = sequence.window;
+  plan.window_origins.push_back(static_cast<int32_t>(std::ssize(plan.window_pages) - held.first));
+  plan.window_pages.insert(plan.window_pages.end(), held.pages.begin(),
+                           held.pages.begin() + (divide_up(end, page_tokens) - held.first));
+}
+
+void WindowPages::publish(Sequence& sequence, int64_t page_number, PrefixId prefix) {
+  int32_t& page = sequence.window.pages.at(page_number - sequence.window.first);
+  page = pool_.publish(page, prefix);
+}
+
+void WindowPages::slide(Sequence& sequence) {
+  HeldWindow& held = sequence.window;
+  const int64_t passed = window_.first_page(sequence.cached) - held.first;
+  for (const int32_t page : std::span(held.pages).first(passed)) {
+    const auto point = sequence.save_points.upper_bound(held.first * page_tokens);
+    const bool is_seen =
+        point != sequence.save_points.end() && window_.first_page(*point) <= held.first;
+    pool_.release(page, is_seen ? Eviction::last : Eviction::first);
+    ++held.first;
+  }
+  held.pages.erase(held.pages.begin(), held.pages.begin() + passed);
+}
+
+void WindowPages::release(Sequence& sequence) {
+  for (const int32_t page : sequence.window.pages) {
+    pool_.release(page);
+  }
+  sequence.window = {};
+}
+
+int64_t WindowPages::missing(const Sequence& sequence) const {
+  const HeldWindow& held = sequence.window;
+  return std::min(held.first + window_.pages(), sequence.needed_pages()) - held.end();
+}
+
+}  // namespace shardlm

@@ -1,0 +1,112 @@
+#include "infer/step/model_shard.h"
+
+#include "base/error.h"
+#include "comm/profiled.h"
+#include "infer/sample/logit_summary.h"
+
+namespace shardlm {
+
+ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
+                       const ParameterSource& parameters, const Settings& settings,
+                       const WeightCache* weight_cache)
+    : spec_(spec),
+      settings_(settings),
+      queue_(queue),
+      link_(link),
+      weights_(device, queue_, spec, parameters, settings.format, settings.partition, weight_cache),
+      gathers_logits_(!LogitSummary::is_shared_work(device, logit_columns())),
+      activation_memory_(device.allocate(
+          lay_out_activations(spec, weights_.layout(), settings.limits).bytes, MemoryUse::sparse)),
+      activations_(
+          lay_out_activations(spec, weights_.layout(), settings.limits, activation_memory_.get())),
+      kv_memory_(device.allocate(lay_out_kv_cache(weights_.layout(), settings.cache).bytes,
+                                 MemoryUse::sparse)),
+      cache_(lay_out_kv_cache(weights_.layout(), settings.cache, kv_memory_.get())),
+      input_(device, settings.limits, settings.context) {
+  for (size_t rope = 0; rope < spec.ropes.size(); ++rope) {
+    std::vector<float> frequencies = spec.ropes[rope].frequencies;
+    queue_.upload(Tensor::dense(frequencies.data(), DType::f32, 1, std::ssize(frequencies)),
+                  activations_.frequencies[rope]);
+  }
+}
+
+void ModelShard::run(const StepPlan& plan) {
+  const StepTensors step = begin_step(plan);
+  const auto forward = [this, &step] {
+    InferencePass pass = pass_over(step);
+    decoder().forward(pass);
+  };
+  // Steps of one new token for each sequence differ only in what is on the device.
+  const size_t tokens = plan.tokens.size();
+  const bool generates = tokens == plan.runs.size() && tokens == plan.predicting.size();
+  if (generates && plan.first_logit_row == 0 && link_.is_replayable()) {
+    queue_.replay(std::ssize(plan.tokens), forward);
+  } else {
+    forward();
+  }
+}
+
+void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) {
+  InferencePass pass = pass_over(begin_step(plan));
+  const Tensor input = settings_.partition.stage == 0 ? decoder().embed(pass)
+                                                      : upload(residual, activations_.residual);
+  const Tensor output = decoder().blocks(pass, input);
+  residual.resize(output.rows * output.columns);
+  if (settings_.partition.rank == 0 && !output.empty()) {
+    queue_.download(output,
+                    Tensor::dense(residual.data(), DType::f32, output.rows, output.columns));
+  }
+  queue_.sync();
+}
+
+void ModelShard::run_head(std::vector<float>& residual, int64_t first_logit_row) {
+  InferencePass pass = pass_over({.first_logit_row = first_logit_row});
+  decoder().head(pass, upload(residual, activations_.predicting));
+}
+
+StepTensors ModelShard::begin_step(const StepPlan& plan) {
+  mark_phase(queue_, plan.tokens.size() == plan.runs.size() ? "generation" : "prompt");
+  invariant(std::ssize(plan.tokens) <= settings_.limits.tokens &&
+                plan.first_logit_row + std::ssize(plan.predicting) <= settings_.limits.sequences,
+            "a step is within the limits");
+  for (const int32_t page : plan.wiped_pages) {
+    wipe_page(page, /*of_local_layers=*/false);
+  }
+  wipe_begun_window_pages(plan);
+  return input_.upload(queue_, plan);
+}
+
+void ModelShard::wipe_page(int32_t page, bool of_local_layers) {
+  for (const LayerCache& layer : cache_.layers) {
+    const int64_t bytes = layer.pages.shape.page_bytes();
+    if (bytes == 0 || layer.is_local != of_local_layers) continue;
+    queue_.run(Clear{Tensor::dense(layer.pages.data + (page * bytes), DType::f32, 1,
+                                   bytes / size_of(DType::f32))});
+  }
+}
+
+// A prompt passes its window pages on before its logits show whether it is finite, and zero times
+// what it left may be NaN. So a page is zeroed unless its first run fills it.
+void ModelShard::wipe_begun_window_pages(const StepPlan& plan) {
+  for (size_t index = 0; index < plan.window_origins.size(); ++index) {
+    const Run& run = plan.runs[index];
+    const int64_t end = run.position + run.tokens;
+    if (end % page_tokens == 0 || end % page_tokens > run.tokens) continue;
+    wipe_page(plan.window_pages[plan.window_origins[index] + (end / page_tokens)],
+              /*of_local_layers=*/true);
+  }
+}
+
+InferencePass ModelShard::pass_over(const StepTensors& step) {
+  return {{queue_, link_, settings_.partition.rank, spec_, activations_, cache_, gathers_logits_},
+          step};
+}
+
+Tensor ModelShard::upload(std::vector<float>& residual, const Tensor& storage) {
+  const Tensor target = storage.slice_rows({0, std::ssize(residual) / spec_.hidden});
+  if (target.empty()) return target;
+  queue_.upload(Tensor::dense(residual.data(), DType::f32, target.rows, target.columns), target);
+  return target;
+}
+
+}  // namespace shardlm

@@ -1,0 +1,65 @@
+// One rank's part of a model on its device: its rows of its stage's layers, their cache, and
+// room for a step. Running it is collective over the ranks of the stage.
+#pragma once
+
+#include <vector>
+
+#include "comm/tensor_link.h"
+#include "infer/step/inference_pass.h"
+#include "model/decoder.h"
+#include "model/weights/resident_weights.h"
+
+namespace shardlm {
+
+class ModelShard {
+ public:
+  struct Settings {
+    WeightFormat format = WeightFormat::f32;
+    Partition partition;
+    StepLimits limits;
+    CacheSize cache;
+    int64_t context = 0;
+  };
+
+  // The queue, the link and `spec` must outlive it.
+  ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
+             const ParameterSource& parameters, const Settings& settings,
+             const WeightCache* weight_cache);
+
+  // From tokens to logits, for a model in one stage.
+  void run(const StepPlan& plan);
+
+  // Takes `residual` through the stage's layers, on the host's side. The first stage starts from
+  // the tokens instead. After the model's last layer, only the tokens that predict have a row.
+  void run_layers(const StepPlan& plan, std::vector<float>& residual);
+
+  // The first stage turns what the last one gave into logits.
+  void run_head(std::vector<float>& residual, int64_t first_logit_row);
+
+  const Tensor& logits() const { return activations_.logits; }
+  // Which columns of them each rank computes.
+  const Split& logit_columns() const { return weights_.layout().outer.head.outputs; }
+  bool gathers_logits() const { return gathers_logits_; }
+
+ private:
+  StepTensors begin_step(const StepPlan& plan);
+  void wipe_page(int32_t page, bool of_local_layers);
+  void wipe_begun_window_pages(const StepPlan& plan);
+  InferencePass pass_over(const StepTensors& step);
+  Decoder decoder() { return {weights_, weights_.layout().layer_range}; }
+  Tensor upload(std::vector<float>& residual, const Tensor& storage);
+
+  const ModelSpec& spec_;
+  Settings settings_;
+  Queue& queue_;
+  TensorLink& link_;
+  ResidentWeights weights_;
+  bool gathers_logits_;
+  Buffer activation_memory_;
+  Activations activations_;
+  Buffer kv_memory_;
+  KvCache cache_;
+  StepInput input_;
+};
+
+}  // namespace shardlm

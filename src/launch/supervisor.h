@@ -1,0 +1,28 @@
+// Runs a job in other processes and watches over them, while this one keeps the terminal, the
+// signals and the exit code.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/host_flags.h"
+#include "launch/lifeline.h"
+
+namespace shardlm {
+
+struct JobRequest {
+  Orders orders;
+  HostFlags flags;
+  // With their ranks. Empty without --hosts.
+  std::vector<HostShare> hosts;
+  // Where the other hosts can reach this one.
+  std::string own_address;
+  // A signal that can be deferred goes on to the ranks as SIGTERM, and the job ends when they do.
+  bool passes_on_sigterm = false;
+};
+
+// Returns what rank 0 returned, or throws the first Failure. Either way no rank is left here, and
+// those on other hosts are ending.
+std::string supervise_job(const JobRequest& request);
+
+}  // namespace shardlm

@@ -1,0 +1,93 @@
+#include "model/export/tensor_writer.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+
+#include "base/error.h"
+#include "model/parameters/checkpoint.h"
+#include "model/parameters/float_rows.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int64_t piece_elements = mebibyte / 2;
+
+// Calls use(rows, values) for one piece of the parameter after another.
+template <class Use>
+void for_each_piece(const Parameter& parameter, const ParameterSource& source, const Use& use) {
+  const int64_t piece_rows = divide_up(piece_elements, parameter.columns);
+  std::vector<float> values;
+  for (int64_t first = 0; first < parameter.rows; first += piece_rows) {
+    const Range rows{first, std::min(parameter.rows, first + piece_rows)};
+    values.resize(rows.size() * parameter.columns);
+    read_float_rows(source, parameter, rows, values);
+    use(rows, std::span<const float>(values));
+  }
+}
+
+void write_values(std::span<const float> values, DType dtype, SafetensorsWriter& writer) {
+  if (dtype == DType::f32) {
+    writer.write(std::as_bytes(values));
+    return;
+  }
+  std::vector<uint16_t> rounded(values.size());
+  std::ranges::transform(values, rounded.begin(), [](float each) { return bf16_from_float(each); });
+  writer.write(std::as_bytes(std::span(rounded)));
+}
+
+void write_transposed(const SavedTensor& tensor, const ParameterSource& source,
+                      SafetensorsWriter& writer) {
+  const int64_t columns = tensor.header.shape.at(0);
+  const int64_t all_rows = tensor.header.shape.at(1);
+  std::vector<float> whole(columns * all_rows);
+  for (const Parameter& part : tensor.parts) {
+    for_each_piece(part, source, [&](Range rows, std::span<const float> values) {
+      for (int64_t column = 0; column < columns; ++column) {
+        float* target = &whole[(column * all_rows) + part.first_row + rows.begin];
+        for (int64_t row = 0; row < rows.size(); ++row) {
+          target[row] = values[(row * columns) + column];
+        }
+      }
+    });
+  }
+  for (int64_t first = 0; first < std::ssize(whole); first += piece_elements) {
+    const int64_t count = std::min(piece_elements, std::ssize(whole) - first);
+    write_values(std::span(whole).subspan(first, count), tensor.header.dtype, writer);
+  }
+}
+
+}  // namespace
+
+std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, DType dtype,
+                                         std::string_view prefix) {
+  invariant(dtype == DType::f32 || dtype == DType::bf16, "tensors are saved in f32 or bf16");
+  std::vector<SavedTensor> tensors;
+  std::map<std::string_view, size_t> index_of;
+  for (const Parameter& parameter : parameters) {
+    const auto [entry, is_new] = index_of.try_emplace(parameter.name, tensors.size());
+    if (is_new) {
+      tensors.push_back({{std::string(prefix) + parameter.name, dtype, stored_shape(parameter)}});
+    }
+    tensors[entry->second].parts.push_back(parameter);
+  }
+  for (SavedTensor& tensor : tensors) {
+    std::ranges::sort(tensor.parts, {}, &Parameter::first_row);
+  }
+  return tensors;
+}
+
+void write_tensor(const SavedTensor& tensor, const ParameterSource& source,
+                  SafetensorsWriter& writer) {
+  if (tensor.parts.front().transposed && !tensor.parts.front().is_vector) {
+    write_transposed(tensor, source, writer);
+    return;
+  }
+  for (const Parameter& part : tensor.parts) {
+    for_each_piece(part, source, [&](Range /*rows*/, std::span<const float> values) {
+      write_values(values, tensor.header.dtype, writer);
+    });
+  }
+}
+
+}  // namespace shardlm

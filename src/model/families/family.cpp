@@ -1,0 +1,113 @@
+#include "model/families/family.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/model_config.h"
+#include "formats/weights/quantization.h"
+#include "model/families/builder.h"
+#include "model/families/families.h"
+#include "model/families/unsupported.h"
+#include "model/parameters/checkpoint.h"
+
+namespace shardlm {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  ModelSpec (*read)(const JsonObject& config);
+};
+
+constexpr auto families = std::to_array<Family>({
+    {"gemma3_text", read_gemma3},
+    {"gpt2", read_gpt2},
+    {"llama", read_llama},
+    {"mistral", read_mistral},
+    {"qwen2", read_qwen2},
+    {"qwen3", read_qwen3},
+    {"qwen3_5_moe_text", read_qwen3_5_moe},
+    {"qwen3_5_text", read_qwen3_5},
+    {"qwen3_moe", read_qwen3_moe},
+});
+
+const Family& find_family(const JsonObject& config) {
+  const std::string model_type = config.find<std::string>("model_type").value_or("");
+  std::string known;
+  for (const Family& family : families) {
+    if (family.model_type == model_type) return family;
+    for (const std::string_view name : {multimodal_type_of(family.model_type), family.model_type}) {
+      if (!name.empty()) known += fmt::format("{}{}", known.empty() ? "" : ", ", name);
+    }
+  }
+  config.refuse("model_type", fmt::format("the supported families are {}", known));
+}
+
+// A base model (LlamaModel) counts: if its embedding is tied, it has all that a head needs.
+bool predicts_next_token(std::string architecture, std::string_view model_type) {
+  const auto lower = [](unsigned char letter) { return static_cast<char>(std::tolower(letter)); };
+  std::ranges::transform(architecture, architecture.begin(), lower);
+  std::erase(architecture, '_');
+  std::string stem(model_type);
+  std::erase(stem, '_');
+  if (stem.ends_with("text")) {
+    stem.erase(stem.rfind("text"));
+    // A text model that was taken out of a multimodal one may still have that one's name.
+    if (architecture == stem + "forconditionalgeneration") return true;
+  }
+  return architecture.ends_with("forcausallm") || architecture.ends_with("lmheadmodel") ||
+         architecture.ends_with("doubleheadsmodel") || architecture == stem + "model" ||
+         architecture == stem + "textmodel";
+}
+
+// Keys that mean the same in every family.
+void refuse_unsupported(const JsonObject& config, std::string_view model_type) {
+  read_fp8_block(config);
+  for (const std::string_view key :
+       {"add_cross_attention", "attention_chunk_size", "is_encoder_decoder", "per_layer_config",
+        "transformers_weights"}) {
+    if (config.is_set(key)) config.refuse(key, "that is not supported");
+  }
+
+  constexpr std::string_view only_causal = "only causal language models are supported";
+  if (!config.find<bool>("is_causal").value_or(true)) config.refuse("is_causal", only_causal);
+  if (config.is_set("architectures")) {
+    const auto is_causal = [&](const std::string& name) {
+      return predicts_next_token(name, model_type);
+    };
+    if (std::ranges::none_of(config.get<std::vector<std::string>>("architectures"), is_causal)) {
+      config.refuse("architectures", only_causal);
+    }
+  }
+}
+
+// Only a hint: each tensor's own type decides how it is read.
+std::optional<DType> read_stored_dtype(const JsonObject& config) {
+  const auto name = config.find<std::string>(config.has("dtype") ? "dtype" : "torch_dtype");
+  if (name == "float32") return DType::f32;
+  if (name == "float16") return DType::f16;
+  if (name == "bfloat16") return DType::bf16;
+  return std::nullopt;
+}
+
+}  // namespace
+
+ModelSpec read_model_spec(const std::filesystem::path& folder) {
+  const JsonObject config = read_text_config(folder);
+  const Family& family = find_family(config);
+  refuse_unsupported(config, family.model_type);
+
+  ModelSpec spec = family.read(config);
+  refuse_unimplemented_keys(config, spec);
+  spec.family = family.model_type;
+  const StoredEmbedding stored = inspect_embedding(folder, spec);
+  spec.stored_dtype = stored.dtype ? stored.dtype : read_stored_dtype(config);
+  if (stored.has_distinct_head) spec.head = add_head(spec, /*tied=*/false);
+  return spec;
+}
+
+}  // namespace shardlm

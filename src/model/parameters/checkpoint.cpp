@@ -1,0 +1,290 @@
+#include "model/parameters/checkpoint.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/model_config.h"
+#include "formats/weights/fp8_tensor.h"
+#include "formats/weights/tensor_names.h"
+#include "formats/weights/weight_files.h"
+#include "model/parameters/parameter_source.h"
+
+namespace shardlm {
+namespace {
+
+// Older versions of transformers saved these beside the weights. They follow from the config.
+// The last are FP8 checkpoints' scales for activations, which we do not round to FP8.
+constexpr auto buffer_suffixes = std::to_array<std::string_view>(
+    {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "position_ids", "activation_scale"});
+
+// "model." of "model.norm.weight".
+std::string_view first_module(std::string_view name) {
+  return name.substr(0, name.find('.') + 1);
+}
+
+// The name in a checkpoint that was saved from the base model, without the head around it.
+std::string_view bare_name(std::string_view name) {
+  return name == head_name ? name : name.substr(first_module(name).size());
+}
+
+using NamedTensor = TensorTable::value_type;
+
+// A folder's tensors, by the names that a text model has for them.
+class TextTensors {
+ public:
+  explicit TextTensors(TensorTable table)
+      : table_(std::move(table)), names_(TextModelNames::found_in(table_)) {}
+
+  const TensorTable& table() const { return table_; }
+  const TextModelNames& names() const { return names_; }
+
+  // Null if there is none.
+  const NamedTensor* find(std::string_view name) const {
+    auto found = table_.find(names_.stored(name));
+    if (found == table_.end()) found = table_.find(bare_name(name));
+    return found == table_.end() ? nullptr : &*found;
+  }
+
+ private:
+  TensorTable table_;
+  TextModelNames names_;
+};
+
+void check_shape(const NamedTensor& named, const std::vector<int64_t>& expected) {
+  const auto& [name, tensor] = named;
+  if (tensor.shape == expected) return;
+  throw InputError("{}: {} has shape {}, but config.json calls for {}",
+                   tensor.file->path().string(), name, describe_shape(tensor.shape),
+                   describe_shape(expected));
+}
+
+[[noreturn]] void refuse_type(const NamedTensor& named, std::string_view reason) {
+  const auto& [name, tensor] = named;
+  throw InputError("{}: {} has type {}, but {}", tensor.file->path().string(), name,
+                   tensor.dtype_name, reason);
+}
+
+// Weights left over inside the model mean that the config describes another one. Those outside it,
+// such as a value head, have no part in the logits.
+void check_none_left_over(const TextTensors& tensors,
+                          const std::unordered_set<const NamedTensor*>& used,
+                          const ModelSpec& spec) {
+  const std::string stored_model = tensors.names().stored("model.");
+  std::set<std::string_view> modules{first_module(head_name)};
+  if (stored_model != "model.") modules.insert(first_module(stored_model));
+  for (const Parameter& parameter : spec.parameters) {
+    modules.insert(first_module(parameter.name));
+    modules.insert(first_module(bare_name(parameter.name)));
+  }
+  for (const NamedTensor& named : tensors.table()) {
+    const auto& [name, tensor] = named;
+    if (used.contains(&named) || !modules.contains(first_module(name))) continue;
+    const auto ends_name = [&](std::string_view suffix) { return name.ends_with(suffix); };
+    if (std::ranges::any_of(buffer_suffixes, ends_name)) continue;
+    throw InputError("{}: holds {}, but the model that config.json describes has no such weight",
+                     tensor.file->path().string(), printable(name));
+  }
+}
+
+template <size_t element_bytes>
+void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte> target) {
+  // A strip's part of a target row is a cache line or two.
+  constexpr size_t strip_columns = 32;
+  const auto columns = static_cast<size_t>(tensor.shape[0]);
+  const auto stored_rows = static_cast<size_t>(tensor.shape[1]);
+  const auto first_row = static_cast<size_t>(rows.begin);
+  const auto row_count = static_cast<size_t>(rows.size());
+  const size_t column_bytes = row_count * element_bytes;
+
+  std::vector<std::byte> strip(std::min(strip_columns, columns) * column_bytes);
+  for (size_t first = 0; first < columns; first += strip_columns) {
+    const size_t count = std::min(strip_columns, columns - first);
+    for (size_t column = 0; column < count; ++column) {
+      const size_t offset = (((first + column) * stored_rows) + first_row) * element_bytes;
+      tensor.read(static_cast<int64_t>(offset),
+                  std::span(strip).subspan(column * column_bytes, column_bytes));
+    }
+    for (size_t row = 0; row < row_count; ++row) {
+      const std::byte* from = &strip[row * element_bytes];
+      std::byte* to = &target[((row * columns) + first) * element_bytes];
+      for (size_t column = 0; column < count; ++column) {
+        std::memcpy(to + (column * element_bytes), from + (column * column_bytes), element_bytes);
+      }
+    }
+  }
+}
+
+class Checkpoint final : public ParameterSource {
+ public:
+  Checkpoint(const std::filesystem::path& folder, const ModelSpec& spec)
+      : folder_(folder), tensors_(open_weight_files(folder)) {
+    const Parameter* tied = spec.head == spec.embedding ? &spec.parameters.at(spec.head) : nullptr;
+    std::unordered_set<const NamedTensor*> used{tensors_.find(head_name)};
+    for (const Parameter& parameter : spec.parameters) {
+      const Place place = find_place(parameter, &parameter == tied);
+      places_.emplace(parameter.name, place);
+      used.insert({place.values, place.scales});
+    }
+    check_none_left_over(tensors_, used, spec);
+  }
+
+  DType dtype(const Parameter& parameter) const override {
+    return places_.at(parameter.name).values->second.dtype.value_or(DType::f32);
+  }
+
+  void read_rows(const Parameter& parameter, Range rows,
+                 std::span<std::byte> target) const override {
+    const Place& place = places_.at(parameter.name);
+    const StoredTensor& tensor = place.values->second;
+    const int64_t element_bytes = size_of(tensor.dtype.value_or(DType::f32));
+    const int64_t row_bytes = parameter.columns * element_bytes;
+    invariant(0 <= rows.begin && rows.begin <= rows.end && rows.end <= parameter.rows,
+              "the rows are the parameter's");
+    invariant(std::ssize(target) == rows.size() * row_bytes, "the target fits the rows");
+
+    const int64_t first_row = place.first_row + parameter.first_row;
+    const Range stored_rows{first_row + rows.begin, first_row + rows.end};
+    if (place.scales != nullptr) {
+      Fp8Tensor{tensor, place.scales->second, block_.value()}.read_rows(stored_rows, target);
+    } else if (!parameter.transposed || parameter.is_vector) {
+      tensor.read(stored_rows.begin * row_bytes, target);
+    } else if (element_bytes == 2) {
+      read_transposed<2>(tensor, stored_rows, target);
+    } else {
+      read_transposed<4>(tensor, stored_rows, target);
+    }
+  }
+
+ private:
+  struct Place {
+    const NamedTensor* values = nullptr;
+    // Only for FP8.
+    const NamedTensor* scales = nullptr;
+    // Counted through a stack of experts.
+    int64_t first_row = 0;
+  };
+
+  Place find_place(const Parameter& parameter, bool is_tied) {
+    Place place{tensors_.find(parameter.name)};
+    std::vector<int64_t> shape = stored_shape(parameter);
+    if (place.values == nullptr && is_tied) place.values = tensors_.find(head_name);
+    if (const auto& stack = parameter.stacked; place.values == nullptr && stack) {
+      place = {.values = tensors_.find(stack->name),
+               .first_row = (stack->index * stack->rows) + stack->first_row};
+      shape = {stack->count, stack->rows, parameter.columns};
+    }
+    if (place.values == nullptr) {
+      const std::string_view advice =
+          parameter.name == head_name ? "; if it is tied, set tie_word_embeddings to true" : "";
+      throw InputError("{}: the weights lack {}, which config.json calls for{}", folder_.string(),
+                       tensors_.names().stored(parameter.name), advice);
+    }
+
+    const StoredTensor& tensor = place.values->second;
+    const bool is_plain = !parameter.is_vector && !parameter.is_filter && !parameter.transposed;
+    if (!tensor.dtype && !(is_plain && tensor.dtype_name == fp8_dtype_name)) {
+      refuse_type(*place.values,
+                  "only F32, F16 and BF16 weights are supported, and F8_E4M3 in linear layers");
+    }
+    check_shape(*place.values, shape);
+    if (!tensor.dtype) place.scales = &find_scales(*place.values);
+    return place;
+  }
+
+  const NamedTensor& find_scales(const NamedTensor& values) {
+    if (!block_) block_ = read_fp8_block(read_text_config(folder_));
+    if (!block_) refuse_type(values, "config.json has no quantization_config");
+    const std::string name = values.first + std::string(fp8_scales_suffix);
+    const auto scales = tensors_.table().find(name);
+    if (scales == tensors_.table().end()) refuse_type(values, "the weights lack " + name);
+    const Fp8Tensor tensor{values.second, scales->second, *block_};
+    if (!tensor.has_readable_scales()) {
+      refuse_type(*scales, "scales must be F32, F16, BF16 or F8_E8M0");
+    }
+    check_shape(*scales, tensor.expected_scales_shape());
+    return *scales;
+  }
+
+  std::filesystem::path folder_;
+  TextTensors tensors_;
+  std::optional<ScaleBlock> block_;
+  // By the parameters' names.
+  std::unordered_map<std::string, Place> places_;
+};
+
+void read_floats(const StoredTensor& tensor, int64_t first, std::span<float> target) {
+  const DType dtype = tensor.dtype.value();
+  std::vector<std::byte> bytes(target.size() * static_cast<size_t>(size_of(dtype)));
+  tensor.read(first * size_of(dtype), bytes);
+  widen(dtype, bytes.data(), target);
+}
+
+// The two have one shape. Their types may differ.
+bool have_equal_values(const StoredTensor& left, const StoredTensor& right) {
+  constexpr int64_t chunk_elements = 16384;
+  const int64_t elements = left.bytes.size() / size_of(left.dtype.value());
+  std::vector<float> left_values;
+  std::vector<float> right_values;
+  for (int64_t first = 0; first < elements; first += chunk_elements) {
+    const auto count = static_cast<size_t>(std::min(chunk_elements, elements - first));
+    left_values.resize(count);
+    right_values.resize(count);
+    read_floats(left, first, left_values);
+    read_floats(right, first, right_values);
+    if (left_values != right_values) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<int64_t> stored_shape(const Parameter& parameter) {
+  const int64_t rows = parameter.fused_rows > 0 ? parameter.fused_rows : parameter.rows;
+  if (parameter.is_vector) return {rows};
+  if (parameter.is_filter) return {rows, 1, parameter.columns};
+  if (parameter.transposed) return {parameter.columns, rows};
+  return {rows, parameter.columns};
+}
+
+std::string describe_shape(std::span<const int64_t> shape) {
+  std::string text;
+  for (const int64_t extent : shape) {
+    text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
+  }
+  return fmt::format("[{}]", printable(text));
+}
+
+StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec) {
+  const std::string& embedding_name = spec.parameters.at(spec.embedding).name;
+  std::optional<TextTensors> tensors;
+  try {
+    tensors.emplace(open_weight_files(folder, std::array{bare_name(embedding_name), head_name}));
+  } catch (const InputError&) {
+    // A config alone is enough for a plan. Whoever needs the weights meets this error again.
+    return {};
+  }
+  const NamedTensor* embedding = tensors->find(embedding_name);
+  const NamedTensor* head = spec.head == spec.embedding ? tensors->find(head_name) : nullptr;
+  if (embedding == nullptr && head == nullptr) return {};
+  if (embedding == nullptr) return {head->second.dtype};
+  const StoredTensor& left = embedding->second;
+  if (head == nullptr) return {left.dtype};
+  const StoredTensor& right = head->second;
+  return {left.dtype, !left.dtype || !right.dtype || left.shape != right.shape ||
+                          !have_equal_values(left, right)};
+}
+
+std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& folder,
+                                                 const ModelSpec& spec) {
+  return std::make_unique<Checkpoint>(folder, spec);
+}
+
+}  // namespace shardlm

@@ -1,0 +1,152 @@
+#include "model/parameters/fingerprint.h"
+
+#include <fmt/format.h>
+#include <bit>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "model/adapters/lora.h"
+
+namespace shardlm {
+namespace {
+
+// Spelt out, so that the checksum does not depend on the order of the enum.
+std::string_view stored_name(Activation activation) {
+  switch (activation) {
+    case Activation::relu:
+      return "relu";
+    case Activation::gelu:
+      return "gelu";
+    case Activation::gelu_tanh:
+      return "gelu_tanh";
+    case Activation::silu:
+      return "silu";
+    case Activation::none:
+      break;
+  }
+  return "none";
+}
+
+// Rounded to 12 significant bits, since the last ones may depend on the host's libm.
+uint32_t leading_bits(float value) {
+  return (std::bit_cast<uint32_t>(value) + 0x800U) >> 12U;
+}
+
+std::string describe_part(const AttentionSpec& attention) {
+  return fmt::format("{} {} {} {}", attention.query_heads, attention.kv_heads,
+                     leading_bits(attention.scale), attention.window);
+}
+
+std::string describe_part(const DeltaNetSpec& net) {
+  return fmt::format("delta {} {} {}", net.key_heads, net.value_heads, stored_name(net.activation));
+}
+
+std::string describe_part(const DenseMlpSpec& mlp) {
+  return std::string(stored_name(mlp.activation));
+}
+
+std::string describe_part(const ExpertsSpec& mixture) {
+  return fmt::format("experts {} {} {}", mixture.chosen, mixture.normalizes,
+                     describe_part(mixture.routed.front()));
+}
+
+// Empty for the families that have none of these, whose stored checksums must not change.
+std::string describe_extras(const ModelSpec& spec) {
+  std::string text;
+  if (spec.embedding_scale != 1) {
+    text += fmt::format("embedding {};", leading_bits(spec.embedding_scale));
+  }
+  for (const LayerSpec& layer : spec.layers) {
+    for (const NormSpec& norm : {layer.mixer_output_norm, layer.mlp_output_norm}) {
+      if (norm.kind != NormKind::none) text += fmt::format("norm {};", leading_bits(norm.epsilon));
+    }
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention != nullptr && spec.ropes.size() > 1) {
+      text += fmt::format("rope {};", attention->rope.value_or(-1));
+    }
+  }
+  for (const Parameter& parameter : spec.parameters) {
+    if (parameter.offset != 0) text += fmt::format("offset {};", leading_bits(parameter.offset));
+  }
+  return text;
+}
+
+// What config.json decides, and the parameters' shapes do not show.
+std::string describe_computation(const ModelSpec& spec) {
+  const auto describe = [](const auto& part) { return describe_part(part); };
+  std::string text = fmt::format("{};", leading_bits(spec.final_norm.epsilon));
+  for (const LayerSpec& layer : spec.layers) {
+    text += fmt::format("{} {} {} {};", leading_bits(layer.mixer_norm.epsilon),
+                        std::visit(describe, layer.mixer), leading_bits(layer.mlp_norm.epsilon),
+                        std::visit(describe, layer.mlp));
+  }
+  for (const RopeSpec& rope : spec.ropes) {
+    for (const float frequency : rope.frequencies) {
+      text += fmt::format("{} ", leading_bits(frequency));
+    }
+    text += fmt::format("{};", leading_bits(rope.scale));
+  }
+  return text + describe_extras(spec);
+}
+
+// A model may have 100,000 matrices of experts, and each sample of one is a seek.
+bool is_sampled(const Parameter& parameter) {
+  const auto& stack = parameter.stacked;
+  return !stack || stack->index == 0 || stack->index == stack->count - 1;
+}
+
+class Checksum {
+ public:
+  void add(std::span<const std::byte> bytes) {
+    for (const std::byte byte : bytes) {
+      value_ = (value_ ^ std::to_integer<uint64_t>(byte)) * 0x100000001B3U;
+    }
+  }
+
+  void add_row(const ParameterSource& source, const Parameter& parameter, int64_t row) {
+    std::vector<std::byte> bytes(parameter.columns * size_of(source.dtype(parameter)));
+    source.read_rows(parameter, {row, row + 1}, bytes);
+    add(bytes);
+  }
+
+  uint64_t value() const { return value_; }
+
+ private:
+  uint64_t value_ = 0;
+};
+
+}  // namespace
+
+std::string describe_model(const ModelSpec& spec, const ParameterSource& base) {
+  Checksum checksum;
+  const std::string computation = describe_computation(spec);
+  checksum.add(std::as_bytes(std::span(computation)));
+  int64_t count = 0;
+  for (const Parameter& parameter : spec.parameters) {
+    if (is_sampled(parameter)) checksum.add_row(base, parameter, 0);
+    count += parameter.rows * parameter.columns;
+  }
+  return fmt::format("{} with {} parameters, checksum {:016x}", spec.family, count,
+                     checksum.value());
+}
+
+// Added tokens are an embedding's last rows, and an unfinished copy ends in zeros.
+std::string describe_copy(const ModelSpec& spec, const ParameterSource& parameters) {
+  Checksum checksum;
+  for (const Parameter& parameter : spec.parameters) {
+    if (!is_sampled(parameter)) continue;
+    if (parameter.adapter_rank > 0) {
+      const LoraModule module = lora_module_of(parameter, parameter.adapter_rank);
+      checksum.add_row(parameters, module.a, module.a.rows - 1);
+      checksum.add_row(parameters, module.b, module.b.rows - 1);
+    }
+    // A row of a transposed matrix takes a read for each element.
+    if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
+    checksum.add_row(parameters, parameter, parameter.rows - 1);
+  }
+  return fmt::format("{} and {:016x}, context {}", describe_model(spec, parameters),
+                     checksum.value(), spec.context);
+}
+
+}  // namespace shardlm

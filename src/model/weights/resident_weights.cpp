@@ -1,0 +1,101 @@
+#include "model/weights/resident_weights.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "model/adapters/lora.h"
+#include "model/parameters/float_rows.h"
+#include "model/weights/column_scales.h"
+#include "model/weights/weight_cache.h"
+
+namespace shardlm {
+namespace {
+
+class Loader {
+ public:
+  Loader(Queue& queue, const ParameterSource& source) : queue_(queue), source_(source) {}
+
+  void load(const Parameter& parameter, Range rows, const MatrixRows& target) {
+    constexpr int64_t piece_bytes = 4 * mebibyte;
+    const int64_t row_bytes = parameter.columns * size_of(source_.dtype(parameter));
+    const int64_t piece_rows = round_up(divide_up(piece_bytes, row_bytes), strip_rows);
+    for (int64_t first = rows.begin; first < rows.end; first += piece_rows) {
+      queue_.upload_rows(read(parameter, {first, std::min(rows.end, first + piece_rows)}),
+                         target.matrix, target.first_row + first - rows.begin);
+    }
+  }
+
+  void load(const Parameter& parameter, Range rows, const Tensor& target) {
+    std::vector<float> stored(rows.size() * parameter.columns);
+    read_float_rows(source_, parameter, rows, stored);
+    for (int64_t column = 0; column < parameter.columns; ++column) {
+      std::vector<float> values(rows.size());
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        values[row] = stored[(row * parameter.columns) + column] + parameter.offset;
+      }
+      load(std::move(values), target.slice_rows({column, column + 1}));
+    }
+  }
+
+  void load(std::vector<float> values, const Tensor& target) {
+    queue_.upload(Tensor::dense(values.data(), DType::f32, 1, std::ssize(values)), target);
+  }
+
+ private:
+  Tensor read(const Parameter& parameter, Range rows) {
+    const DType dtype = source_.dtype(parameter);
+    const auto bytes = static_cast<size_t>(rows.size() * parameter.columns * size_of(dtype));
+    staging_.resize(std::max(staging_.size(), bytes));
+    source_.read_rows(parameter, rows, {staging_.data(), bytes});
+    return Tensor::dense(staging_.data(), dtype, rows.size(), parameter.columns);
+  }
+
+  Queue& queue_;
+  const ParameterSource& source_;
+  std::vector<std::byte> staging_;
+};
+
+Parameter parameter_of(const ModelSpec& spec, const PlacedRows& placement) {
+  const Parameter& weight = spec.parameters.at(placement.parameter);
+  if (placement.part == ParameterPart::values) return weight;
+  const LoraModule module = lora_module_of(weight, weight.adapter_rank);
+  return placement.part == ParameterPart::adapter_a ? module.a : module.b;
+}
+
+void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
+                  const WeightLayout& layout) {
+  Loader loader(queue, source);
+  if (const auto norm_weight = spec.final_norm.weight;
+      norm_weight && !layout.head_column_scales.empty()) {
+    loader.load(column_scales_after_norm(source, spec.parameters.at(*norm_weight)),
+                layout.head_column_scales);
+  }
+  for (const auto& [matrices, target] : layout.column_scales) {
+    loader.load(column_scales_of_weights(source, spec, matrices), target);
+  }
+  for (const PlacedRows& placement : layout.placements) {
+    if (placement.rows.empty()) continue;
+    const Parameter parameter = parameter_of(spec, placement);
+    std::visit([&](const auto& target) { loader.load(parameter, placement.rows, target); },
+               placement.target);
+  }
+  queue.sync();
+}
+
+}  // namespace
+
+ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
+                                 const ParameterSource& source, WeightFormat format,
+                                 const Partition& partition, const WeightCache* cache) {
+  const WeightLayout sizes = lay_out_weights(spec, format, partition);
+  const auto pack = [&] {
+    Buffer memory = device.allocate(sizes.bytes, MemoryUse::dense);
+    pack_weights(queue, spec, source, lay_out_weights(spec, format, partition, memory.get()));
+    return memory;
+  };
+  invariant(cache == nullptr || device.is_host(), "cached weights go into the host's memory");
+  memory_ = cache == nullptr ? pack() : cache->fetch(sizes, partition, pack);
+  layout_ = std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()));
+}
+
+}  // namespace shardlm

@@ -1,0 +1,186 @@
+#include "model/weights/weight_cache.h"
+
+#include <sys/stat.h>
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cctype>
+#include <memory>
+#include <span>
+#include <system_error>
+#include <vector>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "device/cpu/thread_team.h"
+#include "formats/files/binary_file.h"
+#include "formats/files/contested_file.h"
+#include "formats/files/durable_file.h"
+#include "formats/files/mapped_file.h"
+#include "formats/json/json_file.h"
+#include "formats/weights/weight_files.h"
+#include "model/adapters/lora.h"
+
+namespace shardlm {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view file_suffix = ".weights";
+constexpr int64_t piece_bytes = 2 * mebibyte;
+
+// The file is this, and then the block of memory, which so starts on a page.
+struct Header {
+  std::array<char, 8> magic{'s', 'h', 'a', 'r', 'd', 'l', 'm', 'W'};
+  uint64_t version = 1;
+  uint64_t program = 0;
+  uint64_t contents = 0;
+  uint64_t cut = 0;
+  // The sum of the pieces' checksums, each seeded with its offset.
+  uint64_t checksum = 0;
+  std::array<uint64_t, 506> padding{};
+};
+static_assert(sizeof(Header) == 4096);
+constexpr int64_t header_bytes = sizeof(Header);
+
+uint64_t checksum_of_text(std::string_view text) {
+  return checksum_of(std::as_bytes(std::span(text)));
+}
+
+// The time of the last change of status, unlike that of the last write, cannot be set back.
+std::string describe_file(const fs::path& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return "absent;";
+  return fmt::format("{} {}.{} {}.{};", status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
+std::string describe_place(const fs::path& folder) {
+  std::error_code ignored;
+  return canonical(folder, ignored).string() + '\0';
+}
+
+// All of its bytes, since two builds of one version may pack differently.
+uint64_t identify_program() {
+  const BinaryFile program("/proc/self/exe");
+  std::vector<std::byte> piece;
+  uint64_t checksum = 0;
+  for (int64_t offset = 0; offset < program.size_bytes(); offset += piece_bytes) {
+    piece.resize(std::min(piece_bytes, program.size_bytes() - offset));
+    program.read(offset, piece);
+    checksum = checksum_of(piece, checksum);
+  }
+  return checksum;
+}
+
+// By the rows themselves, since shares that differ a little often give the same ones.
+uint64_t identify_cut(const WeightLayout& layout) {
+  std::vector<int64_t> numbers{layout.bytes};
+  for (const PlacedRows& placed : layout.placements) {
+    numbers.insert(numbers.end(), {placed.parameter, placed.rows.begin, placed.rows.end});
+  }
+  return checksum_of(std::as_bytes(std::span(numbers)));
+}
+
+// None if `prepare(piece)`, which must not throw, is false for one of them.
+template <class Prepare>
+std::optional<uint64_t> sum_pieces(const CpuSettings& cpu, std::span<std::byte> memory,
+                                   const Prepare& prepare) {
+  std::atomic<uint64_t> sum = 0;
+  std::atomic<bool> has_failed = false;
+  ThreadTeam(cpu).for_ranges(std::ssize(memory), piece_bytes, [&](Range range) {
+    const std::span<std::byte> piece = memory.subspan(range.begin, range.size());
+    if (!has_failed && prepare(piece)) {
+      sum += checksum_of(piece, range.begin);
+    } else {
+      has_failed = true;
+    }
+  });
+  return has_failed ? std::nullopt : std::optional(sum.load());
+}
+
+// Throws InputError with what is wrong with the file.
+Buffer map_file(const fs::path& path, const Header& wanted, int64_t bytes, const CpuSettings& cpu) {
+  const auto require = [&](bool holds, std::string_view fault = "is damaged") {
+    if (!holds) throw InputError("{} {}", path.string(), fault);
+  };
+  const BinaryFile file(path);
+  require(file.size_bytes() >= header_bytes);
+  Header header;
+  file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  require(header.magic == wanted.magic);
+  require(header.version == wanted.version && header.program == wanted.program,
+          "is from another build of shardlm");
+  require(header.contents == wanted.contents, "is from before the model's files changed");
+  require(header.cut == wanted.cut, "is for another split");
+  require(file.size_bytes() == header_bytes + bytes);
+
+  // A copy would cost more than the reading: the system first zeroes the memory that takes it.
+  auto mapped = std::make_shared<const MappedFile>(file);
+  const std::span<std::byte> block = mapped->bytes().subspan(header_bytes);
+  require(sum_pieces(cpu, block, MappedFile::fetch) == header.checksum);
+  return {block.data(), [mapped](std::byte* /*block*/) mutable { mapped.reset(); }};
+}
+
+}  // namespace
+
+WeightOrigin identify_weights(const fs::path& model_folder, bool are_random,
+                              const std::optional<fs::path>& adapter_folder) {
+  std::string place = describe_place(model_folder) + (are_random ? "random" : "stored");
+  std::string contents = read_text_file(model_folder / "config.json");
+  if (!are_random) {
+    for (const fs::path& file : list_weight_files(model_folder)) {
+      contents += describe_file(file);
+    }
+  }
+  if (adapter_folder) {
+    place += describe_place(*adapter_folder);
+    contents += describe_file(*adapter_folder / adapter_config_name);
+    contents += describe_file(*adapter_folder / adapter_weights_name);
+  }
+  return {checksum_of_text(place), checksum_of_text(contents)};
+}
+
+fs::path WeightCache::file_for(WeightFormat format, const Partition& partition) const {
+  std::string label = settings_.label.substr(0, 64);
+  const auto is_odd = [](unsigned char each) { return std::isalnum(each) == 0 && each != '.'; };
+  std::ranges::replace_if(label, is_odd, '-');
+  const size_t stages = partition.stage_shares.size();
+  const std::string stage = stages == 1 ? "" : fmt::format("-stage{}of{}", partition.stage, stages);
+  return settings_.folder / fmt::format("{}-{:016x}-{}-{}{}-rank{}of{}{}", label,
+                                        settings_.origin.place, name_of(format), settings_.device,
+                                        stage, partition.rank, partition.shares.size(),
+                                        file_suffix);
+}
+
+Buffer WeightCache::fetch(const WeightLayout& layout, const Partition& partition,
+                          const std::function<Buffer()>& pack) const {
+  const fs::path path = file_for(layout.format, partition);
+  Header header{.program = identify_program(),
+                .contents = settings_.origin.contents,
+                .cut = identify_cut(layout)};
+  remove_abandoned(settings_.folder, file_suffix);
+
+  if (std::error_code ignored; exists(path, ignored)) {
+    try {
+      return map_file(path, header, layout.bytes, settings_.cpu);
+    } catch (const InputError& error) {
+      settings_.on_notice(fmt::format("note: {}; packing anew", error.what()));
+    }
+  }
+
+  Buffer packed = pack();
+  const std::span memory(packed.get(), layout.bytes);
+  header.checksum = sum_pieces(settings_.cpu, memory, [](auto /*piece*/) { return true; }).value();
+  try {
+    create_folder_durably(settings_.folder);
+    write_unless_contested(path, {std::as_bytes(std::span(&header, 1)), memory});
+  } catch (const WriteError& error) {
+    settings_.on_notice(fmt::format("warning: the weights are not cached: {}", error.what()));
+  }
+  return packed;
+}
+
+}  // namespace shardlm

@@ -1,0 +1,55 @@
+// Decides which rows of each parameter a rank holds, and where in one block of memory.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "model/partition.h"
+#include "model/weights/weights.h"
+
+namespace shardlm {
+
+struct MatrixRows {
+  Matrix matrix;
+  int64_t first_row = 0;
+};
+
+// A parameter itself, or a factor of its adapter.
+enum class ParameterPart { values, adapter_a, adapter_b };
+
+// Rows of a parameter, and their place: in a matrix, or as the columns of an f32 tensor.
+struct PlacedRows {
+  ParameterId parameter = 0;
+  Range rows;
+  std::variant<MatrixRows, Tensor> target;
+  ParameterPart part = ParameterPart::values;
+};
+
+// The Matrix::column_scales of these parameters, which are stacked.
+struct PlacedColumnScales {
+  std::vector<ParameterId> matrices;
+  Tensor target;
+};
+
+struct WeightLayout {
+  WeightFormat format = WeightFormat::f32;
+  // Empty after the first stage.
+  OuterWeights outer;
+  // The stage's layers, which may be none.
+  Range layer_range;
+  std::vector<LayerWeights> layers;
+  std::vector<PlacedRows> placements;
+  std::vector<PlacedColumnScales> column_scales;
+  // The Matrix::column_scales of a quantized head, or none.
+  Tensor head_column_scales;
+  int64_t bytes = 0;
+
+  // Null if the stage has none.
+  const AttentionWeights* first_attention() const;
+};
+
+// With null `memory` the views point nowhere, which is enough to learn shapes and sizes.
+WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const Partition& partition,
+                             std::byte* memory = nullptr);
+
+}  // namespace shardlm

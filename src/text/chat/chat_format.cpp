@@ -1,0 +1,222 @@
+#include "text/chat/chat_format.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/json/json_file.h"
+#include "formats/json/json_member.h"
+#include "text/chat/chat_messages.h"
+#include "text/reply/reply_parser.h"
+
+namespace shardlm {
+namespace {
+
+constexpr size_t max_tool_name_bytes = 256;
+constexpr size_t max_template_variables = 64;
+constexpr std::array<std::string_view, 7> efforts{"none", "minimal", "low", "medium",
+                                                  "high", "xhigh",   "max"};
+
+const Json* given(const Json* field) {
+  return field == nullptr || field->is_null() ? nullptr : field;
+}
+
+// Nothing if the template refuses the messages.
+std::string try_render(const ChatTemplate& chat, std::string_view messages,
+                       const RenderOptions& options = {}) {
+  try {
+    return chat.render(Json::parse(messages), options);
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+SystemMessages find_system_messages(const ChatTemplate& chat) {
+  const auto shows = [&](std::string_view messages) {
+    return try_render(chat, messages).find("sample_rule") != std::string::npos;
+  };
+  if (!shows(
+          R"([{"role": "system", "content": "sample_rule"}, {"role": "user", "content": "a"}])")) {
+    return SystemMessages::nowhere;
+  }
+  // Some would show only the last of several.
+  return shows(R"([{"role": "system", "content": "a"}, {"role": "user", "content": "b"},
+                   {"role": "system", "content": "sample_rule"}, {"role": "assistant", "content": "c"},
+                   {"role": "system", "content": "d"}, {"role": "user", "content": "e"}])")
+             ? SystemMessages::anywhere
+             : SystemMessages::first_only;
+}
+
+// The one in which the parser finds a call that the template has written.
+std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
+  const Json tools = Json::parse(R"([{"type": "function", "function": {
+      "name": "sample_tool", "description": "a", "parameters": {"type": "object", "required": [],
+      "properties": {"count": {"type": "integer", "description": "b"}}}}}])");
+  const std::string asked = try_render(chat, R"([{"role": "user", "content": "c"}])",
+                                       {.add_generation_prompt = true, .tools = &tools});
+  if (asked.find("sample_tool") == std::string::npos) return std::nullopt;
+  const std::string called = try_render(chat, R"([{"role": "user", "content": "c"},
+      {"role": "assistant", "content": "", "tool_calls": [{"id": "000000000", "type": "function",
+       "function": {"name": "sample_tool", "arguments": {"count": 7}}}]}])",
+                                        {.tools = &tools});
+  const std::string turn(std::ranges::mismatch(asked, called).in2, called.end());
+
+  const bool is_xml = turn.find("<function=sample_tool>") != std::string::npos;
+  const bool is_named = turn.find(arguments_begin) != std::string::npos;
+  for (const CallSyntax syntax :
+       {is_xml ? CallSyntax::tagged_xml : CallSyntax::tagged_json,
+        is_named ? CallSyntax::named_json : CallSyntax::json_list, CallSyntax::bare_json}) {
+    ReplyParser parser({.tools = {{"sample_tool", "{}"}}, .call_syntax = syntax});
+    for (const ReplyPiece& piece : parser.push(syntax == CallSyntax::bare_json ? turn : called)) {
+      if (piece.kind == ReplyPiece::Kind::arguments && piece.text == R"({"count": 7})") {
+        return syntax;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Tool read_tool(const Json& tool, size_t index) {
+  const Json& function = member_or_null(tool, "function");
+  if (member_or_null(tool, "type") != "function" || !member_or_null(function, "name").is_string()) {
+    throw InputError(
+        R"(tools[{}] must be {{"type": "function", "function": {{"name": ...}}}}; no other type is )"
+        "supported",
+        index);
+  }
+  const std::string name = function["name"];
+  if (name.empty() || name.size() > max_tool_name_bytes ||
+      name.find_first_of("<>\n") != std::string::npos) {
+    throw InputError("tools[{}].function.name must have 1 to {} bytes, and no <, > or line end",
+                     index, max_tool_name_bytes);
+  }
+  const Json& parameters = member_or_null(function, "parameters");
+  const Json& properties = member_or_null(parameters, "properties");
+  if (!(parameters.is_null() || parameters.is_object()) ||
+      !(properties.is_null() || properties.is_object())) {
+    throw InputError("tools[{}].function.parameters must be the JSON schema of an object", index);
+  }
+  return {.name = name,
+          .parameters = parameters.empty() ? R"({"properties": {}})" : parameters.dump(),
+          .strict = member_or_null(function, "strict") == true};
+}
+
+std::vector<Tool> read_tools(const Json* list) {
+  if (list == nullptr) return {};
+  if (!list->is_array()) throw InputError("tools must be a list");
+  std::vector<Tool> tools;
+  std::set<std::string> names;
+  for (const Json& tool : *list) {
+    tools.push_back(read_tool(tool, tools.size()));
+    if (!names.insert(tools.back().name).second) {
+      throw InputError("tools has two functions named {}", tools.back().name);
+    }
+  }
+  return tools;
+}
+
+void apply_tool_choice(const Json* choice, ReplyForm& form) {
+  if (choice == nullptr || *choice == "auto") return;
+  if (*choice == "none") {
+    form.tools.clear();
+    return;
+  }
+  form.call_required = true;
+  if (*choice == "required") {
+    if (form.tools.empty()) throw InputError("tool_choice requires a call, but there are no tools");
+    return;
+  }
+  const Json& name = member_or_null(member_or_null(*choice, "function"), "name");
+  if (member_or_null(*choice, "type") != "function" || !name.is_string()) {
+    throw InputError(R"(tool_choice must be "none", "auto", "required" or )"
+                     R"({"type": "function", "function": {"name": ...}})");
+  }
+  std::erase_if(form.tools, [&](const Tool& tool) { return name != tool.name; });
+  if (form.tools.empty()) {
+    throw InputError("tool_choice names {:.100}, which is not among the tools", name.dump());
+  }
+  form.parallel_calls = false;
+}
+
+Json template_variables(const ChatInputs& inputs) {
+  Json variables = Json::object();
+  if (const auto& effort = inputs.reasoning_effort) {
+    if (std::ranges::find(efforts, *effort) == efforts.end()) {
+      throw InputError("reasoning_effort must be one of {}", fmt::join(efforts, ", "));
+    }
+    variables = {{"reasoning_effort", *effort}, {"enable_thinking", *effort != "none"}};
+  }
+  const Json* more = given(inputs.chat_template_kwargs);
+  if (more == nullptr) return variables;
+  if (!more->is_object() || more->size() > max_template_variables) {
+    throw InputError("chat_template_kwargs must be an object with at most {} keys",
+                     max_template_variables);
+  }
+  for (const auto& [name, value] : more->items()) {
+    if (name == "messages" || name == "tools" || name == "documents" ||
+        name == "add_generation_prompt" || name.starts_with('_')) {
+      throw InputError("chat_template_kwargs cannot set {:.100}", name);
+    }
+  }
+  variables.update(*more);
+  return variables;
+}
+
+}  // namespace
+
+struct ChatFormat::Traits {
+  SystemMessages system_messages;
+  // None if tools have to be spelled out.
+  std::optional<CallSyntax> call_syntax;
+  bool thinks;
+};
+
+ChatFormat::ChatFormat(ChatTemplate chat_template, ControlTokens controls)
+    : template_(std::move(chat_template)),
+      controls_(std::move(controls)),
+      traits_(std::make_shared<Traits>(
+          find_system_messages(template_), find_call_syntax(template_),
+          template_.mentions(think_begin) || template_.mentions(think_end))) {}
+
+ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
+  ReplyForm reply{.tools = read_tools(given(inputs.tools)),
+                  .call_syntax = traits_->call_syntax.value_or(CallSyntax::tagged_json)};
+  // A template without markers has no way to write a second call.
+  reply.parallel_calls = inputs.parallel_tool_calls && reply.call_syntax != CallSyntax::bare_json;
+  apply_tool_choice(given(inputs.tool_choice), reply);
+
+  if (inputs.messages == nullptr) throw InputError("messages is missing");
+  Json given_variables = template_variables(inputs);
+  given_variables["messages"] = normalize_messages(*inputs.messages);
+  if (!reply.tools.empty()) given_variables["tools"] = *inputs.tools;
+
+  // The tags in which tools are spelled out are markup, like the template's own.
+  GuardedText prompt = controls_.guard(given_variables, [&](const Json& variables) {
+    Json messages = variables["messages"];
+    const Json* tools = find_member(variables, "tools");
+    if (!traits_->call_syntax) {
+      messages = spell_out_tools(std::move(messages), std::exchange(tools, nullptr));
+    }
+    if (is_mistrals(reply.call_syntax)) shorten_call_ids(messages);
+    messages = place_system_messages(std::move(messages), traits_->system_messages);
+    return template_.render(messages, {.add_generation_prompt = inputs.add_generation_prompt,
+                                       .tools = tools,
+                                       .variables = &variables});
+  });
+  // A tag that a message ends with opens no thought.
+  const bool ends_in_text =
+      !prompt.literal.empty() && prompt.text.rfind('<') <= prompt.literal.back();
+  if (traits_->thinks) {
+    reply.reasoning = ends_in_text ? Reasoning::possible : reasoning_after(prompt.text);
+  }
+  return {std::move(prompt.text), std::move(prompt.literal), std::move(reply)};
+}
+
+}  // namespace shardlm

@@ -1,0 +1,110 @@
+#include "train/checkpoint/run_identity.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "base/error.h"
+#include "formats/json/json_object.h"
+#include "model/parameters/fingerprint.h"
+
+namespace shardlm {
+namespace {
+
+constexpr auto adjustable = std::to_array<std::string_view>(
+    {"--adam-beta1", "--adam-beta2", "--adam-epsilon", "--max-grad-norm", "--momentum",
+     "--precision", "--schedule", "--weight-decay"});
+
+constexpr const char* reading_key = "data reading";
+
+std::string_view other_causes(std::string_view flag) {
+  if (flag == "--data") return ", which --max-length and --chat-template change too";
+  return flag == "--model" ? ", which covers its weights and its config.json" : "";
+}
+
+std::string on_or_off(bool flag) {
+  return flag ? "on" : "off";
+}
+
+std::string describe_targets(const ModelSpec& spec, const LoraSettings& lora) {
+  const std::vector<LoraModule> modules = find_lora_modules(spec, lora);
+  std::vector<std::string> names;
+  for (const LoraModule& module : modules) {
+    const std::string name = module.name.substr(module.name.rfind('.') + 1);
+    if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+  }
+  std::string text = fmt::format("{} modules:", modules.size());
+  for (const std::string& name : names) {
+    text += ' ' + name;
+  }
+  return text;
+}
+
+}  // namespace
+
+RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
+                         const ParameterSource& base, const Corpus& data) {
+  const OptimizerSettings& optimizer = settings.optimizer;
+  const bool has_momentum = optimizer.kind == OptimizerKind::sgd && optimizer.momentum != 0;
+  const std::optional<LoraSettings>& lora = settings.lora;
+  return {
+      {"--model", describe_model(spec, base)},
+      {"--data", data.fingerprint()},
+      {reading_key, "2"},
+      {"--batch-size", fmt::to_string(settings.batches.batch_size)},
+      {"--seed", fmt::to_string(settings.batches.seed)},
+      {"--no-shuffle", on_or_off(!settings.batches.shuffle)},
+      {"--pack", settings.batches.pack ? fmt::format("to {} tokens", data.max_length()) : "off"},
+      {"--lora-rank", lora ? fmt::to_string(lora->rank) : "off"},
+      {"--lora-alpha", lora ? fmt::to_string(lora->alpha) : "off"},
+      {"--lora-targets", lora ? describe_targets(spec, *lora) : "off"},
+      {"--optimizer",
+       fmt::format("{}{}", name_of(optimizer.kind), has_momentum ? " with momentum" : "")},
+      {"--adam-beta1", fmt::to_string(optimizer.beta1)},
+      {"--adam-beta2", fmt::to_string(optimizer.beta2)},
+      {"--adam-epsilon", fmt::to_string(optimizer.epsilon)},
+      {"--max-grad-norm", fmt::to_string(optimizer.max_grad_norm)},
+      {"--momentum", fmt::to_string(optimizer.momentum)},
+      {"--precision", std::string(name_of(settings.precision))},
+      {"--schedule", describe(settings.schedule)},
+      {"--weight-decay",
+       fmt::format("{}{}{}", optimizer.weight_decay, optimizer.decouples_decay ? "" : ", coupled",
+                   optimizer.decays_vectors ? ", on biases and norms too" : "")},
+  };
+}
+
+bool has_first_reading(const RunIdentity& saved) {
+  return !saved.contains(reading_key);
+}
+
+std::vector<std::string> compare_runs(const RunIdentity& saved, const RunIdentity& present,
+                                      const Corpus& data) {
+  std::vector<std::string> notices;
+  if (has_first_reading(saved) && data.summary().rows_without_targets > 0) {
+    notices.emplace_back(
+        "the checkpoint's version kept rows without targets in its batches. They are left out from "
+        "here on, which changes the order of the others");
+  }
+  std::string conflicts;
+  for (const auto& [flag, value] : present) {
+    const auto found = saved.find(flag);
+    if (found == saved.end() || found->second == value) continue;
+    const std::string change =
+        fmt::format("{} was ({}) and is now ({})", flag, printable(found->second), value);
+    if (std::ranges::find(adjustable, flag) != adjustable.end()) {
+      notices.push_back(change);
+    } else if (flag == "--data" && has_first_reading(saved) &&
+               data.could_have_given(found->second)) {
+      notices.push_back(change +
+                        ", as the checkpoint's version read text and masks by other rules");
+    } else {
+      conflicts += fmt::format("{}{}; ", change, other_causes(flag));
+    }
+  }
+  if (conflicts.empty()) return notices;
+  throw InputError(
+      "--resume: the checkpoint is of another run: {}use its settings, or a new --output",
+      conflicts);
+}
+
+}  // namespace shardlm

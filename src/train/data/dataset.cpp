@@ -1,0 +1,264 @@
+#include "train/data/dataset.h"
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <variant>
+
+#include "base/error.h"
+#include "formats/data/data_file.h"
+#include "text/chat/row_encoder.h"
+#include "text/utf8.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int64_t longest_default_row = 2048;
+
+// FNV-1a, a number at a time.
+uint32_t checksum_of(const TokenRow& row) {
+  uint32_t sum = 2166136261U;
+  for (const auto* numbers : {&row.ids, &row.labels}) {
+    for (const int32_t number : *numbers)
+      sum = (sum ^ static_cast<uint32_t>(number)) * 16777619U;
+  }
+  return sum;
+}
+
+// Loaded on first use, as rows of ids need none.
+class LazyEncoder {
+ public:
+  LazyEncoder(std::filesystem::path model_folder, RowSettings settings)
+      : model_folder_(std::move(model_folder)), settings_(std::move(settings)) {}
+
+  const RowEncoder& get() const {
+    const std::scoped_lock lock(mutex_);
+    if (!encoder_) encoder_.emplace(model_folder_, settings_.chat_template, settings_.is_raw_text);
+    return *encoder_;
+  }
+
+ private:
+  std::filesystem::path model_folder_;
+  RowSettings settings_;
+  mutable std::mutex mutex_;
+  mutable std::optional<RowEncoder> encoder_;
+};
+
+TokenRow token_row_of(const EncodedRow& encoded) {
+  TokenRow row{
+      .summary = {.spells_control_token = encoded.spells_control_token, .source = RowSource::text}};
+  for (const auto [id, is_learned] : encoded.tokens) {
+    row.ids.push_back(id);
+    row.labels.push_back(is_learned ? id : ignored_label);
+  }
+  return row;
+}
+
+class FileRecords {
+ public:
+  FileRecords(const std::filesystem::path& file, const LazyEncoder& encoder, const ModelSpec& spec,
+              const RowSettings& settings, const PassageProgress& on_progress)
+      : encoder_(encoder),
+        vocabulary_(spec.vocabulary),
+        max_length_(choose_max_length(spec, settings)),
+        file_(file, settings.columns) {
+    if (file_.is_plain_text()) {
+      count_passages(on_progress);
+      return;
+    }
+    const DataRow first = file_.row(0);
+    const auto* text = std::get_if<TextRow>(&first);
+    if (text != nullptr && text->prompt.empty()) first_text_ = text->completion;
+  }
+
+  int64_t size() const {
+    return file_.is_plain_text() ? divide_up(passage_starts_.back(), window_length())
+                                 : file_.size();
+  }
+
+  // They have more than the maximum length if the record does.
+  std::vector<TokenRow> read(int64_t index) const {
+    if (file_.is_plain_text()) return {read_window(index)};
+    DataRow saved = file_.row(index);
+    try {
+      auto rows = std::visit([&](auto& kind) { return tokens_of(std::move(kind)); }, saved);
+      for (const TokenRow& row : rows) {
+        check_vocabulary(row.ids, "the token id");
+        check_vocabulary(row.labels, "the label", ignored_label);
+      }
+      return rows;
+    } catch (const InputError& error) {
+      throw InputError("{}: {}", file_.where(index), error.what());
+    }
+  }
+
+ private:
+  static std::vector<TokenRow> tokens_of(IdsRow row) {
+    const RowSource source = row.is_masked ? RowSource::masked_ids : RowSource::ids;
+    return {TokenRow{std::move(row.ids), std::move(row.labels), {.source = source}}};
+  }
+
+  std::vector<TokenRow> tokens_of(const TextRow& row) const {
+    const RowEncoder& encoder = encoder_.get();
+    // One document among many cannot pass itself off as rendered.
+    const bool is_raw = row.prompt.empty() ? encoder.is_raw(row.completion) &&
+                                                 (!first_text_ || encoder.is_raw(*first_text_))
+                                           : encoder.is_raw(row.prompt);
+    return {token_row_of(encoder.encode(row, max_length_ + 1, is_raw))};
+  }
+
+  std::vector<TokenRow> tokens_of(const ChatRow& row) const {
+    std::vector<TokenRow> rows;
+    for (const EncodedRow& encoded : encoder_.get().encode(row, max_length_ + 1)) {
+      rows.push_back(token_row_of(encoded));
+    }
+    return rows;
+  }
+
+  void check_vocabulary(std::span<const int32_t> ids, std::string_view what,
+                        std::optional<int32_t> exception = std::nullopt) const {
+    for (const int32_t id : ids) {
+      if ((id >= 0 && id < vocabulary_) || id == exception) continue;
+      throw InputError("{} {} is outside the model's vocabulary, 0 to {}{}", what, id,
+                       vocabulary_ - 1, exception ? "; -100 leaves a token out of the loss" : "");
+    }
+  }
+
+  // Plain text is one run of tokens with an EOS at its end. A row is a window of it, after what the
+  // tokenizer starts every text with.
+  int64_t window_length() const {
+    return std::max<int64_t>(1, max_length_ - std::ssize(encoder_.get().leading_ids()));
+  }
+
+  void count_passages(const PassageProgress& on_progress) {
+    is_raw_ = encoder_.get().is_raw(file_.passage(0));
+    passage_starts_.push_back(0);
+    for (int64_t index = 0; index < file_.size(); ++index) {
+      if (on_progress) on_progress(index, file_.size());
+      passage_starts_.push_back(passage_starts_.back() + std::ssize(read_passage(index).ids));
+    }
+  }
+
+  TokenRow read_passage(int64_t index) const {
+    const std::string text = file_.passage(index);
+    const RowEncoder& encoder = encoder_.get();
+    try {
+      TokenRow passage = token_row_of(encoder.encode_piece(text, index == 0, is_raw_));
+      if (index + 1 == file_.size()) passage.ids.push_back(encoder.eos_id());
+      check_vocabulary(passage.ids, "the token id");
+      return passage;
+    } catch (const InputError& error) {
+      const std::string_view valid(text.data(), valid_utf8_size(text));
+      if (valid.size() == text.size()) throw InputError("{}: {}", file_.where(index), error.what());
+      throw InputError("{}: is not valid UTF-8; save the file as UTF-8",
+                       file_.where(index, std::ranges::count(valid, '\n')));
+    }
+  }
+
+  TokenRow read_window(int64_t index) const {
+    const int64_t begin = index * window_length();
+    const int64_t end = std::min(begin + window_length(), passage_starts_.back());
+    std::vector<int32_t> ids = encoder_.get().leading_ids();
+    int64_t passage =
+        std::ranges::upper_bound(passage_starts_, begin) - passage_starts_.begin() - 1;
+    RowSummary summary{.source = RowSource::plain_text};
+    const std::scoped_lock lock(passage_mutex_);
+    for (; passage_starts_[passage] < end; ++passage) {
+      if (passage != last_passage_) last_passage_tokens_ = read_passage(passage);
+      last_passage_ = passage;
+      summary.spells_control_token |= last_passage_tokens_.summary.spells_control_token;
+      const int64_t start = passage_starts_[passage];
+      const auto first = last_passage_tokens_.ids.begin();
+      ids.insert(ids.end(), first + (std::max(begin, start) - start),
+                 first + (std::min(end, passage_starts_[passage + 1]) - start));
+    }
+    return {.ids = ids, .labels = ids, .summary = summary};
+  }
+
+  const LazyEncoder& encoder_;
+  int64_t vocabulary_;
+  int64_t max_length_;
+  DataFile file_;
+  // That of the first row, if it is a row of `text`.
+  std::optional<std::string> first_text_;
+
+  bool is_raw_ = false;
+  // The tokens before each passage, and then those of the whole text.
+  std::vector<int64_t> passage_starts_;
+  // Neighbouring rows share a passage.
+  mutable std::mutex passage_mutex_;
+  mutable int64_t last_passage_ = -1;
+  mutable TokenRow last_passage_tokens_;
+};
+
+class FileDataset final : public Dataset {
+ public:
+  FileDataset(std::span<const std::filesystem::path> files,
+              const std::filesystem::path& model_folder, const ModelSpec& spec,
+              const RowSettings& settings, const PassageProgress& on_progress)
+      : max_length_(choose_max_length(spec, settings)), encoder_(model_folder, settings) {
+    // The export keeps the template, so it must be sound even if no row needs it.
+    if (settings.chat_template)
+      static_cast<void>(ChatTemplate(model_folder, settings.chat_template));
+    for (const std::filesystem::path& file : files) {
+      const FileRecords& records = files_.emplace_back(file, encoder_, spec, settings, on_progress);
+      starts_.push_back(starts_.back() + records.size());
+    }
+  }
+
+  int64_t size() const override { return starts_.back(); }
+  int64_t max_length() const override { return max_length_; }
+  void load_tokenizer() const override { encoder_.get(); }
+
+  std::vector<TokenRow> rows(int64_t record) const override {
+    const auto file = std::ranges::upper_bound(starts_, record) - starts_.begin() - 1;
+    std::vector<TokenRow> rows = files_.at(file).read(record - starts_[file]);
+    for (TokenRow& row : rows) {
+      cut_and_summarize(row);
+      row.summary.continues_record = &row != &rows.front();
+    }
+    return rows;
+  }
+
+ private:
+  void cut_and_summarize(TokenRow& row) const {
+    row.summary.was_cut = std::ssize(row.ids) > max_length_;
+    row.ids.resize(std::min<size_t>(row.ids.size(), max_length_));
+    row.labels.resize(row.ids.size());
+    row.labels.front() = ignored_label;
+    const auto ignored = std::ranges::count(row.labels, ignored_label);
+    row.summary.tokens = static_cast<int32_t>(row.ids.size());
+    row.summary.targets = static_cast<int32_t>(std::ssize(row.ids) - ignored);
+    row.summary.checksum = checksum_of(row);
+  }
+
+  int64_t max_length_;
+  LazyEncoder encoder_;
+  std::deque<FileRecords> files_;
+  // The records before each file, and then those of all.
+  std::vector<int64_t> starts_{0};
+};
+
+}  // namespace
+
+int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings) {
+  const int64_t length = settings.max_length.value_or(std::min(spec.context, longest_default_row));
+  if (length < 2 || length > spec.context) {
+    throw InputError("--max-length is {}, but it must be from 2 to {}, the model's context", length,
+                     spec.context);
+  }
+  return length;
+}
+
+std::unique_ptr<Dataset> open_dataset(std::span<const std::filesystem::path> files,
+                                      const std::filesystem::path& model_folder,
+                                      const ModelSpec& spec, const RowSettings& settings,
+                                      const PassageProgress& on_progress) {
+  return std::make_unique<FileDataset>(files, model_folder, spec, settings, on_progress);
+}
+
+}  // namespace shardlm
