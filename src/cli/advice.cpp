@@ -67,8 +67,4 @@ std::string with_usable_advice(std::string_view message, std::string_view subcom
   return kept;
 }
 
-Failure with_usable_advice(const Failure& failure, std::string_view subcommand) {
-  return {failure.exit_code(), with_usable_advice(failure.what(), subcommand)};
-}
-
 }  // namespace shardlm

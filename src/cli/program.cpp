@@ -1,40 +1,18 @@
 #include "cli/program.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <cstdlib>
+#include <fmt/format.h>
 
 #include "base/error.h"
-#include "base/memory.h"
 #include "cli/advice.h"
 #include "cli/command_line.h"
 #include "cli/rank.h"
-#include "launch/failure.h"
-#include "launch/last_resort.h"
-#include "launch/lifeline.h"
+#include "comm/exchange.h"
+#include "launch/launch.h"
 #include "launch/output.h"
-#include "launch/outside_launcher.h"
-#include "launch/relay.h"
-#include "launch/signals.h"
-#include "launch/ssh.h"
-#include "launch/supervised_rank.h"
-#include "launch/supervisor.h"
+#include "serve/server.h"
 
 namespace shardlm {
 namespace {
-
-// The ranks check that the model fits, but must first get that far without being killed.
-void check_room_for(int ranks) {
-  constexpr int64_t least_rank_bytes = 24 * mebibyte;
-  const MemoryBudget budget = host_memory_budget();
-  if (ranks * least_rank_bytes <= budget.available_bytes) return;
-  throw InputError(
-      "not enough memory for {} ranks: {} allows {} MiB more, in which at most {} would fit, with "
-      "no model",
-      ranks, budget.limited_by, budget.available_bytes / mebibyte,
-      budget.available_bytes / least_rank_bytes);
-}
 
 class OwnLauncher final : public Launcher {
  public:
@@ -55,15 +33,7 @@ class OwnLauncher final : public Launcher {
   }
 
   std::string run_fresh_job(JobCommand& command, const std::string& note, int ranks) override {
-    const HostFlags& flags = command.job.hosts;
-    JobRequest request{.orders = {ranks, arguments_, note},
-                       .flags = flags,
-                       .hosts = flags.deal(ranks),
-                       .passes_on_sigterm = command.saves_on_sigterm()};
-    check_room_for(request.hosts.empty() ? ranks : request.hosts.front().ranks);
-    if (!request.hosts.empty()) request.own_address = check_hosts(flags, request.hosts);
-    flush_output();
-    return supervise_job(request);
+    return supervise_job({ranks, arguments_, note, command.job.hosts, command.saves_on_sigterm()});
   }
 
   bool is_first_process() const override { return true; }
@@ -73,45 +43,77 @@ class OwnLauncher final : public Launcher {
   const std::vector<std::string>& arguments_;
 };
 
-// Otherwise the next file that we open would take a closed stream's number, and get its text.
-void fill_closed_streams() {
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
-  }
-}
+class OutsideLauncher final : public Launcher {
+ public:
+  explicit OutsideLauncher(Communicator& world) : world_(world) {}
 
-int play_part(const Commands& commands, const std::vector<std::string>& arguments) {
-  if (const std::optional<int> exit_code = play_relay_part(arguments)) return *exit_code;
-  if (const char* address = std::getenv(lifeline_variable)) {
-    return run_supervised_rank(commands, address);
+  std::string run_job(JobCommand& command, const std::string& note) override {
+    CutFlags& cut = command.job.cut;
+    if (cut.ranks.value_or(world_.size()) != world_.size() && is_first_process()) {
+      print_log(fmt::format("note: --ranks is ignored, as mpiexec or srun started {} ranks\n",
+                            world_.size()));
+    }
+    cut.ranks.reset();
+    if (const int asked = cut.rank_count().value_or(world_.size()); asked != world_.size()) {
+      throw InputError("--split asks for {} ranks, but mpiexec or srun started {}. Make them agree",
+                       asked, world_.size());
+    }
+    if (cut.stages > world_.size()) {
+      throw InputError("--stages {} needs a rank for each stage, but mpiexec or srun started {}",
+                       cut.stages, world_.size());
+    }
+    if (!command.job.hosts.listed.empty() && is_first_process()) {
+      print_log("note: --hosts is ignored, as mpiexec or srun started the ranks\n");
+    }
+    // Another host may still be downloading the model.
+    wait_for_hosts(world_);
+    std::string result = run_as_rank(command, world_, note);
+    broadcast_sequence(world_, result, 0);
+    return result;
   }
-  if (const std::optional<Task> task = outside_task()) {
-    return run_outside_rank(commands, arguments, *task);
+
+  std::string run_fresh_job(JobCommand& /*command*/, const std::string& /*note*/,
+                            int /*ranks*/) override {
+    throw InputError(
+        "trying several rank counts needs shardlm to start the ranks itself. Run it without "
+        "mpiexec or srun");
   }
-  OwnLauncher launcher(arguments);
-  if (Command* command = parse_command_line(commands, arguments)) command->run(launcher);
-  flush_output();
-  return 0;
-}
+
+  bool is_first_process() const override { return world_.rank() == 0; }
+  std::optional<int> outside_ranks() const override { return world_.size(); }
+
+ private:
+  Communicator& world_;
+};
 
 }  // namespace
 
 int run_program(const Commands& commands, const std::vector<std::string>& arguments) {
-  fill_closed_streams();
-  handle_signals();
-  set_last_resort([](const Failure& failure) {
-    restore_terminal();
-    report(failure);
-  });
-  try {
-    const int exit_code = play_part(commands, arguments);
-    restore_terminal();
-    return exit_code;
-  } catch (...) {
-    restore_terminal();
-    return report(
-        with_usable_advice(current_failure(), arguments.empty() ? "" : arguments.front()));
-  }
+  Command* command = nullptr;
+  Program program{.fail_requests = fail_open_requests};
+  program.parse = [&](const std::vector<std::string>& words) -> std::optional<HostSettings> {
+    command = parse_command_line(commands, words);
+    if (command == nullptr) return std::nullopt;
+    const auto* with_ranks = dynamic_cast<JobCommand*>(command);
+    return with_ranks != nullptr ? with_ranks->job.hosts : HostFlags{};
+  };
+  program.run_command = [&](Communicator* world) {
+    if (world != nullptr) {
+      OutsideLauncher launcher(*world);
+      command->run(launcher);
+    } else {
+      OwnLauncher launcher(arguments);
+      command->run(launcher);
+    }
+  };
+  program.run_rank = [&](Communicator& world, const std::string& note) {
+    return run_as_rank(dynamic_cast<JobCommand&>(*command), world, note);
+  };
+  program.reword = [&](const Failure& failure) {
+    return Failure(failure.exit_code(),
+                   with_usable_advice(failure.what(), arguments.empty() ? "" : arguments.front()));
+  };
+  return run_process(program, arguments);
 }
 
 }  // namespace shardlm

@@ -1,4 +1,4 @@
-shardlm_layer(launch EXCEPT ^preload/ PUBLIC shardlm_serve PRIVATE shardlm_cli)
+shardlm_layer(launch EXCEPT ^preload/ PUBLIC shardlm_comm)
 
 # mpi_launcher.cpp embeds this library. It runs inside mpiexec, which has no sanitizers.
 add_library(shardlm_loopback MODULE preload/loopback.cpp)

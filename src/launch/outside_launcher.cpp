@@ -14,9 +14,6 @@
 #include "base/descriptor.h"
 #include "base/error.h"
 #include "base/host_name.h"
-#include "cli/advice.h"
-#include "cli/command_line.h"
-#include "cli/rank.h"
 #include "comm/exchange.h"
 #include "launch/deadline.h"
 #include "launch/failure.h"
@@ -37,52 +34,8 @@ using namespace std::chrono_literals;
 constexpr auto listening_time = 1s;
 constexpr int failure_tag = 1;
 
-class OutsideLauncher final : public Launcher {
- public:
-  explicit OutsideLauncher(Communicator& world) : world_(world) {}
-
-  std::string run_job(JobCommand& command, const std::string& note) override {
-    CutFlags& cut = command.job.cut;
-    if (cut.ranks.value_or(world_.size()) != world_.size() && is_first_process()) {
-      print_log(fmt::format("note: --ranks is ignored, as mpiexec or srun started {} ranks\n",
-                            world_.size()));
-    }
-    cut.ranks.reset();
-    if (const int asked = cut.rank_count().value_or(world_.size()); asked != world_.size()) {
-      throw InputError("--split asks for {} ranks, but mpiexec or srun started {}. Make them agree",
-                       asked, world_.size());
-    }
-    if (cut.stages > world_.size()) {
-      throw InputError("--stages {} needs a rank for each stage, but mpiexec or srun started {}",
-                       cut.stages, world_.size());
-    }
-    if (!command.job.hosts.listed.empty() && is_first_process()) {
-      print_log("note: --hosts is ignored, as mpiexec or srun started the ranks\n");
-    }
-    // Another host may still be downloading the model.
-    wait_for_hosts(world_);
-    std::string result = run_as_rank(command, world_, note);
-    broadcast_sequence(world_, result, 0);
-    return result;
-  }
-
-  std::string run_fresh_job(JobCommand& /*command*/, const std::string& /*note*/,
-                            int /*ranks*/) override {
-    throw InputError(
-        "trying several rank counts needs shardlm to start the ranks itself. Run it without "
-        "mpiexec or srun");
-  }
-
-  bool is_first_process() const override { return world_.rank() == 0; }
-  std::optional<int> outside_ranks() const override { return world_.size(); }
-
- private:
-  Communicator& world_;
-};
-
-void run_command(Command* command, Communicator& world) {
-  OutsideLauncher launcher(world);
-  if (command != nullptr) command->run(launcher);
+void run_command(const Program& program, Communicator& world) {
+  program.run_command(&world);
   flush_output();
   world.broadcast_when_ready({}, 0);
   world.barrier();
@@ -164,14 +117,15 @@ int refuse_together(Task task, const std::string& message) {
 
 // The flags bear on how MPI starts, but an error in them has to wait until it has.
 struct EarlyParse {
-  Command* command = nullptr;
-  HostFlags flags;
+  bool has_work = true;
+  HostSettings flags;
   std::exception_ptr error;
 
-  EarlyParse(const Commands& commands, const std::vector<std::string>& arguments) {
+  EarlyParse(const Program& program, const std::vector<std::string>& arguments) {
     try {
-      command = parse_command_line(commands, arguments);
-      if (const auto* job = dynamic_cast<JobCommand*>(command)) flags = job->job.hosts;
+      const std::optional<HostSettings> settings = program.parse(arguments);
+      has_work = settings.has_value();
+      if (settings) flags = *settings;
       if (flags.interface) use_interface(*flags.interface);
     } catch (...) {
       error = std::current_exception();
@@ -181,21 +135,20 @@ struct EarlyParse {
 
 }  // namespace
 
-int run_outside_rank(const Commands& commands, const std::vector<std::string>& arguments,
-                     Task task) {
+int run_outside_rank(const Program& program, const std::vector<std::string>& arguments, Task task) {
   if (task.count == 1) {
-    run_command(parse_command_line(commands, arguments), *single_communicator());
+    if (program.parse(arguments)) run_command(program, *single_communicator());
     return 0;
   }
   if (task.index != 0) {
     silence(STDIN_FILENO);
     silence(STDOUT_FILENO);
   }
-  const EarlyParse parsed(commands, arguments);
+  const EarlyParse parsed(program, arguments);
   // It was --help or --version.
-  if (parsed.command == nullptr && !parsed.error) return 0;
+  if (!parsed.has_work) return 0;
   if (task.has_one_host) keep_rank_off_the_network();
-  const HostFlags& flags = parsed.flags;
+  const HostSettings& flags = parsed.flags;
   std::optional<Deadline> deadline(std::in_place, flags.start_timeout(),
                                    [&] { give_up_start(task, flags.start_timeout_s); });
   if (const int joined = start_mpi(); joined != task.count) {
@@ -213,13 +166,13 @@ int run_outside_rank(const Commands& commands, const std::vector<std::string>& a
 
   std::optional<Watchdog> watchdog;
   try {
-    watchdog.emplace(*world, roll.hosts, parsed.error ? HostFlags{} : flags);
+    watchdog.emplace(*world, roll.hosts, parsed.error ? HostSettings{} : flags,
+                     program.fail_requests);
     deadline.reset();
     if (parsed.error) std::rethrow_exception(parsed.error);
-    run_command(parsed.command, *world);
+    run_command(program, *world);
   } catch (...) {
-    const Failure failure = with_usable_advice(current_failure(world->rank(), own_host),
-                                               arguments.empty() ? "" : arguments.front());
+    const Failure failure = program.reword(current_failure(world->rank(), own_host));
     return end_job(std::move(world), watchdog, failure);
   }
   watchdog->retire();

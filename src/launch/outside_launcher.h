@@ -4,13 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "cli/command.h"
+#include "launch/launch.h"
 #include "launch/outside_task.h"
 
 namespace shardlm {
 
 // Returns the exit code. Of the ranks that fail, the lowest prints its error.
-int run_outside_rank(const Commands& commands, const std::vector<std::string>& arguments,
-                     Task task);
+int run_outside_rank(const Program& program, const std::vector<std::string>& arguments, Task task);
 
 }  // namespace shardlm

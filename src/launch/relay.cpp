@@ -155,7 +155,7 @@ int run_agent(std::span<const std::string> proxy_arguments) {
 
 }  // namespace
 
-RelayedJob::RelayedJob(const JobRequest& request, const std::string& lifeline_address,
+RelayedJob::RelayedJob(const JobPlan& request, const std::string& lifeline_address,
                        const std::string& ticket) {
   Environment plan = own_environment();
   plan.emplace("UCX_LOG_FILE", "stderr");

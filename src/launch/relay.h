@@ -20,7 +20,7 @@ constexpr int agent_number = 0;
 
 class RelayedJob {
  public:
-  RelayedJob(const JobRequest& request, const std::string& lifeline_address,
+  RelayedJob(const JobPlan& request, const std::string& lifeline_address,
              const std::string& ticket);
 
   // Good while this lives.

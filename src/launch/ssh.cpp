@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <iterator>
 #include <list>
 #include <span>
 #include <sstream>
@@ -31,7 +32,7 @@ constexpr std::string_view run_script =
     R"(p=$0; for f in "$0/shardlm" "$0/bin/shardlm"; do test -f "$f" && p=$f; done; exec "$p" "$@")";
 constexpr std::string_view caller_script = R"(echo "caller $SSH_CONNECTION" >&2)";
 
-std::string install_path(const HostFlags& flags) {
+std::string install_path(const HostSettings& flags) {
   return flags.install_path.value_or(own_program());
 }
 
@@ -45,7 +46,7 @@ std::string word_after(std::string_view label, const std::string& output) {
   return found;
 }
 
-void check_answer(const HostFlags& flags, const std::string& host, ChildProcess& login) {
+void check_answer(const HostSettings& flags, const std::string& host, ChildProcess& login) {
   if (!login.has_ended()) {
     throw InputError(
         "--hosts: {0} did not answer in {1} s. See that it is up, and that `ssh {0} true` works; "
@@ -113,8 +114,9 @@ std::string own_address(const std::string& other_host, const ChildProcess& login
 
 }  // namespace
 
-std::vector<std::string> ssh_command(const HostFlags& flags) {
-  std::vector<std::string> command = flags.ssh;
+std::vector<std::string> ssh_command(const HostSettings& flags) {
+  std::istringstream words(flags.ssh);
+  std::vector<std::string> command(std::istream_iterator<std::string>(words), {});
   // Of two values for an option ssh takes the first, which is the user's.
   const auto seconds = [](double time) { return std::max(1, static_cast<int>(time)); };
   command.insert(
@@ -124,14 +126,14 @@ std::vector<std::string> ssh_command(const HostFlags& flags) {
   return command;
 }
 
-std::string remote_program(const HostFlags& flags) {
+std::string remote_program(const HostSettings& flags) {
   const std::string path = install_path(flags);
   const std::string word =
       path.starts_with("~/") ? "~/" + shell_word(path.substr(2)) : shell_word(path);
   return fmt::format("sh -c {} {}", shell_word(run_script), word);
 }
 
-std::string check_hosts(const HostFlags& flags, const std::vector<HostShare>& hosts) {
+std::string check_hosts(const HostSettings& flags, const std::vector<HostShare>& hosts) {
   check_first(hosts);
   std::optional<std::string> chosen;
   if (flags.interface) chosen = find_interface(*flags.interface).address;

@@ -15,8 +15,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "cli/command_line.h"
-#include "cli/rank.h"
 #include "launch/awake_clock.h"
 #include "launch/failure.h"
 #include "launch/gate.h"
@@ -25,7 +23,6 @@
 #include "launch/mpi_runtime.h"
 #include "launch/network.h"
 #include "launch/output.h"
-#include "serve/server.h"
 
 namespace shardlm {
 namespace {
@@ -37,22 +34,22 @@ using Kind = Message::Kind;
 constexpr auto orders_patience = 24h;
 constexpr auto calling_patience = 30s;
 
-void obey(const Line& line, const Message& message) {
+void obey(const Program& program, const Line& line, const Message& message) {
   if (message.kind == Kind::suspend) raise(SIGSTOP);
   if (message.kind == Kind::terminate) kill(getpid(), SIGTERM);
-  if (message.kind == Kind::ending) fail_open_requests(message.text);
+  if (message.kind == Kind::ending) program.fail_requests(message.text);
   if (message.kind == Kind::resume || message.kind == Kind::ending) line.send({message.kind});
 }
 
 // Whatever the main thread is doing, the rank shows that it lives, and ends with its supervisor.
-void tend(const std::shared_ptr<Line>& line, std::chrono::milliseconds interval,
-          const std::future<void>& mpi_started) {
+void tend(const Program& program, const std::shared_ptr<Line>& line,
+          std::chrono::milliseconds interval, const std::future<void>& mpi_started) {
   line->wake_on_news();
   const Poller poller;
   poller.add(line->descriptor());
   do {
     while (const std::optional<Message> message = line->next()) {
-      obey(*line, *message);
+      obey(program, *line, *message);
     }
     line->send_beat();
   } while (!poller.next_ready(interval) || line->read_some());
@@ -109,14 +106,12 @@ std::unique_ptr<Communicator> join_ranks(int ranks) {
 }
 
 // `host` is empty on the user's own. `streams` are there only then.
-int carry_out(const Commands& commands, const Orders& orders, const std::shared_ptr<Line>& line,
+int carry_out(const Program& program, const Orders& orders, const std::shared_ptr<Line>& line,
               const std::string& host, std::vector<Descriptor> streams) {
   std::promise<void> mpi_started;
   std::unique_ptr<Communicator> world;
   std::string result;
-  auto* command = dynamic_cast<JobCommand*>(parse_command_line(commands, orders.arguments));
-  invariant(command != nullptr, "only a subcommand with ranks starts any");
-  const HostFlags& flags = command->job.hosts;
+  const HostSettings flags = program.parse(orders.arguments).value();
   if (!host.empty()) break_when_cut_off(*line, flags.host_timeout());
   set_last_resort([line](const Failure& failure) {
     line->send({Kind::failed, failure.exit_code(), failure.what()});
@@ -126,7 +121,8 @@ int carry_out(const Commands& commands, const Orders& orders, const std::shared_
   std::thread tender;
   const auto start_tending = [&] {
     if (tender.joinable()) return;
-    tender = std::thread(tend, line, beat_interval(flags.host_timeout()), mpi_started.get_future());
+    tender = std::thread(tend, program, line, beat_interval(flags.host_timeout()),
+                         mpi_started.get_future());
   };
 
   try {
@@ -140,7 +136,7 @@ int carry_out(const Commands& commands, const Orders& orders, const std::shared_
     } else {
       forward_log(line);
     }
-    result = run_as_rank(*command, *world, orders.note);
+    result = program.run_rank(*world, orders.note);
     flush_output();
   } catch (...) {
     const bool has_peers = world && world->size() > 1;
@@ -160,7 +156,7 @@ int carry_out(const Commands& commands, const Orders& orders, const std::shared_
 
 }  // namespace
 
-int run_supervised_rank(const Commands& commands, const std::string& lifeline_address) {
+int run_supervised_rank(const Program& program, const std::string& lifeline_address) {
   const char* host = std::getenv(host_variable);
   // On its own host the supervisor has asked the hub, and all ranks are to see the same files.
   if (host == nullptr) setenv("HF_HUB_OFFLINE", "1", /*replace=*/1);
@@ -172,7 +168,7 @@ int run_supervised_rank(const Commands& commands, const std::string& lifeline_ad
   if (!orders) {
     throw Failure(exit_failure, fmt::format("{} is set, but no job is there", lifeline_variable));
   }
-  return carry_out(commands, Orders::from(*orders),
+  return carry_out(program, Orders::from(*orders),
                    std::make_shared<Line>(std::move(lifeline->line)), host != nullptr ? host : "",
                    std::move(lifeline->streams));
 }

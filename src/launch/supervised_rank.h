@@ -3,11 +3,11 @@
 
 #include <string>
 
-#include "cli/command.h"
+#include "launch/launch.h"
 
 namespace shardlm {
 
 // Returns the exit code. The rank prints no error itself, and ends when its supervisor does.
-int run_supervised_rank(const Commands& commands, const std::string& lifeline_address);
+int run_supervised_rank(const Program& program, const std::string& lifeline_address);
 
 }  // namespace shardlm

@@ -9,14 +9,18 @@
 #include <ranges>
 #include <utility>
 
+#include "base/error.h"
+#include "base/memory.h"
 #include "launch/awake_clock.h"
 #include "launch/faults.h"
 #include "launch/gate.h"
+#include "launch/launch.h"
 #include "launch/mpi_launcher.h"
 #include "launch/mpi_runtime.h"
 #include "launch/output.h"
 #include "launch/relay.h"
 #include "launch/signals.h"
+#include "launch/ssh.h"
 
 namespace shardlm {
 namespace {
@@ -45,7 +49,7 @@ struct Peer {
 
 class Supervisor {
  public:
-  explicit Supervisor(const JobRequest& request)
+  explicit Supervisor(const JobPlan& request)
       : request_(request), ranks_(request.orders.ranks), job_(job_invocation()) {}
 
   Supervisor(const Supervisor&) = delete;
@@ -110,7 +114,7 @@ class Supervisor {
   }
 
   void check_deadlines() {
-    const HostFlags& flags = request_.flags;
+    const HostSettings& flags = request_.flags;
     if (started_ < ranks_ && clock_.now() > flags.start_timeout()) {
       fail_with_output(fmt::format("the ranks did not start in {} s (--start-timeout){}",
                                    flags.start_timeout_s, explain_stalled_start()));
@@ -292,7 +296,7 @@ class Supervisor {
     }
   }
 
-  const JobRequest& request_;
+  const JobPlan& request_;
   const int ranks_;
   const std::chrono::milliseconds tick_ = beat_interval(request_.flags.host_timeout());
   AwakeClock clock_{tick_};
@@ -310,10 +314,29 @@ class Supervisor {
   bool has_passed_on_sigterm_ = false;
 };
 
+// The ranks check that the model fits, but must first get that far without being killed.
+void check_room_for(int ranks) {
+  constexpr int64_t least_rank_bytes = 24 * mebibyte;
+  const MemoryBudget budget = host_memory_budget();
+  if (ranks * least_rank_bytes <= budget.available_bytes) return;
+  throw InputError(
+      "not enough memory for {} ranks: {} allows {} MiB more, in which at most {} would fit, with "
+      "no model",
+      ranks, budget.limited_by, budget.available_bytes / mebibyte,
+      budget.available_bytes / least_rank_bytes);
+}
+
 }  // namespace
 
 std::string supervise_job(const JobRequest& request) {
-  return Supervisor(request).run();
+  JobPlan plan{.orders = {request.ranks, request.arguments, request.note},
+               .flags = request.settings,
+               .hosts = request.settings.deal(request.ranks),
+               .passes_on_sigterm = request.passes_on_sigterm};
+  check_room_for(plan.hosts.empty() ? request.ranks : plan.hosts.front().ranks);
+  if (!plan.hosts.empty()) plan.own_address = check_hosts(plan.flags, plan.hosts);
+  flush_output();
+  return Supervisor(plan).run();
 }
 
 }  // namespace shardlm

@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "cli/host_flags.h"
+#include "launch/hosts/host_settings.h"
 #include "launch/lifeline.h"
 
 namespace shardlm {
 
-struct JobRequest {
+struct JobPlan {
   Orders orders;
-  HostFlags flags;
+  HostSettings flags;
   // With their ranks. Empty without --hosts.
   std::vector<HostShare> hosts;
   // Where the other hosts can reach this one.
@@ -20,9 +20,5 @@ struct JobRequest {
   // A signal that can be deferred goes on to the ranks as SIGTERM, and the job ends when they do.
   bool passes_on_sigterm = false;
 };
-
-// Returns what rank 0 returned, or throws the first Failure. Either way no rank is left here, and
-// those on other hosts are ending.
-std::string supervise_job(const JobRequest& request);
 
 }  // namespace shardlm

@@ -17,7 +17,6 @@
 #include "launch/mpi_runtime.h"
 #include "launch/network.h"
 #include "launch/signals.h"
-#include "serve/server.h"
 
 namespace shardlm {
 namespace {
@@ -33,7 +32,7 @@ void end_stranded_proxy() {
   if (program.filename() == "hydra_pmi_proxy") kill(parent, SIGKILL);
 }
 
-std::vector<std::string> addresses_for(const Communicator& world, const HostFlags& flags) {
+std::vector<std::string> addresses_for(const Communicator& world, const HostSettings& flags) {
   if (is_on_one_host(world)) return {loopback_address};
   if (flags.interface) return {find_interface(*flags.interface).address};
   return own_addresses();
@@ -53,8 +52,12 @@ void abort_job(int exit_code) {
   _exit(exit_code);
 }
 
-Watchdog::Watchdog(Communicator& world, std::vector<std::string> hosts, const HostFlags& flags)
-    : rank_(world.rank()), hosts_(std::move(hosts)), timeout_(flags.host_timeout()) {
+Watchdog::Watchdog(Communicator& world, std::vector<std::string> hosts, const HostSettings& flags,
+                   std::function<void(const std::string&)> fail_requests)
+    : rank_(world.rank()),
+      hosts_(std::move(hosts)),
+      timeout_(flags.host_timeout()),
+      fail_requests_(std::move(fail_requests)) {
   if (rank_ == 0) {
     admit_ranks(world, flags);
   } else {
@@ -69,7 +72,7 @@ Watchdog::Watchdog(Communicator& world, std::vector<std::string> hosts, const Ho
   thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
-void Watchdog::admit_ranks(Communicator& world, const HostFlags& flags) {
+void Watchdog::admit_ranks(Communicator& world, const HostSettings& flags) {
   Gate gate(addresses_for(world, flags));
   std::string ticket = gate.ticket();
   broadcast_sequence(world, ticket, 0);
@@ -135,7 +138,7 @@ void Watchdog::on_news(Peer& peer) {
     if (peer.has_finished) return;
     const Failure failure = killed_rank(rank_name(peer.rank, hosts_[peer.rank]), peer.process);
     has_lost_peer_ = true;
-    if (announced_exit_code_ == 0) fail_open_requests(failure.what());
+    if (announced_exit_code_ == 0) fail_requests_(failure.what());
     // A signal for the whole job may have reached that rank first.
     std::this_thread::sleep_for(announced_exit_code_ == 0 ? 100ms : 1s);
     if (is_termination_requested()) abort_job(exit_code_of_signal(termination_signal()));
@@ -147,7 +150,7 @@ void Watchdog::on_news(Peer& peer) {
     announced_exit_code_ = message->number;
     if (rank_ != 0) continue;
     tell_all(*message);
-    fail_open_requests(message->text);
+    fail_requests_(message->text);
   }
 }
 
@@ -174,7 +177,7 @@ void Watchdog::end_job(const Failure& failure) const {
   if (announced_exit_code_ != 0) abort_job(announced_exit_code_);
   if (rank_ == 0) {
     tell_all({Kind::failed, failure.exit_code(), failure.what()});
-    fail_open_requests(failure.what());
+    fail_requests_(failure.what());
   }
   // If rank 0 is lost, rank 1 speaks for all, unless it is lost too.
   if (rank_ > 1) std::this_thread::sleep_for(2s);

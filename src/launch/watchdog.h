@@ -4,14 +4,15 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <map>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "cli/host_flags.h"
 #include "comm/communicator.h"
 #include "launch/failure.h"
+#include "launch/hosts/host_settings.h"
 #include "launch/line.h"
 #include "launch/poller.h"
 
@@ -23,7 +24,8 @@ namespace shardlm {
 class Watchdog {
  public:
   // Collective. `hosts` has each rank's, or an empty name if they all share one.
-  Watchdog(Communicator& world, std::vector<std::string> hosts, const HostFlags& flags);
+  Watchdog(Communicator& world, std::vector<std::string> hosts, const HostSettings& flags,
+           std::function<void(const std::string&)> fail_requests);
 
   // Tells the others that this rank has failed and will report why, so its end is no news. If
   // a peer was lost first, that is the cause: the job ends for it, and this does not return.
@@ -41,7 +43,7 @@ class Watchdog {
   };
 
   void add(Line line, int rank);
-  void admit_ranks(Communicator& world, const HostFlags& flags);
+  void admit_ranks(Communicator& world, const HostSettings& flags);
   void watch(const std::stop_token& stop);
   void on_news(Peer& peer);
   void check_silence(std::chrono::milliseconds now);
@@ -51,6 +53,7 @@ class Watchdog {
   int rank_;
   std::vector<std::string> hosts_;
   std::chrono::milliseconds timeout_;
+  std::function<void(const std::string&)> fail_requests_;
   Poller poller_;
   // By their lines' descriptors.
   std::map<int, Peer> peers_;
