@@ -33,6 +33,9 @@ struct DecoderSettings {
   // These two bound the KV cache. Unset: the model's context, or as much of it as fits.
   int max_batch_size = 64;
   std::optional<int64_t> max_context{};
+  // A folder in which each rank keeps its packed weights, to load faster next time. Only for CPUs.
+  // Empty: none.
+  std::filesystem::path weight_cache{};
 };
 
 // The defaults are greedy, with every filter off. They apply in transformers' order.
@@ -90,6 +93,10 @@ class TpDecoder {
   SHARDLM_API TokenIds encode(std::string_view text) const;
   SHARDLM_API TokenIds encode_chat(const std::vector<Message>& messages) const;
   SHARDLM_API std::string decode(const TokenIds& ids) const;
+
+  // Not collective. The sampling, length and stop strings of the model's generation_config.json,
+  // with which the program generates. The seed is 0.
+  SHARDLM_API GenerateSettings model_defaults() const;
 
   // A completion for each prompt, of which there may be any number. It drops set_prompts()'s batch.
   SHARDLM_API std::vector<Completion> generate(const std::vector<TokenIds>& prompts,

@@ -9,8 +9,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace shardlm::v1 {
 
@@ -35,8 +37,8 @@ struct TrainSettings {
   std::string model{};
   // Rows of text, JSON Lines, JSON or CSV.
   std::filesystem::path data{};
-  // For the result, the checkpoint and the metrics. It must be new or empty, unless `resume` is
-  // set.
+  // For the result, the checkpoint and the metrics. It must be new or empty, unless `resume` or
+  // `overwrite` is set. It is locked against a second run.
   std::filesystem::path output{};
   bool resume = false;
 
@@ -61,6 +63,13 @@ struct TrainSettings {
 
   // Called after each update, on rank 0. If it throws, all ranks save and then throw Error.
   std::function<void(const StepReport& report)> on_step{};
+
+  // Replaces an earlier run in `output`.
+  bool overwrite = false;
+  // From our name for a column to the data's, as in {{"prompt", "question"}}.
+  std::map<std::string, std::string> columns{};
+  // Columns, or fields of messages, to leave out on purpose.
+  std::vector<std::string> ignore_columns{};
 };
 
 // Collective. It works on a copy of `communicator`, so the caller's own messages are safe.

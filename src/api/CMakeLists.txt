@@ -6,7 +6,7 @@ add_library(shardlm::shardlm ALIAS shardlm_api)
 target_sources(shardlm_api PUBLIC
   FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}/include FILES ${headers})
 target_compile_features(shardlm_api PUBLIC cxx_std_20)
-target_link_libraries(shardlm_api PUBLIC MPI::MPI_CXX PRIVATE shardlm_infer shardlm_train)
+target_link_libraries(shardlm_api PUBLIC MPI::MPI_CXX PRIVATE shardlm_runtime)
 
 # Hidden visibility does not reach the Rust crates, nor the standard library's templates.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

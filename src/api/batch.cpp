@@ -8,6 +8,20 @@
 
 namespace shardlm::v1 {
 
+shardlm::Sampling for_engine(const Sampling& sampling) {
+  check_range("temperature", sampling.temperature, 0, 100);
+  check_range("top_k", sampling.top_k, 0, 2e9);
+  check_range("top_p", sampling.top_p, 0, 1);
+  check_range("min_p", sampling.min_p, 0, 1);
+  check_range("repetition_penalty", sampling.repetition_penalty, 0.001, 100);
+  return {.temperature = sampling.temperature,
+          .top_k = sampling.top_k,
+          .top_p = sampling.top_p,
+          .min_p = sampling.min_p,
+          .repetition_penalty = sampling.repetition_penalty,
+          .seed = sampling.seed};
+}
+
 Batch::Batch(shardlm::TpDecoder& decoder) : decoder_(decoder), logits_(decoder) {}
 
 void Batch::set_prompts(const std::vector<TokenIds>& prompts) {

@@ -2,13 +2,17 @@
 // each refuses a wrong call by itself, and alike.
 #pragma once
 
+#include <shardlm/generate.h>
+
 #include <string_view>
 #include <vector>
 
-#include "api/loaded_model.h"
 #include "infer/sample/logit_processor.h"
 
 namespace shardlm::v1 {
+
+// Throws InputError for a value out of range.
+shardlm::Sampling for_engine(const Sampling& sampling);
 
 // Its methods are collective.
 class Batch {

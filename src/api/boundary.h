@@ -1,17 +1,25 @@
-// What every public call needs: checks of its arguments, and errors of the public types.
+// What every public call needs: a rank on the caller's communicator, checks of its arguments, and
+// errors of the public types.
 //
 // In shardlm::v1 a bare name is the public type, and shardlm::Name is the engine's. So no file here
 // includes shardlm/shardlm.h, which brings the public names into shardlm.
 #pragma once
 
+#include <mpi.h>
+
 #include <shardlm/error.h>
+#include <shardlm/ranks.h>
 
 #include <exception>
 #include <functional>
+#include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "base/error.h"
-#include "comm/communicator.h"
+#include "runtime/host_cpus.h"
+#include "runtime/rank.h"
 
 namespace shardlm::v1 {
 
@@ -35,5 +43,36 @@ auto choose(std::string_view name, Enum value, const Choices& choices) {
   check_range(name, static_cast<int>(value), 0, static_cast<double>(choices.size() - 1));
   return choices[static_cast<size_t>(value)];
 }
+
+// Placement binds the caller's own thread. This gives it back as it was, at the end of a call.
+class BorrowedThread {
+ public:
+  explicit BorrowedThread(bool is_placed) {
+    if (is_placed) callers_.emplace();
+  }
+  BorrowedThread(const BorrowedThread&) = delete;
+  BorrowedThread& operator=(const BorrowedThread&) = delete;
+  ~BorrowedThread() {
+    if (callers_) callers_->apply();
+  }
+
+ private:
+  std::optional<ThreadBinding> callers_;
+};
+
+// Throws InputError unless MPI is running and `communicator` is one group of ranks.
+std::unique_ptr<Communicator> join(MPI_Comm communicator, const RankSettings& settings);
+
+bool is_mpi_running();
+
+// The rest are collective, and throw on every rank alike.
+
+OpenedRank open_rank(Communicator& communicator, const RankSettings& settings);
+
+// `settings` is a text that names them all. Throws InputError unless it is the same as rank 0's.
+void check_same_settings(Communicator& communicator, const std::string& settings);
+
+// As agree(), for work that may download, and so take longer than any deadline.
+void agree_after_download(Communicator& communicator, const std::function<void()>& work);
 
 }  // namespace shardlm::v1

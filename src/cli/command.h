@@ -1,5 +1,5 @@
 // What a subcommand is, and what the frame hands it. To add one, implement Command or JobCommand
-// in a file of its own and list it in commands.h and commands.cpp.
+// in a file of commands/ and list it in commands.h and commands.cpp.
 #pragma once
 
 #include <memory>
@@ -8,10 +8,8 @@
 #include <vector>
 
 #include "cli/flags.h"
-#include "cli/placement.h"
 #include "cli/shared_flags.h"
-#include "comm/communicator.h"
-#include "device/device.h"
+#include "runtime/rank.h"
 
 namespace shardlm {
 
@@ -57,24 +55,11 @@ class Command {
   virtual void run(Launcher& launcher) = 0;
 };
 
-// One rank of a job. Rank 0 has the user's own standard input and output; all have standard error.
-struct Rank {
-  Communicator& communicator;
-  Device& device;
-  Placement placement;
-  // Each rank's share of the work, from --split.
-  std::vector<double> shares;
-  // What run() gave the launcher.
-  std::string note;
-  int stages = 1;
-  // --split auto: the shares follow the ranks' speeds, and may yet be changed to fit their memory.
-  bool may_move_work = false;
-};
-
 // A subcommand that has ranks. Its add_flags() calls job.add_to().
 class JobCommand : public Command {
  public:
-  // An exception on any rank ends the job, even while the others wait in a collective.
+  // An exception on any rank ends the job, even while the others wait in a collective. Rank 0
+  // has the user's own standard input and output; all have standard error.
   virtual std::string run_rank(const Rank& rank) = 0;
 
   // True if the ranks call defer_termination(), so SIGTERM is to be passed on to them.

@@ -1,4 +1,4 @@
-// The subcommands. Each is defined in the file of its name.
+// The subcommands. Each is defined in the file of its name in commands/.
 #pragma once
 
 #include <memory>

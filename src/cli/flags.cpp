@@ -18,6 +18,22 @@ void Flags::add(FlagHelp help, Setter set, Takes takes) {
   flags_.push_back({std::move(help), takes, std::move(set_or_blame)});
 }
 
+void Flags::adopt(const Flags& group, const FlagNames& left_out) {
+  for (const Flag& flag : group.all()) {
+    if (!left_out.contains(flag.help.name)) flags_.push_back(flag);
+  }
+}
+
+void Flags::adopt_noting(const Flags& group, FlagNames& given) {
+  for (Flag flag : group.all()) {
+    flag.set = [&given, name = flag.help.name, set = flag.set](const std::string& text) {
+      set(text);
+      given.insert(name);
+    };
+    flags_.push_back(std::move(flag));
+  }
+}
+
 void Flags::replace_help(const FlagHelp& help) {
   for (Flag& flag : flags_) {
     if (flag.help.name == help.name) flag.help = help;
@@ -41,10 +57,6 @@ void Flags::add_text(FlagHelp help, std::optional<std::string>& target) {
 void Flags::add_texts(FlagHelp help, std::vector<std::string>& target) {
   const auto append = [&target](const std::string& text) { target.push_back(text); };
   add(std::move(help), append, Takes::many_values);
-}
-
-void Flags::show_default(FlagHelp& help, double value) {
-  help.text += fmt::format(" (default: {})", in_full(value));
 }
 
 }  // namespace shardlm

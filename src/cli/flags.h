@@ -11,7 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "base/parsing.h"
+#include "train/deepspeed/config.h"
 
 namespace shardlm {
 
@@ -38,8 +40,10 @@ class Flags {
   // An InputError from `set` is reported under the flag's name. A value left out is empty.
   void add(FlagHelp help, Setter set, Takes takes = Takes::one_value);
 
-  // A flag that another Flags made.
-  void adopt(Flag flag) { flags_.push_back(std::move(flag)); }
+  // These two take the flags that another Flags made. With the second, each that is then given
+  // puts its name in `given`.
+  void adopt(const Flags& group, const FlagNames& left_out = {});
+  void adopt_noting(const Flags& group, FlagNames& given);
 
   void add_switch(std::string name, std::string text, bool& target);
 
@@ -50,7 +54,8 @@ class Flags {
 
   template <class Number>
   void add_number(FlagHelp help, Number& target, Bounds bounds) {
-    show_default(help, static_cast<double>(target));
+    // 1000000 reads better in full than as 1e+06.
+    help.text += fmt::format(" (default: {:.15g})", static_cast<double>(target));
     add(std::move(help), [&target, bounds](const std::string& text) {
       target = parse_number<Number>(text, bounds);
     });
@@ -93,9 +98,16 @@ class Flags {
   const std::vector<Flag>& all() const { return flags_; }
 
  private:
-  static void show_default(FlagHelp& help, double value);
-
   std::vector<Flag> flags_;
 };
+
+// The Setter of a flag that names a file or folder. `target` is a path or an optional one.
+template <class Target>
+Flags::Setter path_setter(Target& target) {
+  return [&target](const std::string& text) {
+    if (text.empty()) throw InputError("expected a path, not an empty text");
+    target = text;
+  };
+}
 
 }  // namespace shardlm

@@ -1,4 +1,4 @@
-// Takes one rank from its communicator to its subcommand: cores, instruction set, device.
+// Runs a subcommand as one rank of a job.
 #pragma once
 
 #include <string>

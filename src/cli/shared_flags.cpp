@@ -1,12 +1,13 @@
 #include "cli/shared_flags.h"
 
-#include "base/error.h"
-#include "cli/host_cpus.h"
+#include "runtime/generation.h"
+#include "runtime/host_cpus.h"
+#include "runtime/model.h"
 
 namespace shardlm {
 namespace {
 
-constexpr int max_threads = 1024;
+constexpr std::string_view model_help = "A Hugging Face folder or hub id";
 
 }  // namespace
 
@@ -15,23 +16,48 @@ void add_model_flag(Flags& flags, std::string& model) {
   flags.add_text({"--model", "M", std::string(model_help)}, model);
 }
 
-void add_weights_flag(Flags& flags, std::optional<WeightFormat>& format) {
-  flags.add_choice(
+void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_out) {
+  Flags group;
+  group.add_text({"--model", "M", fmt::format("{} (default: {})", model_help, default_model)},
+                 model.name);
+  group.add_choice(
       {"--weights", "f32|bf16|q8|q4",
        "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
-      format,
+      model.weights,
       std::vector{WeightFormat::f32, WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4});
+  group.add_text({"--adapter", "DIR", "A LoRA adapter; without --model, on its own base"},
+                 model.adapter);
+  group.add_text({"--weight-cache", "DIR", "Keep each rank's packed weights here, to start faster"},
+                 model.weight_cache);
+  flags.adopt(group, left_out);
+}
+
+void add_reply_flags(Flags& flags, ReplySettings& reply) {
+  flags.add_number({"--max-tokens", "N", "Longest reply (default: until EOS or a full context)"},
+                   reply.max_tokens, {1, 2e9});
+  flags.add_number({"--temperature", "T", "0 is greedy; higher is more varied"}, reply.temperature,
+                   {0, 100});
+  flags.add_number({"--top-k", "K", "Sample among the K likeliest tokens; 0 keeps all"},
+                   reply.top_k, {0, 2e9});
+  flags.add_number({"--top-p", "P", "Keep the likeliest tokens that add up to P"}, reply.top_p,
+                   {0, 1});
+  flags.add_number({"--min-p", "P", "Keep tokens at least P times as likely as the best"},
+                   reply.min_p, {0, 1});
+  flags.add_number({"--repetition-penalty", "X", "Above 1, discourages tokens seen before"},
+                   reply.repetition_penalty, {0.01, 100});
+  flags.add_number({"--presence-penalty", "X", "Lowers the logit of a token in the reply so far"},
+                   reply.presence_penalty, {-100, 100});
+  flags.add_number({"--frequency-penalty", "X", "The same, for each time that it occurs"},
+                   reply.frequency_penalty, {-100, 100});
+  flags.add_number({"--seed", "N", "Makes sampling repeatable (default: random)"}, reply.seed,
+                   {0, 9e18});
+  flags.add_texts({"--stop", "TEXT", "Ends the reply before this text; may be given again"},
+                  reply.stop_strings);
+  flags.add_switch("--ignore-eos", "Go on after an end-of-sequence token", reply.ignore_eos);
 }
 
 void add_json_flag(Flags& flags, bool& json) {
   flags.add_switch("--json", "Print machine-readable results", json);
-}
-
-void add_threads_flag(Flags& flags, std::optional<int>& threads) {
-  flags.add_number({"--threads", "T",
-                    "Threads of each rank (default: the allowed physical cores, divided among a "
-                    "host's ranks)"},
-                   threads, {1, max_threads});
 }
 
 void add_isa_flag(Flags& flags, std::optional<Isa>& isa) {
@@ -66,34 +92,13 @@ void CutFlags::add_stages_to(Flags& flags) {
                    {1, max_ranks});
 }
 
-std::optional<int> CutFlags::rank_count() const {
-  if (split.empty()) return ranks;
-  if (split.size() > max_ranks) {
-    throw InputError("--split has {} shares, but there can be at most {} ranks", split.size(),
-                     max_ranks);
-  }
-  return static_cast<int>(shares(ranks.value_or(static_cast<int>(split.size()))).size());
-}
-
-std::vector<double> CutFlags::shares(int rank_count) const {
-  if (stages > rank_count && !allows_fewer_stages) {
-    throw InputError(
-        "--stages {} needs a rank for each stage, but there {} {}. Give more --ranks, or fewer "
-        "--stages",
-        stages, rank_count == 1 ? "is" : "are", rank_count);
-  }
-  if (split.empty()) return std::vector<double>(rank_count, 1.0);
-  if (std::ssize(split) != rank_count) {
-    throw InputError("--split needs one share for each rank: expected {}, not {}", rank_count,
-                     split.size());
-  }
-  return split;
-}
-
 void JobFlags::add_to(Flags& flags) {
   cut.add_to(flags);
   hosts.add_to(flags);
-  add_threads_flag(flags, threads);
+  flags.add_number({"--threads", "T",
+                    "Threads of each rank (default: the allowed physical cores, divided among a "
+                    "host's ranks)"},
+                   threads, {1, max_threads});
   flags.add_choice({"--device", "cpu|cuda", "Where to compute (default: cpu)"}, device,
                    std::vector{DeviceKind::cpu, DeviceKind::cuda});
   add_isa_flag(flags, isa);
@@ -105,11 +110,6 @@ void JobFlags::add_profile_to(Flags& flags) {
   flags.add(
       {"--profile", "[FILE]", "Show time by operation and rank, and save a trace for Perfetto"},
       [this](const std::string& path) { profile = path; }, Flags::Takes::optional_value);
-}
-
-std::chrono::milliseconds JobFlags::rank_timeout() const {
-  return std::chrono::round<std::chrono::milliseconds>(
-      std::chrono::duration<double>(rank_timeout_s));
 }
 
 }  // namespace shardlm

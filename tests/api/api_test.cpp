@@ -1,5 +1,6 @@
 // The public library on every rank of a job: api_tests MODEL DATA SCRATCH_FOLDER.
 #include <mpi.h>
+#include <sched.h>
 
 #include <gmock/gmock.h>
 #include <shardlm/shardlm.h>
@@ -163,13 +164,153 @@ TEST(Load, ThrowsOnEveryRankForOneRanksBadSettings) {
   const auto differs = testing::Throws<InputError>();
   EXPECT_THAT(loading({.model = model, .weights = WeightFormat::q4}), differs);
   EXPECT_THAT(loading({.model = model, .ranks = {.shares = std::vector(ranks, 2.0)}}), differs);
+  EXPECT_THAT(loading({.model = model, .ranks = {.place = true}}), differs);
   EXPECT_THAT(loading({.model = model, .stages = 2}), differs);
   EXPECT_THAT(loading({.model = model, .max_batch_size = 2}), differs);
   EXPECT_THAT(loading({.model = model, .max_context = 9}), differs);
 }
 
+// A copy of the model that only this rank uses.
+fs::path own_model(const std::string& name) {
+  fs::path folder = scratch / (name + std::to_string(rank));
+  fs::copy(model, folder);
+  return folder;
+}
+
+TEST(Load, KeepsEachRanksPackedWeightsAndNoticesADamagedFile) {
+  std::vector<std::string> notices;
+  const DecoderSettings settings{
+      .model = model,
+      .weights = WeightFormat::q8,
+      .ranks = {.on_notice = [&](std::string_view line) { notices.emplace_back(line); }},
+      .weight_cache = scratch / ("cache" + std::to_string(rank))};
+  const auto replies = [](const DecoderSettings& chosen) {
+    return TpDecoder(MPI_COMM_WORLD, chosen).generate(prompts, {.max_tokens = 3});
+  };
+  const std::vector<Completion> expected = replies({.model = model, .weights = WeightFormat::q8});
+  expect_same(replies(settings), expected);
+  const fs::path file = fs::directory_iterator(settings.weight_cache)->path();
+  const fs::file_time_type written = fs::last_write_time(file);
+  expect_same(replies(settings), expected);
+  EXPECT_EQ(fs::last_write_time(file), written);
+  EXPECT_THAT(notices, testing::IsEmpty());
+
+  fs::resize_file(file, 10);
+  expect_same(replies(settings), expected);
+  EXPECT_THAT(notices, testing::ElementsAre(testing::EndsWith("packing anew")));
+}
+
+TEST(Load, RefusesADamagedCheckpointOnEveryRankWithAWeightCacheToo) {
+  const fs::path folder = own_model("damaged");
+  fs::resize_file(folder / "model.safetensors", 10);
+  const DecoderSettings settings{.model = folder, .weight_cache = scratch / "unused"};
+  EXPECT_THAT([&] { TpDecoder(MPI_COMM_WORLD, settings); }, refuses_with("model.safetensors"));
+}
+
+TEST(Generate, FollowsTheGenerationConfigOnlyWhenGivenItsDefaults) {
+  const fs::path folder = own_model("sampled");
+  std::ofstream(folder / "generation_config.json")
+      << R"({"do_sample": true, "temperature": 2, "top_k": 7, "top_p": 0.5, "min_p": 0.25,
+             "repetition_penalty": 1.5, "max_new_tokens": 3, "stop_strings": ["Arr"]})";
+  TpDecoder decoder(MPI_COMM_WORLD, {.model = folder});
+  const GenerateSettings defaults = decoder.model_defaults();
+  EXPECT_EQ(defaults.max_tokens, 3);
+  EXPECT_THAT(defaults.sampling, testing::FieldsAre(2, 7, 0.5, 0.25, 1.5, 0));
+  EXPECT_THAT(defaults.stop, testing::ElementsAre("Arr"));
+  expect_same(decoder.generate(prompts, defaults), generate_alone(defaults));
+  expect_same(decoder.generate({{1}}, {.ignore_eos = true}),
+              TpDecoder(MPI_COMM_SELF, {.model = model}).generate({{1}}, {.ignore_eos = true}));
+}
+
+std::vector<int> own_cpus() {
+  cpu_set_t set{};
+  sched_getaffinity(0, sizeof(set), &set);
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+void move_to(const std::vector<int>& cpus) {
+  cpu_set_t set{};
+  for (const int cpu : cpus) {
+    CPU_SET(cpu, &set);
+  }
+  ASSERT_EQ(sched_setaffinity(0, sizeof(set), &set), 0);
+}
+
 TrainSettings short_run(const std::string& output) {
   return {.model = model, .data = data, .output = scratch / output, .steps = 2, .batch_size = 3};
+}
+
+TEST(Place, BindsTheCallersThreadOnlyWhenAskedAndOnlyDuringACall) {
+  // A rank alone on so few cores takes them all, and so is bound.
+  const std::vector<int> all = own_cpus();
+  std::vector<int> given = all;
+  given.resize(std::min<size_t>(all.size(), 2));
+  move_to(given);
+  for (const bool place : {false, true}) {
+    const std::vector<int> expected = place ? std::vector{given.front()} : given;
+    std::vector<int> during;
+    TpDecoder decoder(MPI_COMM_SELF, {.model = model, .ranks = {.place = place}});
+    EXPECT_EQ(own_cpus(), given);
+    decoder.generate(prompts, {.max_tokens = 3,
+                               .on_text = [&](size_t, std::string_view) { during = own_cpus(); }});
+    EXPECT_EQ(during, expected);
+    EXPECT_EQ(own_cpus(), given);
+
+    during.clear();
+    TrainSettings settings = short_run("placed" + std::to_string(rank));
+    settings.overwrite = true;
+    settings.ranks.place = place;
+    settings.on_step = [&](const StepReport&) {
+      during = own_cpus();
+      throw std::runtime_error("enough");
+    };
+    EXPECT_THROW(train(MPI_COMM_SELF, settings), Error);
+    EXPECT_EQ(during, expected);
+    EXPECT_EQ(own_cpus(), given);
+  }
+  move_to(all);
+}
+
+TEST(Place, ChangesNoBit) {
+  TpDecoder decoder(MPI_COMM_WORLD, {.model = model, .ranks = {.place = true}});
+  expect_same(decoder.generate(prompts, {.max_tokens = 3}), generate_alone({.max_tokens = 3}));
+}
+
+TEST(Train, KeepsASecondRunOutOfItsFolderUntilItEnds) {
+  TrainSettings second = short_run("locked");
+  second.overwrite = true;
+  TrainSettings first = short_run("locked");
+  first.steps = 1;
+  first.on_step = [&](const StepReport&) {
+    EXPECT_THAT([&] { train(MPI_COMM_SELF, second); }, refuses_with("another run is writing"));
+  };
+  train(MPI_COMM_WORLD, first);
+  train(MPI_COMM_WORLD, second);
+  second.resume = true;
+  EXPECT_THAT([&] { train(MPI_COMM_WORLD, second); }, refuses_with("only one of"));
+}
+
+TEST(Train, ReadsColumnsUnderOtherNamesAndLeavesOutThoseIgnored) {
+  const auto losses = [](const std::string& name, const std::string& row, TrainSettings settings) {
+    std::vector<double> seen;
+    settings.data = scratch / (name + std::to_string(rank) + ".jsonl");
+    std::ofstream(settings.data) << row << '\n';
+    settings.output = scratch / name;
+    settings.on_step = [&](const StepReport& report) { seen.push_back(report.loss); };
+    train(MPI_COMM_WORLD, settings);
+    return seen;
+  };
+  const std::string row = R"({"ask": "Ahoy", "say": " there", "label": 1})";
+  TrainSettings settings = short_run("");
+  const auto expected = losses("plain", R"({"prompt": "Ahoy", "completion": " there"})", settings);
+  settings.columns = {{"prompt", "ask"}, {"completion", "say"}};
+  EXPECT_THAT([&] { losses("unread", row, settings); }, refuses_with("label"));
+  settings.ignore_columns = {"Label"};
+  EXPECT_EQ(losses("renamed", row, settings), expected);
 }
 
 TEST(Train, ResumesAndLeavesAnAdapterThatLoads) {
@@ -235,6 +376,8 @@ TEST(Train, ThrowsOnEveryRankAlike) {
               testing::ThrowsMessage<Error>(HasSubstr("on_step threw: enough")));
 
   if (rank == 0) fs::remove_all(scratch / "refused" / "checkpoints");
+  EXPECT_THAT(training([](auto& run) { run.resume = true; }), refuses_with("no checkpoint"));
+  if (rank == 0) fs::remove(scratch / "refused" / "model.safetensors");
   if (rank == 0) std::ofstream(scratch / "refused" / "config.json") << "someone's own";
   EXPECT_THAT(training([](auto& run) { run.resume = true; }), refuses_with("would replace"));
 }

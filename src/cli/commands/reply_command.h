@@ -1,0 +1,35 @@
+// The shape of a subcommand that generates: rank 0 does the talking, and the others run its steps.
+#pragma once
+
+#include "cli/command.h"
+#include "cli/console.h"
+#include "runtime/generation.h"
+
+namespace shardlm {
+
+class ReplyCommand : public JobCommand {
+ public:
+  void run(Launcher& launcher) override {
+    model_settings.open(console());
+    launcher.run_job(*this, "");
+  }
+
+  std::string run_rank(const Rank& rank) final {
+    const OpenedModel model = model_settings.open(rank);
+    if (rank.is_first()) {
+      lead(rank, model);
+    } else {
+      follow_generation(rank, model);
+    }
+    return "";
+  }
+
+ protected:
+  // Rank 0's part. It calls lead_generation() once, when it knows what cache it needs.
+  virtual void lead(const Rank& rank, const OpenedModel& model) const = 0;
+
+  ModelSettings model_settings;
+  ReplySettings reply_settings;
+};
+
+}  // namespace shardlm

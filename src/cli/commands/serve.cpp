@@ -1,0 +1,145 @@
+// shardlm serve: OpenAI's HTTP API and a chat page on rank 0, while the others run its steps.
+#include <fmt/format.h>
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "base/error.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "launch/output.h"
+#include "launch/signals.h"
+#include "runtime/generation.h"
+#include "runtime/host_cpus.h"
+#include "serve/engine.h"
+#include "serve/server.h"
+
+namespace shardlm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A signal handler may do no more than set a flag, so a thread looks at it.
+std::jthread drain_on_sigterm(Engine& engine, Server& server) {
+  defer_termination();
+  return std::jthread([&engine, &server](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    while (!std::condition_variable_any().wait_for(lock, stop, 100ms, is_termination_requested)) {
+      if (stop.stop_requested()) return;
+    }
+    engine.drain();
+    server.log("stopping once the open requests have finished");
+  });
+}
+
+class ServeCommand final : public JobCommand {
+ public:
+  Usage usage() const override {
+    return {"serve", "Serve a model over OpenAI's HTTP API, with a chat page",
+            "shardlm serve --ranks 2 --port 8000"};
+  }
+
+  void add_flags(Flags& flags) override {
+    add_model_flags(flags, model_);
+    flags.add_text({"--chat-template", "FILE", "A Jinja template to use in place of the model's"},
+                   chat_template_);
+    flags.add_text(
+        {"--served-model-name", "NAME", "What clients call the model (default: --model)"}, name_);
+    flags.add_text({"--host", "ADDRESS", "Where to listen"}, server_.host);
+    flags.add_number({"--port", "N", "The port; 0 takes any free one"}, server_.port, {0, 65535});
+    flags.add_text(
+        {"--api-key", "KEY", "The key that clients must send (default: $SHARDLM_API_KEY)"},
+        api_key_);
+    flags.add_texts({"--allow-origin", "URL", "A web origin that may call; may be given again"},
+                    server_.allowed_origins);
+    flags.add_number(
+        {"--max-context", "N", "Most tokens of a prompt and its reply (default: the model's)"},
+        limits_.max_context, {2, 2e9});
+    flags.add_number({"--kv-memory", "MIB", "The KV cache of all ranks (default: as needed)"},
+                     limits_.kv_memory_mb, {0.001, 1e9});
+    job.add_to(flags);
+    job.cut.add_stages_to(flags);
+  }
+
+  bool saves_on_sigterm() const override { return true; }
+
+  void run(Launcher& launcher) override {
+    if (api_key_ && api_key_->empty()) {
+      throw InputError("--api-key is empty; give a key, or leave the flag out to ask for none");
+    }
+    const OpenedModel model = checked(model_.open(console()));
+    if (chat_template_) model.text.open_template();
+    launcher.run_job(*this, "");
+  }
+
+  std::string run_rank(const Rank& rank) override {
+    const OpenedModel model = checked(model_.open(rank));
+    if (rank.is_first()) {
+      lead(rank, model);
+      return "";
+    }
+    // Until rank 0 is ready a SIGTERM ends it, and with it the job.
+    defer_termination();
+    TpDecoder decoder = load_for_serving(rank, model, limits_);
+    while (decoder.step()) {
+    }
+    return "";
+  }
+
+ private:
+  OpenedModel checked(OpenedModel model) const {
+    within_context(model.spec, "--max-context", limits_.max_context, model.spec.context);
+    if (chat_template_) model.text.chat_template = *chat_template_;
+    return model;
+  }
+
+  void lead(const Rank& rank, const OpenedModel& model) const {
+    const ServedModel served{name_.value_or(model.name), model.text, model.text.open_tokenizer()};
+    // The server's threads start out with this one's cores.
+    use_all_cores(rank.placement);
+    const ServerSettings settings = server_settings();
+    Server server(settings);
+    use_first_core(rank.placement);
+    if (server.is_exposed() && settings.api_key.empty()) {
+      print_log(
+          "warning: anyone who can reach this machine can use the model; set --api-key or "
+          "SHARDLM_API_KEY\n");
+    }
+
+    TpDecoder decoder = load_for_serving(rank, model, limits_);
+    if (!limits_.max_context) note_short_context(rank, decoder, model.spec.context);
+    Engine engine(decoder, served.tokenizer);
+    const std::jthread watcher = drain_on_sigterm(engine, server);
+    use_all_cores(rank.placement);
+    server.serve(engine, served, [&] {
+      use_first_core(rank.placement);
+      print_log(fmt::format("serving {} at {} ({})\n", served.name, server.url(),
+                            model.describe_job(rank)));
+    });
+  }
+
+  ServerSettings server_settings() const {
+    ServerSettings settings = server_;
+    settings.log = print_log;
+    const char* inherited = std::getenv("SHARDLM_API_KEY");
+    settings.api_key = api_key_.value_or(inherited != nullptr ? inherited : "");
+    return settings;
+  }
+
+  ModelSettings model_;
+  std::optional<std::string> chat_template_;
+  std::optional<std::string> name_;
+  ServerSettings server_;
+  std::optional<std::string> api_key_;
+  ServingLimits limits_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> serve_command() {
+  return std::make_unique<ServeCommand>();
+}
+
+}  // namespace shardlm

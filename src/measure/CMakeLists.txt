@@ -1,0 +1,1 @@
+shardlm_layer(measure PUBLIC shardlm_runtime)

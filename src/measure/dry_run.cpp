@@ -1,0 +1,190 @@
+#include "measure/dry_run.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/files/characters.h"
+#include "model/families/family.h"
+#include "text/tokenizer/tokenizer.h"
+#include "train/data/batches.h"
+#include "train/data/data_check.h"
+#include "train/data/dataset.h"
+
+namespace shardlm {
+namespace {
+
+constexpr int64_t rows_shown = 3;
+constexpr std::string_view trained_begin = "⟦";
+constexpr std::string_view trained_end = "⟧";
+
+struct DataSurvey {
+  std::string name;
+  std::unique_ptr<Dataset> data;
+  std::vector<RowSummary> rows;
+  DataTotals totals;
+};
+
+DataSurvey survey_of(std::span<const std::filesystem::path> files, const TrainingJob& job,
+                     const ModelSpec& spec, const Console& console) {
+  DataCheck check(files, console.on_notice());
+  DataSurvey survey{.name = check.name(),
+                    .data = check.open(job.model_folder, spec, job.settings.rows)};
+  survey.rows.reserve(survey.data->size());
+  for (int64_t record = 0; record < survey.data->size(); ++record) {
+    check.show_progress(record, survey.data->size());
+    for (const TokenRow& row : survey.data->rows(record)) {
+      check.add(survey.rows.emplace_back(row.summary));
+    }
+  }
+  check.finish();
+  survey.totals = check.totals();
+  return survey;
+}
+
+// The members of an object.
+void write_json_members(const DataSurvey& survey, const TextSink& write) {
+  const DataTotals& totals = survey.totals;
+  write(fmt::format(
+      R"("rows":{},"tokens":{},"targets":{},"cut_rows":{},"rows_without_targets":{},"data":[)",
+      totals.rows, totals.tokens, totals.targets, totals.cut_rows, totals.rows_without_targets));
+  std::string_view separator;
+  for (int64_t record = 0; record < survey.data->size(); ++record) {
+    for (const TokenRow& row : survey.data->rows(record)) {
+      write(fmt::format(R"({}{{"input_ids":[{}],"labels":[{}]}})", separator,
+                        fmt::join(row.ids, ","), fmt::join(row.labels, ",")));
+      separator = ",";
+    }
+  }
+  write("]");
+}
+
+// Leaves nothing that a terminal would act on, or that could be taken for one of our marks.
+std::string escaped(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const auto lead = static_cast<unsigned char>(text.front());
+    size_t size = 1;
+    if (lead == '\n') {
+      shown += "\\n\n";
+    } else if (lead < 0x20 || lead == 0x7F) {
+      shown += lead == '\t' ? "\\t" : fmt::format("\\x{:02x}", lead);
+    } else if (lead == 0xC2 && text.size() > 1 && static_cast<unsigned char>(text[1]) < 0xA0) {
+      shown += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[1]));
+      size = 2;
+    } else if (text.starts_with(trained_begin) || text.starts_with(trained_end)) {
+      shown += text.starts_with(trained_begin) ? "\\u27e6" : "\\u27e7";
+      size = trained_begin.size();
+    } else {
+      shown += text.front();
+    }
+    text.remove_prefix(size);
+  }
+  return shown;
+}
+
+class RowFormatter {
+ public:
+  RowFormatter(const std::filesystem::path& model_folder, bool has_color) : has_color_(has_color) {
+    if (has_tokenizer(model_folder)) tokenizer_.emplace(model_folder);
+  }
+
+  // A token's text depends on those before it, so each run's is cut from the whole row's.
+  std::string format(const TokenRow& row) const {
+    const std::string whole = text_of(row.ids);
+    std::string shown;
+    size_t done = 0;
+    for (auto run = row.labels.begin(); run != row.labels.end();) {
+      const bool is_trained = *run != ignored_label;
+      run = std::find_if(run, row.labels.end(),
+                         [&](int32_t label) { return (label != ignored_label) != is_trained; });
+      const std::string so_far = text_of(std::span(row.ids).first(run - row.labels.begin()));
+      const size_t end = std::max(done, common_start(whole, so_far));
+      const std::string text = escaped(std::string_view(whole).substr(done, end - done));
+      shown += is_trained ? marked(text) : text;
+      done = end;
+    }
+    return shown.ends_with('\n') ? shown : shown + '\n';
+  }
+
+  std::string marked(std::string_view text) const {
+    return fmt::format("{}{}{}{}{}", has_color_ ? "\x1b[32m" : "", trained_begin, text, trained_end,
+                       has_color_ ? "\x1b[0m" : "");
+  }
+
+ private:
+  std::string text_of(std::span<const int32_t> ids) const {
+    if (tokenizer_) return tokenizer_->decode_with_special_tokens(ids);
+    return fmt::format("{}", fmt::join(ids, " "));
+  }
+
+  std::optional<Tokenizer> tokenizer_;
+  bool has_color_;
+};
+
+void write_first_rows(const DataSurvey& survey, const RowFormatter& formatter,
+                      const TextSink& write) {
+  write(fmt::format("The loss falls on the tokens {}.\n", formatter.marked("in brackets")));
+  int64_t shown = 0;
+  for (int64_t record = 0; record < survey.data->size() && shown < rows_shown; ++record) {
+    for (const TokenRow& row : survey.data->rows(record)) {
+      const RowSummary& summary = row.summary;
+      write(fmt::format("\n--- Row {}: {} tokens, {} trained{}{}\n{}", ++shown, summary.tokens,
+                        summary.targets, summary.was_cut ? ", cut" : "",
+                        summary.continues_record ? ", of the same conversation" : "",
+                        formatter.format(row)));
+    }
+  }
+}
+
+std::string total_line(std::string_view name, int64_t value) {
+  return fmt::format("  {:<28}{:>12}\n", name, value);
+}
+
+std::string describe_totals(const DataSurvey& survey) {
+  const DataTotals& totals = survey.totals;
+  return fmt::format("\n{}\n", escaped(survey.name)) + total_line("Rows", totals.rows) +
+         total_line("Tokens", totals.tokens) +
+         total_line("Targets (trained tokens)", totals.targets) +
+         total_line(fmt::format("Rows cut to {} tokens", survey.data->max_length()),
+                    totals.cut_rows) +
+         total_line("Rows with no targets", totals.rows_without_targets);
+}
+
+}  // namespace
+
+void write_dry_run(const TrainingJob& job, DryRunStyle style, const TextSink& write,
+                   const Console& console) {
+  const TrainSettings& settings = job.settings;
+  const ModelSpec spec = read_model_spec(job.model_folder);
+  const DataSurvey training = survey_of(settings.data, job, spec, console);
+  std::optional<DataSurvey> evaluation;
+  if (!settings.eval_data.empty()) {
+    evaluation = survey_of(settings.eval_data, job, spec, console);
+  }
+  const int64_t max_length = training.data->max_length();
+  const int64_t steps = BatchOrder(training.rows, settings.batches, max_length).steps_per_epoch();
+
+  if (style == DryRunStyle::json) {
+    write(fmt::format(R"({{"max_length":{},"steps_per_epoch":{},)", max_length, steps));
+    write_json_members(training, write);
+    if (evaluation) {
+      write(R"(,"eval":{)");
+      write_json_members(*evaluation, write);
+      write("}");
+    }
+    write("}\n");
+    return;
+  }
+  write_first_rows(training, RowFormatter(job.model_folder, style == DryRunStyle::colored), write);
+  write(describe_totals(training) + total_line("Steps in an epoch", steps));
+  if (evaluation) write(describe_totals(*evaluation));
+}
+
+}  // namespace shardlm

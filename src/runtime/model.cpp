@@ -1,0 +1,207 @@
+#include "runtime/model.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+#include "comm/exchange.h"
+#include "formats/weights/weight_files.h"
+#include "model/adapters/adapter.h"
+#include "model/export/stochastic_rounding.h"
+#include "model/parameters/deferred_parameters.h"
+#include "runtime/auto_split.h"
+
+namespace shardlm {
+namespace {
+
+// A host that the weights filled would leave the whole job with a very short context.
+constexpr int64_t useful_tokens = 4096;
+
+std::string base_of(const std::string& adapter) {
+  if (const auto base = find_base_model(adapter)) return *base;
+  throw InputError(
+      "{}: {} has no base_model_name_or_path. Give the model that the adapter was trained on as "
+      "--model",
+      adapter, adapter_config_name);
+}
+
+void check_cache_folder(const std::filesystem::path& folder) {
+  if (folder.empty()) throw InputError("--weight-cache needs the name of a folder");
+  std::error_code ignored;
+  if (exists(folder, ignored) && !is_directory(folder, ignored)) {
+    throw InputError("--weight-cache: {} is not a folder", folder.string());
+  }
+}
+
+// "name" of a hub's owner/name, or of a folder.
+std::string last_part(const std::string& model) {
+  const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
+  return (path.has_filename() ? path : path.parent_path()).filename();
+}
+
+std::shared_ptr<const WeightCache> cache_for(const Rank& rank, WeightCache::Settings settings) {
+  settings.device = rank.device.description();
+  settings.cpu = {rank.placement.threads, rank.placement.cores, rank.placement.wait_style};
+  settings.on_notice = [log = rank.console.log](std::string_view text) {
+    log(fmt::format("{}\n", text));
+  };
+  return std::make_shared<WeightCache>(std::move(settings));
+}
+
+// Makes room for the weights, and a KV cache of a useful size.
+std::vector<double> decoder_shares(const Rank& rank, const ModelSpec& spec,
+                                   const DecoderSettings& settings) {
+  const CacheRange range = settings.cache_range(spec);
+  const auto with_pages = [&](int64_t pages) -> BytesFor {
+    return [&, pages](const std::vector<double>& shares) {
+      const WeightLayout weights = lay_out_weights(
+          spec, settings.format, partition_of(rank.communicator.rank(), shares, settings.stages));
+      return plan_rank_memory(spec, weights, settings.limits, rank.device.is_host())
+          .total_bytes(range.with_pages(pages));
+    };
+  };
+  const int64_t least = range.least.pages;
+  const int64_t useful = std::min(range.most.pages, useful_tokens / page_tokens);
+  return shares_within_memory(rank, {with_pages(std::max(least, useful)), with_pages(least)});
+}
+
+}  // namespace
+
+std::filesystem::path model_folder(const std::string& model, const Console& console,
+                                   ModelFiles files,
+                                   ModelSpec (*vet)(const std::filesystem::path&)) {
+  const ModelRequest request{
+      .model = model, .files = files, .vet_config = vet, .on_notice = console.on_notice()};
+  std::filesystem::path folder = console.download
+                                     ? console.download(request)
+                                     : find_model(request, HubSettings::from_environment());
+  refuse_adapter_as_model(folder);
+  return folder;
+}
+
+WeightFormat default_format(const ModelSpec& spec) {
+  return spec.stored_dtype == DType::bf16 ? WeightFormat::bf16 : WeightFormat::f32;
+}
+
+int64_t count_parameters(const ModelSpec& spec) {
+  int64_t count = 0;
+  for (const Parameter& parameter : spec.parameters) {
+    count += parameter.rows * parameter.columns;
+  }
+  return count;
+}
+
+int64_t within_context(const ModelSpec& spec, std::string_view flag, std::optional<int64_t> asked,
+                       int64_t usual) {
+  if (asked > spec.context) {
+    throw InputError("{} {} is past the model's context of {}", flag, *asked, spec.context);
+  }
+  return asked.value_or(std::min(usual, spec.context));
+}
+
+void OpenedModel::note_skipped_parts(const Console& console) const {
+  if (has_random_weights) return;
+  if (const auto parts = list_skipped_parts(folder); !parts.empty()) {
+    console.note("using only the text model, and skipping its checkpoint's {}",
+                 fmt::join(parts, ", "));
+  }
+}
+
+DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
+  return {.format = format,
+          .shares = rank.shares,
+          .limits = default_step_limits(rank.device.is_host()),
+          .stages = rank.stages};
+}
+
+std::string OpenedModel::describe_job(const Rank& rank) const {
+  const std::string threads =
+      rank.device.is_host() ? " x " + counted(rank.placement.threads, "thread") : "";
+  return fmt::format("{}{}, {}, {}", counted(rank.communicator.size(), "rank"), threads,
+                     rank.device.description(), name_of(format));
+}
+
+TpDecoder OpenedModel::load(const Rank& rank, DecoderSettings settings) const {
+  if (rank.may_move_work) settings.shares = decoder_shares(rank, spec, settings);
+  if (weight_cache) settings.weight_cache = cache_for(rank, *weight_cache);
+  // With a weight cache, this is the first look at the checkpoint.
+  agree(rank.communicator, [&] {
+    if (!rank.is_first()) return;
+    if (weight_cache && rank.may_move_work && rank.communicator.size() > 1) {
+      rank.console.note(
+          "--split auto times the ranks at each start, and new shares are packed again; to reuse "
+          "--weight-cache, give the last --split above instead");
+    }
+    note_skipped_parts(rank.console);
+  });
+  return {rank.device, rank.communicator, spec, *parameters, settings};
+}
+
+TpDecoder OpenedModel::load_when_ready(const Rank& rank, DecoderSettings settings) const {
+  rank.communicator.broadcast_when_ready(std::as_writable_bytes(std::span(&settings.kv, 1)), 0);
+  return load(rank, std::move(settings));
+}
+
+OpenedModel ModelSettings::find(const Console& console) const {
+  if (weight_cache) check_cache_folder(*weight_cache);
+  const bool is_adapters_base = adapter && !name;
+  OpenedModel opened{
+      .name = is_adapters_base ? base_of(*adapter) : name.value_or(std::string(default_model)),
+      .has_random_weights = random_weights};
+  try {
+    opened.folder =
+        model_folder(opened.name, console, random_weights ? ModelFiles::config : ModelFiles::all);
+  } catch (const InputError& error) {
+    if (!is_adapters_base) throw;
+    throw InputError(
+        "the base that the adapter {} names: {}. If it is elsewhere, give it as --model", *adapter,
+        error.what());
+  }
+  if (weight_cache) {
+    opened.weight_cache = {.folder = *weight_cache,
+                           .label = last_part(opened.name),
+                           .origin = identify_weights(opened.folder, random_weights, adapter)};
+  }
+  opened.spec = read_model_spec(opened.folder);
+  if (random_weights && opened.spec.has_experts()) {
+    // Random attention averages its inputs, so after a few layers all tokens would be alike and
+    // choose the same experts. A large embedding keeps them apart.
+    opened.spec.embedding_scale *= 256;
+  }
+  opened.format = weights.value_or(default_format(opened.spec));
+  opened.text = find_text_files(opened.folder, adapter);
+  return opened;
+}
+
+OpenedModel ModelSettings::open(const Console& console, bool on_host) const {
+  if (weight_cache && !on_host) {
+    throw InputError("--weight-cache is for CPUs, and does not work with --device cuda");
+  }
+  OpenedModel opened = find(console);
+  if (random_weights) {
+    opened.parameters = random_parameters(activation_dtype(opened.format));
+  } else if (weight_cache) {
+    // The headers of a large checkpoint take a good part of the time that its cached weights do.
+    opened.parameters = open_on_first_use(
+        [folder = opened.folder, spec = opened.spec] { return open_checkpoint(folder, spec); });
+  } else {
+    opened.parameters = open_checkpoint(opened.folder, opened.spec);
+  }
+  if (opened.format == WeightFormat::bf16 && needs_stochastic_rounding(opened.folder)) {
+    opened.parameters = rounded_stochastically(std::move(opened.parameters));
+  }
+  if (adapter) {
+    opened.parameters = attach_adapter(std::move(opened.parameters), opened.spec, *adapter);
+  }
+  return opened;
+}
+
+OpenedModel ModelSettings::open(const Rank& rank) const {
+  OpenedModel opened = open(rank.console, rank.device.is_host());
+  wait_for_hosts(rank.communicator);
+  return opened;
+}
+
+}  // namespace shardlm

@@ -1,0 +1,78 @@
+// Takes a model from its name to a folder, to checked files, and to a decoder on the ranks.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "infer/tp_decoder.h"
+#include "model/families/family.h"
+#include "model/weights/weight_cache.h"
+#include "runtime/rank.h"
+#include "text/text_files.h"
+
+namespace shardlm {
+
+constexpr std::string_view default_model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+// Downloads what is missing, but no weights if `vet` throws for the config. It needs no MPI, and
+// any number of ranks may call it at once.
+std::filesystem::path model_folder(
+    const std::string& model, const Console& console, ModelFiles files = ModelFiles::all,
+    ModelSpec (*vet)(const std::filesystem::path&) = read_model_spec);
+
+// bf16 for a bf16 checkpoint, and f32 for any other.
+WeightFormat default_format(const ModelSpec& spec);
+
+int64_t count_parameters(const ModelSpec& spec);
+
+// Returns the tokens that `flag` asks for, or else `usual` as far as the model's context goes.
+// Throws InputError if it asks for more than that context.
+int64_t within_context(const ModelSpec& spec, std::string_view flag, std::optional<int64_t> asked,
+                       int64_t usual);
+
+// Checked, but not yet loaded.
+struct OpenedModel {
+  std::string name;
+  std::filesystem::path folder;
+  ModelSpec spec;
+  std::unique_ptr<ParameterSource> parameters;
+  WeightFormat format = WeightFormat::f32;
+  TextFiles text;
+  bool has_random_weights = false;
+  // Without what only a rank knows.
+  std::optional<WeightCache::Settings> weight_cache;
+
+  // Tells of the checkpoint's parts that are no use to a text model, if it has any.
+  void note_skipped_parts(const Console& console) const;
+  DecoderSettings settings_for(const Rank& rank) const;
+  // "2 ranks x 1 thread, avx2, bf16"
+  std::string describe_job(const Rank& rank) const;
+
+  // Collective.
+  TpDecoder load(const Rank& rank, DecoderSettings settings) const;
+  // Likewise with rank 0's `settings.kv`, for which the others wait with no deadline: it may follow
+  // from input that has yet to arrive.
+  TpDecoder load_when_ready(const Rank& rank, DecoderSettings settings) const;
+};
+
+struct ModelSettings {
+  // A folder or a hub id. Unset: the adapter's base, or else the default model.
+  std::optional<std::string> name;
+  std::optional<WeightFormat> weights;
+  bool random_weights = false;
+  std::optional<std::string> adapter;
+  std::optional<std::string> weight_cache;
+
+  // Downloads what is missing, and opens all but the parameters.
+  OpenedModel find(const Console& console) const;
+  // Likewise with them. Calling it before the ranks start downloads once, and reports a bad model
+  // at once.
+  OpenedModel open(const Console& console, bool on_host = true) const;
+  // Collective. Each host finds or downloads the model for itself, and waits for the others.
+  OpenedModel open(const Rank& rank) const;
+};
+
+}  // namespace shardlm

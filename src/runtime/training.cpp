@@ -1,0 +1,164 @@
+#include "runtime/training.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <initializer_list>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "base/error.h"
+#include "comm/exchange.h"
+#include "formats/files/characters.h"
+#include "formats/model_config.h"
+#include "model/adapters/lora.h"
+#include "runtime/auto_split.h"
+#include "runtime/output_folder.h"
+#include "text/chat/row_encoder.h"
+#include "text/tokenizer/end_tokens.h"
+#include "train/trainable.h"
+#include "train/training_memory.h"
+
+namespace shardlm {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check_consistent(const TrainSettings& settings, const ModelSpec& spec,
+                      const FlagNames& given) {
+  const auto require = [&](std::initializer_list<std::string_view> names, bool holds,
+                           std::string_view need) {
+    for (const std::string_view name : names) {
+      if (given.contains(name) && !holds) throw InputError("{} needs {}", name, need);
+    }
+  };
+  if (given.contains("--steps") && given.contains("--epochs")) {
+    throw InputError("give only one of --steps and --epochs");
+  }
+  if (settings.lora && settings.from_scratch) {
+    throw InputError("--lora-rank adapts trained weights, so it cannot go with --from-scratch");
+  }
+  const bool is_sgd = settings.optimizer.kind == OptimizerKind::sgd;
+  require({"--momentum"}, is_sgd, "--optimizer sgd");
+  require({"--adam-beta1", "--adam-beta2", "--adam-epsilon"}, !is_sgd, "--optimizer adamw");
+  require({"--lora-alpha", "--lora-targets"}, settings.lora.has_value(), "--lora-rank");
+  require({"--eval-every"}, !settings.eval_data.empty(), "--eval-data");
+  require({"--keep-gathered"}, settings.execution.strategy >= StrategyKind::zero3,
+          "a strategy that shards parameters: zero3 or fsdp");
+  if (settings.lora) find_lora_modules(spec, *settings.lora);
+}
+
+// If a reply in this template is learned without any of the model's EOS tokens, says what follows.
+std::optional<std::string> notice_on_end_of_turn(const fs::path& model_folder,
+                                                 const fs::path& template_file) {
+  try {
+    TextFiles files = find_text_files(model_folder);
+    const Tokenizer tokenizer = files.open_tokenizer();
+    const std::vector<int32_t> model_eos_ids = read_reply_defaults(files, tokenizer).eos_ids;
+    const DataRow sample = read_data_row({{"instruction", "Hello"}, {"output", "Hi"}});
+    const std::vector<TrainingToken> tokens =
+        RowEncoder(model_folder, template_file)
+            .encode(std::get<ChatRow>(sample), std::numeric_limits<int32_t>::max())
+            .back()
+            .tokens;
+    std::vector<int32_t> learned;
+    for (const TrainingToken& token : tokens) {
+      if (token.is_learned) learned.push_back(token.id);
+    }
+    const auto learns_any_of = [&](const std::vector<int32_t>& ids) {
+      return std::ranges::find_first_of(learned, ids) != learned.end();
+    };
+    if (model_eos_ids.empty() || learns_any_of(model_eos_ids)) return std::nullopt;
+    files.chat_template = template_file;
+    const ReplyDefaults tuned = read_reply_defaults(files, tokenizer);
+    const bool learns_end =
+        learns_any_of(tuned.eos_ids) ||
+        (tuned.end_of_turn && trim_end(tokenizer.decode(learned)).ends_with(*tuned.end_of_turn));
+    return fmt::format(
+        "--chat-template does not end a reply with the model's EOS token, so the trained model "
+        "will not stop{}. End the assistant's turn with {{{{ eos_token }}}} in the template",
+        learns_end ? " in programs that, unlike shardlm, do not stop at the template's end of turn"
+                   : "");
+  } catch (const InputError&) {
+    // It may refuse only the sample. If it refuses the user's rows, that is reported with them.
+    return std::nullopt;
+  }
+}
+
+// With --split auto, moves work off the ranks whose share would not fit their memory.
+std::vector<double> training_shares(const Rank& rank, const TrainingJob& job) {
+  const int ranks = rank.communicator.size();
+  if (!rank.may_move_work || ranks == 1) return rank.shares;
+  const bool on_host = rank.device.is_host();
+  TrainSettings settings = job.settings;
+  // As the strategy decides it.
+  const bool is_local = on_host && is_on_one_host(rank.communicator);
+  settings.execution.overlap = settings.execution.overlap.value_or(!is_local);
+  const ModelSpec spec = read_model_spec(job.model_folder);
+  const FlatLayout layout(spec, settings.precision, settings.lora);
+
+  // The rows have not been read yet, so this makes room for the longest that it can.
+  std::vector<BytesFor> needs;
+  for (int64_t length = choose_max_length(spec, settings.rows); length > 1; length /= 2) {
+    needs.emplace_back([&, length](const std::vector<double>& shares) {
+      const double largest_part =
+          std::ranges::max(shares) / std::reduce(shares.begin(), shares.end());
+      const TapePlan tape = plan_tape(spec, layout, settings, largest_part, length, on_host);
+      return plan_training_memory({layout, settings, tape, shares, on_host},
+                                  rank.communicator.rank())
+          .total_bytes();
+    });
+  }
+  return shares_within_memory(rank, needs);
+}
+
+}  // namespace
+
+void TrainingRequest::check_output() const {
+  if (!output) throw InputError("--output is missing: name a folder for the result");
+  if (resume && overwrite) throw InputError("give only one of --resume and --overwrite");
+}
+
+TrainSettings TrainingRequest::settings_for(const ModelSpec& spec, const Change& change) const {
+  TrainSettings chosen = settings;
+  chosen.precision = precision.value_or(default_format(spec));
+  if (lora_rank) {
+    chosen.lora = {.rank = *lora_rank,
+                   .alpha = lora_alpha.value_or(2.0 * static_cast<double>(*lora_rank)),
+                   .targets = lora_targets};
+  }
+  if (change) change(chosen);
+  check_consistent(chosen, spec, given);
+  return chosen;
+}
+
+TrainingJob TrainingRequest::find_job(const Console& console, const Change& change,
+                                      ModelFiles files) const {
+  const fs::path folder = model_folder(model, console, files, read_trainable_spec);
+  return {folder, model,  settings_for(read_trainable_spec(folder), change),
+          output, resume, overwrite};
+}
+
+void note_training_caveats(const TrainingJob& job, const Console& console) {
+  if (is_multimodal(job.model_folder)) {
+    console.note("only the text model is trained and saved; the vision tower is skipped");
+  }
+  const JsonObject config = read_text_config(job.model_folder);
+  std::vector<std::string_view> keys{"attention_dropout", "hidden_dropout", "attn_pdrop",
+                                     "embd_pdrop", "resid_pdrop"};
+  std::erase_if(keys, [&](std::string_view key) { return !config.is_set(key); });
+  if (!keys.empty()) {
+    console.note("training is without dropout, though config.json sets {}", fmt::join(keys, ", "));
+  }
+  if (const auto& file = job.settings.rows.chat_template) {
+    if (const auto text = notice_on_end_of_turn(job.model_folder, *file)) console.note("{}", *text);
+  }
+}
+
+TrainingOutcome run_training(const Rank& rank, const TrainingJob& job, const TrainingHooks& hooks) {
+  if (job.output) check_shared_output(rank.communicator, *job.output);
+  return train(job, rank.communicator, rank.device, training_shares(rank, job), hooks);
+}
+
+}  // namespace shardlm
