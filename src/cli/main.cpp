@@ -1,6 +1,6 @@
 #include "cli/commands.h"
 #include "cli/program.h"
-#include "launch/mpi_runtime.h"
+#include "launch/process/mpi_runtime.h"
 
 namespace {
 

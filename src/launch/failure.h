@@ -1,6 +1,7 @@
 // Turns an exception into an exit code and one line for standard error.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -40,5 +41,9 @@ std::string error_line(const Failure& failure);
 
 // Prints that line and returns the exit code.
 int report(const Failure& failure);
+
+// Where the process would otherwise abort, `speak` is called once, on the thread that failed, and
+// then the process exits. Set it before other threads start.
+void on_fatal_error(std::function<void(const Failure&)> speak);
 
 }  // namespace shardlm

@@ -5,13 +5,12 @@
 
 #include <cstdlib>
 
-#include "launch/last_resort.h"
-#include "launch/lifeline.h"
+#include "launch/hosts/relay.h"
 #include "launch/output.h"
-#include "launch/outside_launcher.h"
-#include "launch/relay.h"
+#include "launch/outside/outside.h"
 #include "launch/signals.h"
-#include "launch/supervised_rank.h"
+#include "launch/supervised/rank.h"
+#include "launch/watch/sockets.h"
 
 namespace shardlm {
 namespace {
@@ -24,8 +23,8 @@ void fill_closed_streams() {
 }
 
 int run_role(const Program& program, const std::vector<std::string>& arguments) {
-  if (const std::optional<int> exit_code = play_relay_part(arguments)) return *exit_code;
-  if (const char* address = std::getenv(lifeline_variable)) {
+  if (const std::optional<int> exit_code = run_if_relay(arguments)) return *exit_code;
+  if (const char* address = std::getenv(supervisor_variable)) {
     return run_supervised_rank(program, address);
   }
   if (const std::optional<Task> task = outside_task()) {
@@ -41,7 +40,7 @@ int run_role(const Program& program, const std::vector<std::string>& arguments) 
 int run_process(const Program& program, const std::vector<std::string>& arguments) {
   fill_closed_streams();
   handle_signals();
-  set_last_resort([](const Failure& failure) {
+  on_fatal_error([](const Failure& failure) {
     restore_terminal();
     report(failure);
   });

@@ -174,6 +174,10 @@ def test_bad_input_on_some_ranks_is_reported_once(launch, chosen):
     assert_one_error(probe(do="refuse", on=chosen, **{launch: 3}), 2, "bad input on")
 
 
+def test_of_an_outside_launchers_ranks_that_all_fail_the_lowest_is_heard():
+    assert_one_error(probe(outside=3, do="refuse", on=[0, 1, 2]), 2, "rank 0")
+
+
 @pytest.mark.parametrize("launch", ["ranks", "outside"])
 def test_another_failure_names_its_rank(launch):
     assert_one_error(probe(do="fail", on=[1], **{launch: 3}), 1, "rank 1: it broke")
@@ -213,6 +217,16 @@ def test_a_frozen_rank_is_named_after_the_timeout():
     job, pids = start_stalled(2, rank_timeout=2)
     os.kill(pids[0], signal.SIGSTOP)
     assert_one_error(finish(job), 1, "no answer from rank 0 in 2 s")
+
+
+def test_a_rank_reports_its_own_error_if_an_outside_launchers_rank_0_is_frozen():
+    arguments = flags(do="stall", rank_timeout=2, host_timeout=1000)
+    job = start(MPIEXEC, "-n", 2, TOOL, "probe", *arguments)
+    pids = [int(job.stdout.readline().split()[0]) for _ in range(2)]
+    os.kill(pids[0], signal.SIGSTOP)
+    result = finish(job)
+    assert result.returncode != 0
+    assert result.stderr.count("shardlm: rank 1: no answer from rank 0 in 2 s") == 1
 
 
 def test_a_frozen_rank_is_named_though_no_other_waits_for_it():

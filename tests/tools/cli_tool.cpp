@@ -111,12 +111,12 @@ class Probe final : public JobCommand {
 };
 
 // The second of two ranks, from another release: all releases open with these two gathers.
-int answer_roll_call(const char* version) {
+int answer_handshake(const char* version) {
   MPI_Init(nullptr, nullptr);
   for (const std::string_view text : {version, "elsewhere"}) {
-    std::array<char, 256> cards{};
-    text.copy(&cards[128], 127);
-    MPI_Allgather(MPI_IN_PLACE, 0, MPI_CHAR, cards.data(), 128, MPI_CHAR, MPI_COMM_WORLD);
+    std::array<char, 256> slots{};
+    text.copy(&slots[128], 127);
+    MPI_Allgather(MPI_IN_PLACE, 0, MPI_CHAR, slots.data(), 128, MPI_CHAR, MPI_COMM_WORLD);
   }
   MPI_Finalize();
   return 0;
@@ -127,7 +127,7 @@ int answer_roll_call(const char* version) {
 
 int main(int argc, char** argv) {
   if (argc == 3 && std::string_view(argv[1]) == "--as-version") {
-    return shardlm::answer_roll_call(argv[2]);
+    return shardlm::answer_handshake(argv[2]);
   }
   shardlm::Commands commands;
   commands.push_back(std::make_unique<shardlm::Probe>());

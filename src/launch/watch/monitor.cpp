@@ -1,0 +1,168 @@
+#include "launch/watch/monitor.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "launch/output.h"
+#include "launch/signals.h"
+
+namespace shardlm {
+
+using namespace std::chrono_literals;
+using Kind = Message::Kind;
+
+Failure lost_rank(const std::string& rank, pid_t process) {
+  // A signal for the whole job may have reached that rank first, before it had anything to save.
+  std::this_thread::sleep_for(100ms);
+  if (is_termination_requested()) return {exit_code_of_signal(termination_signal()), ""};
+  return {exit_failure,
+          fmt::format("{} (process {}) was killed or crashed. The kernel's log says so if memory "
+                      "ran out",
+                      rank, process)};
+}
+
+Failure silent_ranks(const std::vector<std::string>& ranks, std::chrono::milliseconds timeout) {
+  return {exit_failure,
+          fmt::format("no sign of life from {} in {} s: frozen, or cut off. --host-timeout sets "
+                      "this limit",
+                      fmt::join(ranks, ", "), std::chrono::duration<double>(timeout).count())};
+}
+
+const Monitor::Peer& Monitor::add(Caller caller) {
+  const int descriptor = caller.channel.descriptor();
+  poller_.add(descriptor);
+  caller.channel.limit_sending(settings_.timeout);
+  return peers_.emplace(descriptor, Peer{std::move(caller), now()}).first->second;
+}
+
+void Monitor::add_source(int descriptor, std::function<void()> on_ready) {
+  poller_.add(descriptor);
+  sources_[descriptor] = std::move(on_ready);
+}
+
+std::string Monitor::run(const std::function<void()>& on_idle) {
+  while (finished_ < settings_.ranks) {
+    if (!failures_.empty()) throw find_cause();
+    // A rank is not silent just because we were slow to listen.
+    if (handle_next(0ms)) continue;
+    on_idle();
+    check_silence();
+    handle_next(tick_);
+  }
+  return result_;
+}
+
+bool Monitor::handle_next(std::chrono::milliseconds patience) {
+  const std::optional<int> ready = poller_.next_ready(patience);
+  if (!ready) return false;
+  if (!peers_.contains(*ready)) {
+    sources_.at (*ready)();
+  } else if (Peer& peer = peers_.at(*ready); peer.channel.read_some()) {
+    peer.last_heard = now();
+    while (const std::optional<Message> message = peer.channel.next()) {
+      on_message(peer, *message);
+    }
+  } else {
+    on_close(peers_.extract(*ready).mapped());
+  }
+  return true;
+}
+
+void Monitor::on_message(Peer& peer, const Message& message) {
+  if (message.kind == Kind::started) {
+    peer.rank = message.number;
+    ++started_;
+  } else if (message.kind == Kind::heartbeat && settings_.is_on_rank_0) {
+    peer.channel.send_heartbeat();
+  } else if (message.kind == Kind::log) {
+    print_log(fmt::format("{}: {}\n", peer.host, message.text));
+  } else if (message.kind == Kind::resume) {
+    peer.is_suspended = false;
+  } else if (message.kind == Kind::finished) {
+    if (peer.rank == 0) result_ = message.text;
+    peer.has_reported = true;
+    ++finished_;
+  } else if (message.kind == Kind::failed) {
+    peer.has_reported = true;
+    // Ranks that each check the same input fail in any order, and rank 0 has the user's own files.
+    const int order = settings_.is_on_rank_0 ? *peer.rank : static_cast<int>(failures_.size());
+    failures_.try_emplace(order, message.number, message.text);
+  }
+}
+
+void Monitor::on_close(const Peer& peer) const {
+  if (peer.has_reported || peer.is_relay()) return;
+  // Only a plain failure can be a loss's symptom.
+  if (!failures_.empty() && reported_failure().exit_code() != exit_failure) return;
+  if (peer.rank) throw lost_rank(rank_name(*peer.rank, peer.host), peer.process);
+  throw StartFailure(exit_failure, fmt::format("a rank{}{} ended while MPI was starting",
+                                               peer.host.empty() ? "" : " on ", peer.host));
+}
+
+void Monitor::check_silence() {
+  // Ranks that fell silent together were last heard at different times.
+  if (!silent_for(settings_.timeout).empty()) {
+    throw silent_ranks(silent_for(settings_.timeout * 3 / 4), settings_.timeout);
+  }
+  // The first `resume` may have come just before the rank stopped itself.
+  for (const Peer& peer : peers()) {
+    if (peer.is_suspended && now() - peer.last_heard > tick_) peer.channel.send({Kind::resume});
+  }
+}
+
+std::vector<std::string> Monitor::silent_for(std::chrono::milliseconds time) {
+  std::map<int, std::string> names;
+  for (const Peer& peer : peers()) {
+    if (!peer.rank || peer.has_reported || now() - peer.last_heard <= time) continue;
+    names[*peer.rank] = rank_name(*peer.rank, peer.host);
+  }
+  const auto in_order = std::views::values(names);
+  return {in_order.begin(), in_order.end()};
+}
+
+Failure Monitor::find_cause() {
+  // MPI may fail on a healthy rank because it has noticed a fault before we did.
+  const bool may_be_symptom =
+      settings_.spans_hosts && reported_failure().exit_code() == exit_failure;
+  std::chrono::milliseconds grace = may_be_symptom ? 200ms : 0ms;
+  if (settings_.is_on_rank_0) grace = 1s;
+  for (const auto end = now() + grace; now() < end && std::ssize(failures_) < settings_.ranks;) {
+    handle_next(10ms);
+  }
+  const std::vector<std::string> silent = silent_for(5 * tick_);
+  return may_be_symptom && !silent.empty() ? silent_ranks(silent, 5 * tick_) : reported_failure();
+}
+
+bool Monitor::have_all_refused() const {
+  return std::ranges::count(std::views::values(failures_), exit_bad_input, &Failure::exit_code) ==
+         settings_.ranks;
+}
+
+void Monitor::announce(const Failure& failure) {
+  // Under a supervisor the message wakes a frozen rank, and only rank 0 has anything left to do.
+  for (const Peer& peer : peers()) {
+    if (peer.rank != 0 && !settings_.is_on_rank_0) continue;
+    peer.channel.send({Kind::ending, failure.exit_code(), failure.what()});
+  }
+  const auto deadline = std::chrono::steady_clock::now() + 2s;
+  for (Peer& peer : std::views::values(peers_)) {
+    if (peer.rank != 0) continue;
+    while (peer.channel.is_intact() && std::chrono::steady_clock::now() < deadline) {
+      const std::optional<Message> answer = peer.channel.receive(100ms);
+      if (answer && answer->kind == Kind::ending) return;
+    }
+  }
+}
+
+void Monitor::tell_remote_ranks(Kind kind) {
+  for (Peer& peer : std::views::values(peers_)) {
+    if (peer.is_local || peer.is_relay()) continue;
+    peer.channel.send({kind});
+    if (kind == Kind::suspend) peer.is_suspended = true;
+  }
+}
+
+}  // namespace shardlm
