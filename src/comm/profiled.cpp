@@ -1,6 +1,5 @@
 #include "comm/profiled.h"
 
-#include <array>
 #include <utility>
 #include <variant>
 
@@ -11,38 +10,12 @@ namespace {
 
 using Span = Profile::Span;
 
-std::string_view name_of(const Linear& kernel) {
-  if (kernel.activation != Activation::none) return "linear and activation";
-  return kernel.accumulate ? "linear and add" : "linear";
-}
-
-std::string_view name_of(const TrainingKernel& kernel) {
-  static constexpr std::array names{"matmul",
-                                    "convert",
-                                    "clear",
-                                    "gather rows",
-                                    "scatter rows",
-                                    "column sums",
-                                    "norm",
-                                    "norm gradient",
-                                    "activation",
-                                    "activation gradient",
-                                    "rotate",
-                                    "attention",
-                                    "attention gradient",
-                                    "cross-entropy",
-                                    "sum of squares",
-                                    "Adam update",
-                                    "SGD update"};
-  static_assert(names.size() == std::variant_size_v<TrainingKernel>);
-  return names.at(kernel.index());
-}
-
-std::string_view name_of(const HostKernel& kernel) {
-  static constexpr std::array names{"route", "experts and activation", "experts and add", "gate",
-                                    "delta rule"};
-  static_assert(names.size() == std::variant_size_v<HostKernel>);
-  return names.at(kernel.index());
+std::string_view span_name(const Kernel& kernel) {
+  if (const auto* linear = std::get_if<Linear>(&kernel)) {
+    if (linear->activation != Activation::none) return "linear and activation";
+    if (linear->accumulate) return "linear and add";
+  }
+  return std::visit([](const auto& chosen) { return chosen.name; }, kernel);
 }
 
 class ProfiledQueue final : public Queue {
@@ -62,14 +35,10 @@ class ProfiledQueue final : public Queue {
     time("pack weights", [&] { queue_->upload_rows(host, target, first_row); });
   }
 
-  void run(const Embed& kernel) override { time_kernel("embed", kernel); }
-  void run(const SelectRows& kernel) override { time_kernel("select rows", kernel); }
-  void run(const Linear& kernel) override { time_kernel(name_of(kernel), kernel); }
-  void run(const RopeAngles& kernel) override { time_kernel("rope angles", kernel); }
-  void run(const Attention& kernel) override { time_kernel("attend", kernel); }
-  void run(const TopCandidates& kernel) override { time_kernel("top candidates", kernel); }
-  void run(const TrainingKernel& kernel) override { time_kernel(name_of(kernel), kernel); }
-  void run(const HostKernel& kernel) override { time_kernel(name_of(kernel), kernel); }
+  void run(const Kernel& kernel) override {
+    time(span_name(kernel), [&] { queue_->run(kernel); });
+  }
+
   void sync() override { queue_->sync(); }
 
   template <class Work>
@@ -83,11 +52,6 @@ class ProfiledQueue final : public Queue {
   Profile& profile() const { return profile_; }
 
  private:
-  template <class Kernel>
-  void time_kernel(std::string_view name, const Kernel& kernel) {
-    time(name, [&] { queue_->run(kernel); });
-  }
-
   std::unique_ptr<Queue> queue_;
   bool runs_later_;
   Profile& profile_;

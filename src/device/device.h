@@ -7,10 +7,8 @@
 #include <string>
 
 #include "base/memory.h"
-#include "device/host_kernels.h"
 #include "device/kernels.h"
 #include "device/tensor.h"
-#include "device/training_kernels.h"
 
 namespace shardlm {
 
@@ -29,15 +27,8 @@ class Queue {
   // `first_row` on. Like upload, it has read them when it returns.
   virtual void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) = 0;
 
-  virtual void run(const Embed& kernel) = 0;
-  virtual void run(const SelectRows& kernel) = 0;
-  virtual void run(const Linear& kernel) = 0;
-  virtual void run(const RopeAngles& kernel) = 0;
-  virtual void run(const Attention& kernel) = 0;
-  virtual void run(const TopCandidates& kernel) = 0;
-  virtual void run(const TrainingKernel& kernel) = 0;
-  // Only where Device::is_host().
-  virtual void run(const HostKernel& kernel) = 0;
+  // Throws InputError, naming what it lacks, if the device cannot run this kernel.
+  virtual void run(const Kernel& kernel) = 0;
 
   // Calls `work`, or repeats what an earlier call with this key queued. Under one key, `work` must
   // always queue the same kernels with the same arguments (but for the length of Batch::pages),

@@ -1,4 +1,4 @@
-// What the numbers of a quantized matrix mean, on every device.
+// What the numbers of a q8, q6 or q4 matrix mean, on every device.
 //
 // Each block of a row is first mixed: some columns' signs are flipped, and it is multiplied by a
 // Hadamard matrix. Inputs are mixed alike, and divided by the matrix's order, so dot products stay
@@ -22,7 +22,8 @@ constexpr int64_t block_count(const MatrixShape& shape) {
 
 // With the padding.
 constexpr int64_t columns_in_block(const MatrixShape& shape, int64_t block) {
-  return std::min(int64_t{block_columns}, shape.padded_columns() - (block * block_columns));
+  return std::min(int64_t{block_columns},
+                  round_up(shape.columns, group_columns) - (block * block_columns));
 }
 
 // Without the flips, a block's mean would become an outlier. `column` counts from the block's
@@ -37,13 +38,12 @@ constexpr int64_t mixing_order(int64_t columns) {
   return columns & -columns;
 }
 
-// The levels of q8 and q6 run from -top_level() to top_level().
-constexpr int top_level(WeightFormat format) {
-  return (1 << (code_bits(format) - 1)) - 1;
+// A level is just its code, unless the format has factors, as q4 does. Then it is the code times a
+// factor that each part of the block has, and fits a byte, as those of q8 do.
+constexpr bool has_factors(WeightFormat format) {
+  return traits_of(format).columns_per_factor_word > 0;
 }
 
-// In q4, a level is a code from -8 to 7, times a factor that each part of the block has. So it fits
-// a byte, as those of q8 do.
 constexpr int64_t part_columns = 16;
 
 // Four bits give -16 to -9, or 8 to 15. The sign picks the side on which the codes reach further.

@@ -48,14 +48,9 @@ class DeferredQueue final : public Queue {
     });
   }
 
-  void run(const Embed& kernel) override { defer(kernel); }
-  void run(const SelectRows& kernel) override { defer(kernel); }
-  void run(const Linear& kernel) override { defer(kernel); }
-  void run(const RopeAngles& kernel) override { defer(kernel); }
-  void run(const Attention& kernel) override { defer(kernel); }
-  void run(const TopCandidates& kernel) override { defer(kernel); }
-  void run(const TrainingKernel& kernel) override { defer(kernel); }
-  void run(const HostKernel& kernel) override { defer(kernel); }
+  void run(const Kernel& kernel) override {
+    pending_.emplace_back([this, kernel] { inner_->run(kernel); });
+  }
 
   void replay(int64_t key, const std::function<void()>& work) override {
     if (recordings_.contains(key)) {
@@ -80,11 +75,6 @@ class DeferredQueue final : public Queue {
 
  private:
   using Tasks = std::vector<std::function<void()>>;
-
-  template <class Kernel>
-  void defer(const Kernel& kernel) {
-    pending_.emplace_back([this, kernel] { inner_->run(kernel); });
-  }
 
   void defer_copy(std::function<void()> copy) {
     invariant(!is_recording_, "a replayed step copies nothing to or from the host");

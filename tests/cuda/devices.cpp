@@ -1,6 +1,5 @@
-#include "unit/device/devices.h"
-
 #include "cuda/host_stream.h"
+#include "unit/device/suite.h"
 
 namespace shardlm::test {
 

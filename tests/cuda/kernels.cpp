@@ -1,6 +1,5 @@
-// The CUDA back end's inference kernels and their launchers, compiled for the host.
-#include "device/cuda/attention.cu"
+// The CUDA back end's products and attention, compiled for the host.
+#include "device/cuda/attention/attention.cu"
 #include "device/cuda/exchange.cu"
-#include "device/cuda/linear.cu"
-#include "device/cuda/quantized.cu"
-#include "device/cuda/rows.cu"
+#include "device/cuda/formats/quantized.cu"
+#include "device/cuda/matmul/linear.cu"

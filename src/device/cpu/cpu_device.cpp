@@ -2,18 +2,29 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <new>
+#include <span>
 
 #include "base/error.h"
-#include "device/cpu/cpu_queue.h"
-#include "device/cpu/simd_kernels.h"
+#include "device/cpu/kernel_context.h"
+#include "device/cpu/kernels.h"
 
 namespace shardlm {
 namespace {
 
-constexpr std::array<std::string_view, 4> isa_names{"portable", "avx2", "avx512", "avx512bf16"};
+struct IsaTraits {
+  Isa isa;
+  std::string_view name;
+  Arithmetic arithmetic;
+};
+
+constexpr std::array isas{IsaTraits{Isa::portable, "portable", Arithmetic::portable},
+                          IsaTraits{Isa::avx2, "avx2", Arithmetic::fused_8},
+                          IsaTraits{Isa::avx512, "avx512", Arithmetic::fused_16},
+                          IsaTraits{Isa::avx512bf16, "avx512bf16", Arithmetic::bf16_pairs}};
 
 // From the heap, where the sanitizers can watch its bounds.
 Buffer allocate_small(int64_t bytes) {
@@ -37,10 +48,64 @@ Buffer map_pages(int64_t bytes, MemoryUse use) {
   return {static_cast<std::byte*>(memory), [bytes](std::byte* owned) { munmap(owned, bytes); }};
 }
 
+// Has the kernel back memory that is about to be written, a huge page to each task. Threads that
+// met in a fresh page would each clear one for it. No value changes.
+void fault_in(ThreadTeam& team, std::span<std::byte> memory) {
+  constexpr int64_t page_bytes = 2 * mebibyte;
+  // MADV_POPULATE_WRITE, which old headers lack. Kernels before 5.14 refuse it, and all still
+  // works.
+  constexpr int populate_for_writing = 23;
+  void* first = memory.data();
+  size_t left = memory.size();
+  if (std::align(page_bytes, 1, first, left) == nullptr) return;
+  const auto bytes = static_cast<int64_t>(left);
+  team.for_each(divide_up(bytes, page_bytes), [&](int64_t page) {
+    const int64_t offset = page * page_bytes;
+    madvise(static_cast<std::byte*>(first) + offset, std::min(page_bytes, bytes - offset),
+            populate_for_writing);
+  });
+}
+
+void copy_rows(const Tensor& source, const Tensor& target) {
+  invariant(source.rows == target.rows && source.row_bytes() == target.row_bytes(),
+            "a copy's two sides are alike");
+  if (source.empty()) return;
+  for (int64_t row = 0; row < source.rows; ++row) {
+    std::memcpy(target.row(row), source.row(row), source.row_bytes());
+  }
+}
+
+// Runs each kernel at once.
+class CpuQueue final : public Queue {
+ public:
+  CpuQueue(Device& device, const CpuSettings& settings, const CpuKernels& kernels)
+      : context_(device, settings, kernels) {}
+
+  void upload(const Tensor& host, const Tensor& target) override { copy_rows(host, target); }
+  void download(const Tensor& source, const Tensor& host) override { copy_rows(source, host); }
+
+  void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) override {
+    invariant(host.columns == target.shape.columns && first_row + host.rows <= target.shape.rows(),
+              "uploaded rows fit their matrix");
+    ThreadTeam& team = context_.team();
+    if (first_row == 0) fault_in(team, {target.data, static_cast<size_t>(target.shape.bytes())});
+    const FormatKernels format = context_.format_of(target);
+    team.for_ranges(host.rows, 4 * strip_rows, [&](Range rows) {
+      format.pack(host.slice_rows(rows), target, first_row + rows.begin);
+    });
+  }
+
+  void run(const Kernel& kernel) override { context_.run(kernel); }
+  void sync() override {}
+
+ private:
+  KernelContext context_;
+};
+
 class CpuDevice final : public Device {
  public:
-  CpuDevice(CpuSettings settings, Isa isa, const SimdKernels& simd)
-      : settings_(std::move(settings)), isa_(isa), simd_(simd) {}
+  CpuDevice(CpuSettings settings, Isa isa, const CpuKernels& kernels)
+      : settings_(std::move(settings)), isa_(isa), kernels_(kernels) {}
 
   std::string description() const override { return std::string(name_of(isa_)); }
   bool is_host() const override { return true; }
@@ -53,38 +118,49 @@ class CpuDevice final : public Device {
   }
 
   std::unique_ptr<Queue> create_queue() override {
-    return create_cpu_queue(*this, settings_, isa_, simd_);
+    return std::make_unique<CpuQueue>(*this, settings_, kernels_);
   }
 
  private:
   CpuSettings settings_;
   Isa isa_;
-  const SimdKernels& simd_;
+  const CpuKernels& kernels_;
 };
 
 }  // namespace
 
 std::string_view name_of(Isa isa) {
-  return isa_names.at(static_cast<size_t>(isa));
+  return isas.at(static_cast<size_t>(isa)).name;
+}
+
+Arithmetic arithmetic_of(Isa isa) {
+  return isas.at(static_cast<size_t>(isa)).arithmetic;
 }
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> supported;
-  for (const Isa isa : {Isa::portable, Isa::avx2, Isa::avx512, Isa::avx512bf16}) {
-    if (find_simd_kernels(isa) != nullptr) supported.push_back(isa);
+  for (const IsaTraits& traits : isas) {
+    if (find_cpu_kernels(traits.isa) != nullptr) supported.push_back(traits.isa);
   }
   return supported;
+}
+
+Isa best_isa_for(Arithmetic arithmetic) {
+  std::vector<Isa> fitting = supported_isas();
+  std::erase_if(fitting, [&](Isa isa) { return arithmetic_of(isa) != arithmetic; });
+  invariant(!fitting.empty(), "the processor has the arithmetic that is asked of it");
+  return fitting.back();
 }
 
 std::unique_ptr<Device> open_cpu_device(const CpuSettings& settings) {
   const Isa best = supported_isas().back();
   const Isa isa = settings.isa.value_or(best);
-  const SimdKernels* simd = find_simd_kernels(isa);
-  if (simd == nullptr) {
+  const CpuKernels* kernels = find_cpu_kernels(isa);
+  if (kernels == nullptr) {
     throw InputError("--isa {}: this processor cannot run it; its best is {}", name_of(isa),
                      name_of(best));
   }
-  return std::make_unique<CpuDevice>(settings, isa, *simd);
+  return std::make_unique<CpuDevice>(settings, isa, *kernels);
 }
 
 }  // namespace shardlm

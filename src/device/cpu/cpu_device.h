@@ -11,13 +11,30 @@
 
 namespace shardlm {
 
-// The instruction sets that kernels are built for. Each can run those before it.
+// What decides the bits of a result, and so what a job's ranks must share. Products of quantized
+// blocks are exact integers, so no instruction for those makes another. A processor that has one
+// has those before it.
+enum class Arithmetic {
+  // Sums along a row, as in a norm or a softmax, have 4 lanes. On x86 multiply-adds round twice.
+  portable,
+  // They have 8 lanes, or 16, and multiply-adds are fused.
+  fused_8,
+  fused_16,
+  // As fused_16, but what meets bf16 is rounded to bf16, and products are added in pairs.
+  bf16_pairs,
+};
+
+// The instruction sets that kernels are built for. Each rank may pick its own.
 enum class Isa { portable, avx2, avx512, avx512bf16 };
 
 std::string_view name_of(Isa isa);
+Arithmetic arithmetic_of(Isa isa);
 
 // What this build and processor can run, the best last.
 std::vector<Isa> supported_isas();
+
+// The best of those that has this arithmetic. There must be one.
+Isa best_isa_for(Arithmetic arithmetic);
 
 struct CpuSettings {
   int threads = 1;

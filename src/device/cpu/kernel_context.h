@@ -5,7 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "device/cpu/attention/tasks.h"
 #include "device/cpu/cpu_device.h"
+#include "device/cpu/formats/format.h"
 #include "device/cpu/thread_team.h"
 #include "device/device.h"
 
@@ -24,13 +26,26 @@ constexpr Range block_of(Range range, int64_t block_size, int64_t index) {
           std::min(range.end, range.begin + ((index + 1) * block_size))};
 }
 
+class KernelContext;
+
+// The kernels as they are built for one instruction set.
+struct CpuKernels {
+  void (*run)(const Kernel& kernel, KernelContext& context);
+  FormatKernels (*format)(WeightFormat format);
+};
+
 class KernelContext {
  public:
-  KernelContext(Device& device, const CpuSettings& settings, Isa isa)
-      : team_(settings), device_(device), isa_(isa) {}
+  KernelContext(Device& device, const CpuSettings& settings, const CpuKernels& kernels)
+      : team_(settings), device_(device), kernels_(kernels) {}
+
+  void run(const Kernel& kernel) { kernels_.run(kernel, *this); }
+  FormatKernels format_of(const Matrix& matrix) const {
+    return kernels_.format(matrix.shape.format);
+  }
 
   ThreadTeam& team() { return team_; }
-  Isa isa() const { return isa_; }
+  AttentionTasks& attention_tasks() { return attention_tasks_; }
 
   // Lasts until the next call, and holds anything at first.
   std::byte* shared_scratch(int64_t bytes) { return reserve(shared_, bytes); }
@@ -99,7 +114,8 @@ class KernelContext {
 
   ThreadTeam team_;
   Device& device_;
-  Isa isa_;
+  const CpuKernels& kernels_;
+  AttentionTasks attention_tasks_;
   Memory shared_;
   Memory private_;
 };

@@ -1,5 +1,5 @@
-// Vectors of f32, and the loops over one row that the kernels share. A row's tail is a partial
-// vector, never a scalar loop, so an element is rounded alike wherever it stands.
+// What the instruction set can do, and vectors of f32. A row's tail is a partial vector, never a
+// scalar loop, so an element is rounded alike wherever it stands.
 #if defined(SHARDLM_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDLM_CPU_VECTORS_INL_H
 #undef SHARDLM_CPU_VECTORS_INL_H
@@ -10,11 +10,11 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
-#include <cmath>
 #include <numbers>
 #include <type_traits>
 
-#include "device/kernels.h"
+#include "device/storage.h"
+#include "device/tensor.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
@@ -26,6 +26,13 @@ using Floats = hn::CappedTag<float, strip_rows>;
 using Vector = hn::Vec<Floats>;
 constexpr Floats floats;
 constexpr int64_t lanes = hn::MaxLanes(floats);
+
+// Kernels choose by these, and never by the target. The first two and `lanes` make the Arithmetic.
+constexpr bool has_fma = HWY_NATIVE_FMA;
+constexpr bool has_bf16_dots = HWY_NATIVE_DOT_BF16;
+// Sums of four products of bytes. Without it they are added in pairs that saturate at 16 bits.
+constexpr bool has_vnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
+constexpr int vector_registers = HWY_ARCH_X86 && lanes < 16 ? 16 : 32;
 
 HWY_INLINE Vector splat(float value) {
   return hn::Set(floats, value);
@@ -60,16 +67,9 @@ HWY_INLINE void store(Vector vector, Element* target, int64_t count = lanes) {
   }
 }
 
-template <class Source, class Target>
-void convert(const Source* source, int64_t count, Target* target) {
-  for (int64_t index = 0; index < count; index += lanes) {
-    store(load(source + index, count - index), target + index, count - index);
-  }
-}
-
 // exp(x) for x up to 64, within 3e-7 of its size. Results near the subnormal range
 // become zero, as those are slow to multiply. NaN stays NaN.
-HWY_INLINE Vector decay(Vector exponent) {
+HWY_INLINE Vector fast_exp(Vector exponent) {
   const auto vanishes = hn::Lt(exponent, splat(-64));
   exponent = hn::IfThenZeroElse(vanishes, exponent);
   // Adding this rounds to a whole number, and leaves that power of two's exponent in the low bits.
@@ -90,9 +90,9 @@ HWY_INLINE Vector decay(Vector exponent) {
   return hn::IfThenZeroElse(vanishes, hn::Mul(series, hn::BitCast(floats, power)));
 }
 
-// decay(factor * exponent) within 1e-4 of its size, for what goes on to meet bf16. `factor` is
+// fast_exp(factor * exponent) within 1e-4 of its size, for what goes on to meet bf16. `factor` is
 // positive.
-HWY_INLINE Vector rough_decay(Vector exponent, float factor) {
+HWY_INLINE Vector rough_exp(Vector exponent, float factor) {
   const Vector shifter = splat(0x1.8p23F + 127);
   const Vector to_binary = splat(factor * std::numbers::log2e_v<float>);
   const Vector shifted = hn::MulAdd(exponent, to_binary, shifter);
@@ -112,63 +112,45 @@ HWY_INLINE auto first_lanes(int64_t count) {
   return hn::FirstN(floats, std::min(lanes, count));
 }
 
-// What a norm does to a row ahead of its weight and bias.
-struct Standardizer {
-  float mean = 0;
-  float scale = 1;
+// A row of f32 or bf16, whichever its tensor holds. The choice is a branch that is always foreseen.
+class Row {
+ public:
+  Row(const Tensor& tensor, int64_t row, int64_t first_column = 0)
+      : data_(tensor.row(row) + (first_column * size_of(tensor.dtype))),
+        is_f32_(tensor.dtype == DType::f32) {}
 
-  HWY_INLINE Vector operator()(Vector value) const {
-    return hn::Mul(hn::Sub(value, splat(mean)), splat(scale));
+  // As with load and store, `count` is how many elements are left from `index` on.
+  HWY_INLINE Vector get(int64_t index, int64_t count) const {
+    return is_f32_ ? load(as<float>() + index, count) : load(as<Bf16>() + index, count);
   }
-};
 
-template <class Source>
-Standardizer standardizer_of(const Norm& norm, const Source* source, int64_t count) {
-  float mean = 0;
-  if (norm.kind == NormKind::layer) {
-    Vector sum = splat(0);
-    for (int64_t index = 0; index < count; index += lanes) {
-      sum = hn::Add(sum, load(source + index, count - index));
+  HWY_INLINE void set(Vector value, int64_t index, int64_t count) const {
+    if (is_f32_) {
+      store(value, as<float>() + index, count);
+    } else {
+      store(value, as<Bf16>() + index, count);
     }
-    mean = hn::ReduceSum(floats, sum) / static_cast<float>(count);
   }
-  Vector squares = splat(0);
-  for (int64_t index = 0; index < count; index += lanes) {
-    const Vector centered = hn::IfThenElseZero(
-        first_lanes(count - index), hn::Sub(load(source + index, count - index), splat(mean)));
-    squares = hn::MulAdd(centered, centered, squares);
-  }
-  const float variance = hn::ReduceSum(floats, squares) / static_cast<float>(count);
-  return {mean, 1 / std::sqrt(variance + norm.epsilon)};
-}
 
-// `target` may be `source`.
-template <class Source, class Target>
-void normalize(const Norm& norm, const Source* source, int64_t count, Target* target) {
-  const Standardizer standardize = standardizer_of(norm, source, count);
-  const float* weight = norm.weight.row<float>(0);
-  const float* bias = norm.bias.empty() ? nullptr : norm.bias.row<float>(0);
-  for (int64_t index = 0; index < count; index += lanes) {
-    const int64_t left = count - index;
-    Vector value = hn::Mul(standardize(load(source + index, left)), load(weight + index, left));
-    if (bias != nullptr) value = hn::Add(value, load(bias + index, left));
-    store(value, target + index, left);
+  // Replaces this row's first `count` elements with those of `source`, or adds those to them.
+  void take(Row source, int64_t count, bool accumulate, float scale = 1) const {
+    const Row target = *this;
+    for (int64_t index = 0; index < count; index += lanes) {
+      const int64_t left = count - index;
+      const Vector value = hn::Mul(source.get(index, left), splat(scale));
+      target.set(accumulate ? hn::Add(target.get(index, left), value) : value, index, left);
+    }
   }
-}
 
-// Turns a head by a row of RopeAngles' output, or with a `direction` of -1 turns it back.
-template <class Element>
-void rotate(const float* rotation, int64_t pairs, float direction, Element* head) {
-  for (int64_t index = 0; index < pairs; index += lanes) {
-    const int64_t left = pairs - index;
-    const Vector cosine = load(rotation + index, left);
-    const Vector sine = hn::Mul(load(rotation + pairs + index, left), splat(direction));
-    const Vector first = load(head + index, left);
-    const Vector second = load(head + pairs + index, left);
-    store(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), head + index, left);
-    store(hn::MulAdd(first, sine, hn::Mul(second, cosine)), head + pairs + index, left);
+ private:
+  template <class Element>
+  Element* as() const {
+    return reinterpret_cast<Element*>(data_);
   }
-}
+
+  std::byte* data_;
+  bool is_f32_;
+};
 
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

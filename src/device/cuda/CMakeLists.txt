@@ -3,11 +3,14 @@ if(NOT SHARDLM_CUDA)
   return()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 list(FILTER sources EXCLUDE REGEX "/absent\\.cpp$")
 # A library of its own, so that the rest of the layer compiles exactly as it does without CUDA.
 add_library(shardlm_cuda STATIC ${sources})
-set_target_properties(shardlm_cuda PROPERTIES UNITY_BUILD OFF)
+# The small operations share one run of nvcc, and each other file has its own.
+set_target_properties(shardlm_cuda PROPERTIES UNITY_BUILD_MODE GROUP)
+list(FILTER sources INCLUDE REGEX "/cuda/(activation|loss|norm|optimizer|rope|rows|sampling)/[^/]+$")
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP small_operations)
 # Relaxed constexpr lets kernels use std::array and std::min.
 target_compile_options(shardlm_cuda PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers>)

@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "device/cuda/cublas.h"
+#include "device/cuda/matmul/cublas.h"
 #include "device/cuda/status.h"
 
 namespace shardlm::gpu {

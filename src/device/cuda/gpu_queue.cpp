@@ -1,6 +1,7 @@
 #include "device/cuda/gpu_queue.h"
 
 #include <algorithm>
+#include <string_view>
 #include <utility>
 #include <variant>
 
@@ -8,6 +9,48 @@
 #include "device/cuda/launchers.h"
 
 namespace shardlm::gpu {
+namespace {
+
+[[noreturn]] void refuse(std::string_view what) {
+  throw InputError("--device cuda: GPUs lack {}; use --device cpu", what);
+}
+
+void require_support(const Matrix& matrix) {
+  if (std::ranges::find(gpu_formats, matrix.shape.format) == gpu_formats.end()) {
+    refuse(fmt::format("the weight format {}", name_of(matrix.shape.format)));
+  }
+}
+
+void require_support(const Embed& kernel) {
+  require_support(kernel.table);
+}
+
+void require_support(const Linear& kernel) {
+  require_support(kernel.weights);
+  if (kernel.input.dtype != DType::f32 && kernel.norm.kind != NormKind::none) {
+    refuse("a projection that normalizes a bf16 input");
+  }
+  if (kernel.output.dtype != DType::f32 && kernel.accumulate) {
+    refuse("a projection that adds to a bf16 output");
+  }
+}
+
+void require_support(const Attention& kernel) {
+  invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is at most max_head_dim wide");
+  if (!kernel.output.empty() && kernel.output.dtype != kernel.cache.shape.dtype) {
+    refuse(fmt::format("attention from a KV cache of {} to an output of {}",
+                       name_of(kernel.cache.shape.dtype), name_of(kernel.output.dtype)));
+  }
+}
+
+void require_support(const TopCandidates& kernel) {
+  invariant(kernel.ids.columns <= max_candidates, "at most max_candidates are asked for");
+}
+
+// The others run whole.
+void require_support(const auto& /*kernel*/) {}
+
+}  // namespace
 
 GpuQueue::GpuQueue(std::unique_ptr<Stream> stream, int64_t pinned_bytes)
     : workspace_(std::move(stream)), transfers_(workspace_.stream(), pinned_bytes) {}
@@ -24,6 +67,7 @@ void GpuQueue::upload_rows(const Tensor& host, const Matrix& target, int64_t fir
   const MatrixShape& shape = target.shape;
   invariant(host.columns == shape.columns && first_row + host.rows <= shape.rows(),
             "uploaded rows fit their matrix");
+  require_support(target);
   const int64_t in_first_half = std::clamp<int64_t>(shape.outputs - first_row, 0, host.rows);
   store_rows(host.slice_rows({0, in_first_half}), target, first_row);
   store_rows(host.slice_rows({in_first_half, host.rows}), target,
@@ -38,7 +82,7 @@ void GpuQueue::store_rows(const Tensor& host, const Matrix& target, int64_t firs
         .slice_rows({first_row + rows.begin, first_row + rows.end})
         .slice_columns({0, host.columns});
   };
-  if (!quantizes && host.dtype == activation_dtype(target.shape.format)) {
+  if (!quantizes && host.dtype == element_of(target)) {
     upload(host, stored({0, host.rows}));
     return;
   }
@@ -56,48 +100,17 @@ void GpuQueue::store_rows(const Tensor& host, const Matrix& target, int64_t firs
   }
 }
 
-void GpuQueue::run(const Embed& kernel) {
-  if (kernel.output.empty()) return;
-  if (is_quantized(kernel.table.shape.format)) {
-    enqueue_quantized(workspace_, kernel);
-  } else {
-    enqueue(workspace_, kernel);
-  }
-}
-
-void GpuQueue::run(const SelectRows& kernel) {
-  if (!kernel.output.empty()) enqueue(workspace_, kernel);
-}
-
-void GpuQueue::run(const Linear& kernel) {
-  if (kernel.output.empty()) return;
-  if (is_quantized(kernel.weights.shape.format)) {
-    enqueue_quantized(workspace_, kernel);
-  } else {
-    enqueue(workspace_, kernel);
-  }
-}
-
-void GpuQueue::run(const RopeAngles& kernel) {
-  if (!kernel.output.empty()) enqueue(workspace_, kernel);
-}
-
-void GpuQueue::run(const Attention& kernel) {
-  invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is at most max_head_dim wide");
-  if (!kernel.output.empty()) enqueue(workspace_, kernel);
-}
-
-void GpuQueue::run(const TopCandidates& kernel) {
-  invariant(kernel.ids.columns <= max_candidates, "at most max_candidates are asked for");
-  if (!kernel.ids.empty()) enqueue(workspace_, kernel);
-}
-
-void GpuQueue::run(const TrainingKernel& kernel) {
-  std::visit([this](const auto& chosen) { enqueue(workspace_, chosen); }, kernel);
-}
-
-void GpuQueue::run(const HostKernel& /*kernel*/) {
-  invariant(false, "models that need the host's kernels are refused on a GPU");
+void GpuQueue::run(const Kernel& kernel) {
+  std::visit(
+      [this](const auto& chosen) {
+        if constexpr (requires { enqueue(workspace_, chosen); }) {
+          require_support(chosen);
+          enqueue(workspace_, chosen);
+        } else {
+          refuse(fmt::format("the kernel \"{}\"", chosen.name));
+        }
+      },
+      kernel);
 }
 
 void GpuQueue::replay(int64_t key, const std::function<void()>& work) {

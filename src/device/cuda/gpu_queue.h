@@ -21,15 +21,7 @@ class GpuQueue final : public Queue {
   void download(const Tensor& source, const Tensor& host) override;
   void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) override;
 
-  void run(const Embed& kernel) override;
-  void run(const SelectRows& kernel) override;
-  void run(const Linear& kernel) override;
-  void run(const RopeAngles& kernel) override;
-  void run(const Attention& kernel) override;
-  void run(const TopCandidates& kernel) override;
-  void run(const TrainingKernel& kernel) override;
-  void run(const HostKernel& kernel) override;
-
+  void run(const Kernel& kernel) override;
   void replay(int64_t key, const std::function<void()>& work) override;
   void sync() override;
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "device/ops/matmul.h"
 #include "device/tensor.h"
-#include "device/training_kernels.h"
 
 namespace shardlm::gpu {
 

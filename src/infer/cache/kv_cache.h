@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "device/host_kernels.h"
+#include "device/kernels.h"
 #include "infer/cache/cache_size.h"
 #include "model/weights/weight_layout.h"
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "device/host_kernels.h"
+#include "device/kernels.h"
 #include "infer/sample/token_counts.h"
 
 namespace shardlm {

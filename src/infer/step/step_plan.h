@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "device/host_kernels.h"
 #include "device/kernels.h"
 
 namespace shardlm {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "device/host_kernels.h"
+#include "device/kernels.h"
 #include "model/families/builder.h"
 
 namespace shardlm {

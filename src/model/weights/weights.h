@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "base/split.h"
-#include "device/host_kernels.h"
 #include "device/kernels.h"
 #include "model/spec.h"
 

@@ -2,6 +2,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "unit/device/drivers.h"
 #include "unit/device/reference.h"
 #include "unit/device/suite.h"
@@ -173,6 +174,24 @@ TEST_P(Kernels, AttentionWithoutHeadsWritesNothing) {
     shape.layout = Layout::odd;
     check_both_kinds_of_step(rig(), shape, random);
   });
+}
+
+TEST_P(Kernels, AttentionWritesAnotherTypeThanTheCachesOrRefusesTo) {
+  // With several, single tokens are taken by segments of keys.
+  for (const int threads : {1, 3}) {
+    use_threads(threads);
+    for (const DType dtype : cache_dtypes) {
+      with_seed([&](Random& random) {
+        AttentionShape shape = random_attention_shape(2, 12, dtype, random);
+        shape.output_dtype = dtype == DType::f32 ? DType::bf16 : DType::f32;
+        if (rig().device().is_host()) {
+          check_both_kinds_of_step(rig(), shape, random);
+        } else {
+          EXPECT_THROW(check_both_kinds_of_step(rig(), shape, random), InputError);
+        }
+      });
+    }
+  }
 }
 
 }  // namespace

@@ -126,7 +126,7 @@ Attention AttentionDriver::allocate(const std::vector<Piece>& pieces) {
   kernel.batch.slots = rig_->output(1, tokens, DType::i32, Layout::dense);
   kernel.batch.pages = rig_->output(1, page_count_, DType::i32, Layout::dense);
   kernel.output =
-      rig_->output(tokens, shape.query_heads * shape.head_dim, shape.dtype, shape.layout);
+      rig_->output(tokens, shape.query_heads * shape.head_dim, shape.output_dtype, shape.layout);
   return kernel;
 }
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "unit/device/host_suite.h"
+#include "unit/device/suite.h"
 
 namespace shardlm::test {
 namespace {
@@ -96,10 +96,7 @@ TEST_P(HostKernels, RouteSpoilsOnlyTheTokenWhoseScoreIsNotANumber) {
 
 // Some consecutive experts of a mixture, and the choices that fell on them.
 struct Bank {
-  Bank(Rig& rig, Random& random)
-      : tokens(random.pick<int64_t>({1, 2, 9, 30, 300})),
-        format(random.pick(
-            {WeightFormat::f32, WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4})) {
+  Bank(Rig& rig, Random& random) : tokens(random.pick<int64_t>({1, 2, 9, 30, 300})) {
     const int64_t experts = random.between(1, 6);
     const Choices all = run_route(rig, random_route(experts, random),
                                   random.values(tokens, experts), Layout::dense);
@@ -116,9 +113,12 @@ struct Bank {
     }
   }
 
-  std::vector<Matrix> matrices(Rig& rig, const MatrixShape& shape, Random& random) const {
+  // All in one format, or with some changes of format from expert to expert.
+  std::vector<Matrix> matrices(Rig& rig, MatrixShape shape, Random& random) const {
+    const bool mixes = random.coin();
     std::vector<Matrix> made;
     for (int64_t expert = 1; expert < choices.bounds.columns; ++expert) {
+      if (made.empty() || (mixes && random.coin())) shape.format = any_format(random);
       made.push_back(
           rig.matrix(shape, random.values(shape.rows(), shape.columns, 0.1), DType::f32, random));
     }
@@ -126,24 +126,22 @@ struct Bank {
   }
 
   int64_t tokens;
-  WeightFormat format;
   Choices choices;
   std::vector<Choice> list;
 };
 
 TEST_P(HostKernels, ExpertsUpGivesEachChoiceTheBitsOfLinear) {
-  with_seeds_twice(24, [&](Random& random) {
+  with_seeds_twice(48, [&](Random& random) {
     const Bank bank(rig(), random);
-    const MatrixShape shape{awkward_size(150, random), awkward_size(300, random), bank.format,
-                            true};
+    const MatrixShape shape{awkward_size(150, random), awkward_size(300, random), {}, true};
     const std::vector<Matrix> matrices = bank.matrices(rig(), shape, random);
     const Layout layout = any_layout(random);
+    const DType output_dtype = any_narrow(random);
     const auto output = [&] {
-      return rig().output(std::ssize(bank.list), shape.outputs, activation_dtype(bank.format),
-                          layout);
+      return rig().output(std::ssize(bank.list), shape.outputs, output_dtype, layout);
     };
     const ExpertsUp kernel{
-        .input = rig().input(random.values(bank.tokens, shape.columns), DType::f32, layout),
+        .input = rig().input(random.values(bank.tokens, shape.columns), any_narrow(random), layout),
         .norm =
             rig().input(NormValues{NormKind::rms, 1e-5F, random.values(1, shape.columns)}, layout),
         .weights = matrices,
@@ -166,20 +164,19 @@ TEST_P(HostKernels, ExpertsUpGivesEachChoiceTheBitsOfLinear) {
 }
 
 TEST_P(HostKernels, ExpertsDownAddsTheBitsOfLinearInTheOrderOfTheExperts) {
-  with_seeds_twice(24, [&](Random& random) {
+  with_seeds_twice(48, [&](Random& random) {
     const Bank bank(rig(), random);
-    const MatrixShape shape{random.pick<int64_t>({5, 70, 530}), awkward_size(70, random),
-                            bank.format};
+    const MatrixShape shape{random.pick<int64_t>({5, 70, 530}), awkward_size(70, random)};
     const std::vector<Matrix> matrices = bank.matrices(rig(), shape, random);
     const Layout layout = any_layout(random);
     const int64_t rows = std::ssize(bank.list);
-    Values expected = random.values(bank.tokens, shape.outputs);
+    const DType output_dtype = any_narrow(random);
+    Values expected = rounded(random.values(bank.tokens, shape.outputs), output_dtype);
     const ExpertsDown kernel{
-        .input =
-            rig().input(random.values(rows, shape.columns), activation_dtype(bank.format), layout),
+        .input = rig().input(random.values(rows, shape.columns), any_narrow(random), layout),
         .weights = matrices,
         .choices = bank.choices,
-        .output = rig().output(expected, bank.tokens, shape.outputs, DType::f32, layout)};
+        .output = rig().output(expected, bank.tokens, shape.outputs, output_dtype, layout)};
     rig().queue().run(kernel);
 
     const Tensor alone = rig().output(1, shape.outputs, DType::f32, Layout::dense);
@@ -193,6 +190,7 @@ TEST_P(HostKernels, ExpertsDownAddsTheBitsOfLinearInTheOrderOfTheExperts) {
         const auto term = static_cast<float>(weight * products[0][column]);
         expected[token][column] = static_cast<float>(expected[token][column]) + term;
       }
+      expected.paste(rounded(expected.slice_rows({token, token + 1}), output_dtype), token, 0);
     }
     EXPECT_TRUE(same_bits(rig().read(kernel.output), expected));
   });

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <vector>
 
-#include "unit/device/host_suite.h"
 #include "unit/device/reference.h"
+#include "unit/device/suite.h"
 
 namespace shardlm::test {
 namespace {

@@ -1,6 +1,7 @@
 // Linear against its reference.
 #include <vector>
 
+#include "base/error.h"
 #include "unit/device/drivers.h"
 #include "unit/device/reference.h"
 #include "unit/device/suite.h"
@@ -28,20 +29,20 @@ void check_awkward(Rig& rig, int64_t tokens, int64_t most, Random& random) {
         random);
 }
 
-// Every valid choice of the norm, the dtypes and accumulation.
+// Every choice of the norm, the dtypes and accumulation that all devices take.
 std::vector<LinearShape> input_and_output_options(WeightFormat format) {
   std::vector<LinearShape> inputs{{},
                                   {.norm = NormKind::rms},
                                   {.norm = NormKind::rms, .norm_bias = true},
                                   {.norm = NormKind::layer},
-                                  {.norm = NormKind::layer, .norm_bias = true}};
-  if (format == WeightFormat::bf16) inputs.push_back({.input_dtype = DType::bf16});
+                                  {.norm = NormKind::layer, .norm_bias = true},
+                                  {.input_dtype = DType::bf16}};
   std::vector<LinearShape> shapes;
   for (LinearShape shape : inputs) {
     shape.matrix.format = format;
     shapes.push_back(shape);
     shapes.emplace_back(shape).accumulate = true;
-    if (format == WeightFormat::bf16) shapes.emplace_back(shape).output_dtype = DType::bf16;
+    shapes.emplace_back(shape).output_dtype = DType::bf16;
   }
   return shapes;
 }
@@ -142,6 +143,24 @@ TEST_P(Kernels, LinearWithoutOutputsOrTokensWritesNothing) {
     const WeightFormat format = random.pick(plain_formats);
     check(rig(), random_linear_shape(random.pick({1, 20}), 0, 24, format, random), random);
     check(rig(), random_linear_shape(0, 20, 24, format, random), random);
+  });
+}
+
+TEST_P(Kernels, LinearInAnyFormatWidensABf16InputAndRoundsToABf16Output) {
+  with_seeds(60, [&](Random& random) {
+    const int64_t tokens = random.pick({1, 9, 35});
+    LinearShape shape = random_linear_shape(tokens, 19, 70, any_format(random), random);
+    shape.input_dtype = shape.output_dtype = DType::bf16;
+    SCOPED_TRACE(shape);
+    LinearProblem problem = random_problem(shape, random);
+    problem.previous = rounded(problem.previous, DType::bf16);
+    if (!rig().device().is_host() && (shape.norm != NormKind::none || shape.accumulate)) {
+      EXPECT_THROW(solve(rig(), problem, random), InputError);
+      return;
+    }
+    const Values narrow = solve(rig(), problem, random);
+    problem.shape.input_dtype = problem.shape.output_dtype = DType::f32;
+    EXPECT_TRUE(same_bits(narrow, rounded(solve(rig(), problem, random), DType::bf16)));
   });
 }
 

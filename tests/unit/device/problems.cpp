@@ -39,8 +39,8 @@ LinearShape random_linear_shape(int64_t tokens, int64_t outputs, int64_t columns
   shape.activation = random.pick({Activation::none, Activation::none, Activation::relu,
                                   Activation::gelu, Activation::gelu_tanh, Activation::silu});
   shape.accumulate = random.coin();
-  if (shape.norm == NormKind::none && random.coin()) shape.input_dtype = activation_dtype(format);
-  if (!shape.accumulate && random.coin()) shape.output_dtype = activation_dtype(format);
+  if (shape.norm == NormKind::none && random.coin()) shape.input_dtype = DType::bf16;
+  if (!shape.accumulate && random.coin()) shape.output_dtype = DType::bf16;
   shape.source_dtype = random.pick({DType::f32, DType::f16, DType::bf16});
   shape.input_layout = any_layout(random);
   shape.output_layout = any_layout(random);
@@ -77,7 +77,8 @@ float AttentionShape::scale() const {
 
 AttentionShape random_attention_shape(int64_t query_heads, int64_t head_dim, DType dtype,
                                       Random& random) {
-  AttentionShape shape{.query_heads = query_heads, .head_dim = head_dim, .dtype = dtype};
+  AttentionShape shape{
+      .query_heads = query_heads, .head_dim = head_dim, .dtype = dtype, .output_dtype = dtype};
   shape.group_size = random.between(1, 4);
   shape.group_offset = random.between(0, shape.group_size - 1);
   shape.pairs = random.pick<int64_t>({0, head_dim / 2, head_dim / 2, head_dim / 4, 3});
@@ -128,10 +129,11 @@ std::ostream& operator<<(std::ostream& stream, const AttentionProblem& problem) 
   const AttentionShape& shape = problem.shape;
   stream << "query heads " << shape.query_heads << ", group size " << shape.group_size
          << ", group offset " << shape.group_offset << ", head_dim " << shape.head_dim << ", cache "
-         << name_of(shape.dtype) << ", pairs " << shape.pairs << ", window " << shape.window
-         << ", query norm " << static_cast<int>(shape.query_norm) << ", key norm "
-         << static_cast<int>(shape.key_norm) << ", sharpness " << shape.sharpness << ", layout "
-         << static_cast<int>(shape.layout) << ", positions";
+         << name_of(shape.dtype) << ", output " << name_of(shape.output_dtype) << ", pairs "
+         << shape.pairs << ", window " << shape.window << ", query norm "
+         << static_cast<int>(shape.query_norm) << ", key norm " << static_cast<int>(shape.key_norm)
+         << ", sharpness " << shape.sharpness << ", layout " << static_cast<int>(shape.layout)
+         << ", positions";
   for (const Sequence& sequence : problem.sequences) {
     stream << " [" << sequence.positions.begin << ", " << sequence.positions.end << ")";
   }

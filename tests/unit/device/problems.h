@@ -49,7 +49,8 @@ struct AttentionShape {
   int64_t group_size = 1;
   int64_t group_offset = 0;
   int64_t head_dim = 64;
-  DType dtype = DType::f32;
+  DType dtype = DType::f32;  // the cache's
+  DType output_dtype = DType::f32;
   int64_t pairs = 0;
   int64_t window = 0;
   NormKind query_norm = NormKind::none;

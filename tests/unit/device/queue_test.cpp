@@ -1,8 +1,11 @@
 // A device's memory, and a queue's copies, order and replay.
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <vector>
 
+#include "base/error.h"
 #include "unit/device/drivers.h"
 #include "unit/device/reference.h"
 #include "unit/device/suite.h"
@@ -14,8 +17,11 @@ namespace {
 void run_larger_kernels(Rig& rig, int64_t size, WeightFormat format, Random& random) {
   const LinearShape linear{.tokens = size, .matrix = {32, size, format}, .norm = NormKind::rms};
   solve(rig, random_problem(linear, random), random);
-  const AttentionShape attention{
-      .query_heads = 4, .group_size = 4, .head_dim = 32, .dtype = activation_dtype(format)};
+  const AttentionShape attention{.query_heads = 4,
+                                 .group_size = 4,
+                                 .head_dim = 32,
+                                 .dtype = activation_dtype(format),
+                                 .output_dtype = activation_dtype(format)};
   solve(rig, random_problem(attention, {{size, size + 9}}, random), Chunking::whole, random);
 }
 
@@ -141,6 +147,15 @@ TEST_P(Kernels, ReplayedAttentionFollowsGrowingAndChangingSequences) {
       }
       EXPECT_TRUE(within(driver.output(), reference(problem)));
     });
+  }
+}
+
+TEST_P(Kernels, ADeviceRefusesByNameAKernelThatItLacks) {
+  const auto run = [&] { rig().queue().run(DeltaRule{}); };
+  if (rig().device().is_host()) {
+    EXPECT_NO_THROW(run());
+  } else {
+    EXPECT_THAT(run, testing::ThrowsMessage<InputError>(testing::HasSubstr("delta rule")));
   }
 }
 

@@ -164,7 +164,7 @@ Estimates attention(const AttentionProblem& problem, const Sequence& sequence) {
       attend(shape, queries[row], keys, values, {begin, end}, output[row] + column);
     }
   }
-  return rounded_to(shape.dtype, output);
+  return rounded_to(shape.output_dtype, output);
 }
 
 }  // namespace
@@ -220,7 +220,7 @@ std::vector<Estimates> reference(const LinearProblem& problem) {
   const Values weights = rounded(problem.weights, dtype);
   const Estimates input = normalized(problem.input, problem.norm);
   std::vector<Estimates> answers{linear(problem, weights, input)};
-  if (problem.shape.input_dtype != dtype) {
+  if (dtype == DType::bf16 && problem.shape.input_dtype == DType::f32) {
     answers.push_back(linear(problem, weights, rounded_to(dtype, input)));
   }
   return answers;

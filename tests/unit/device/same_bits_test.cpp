@@ -2,6 +2,7 @@
 // the work is cut.
 #include <vector>
 
+#include "device/cpu/cpu_device.h"
 #include "unit/device/drivers.h"
 #include "unit/device/suite.h"
 
@@ -220,6 +221,26 @@ TEST_P(Kernels, AttentionBitsDoNotDependOnThreads) {
     EXPECT_TRUE(same_bits(run(2), alone));
     EXPECT_TRUE(same_bits(run(3), alone));
   });
+}
+
+TEST(Arithmetic, TheBestInstructionsForOneGiveTheBitsOfAllThatHaveIt) {
+  const auto digest_on = [](Isa isa) {
+    Rig rig(open_cpu_device({.isa = isa}));
+    Random random(1);
+    for (int64_t index = 0; index < 30; ++index) {
+      const int64_t tokens = random.pick({1, 9, 35});
+      const LinearShape shape = random_linear_shape(tokens, 19, 300, any_format(random), random);
+      solve(rig, random_problem(shape, random), random);
+      if (index % 8 == 0) solve(rig, some_attention(90, random), Chunking::mixed, random);
+    }
+    return rig.digest();
+  };
+  for (const Isa isa : supported_isas()) {
+    const Isa best = best_isa_for(arithmetic_of(isa));
+    EXPECT_GE(best, isa);
+    EXPECT_EQ(arithmetic_of(best), arithmetic_of(isa));
+    EXPECT_EQ(digest_on(best), digest_on(isa)) << name_of(isa);
+  }
 }
 
 }  // namespace

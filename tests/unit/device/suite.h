@@ -8,16 +8,39 @@
 #include <initializer_list>
 #include <limits>
 #include <memory>
+#include <ostream>
+#include <string>
 #include <vector>
 
-#include "unit/device/devices.h"
+#include "device/device.h"
 #include "unit/device/rig.h"
 #include "unit/device/table.h"
 
 namespace shardlm::test {
 
+struct TestDevice {
+  // Letters, digits and underscores: it ends the name of each test.
+  std::string name;
+  // Only host devices heed `threads`.
+  std::function<std::unique_ptr<Device>(int threads)> open;
+  // If `open` throws InputError, the tests are skipped, or with SHARDLM_REQUIRE_GPU=1 they fail.
+  bool needs_gpu = false;
+  bool small_cases_only = false;
+};
+
+inline std::ostream& operator<<(std::ostream& stream, const TestDevice& device) {
+  return stream << device.name;
+}
+
+// The devices that the suite runs on. A test program links one definition of the list.
+std::vector<TestDevice> test_devices();
+
 inline constexpr double infinity = std::numeric_limits<double>::infinity();
 inline constexpr auto quantized_formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
+
+inline WeightFormat any_format(Random& random) {
+  return static_cast<WeightFormat>(random.between(0, std::ssize(weight_formats) - 1));
+}
 
 class Kernels : public testing::TestWithParam<TestDevice> {
  protected:
@@ -41,6 +64,9 @@ class Kernels : public testing::TestWithParam<TestDevice> {
   std::unique_ptr<Rig> rig_;
   uint32_t seed_ = 0;
 };
+
+// For the kernels, and the mixes of types, that no GPU runs.
+class HostKernels : public Kernels {};
 
 // Each element must lie within one of the estimates. NaN lies within none.
 testing::AssertionResult within_any(const Values& actual, const std::vector<Estimates>& choices);

@@ -1,0 +1,71 @@
+// Activate, its gradient, and the gate of gated attention.
+#include "device/cpu/activation/functions-inl.h"
+#include "device/cpu/kernel_context.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+namespace {
+
+template <class Narrow>
+void activate_row(const Activate& kernel, int64_t row) {
+  const Activation activation = kernel.activation;
+  const int64_t width = kernel.output.columns;
+  const bool is_gated = kernel.input.columns > width;
+  const Narrow* input = kernel.input.row<Narrow>(row);
+  auto* output = kernel.output.row<Narrow>(row);
+  for (int64_t index = 0; index < width; index += lanes) {
+    const int64_t left = width - index;
+    Vector value = activate(activation, load(input + index, left));
+    if (is_gated) value = hn::Mul(value, load(input + width + index, left));
+    store(value, output + index, left);
+  }
+}
+
+void run_on_cpu(const Activate& kernel, KernelContext& context) {
+  const auto task = kernel.output.dtype == DType::f32 ? activate_row<float> : activate_row<Bf16>;
+  context.for_each_row(kernel.output, [&](int64_t row) { task(kernel, row); });
+}
+
+template <class Narrow>
+void differentiate_row(const ActivateGradient& kernel, int64_t row) {
+  const Activation activation = kernel.activation;
+  const int64_t width = kernel.output_gradient.columns;
+  const bool is_gated = kernel.input.columns > width;
+  const Narrow* input = kernel.input.row<Narrow>(row);
+  const Narrow* output_gradient = kernel.output_gradient.row<Narrow>(row);
+  auto* target = kernel.input_gradient.row<Narrow>(row);
+  for (int64_t index = 0; index < width; index += lanes) {
+    const int64_t left = width - index;
+    const Vector value = load(input + index, left);
+    const ActivationSlope local = slope_of(activation, value);
+    Vector gradient = load(output_gradient + index, left);
+    if (is_gated) {
+      store(hn::Mul(gradient, hn::Mul(value, local.factor)), target + width + index, left);
+      gradient = hn::Mul(gradient, load(input + width + index, left));
+    }
+    store(hn::Mul(gradient, local.slope), target + index, left);
+  }
+}
+
+void run_on_cpu(const ActivateGradient& kernel, KernelContext& context) {
+  const auto task =
+      kernel.input.dtype == DType::f32 ? differentiate_row<float> : differentiate_row<Bf16>;
+  context.for_each_row(kernel.input_gradient, [&](int64_t row) { task(kernel, row); });
+}
+
+void gate_row(const SigmoidGate& kernel, int64_t row) {
+  const Row values(kernel.values, row);
+  const float* gate = kernel.gate.row<float>(row);
+  for (int64_t index = 0; index < kernel.values.columns; index += lanes) {
+    const int64_t left = kernel.values.columns - index;
+    values.set(times_sigmoid(values.get(index, left), load(gate + index, left)), index, left);
+  }
+}
+
+void run_on_cpu(const SigmoidGate& kernel, KernelContext& context) {
+  context.for_each_row(kernel.values, [&](int64_t row) { gate_row(kernel, row); });
+}
+
+}  // namespace
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,67 @@
+// Attention over the paged KV cache: its two passes, and their tasks. SelfAttention and its
+// gradient are built here too.
+#include <algorithm>
+
+#include "base/error.h"
+#include "device/cpu/kernel_context.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/attention/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "device/cpu/attention/cache_write-inl.h"
+#include "device/cpu/attention/paged-inl.h"
+#include "device/cpu/attention/self_attention-inl.h"
+#include "device/cpu/attention/self_attention_gradient-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+namespace {
+
+void share_segments(const Attention& kernel, KernelContext& context) {
+  AttentionTasks& tasks = context.attention_tasks();
+  tasks.list_blocks(kernel, max_block_queries);
+  const int64_t partials_bytes = tasks.list_segments(kernel) * size_of(DType::f32);
+  auto* partials = reinterpret_cast<float*>(context.shared_scratch(partials_bytes));
+  context.team().for_each(std::ssize(tasks.segments), [&](int64_t index) {
+    const auto& [block, segment, offset] = tasks.segments[index];
+    attend_to_segment(kernel, *block, segment, partials + offset);
+  });
+  // Folding this many segments is about worth waking a thread for.
+  constexpr int64_t segments_per_task = 32;
+  const int64_t blocks = std::ssize(tasks.blocks);
+  const int64_t step = divide_up(segments_per_task * blocks, std::ssize(tasks.segments));
+  context.team().for_ranges(blocks, step, [&](Range range) {
+    for (int64_t index = range.begin; index < range.end; ++index) {
+      combine_partials(kernel, tasks.blocks[index], partials + tasks.block_offsets[index]);
+    }
+  });
+}
+
+}  // namespace
+
+void run_on_cpu(const Attention& kernel, KernelContext& context) {
+  if (kernel.output.empty()) return;
+  invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is within the kernels' limit");
+  ThreadTeam& team = context.team();
+  const int64_t tokens = kernel.qkv.rows;
+  team.for_ranges(tokens, tokens_per_task,
+                  [&](Range range) { store_keys_and_values(kernel, range); });
+
+  // A few sequences' next tokens have too few KV heads to go round evenly.
+  const bool generates = tokens == kernel.batch.runs.rows;
+  if (generates && team.size() > 1 && tokens * kernel.cache.shape.heads < 4 * team.size()) {
+    share_segments(kernel, context);
+    return;
+  }
+  AttentionTasks& tasks = context.attention_tasks();
+  // Large blocks read the cache least often, but every thread should get one.
+  tasks.list_blocks(
+      kernel, std::min(max_block_queries, divide_up(tokens * kernel.query_heads, team.size())));
+  // Later queries see more keys, so starting with them leaves the short tasks for the end.
+  team.for_each(std::ssize(tasks.blocks),
+                [&](int64_t task) { attend(kernel, tasks.blocks.rbegin()[task]); });
+}
+
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,230 @@
+// Gated DeltaNet, token by token in f32, so that a prompt is read with generation's arithmetic.
+//
+// A slot holds each head's matrix in bands of 32 value columns, which never meet, and then the
+// convolution's latest inputs, oldest first. A band stays in the first-level cache while tokens
+// pass.
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "device/cpu/activation/functions-inl.h"
+#include "device/cpu/delta_rule/band-inl.h"
+#include "device/cpu/kernel_context.h"
+#include "device/cpu/norm/standardize-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t block_tokens = 64;
+
+// One run's view of the kernel's tensors.
+class Sequence {
+ public:
+  Sequence(const DeltaRule& kernel, int64_t index)
+      : run(*kernel.runs.row<Run>(index)),
+        slots(*kernel.state_runs.row<StateRun>(index)),
+        kernel_(kernel),
+        shape_(kernel.states.shape) {}
+
+  float* matrix(int32_t slot, int64_t head) const {
+    return reinterpret_cast<float*>(kernel_.states.data + (slot * shape_.slot_bytes())) +
+           (head * shape_.head_floats());
+  }
+
+  float* history(int32_t slot, int64_t row) const {
+    return matrix(slot, shape_.value_heads) + (row * shape_.channels());
+  }
+
+  // The convolution's input at one of the run's tokens, or before them. Null stands for zeros.
+  const float* input(int64_t token) const {
+    if (token >= 0) return kernel_.inputs.row<float>(run.first_token + token);
+    return slots.source == no_slot ? nullptr : history(slots.source, token + shape_.taps - 1);
+  }
+
+  // Oldest first, so that a slot may be its own source.
+  void remember(int32_t slot, int64_t tokens) const {
+    const auto bytes = static_cast<size_t>(shape_.channels()) * sizeof(float);
+    for (int64_t row = 0; row + 1 < shape_.taps; ++row) {
+      if (const float* source = input(tokens - (shape_.taps - 1) + row)) {
+        std::memcpy(history(slot, row), source, bytes);
+      } else {
+        std::memset(history(slot, row), 0, bytes);
+      }
+    }
+  }
+
+  Run run;
+  StateRun slots;
+
+ private:
+  const DeltaRule& kernel_;
+  StateShape shape_;
+};
+
+// These short pieces of many rows are too far apart for the processor to foresee.
+void fetch_channels(const float* row, Range channels) {
+  for (int64_t channel = channels.begin; row != nullptr && channel < channels.end;
+       channel += strip_rows) {
+    __builtin_prefetch(row + channel);
+  }
+}
+
+// Fills a row of `target` for each token, with zeros up to the row's end.
+void convolve(const DeltaRule& kernel, const Sequence& sequence, Range tokens, Range channels,
+              float* target, int64_t stride) {
+  const int64_t taps = kernel.filters.rows;
+  const Activation activation = kernel.activation;
+  for (int64_t token = tokens.begin; token < tokens.end; ++token, target += stride) {
+    const float* inputs[max_taps];
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      inputs[tap] = sequence.input(token - (taps - 1) + tap);
+    }
+    if (token + 8 < sequence.run.tokens) fetch_channels(sequence.input(token + 8), channels);
+    for (int64_t index = 0; index < stride; index += lanes) {
+      const int64_t channel = channels.begin + index;
+      const int64_t left = channels.end - channel;
+      Vector sum = splat(0);
+      for (int64_t tap = 0; tap < taps && left > 0; ++tap) {
+        const Vector input = inputs[tap] == nullptr ? splat(0) : load(inputs[tap] + channel, left);
+        sum = hn::MulAdd(input, load(kernel.filters.row<float>(tap) + channel, left), sum);
+      }
+      store(activate(activation, sum), target + index);
+    }
+  }
+}
+
+// `count` is whole vectors.
+void scale_to_length(float length, float* values, int64_t count) {
+  Vector squares = splat(0);
+  for (int64_t index = 0; index < count; index += lanes) {
+    squares = hn::MulAdd(load(values + index), load(values + index), squares);
+  }
+  const Vector factor = splat(length / std::sqrt(hn::ReduceSum(floats, squares) + 1e-6F));
+  for (int64_t index = 0; index < count; index += lanes) {
+    store(hn::Mul(load(values + index), factor), values + index);
+  }
+}
+
+// In f64, so that hosts with unlike C libraries round to the same f32.
+Control control_of(const DeltaRule& kernel, int64_t token, int64_t head, double rate) {
+  const float* controls = kernel.controls.row<float>(token);
+  const double step = double{controls[kernel.states.shape.value_heads + head]} +
+                      kernel.step_biases.row<float>(0)[head];
+  const double softplus = std::max(step, 0.0) + std::log1p(std::exp(-std::abs(step)));
+  // What is less would soon leave subnormal numbers in the state, which are slow.
+  const double exponent = -rate * softplus;
+  return {.kept = exponent < -40 ? 0 : static_cast<float>(std::exp(exponent)),
+          .strength = static_cast<float>(1 / (1 + std::exp(-double{controls[head]})))};
+}
+
+void write_outputs(const DeltaRule& kernel, int64_t token, int64_t head, float* values) {
+  const StateShape& shape = kernel.states.shape;
+  const int64_t first = head * shape.value_dim;
+  const float* gate = kernel.inputs.row<float>(token) + shape.channels() + first;
+  const Row output(kernel.output, token, first);
+  normalize(kernel.norm, values, shape.value_dim, values);
+  for (int64_t index = 0; index < shape.value_dim; index += lanes) {
+    const int64_t left = shape.value_dim - index;
+    const Vector open = activate(Activation::silu, load(gate + index, left));
+    output.set(hn::Mul(load(values + index, left), open), index, left);
+  }
+}
+
+// Takes one head's matrix through at most block_tokens tokens.
+void advance(const DeltaRule& kernel, const Sequence& sequence, int64_t head, Range tokens,
+             const float* source, float* matrix, float* scratch) {
+  const StateShape& shape = kernel.states.shape;
+  const int64_t key_stride = round_up(shape.key_dim, band_columns);
+  const int64_t value_stride = round_up(shape.value_dim, band_columns);
+  float* const queries = scratch;
+  float* const keys = queries + (block_tokens * key_stride);
+  float* const values = keys + (block_tokens * key_stride);
+
+  const int64_t key_head = (kernel.group_offset + head) / kernel.group_size;
+  const int64_t first_value = (2 * shape.key_heads * shape.key_dim) + (head * shape.value_dim);
+  const auto head_at = [&](int64_t index) { return Range{index, index + 1}.scaled(shape.key_dim); };
+  const std::array channels{head_at(key_head), head_at(shape.key_heads + key_head),
+                            Range{first_value, first_value + shape.value_dim}};
+  for (const Range part : channels) {
+    for (int64_t tap = 0; tap < shape.taps; ++tap) {
+      fetch_channels(kernel.filters.row<float>(tap), part);
+      fetch_channels(sequence.input(tokens.begin - tap), part);
+    }
+  }
+  convolve(kernel, sequence, tokens, channels[0], queries, key_stride);
+  convolve(kernel, sequence, tokens, channels[1], keys, key_stride);
+  convolve(kernel, sequence, tokens, channels[2], values, value_stride);
+
+  Control controls[block_tokens];
+  const int64_t first_token = sequence.run.first_token + tokens.begin;
+  const double rate = std::exp(double{kernel.log_rates.row<float>(0)[head]});
+  const float query_length = 1 / std::sqrt(static_cast<float>(shape.key_dim));
+  for (int64_t token = 0; token < tokens.size(); ++token) {
+    scale_to_length(query_length, queries + (token * key_stride), key_stride);
+    scale_to_length(1, keys + (token * key_stride), key_stride);
+    controls[token] = control_of(kernel, first_token + token, head, rate);
+  }
+
+  for (int64_t column = 0; column < value_stride; column += band_columns) {
+    float* band = matrix + (column * shape.key_dim);
+    const auto bytes = static_cast<size_t>(band_columns * shape.key_dim) * sizeof(float);
+    if (source == nullptr) {
+      std::memset(band, 0, bytes);
+    } else if (source != matrix) {
+      std::memcpy(band, source + (column * shape.key_dim), bytes);
+    }
+    advance_band({.band = band,
+                  .key_dim = shape.key_dim,
+                  .tokens = tokens.size(),
+                  .controls = controls,
+                  .queries = queries,
+                  .keys = keys,
+                  .key_stride = key_stride,
+                  .values = values + column,
+                  .value_stride = value_stride});
+  }
+  for (int64_t token = 0; token < tokens.size(); ++token) {
+    write_outputs(kernel, first_token + token, head, values + (token * value_stride));
+  }
+}
+
+void advance_head(const DeltaRule& kernel, int64_t run, int64_t head, float* scratch) {
+  const Sequence sequence(kernel, run);
+  const StateRun& slots = sequence.slots;
+  const int64_t saved_after = slots.saved == no_slot ? 0 : slots.saved_after;
+  const float* source = slots.source == no_slot ? nullptr : sequence.matrix(slots.source, head);
+  float* matrix = sequence.matrix(slots.target, head);
+  for (int64_t done = 0; done < sequence.run.tokens; source = matrix) {
+    const int64_t stop = done < saved_after ? saved_after : sequence.run.tokens;
+    const Range tokens{done, std::min(stop, done + block_tokens)};
+    advance(kernel, sequence, head, tokens, source, matrix, scratch);
+    done = tokens.end;
+    if (done != saved_after) continue;
+    std::copy_n(matrix, kernel.states.shape.head_floats(), sequence.matrix(slots.saved, head));
+  }
+}
+
+void run_on_cpu(const DeltaRule& kernel, KernelContext& context) {
+  if (kernel.output.empty()) return;
+  const StateShape& shape = kernel.states.shape;
+  const int64_t scratch_floats = block_tokens * ((2 * round_up(shape.key_dim, band_columns)) +
+                                                 round_up(shape.value_dim, band_columns));
+  // By head first, which gives each thread a part of a long run.
+  const int64_t runs = kernel.runs.rows;
+  context.for_each_with_bytes(shape.value_heads * runs, scratch_floats * size_of(DType::f32),
+                              [&](int64_t index, std::byte* scratch) {
+                                advance_head(kernel, index % runs, index / runs,
+                                             reinterpret_cast<float*>(scratch));
+                              });
+  context.team().for_each(runs, [&](int64_t run) {
+    const Sequence sequence(kernel, run);
+    const StateRun& slots = sequence.slots;
+    if (slots.saved != no_slot) sequence.remember(slots.saved, slots.saved_after);
+    sequence.remember(slots.target, sequence.run.tokens);
+  });
+}
+
+}  // namespace
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

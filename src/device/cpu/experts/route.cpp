@@ -1,0 +1,90 @@
+// Chooses each token's experts, and lists the choices by expert.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <span>
+
+#include "device/cpu/kernels.h"
+
+namespace shardlm {
+namespace {
+
+struct Choice {
+  int32_t expert;
+  float weight;
+};
+
+// Keeps the best so far in falling order, with the scores in place of the weights.
+void find_best(std::span<const float> scores, std::span<Choice> best) {
+  size_t count = 0;
+  for (size_t expert = 0; expert < scores.size(); ++expert) {
+    const float score = scores[expert];
+    if (count == best.size() && !(score > best.back().weight)) continue;
+    count = std::min(count + 1, best.size());
+    size_t place = count - 1;
+    for (; place > 0 && score > best[place - 1].weight; --place) {
+      best[place] = best[place - 1];
+    }
+    best[place] = {static_cast<int32_t>(expert), score};
+  }
+}
+
+// In f64, so that hosts with unlike C libraries round to the same f32.
+void choose(const Route& kernel, int64_t token, std::span<Choice> choices) {
+  const std::span scores(kernel.scores.row<const float>(token), kernel.scores.columns);
+  const auto routed = scores.first(scores.size() - kernel.shared);
+  const auto best = choices.first(kernel.chosen);
+  find_best(routed, best);
+
+  const double highest = best.front().weight;
+  double sum = 0;
+  if (kernel.normalizes) {
+    for (const Choice& choice : best) {
+      sum += std::exp(choice.weight - highest);
+    }
+  } else {
+    for (const float score : routed) {
+      sum += std::exp(score - highest);
+    }
+  }
+  // Otherwise a score that is not a number would pass unseen, if it is not chosen.
+  if (std::ranges::any_of(routed, [](float score) { return std::isnan(score); })) {
+    sum = std::numeric_limits<double>::quiet_NaN();
+  }
+  for (Choice& choice : best) {
+    choice.weight = static_cast<float>(std::exp(choice.weight - highest) / sum);
+  }
+  for (size_t expert = routed.size(); expert < scores.size(); ++expert) {
+    choices[best.size() + expert - routed.size()] = {
+        static_cast<int32_t>(expert),
+        static_cast<float>(1 / (1 + std::exp(-double{scores[expert]})))};
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const Route& kernel, KernelContext& context) {
+  const int64_t each = kernel.chosen + kernel.shared;
+  const int64_t count = kernel.scores.rows * each;
+  const std::span by_token(
+      reinterpret_cast<Choice*>(context.shared_scratch(count * int64_t{sizeof(Choice)})), count);
+  context.for_each_row(kernel.scores, [&](int64_t token) {
+    choose(kernel, token, by_token.subspan(token * each, each));
+  });
+
+  // A counting sort from the back, which leaves each bound at its expert's first choice.
+  const std::span bounds(kernel.choices.bounds.row<int32_t>(0), kernel.choices.bounds.columns);
+  std::ranges::fill(bounds, 0);
+  for (const Choice& choice : by_token) {
+    ++bounds[choice.expert];
+  }
+  std::partial_sum(bounds.begin(), bounds.end(), bounds.begin());
+  for (int64_t index = count - 1; index >= 0; --index) {
+    const int32_t place = --bounds[by_token[index].expert];
+    kernel.choices.tokens.row<int32_t>(0)[place] = static_cast<int32_t>(index / each);
+    kernel.choices.weights.row<float>(0)[place] = by_token[index].weight;
+  }
+}
+
+}  // namespace shardlm

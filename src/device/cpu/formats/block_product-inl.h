@@ -1,0 +1,208 @@
+// Multiplies a block of integer codes by some tokens, with a row of weights in each lane. A block's
+// dot product is an exact integer, however it is reached; each lane scales and adds those from left
+// to right.
+#if defined(SHARDLM_CPU_FORMATS_BLOCK_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDLM_CPU_FORMATS_BLOCK_PRODUCT_INL_H
+#undef SHARDLM_CPU_FORMATS_BLOCK_PRODUCT_INL_H
+#else
+#define SHARDLM_CPU_FORMATS_BLOCK_PRODUCT_INL_H
+#endif
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+
+#include "device/cpu/formats/blocks.h"
+#include "device/cpu/matmul/product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+
+constexpr hn::Repartition<int32_t, Floats> integers;
+constexpr hn::Repartition<int16_t, Floats> shorts;
+constexpr hn::Repartition<int8_t, Floats> signed_bytes;
+constexpr hn::Repartition<uint8_t, Floats> bytes;
+using Integers = hn::Vec<decltype(integers)>;
+
+HWY_INLINE Integers load_line(const std::byte* lines, int64_t line) {
+  return hn::Load(integers, reinterpret_cast<const int32_t*>(lines + (line * line_bytes)));
+}
+
+HWY_INLINE Integers each_byte(uint8_t value) {
+  return hn::BitCast(integers, hn::Set(bytes, value));
+}
+
+// Keeps GCC from reordering integer sums, for which it would run out of registers.
+template <class Sums>
+HWY_INLINE void settle([[maybe_unused]] Sums& sums) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
+  asm volatile("" : "+v"(sums.raw));
+#endif
+}
+
+HWY_INLINE auto quad_of(const OperandBlock& operands, int64_t part, int quad) {
+  int32_t word = 0;
+  hwy::CopyBytes<lane_bytes>(operands.levels.data() + (part * part_columns) + (quad * lane_bytes),
+                             &word);
+  return hn::BitCast(signed_bytes, hn::Set(integers, word));
+}
+
+HWY_INLINE auto pair_products(Integers codes, hn::Vec<decltype(signed_bytes)> levels) {
+  return hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(bytes, codes), levels);
+}
+
+// Where a part's codes are, for the lanes of each vector of a tile.
+struct PartPlace {
+  const std::byte* blocks;
+  const std::byte* codes;
+  int64_t strip_bytes;
+  int64_t part;
+
+  HWY_INLINE int64_t offset(int vector) const {
+    constexpr int per_strip = strip_rows / lanes;
+    return (vector / per_strip * strip_bytes) + (vector % per_strip * lanes * lane_bytes);
+  }
+
+  template <WeightFormat Format>
+  HWY_INLINE void advance() {
+    constexpr int64_t part_bytes = part_lines(Format) * line_bytes;
+    ++part;
+    codes += part_bytes;
+  }
+};
+
+// Without VNNI, pairs have no room for codes of 8 bits, so the weights lend their signs to the
+// input.
+template <WeightFormat Format>
+constexpr bool lends_signs = !has_vnni && code_bits(Format) == 8;
+
+template <WeightFormat Format>
+HWY_INLINE Integers add_quad(Integers dots, Integers codes,
+                             hn::Vec<decltype(signed_bytes)> levels) {
+  if constexpr (has_vnni) {
+    return hn::SumOfMulQuadAccumulate(integers, hn::BitCast(bytes, codes), levels, dots);
+  } else {
+    if constexpr (lends_signs<Format>) {
+      const auto weights =
+          hn::Sub(hn::BitCast(signed_bytes, codes), hn::Set(signed_bytes, zero_code(Format)));
+      levels = hn::IfNegativeThenNegOrUndefIfZero(weights, levels);
+      codes = hn::BitCast(integers, hn::Abs(weights));
+    }
+    return hn::Add(
+        dots, hn::WidenMulPairwiseAdd(integers, pair_products(codes, levels), hn::Set(shorts, 1)));
+  }
+}
+
+// One block of some strips, times some tokens.
+struct BlockProduct {
+  const OperandBlock* operands;
+  const std::byte* blocks;
+  int64_t strip_bytes;
+  int64_t parts;
+  float* sums;
+  bool is_first;
+
+  // The first part, for a tile whose lanes start at this row of the panel.
+  template <WeightFormat Format>
+  HWY_INLINE PartPlace place(int64_t weight_row) const {
+    const std::byte* first =
+        blocks + (weight_row / strip_rows * strip_bytes) + (weight_row % strip_rows * lane_bytes);
+    return {first, first + header_bytes(Format, parts), strip_bytes, 0};
+  }
+};
+
+// A tile within one strip that leaves 16 registers room for its weights.
+constexpr int narrow_vectors = std::min(2, strip_vectors);
+constexpr int64_t narrow_rows = narrow_vectors * lanes;
+
+// Adds a tile's dot products to the sums, from this token and row of the panel on.
+template <int Rows, int Vectors>
+HWY_INLINE void add_scaled(const BlockProduct& product, const PartPlace& at, int64_t token,
+                           int64_t weight_row, const Integers (&dots)[Rows][Vectors]) {
+  HWY_ALIGN static constexpr float zeros[Rows * panel_rows]{};
+  const OperandBlock* operands = product.operands + token;
+  float* sums = product.sums + (token * panel_rows) + weight_row;
+  const float* earlier = product.is_first ? zeros : sums;
+  Vector scales[Vectors];
+#pragma GCC unroll 8
+  for (int vector = 0; vector < Vectors; ++vector) {
+    scales[vector] = hn::BitCast(floats, load_line(at.blocks + at.offset(vector), 0));
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row) {
+    const Vector input_scale = splat(operands[row].scale);
+#pragma GCC unroll 8
+    for (int vector = 0; vector < Vectors; ++vector) {
+      const int64_t index = (row * panel_rows) + (vector * lanes);
+      store(hn::MulAdd(hn::ConvertTo(floats, dots[row][vector]),
+                       hn::Mul(scales[vector], input_scale), load(earlier + index)),
+            sums + index);
+    }
+  }
+}
+
+// Takes whole tiles of rows, from one strip on. `Codec` is a BlockFormat.
+template <class Codec, int Rows, int Strips>
+HWY_NOINLINE void multiply_tiles(const BlockProduct& product, Range rows, int64_t strip,
+                                 Lookahead& lookahead) {
+  constexpr int vectors = Strips * strip_vectors;
+  const int64_t parts = product.parts;
+  const PartPlace first = product.place<Codec::format>(strip * strip_rows);
+  Lookahead ahead = lookahead;
+  for (int64_t row = rows.begin; row < rows.end; row += Rows) {
+    const OperandBlock* operands = product.operands + row;
+    Integers dots[Rows][vectors];
+#pragma GCC unroll 32
+    for (int index = 0; index < Rows * vectors; ++index) {
+      dots[index / vectors][index % vectors] =
+          hn::Set(integers, Codec::start_of(operands[index / vectors]));
+    }
+    for (PartPlace at = first; at.part < parts; at.advance<Codec::format>()) {
+      ahead.fetch();
+      Codec::add_part(at, operands, dots);
+    }
+    add_scaled(product, first, row, strip * strip_rows, dots);
+  }
+  lookahead.catch_up_with(ahead);
+}
+
+template <class Codec>
+constexpr int most_rows = std::min(6, Codec::most_dots / strip_vectors);
+
+template <class Codec, int Rows>
+constexpr int most_strips =
+    std::bit_floor<unsigned>(std::min(panel_strips, Codec::most_dots / Rows / strip_vectors));
+
+template <class Codec, int Rows, int Strips = most_strips<Codec, Rows>>
+HWY_INLINE void multiply_rows(const BlockProduct& product, Range rows, Range strips,
+                              Lookahead& lookahead) {
+  for (; strips.size() >= Strips; strips.begin += Strips) {
+    multiply_tiles<Codec, Rows, Strips>(product, rows, strips.begin, lookahead);
+  }
+  if constexpr (Strips > 1) {
+    multiply_rows<Codec, Rows, Strips / 2>(product, rows, strips, lookahead);
+  }
+}
+
+template <class Codec, int Rows = most_rows<Codec>>
+HWY_INLINE void multiply_block(const BlockProduct& product, Range rows, int64_t strips,
+                               Lookahead& lookahead) {
+  const int64_t tiled_end = rows.end - (rows.size() % Rows);
+  if (tiled_end > rows.begin) {
+    multiply_rows<Codec, Rows>(product, {rows.begin, tiled_end}, {0, strips}, lookahead);
+  }
+  if constexpr (Rows > 1) {
+    if (tiled_end < rows.end) {
+      multiply_block<Codec, Rows - 1>(product, {tiled_end, rows.end}, strips, lookahead);
+    }
+  }
+}
+
+// q8's multiply_block, for a format that widens its blocks to q8's.
+void multiply_q8_block(const BlockProduct& product, Range rows, int64_t strips,
+                       Lookahead& lookahead);
+
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,260 @@
+// What the formats with mixed blocks share: mixing rows of weights, restoring them, and
+// normalizing, mixing and rounding a Linear's input.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/cpu/formats/blocks.cpp"
+#include <hwy/foreach_target.h>
+
+#include "device/cpu/formats/block_format-inl.h"
+#include "device/cpu/norm/standardize-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardlm::HWY_NAMESPACE {
+namespace {
+
+HWY_ALIGN constexpr auto column_signs = [] {
+  std::array<float, block_columns> signs{};
+  for (uint32_t column = 0; column < signs.size(); ++column) {
+    signs[column] = flips_sign(column) ? -1 : 1;
+  }
+  return signs;
+}();
+
+// A stage at a time for all the vectors, as each stage waits for the one before.
+template <int Distance = 1, int Count>
+HWY_INLINE void mix_lanes(Vector (&vectors)[Count]) {
+  if constexpr (Distance < lanes) {
+    const Integers places = hn::Iota(integers, 0);
+    const Integers bit = hn::Set(integers, Distance);
+    const Vector sign =
+        hn::IfThenElse(hn::RebindMask(floats, hn::TestBit(places, bit)), splat(-1), splat(1));
+#pragma GCC unroll 16
+    for (Vector& values : vectors) {
+      if constexpr (Distance == 1) {
+        values = hn::MulAdd(values, sign, hn::Reverse2(floats, values));
+      } else if constexpr (Distance == 2) {
+        values = hn::MulAdd(values, sign, hn::Shuffle1032(values));
+      } else {
+        const auto partners = hn::IndicesFromVec(floats, hn::Xor(places, bit));
+        values = hn::MulAdd(values, sign, hn::TableLookupLanes(values, partners));
+      }
+    }
+    mix_lanes<2 * Distance>(vectors);
+  }
+}
+
+template <int Count>
+HWY_INLINE void mix_vectors(Vector (&vectors)[Count]) {
+#pragma GCC unroll 4
+  for (int distance = 1; distance < Count; distance *= 2) {
+#pragma GCC unroll 16
+    for (int index = 0; index < Count; ++index) {
+      if ((index & distance) != 0) continue;
+      const Vector difference = hn::Sub(vectors[index], vectors[index | distance]);
+      vectors[index] = hn::Add(vectors[index], vectors[index | distance]);
+      vectors[index | distance] = difference;
+    }
+  }
+}
+
+template <int Groups>
+HWY_INLINE void mix_groups(float* block) {
+  for (int64_t column = 0; column < group_columns; column += lanes) {
+    Vector vectors[Groups];
+#pragma GCC unroll 4
+    for (int group = 0; group < Groups; ++group) {
+      vectors[group] = load(block + (group * group_columns) + column);
+    }
+    mix_vectors(vectors);
+#pragma GCC unroll 4
+    for (int group = 0; group < Groups; ++group) {
+      store(vectors[group], block + (group * group_columns) + column);
+    }
+  }
+}
+
+// Multiplies a block by its Hadamard matrix.
+HWY_INLINE void transform(int64_t columns, float* block) {
+  constexpr int count = group_columns / lanes;
+  for (int64_t first = 0; first < columns; first += group_columns) {
+    Vector vectors[count];
+#pragma GCC unroll 16
+    for (int index = 0; index < count; ++index) {
+      vectors[index] = load(block + first + (index * lanes));
+    }
+    mix_lanes(vectors);
+    mix_vectors(vectors);
+#pragma GCC unroll 16
+    for (int index = 0; index < count; ++index) {
+      store(vectors[index], block + first + (index * lanes));
+    }
+  }
+  if (mixing_order(columns) == 2 * group_columns) mix_groups<2>(block);
+  if (mixing_order(columns) == 4 * group_columns) mix_groups<4>(block);
+}
+
+// Fills a block of `columns` with the `count` values that `read(column, left)` gives, and mixes it.
+// Returns the largest magnitude. They are compared as bits, so that NaN wins.
+template <class Read>
+HWY_INLINE float mix_block(int64_t count, int64_t columns, float* block, const Read& read) {
+  const auto fill = [&](int64_t column, int64_t left) HWY_ATTR {
+    store(hn::Mul(read(column, left), load(&column_signs[column])), block + column);
+  };
+  int64_t column = 0;
+  for (; column + lanes <= count; column += lanes) {
+    fill(column, lanes);
+  }
+  for (; column < columns; column += lanes) {
+    column < count ? fill(column, count - column) : store(splat(0), block + column);
+  }
+  transform(columns, block);
+  Integers largest = hn::Zero(integers);
+  for (const float* next = block; next < block + columns; next += 4 * lanes) {
+    const auto size = [&](int64_t index) HWY_ATTR {
+      return hn::BitCast(integers, hn::Abs(load(next + (index * lanes))));
+    };
+    largest = hn::Max(largest, hn::Max(hn::Max(size(0), size(1)), hn::Max(size(2), size(3))));
+  }
+  return std::bit_cast<float>(hn::ReduceMax(integers, largest));
+}
+
+template <class Element>
+void quantize_block(const Element* weights, int64_t count, const Matrix& matrix, int64_t index,
+                    std::byte* lane, StoreBlock* store_block) {
+  const int64_t columns = columns_in_block(matrix.shape, index);
+  HWY_ALIGN float mixed[block_columns];
+  const float* column_scales = matrix.column_scales;
+  const float size = mix_block(count, columns, mixed, [&](int64_t column, int64_t left) HWY_ATTR {
+    const Vector value = load(weights + column, left);
+    if (column_scales == nullptr) return value;
+    return hn::Mul(value, load(column_scales + (index * block_columns) + column, left));
+  });
+  store_block(mixed, columns, size, lane);
+}
+
+void round_block(int code_offset, const float* mixed, int64_t columns, float size,
+                 OperandBlock& block) {
+  const Vector inverse = splat(inverse_of(size / 127));
+  Integers sum = hn::Zero(integers);
+#pragma GCC unroll 4
+  for (int64_t column = 0; column < columns; column += lanes) {
+    const Vector levels = hn::MulAdd(load(mixed + column), inverse, splat(rounder));
+    store_low_bytes(levels, block.levels.data() + column);
+    sum = hn::Add(sum, hn::BitCast(integers, levels));
+  }
+  // The rounder's bits are all in the upper half.
+  sum = hn::ShiftRight<16>(hn::ShiftLeft<16>(sum));
+  block.scale = size / static_cast<float>(127 * mixing_order(columns));
+  block.start =
+      code_offset == 0 ? 0 : hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, -code_offset)));
+}
+
+template <class Element>
+void quantize_token(const Linear& kernel, int64_t token, Operands operands, int code_offset,
+                    SumParts* sum_parts) {
+  const MatrixShape shape = kernel.weights.shape;
+  const Norm& norm = kernel.norm;
+  const Element* row = kernel.input.row<Element>(token);
+  const bool has_norm = norm.kind != NormKind::none;
+  const Standardizer standardize =
+      has_norm ? standardizer_of(norm, row, shape.columns) : Standardizer{};
+  const float* weight = has_norm ? norm.weight.row<float>(0) : nullptr;
+  const float* bias = has_norm && !norm.bias.empty() ? norm.bias.row<float>(0) : nullptr;
+  const float* column_scales = kernel.weights.column_scales;
+
+  for (int64_t block = 0; block < block_count(shape); ++block) {
+    const int64_t first = block * block_columns;
+    const int64_t count = std::min(block_columns, shape.columns - first);
+    const int64_t columns = parts_in_block(shape, block) * part_columns;
+    HWY_ALIGN float mixed[block_columns];
+    const auto gather = [&](int64_t offset, int64_t left) HWY_ATTR {
+      const int64_t column = first + offset;
+      Vector value = load(row + column, left);
+      if (weight != nullptr) value = hn::Mul(standardize(value), load(weight + column, left));
+      if (bias != nullptr) value = hn::Add(value, load(bias + column, left));
+      if (column_scales == nullptr) return value;
+      return hn::Div(value, hn::LoadNOr(splat(1), floats, column_scales + column, left));
+    };
+    const float size = mix_block(count, columns, mixed, gather);
+    OperandBlock& rounded = *operand_block(operands, block, token);
+    round_block(code_offset, mixed, columns, size, rounded);
+    if (sum_parts != nullptr) sum_parts(rounded, columns / part_columns);
+  }
+}
+
+}  // namespace
+
+void pack_blocks(const Tensor& rows, const Matrix& matrix, int64_t first_row,
+                 StoreBlock* store_block) {
+  const MatrixShape shape = matrix.shape;
+  const int64_t stored_bytes = block_bytes(shape.format);
+  for (int64_t row = 0; row < rows.rows; ++row) {
+    const auto [strip, lane] = find_row(matrix, first_row + row);
+    for (int64_t index = 0; index < block_count(shape); ++index) {
+      const int64_t first = index * block_columns;
+      const int64_t count = std::min(block_columns, shape.columns - first);
+      std::byte* target = strip + (index * stored_bytes) + (lane * lane_bytes);
+      if (rows.dtype == DType::bf16) {
+        quantize_block(rows.row<Bf16>(row) + first, count, matrix, index, target, store_block);
+        continue;
+      }
+      std::array<float, block_columns> wide;
+      widen(rows.dtype, rows.row(row) + (first * size_of(rows.dtype)),
+            {wide.data(), static_cast<size_t>(count)});
+      quantize_block(wide.data(), count, matrix, index, target, store_block);
+    }
+  }
+}
+
+void add_block_row(const Matrix& matrix, int64_t row, float* target, ReadLevels* read_levels) {
+  const MatrixShape shape = matrix.shape;
+  const auto [strip, lane] = find_row(matrix, row);
+  for (int64_t index = 0; index < block_count(shape); ++index) {
+    const std::byte* source = strip + (index * block_bytes(shape.format)) + (lane * lane_bytes);
+    const int64_t parts = parts_in_block(shape, index);
+    const int64_t columns = parts * part_columns;
+    HWY_ALIGN float block[block_columns];
+    read_levels(source, parts, block);
+    transform(columns, block);
+    float scale = 0;
+    std::memcpy(&scale, source, lane_bytes);
+    scale /= static_cast<float>(mixing_order(columns));
+    const int64_t first = index * block_columns;
+    for (int64_t column = 0; column < std::min(columns, shape.columns - first); ++column) {
+      const float column_scale =
+          matrix.column_scales == nullptr ? 1 : matrix.column_scales[first + column];
+      target[first + column] += block[column] * column_signs[column] * scale / column_scale;
+    }
+  }
+}
+
+int64_t block_operand_bytes(const MatrixShape& shape) {
+  return round_up(block_count(shape) * int64_t{sizeof(OperandBlock)}, line_bytes);
+}
+
+void make_block_operands(const Linear& kernel, Range tokens, Operands operands, int code_offset,
+                         SumParts* sum_parts) {
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    if (kernel.input.dtype == DType::f32) {
+      quantize_token<float>(kernel, token, operands, code_offset, sum_parts);
+    } else {
+      quantize_token<Bf16>(kernel, token, operands, code_offset, sum_parts);
+    }
+  }
+}
+
+void gather_block_operands(const MatrixShape& shape, Operands source, const int32_t* tokens,
+                           Operands target) {
+  for (int64_t block = 0; block < block_count(shape); ++block) {
+    for (int64_t row = 0; row < target.tokens; ++row) {
+      *operand_block(target, block, row) = *operand_block(source, block, tokens[row]);
+    }
+  }
+}
+
+}  // namespace shardlm::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

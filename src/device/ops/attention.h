@@ -1,0 +1,83 @@
+// Attention: inference's, over a paged KV cache, and training's, with its gradient.
+#pragma once
+
+#include "device/ops/norm.h"
+#include "device/storage.h"
+#include "device/tensor.h"
+
+namespace shardlm {
+
+constexpr int64_t max_head_dim = 256;
+
+// Consecutive tokens of one sequence within a step.
+struct Run {
+  int32_t first_token = 0;  // among the step's tokens
+  int32_t tokens = 0;
+  int32_t position = 0;    // of the first token in its sequence
+  int32_t first_page = 0;  // where the sequence's pages start in Batch::pages
+  bool operator==(const Run&) const = default;
+};
+
+// Where a step's tokens belong. The runs are in token order and cover every token. All are dense.
+struct Batch {
+  Tensor runs;   // i32 [runs, 4]: a Run in each row
+  Tensor slots;  // i32 [1, tokens]: page * page_tokens + position % page_tokens
+  Tensor pages;  // i32 [1, any]: each run's pages, from position 0 through its last token
+  int64_t longest_run = 0;
+};
+
+// Causal attention. Normalizes each head of the queries and keys, rotates them, stores the keys
+// and values in the cache, then attends to what the cache holds. With a bf16 cache a device may
+// round queries and probabilities to bf16.
+struct Attention {
+  static constexpr const char* name = "attend";
+  // [tokens, (query_heads + 2 * KV heads) * head_dim]: queries, keys, values. May be overwritten.
+  Tensor qkv;
+  int64_t query_heads = 0;
+  // Query head h uses KV head (group_offset + h) / group_size, since a rank's heads may start
+  // inside a group.
+  int64_t group_size = 1;
+  int64_t group_offset = 0;
+  Norm query_norm;  // rms or none, over head_dim
+  Norm key_norm;
+  // RopeAngles' output or none. It turns the element pairs (i, i + pairs) of a head, and leaves
+  // those from 2 * pairs on alone.
+  Tensor rotation;
+  float scale = 1;
+  // A token sees this many positions, its own included. 0: all before it.
+  int64_t window = 0;
+  Batch batch;
+  KvPages cache;
+  // f32 or bf16 [tokens, query_heads * head_dim]. A GPU refuses any dtype but the cache's.
+  Tensor output;
+};
+
+// Causal attention within each of several whole sequences that lie end to end. With bf16 a device
+// may round probabilities, and their gradients, to bf16.
+struct SelfAttention {
+  static constexpr const char* name = "attention";
+  Tensor queries;  // narrow [tokens, query heads * head_dim]
+  Tensor keys;     // narrow [tokens, KV heads * head_dim]; the KV heads divide the query heads
+  Tensor values;   // like the keys
+  int64_t head_dim = 0;  // at most max_head_dim
+  float scale = 1;
+  int64_t window = 0;  // as in Attention
+  // Dense i32 [1, sequences + 1]: each sequence's first token, then the count of tokens. No
+  // sequence is empty.
+  Tensor bounds;
+  int64_t longest_sequence = 0;
+  Tensor output;    // narrow, like the queries
+  Tensor log_sums;  // dense [query heads, tokens]: log(sum(exp(scaled scores)))
+};
+
+struct SelfAttentionGradient {
+  static constexpr const char* name = "attention gradient";
+  SelfAttention forward;  // after it has run
+  Tensor output_gradient;
+  // Narrow, and replaced.
+  Tensor query_gradient;
+  Tensor key_gradient;
+  Tensor value_gradient;
+};
+
+}  // namespace shardlm

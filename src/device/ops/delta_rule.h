@@ -1,0 +1,77 @@
+// The recurrent layer, and the states that it keeps. Only CPUs run it.
+#pragma once
+
+#include "device/ops/activation.h"
+#include "device/ops/attention.h"
+#include "device/ops/norm.h"
+
+namespace shardlm {
+
+// What a recurrent layer remembers of one sequence: a matrix for each value head, and the
+// convolution's latest inputs.
+struct StateShape {
+  // A matrix's columns are padded to a multiple of this.
+  static constexpr int64_t band_columns = 32;
+
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;
+  int64_t key_dim = 0;
+  int64_t value_dim = 0;
+  int64_t taps = 1;
+
+  constexpr int64_t channels() const {
+    return (2 * key_heads * key_dim) + (value_heads * value_dim);
+  }
+  constexpr int64_t head_floats() const { return key_dim * round_up(value_dim, band_columns); }
+  constexpr int64_t slot_bytes() const {
+    return round_up(4 * ((value_heads * head_floats()) + ((taps - 1) * channels())), 256);
+  }
+};
+
+// One layer's slots, one after another. A slot may hold anything until it is written.
+struct StateSlots {
+  StateShape shape;
+  std::byte* data = nullptr;
+};
+
+constexpr int64_t max_taps = 16;
+constexpr int32_t no_slot = -1;
+
+// The slots of a Run. Within a step, a slot that one run writes is of no use to another.
+struct StateRun {
+  // The state ahead of the run's first token. None: a sequence's start.
+  int32_t source = no_slot;
+  // Gets the state after its last token. It may be the source.
+  int32_t target = 0;
+  // A third slot, or none. It gets the state after `saved_after` tokens, from one to all.
+  int32_t saved = no_slot;
+  int32_t saved_after = 0;
+  bool operator==(const StateRun&) const = default;
+};
+
+// Gated DeltaNet. The queries, keys and values pass a causal convolution and the activation, and
+// each head of the first two is scaled to length one. Then for each value head, token by token:
+//
+//   S *= exp(-exp(log_rate) * softplus(step + step_bias))
+//   S += key (x) sigmoid(strength) * (value - key . S)
+//   output = norm(query . S / sqrt(key_dim)) * silu(gate)
+struct DeltaRule {
+  static constexpr const char* name = "delta rule";
+  // [tokens, channels + value_heads * value_dim]: queries, keys, values, gates.
+  Tensor inputs;
+  Tensor controls;  // [tokens, 2 * value_heads]: strengths, then steps
+  Tensor filters;   // [taps, channels], the last row for the token itself
+  Activation activation = Activation::none;
+  Tensor log_rates;    // [1, value_heads]
+  Tensor step_biases;  // [1, value_heads]
+  // As in Attention, but from value heads to key heads.
+  int64_t group_size = 1;
+  int64_t group_offset = 0;
+  Norm norm;          // rms, over value_dim
+  Tensor runs;        // as in Batch
+  Tensor state_runs;  // dense i32 [runs, 4]: a StateRun in each row
+  StateSlots states;
+  Tensor output;  // f32 or bf16 [tokens, value_heads * value_dim]
+};
+
+}  // namespace shardlm

@@ -1,0 +1,56 @@
+// A mixture of experts: routing, and the two products. Only CPUs run these.
+#pragma once
+
+#include <span>
+
+#include "device/ops/matmul.h"
+
+namespace shardlm {
+
+// A choice is one token's use of one expert. A step's choices are listed by expert, then by token.
+struct Choices {
+  Tensor bounds;   // i32 [1, experts + 1]: each expert's first choice, then the end of the last's
+  Tensor tokens;   // i32 [1, choices]
+  Tensor weights;  // [1, choices]
+
+  // Of these experts alone. Their choices keep their numbers.
+  Choices of(Range experts) const {
+    return {bounds.slice_columns({experts.begin, experts.end + 1}), tokens, weights};
+  }
+};
+
+// Each token chooses the routed experts with the highest scores, ties to the lowest, and weighs
+// them by the softmax of those experts' scores. It also chooses every shared expert, and weighs it
+// by the sigmoid of its score. Scores that are not finite still make valid choices.
+struct Route {
+  static constexpr const char* name = "route";
+  Tensor scores;  // [tokens, experts]: the routed experts, then the shared ones
+  int64_t shared = 0;
+  int64_t chosen = 1;
+  // Makes the chosen routed experts' weights add up to one.
+  bool normalizes = false;
+  Choices choices;  // with room for tokens * (chosen + shared)
+};
+
+// A row for each choice: what Linear gives for its token with its expert's matrix. The matrices
+// have one size. They may differ in format, and those of one format share their column scales.
+struct ExpertsUp {
+  static constexpr const char* name = "experts and activation";
+  Tensor input;  // f32 or bf16 [tokens, columns]
+  Norm norm;
+  std::span<const Matrix> weights;
+  Activation activation = Activation::none;
+  Choices choices;
+  Tensor output;  // f32 or bf16 [these experts' choices, outputs]
+};
+
+// For each choice in order, output[its token] += its weight * (its expert's matrix * its row).
+struct ExpertsDown {
+  static constexpr const char* name = "experts and add";
+  Tensor input;  // f32 or bf16 [these experts' choices, columns]
+  std::span<const Matrix> weights;
+  Choices choices;
+  Tensor output;  // f32 or bf16 [tokens, outputs]
+};
+
+}  // namespace shardlm

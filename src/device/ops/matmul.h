@@ -1,0 +1,48 @@
+// Matrix products: inference's, on packed weights, and training's, on plain rows. The gradients of
+// a Matmul are Matmuls with transposed factors.
+#pragma once
+
+#include "device/ops/activation.h"
+#include "device/ops/norm.h"
+#include "device/storage.h"
+#include "device/tensor.h"
+
+namespace shardlm {
+
+// With y = weights * norm(input) + bias, the output is activation(y), or for a gated matrix
+// activation(y's first half) * y's second half. A device may round the normalized input as the
+// weights' format says. The input and the output are each f32 or bf16, whatever that format.
+struct Linear {
+  static constexpr const char* name = "linear";
+  Tensor input;  // [tokens, columns]; a GPU refuses to normalize bf16
+  Norm norm;
+  Matrix weights;
+  Tensor bias;  // [1, matrix rows] or none
+  Activation activation = Activation::none;
+  // Adds to the output instead of replacing it. A GPU refuses to add to bf16.
+  bool accumulate = false;
+  Tensor output;  // [tokens, outputs]; apart from the input
+};
+
+// A narrow matrix as it is stored, or read with its rows and columns swapped.
+struct Factor {
+  Tensor tensor;
+  bool transposed = false;
+
+  int64_t rows() const { return transposed ? tensor.columns : tensor.rows; }
+  int64_t columns() const { return transposed ? tensor.rows : tensor.columns; }
+};
+
+// output[m][n] = scale * (sum over k of left[m][k] * right[n][k]) + bias[n] + addend[m][n]
+// The depth k is at least 1. If `left` is transposed, so is `right`.
+struct Matmul {
+  static constexpr const char* name = "matmul";
+  Factor left;
+  Factor right;
+  float scale = 1;
+  Tensor bias;    // narrow [1, n] or none
+  Tensor addend;  // in the output's dtype, or none; it may be the output itself
+  Tensor output;  // f32 or narrow
+};
+
+}  // namespace shardlm
