@@ -15,37 +15,37 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-RankHolding holding_of(const ModelSpec& spec, WeightFormat format, const Partition& partition,
-                       CacheSize cache) {
+RankShard shard_of(const ModelSpec& spec, WeightFormat format, const Partition& partition,
+                   CacheSize cache) {
   const WeightLayout weights = lay_out_weights(spec, format, partition);
-  RankHolding holding{.layers = weights.layer_range,
-                      .weights_bytes = weights.bytes,
-                      .kv_cache_bytes = lay_out_kv_cache(weights, cache).bytes};
+  RankShard shard{.layers = weights.layer_range,
+                  .weights_bytes = weights.bytes,
+                  .kv_cache_bytes = lay_out_kv_cache(weights, cache).bytes};
   if (partition.stage == 0) {
-    holding.vocabulary_rows = weights.outer.head.outputs.share(partition.rank);
+    shard.vocabulary_rows = weights.outer.head.outputs.share(partition.rank);
   }
-  if (weights.layers.empty()) return holding;
+  if (weights.layers.empty()) return shard;
   if (const AttentionWeights* attention = weights.first_attention()) {
-    holding.query_heads = attention->query_heads;
-    holding.kv_heads = attention->kv_heads;
+    shard.query_heads = attention->query_heads;
+    shard.kv_heads = attention->kv_heads;
   }
-  holding.mlp_rows = weights.layers.front().mlp_hidden().share(partition.rank);
-  return holding;
+  shard.mlp_rows = weights.layers.front().mlp_hidden().share(partition.rank);
+  return shard;
 }
 
-EngineFacts facts_of(const TpDecoder& decoder) {
+EngineInfo info_of(const TpDecoder& decoder) {
   const ModelSpec& spec = decoder.spec();
   const DecoderSettings& settings = decoder.settings();
-  EngineFacts facts{.vocabulary = spec.vocabulary,
-                    .context = decoder.context(),
-                    .layers = std::ssize(spec.layers),
-                    .weights = std::string(name_of(settings.format)),
-                    .device = decoder.device().description()};
+  EngineInfo info{.vocabulary = spec.vocabulary,
+                  .context = decoder.context(),
+                  .layers = std::ssize(spec.layers),
+                  .weights = std::string(name_of(settings.format)),
+                  .device = decoder.device().description()};
   for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
-    facts.ranks.push_back(
-        holding_of(spec, settings.format, settings.partition(rank), decoder.cache_size()));
+    info.ranks.push_back(
+        shard_of(spec, settings.format, settings.partition(rank), decoder.cache_size()));
   }
-  return facts;
+  return info;
 }
 
 // The requests of one submit().
@@ -75,7 +75,7 @@ struct Submission {
 class Engine::State {
  public:
   State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
-      : facts(facts_of(decoder)),
+      : info(info_of(decoder)),
         scheduler_(decoder.scheduler()),
         generator_(decoder, std::move(tokenizer)) {
     read_gauges();
@@ -147,7 +147,7 @@ class Engine::State {
     change(metrics_);
   }
 
-  const EngineFacts facts;
+  const EngineInfo info;
 
  private:
   // Returns false when there will be no more.
@@ -280,11 +280,11 @@ Ticket Engine::submit(std::vector<Request> requests, Listener listener) {
                      requests.size(), max_open_requests);
   }
   for (const Request& request : requests) {
-    check_request(request, facts().vocabulary, facts().context);
+    check_request(request, info().vocabulary, info().context);
   }
-  const auto claim = std::make_shared<bool>();
-  state_->queue({std::move(requests), std::move(listener), claim});
-  return Ticket(claim);
+  Ticket ticket = std::make_shared<bool>();
+  state_->queue({std::move(requests), std::move(listener), ticket});
+  return ticket;
 }
 
 void Engine::drain() {
@@ -299,8 +299,8 @@ void Engine::run() {
   state_->run();
 }
 
-const EngineFacts& Engine::facts() const {
-  return state_->facts;
+const EngineInfo& Engine::info() const {
+  return state_->info;
 }
 
 void Engine::count_response(std::string_view route, int status, bool was_invalid) {

@@ -23,7 +23,7 @@ class Unavailable : public std::runtime_error {
 };
 
 // What a rank holds: its stage's layers, and its part of each.
-struct RankHolding {
+struct RankShard {
   Range layers;
   Range query_heads;
   Range kv_heads;
@@ -34,7 +34,7 @@ struct RankHolding {
   int64_t kv_cache_bytes = 0;
 };
 
-struct EngineFacts {
+struct EngineInfo {
   int64_t vocabulary = 0;
   // The most tokens of a prompt and its reply.
   int64_t context = 0;
@@ -43,21 +43,12 @@ struct EngineFacts {
   std::string weights;
   // "avx2", or a GPU's name.
   std::string device;
-  std::vector<RankHolding> ranks;
+  std::vector<RankShard> ranks;
 };
 
 // Dropping it cancels what is left of the requests that it was given for. Their listener may still
 // hear of the step under way, so it must own what it uses.
-class Ticket {
- public:
-  Ticket() = default;
-  explicit Ticket(std::shared_ptr<void> claim) : claim_(std::move(claim)) {}
-
-  void cancel() { claim_.reset(); }
-
- private:
-  std::shared_ptr<void> claim_;
-};
+using Ticket = std::shared_ptr<void>;
 
 class Engine {
  public:
@@ -80,7 +71,7 @@ class Engine {
   // open request has had its on_error.
   void run();
 
-  const EngineFacts& facts() const;
+  const EngineInfo& info() const;
 
   // For the metrics. An invalid request asked for a reply, and was turned away before submit().
   void count_response(std::string_view route, int status, bool was_invalid);

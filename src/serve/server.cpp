@@ -4,17 +4,24 @@
 #include <set>
 #include <utility>
 
+#include "serve/backend.h"
 #include "serve/engine.h"
 #include "serve/http/endpoint.h"
 #include "serve/log_writer.h"
-#include "serve/openai/router.h"
-#include "serve/openai/service.h"
+#include "serve/openai/routes.h"
+#include "serve/router.h"
 #include "serve/work_queue.h"
 
 namespace shardlm {
 namespace {
 
 constexpr size_t small_body_bytes = 16 * size_t{1024};
+
+std::vector<serve::Protocol> protocols() {
+  return {
+      serve::openai::protocol(),
+  };
+}
 
 struct CloseEndpoint {
   void operator()(http::Endpoint* endpoint) const { endpoint->close(); }
@@ -38,7 +45,8 @@ class Server::State {
   explicit State(ServerSettings settings)
       : log(std::move(settings.log)),
         endpoint(settings.host, settings.port),
-        router(http::Access({.api_key = std::move(settings.api_key),
+        router(protocols(),
+               http::Access({.api_key = std::move(settings.api_key),
                              .allowed_origins = std::move(settings.allowed_origins),
                              .host = settings.host,
                              .port = endpoint.port(),
@@ -57,7 +65,7 @@ class Server::State {
 
   LogWriter log;
   http::Endpoint endpoint;
-  openai::Router router;
+  serve::Router router;
 };
 
 Server::Server(ServerSettings settings) : state_(std::make_unique<State>(std::move(settings))) {}
@@ -79,11 +87,11 @@ void Server::log(std::string_view line) {
 void Server::serve(Engine& engine, const ServedModel& model,
                    const std::function<void()>& on_ready) {
   // Each of these uses those before it, and so has to end first.
-  const openai::Service service(engine, model);
+  serve::Backend backend(engine, model);
   SizedQueues readers(small_body_bytes);
   const std::unique_ptr<http::Endpoint, CloseEndpoint> open(&state_->endpoint);
 
-  state_->router.open(service, readers);
+  state_->router.open(backend, readers);
   on_ready();
   engine.run();
 }

@@ -8,6 +8,8 @@
 namespace shardlm {
 namespace {
 
+namespace openai = serve::openai;
+
 ChatFormat format_with_calls() {
   const TempDir folder;
   folder.write("chat_template.jinja", R"({% if tools %}{{ tools | tojson }}{% endif %}
@@ -56,9 +58,10 @@ FuzzTarget requests_target() {
             } else if (input.starts_with('d')) {
               openai::read_detokenize_request(body);
             } else {
-              const openai::ChatRequest request = openai::read_chat_request(body);
-              ReplyForm form = format.prompt(request.conversation.inputs).reply;
-              form.content_schema = request.reply.schema;
+              const chat::Request request = openai::read_chat_request(body).request;
+              ReplyForm form =
+                  format.prompt(std::get<chat::Conversation>(request.input).inputs).reply;
+              form.content_schema = request.options.schema;
               if (auto matcher = grammars.compile(form)) matcher->allowed_tokens();
             }
           }};

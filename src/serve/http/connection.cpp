@@ -48,21 +48,22 @@ std::string as_chunk(std::string_view bytes, bool last) {
 
 }  // namespace
 
-Connection::Connection(asio::ip::tcp::socket socket, Site& site)
+Connection::Connection(asio::ip::tcp::socket socket, ServerContext& server)
     : socket_(std::move(socket)),
-      site_(site),
-      input_(2 * (site.limits.head_bytes + read_bytes)),
+      server_(server),
+      input_(2 * (server.limits.head_bytes + read_bytes)),
       alarm_(socket_.get_executor()) {
-  site_.connections.insert(this);
+  server_.connections.insert(this);
 }
 
 Connection::~Connection() {
-  site_.connections.erase(this);
+  server_.connections.erase(this);
 }
 
 void Connection::start() {
   // Whatever goes wrong ends this connection alone.
-  asio::co_spawn(socket_.get_executor(), run(site_.connections.size() > site_.limits.connections),
+  asio::co_spawn(socket_.get_executor(),
+                 run(server_.connections.size() > server_.limits.connections),
                  [self = shared_from_this()](const std::exception_ptr&) {
                    self->close();
                    self->record_outcome();
@@ -73,10 +74,10 @@ void Connection::close_if_idle() {
   if (!exchange_) close();
 }
 
-void Connection::fail(Response error) {
+void Connection::fail(const std::string& message) {
   if (!exchange_) return;
-  parting_error_ = error;
-  exchange_->fail(std::move(error));
+  parting_error_ = server_.handler->refusal(options_.path, 503, message);
+  exchange_->fail(*parting_error_);
 }
 
 void Connection::close() {
@@ -92,17 +93,17 @@ Connection::Task<> Connection::run(bool over_limit) {
   if (over_limit) {
     begin_outcome();
     co_await refuse(503, fmt::format("the server has {} connections, its limit; try again later",
-                                     site_.limits.connections));
+                                     server_.limits.connections));
   } else {
-    auto patience = site_.limits.head_time;
+    auto patience = server_.limits.head_time;
     do {
       if (!co_await await_request(patience)) co_return;
-      patience = site_.limits.idle_time;
+      patience = server_.limits.idle_time;
       begin_outcome();
     } while (co_await serve_request());
   }
   record_outcome();
-  if (!site_.closing) co_await linger();
+  if (!server_.closing) co_await linger();
 }
 
 void Connection::begin_outcome() {
@@ -112,9 +113,9 @@ void Connection::begin_outcome() {
 
 void Connection::record_outcome() {
   if (!outcome_) return;
-  if (exchange_) outcome_->tally = exchange_->tally();
+  if (exchange_) outcome_->usage = exchange_->usage();
   outcome_->seconds = std::chrono::duration<double>(Clock::now() - arrival_).count();
-  site_.handler->record(*std::exchange(outcome_, std::nullopt));
+  server_.handler->record(*std::exchange(outcome_, std::nullopt));
 }
 
 Connection::Task<bool> Connection::await_request(std::chrono::milliseconds patience) {
@@ -126,8 +127,8 @@ Connection::Task<bool> Connection::await_request(std::chrono::milliseconds patie
 }
 
 Connection::Task<bool> Connection::serve_request() {
-  const Limits& limits = site_.limits;
-  terms_ = {};
+  const Limits& limits = server_.limits;
+  options_ = {};
   beast::request_parser<beast::string_body> parser;
   parser.header_limit(limits.head_bytes);
   parser.body_limit(limits.body_bytes);
@@ -137,29 +138,30 @@ Connection::Task<bool> Connection::serve_request() {
   Request request = request_with(parser.get());
   outcome_->method = request.method;
   outcome_->path = request.path;
-  terms_ = {.headers = site_.handler->common_headers(request),
-            .keep_alive = parser.get().keep_alive(),
-            .head_only = parser.get().method() == beast::verb::head,
-            .chunked = parser.get().version() >= 11};
+  options_ = {.path = request.path,
+              .headers = server_.handler->common_headers(request),
+              .keep_alive = parser.get().keep_alive(),
+              .head_only = parser.get().method() == beast::verb::head,
+              .chunked = parser.get().version() >= 11};
   if (error) {
     co_await refuse_unreadable(error);
     co_return false;
   }
-  if (std::optional<Response> response = site_.handler->screen(request)) {
-    terms_.keep_alive = terms_.keep_alive && parser.is_done();
+  if (std::optional<Response> response = server_.handler->screen(request)) {
+    options_.keep_alive = options_.keep_alive && parser.is_done();
     co_await send(std::move(*response));
-    co_return terms_.keep_alive;
+    co_return options_.keep_alive;
   }
 
   if (parser.chunked() || parser.content_length().value_or(0) > limits.large_body_bytes) {
-    if (std::cmp_greater(site_.large_body_claim.use_count(), limits.large_bodies)) {
+    if (std::cmp_greater(server_.large_body_claim.use_count(), limits.large_bodies)) {
       co_await refuse(503, "the server is reading too many large requests; try again later");
       co_return false;
     }
-    request.body_claim = site_.large_body_claim;
+    request.body_claim = server_.large_body_claim;
   }
   if (!parser.is_done()) {
-    if (terms_.chunked && lower_case(request.header("expect")) == "100-continue") {
+    if (options_.chunked && lower_case(request.header("expect")) == "100-continue") {
       co_await write("HTTP/1.1 100 Continue\r\n\r\n");
     }
     error =
@@ -183,15 +185,15 @@ Connection::Task<bool> Connection::answer(Request request) {
     });
   };
   parting_error_.reset();
-  exchange_ = std::make_shared<Exchange>(wake, site_.limits.backlog_bytes);
-  site_.handler->handle(std::move(request), exchange_);
+  exchange_ = std::make_shared<Exchange>(wake, server_.limits.backlog_bytes);
+  server_.handler->handle(std::move(request), exchange_);
   watch_for_departure();
   const bool sent = co_await relay_answer();
   record_outcome();
   std::exchange(exchange_, nullptr)->close();
   socket_.cancel();
   if (!sent) co_return false;
-  co_return terms_.keep_alive && !site_.closing;
+  co_return options_.keep_alive && !server_.closing;
 }
 
 Connection::Task<bool> Connection::relay_answer() {
@@ -207,10 +209,10 @@ Connection::Task<bool> Connection::relay_answer() {
     if (output.streams) {
       if (!std::exchange(streaming, true)) {
         // Without chunks, only the end of the connection can end the body.
-        terms_.keep_alive = terms_.keep_alive && terms_.chunked;
+        options_.keep_alive = options_.keep_alive && options_.chunked;
         const std::string head = head_of({.content_type = "text/event-stream; charset=utf-8",
                                           .headers = {{"X-Accel-Buffering", "no"}}},
-                                         terms_.chunked ? "Transfer-Encoding: chunked\r\n" : "");
+                                         options_.chunked ? "Transfer-Encoding: chunked\r\n" : "");
         co_await write(head);
       } else if (silent && output.events.empty() && !output.ended) {
         output.events = ": waiting\n\n";
@@ -219,7 +221,7 @@ Connection::Task<bool> Connection::relay_answer() {
     }
     silent = false;
     if (!woken_ && socket_.is_open()) {
-      alarm_.expires_after(site_.limits.silence);
+      alarm_.expires_after(server_.limits.silence);
       silent = !std::get<0>(co_await alarm_.async_wait(asio::as_tuple));
     }
   }
@@ -229,9 +231,10 @@ Connection::Task<bool> Connection::relay_answer() {
 // In parts that end with an event, so that an error can follow any of them.
 Connection::Task<bool> Connection::send_events(Exchange::Output output) {
   if (output.overflowed) {
-    parting_error_ = site_.handler->refusal(
-        408, fmt::format("the client left more than {} bytes of the stream unread, the limit",
-                         site_.limits.backlog_bytes));
+    parting_error_ = server_.handler->refusal(
+        options_.path, 408,
+        fmt::format("the client left more than {} bytes of the stream unread, the limit",
+                    server_.limits.backlog_bytes));
     exchange_->close();
   }
   std::string_view events = output.events;
@@ -245,7 +248,7 @@ Connection::Task<bool> Connection::send_events(Exchange::Output output) {
       output.ended = true;
       output.error_status = parting_error_->status;
     }
-    if (terms_.chunked) part = as_chunk(part, output.ended && events.empty());
+    if (options_.chunked) part = as_chunk(part, output.ended && events.empty());
     co_await write(part);
   } while (!events.empty());
   if (output.ended) outcome_->status = output.error_status.value_or(200);
@@ -259,7 +262,7 @@ void Connection::watch_for_departure() {
     self->input_.commit(self->socket_.read_some(self->input_.prepare(read_bytes), error));
     if (error && error != asio::error::would_block) {
       self->close();
-    } else if (self->input_.size() < self->site_.limits.head_bytes) {
+    } else if (self->input_.size() < self->server_.limits.head_bytes) {
       self->watch_for_departure();
     }
   };
@@ -267,12 +270,12 @@ void Connection::watch_for_departure() {
 }
 
 std::string Connection::head_of(const Response& response, std::string_view framing) {
-  terms_.keep_alive = terms_.keep_alive && !site_.closing;
+  options_.keep_alive = options_.keep_alive && !server_.closing;
   const std::string_view reason = beast::obsolete_reason(beast::int_to_status(response.status));
   std::string head = fmt::format("HTTP/1.1 {} {}\r\n{}Connection: {}\r\n", response.status, reason,
-                                 framing, terms_.keep_alive ? "keep-alive" : "close");
+                                 framing, options_.keep_alive ? "keep-alive" : "close");
   if (!response.content_type.empty()) head += "Content-Type: " + response.content_type + "\r\n";
-  for (const Headers* headers : {&response.headers, &std::as_const(terms_.headers)}) {
+  for (const Headers* headers : {&response.headers, &std::as_const(options_.headers)}) {
     for (const auto& [name, value] : *headers)
       head += fmt::format("{}: {}\r\n", name, value);
   }
@@ -282,19 +285,19 @@ std::string Connection::head_of(const Response& response, std::string_view frami
 Connection::Task<> Connection::send(Response response) {
   std::string bytes =
       head_of(response, fmt::format("Content-Length: {}\r\n", response.body.size()));
-  if (!terms_.head_only) bytes += std::exchange(response.body, {});
+  if (!options_.head_only) bytes += std::exchange(response.body, {});
   co_await write(bytes);
   outcome_->status = response.status;
   record_outcome();
 }
 
 Connection::Task<> Connection::refuse(int status, std::string message) {
-  terms_.keep_alive = false;
-  co_await send(site_.handler->refusal(status, message));
+  options_.keep_alive = false;
+  co_await send(server_.handler->refusal(options_.path, status, message));
 }
 
 Connection::Task<> Connection::refuse_unreadable(error_code error) {
-  const Limits& limits = site_.limits;
+  const Limits& limits = server_.limits;
   if (error == asio::error::operation_aborted) {
     return refuse(408, "the request took too long to arrive");
   }
@@ -312,7 +315,7 @@ Connection::Task<> Connection::refuse_unreadable(error_code error) {
 Connection::Task<> Connection::write(std::string_view bytes) {
   while (!bytes.empty()) {
     const auto [error, count] = co_await asio::async_write(
-        socket_, asio::buffer(bytes, write_bytes), within(site_.limits.write_time));
+        socket_, asio::buffer(bytes, write_bytes), within(server_.limits.write_time));
     if (error) throw boost::system::system_error(error);
     bytes.remove_prefix(count);
   }

@@ -17,7 +17,7 @@ namespace shardlm::http {
 class Connection;
 
 // What the connections share. Only the server's thread touches it.
-struct Site {
+struct ServerContext {
   Limits limits;
   Handler* handler = nullptr;
   std::set<Connection*> connections;
@@ -28,7 +28,7 @@ struct Site {
 
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(boost::asio::ip::tcp::socket socket, Site& site);
+  Connection(boost::asio::ip::tcp::socket socket, ServerContext& server);
   ~Connection();
 
   // Lives until its client goes. One that is over the limit only gets a 503.
@@ -37,15 +37,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Ends the connection unless a request is being answered.
   void close_if_idle();
   void close();
-  // Ends the answer under way, if there is one, with this error.
-  void fail(Response error);
+  // Ends the answer under way, if there is one, with a 503.
+  void fail(const std::string& message);
 
  private:
   template <class Result = void>
   using Task = boost::asio::awaitable<Result>;
 
   // What the request asks of its response.
-  struct Terms {
+  struct ResponseOptions {
+    std::string path;
     Headers headers;
     bool keep_alive = false;
     bool head_only = false;
@@ -73,12 +74,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Task<> linger();
 
   boost::asio::ip::tcp::socket socket_;
-  Site& site_;
+  ServerContext& server_;
   boost::beast::flat_buffer input_;
   // Cancelled to tell of new output, or of the client's departure.
   boost::asio::steady_timer alarm_;
   bool woken_ = false;
-  Terms terms_;
+  ResponseOptions options_;
   // While a request is being answered.
   std::shared_ptr<Exchange> exchange_;
   // Takes the place of the events that have not been sent.

@@ -60,7 +60,7 @@ std::string spell(const tcp::endpoint& place) {
 class Endpoint::State {
  public:
   State(const std::string& host, int port, Limits limits)
-      : site_{.limits = limits},
+      : server_{.limits = limits},
         acceptor_(listen_on(context_, host, port)),
         retry_(context_),
         place_(acceptor_.local_endpoint()),
@@ -70,7 +70,7 @@ class Endpoint::State {
   const std::string& address() const { return address_; }
 
   void start(Handler& handler) {
-    site_.handler = &handler;
+    server_.handler = &handler;
     accept();
     running_ = std::async(std::launch::async, [this] { context_.run(); });
   }
@@ -79,7 +79,7 @@ class Endpoint::State {
   void close() {
     if (!running_.valid()) return;
     asio::post(context_, [this] { stop_taking_requests(); });
-    if (running_.wait_for(site_.limits.closing_time) == std::future_status::timeout) {
+    if (running_.wait_for(server_.limits.closing_time) == std::future_status::timeout) {
       asio::post(context_, [this] { fail_all("the server shut down before this was all sent"); });
     }
     running_.wait();
@@ -95,36 +95,36 @@ class Endpoint::State {
 
  private:
   void fail_all(const std::string& message) {
-    for (Connection* connection : site_.connections)
-      connection->fail(site_.handler->refusal(503, message));
+    for (Connection* connection : server_.connections)
+      connection->fail(message);
   }
 
   void stop_taking_requests() {
-    site_.closing = true;
+    server_.closing = true;
     acceptor_.close();
     retry_.cancel();
-    for (Connection* connection : site_.connections)
+    for (Connection* connection : server_.connections)
       connection->close_if_idle();
   }
 
   void accept() {
-    if (site_.closing) return;
+    if (server_.closing) return;
     acceptor_.async_accept([this](error_code error, tcp::socket socket) {
-      if (site_.closing) return;
+      if (server_.closing) return;
       if (error) {
         // Out of file descriptors, most likely.
         retry_.expires_after(accept_retry_time);
         retry_.async_wait([this](error_code /*cancelled*/) { accept(); });
         return;
       }
-      if (site_.connections.size() < site_.limits.connections + max_refused_connections) {
-        std::make_shared<Connection>(std::move(socket), site_)->start();
+      if (server_.connections.size() < server_.limits.connections + max_refused_connections) {
+        std::make_shared<Connection>(std::move(socket), server_)->start();
       }
       accept();
     });
   }
 
-  Site site_;
+  ServerContext server_;
   asio::io_context context_{1};
   tcp::acceptor acceptor_;
   asio::steady_timer retry_;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "base/integers.h"
 #include "serve/http/exchange.h"
@@ -49,8 +50,8 @@ class Handler {
 
   // What every response to this request carries.
   virtual Headers common_headers(const Request& head) const = 0;
-  // Words the server's own refusals.
-  virtual Response refusal(int status, const std::string& message) const = 0;
+  // Words the server's own refusals. The path is empty if it has not been read.
+  virtual Response refusal(std::string_view path, int status, const std::string& message) const = 0;
 };
 
 class Endpoint {

@@ -48,17 +48,17 @@ void Exchange::fail(Response error) {
   });
 }
 
-void Exchange::set_tally(Tally tally) {
+void Exchange::set_usage(Usage usage) {
   const std::scoped_lock lock(mutex_);
-  if (!tally_ || tally.completion_tokens + tally.cached_tokens >=
-                     tally_->completion_tokens + tally_->cached_tokens) {
-    tally_ = tally;
+  if (!usage_ || usage.completion_tokens + usage.cached_tokens >=
+                     usage_->completion_tokens + usage_->cached_tokens) {
+    usage_ = usage;
   }
 }
 
-std::optional<Tally> Exchange::tally() const {
+std::optional<Usage> Exchange::usage() const {
   const std::scoped_lock lock(mutex_);
-  return tally_;
+  return usage_;
 }
 
 void Exchange::hold(std::shared_ptr<void> work) {

@@ -31,9 +31,9 @@ class Exchange {
   // Ends an unfinished answer with this response, or with its body as the last event.
   void fail(Response error);
 
-  // A tally only grows, so one that comes late changes nothing.
-  void set_tally(Tally tally);
-  std::optional<Tally> tally() const;
+  // It only grows, so one that comes late changes nothing.
+  void set_usage(Usage usage);
+  std::optional<Usage> usage() const;
 
   // Keeps `work` alive until the answer has been sent or the client has gone, and no longer.
   void hold(std::shared_ptr<void> work);
@@ -66,7 +66,7 @@ class Exchange {
   bool woken_ = false;
   bool has_failed_ = false;
   Output output_;
-  std::optional<Tally> tally_;
+  std::optional<Usage> usage_;
   std::shared_ptr<void> work_;
 };
 

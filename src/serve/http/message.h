@@ -40,7 +40,7 @@ struct Response {
 };
 
 // What a handler has done for a request so far.
-struct Tally {
+struct Usage {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   int64_t completion_tokens = 0;
@@ -57,7 +57,7 @@ struct Outcome {
   // For a stream whose last event is an error, that error's.
   int status = hung_up_status;
   // Once the work for it has begun.
-  std::optional<Tally> tally;
+  std::optional<Usage> usage;
   double seconds = 0;
 };
 

@@ -1,20 +1,147 @@
 #include "serve/openai/requests.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "infer/request.h"
-#include "serve/openai/error.h"
-#include "serve/openai/field.h"
-#include "serve/openai/unsupported.h"
+#include "serve/field.h"
 
-namespace shardlm::openai {
+namespace shardlm::serve::openai {
 namespace {
 
+// Of one request: n times its prompts.
+constexpr int64_t max_choices = 128;
+constexpr size_t max_stop_strings = 64;
+constexpr size_t max_stop_bytes = 1024;
+constexpr size_t max_salt_bytes = 1024;
+constexpr size_t max_biased_tokens = 4096;
+constexpr size_t max_detokenized_tokens = 1 << 17;
+
 constexpr int64_t unbounded = std::numeric_limits<int64_t>::max();
+// OpenAI's, for a model that asks for none.
+constexpr float default_temperature = 1;
 // OpenAI's, for /v1/completions alone.
 constexpr int64_t default_completion_tokens = 16;
+
+// A field of OpenAI's or another server's API that would change a reply, and that we lack.
+struct Unsupported {
+  std::string_view name;
+  // The JSON of the value that is as good as none. So is an empty string, list or object.
+  std::string_view neutral = "null";
+  std::string_view remedy = "leave it out";
+};
+
+constexpr std::string_view use_format = "use response_format";
+
+// These would change how `messages` are rendered.
+constexpr auto in_rendering = std::to_array<Unsupported>({
+    {"chat_template"},
+    {"continue_final_message", "false"},
+    {"documents"},
+    {"functions", "null", "use tools"},
+});
+
+constexpr auto everywhere = std::to_array<Unsupported>({
+    // OpenAI's
+    {"audio"},
+    {"function_call", R"("none")", "use tool_choice"},
+    {"max_output_tokens", "null", "use max_tokens"},
+    {"modalities", R"(["text"])"},
+    {"moderation"},
+    {"suffix"},
+    {"verbosity", R"("medium")"},
+    // vLLM's and SGLang's
+    {"allowed_token_ids", "null", "use logit_bias"},
+    {"bad_words", "null", "use logit_bias"},
+    {"ebnf", "null", use_format},
+    {"guided_choice", "null", use_format},
+    {"guided_grammar", "null", use_format},
+    {"guided_json", "null", use_format},
+    {"guided_regex", "null", use_format},
+    {"include_stop_str_in_output", "false"},
+    {"length_penalty", "1"},
+    {"logits_processors"},
+    {"min_tokens", "0"},
+    {"prompt_embeds"},
+    {"prompt_logprobs", "null", "use echo with logprobs in /v1/completions"},
+    {"regex", "null", use_format},
+    {"return_token_ids", "false"},
+    {"return_tokens_as_token_ids", "false"},
+    {"skip_special_tokens", "true"},
+    {"stop_token_ids", "null", "use stop"},
+    {"structured_outputs", "null", use_format},
+    {"truncate_prompt_tokens"},
+    {"use_beam_search", "false"},
+    // llama.cpp's and Ollama's
+    {"dry_multiplier", "0"},
+    {"dynatemp_range", "0"},
+    {"format", "null", use_format},
+    {"grammar", "null", use_format},
+    {"json_schema", "null", use_format},
+    {"lora"},
+    {"mirostat", "0"},
+    {"n_predict", "-1", "use max_tokens"},
+    {"num_predict", "-1", "use max_tokens"},
+    {"options", "null", "give each as a field of its own"},
+    {"repeat_penalty", "1", "use repetition_penalty"},
+    {"tfs_z", "1"},
+    {"top_a", "0"},
+    {"top_n_sigma", "-1"},
+    {"typical_p", "1"},
+    {"xtc_probability", "0"},
+    // transformers'
+    {"do_sample", "true", "use a temperature of 0"},
+    {"max_new_tokens", "null", "use max_tokens"},
+    {"min_length", "0"},
+    {"no_repeat_ngram_size", "0"},
+    {"num_beams", "1"},
+    {"stop_sequences", "null", "use stop"},
+});
+
+constexpr std::string_view use_effort = "use reasoning_effort";
+
+constexpr auto in_chat = std::to_array<Unsupported>({
+    {"add_special_tokens", "false"},
+    {"echo", "false"},
+    // Other providers' ways to turn reasoning on or off
+    {"enable_thinking", "null", use_effort},
+    {"reasoning", "null", use_effort},
+    {"think", "null", use_effort},
+    {"thinking", "null", use_effort},
+    {"thinking_token_budget", "null", use_effort},
+});
+
+constexpr std::string_view use_chat = "use /v1/chat/completions";
+
+constexpr auto in_completions = std::to_array<Unsupported>({
+    {"messages", "null", use_chat},
+    {"tools", "null", use_chat},
+    {"top_logprobs", "0", "give the number as logprobs"},
+});
+
+void refuse_any(const Field& body, std::span<const Unsupported> fields) {
+  for (const auto& [name, neutral, remedy] : fields) {
+    const Field field = body[name];
+    if (!field) continue;
+    const Json& value = *field.json();
+    if (value.empty() || value == Json("") || value == parse_json(neutral, name)) continue;
+    field.refuse(fmt::format("is not supported; {}", remedy), chat::ErrorKind::unsupported);
+  }
+}
+
+void refuse_unsupported(const Field& body, bool is_chat) {
+  refuse_any(body, in_rendering);
+  refuse_any(body, everywhere);
+  refuse_any(body, is_chat ? std::span<const Unsupported>(in_chat) : in_completions);
+  // Even an empty object turns this on.
+  if (const Field search = body["web_search_options"]) {
+    search.refuse("is not supported; leave it out", chat::ErrorKind::unsupported);
+  }
+}
 
 std::shared_ptr<const Json> read_body(std::string_view bytes) {
   return std::make_shared<const Json>(parse_json(bytes, "the request's body"));
@@ -80,7 +207,8 @@ std::optional<std::string> read_schema(const Field& format) {
   const Field schema =
       (type == "json_schema" ? format["json_schema"].required() : format)["schema"];
   if (!schema) return std::string(any_object_schema);
-  if (!schema.json()->is_object()) schema.refuse("must be an object", "invalid_type");
+  if (!schema.json()->is_object())
+    schema.refuse("must be an object", chat::ErrorKind::invalid_type);
   return schema.json()->dump();
 }
 
@@ -93,11 +221,11 @@ std::optional<int64_t> read_max_tokens(const Field& body, int64_t least) {
 }
 
 // All but the length and the log-probabilities, which each route has in its own way.
-ReplyOptions read_reply_options(const Field& body) {
-  ReplyOptions options;
-  options.n = body["n"].integer({1, max_choices}).value_or(1);
-  if (body["best_of"].integer({1, unbounded}).value_or(1) > options.n) {
-    body["best_of"].refuse("is not supported, unless it equals n", "unsupported_parameter");
+ReplyRequest read_reply_request(const Field& body, std::string model, chat::Input input) {
+  chat::ReplyOptions options{.default_temperature = default_temperature};
+  options.choices = body["n"].integer({1, max_choices}).value_or(1);
+  if (body["best_of"].integer({1, unbounded}).value_or(1) > options.choices) {
+    body["best_of"].refuse("is not supported, unless it equals n", chat::ErrorKind::unsupported);
   }
   options.temperature = body["temperature"].number({0, 2});
   // vLLM's clients turn it off with -1.
@@ -115,12 +243,13 @@ ReplyOptions read_reply_options(const Field& body) {
   options.ignore_eos = body["ignore_eos"].flag().value_or(false);
   options.schema = read_schema(body["response_format"]);
   options.cache_salt = read_cache_salt(body["cache_salt"]);
-  options.stream = body["stream"].flag().value_or(false);
-  options.stream_usage = body["stream_options"]["include_usage"].flag().value_or(false);
-  return options;
+  return {.model = std::move(model),
+          .request = {std::move(input), std::move(options)},
+          .stream = body["stream"].flag().value_or(false),
+          .stream_usage = body["stream_options"]["include_usage"].flag().value_or(false)};
 }
 
-Conversation read_conversation(std::shared_ptr<const Json> json) {
+chat::Conversation read_conversation(std::shared_ptr<const Json> json) {
   const Field body(*json);
   ChatInputs inputs;
   inputs.messages = body["messages"].required().json();
@@ -130,14 +259,14 @@ Conversation read_conversation(std::shared_ptr<const Json> json) {
   inputs.reasoning_effort = body["reasoning_effort"].text();
   inputs.parallel_tool_calls = body["parallel_tool_calls"].flag().value_or(true);
   inputs.add_generation_prompt = body["add_generation_prompt"].flag().value_or(true);
-  return {std::move(json), std::move(inputs)};
+  return {std::move(inputs), std::move(json)};
 }
 
-std::vector<Prompt> read_prompts(const Field& field) {
+std::vector<chat::Prompt> read_prompts(const Field& field) {
   const Json& json = *field.required().json();
   if (json.is_array() && json.empty()) field.refuse("is an empty list");
   if (json.is_array() && json.front().is_number()) return {field.token_ids()};
-  std::vector<Prompt> prompts;
+  std::vector<chat::Prompt> prompts;
   for (const Field& item : one_or_more(field, max_choices)) {
     if (item.required().json()->is_array()) {
       prompts.emplace_back(item.token_ids());
@@ -150,43 +279,43 @@ std::vector<Prompt> read_prompts(const Field& field) {
 
 }  // namespace
 
-ChatRequest read_chat_request(std::string_view bytes) {
+ReplyRequest read_chat_request(std::string_view bytes) {
   const auto json = read_body(bytes);
   const Field body(*json);
-  refuse_unsupported(body, Route::chat);
-  ChatRequest request;
-  request.model = read_model(body);
-  request.conversation = read_conversation(json);
-  request.reply = read_reply_options(body);
-  request.reply.max_tokens = read_max_tokens(body, 1);
+  refuse_unsupported(body, /*is_chat=*/true);
+  std::string model = read_model(body);
+  ReplyRequest asked = read_reply_request(body, std::move(model), read_conversation(json));
+  chat::ReplyOptions& options = asked.request.options;
+  options.max_tokens = read_max_tokens(body, 1);
 
   const int64_t top = body["top_logprobs"].integer({0, max_top_logprobs}).value_or(0);
   if (body["logprobs"].flag().value_or(false)) {
-    request.reply.top_logprobs = top;
+    options.top_logprobs = top;
   } else if (top > 0) {
     body["top_logprobs"].refuse("needs logprobs to be true");
   }
-  return request;
+  return asked;
 }
 
-CompletionRequest read_completion_request(std::string_view bytes) {
+ReplyRequest read_completion_request(std::string_view bytes) {
   const auto json = read_body(bytes);
   const Field body(*json);
-  refuse_unsupported(body, Route::completions);
-  CompletionRequest request;
-  request.model = read_model(body);
-  request.prompts = read_prompts(body["prompt"]);
-  request.add_special_tokens = body["add_special_tokens"].flag().value_or(true);
-  request.echo = body["echo"].flag().value_or(false);
-  request.reply = read_reply_options(body);
-  request.reply.max_tokens = read_max_tokens(body, 0).value_or(default_completion_tokens);
+  refuse_unsupported(body, /*is_chat=*/false);
+  std::string model = read_model(body);
+  chat::RawPrompts raw{.prompts = read_prompts(body["prompt"]),
+                       .add_special_tokens = body["add_special_tokens"].flag().value_or(true),
+                       .echo = body["echo"].flag().value_or(false)};
+  const int64_t prompts = std::ssize(raw.prompts);
+  ReplyRequest asked = read_reply_request(body, std::move(model), std::move(raw));
+  chat::ReplyOptions& options = asked.request.options;
+  options.max_tokens = read_max_tokens(body, 0).value_or(default_completion_tokens);
   if (const Field logprobs = body["logprobs"]; logprobs && *logprobs.json() != false) {
-    request.reply.top_logprobs = logprobs.integer({0, max_top_logprobs});
+    options.top_logprobs = logprobs.integer({0, max_top_logprobs});
   }
-  if (request.reply.n * std::ssize(request.prompts) > max_choices) {
+  if (options.choices * prompts > max_choices) {
     body["n"].refuse(fmt::format("times the number of prompts must be at most {}", max_choices));
   }
-  return request;
+  return asked;
 }
 
 TokenizeRequest read_tokenize_request(std::string_view bytes) {
@@ -195,7 +324,7 @@ TokenizeRequest read_tokenize_request(std::string_view bytes) {
   TokenizeRequest request;
   request.model = read_model(body);
   if (body["messages"]) {
-    refuse_unsupported_rendering(body);
+    refuse_any(body, in_rendering);
     request.input = read_conversation(json);
   } else {
     request.input = *body["prompt"].required().text();
@@ -218,4 +347,4 @@ DetokenizeRequest read_detokenize_request(std::string_view bytes) {
   return request;
 }
 
-}  // namespace shardlm::openai
+}  // namespace shardlm::serve::openai

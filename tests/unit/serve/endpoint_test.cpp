@@ -61,18 +61,18 @@ class Client {
 };
 
 // Echoes a body, but turns /denied away and leaves the answer to /later to the test.
-class Site final : public Handler {
+class ServerContext final : public Handler {
  public:
-  explicit Site(Limits limits = patient()) : endpoint("127.0.0.1", 0, limits) {
+  explicit ServerContext(Limits limits = patient()) : endpoint("127.0.0.1", 0, limits) {
     endpoint.start(*this);
   }
-  ~Site() override { endpoint.close(); }
+  ~ServerContext() override { endpoint.close(); }
 
   Client connect() const { return Client(endpoint.port()); }
   std::shared_ptr<Exchange> later() { return later_.get_future().get(); }
 
   std::optional<Response> screen(const Request& head) override {
-    return head.path == "/denied" ? std::optional(refusal(401, "no")) : std::nullopt;
+    return head.path == "/denied" ? std::optional(refusal(head.path, 401, "no")) : std::nullopt;
   }
   void handle(Request request, std::shared_ptr<Exchange> exchange) override {
     if (request.path == "/later") {
@@ -83,7 +83,8 @@ class Site final : public Handler {
   }
   void record(const Outcome& outcome) override { statuses.push_back(outcome.status); }
   Headers common_headers(const Request& /*head*/) const override { return {}; }
-  Response refusal(int status, const std::string& message) const override {
+  Response refusal(std::string_view /*path*/, int status,
+                   const std::string& message) const override {
     return {.status = status, .body = message};
   }
 
@@ -110,8 +111,8 @@ std::future<void> end_of_work(Exchange& exchange) {
 }
 
 TEST(Endpoint, AnswersPipelinedAndChunkedRequestsInOrder) {
-  const Site site;
-  const std::string heard = site.connect()
+  const ServerContext server;
+  const std::string heard = server.connect()
                                 .say(post("one") + "HEAD / HTTP/1.1\r\n\r\n" +
                                      "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n"
                                      "Connection: close\r\n\r\n1\r\nt\r\n2\r\nwo\r\n0\r\n\r\n")
@@ -123,22 +124,22 @@ TEST(Endpoint, AnswersPipelinedAndChunkedRequestsInOrder) {
 }
 
 TEST(Endpoint, AsksForABodyOnlyIfItWillReadIt) {
-  const Site site;
+  const ServerContext server;
   const auto head = [](std::string_view path, size_t length) {
     return fmt::format("POST {} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: {}\r\n\r\n",
                        path, length);
   };
-  Client client = site.connect();
+  Client client = server.connect();
   EXPECT_EQ(client.say(head("/", 2)).hear("\r\n\r\n"), "HTTP/1.1 100 Continue\r\n\r\n");
   EXPECT_THAT(client.say("hi").hear("]"), EndsWith("[hi]"));
   EXPECT_THAT(client.say(head("/denied", 2)).hear(), StartsWith("HTTP/1.1 401"));
-  EXPECT_THAT(site.connect().say(head("/", 1U << 30U)).hear(), StartsWith("HTTP/1.1 413"));
+  EXPECT_THAT(server.connect().say(head("/", 1U << 30U)).hear(), StartsWith("HTTP/1.1 413"));
 }
 
 TEST(Endpoint, RefusesWhatIsTooLargeOrIsNotHttp) {
   Limits limits = patient();
   limits.body_bytes = 4;
-  const Site site(limits);
+  const ServerContext server(limits);
   const std::string chunked = "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n";
   const std::vector<std::pair<std::string, std::string>> cases{
       {chunked + "\r\n5\r\nfives\r\n0\r\n\r\n", "413"},
@@ -148,7 +149,7 @@ TEST(Endpoint, RefusesWhatIsTooLargeOrIsNotHttp) {
       {"POST / HTTP/1.1\r\nContent-Length: -1\r\n\r\n", "400"},
       {"\x16\x03\x01 hello", "400"}};
   for (const auto& [request, status] : cases) {
-    EXPECT_THAT(site.connect().say(request).hear(), StartsWith("HTTP/1.1 " + status));
+    EXPECT_THAT(server.connect().say(request).hear(), StartsWith("HTTP/1.1 " + status));
   }
 }
 
@@ -156,7 +157,7 @@ TEST(Endpoint, GivesUpOnASlowOrIdleClient) {
   const auto heard_with_short = [](auto time, std::string_view request) {
     Limits limits = patient();
     limits.*time = 10ms;
-    return Site(limits).connect().say(request).hear();
+    return ServerContext(limits).connect().say(request).hear();
   };
   EXPECT_EQ(heard_with_short(&Limits::head_time, ""), "");
   EXPECT_THAT(heard_with_short(&Limits::idle_time, post("hi")), EndsWith("[hi]"));
@@ -168,12 +169,12 @@ TEST(Endpoint, HoldsOnlySoManyLargeBodies) {
   Limits limits = patient();
   limits.large_body_bytes = 4;
   limits.large_bodies = 1;
-  const Site site(limits);
-  Client first = site.connect();
+  const ServerContext server(limits);
+  Client first = server.connect();
   first.say("POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n")
       .hear("\r\n\r\n");
-  EXPECT_THAT(site.connect().say(post("large")).hear(), StartsWith("HTTP/1.1 503"));
-  EXPECT_THAT(site.connect().say(post("tiny")).hear("]"), EndsWith("[tiny]"));
+  EXPECT_THAT(server.connect().say(post("large")).hear(), StartsWith("HTTP/1.1 503"));
+  EXPECT_THAT(server.connect().say(post("tiny")).hear("]"), EndsWith("[tiny]"));
   EXPECT_THAT(first.say("first").hear("]"), EndsWith("[first]"));
   EXPECT_THAT(first.say(post("again")).hear("]"), EndsWith("[again]"));
 }
@@ -181,10 +182,10 @@ TEST(Endpoint, HoldsOnlySoManyLargeBodies) {
 TEST(Endpoint, StartsAStreamAtOnceAndCommentsOnSilence) {
   Limits limits = patient();
   limits.silence = 1ms;
-  Site site(limits);
-  Client client = site.connect();
+  ServerContext server(limits);
+  Client client = server.connect();
   client.say(ask_later);
-  const auto exchange = site.later();
+  const auto exchange = server.later();
   exchange->start_events();
   EXPECT_THAT(client.hear("b\r\n: waiting\n\n\r\n"), HasSubstr("text/event-stream"));
   exchange->send_event("news");
@@ -194,10 +195,10 @@ TEST(Endpoint, StartsAStreamAtOnceAndCommentsOnSilence) {
 }
 
 TEST(Endpoint, StreamsWithoutChunksToAnOldClient) {
-  Site site;
-  Client client = site.connect();
+  ServerContext server;
+  Client client = server.connect();
   client.say("GET /later HTTP/1.0\r\nConnection: keep-alive\r\n\r\n");
-  const auto exchange = site.later();
+  const auto exchange = server.later();
   exchange->send_event("early");
   exchange->end_events();
   exchange->start_events();
@@ -205,12 +206,12 @@ TEST(Endpoint, StreamsWithoutChunksToAnOldClient) {
 }
 
 TEST(Endpoint, DropsTheWorkOfAClientThatLeavesBeforeAnyAnswer) {
-  Site site;
+  ServerContext server;
   std::future<void> ended;
   {
-    Client client = site.connect();
+    Client client = server.connect();
     client.say(ask_later);
-    ended = end_of_work(*site.later());
+    ended = end_of_work(*server.later());
     client.say("\r\n");
     EXPECT_EQ(ended.wait_for(0s), std::future_status::timeout);
   }
@@ -220,10 +221,10 @@ TEST(Endpoint, DropsTheWorkOfAClientThatLeavesBeforeAnyAnswer) {
 TEST(Endpoint, DropsAClientThatDoesNotRead) {
   Limits limits = patient();
   limits.write_time = 10ms;
-  Site site(limits);
-  Client client = site.connect();
+  ServerContext server(limits);
+  Client client = server.connect();
   client.say(ask_later);
-  const auto exchange = site.later();
+  const auto exchange = server.later();
   const auto ended = end_of_work(*exchange);
   constexpr size_t size = 64 * mebibyte;
   exchange->respond({.body = std::string(size, 'x')});
@@ -234,10 +235,10 @@ TEST(Endpoint, DropsAClientThatDoesNotRead) {
 TEST(Endpoint, EndsAStreamWhoseBacklogIsFullWithAnError) {
   Limits limits = patient();
   limits.backlog_bytes = 4;
-  Site site(limits);
-  Client client = site.connect();
+  ServerContext server(limits);
+  Client client = server.connect();
   client.say(ask_later);
-  const auto exchange = site.later();
+  const auto exchange = server.later();
   exchange->send_event("one");
   exchange->send_event("two");
   exchange->end_events();
@@ -246,13 +247,13 @@ TEST(Endpoint, EndsAStreamWhoseBacklogIsFullWithAnError) {
 }
 
 TEST(Endpoint, FinishesAnAnswerWhenItCloses) {
-  Site site;
-  Client idle = site.connect();
+  ServerContext server;
+  Client idle = server.connect();
   idle.say(post("")).hear("]");
-  Client waiting = site.connect();
+  Client waiting = server.connect();
   waiting.say(ask_later);
-  const auto exchange = site.later();
-  const std::jthread closer([&] { site.endpoint.close(); });
+  const auto exchange = server.later();
+  const std::jthread closer([&] { server.endpoint.close(); });
   EXPECT_EQ(idle.hear(), "");
   exchange->respond({.body = "last"});
   EXPECT_THAT(waiting.hear(), EndsWith("Connection: close\r\n\r\nlast"));
@@ -261,11 +262,11 @@ TEST(Endpoint, FinishesAnAnswerWhenItCloses) {
 TEST(Endpoint, ClosesInSpiteOfAnAnswerThatNeverComes) {
   Limits limits = patient();
   limits.closing_time = 10ms;
-  Site site(limits);
-  Client client = site.connect();
+  ServerContext server(limits);
+  Client client = server.connect();
   client.say(ask_later);
-  const auto exchange = site.later();
-  site.endpoint.close();
+  const auto exchange = server.later();
+  server.endpoint.close();
   EXPECT_TRUE(exchange->closed());
   EXPECT_THAT(client.hear(), StartsWith("HTTP/1.1 503"));
 }
@@ -273,38 +274,38 @@ TEST(Endpoint, ClosesInSpiteOfAnAnswerThatNeverComes) {
 TEST(Endpoint, EndsAStreamThatOutlastsItsClosingWithAnErrorAfterAWholeEvent) {
   Limits limits = patient();
   limits.backlog_bytes = 64 * mebibyte;
-  Site site(limits);
-  Client client = site.connect();
+  ServerContext server(limits);
+  Client client = server.connect();
   client.say("GET /later HTTP/1.0\r\n\r\n");
-  const auto exchange = site.later();
+  const auto exchange = server.later();
   for (int event = 0; event < 4096; ++event)
     exchange->send_event(std::string(8000, 'x') + "!");
   exchange->end_events();
   exchange->start_events();
   client.hear("!");
-  site.endpoint.abandon("over");
+  server.endpoint.abandon("over");
   EXPECT_THAT(client.hear(), EndsWith("x!\n\ndata: over\n\n"));
-  site.endpoint.close();
-  EXPECT_THAT(site.statuses, testing::ElementsAre(503));
+  server.endpoint.close();
+  EXPECT_THAT(server.statuses, testing::ElementsAre(503));
 }
 
 TEST(Endpoint, RecordsEachRequestOnceHoweverItEnds) {
-  Site site;
-  site.connect().say(post("one") + "GET /denied HTTP/1.1\r\n\r\nnonsense\r\n\r\n").hear();
+  ServerContext server;
+  server.connect().say(post("one") + "GET /denied HTTP/1.1\r\n\r\nnonsense\r\n\r\n").hear();
   std::future<void> ended;
   {
-    Client client = site.connect();
+    Client client = server.connect();
     client.say(ask_later);
-    ended = end_of_work(*site.later());
+    ended = end_of_work(*server.later());
   }
   ended.wait();
-  site.endpoint.close();
-  EXPECT_THAT(site.statuses, testing::ElementsAre(200, 401, 400, hung_up_status));
+  server.endpoint.close();
+  EXPECT_THAT(server.statuses, testing::ElementsAre(200, 401, 400, hung_up_status));
 }
 
 TEST(Endpoint, NamesThePortThatIsInUse) {
-  const Site site;
-  const int port = site.endpoint.port();
+  const ServerContext server;
+  const int port = server.endpoint.port();
   EXPECT_THAT([&] { Endpoint("127.0.0.1", port); }, refuses_with(fmt::format("--port {}", port)));
 }
 

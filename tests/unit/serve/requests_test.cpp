@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "serve/openai/error.h"
+#include "serve/openai/routes.h"
 #include "support/input_error.h"
 
-namespace shardlm::openai {
+namespace shardlm::serve::openai {
 namespace {
 
 // Has every field that is read, on any route but for `messages` and `logprobs`.
@@ -23,10 +23,11 @@ constexpr std::string_view full_body = R"({
   "tools": [], "reasoning_effort": "low", "parallel_tool_calls": false, "echo": false})";
 
 TEST(Requests, ReadsEveryOption) {
-  const CompletionRequest request = read_completion_request(full_body);
-  EXPECT_THAT(request.prompts, testing::ElementsAre(Prompt(std::vector{1, 2}), Prompt("text")));
-  const ReplyOptions& reply = request.reply;
-  EXPECT_EQ(reply.n, 2);
+  const ReplyRequest asked = read_completion_request(full_body);
+  EXPECT_THAT(std::get<chat::RawPrompts>(asked.request.input).prompts,
+              testing::ElementsAre(chat::Prompt(std::vector{1, 2}), chat::Prompt("text")));
+  const chat::ReplyOptions& reply = asked.request.options;
+  EXPECT_EQ(reply.choices, 2);
   EXPECT_EQ(reply.max_tokens, std::numeric_limits<int64_t>::max());
   EXPECT_EQ(reply.top_k, 0);
   EXPECT_EQ(reply.min_p, 0.25F);
@@ -34,12 +35,14 @@ TEST(Requests, ReadsEveryOption) {
   EXPECT_THAT(reply.logit_bias, testing::ElementsAre(testing::FieldsAre(7, -100)));
   EXPECT_THAT(reply.stop_strings, testing::ElementsAre("end"));
   EXPECT_EQ(reply.schema, R"({"b":1,"a":2})");
-  EXPECT_TRUE(reply.ignore_eos && reply.stream && reply.stream_usage);
+  EXPECT_TRUE(reply.ignore_eos && asked.stream && asked.stream_usage);
 }
 
 TEST(Requests, OnlyACompletionHasADefaultLength) {
-  EXPECT_EQ(read_completion_request(R"({"prompt": "", "max_tokens": null})").reply.max_tokens, 16);
-  EXPECT_EQ(read_chat_request(R"({"messages": []})").reply.max_tokens, std::nullopt);
+  EXPECT_EQ(
+      read_completion_request(R"({"prompt": "", "max_tokens": null})").request.options.max_tokens,
+      16);
+  EXPECT_EQ(read_chat_request(R"({"messages": []})").request.options.max_tokens, std::nullopt);
 }
 
 TEST(Requests, NamesTheWholePathOfABadValue) {
@@ -62,7 +65,7 @@ int read_on_every_route(const std::string& body) {
       read(body);
       ++taken;
     } catch (const InputError& error) {
-      EXPECT_TRUE(Json::accept(error_response(error).body)) << body;
+      EXPECT_TRUE(Json::accept(protocol().refusal(error).body)) << body;
     }
   };
   attempt(read_chat_request);
@@ -106,4 +109,4 @@ TEST(Requests, DamagedBytesAreReadOrRefused) {
 }
 
 }  // namespace
-}  // namespace shardlm::openai
+}  // namespace shardlm::serve::openai

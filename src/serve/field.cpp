@@ -1,12 +1,10 @@
-#include "serve/openai/field.h"
+#include "serve/field.h"
 
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "serve/openai/error.h"
-
-namespace shardlm::openai {
+namespace shardlm::serve {
 
 Field::Field(const Json& value, std::string path)
     : value_(value.is_null() ? nullptr : &value), path_(std::move(path)) {}
@@ -22,7 +20,7 @@ Field Field::operator[](std::string_view key) const {
 }
 
 const Field& Field::required() const {
-  if (value_ == nullptr) refuse("is missing", "missing_required_parameter");
+  if (value_ == nullptr) refuse("is missing", chat::ErrorKind::missing_field);
   return *this;
 }
 
@@ -99,13 +97,13 @@ std::vector<std::pair<std::string, Field>> Field::members(size_t most) const {
   return members;
 }
 
-void Field::refuse(std::string_view problem, std::string code) const {
-  throw RequestError(fmt::format("{} {}", path_.empty() ? "the request's body" : path_, problem),
-                     {.param = path_, .code = std::move(code)});
+void Field::refuse(std::string_view problem, chat::ErrorKind kind) const {
+  throw chat::Error(fmt::format("{} {}", path_.empty() ? "the request's body" : path_, problem),
+                    kind, path_);
 }
 
 void Field::expect(bool holds, std::string_view type) const {
-  if (!holds) refuse(fmt::format("must be {}", type), "invalid_type");
+  if (!holds) refuse(fmt::format("must be {}", type), chat::ErrorKind::invalid_type);
 }
 
-}  // namespace shardlm::openai
+}  // namespace shardlm::serve

@@ -1,4 +1,4 @@
-// A place in a request's JSON. Its errors carry its path, which OpenAI's errors have as `param`.
+// A place in a request's JSON. Its errors carry its path as the field at fault.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +9,11 @@
 
 #include "formats/json/json_file.h"
 #include "formats/json/json_object.h"
+#include "serve/chat/request.h"
 
-namespace shardlm::openai {
+namespace shardlm::serve {
 
-// A view, which must not outlive the JSON. Null counts as absent. Each accessor throws RequestError
+// A view, which must not outlive the JSON. Null counts as absent. Each accessor throws chat::Error
 // for a value of another type or out of range.
 class Field {
  public:
@@ -34,8 +35,9 @@ class Field {
   std::vector<Field> items(size_t most) const;
   std::vector<std::pair<std::string, Field>> members(size_t most) const;
 
-  // Throws RequestError("PATH PROBLEM").
-  [[noreturn]] void refuse(std::string_view problem, std::string code = "invalid_value") const;
+  // Throws chat::Error("PATH PROBLEM").
+  [[noreturn]] void refuse(std::string_view problem,
+                           chat::ErrorKind kind = chat::ErrorKind::invalid_value) const;
 
  private:
   Field(const Json& value, std::string path);
@@ -46,4 +48,4 @@ class Field {
   std::string path_;
 };
 
-}  // namespace shardlm::openai
+}  // namespace shardlm::serve

@@ -1,0 +1,96 @@
+// What is asked of the chat service, in no protocol's terms, and why it may refuse.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/json/json_file.h"
+#include "infer/sample/sampling.h"
+#include "text/chat/chat_format.h"
+
+namespace shardlm::chat {
+
+// What is unset is left to the model's generation config.
+struct ReplyOptions {
+  // Of each prompt.
+  int64_t choices = 1;
+  std::optional<int64_t> max_tokens;
+  std::optional<float> temperature;
+  // Stands in for it if the model does not ask to be sampled.
+  float default_temperature = 0;
+  std::optional<int64_t> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::vector<LogitBias> logit_bias;
+  std::optional<uint64_t> seed;
+  std::vector<std::string> stop_strings;
+  bool ignore_eos = false;
+  // The text of a JSON schema.
+  std::optional<std::string> schema;
+  // Set if log-probabilities are wanted.
+  std::optional<int64_t> top_logprobs;
+  // Empty if there is none.
+  std::string cache_salt;
+};
+
+// Messages and tools, for the model's chat template.
+struct Conversation {
+  ChatInputs inputs;
+  // Keeps alive what the inputs point to, unless the caller does.
+  std::shared_ptr<const Json> storage;
+  // If not, a thought stays in the reply's text as the model wrote it, and so does a call.
+  bool splits_reply = true;
+};
+
+using Prompt = std::variant<std::string, std::vector<int32_t>>;
+
+// Texts or token ids, each to be continued as it is.
+struct RawPrompts {
+  std::vector<Prompt> prompts;
+  bool add_special_tokens = true;
+  // Whether a reply starts with its prompt, and with that one's log-probabilities.
+  bool echo = false;
+};
+
+using Input = std::variant<Conversation, RawPrompts>;
+
+struct Request {
+  Input input;
+  ReplyOptions options;
+};
+
+enum class ErrorKind : uint8_t {
+  other,
+  missing_field,
+  invalid_type,
+  invalid_value,
+  unsupported,
+  context_too_short,
+  unknown_model,
+  no_chat_template,
+};
+
+class Error : public InputError {
+ public:
+  explicit Error(const std::string& message, ErrorKind kind = ErrorKind::other,
+                 std::string field = {})
+      : InputError(message), kind_(kind), field_(std::move(field)) {}
+
+  ErrorKind kind() const { return kind_; }
+  // The one at fault, or empty.
+  const std::string& field() const { return field_; }
+
+ private:
+  ErrorKind kind_;
+  std::string field_;
+};
+
+}  // namespace shardlm::chat

@@ -1,0 +1,17 @@
+// Writes a reply's events as OpenAI's JSON, whole or streamed, and errors too.
+#pragma once
+
+#include <memory>
+
+#include "serve/openai/requests.h"
+#include "serve/protocol.h"
+#include "serve/server.h"
+
+namespace shardlm::serve::openai {
+
+// The model must outlive it.
+std::shared_ptr<ReplyWriter> writer_for(const ReplyRequest& asked, const ServedModel& model);
+
+Json error_body(int status, const chat::Error& error);
+
+}  // namespace shardlm::serve::openai

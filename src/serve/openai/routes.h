@@ -1,0 +1,10 @@
+// OpenAI's Chat Completions, Completions and Models, and vLLM's routes for the tokenizer.
+#pragma once
+
+#include "serve/protocol.h"
+
+namespace shardlm::serve::openai {
+
+Protocol protocol();
+
+}  // namespace shardlm::serve::openai
