@@ -1,7 +1,6 @@
 #include "formats/chat_template_file.h"
 
 #include <nlohmann/json.hpp>
-#include <system_error>
 
 #include "base/error.h"
 #include "formats/json/json_member.h"
@@ -10,15 +9,9 @@
 namespace shardlm {
 
 std::optional<std::filesystem::path> find_chat_template(const std::filesystem::path& folder) {
-  // A broken link is a damaged file, not an absent one.
-  std::error_code ignored;
-  if (auto file = folder / template_file_name; exists(symlink_status(file, ignored))) {
-    return file;
-  }
+  if (auto file = folder / template_file_name; has_entry(file)) return file;
   auto config = folder / tokenizer_config_name;
-  if (exists(symlink_status(config, ignored)) && JsonObject::read(config).has("chat_template")) {
-    return config;
-  }
+  if (has_entry(config) && JsonObject::read(config).has("chat_template")) return config;
   return std::nullopt;
 }
 

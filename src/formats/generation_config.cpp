@@ -5,7 +5,6 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <string_view>
-#include <system_error>
 
 #include "formats/json/json_object.h"
 
@@ -101,12 +100,9 @@ JsonObject read_from_model_config(const std::filesystem::path& path) {
 }  // namespace
 
 GenerationConfig read_generation_config(const std::filesystem::path& folder) {
-  // A broken link is a damaged file, not an absent one.
   const std::filesystem::path own_file = folder / "generation_config.json";
-  std::error_code ignored;
-  const bool has_own_file = exists(symlink_status(own_file, ignored));
-  const JsonObject file =
-      has_own_file ? JsonObject::read(own_file) : read_from_model_config(folder / "config.json");
+  const JsonObject file = has_entry(own_file) ? JsonObject::read(own_file)
+                                              : read_from_model_config(folder / "config.json");
 
   GenerationConfig config;
   config.eos_ids = read_eos_ids(file);

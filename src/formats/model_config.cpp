@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "formats/weights/gguf.h"
+#include "formats/weights/weight_files.h"
 
 namespace shardlm {
 namespace {

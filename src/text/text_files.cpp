@@ -1,8 +1,6 @@
 #include "text/text_files.h"
 
 #include <string>
-#include <string_view>
-#include <system_error>
 
 #include "base/error.h"
 #include "formats/chat_template_file.h"
@@ -14,16 +12,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A broken link counts, so that reading it reports the fault.
-bool holds_file(const fs::path& folder, std::string_view name) {
-  std::error_code ignored;
-  return exists(symlink_status(folder / name, ignored));
-}
-
 // A tokenizer_config.json may be there for its chat template alone.
 bool names_special_tokens(const fs::path& folder) {
-  if (holds_file(folder, "special_tokens_map.json")) return true;
-  if (!holds_file(folder, tokenizer_config_name)) return false;
+  if (has_entry(folder / "special_tokens_map.json")) return true;
+  if (!has_entry(folder / tokenizer_config_name)) return false;
   const JsonObject config = JsonObject::read(folder / tokenizer_config_name);
   return config.has("tokenizer_class") || config.has("eos_token") ||
          config.has("added_tokens_decoder");
@@ -59,9 +51,9 @@ TextFiles find_text_files(const fs::path& model_folder,
   TextFiles files{model_folder, model_folder, model_folder, model_folder};
   if (adapter_folder) {
     const fs::path& adapter = *adapter_folder;
-    if (holds_file(adapter, "tokenizer.json")) files.tokenizer_folder = adapter;
+    if (has_entry(adapter / "tokenizer.json")) files.tokenizer_folder = adapter;
     if (names_special_tokens(adapter)) files.settings_folder = adapter;
-    if (holds_file(adapter, "generation_config.json")) files.generation_folder = adapter;
+    if (has_entry(adapter / "generation_config.json")) files.generation_folder = adapter;
     files.chat_template = find_chat_template(adapter);
   }
   return files;

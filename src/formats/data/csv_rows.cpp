@@ -112,7 +112,7 @@ std::optional<CsvTable> CsvTable::find(std::string_view start, int lines,
   return std::nullopt;
 }
 
-Stretch CsvTable::scan(std::string_view rest) const {
+ScannedSpan CsvTable::scan(std::string_view rest) const {
   const Record record = read_record(rest, dialect_);
   const bool is_header = std::ranges::equal(record.cells, names_, {}, column_name);
   const bool is_empty = std::ranges::all_of(record.cells, is_blank);

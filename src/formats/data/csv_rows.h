@@ -30,7 +30,7 @@ class CsvTable {
   size_t column_count() const { return names_.size(); }
 
   // A Scanner. Empty rows, the header and copies of it are no rows.
-  Stretch scan(std::string_view rest) const;
+  ScannedSpan scan(std::string_view rest) const;
 
   // An object with a member for each cell that is not empty. Throws InputError.
   Json parse(std::string_view row) const;

@@ -64,7 +64,7 @@ void refuse_other_formats(const std::filesystem::path& path, std::string_view st
 }
 
 // No token spans the point at which a word's space begins, and few that at which a line ends.
-Stretch scan_passage(std::string_view rest) {
+ScannedSpan scan_passage(std::string_view rest) {
   if (rest.size() <= passage_bytes) {
     // Editors differ in the white space that they leave at a file's end.
     const size_t size = trim_end(rest).size();
@@ -85,7 +85,7 @@ Stretch scan_passage(std::string_view rest) {
 
 DataFile::DataFile(const std::filesystem::path& path, ColumnChoices choices)
     : file_(require_file(path)), choices_(std::move(choices)) {
-  std::string start = read_bytes(file_, 0, scanner_lookahead);
+  std::string start = file_.read_text(0, scanner_lookahead);
   refuse_other_formats(path, start);
   const size_t offset = start.starts_with(utf8_byte_order_mark) ? utf8_byte_order_mark.size() : 0;
   start.erase(0, offset);

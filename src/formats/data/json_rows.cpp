@@ -50,7 +50,7 @@ bool starts_like_json_rows(std::string_view text) {
   return skip('{') && skip('"');
 }
 
-Stretch JsonRowScanner::operator()(std::string_view rest) {
+ScannedSpan JsonRowScanner::operator()(std::string_view rest) {
   // Files that were joined may each have had a byte order mark.
   if (rest.starts_with(utf8_byte_order_mark)) return {.size = utf8_byte_order_mark.size()};
   const char first = rest.front();

@@ -14,7 +14,7 @@ bool starts_like_json_rows(std::string_view text);
 // A Scanner. An object may span lines.
 class JsonRowScanner {
  public:
-  Stretch operator()(std::string_view rest);
+  ScannedSpan operator()(std::string_view rest);
 
   bool is_inside_array() const { return place_ == Place::inside_array; }
 

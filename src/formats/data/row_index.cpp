@@ -1,7 +1,6 @@
 #include "formats/data/row_index.h"
 
 #include <algorithm>
-#include <span>
 
 #include "base/error.h"
 
@@ -17,12 +16,6 @@ uint32_t checksum_of(std::string_view bytes) {
 
 }  // namespace
 
-std::string read_bytes(const BinaryFile& file, int64_t offset, size_t count) {
-  std::string bytes(std::min<size_t>(count, file.size_bytes() - offset), '\0');
-  file.read(offset, std::as_writable_bytes(std::span(bytes)));
-  return bytes;
-}
-
 RowIndex::RowIndex(const BinaryFile& file, int64_t offset, const Scanner& scan) : file_(file) {
   std::string window;
   std::string_view rest;
@@ -30,13 +23,13 @@ RowIndex::RowIndex(const BinaryFile& file, int64_t offset, const Scanner& scan) 
   while (offset < file.size_bytes()) {
     const auto reaches_end = [&] { return offset + std::ssize(rest) == file.size_bytes(); };
     if (rest.size() < needed && !reaches_end()) {
-      window = read_bytes(file, offset, std::max(needed, window_bytes));
+      window = file.read_text(offset, std::max(needed, window_bytes));
       rest = window;
     }
-    Stretch stretch;
+    ScannedSpan span;
     try {
-      stretch = scan(rest);
-      if (stretch.size > max_row_bytes) {
+      span = scan(rest);
+      if (span.size > max_row_bytes) {
         throw InputError(
             "this row is longer than 16 MiB, the limit. Split it, or close any quote or bracket "
             "that it leaves open");
@@ -44,25 +37,25 @@ RowIndex::RowIndex(const BinaryFile& file, int64_t offset, const Scanner& scan) 
     } catch (const InputError& error) {
       throw InputError("{}:{}: {}", file.path().string(), position_of(offset).line, error.what());
     }
-    invariant(stretch.size > 0, "a scanner moves on");
-    if (stretch.size == rest.size() && !reaches_end()) {
+    invariant(span.size > 0, "a scanner moves on");
+    if (span.size == rest.size() && !reaches_end()) {
       needed = std::min<size_t>(4 * rest.size(), max_row_bytes + 1);
       continue;
     }
-    if (stretch.is_row) {
+    if (span.is_row) {
       rows_.push_back({.offset = offset,
-                       .size = static_cast<uint32_t>(stretch.size),
-                       .checksum = checksum_of(rest.substr(0, stretch.size))});
+                       .size = static_cast<uint32_t>(span.size),
+                       .checksum = checksum_of(rest.substr(0, span.size))});
     }
-    offset += static_cast<int64_t>(stretch.size);
-    rest.remove_prefix(stretch.size);
+    offset += static_cast<int64_t>(span.size);
+    rest.remove_prefix(span.size);
     needed = scanner_lookahead;
   }
 }
 
 std::string RowIndex::read(int64_t row) const {
   const Entry& entry = rows_.at(row);
-  std::string bytes = read_bytes(file_, entry.offset, entry.size);
+  std::string bytes = file_.read_text(entry.offset, entry.size);
   if (checksum_of(bytes) != entry.checksum) {
     throw InputError("{}: has changed since it was opened. Put it back as it was, or start again",
                      file_.path().string());
@@ -75,7 +68,7 @@ TextPosition RowIndex::position_of(int64_t offset) const {
   char previous = '\0';
   for (int64_t start = 0; start < offset; start += window_bytes) {
     const size_t count = std::min<size_t>(window_bytes, offset - start);
-    for (const char byte : read_bytes(file_, start, count)) {
+    for (const char byte : file_.read_text(start, count)) {
       if (byte == '\r' || byte == '\n') {
         if (byte == '\r' || previous != '\r') ++position.line;
         position.column = 1;

@@ -16,15 +16,15 @@ namespace shardlm {
 constexpr int64_t max_row_bytes = 16 * mebibyte;
 
 // The next bytes of a file: a row, or something between rows.
-struct Stretch {
+struct ScannedSpan {
   size_t size = 0;
   bool is_row = false;
 };
 
-// Measures the stretch with which `rest` starts, or throws InputError. `rest` has at least
-// `scanner_lookahead` bytes unless the file ends there. A stretch that takes all of it is measured
+// Measures the span with which `rest` starts, or throws InputError. `rest` has at least
+// `scanner_lookahead` bytes unless the file ends there. A span that takes all of it is measured
 // again, with more.
-using Scanner = std::function<Stretch(std::string_view rest)>;
+using Scanner = std::function<ScannedSpan(std::string_view rest)>;
 constexpr size_t scanner_lookahead = size_t{64} * 1024;
 
 // Both count from 1.
@@ -60,8 +60,5 @@ class RowIndex {
   // A vector would need three times the memory while it grows.
   std::deque<Entry> rows_;
 };
-
-// Up to `count` bytes; fewer at the file's end.
-std::string read_bytes(const BinaryFile& file, int64_t offset, size_t count);
 
 }  // namespace shardlm

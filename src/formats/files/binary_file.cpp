@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 #include <utility>
@@ -58,6 +59,12 @@ void BinaryFile::read(int64_t offset, std::span<std::byte> target) const {
     offset += count;
     target = target.subspan(static_cast<size_t>(count));
   }
+}
+
+std::string BinaryFile::read_text(int64_t offset, size_t count) const {
+  std::string text(std::min<size_t>(count, size_bytes_ - offset), '\0');
+  read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
 }
 
 }  // namespace shardlm

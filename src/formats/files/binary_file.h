@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 
 namespace shardlm {
 
@@ -24,6 +25,8 @@ class BinaryFile {
 
   // Fills `target`, or throws InputError.
   void read(int64_t offset, std::span<std::byte> target) const;
+  // Up to `count` bytes; fewer at the file's end.
+  std::string read_text(int64_t offset, size_t count) const;
 
  private:
   std::filesystem::path path_;

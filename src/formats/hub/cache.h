@@ -11,9 +11,16 @@
 // What fails to write throws std::filesystem::filesystem_error.
 #pragma once
 
+#include <cstdint>
+#include <cstdio>
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+
+struct evp_md_ctx_st;
 
 namespace shardlm {
 
@@ -45,6 +52,58 @@ class HubCache {
 
  private:
   std::filesystem::path folder_;
+};
+
+// The hub's names become paths in the cache, so all are checked first.
+struct HubName {
+  // "owner/name", or "name" for the oldest models.
+  std::string id;
+  // A branch, a tag or a commit.
+  std::string revision = "main";
+
+  // Reads "ID" or "ID@REVISION".
+  static std::optional<HubName> parse(std::string_view text);
+};
+
+// Whether `name` stays below the folder that it is appended to.
+bool is_inner_path(std::string_view name);
+
+bool is_commit_hash(std::string_view text);
+bool is_sha256(std::string_view text);
+
+using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+// Takes the lock that the Python tools take, until the result is closed or this process ends.
+// Calls `on_wait` several times a second while another process has it.
+OpenFile lock_blob(const std::filesystem::path& lock_file, const std::function<void()>& on_wait);
+
+// A blob while it downloads. Some cluster file systems have no locks, or none across hosts. Writers
+// of one PartialBlob then put the same bytes at the same offsets, which wastes time and harms
+// nothing.
+class PartialBlob {
+ public:
+  // Goes on from what an earlier download left.
+  explicit PartialBlob(std::filesystem::path blob);
+
+  // How much of the blob is on disk, finished or not.
+  static int64_t stored_bytes(const std::filesystem::path& blob);
+
+  int64_t size() const { return size_; }
+  void append(std::string_view bytes);
+  std::string sha256() const;
+
+  // Either of these ends the download.
+  void publish();
+  void discard();
+
+ private:
+  void hash(std::string_view bytes);
+
+  std::filesystem::path blob_;
+  std::filesystem::path path_;
+  OpenFile file_;
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> digest_;
+  int64_t size_ = 0;
 };
 
 }  // namespace shardlm

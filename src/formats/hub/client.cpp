@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "formats/files/characters.h"
-#include "formats/hub/name.h"
+#include "formats/hub/cache.h"
 
 namespace shardlm {
 namespace {
@@ -99,10 +99,10 @@ Lookup HubClient::look_up(const std::string& revision, const std::string& file, 
   request.final_header = "x-linked-size";
 
   HttpResponse response = http_.send(request);
-  for (Setbacks setbacks; retries == Retries::usual; response = http_.send(request)) {
+  for (RetryCounts counts; retries == Retries::usual; response = http_.send(request)) {
     const int attempts =
         response.failure == Failure::none ? lookup_attempts : unanswered_lookup_attempts;
-    if (!wait_to_retry(response, attempts, setbacks)) break;
+    if (!wait_to_retry(response, attempts, counts)) break;
   }
 
   const std::string code = response.header("x-error-code");
@@ -123,7 +123,7 @@ Lookup HubClient::look_up(const std::string& revision, const std::string& file, 
 void HubClient::download(const RemoteFile& file, int64_t first_byte,
                          const std::function<void(std::string_view)>& on_bytes) {
   int64_t received = first_byte;
-  Setbacks setbacks;
+  RetryCounts counts;
   HttpRequest request = request_for(file.commit, file.name);
   request.silence_timeout = settings_.download_timeout;
   request.on_body = [&](std::string_view bytes) {
@@ -133,7 +133,7 @@ void HubClient::download(const RemoteFile& file, int64_t first_byte,
     }
     on_bytes(bytes);
     received += std::ssize(bytes);
-    setbacks = {};
+    counts = {};
   };
 
   while (received < file.bytes) {
@@ -144,7 +144,7 @@ void HubClient::download(const RemoteFile& file, int64_t first_byte,
       response.failure = Failure::interrupted;
       response.failure_cause = "the file ended early";
     }
-    if (!wait_to_retry(response, download_attempts, setbacks)) {
+    if (!wait_to_retry(response, download_attempts, counts)) {
       const std::string cause =
           response.failure != Failure::none ? response.failure_cause : describe_status(response);
       throw InputError(
@@ -156,10 +156,10 @@ void HubClient::download(const RemoteFile& file, int64_t first_byte,
 }
 
 bool HubClient::wait_to_retry(const HttpResponse& response, int attempts,
-                              Setbacks& setbacks) const {
+                              RetryCounts& counts) const {
   if (!may_pass(response)) return false;
   if (const std::optional<std::chrono::seconds> wait = asked_wait(response)) {
-    if (*wait > longest_asked_wait || ++setbacks.asked_waits > most_asked_waits) return false;
+    if (*wait > longest_asked_wait || ++counts.asked_waits > most_asked_waits) return false;
     if (on_notice_) {
       on_notice_(fmt::format("{} is busy (HTTP status {}); waiting {} s, as it asks",
                              settings_.endpoint, response.status, wait->count()));
@@ -167,9 +167,9 @@ bool HubClient::wait_to_retry(const HttpResponse& response, int attempts,
     std::this_thread::sleep_for(*wait);
     return true;
   }
-  if (++setbacks.failures >= attempts) return false;
+  if (++counts.failures >= attempts) return false;
   const std::chrono::milliseconds first_pause = response.status == too_many_requests ? 1s : 250ms;
-  std::this_thread::sleep_for(first_pause * (1 << (setbacks.failures - 1)));
+  std::this_thread::sleep_for(first_pause * (1 << (counts.failures - 1)));
   return true;
 }
 

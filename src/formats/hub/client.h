@@ -45,13 +45,13 @@ class HubClient {
 
  private:
   // Of one request, so far.
-  struct Setbacks {
+  struct RetryCounts {
     int failures = 0;
     int asked_waits = 0;
   };
 
   // Returns false, at once, if the request is not to be sent again.
-  bool wait_to_retry(const HttpResponse& response, int attempts, Setbacks& setbacks) const;
+  bool wait_to_retry(const HttpResponse& response, int attempts, RetryCounts& counts) const;
   HttpRequest request_for(const std::string& revision, const std::string& file) const;
   std::string explain(const HttpResponse& response, const std::string& revision) const;
 

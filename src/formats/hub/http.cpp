@@ -5,12 +5,12 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstdlib>
 #include <ctime>
 #include <exception>
 
 #include "base/error.h"
+#include "formats/files/characters.h"
 
 namespace shardlm {
 namespace {
@@ -47,7 +47,6 @@ void trust_certificates_of_environment(CURL* curl) {
 HttpResponse::Failure failure_of(CURLcode code) {
   switch (code) {
     case CURLE_OPERATION_TIMEDOUT:
-      return HttpResponse::Failure::timed_out;
     case CURLE_COULDNT_RESOLVE_HOST:
     case CURLE_COULDNT_CONNECT:
     case CURLE_SSL_CONNECT_ERROR:
@@ -72,25 +71,22 @@ struct Exchange {
   std::exception_ptr exception;
 
   bool read_header(std::string_view line) {
-    line = line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
+    line = trim_end(line);
     if (line.starts_with("HTTP/")) {
       response = {};
     } else if (line.empty()) {
       is_answered = !response.header(request.final_header).empty();
     } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
-      std::string name(line.substr(0, colon));
-      for (char& letter : name) {
-        letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-      }
       const size_t value = std::min(line.find_first_not_of(" \t", colon + 1), line.size());
-      response.headers[name] = line.substr(value);
+      response.headers[lower_case(line.substr(0, colon))] = line.substr(value);
     }
     return !is_answered;
   }
 
   bool read_body(std::string_view bytes) {
-    if (body_bytes == 0 && is_partial()) {
-      if (!response.header("content-range").starts_with(wanted_range())) return false;
+    if (body_bytes == 0 && response.headers.contains("content-range")) {
+      const std::string wanted = fmt::format("bytes {}-", request.first_byte);
+      if (!response.header("content-range").starts_with(wanted)) return false;
       body_bytes = request.first_byte;
     }
     const int64_t unwanted = std::clamp<int64_t>(request.first_byte - body_bytes, 0, bytes.size());
@@ -98,9 +94,6 @@ struct Exchange {
     if (unwanted < std::ssize(bytes)) request.on_body(bytes.substr(unwanted));
     return true;
   }
-
-  bool is_partial() const { return response.headers.contains("content-range"); }
-  std::string wanted_range() const { return fmt::format("bytes {}-", request.first_byte); }
 };
 
 // An exception must not unwind through libcurl's C code.

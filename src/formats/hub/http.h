@@ -27,7 +27,7 @@ struct HttpRequest {
 };
 
 struct HttpResponse {
-  enum class Failure { none, interrupted, timed_out, lasting };
+  enum class Failure { none, interrupted, lasting };
 
   int status = 0;
   // Of the last response, by their names in lower case.

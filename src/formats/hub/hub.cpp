@@ -12,12 +12,9 @@
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "formats/hub/blob.h"
 #include "formats/hub/cache.h"
 #include "formats/hub/client.h"
-#include "formats/hub/name.h"
 #include "formats/json/json_object.h"
-#include "formats/weights/gguf.h"
 #include "formats/weights/weight_files.h"
 
 namespace shardlm {

@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cstdlib>
 #include <optional>
 
 #include "base/error.h"
+#include "formats/files/characters.h"
 #include "formats/json/json_file.h"
 
 namespace shardlm {
@@ -27,10 +27,7 @@ std::optional<std::string> variable(std::initializer_list<const char*> names) {
 }
 
 bool switch_variable(std::initializer_list<const char*> names) {
-  std::string value = variable(names).value_or("");
-  for (char& letter : value) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
+  const std::string value = lower_case(variable(names).value_or(""));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 

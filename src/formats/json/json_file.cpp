@@ -14,15 +14,12 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "formats/files/characters.h"
 
 namespace shardlm {
 namespace {
 
 constexpr size_t max_text_bytes = 1024 * mebibyte;
-
-struct CloseFile {
-  void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
-};
 
 InputError read_failure(const std::filesystem::path& path, int error) {
   if (error == ENOENT) return InputError("{}: no such file", path.string());
@@ -147,8 +144,14 @@ class Builder final : public nlohmann::json_sax<Json> {
 
 }  // namespace
 
+bool has_entry(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  return exists(symlink_status(path, unreadable));
+}
+
 std::string read_text_file(const std::filesystem::path& path) {
-  const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(path.c_str(), "rbe"));
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"),
+                                                             std::fclose);
   if (!file) throw read_failure(path, errno);
 
   std::string text;
@@ -163,13 +166,12 @@ std::string read_text_file(const std::filesystem::path& path) {
   }
 
   if (is_utf16(text)) throw InputError("{}: is UTF-16 text; save it as UTF-8", path.string());
-  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
+  if (text.starts_with(utf8_byte_order_mark)) text.erase(0, utf8_byte_order_mark.size());
   return text;
 }
 
 Json parse_json(std::string_view text, std::string_view where, DuplicateKeys duplicates) {
-  if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) {
+  if (trim_start(text).empty()) {
     throw InputError("{}: is empty, where JSON is needed", where);
   }
   Builder builder(text, where, duplicates);

@@ -16,6 +16,9 @@ constexpr int max_json_depth = 128;
 
 enum class DuplicateKeys { last_wins, refuse };
 
+// Whether its folder lists it. A broken link counts: it is a damaged file, and reading it says so.
+bool has_entry(const std::filesystem::path& path);
+
 // The file's bytes without a UTF-8 byte order mark. Pipes work too. Throws InputError if it is
 // missing, unreadable, a folder, UTF-16 or larger than 1 GiB.
 std::string read_text_file(const std::filesystem::path& path);

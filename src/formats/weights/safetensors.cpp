@@ -54,12 +54,6 @@ constexpr auto element_types = std::to_array<ElementType>({
     {"U64", 64},
 });
 
-std::string read_text(const BinaryFile& file, int64_t offset, int64_t count) {
-  std::string text(static_cast<size_t>(count), '\0');
-  file.read(offset, std::as_writable_bytes(std::span(text)));
-  return text;
-}
-
 InputError truncated(const BinaryFile& file, int64_t needed_bytes, std::string_view remedy) {
   return InputError("{}: is truncated: it has {} bytes and needs at least {}; {}",
                     file.path().string(), file.size_bytes(), needed_bytes, remedy);
@@ -79,7 +73,7 @@ std::string describe_other_format(std::string_view start) {
 
 std::string read_header(const BinaryFile& file, std::string_view remedy) {
   if (file.size_bytes() < length_bytes) throw truncated(file, length_bytes, remedy);
-  const std::string start = read_text(file, 0, std::min<int64_t>(file.size_bytes(), 32));
+  const std::string start = file.read_text(0, 32);
   int64_t header_bytes = 0;
   std::memcpy(&header_bytes, start.data(), length_bytes);
   if (header_bytes < 0 || header_bytes > max_header_bytes) {
@@ -88,7 +82,7 @@ std::string read_header(const BinaryFile& file, std::string_view remedy) {
   if (length_bytes + header_bytes > file.size_bytes()) {
     throw truncated(file, length_bytes + header_bytes, remedy);
   }
-  return read_text(file, length_bytes, header_bytes);
+  return file.read_text(length_bytes, header_bytes);
 }
 
 int64_t size_in_bytes(const JsonObject& entry, std::span<const int64_t> shape,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <map>
 #include <string>
 #include <string_view>
@@ -19,12 +20,6 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view single_name = "model.safetensors";
 constexpr std::string_view index_name = "model.safetensors.index.json";
-
-// A broken link counts, so that opening it reports the fault.
-bool is_listed(const fs::path& path) {
-  std::error_code ignored;
-  return exists(symlink_status(path, ignored));
-}
 
 // Only the name is judged: the hub's cache is made of links that lead out of the folder.
 bool stays_inside(const std::string& name) {
@@ -51,7 +46,7 @@ TensorTable open_shards(const fs::path& folder, std::span<const std::string_view
     if (!is_wanted || is_skipped(name)) continue;
     if (!shards.contains(shard_name)) {
       if (!stays_inside(shard_name)) weight_map.refuse(name, "must name a file in the same folder");
-      if (!is_listed(folder / shard_name)) {
+      if (!has_entry(folder / shard_name)) {
         weight_map.refuse(name, "that file is missing; download the model again");
       }
       shards.emplace(shard_name, open_safetensors(folder / shard_name));
@@ -107,9 +102,22 @@ InputError no_weights(const fs::path& folder) {
 }
 
 TensorTable open_files(const fs::path& folder, std::span<const std::string_view> name_endings) {
-  if (is_listed(folder / single_name)) return open_safetensors(folder / single_name);
-  if (is_listed(folder / index_name)) return open_shards(folder, name_endings);
+  if (has_entry(folder / single_name)) return open_safetensors(folder / single_name);
+  if (has_entry(folder / index_name)) return open_shards(folder, name_endings);
   throw no_weights(folder);
+}
+
+constexpr std::string_view gguf_advice =
+    "GGUF files cannot be read. Give the folder or hub id of the model that they were made from, "
+    "with config.json and safetensors weights; --weights q4 or q8 quantizes it as it loads";
+
+// Ollama's files have no suffix.
+bool starts_like_gguf(const fs::path& path) {
+  std::error_code ignored;
+  if (!is_regular_file(path, ignored)) return false;
+  std::string start(4, '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == "GGUF";
 }
 
 }  // namespace
@@ -122,8 +130,8 @@ TensorTable open_weight_files(const fs::path& folder,
 }
 
 std::vector<fs::path> list_weight_files(const fs::path& folder) {
-  if (is_listed(folder / single_name)) return {folder / single_name};
-  if (!is_listed(folder / index_name)) throw no_weights(folder);
+  if (has_entry(folder / single_name)) return {folder / single_name};
+  if (!has_entry(folder / index_name)) throw no_weights(folder);
   std::vector<fs::path> files{folder / index_name};
   for (const std::string& shard : list_shards(folder / index_name)) {
     files.push_back(folder / shard);
@@ -138,9 +146,9 @@ std::set<std::string_view> list_skipped_parts(const fs::path& folder) {
       if (is_skipped(name)) parts.insert(skipped_part_of(name));
     }
   };
-  if (is_listed(folder / single_name)) {
+  if (has_entry(folder / single_name)) {
     add_parts(open_safetensors(folder / single_name));
-  } else if (is_listed(folder / index_name)) {
+  } else if (has_entry(folder / index_name)) {
     add_parts(read_weight_map(folder / index_name).members<std::string>());
   }
   return parts;
@@ -152,6 +160,23 @@ std::set<std::string> list_shards(const fs::path& index) {
     if (!is_skipped(name)) shards.insert(shard);
   }
   return shards;
+}
+
+void refuse_gguf_name(const fs::path& name) {
+  const std::string last = name.filename();
+  if (last.find("gguf") != std::string::npos || last.find("GGUF") != std::string::npos ||
+      starts_like_gguf(name)) {
+    throw InputError("{}: {}", name.string(), gguf_advice);
+  }
+}
+
+void refuse_gguf_folder(const fs::path& folder) {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    if (entry.path().extension() != ".gguf") continue;
+    throw InputError("{}: holds {}, but {}", folder.string(),
+                     printable(entry.path().filename().native()), gguf_advice);
+  }
 }
 
 }  // namespace shardlm

@@ -27,4 +27,10 @@ std::set<std::string_view> list_skipped_parts(const std::filesystem::path& folde
 // The names of the shards that it needs, as an index spells them: they may lead anywhere.
 std::set<std::string> list_shards(const std::filesystem::path& index);
 
+// llama.cpp's GGUF files are recognized only to say what to use instead. These throw InputError: if
+// a path or a hub id has GGUF in its last part, or leads to such a file,
+void refuse_gguf_name(const std::filesystem::path& name);
+// and if the folder holds one.
+void refuse_gguf_folder(const std::filesystem::path& folder);
+
 }  // namespace shardlm

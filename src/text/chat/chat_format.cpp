@@ -28,19 +28,9 @@ const Json* given(const Json* field) {
   return field == nullptr || field->is_null() ? nullptr : field;
 }
 
-// Nothing if the template refuses the messages.
-std::string try_render(const ChatTemplate& chat, std::string_view messages,
-                       const RenderOptions& options = {}) {
-  try {
-    return chat.render(Json::parse(messages), options);
-  } catch (const InputError&) {
-    return {};
-  }
-}
-
 SystemMessages find_system_messages(const ChatTemplate& chat) {
   const auto shows = [&](std::string_view messages) {
-    return try_render(chat, messages).find("sample_rule") != std::string::npos;
+    return chat.sample(Json::parse(messages)).find("sample_rule") != std::string::npos;
   };
   if (!shows(
           R"([{"role": "system", "content": "sample_rule"}, {"role": "user", "content": "a"}])")) {
@@ -59,13 +49,13 @@ std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
   const Json tools = Json::parse(R"([{"type": "function", "function": {
       "name": "sample_tool", "description": "a", "parameters": {"type": "object", "required": [],
       "properties": {"count": {"type": "integer", "description": "b"}}}}}])");
-  const std::string asked = try_render(chat, R"([{"role": "user", "content": "c"}])",
-                                       {.add_generation_prompt = true, .tools = &tools});
+  const std::string asked = chat.sample(Json::parse(R"([{"role": "user", "content": "c"}])"),
+                                        {.add_generation_prompt = true, .tools = &tools});
   if (asked.find("sample_tool") == std::string::npos) return std::nullopt;
-  const std::string called = try_render(chat, R"([{"role": "user", "content": "c"},
+  const Json with_call = Json::parse(R"([{"role": "user", "content": "c"},
       {"role": "assistant", "content": "", "tool_calls": [{"id": "000000000", "type": "function",
-       "function": {"name": "sample_tool", "arguments": {"count": 7}}}]}])",
-                                        {.tools = &tools});
+       "function": {"name": "sample_tool", "arguments": {"count": 7}}}]}])");
+  const std::string called = chat.sample(with_call, {.tools = &tools});
   const std::string turn(std::ranges::mismatch(asked, called).in2, called.end());
 
   const bool is_xml = turn.find("<function=sample_tool>") != std::string::npos;

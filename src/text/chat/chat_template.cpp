@@ -69,10 +69,6 @@ std::string dump_variables(const Json& variables) {
 
 }  // namespace
 
-bool has_chat_template(const std::filesystem::path& folder) {
-  return find_chat_template(folder).has_value();
-}
-
 Json prepare_messages(Json messages) {
   if (!messages.is_array() || messages.empty()) {
     throw InputError("messages must be a list with at least one message");
@@ -137,9 +133,9 @@ std::string ChatTemplate::render(std::span<const ChatMessage> messages,
   return render(messages_json(messages), add_generation_prompt);
 }
 
-std::string ChatTemplate::sample(const Json& messages) const {
+std::string ChatTemplate::sample(const Json& messages, const RenderOptions& options) const {
   try {
-    return render(messages, /*add_generation_prompt=*/false);
+    return render(messages, options);
   } catch (const InputError&) {
     return {};
   }

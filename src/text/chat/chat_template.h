@@ -38,8 +38,6 @@ struct RenderOptions {
 // the same messages give the same text on any day.
 enum class TemplateClock : uint8_t { running, stopped };
 
-bool has_chat_template(const std::filesystem::path& folder);
-
 // Cheap to copy, and safe to use from several threads.
 class ChatTemplate {
  public:
@@ -57,7 +55,8 @@ class ChatTemplate {
   std::string render(std::span<const ChatMessage> messages, bool add_generation_prompt) const;
 
   // For finding out what a template does: nothing if it refuses the messages.
-  std::string sample(const nlohmann::ordered_json& messages) const;
+  std::string sample(const nlohmann::ordered_json& messages,
+                     const RenderOptions& options = {}) const;
 
   // Whether the template's source has this text anywhere.
   bool mentions(std::string_view text) const { return source_->find(text) != std::string::npos; }

@@ -6,6 +6,7 @@
 #include "text/chat/reply_spans.h"
 
 #include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <ranges>
@@ -15,12 +16,63 @@
 #include "base/error.h"
 #include "formats/files/characters.h"
 #include "formats/json/json_member.h"
-#include "text/chat/marked_text.h"
 #include "text/chat/template_check.h"
 #include "text/reply/reply_form.h"
 
 namespace shardlm {
 namespace {
+
+// Marks ride through a chat template inside its text, to show where things end up.
+struct Mark {
+  int64_t label = 0;
+  // In the text without its marks.
+  size_t offset = 0;
+};
+
+struct MarkedText {
+  std::string text;
+  std::vector<Mark> marks;
+
+  // The last with that label, or null.
+  const Mark* find(int64_t label) const {
+    const auto found = std::ranges::find(marks.rbegin(), marks.rend(), label, &Mark::label);
+    return found == marks.rend() ? nullptr : &*found;
+  }
+};
+
+class Marker {
+ public:
+  // Its marks cannot be mistaken for anything in `text`. Unicode keeps U+FDD0 to U+FDEF for a
+  // program's own use.
+  explicit Marker(std::string_view text) : delimiter_("\xEF\xB7\x90") {
+    while (text.find(delimiter_) != std::string_view::npos) {
+      if (delimiter_.back() == '\xAF') {
+        throw InputError("the messages hold every noncharacter from U+FDD0 to U+FDEF; remove one");
+      }
+      ++delimiter_.back();
+    }
+  }
+
+  std::string mark(int64_t label) const { return fmt::format("{0}{1}{0}", delimiter_, label); }
+
+  MarkedText take_marks(std::string_view text) const {
+    MarkedText marked;
+    for (bool is_label = false; !text.empty(); is_label = !is_label) {
+      const std::string_view piece = text.substr(0, text.find(delimiter_));
+      if (is_label) {
+        Mark& mark = marked.marks.emplace_back(Mark{.offset = marked.text.size()});
+        std::from_chars(piece.begin(), piece.end(), mark.label);
+      } else {
+        marked.text += piece;
+      }
+      text.remove_prefix(std::min(piece.size() + delimiter_.size(), text.size()));
+    }
+    return marked;
+  }
+
+ private:
+  std::string delimiter_;
+};
 
 // Other labels are the numbers of messages.
 constexpr int64_t generation_begin = -2;

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "formats/chat_template_file.h"
 #include "formats/files/characters.h"
 #include "formats/generation_config.h"
 #include "formats/json/json_member.h"
@@ -82,7 +83,7 @@ RowEncoder::RowEncoder(const std::filesystem::path& folder,
       is_eos_also_bos_(is_eos_also_bos(folder)),
       eos_id_(find_eos_id(folder, tokenizer_)),
       leading_ids_(find_leading_ids(tokenizer_)) {
-  if (template_file || has_chat_template(folder)) {
+  if (template_file || find_chat_template(folder)) {
     writer_.emplace(tokenizer_, ChatTemplate(folder, template_file, TemplateClock::stopped));
   }
   controls_ = writer_ ? writer_->controls() : ControlTokens(tokenizer_, nullptr);

@@ -97,14 +97,15 @@ class GrammarWriter {
   }
 
   Arguments arguments_of(const Tool& tool) {
-    SchemaRules schema(rules_, parameters_of(tool), tool.strict ? Rigor::strict : Rigor::lenient,
+    SchemaRules schema(rules_, parameters_of(tool),
+                       tool.strict ? Strictness::strict : Strictness::lenient,
                        StringSlips::repaired);
     Arguments arguments{.tool = &tool, .json = schema.rule_for(schema.root())};
     if (is_tagged(form_.call_syntax)) {
       // A form that the model was not taught is no reason to refuse a tool.
       const bool is_own = form_.call_syntax == CallSyntax::tagged_xml;
       arguments.xml =
-          xml_parameters(rules_, schema, tool, is_own ? schema.rigor() : Rigor::lenient);
+          xml_parameters(rules_, schema, tool, is_own ? schema.strictness() : Strictness::lenient);
     }
     const Json& object = object_schema(schema.root());
     arguments.may_be_absent = std::ranges::all_of(
@@ -170,7 +171,7 @@ class GrammarWriter {
     if (!form_.tools.empty()) answers.push_back("GAP? " + templates_calls());
     if (!form_.call_required) {
       SchemaRules schema(rules_, parse_json(*form_.content_schema, "response_format"),
-                         Rigor::strict, StringSlips::refused);
+                         Strictness::strict, StringSlips::refused);
       // Many tokens start with a space, but only a thought calls for a new line after it.
       const char* gap = form_.reasoning == Reasoning::none ? R"(" "? )" : "GAP? ";
       answers.push_back(gap + (rules_.probes() ? schema.rule_for(schema.root())

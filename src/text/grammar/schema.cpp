@@ -49,7 +49,7 @@ bool add_own_kinds(const Json& schema, ValueKinds& kinds) {
       if (value->is_string()) {
         kinds.texts.push_back(*value);
       } else {
-        kinds.types.insert(type_of(*value));
+        kinds.types.insert(value->type_name());
         add_words(*value, kinds);
       }
     }
@@ -66,10 +66,6 @@ bool add_own_kinds(const Json& schema, ValueKinds& kinds) {
 }
 
 }  // namespace
-
-std::string type_of(const Json& value) {
-  return value.type_name();
-}
 
 const Json* referenced_schema(const Json& schema, const Json& root) {
   const auto reference = schema.find("$ref");

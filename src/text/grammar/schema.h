@@ -35,7 +35,4 @@ const nlohmann::ordered_json* property_schema(const nlohmann::ordered_json& root
 const nlohmann::ordered_json* referenced_schema(const nlohmann::ordered_json& schema,
                                                 const nlohmann::ordered_json& root);
 
-// The name of a value's type, as in ValueKinds.
-std::string type_of(const nlohmann::ordered_json& value);
-
 }  // namespace shardlm

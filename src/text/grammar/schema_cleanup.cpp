@@ -79,7 +79,7 @@ void join_key_limits(Json& schema) {
   schema["additionalProperties"] = std::move(values);
 }
 
-void clean_keywords(Json& schema, Rigor rigor) {
+void clean_keywords(Json& schema, Strictness strictness) {
   if (member_or_null(schema, "not") == Json::object()) {
     schema = false;
     return;
@@ -103,7 +103,8 @@ void clean_keywords(Json& schema, Rigor rigor) {
   if (member_or_null(schema, "uniqueItems") == false || member_or_null(schema, "minItems") <= 1) {
     schema.erase("uniqueItems");
   }
-  if (rigor == Rigor::lenient && member_or_null(schema, "maxLength") > max_counted_length) {
+  if (strictness == Strictness::lenient &&
+      member_or_null(schema, "maxLength") > max_counted_length) {
     schema.erase("maxLength");
   }
 }
@@ -128,8 +129,8 @@ void for_each_schema(Json& schema, const std::function<void(Json&)>& visit) {
   }
 }
 
-void clean_schema(Json& schema, Rigor rigor) {
-  for_each_schema(schema, [&](Json& part) { clean_keywords(part, rigor); });
+void clean_schema(Json& schema, Strictness strictness) {
+  for_each_schema(schema, [&](Json& part) { clean_keywords(part, strictness); });
 }
 
 }  // namespace shardlm

@@ -12,8 +12,7 @@
 #include "formats/json/json_member.h"
 #include "text/grammar/pattern_terminal.h"
 #include "text/grammar/schema.h"
-#include "text/grammar/schema_numbers.h"
-#include "text/grammar/schema_size.h"
+#include "text/grammar/schema_limits.h"
 
 namespace shardlm {
 namespace {
@@ -188,13 +187,13 @@ std::optional<std::string> text_terminal(const Json& schema) {
   return fmt::format("({} & {})", *matched, terminal);
 }
 
-SchemaRules::SchemaRules(LarkRules& rules, Json root, Rigor rigor, StringSlips slips)
+SchemaRules::SchemaRules(LarkRules& rules, Json root, Strictness strictness, StringSlips slips)
     : rules_(rules),
       root_(std::move(root)),
-      rigor_(rigor),
+      strictness_(strictness),
       slips_(slips),
       string_(slips == StringSlips::repaired ? "LOOSE_STRING" : "STRING") {
-  clean_schema(root_, rigor);
+  clean_schema(root_, strictness);
 }
 
 std::string SchemaRules::rule_for(const Json& schema) {
@@ -229,7 +228,7 @@ std::optional<std::string> SchemaRules::plain_value(const Json& schema) {
   }
   if (keywords == Keywords{"anyOf"} ||
       (keywords == Keywords{"allOf"} && schema["allOf"].size() == 1) ||
-      (keywords == Keywords{"oneOf"} && rigor_ == Rigor::lenient)) {
+      (keywords == Keywords{"oneOf"} && strictness_ == Strictness::lenient)) {
     return any_of(member_or_null(schema, *keywords.begin()));
   }
   const Json& type = member_or_null(schema, "type");
@@ -379,7 +378,7 @@ std::vector<Json> SchemaRules::stand_ins(const Json& schema) const {
   // zod says the same thing twice, as a format and as a pattern.
   std::vector<Json> candidates{schema, without(schema, "format", "pattern"),
                                without(schema, "pattern", "format")};
-  if (rigor_ == Rigor::lenient) {
+  if (strictness_ == Strictness::lenient) {
     candidates.insert(candidates.end(),
                       {without(schema, "pattern", "pattern"), only(schema, {"type"}), anything()});
   }
@@ -398,7 +397,8 @@ std::string SchemaRules::json_body(const Json& schema) {
   }
   limit_numbers(whole);
   rules_.count_expansion(expanded_schema_size(whole));
-  whole["x-guidance"] = {{"whitespace_pattern", json_space}, {"lenient", rigor_ == Rigor::lenient}};
+  whole["x-guidance"] = {{"whitespace_pattern", json_space},
+                         {"lenient", strictness_ == Strictness::lenient}};
   return "%json " + whole.dump();
 }
 

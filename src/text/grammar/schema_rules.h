@@ -52,10 +52,10 @@ void define_json_terminals(LarkRules& rules);
 
 class SchemaRules {
  public:
-  SchemaRules(LarkRules& rules, Json root, Rigor rigor, StringSlips slips);
+  SchemaRules(LarkRules& rules, Json root, Strictness strictness, StringSlips slips);
 
   const Json& root() const { return root_; }
-  Rigor rigor() const { return rigor_; }
+  Strictness strictness() const { return strictness_; }
 
   // The name of the rule for a part of root().
   std::string rule_for(const Json& schema);
@@ -78,7 +78,7 @@ class SchemaRules {
 
   LarkRules& rules_;
   Json root_;
-  Rigor rigor_;
+  Strictness strictness_;
   StringSlips slips_;
   std::string string_;
   // The rules of what $refs lead to. They are written later, as a chain of them may be long.

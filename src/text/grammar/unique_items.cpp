@@ -49,7 +49,7 @@ class RepeatRemover {
 
   // By its type, and by the tags that tell a union's objects apart.
   bool may_fit(const Json& value, const Json& option) const {
-    if (!value_kinds(option, root_).types.contains(type_of(value))) return false;
+    if (!value_kinds(option, root_).types.contains(value.type_name())) return false;
     if (!value.is_object()) return true;
     const Json* target = referenced_schema(option, root_);
     for (const auto& [key, member] : value.items()) {

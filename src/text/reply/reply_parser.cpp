@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "formats/files/characters.h"
 #include "formats/json/json_file.h"
 #include "text/tools/call_reader.h"
 
@@ -119,7 +120,7 @@ class ReplyParser::State {
     if (skips_line_ends_ && byte == '\n') return;
     skips_line_ends_ = false;
     const std::vector<Marker> candidates = markers();
-    if (marker_.empty() && is_space(byte) && !candidates.empty()) {
+    if (marker_.empty() && is_white_space(byte) && !candidates.empty()) {
       space_ += byte;
       return;
     }
@@ -170,7 +171,7 @@ class ReplyParser::State {
 
   // The first byte tells the forms of a family apart.
   void choose_reader(char byte) {
-    if (is_space(byte) || !std::ranges::all_of(call_text_, is_space)) return;
+    if (is_white_space(byte) || !std::ranges::all_of(call_text_, is_white_space)) return;
     if (is_tagged(form_.call_syntax) && byte == '<') reader_ = make_xml_call_reader(form_.tools);
     if (is_mistrals(form_.call_syntax) && byte != '[' && byte != '{') {
       reader_ = make_named_call_reader(form_.tools);
@@ -213,7 +214,7 @@ class ReplyParser::State {
     // Its end may be the start of a marker, or the layout before one.
     const std::string text = std::exchange(call_text_, {});
     size_t shown = std::min(text.find_last_of("<["), text.size());
-    while (shown > 0 && is_space(text[shown - 1]))
+    while (shown > 0 && is_white_space(text[shown - 1]))
       --shown;
     show(std::exchange(space_, {}) + std::exchange(marker_, {}) + text.substr(0, shown));
     for (const char later : text.substr(shown))

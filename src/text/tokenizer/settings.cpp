@@ -18,9 +18,7 @@ constexpr std::array standard_names = {"bos_token", "eos_token", "unk_token", "s
                                        "pad_token", "cls_token", "mask_token"};
 
 Json read_optional_object(const std::filesystem::path& path) {
-  std::error_code unreadable;
-  // A link to nothing is a damaged download, and reading it says so.
-  if (!exists(symlink_status(path, unreadable))) return Json::object();
+  if (!has_entry(path)) return Json::object();
   Json object = read_json_file(path);
   if (!object.is_object()) throw InputError("{}: must hold a JSON object", path.string());
   return object;

@@ -11,13 +11,37 @@
 #include <string_view>
 #include <vector>
 
-#include "text/tokenizer/pipeline.h"
-
 struct BridgeTokenizer;
 
 namespace shardlm {
 
 bool has_tokenizer(const std::filesystem::path& folder);
+
+// How a vocabulary writes bytes that are no character on their own.
+enum class ByteSpelling : uint8_t {
+  none,
+  alphabet,  // every token is written in GPT-2's 256 letters, one for each byte
+  fallback,  // there are tokens such as <0xE2>
+};
+
+// What follows from the steps around the vocabulary.
+struct PipelineTraits {
+  ByteSpelling byte_spelling = ByteSpelling::none;
+  bool normalizes = false;
+  // Whether the normalizer makes the same of texts that look different, as NFKC and Lowercase do.
+  bool folds = false;
+  // The most bytes of text that one byte of a token's spelling stands for, given a vocabulary that
+  // has every byte. It is 0 if no such limit is known.
+  size_t max_shrinkage = 0;
+  size_t longest_added_token_bytes = 0;
+};
+
+// A token that is found by its spelling, before a text is split into words.
+struct AddedToken {
+  std::string content;
+  // By tokenizer.json or by the settings.
+  bool is_special = false;
+};
 
 // A token, and the bytes of a text that it came from. One that the tokenizer added has none.
 struct LocatedToken {

@@ -13,10 +13,6 @@
 
 namespace shardlm {
 
-constexpr bool is_space(char byte) {
-  return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
-}
-
 // Adds the text to the last piece if it continues that one.
 void add_piece(std::vector<ReplyPiece>& pieces, ReplyPiece::Kind kind, std::string_view text);
 

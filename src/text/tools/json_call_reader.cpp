@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "formats/files/characters.h"
 #include "formats/json/json_file.h"
 #include "text/tools/call_reader.h"
 
@@ -94,7 +95,7 @@ class JsonCallReader final : public CallReader {
 
   // These return whether the byte fits.
   bool read_sign(char byte) {
-    if (is_space(byte)) return true;
+    if (is_white_space(byte)) return true;
     if (next_ == Next::brace && byte == '[') return is_mistrals(syntax_);
     if ((next_ == Next::brace && byte == '{') || (next_ == Next::comma && byte == ',')) {
       next_ = Next::key;
@@ -110,7 +111,7 @@ class JsonCallReader final : public CallReader {
 
   bool read_item(char byte, std::vector<ReplyPiece>& pieces) {
     const bool is_first = item_.empty() && !streaming_;
-    if (is_first && is_space(byte)) return true;
+    if (is_first && is_white_space(byte)) return true;
     if (!scanner_.fits(byte)) return false;
     if (is_first && byte == '{' && at_arguments() && tool_ != nullptr && !started_) {
       start("", pieces);
@@ -204,7 +205,7 @@ class NamedCallReader final : public CallReader {
 
   bool read_arguments(char byte, std::vector<ReplyPiece>& pieces) {
     if (!started_) {
-      if (byte != '{') return is_space(byte);
+      if (byte != '{') return is_white_space(byte);
       started_ = true;
       add_piece(pieces, Kind::call, tool_->name);
     }

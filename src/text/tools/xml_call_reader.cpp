@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "formats/files/characters.h"
 #include "formats/json/json_file.h"
 #include "text/grammar/schema.h"
 #include "text/tools/call_reader.h"
@@ -35,9 +36,7 @@ std::optional<std::string_view> tag_after_value(std::string_view text) {
 
 // A value that could be of several types. What is none of the others is a string.
 std::string typed_value(const std::string& text, const ValueKinds& kinds) {
-  const auto first = std::ranges::find_if_not(text, is_space);
-  const auto last = std::find_if_not(text.rbegin(), text.rend(), is_space).base();
-  std::string json = first < last ? std::string(first, last) : "";
+  std::string json(trim(text));
   // The templates write these as Python does.
   if (json == "True") json = "true";
   if (json == "False") json = "false";
@@ -48,7 +47,7 @@ std::string typed_value(const std::string& text, const ValueKinds& kinds) {
     // The first byte of a container is enough, and its depth has no limit.
     const bool is_container = json.starts_with('{') || json.starts_with('[');
     std::string type = json.starts_with('{') ? "object" : "array";
-    if (!is_container) type = type_of(Json::parse(json));
+    if (!is_container) type = Json::parse(json).type_name();
     if (!kinds.types.contains("string") || (type != "string" && kinds.types.contains(type))) {
       return json;
     }
@@ -62,7 +61,7 @@ class XmlCallReader final : public CallReader {
 
   std::optional<std::string> read(char byte, std::vector<ReplyPiece>& pieces) override {
     if (in_value_ && !read_value(byte, pieces)) return std::nullopt;
-    if (held_.empty() && is_space(byte)) return std::nullopt;
+    if (held_.empty() && is_white_space(byte)) return std::nullopt;
     held_ += byte;
     const std::string_view opening = started() ? parameter_begin : function_begin;
     if (opening.starts_with(held_)) return std::nullopt;

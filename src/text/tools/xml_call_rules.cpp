@@ -44,8 +44,8 @@ std::optional<std::string> format_terminal(std::string_view name) {
 
 class XmlWriter {
  public:
-  XmlWriter(LarkRules& rules, SchemaRules& schema, const Tool& tool, Rigor rigor)
-      : rules_(rules), schema_(schema), tool_(tool), rigor_(rigor) {}
+  XmlWriter(LarkRules& rules, SchemaRules& schema, const Tool& tool, Strictness strictness)
+      : rules_(rules), schema_(schema), tool_(tool), strictness_(strictness) {}
 
   std::string parameters() {
     const Members members = read_members();
@@ -81,7 +81,7 @@ class XmlWriter {
 
  private:
   void refuse_if_strict(const std::string& what) const {
-    if (rigor_ == Rigor::lenient) return;
+    if (strictness_ == Strictness::lenient) return;
     throw InputError(
         "tools: this model writes calls as XML, where {} cannot be enforced; remove that or "
         "\"strict\"",
@@ -181,7 +181,7 @@ class XmlWriter {
   LarkRules& rules_;
   SchemaRules& schema_;
   const Tool& tool_;
-  Rigor rigor_;
+  Strictness strictness_;
   // Rules that start at a tag, and in a value that may be any text.
   std::string next_ = rules_.new_name();
   std::string raw_ = rules_.new_name();
@@ -204,8 +204,9 @@ void define_xml_terminals(LarkRules& rules) {
                R"((TEXT TO_END) & ~(TEXT (TO_NEXT | "\n</parameter>\n<p") TEXT))");
 }
 
-std::string xml_parameters(LarkRules& rules, SchemaRules& schema, const Tool& tool, Rigor rigor) {
-  return XmlWriter(rules, schema, tool, rigor).parameters();
+std::string xml_parameters(LarkRules& rules, SchemaRules& schema, const Tool& tool,
+                           Strictness strictness) {
+  return XmlWriter(rules, schema, tool, strictness).parameters();
 }
 
 }  // namespace shardlm

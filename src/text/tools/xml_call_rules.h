@@ -12,8 +12,9 @@ namespace shardlm {
 // What the rules of any xml_parameters() use.
 void define_xml_terminals(LarkRules& rules);
 
-// What follows <function=NAME>, with </function>. Under a strict `rigor` it throws InputError for
-// what this form cannot be held to.
-std::string xml_parameters(LarkRules& rules, SchemaRules& schema, const Tool& tool, Rigor rigor);
+// What follows <function=NAME>, with </function>. Under a strict `strictness` it throws InputError
+// for what this form cannot be held to.
+std::string xml_parameters(LarkRules& rules, SchemaRules& schema, const Tool& tool,
+                           Strictness strictness);
 
 }  // namespace shardlm
