@@ -1,5 +1,5 @@
-// Attention over the paged KV cache: its two passes, and their tasks. SelfAttention and its
-// gradient are built here too.
+// Cuts the attention kernels into tasks: Attention, over the paged KV cache, and SelfAttention with
+// its gradient.
 #include <algorithm>
 
 #include "base/error.h"
@@ -61,6 +61,41 @@ void run_on_cpu(const Attention& kernel, KernelContext& context) {
   // Later queries see more keys, so starting with them leaves the short tasks for the end.
   team.for_each(std::ssize(tasks.blocks),
                 [&](int64_t task) { attend(kernel, tasks.blocks.rbegin()[task]); });
+}
+
+void run_on_cpu(const SelfAttention& kernel, KernelContext& context) {
+  if (kernel.output.empty()) return;
+  invariant(kernel.head_dim <= max_head_dim, "a head is within the kernels' limit");
+  if (kernel.queries.dtype == DType::f32) {
+    attend_in_blocks<float>(kernel, context);
+  } else {
+    attend_in_blocks<Operand<Bf16>>(kernel, context);
+  }
+}
+
+void run_on_cpu(const SelfAttentionGradient& kernel, KernelContext& context) {
+  if (kernel.query_gradient.empty()) return;
+  const SelfAttention& forward = kernel.forward;
+  const int64_t head_dim = forward.head_dim;
+  const int64_t tokens = forward.queries.rows;
+  const int64_t width = round_up(head_dim, strip_rows);
+  const int64_t query_sums = forward.queries.columns / head_dim * tokens * width;
+  const int64_t key_sums = forward.keys.columns / head_dim * tokens * width;
+  auto* memory = reinterpret_cast<float*>(
+      context.shared_scratch((query_sums + (2 * key_sums)) * sizeof(float)));
+  const GradientSums sums{.queries = {memory, tokens, width},
+                          .keys = {memory + query_sums, tokens, width},
+                          .values = {memory + query_sums + key_sums, tokens, width}};
+  if (forward.queries.dtype == DType::f32) {
+    add_tiles<float>(kernel, sums, context);
+  } else {
+    add_tiles<Operand<Bf16>>(kernel, sums, context);
+  }
+  context.for_each_row(kernel.query_gradient, [&](int64_t token) {
+    store_gradient(sums.queries, head_dim, token, kernel.query_gradient);
+    store_gradient(sums.keys, head_dim, token, kernel.key_gradient);
+    store_gradient(sums.values, head_dim, token, kernel.value_gradient);
+  });
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "base/error.h"
 #include "device/cpu/attention/sequences-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -167,16 +166,5 @@ void attend_in_blocks(const SelfAttention& kernel, KernelContext& context) {
 }
 
 }  // namespace
-
-void run_on_cpu(const SelfAttention& kernel, KernelContext& context) {
-  if (kernel.output.empty()) return;
-  invariant(kernel.head_dim <= max_head_dim, "a head is within the kernels' limit");
-  if (kernel.queries.dtype == DType::f32) {
-    attend_in_blocks<float>(kernel, context);
-  } else {
-    attend_in_blocks<Operand<Bf16>>(kernel, context);
-  }
-}
-
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

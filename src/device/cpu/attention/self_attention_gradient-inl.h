@@ -206,31 +206,5 @@ void store_gradient(const HeadSums& sums, int64_t head_dim, int64_t token, const
 }
 
 }  // namespace
-
-void run_on_cpu(const SelfAttentionGradient& kernel, KernelContext& context) {
-  if (kernel.query_gradient.empty()) return;
-  const SelfAttention& forward = kernel.forward;
-  const int64_t head_dim = forward.head_dim;
-  const int64_t tokens = forward.queries.rows;
-  const int64_t width = round_up(head_dim, strip_rows);
-  const int64_t query_sums = forward.queries.columns / head_dim * tokens * width;
-  const int64_t key_sums = forward.keys.columns / head_dim * tokens * width;
-  auto* memory = reinterpret_cast<float*>(
-      context.shared_scratch((query_sums + (2 * key_sums)) * sizeof(float)));
-  const GradientSums sums{.queries = {memory, tokens, width},
-                          .keys = {memory + query_sums, tokens, width},
-                          .values = {memory + query_sums + key_sums, tokens, width}};
-  if (forward.queries.dtype == DType::f32) {
-    add_tiles<float>(kernel, sums, context);
-  } else {
-    add_tiles<Operand<Bf16>>(kernel, sums, context);
-  }
-  context.for_each_row(kernel.query_gradient, [&](int64_t token) {
-    store_gradient(sums.queries, head_dim, token, kernel.query_gradient);
-    store_gradient(sums.keys, head_dim, token, kernel.key_gradient);
-    store_gradient(sums.values, head_dim, token, kernel.value_gradient);
-  });
-}
-
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -7,7 +7,6 @@
 namespace shardlm::gpu {
 
 // Attention for runs of many tokens, on tensor cores, without ever storing the scores.
-
 // The grid is query heads x runs x blocks of tokens.
 template <int dim, int tiles>
 struct PromptAttentionKernel {
