@@ -31,12 +31,10 @@ void check_all_have(Communicator& communicator, const std::string& own, std::str
 }  // namespace
 
 void check_device_runs(const ModelSpec& spec, bool on_host) {
-  std::vector<std::string_view> lacking;
-  if (spec.has_experts()) lacking.emplace_back("mixtures of experts");
-  if (spec.is_recurrent()) lacking.emplace_back("recurrent (Gated DeltaNet) layers");
+  const std::string lacking = spec.layers_without(&LayerTraits::runs_on_gpus);
   if (on_host || lacking.empty()) return;
-  throw AgreedInputError("this {} model has {}, which run only on CPUs; use --device cpu",
-                         spec.family, fmt::join(lacking, " and "));
+  throw AgreedInputError("this {} model has {}, which only CPUs run; use --device cpu", spec.family,
+                         lacking);
 }
 
 CacheSize agree_on_cache(const Device& device, Communicator& communicator, const ModelSpec& spec,

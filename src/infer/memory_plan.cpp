@@ -93,7 +93,8 @@ RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, 
   const Activations activations = lay_out_activations(spec, weights, limits);
   // A kernel's scratch is about an f32 copy of its input.
   const int64_t scratch_bytes =
-      limits.tokens * std::max(spec.hidden, activations.gathered.columns) * size_of(DType::f32);
+      std::max(limits.tokens * spec.hidden, activations.footprint.largest_operand) *
+      size_of(DType::f32);
   return {.weights_bytes = weights.bytes,
           .working_bytes = activations.bytes + scratch_bytes +
                            (on_host ? host_allowance_bytes : gpu_allowance_bytes),

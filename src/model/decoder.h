@@ -1,7 +1,7 @@
 // The forward pass of every family, written once for every device and any number of ranks.
 #pragma once
 
-#include "model/pass.h"
+#include "model/weights/weights.h"
 
 namespace shardlm {
 
@@ -9,14 +9,32 @@ class Decoder {
  public:
   Decoder(WeightStore& weights, Range layers) : weights_(weights), layers_(layers) {}
 
-  Tensor embed(Pass& pass) const;
-  Tensor block(Pass& pass, int64_t layer, Tensor residual) const;
-  void head(Pass& pass, const Tensor& residual) const;
+  Value embed(Pass& pass) const {
+    const auto outer = weights_.outer();
+    const Value residual = pass.embed(outer->embedding, outer->embedding_scale);
+    const std::optional<Matrix>& positions = outer->position_embedding;
+    return positions ? pass.add_positions(residual, *positions) : residual;
+  }
+
+  Value block(Pass& pass, int64_t layer, const Value& residual) const {
+    return weights_.layer(layer)->forward(pass, layer, residual);
+  }
 
   // Those of this decoder's range.
-  Tensor blocks(Pass& pass, Tensor residual) const;
-  // The embedding, those blocks, and the head.
-  void forward(Pass& pass) const;
+  Value blocks(Pass& pass, Value residual) const {
+    for (int64_t layer = layers_.begin; layer < layers_.end; ++layer) {
+      residual = block(pass, layer, residual);
+    }
+    return residual;
+  }
+
+  void head(Pass& pass, const Value& residual) const {
+    const auto outer = weights_.outer();
+    pass.begin_part("head");
+    pass.predict(residual, outer->final_norm, outer->head);
+  }
+
+  void forward(Pass& pass) const { head(pass, blocks(pass, embed(pass))); }
 
  private:
   WeightStore& weights_;

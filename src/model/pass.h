@@ -1,42 +1,91 @@
-// The operations that the forward pass is written in. An implementation knows the step's tokens,
-// owns the tensors that it returns, and decides what outlives an operation: inference keeps KV
-// pages and reuses everything else, where training keeps each operation's inputs.
+// The operations that layers are written in. Inference runs them, and the tape of training records
+// them too. An implementation knows the step's tokens, and owns the memory of what it returns.
 #pragma once
 
-#include "model/weights/weights.h"
+#include <optional>
+#include <string_view>
+
+#include "device/host_kernels.h"
+#include "device/kernels.h"
+#include "model/weights/projection.h"
 
 namespace shardlm {
 
-// Every tensor has a row for each token, and all its columns unless stated. An operation may
-// overwrite `residual` and return it.
+// An operation's result, with a row for each token.
+struct Value {
+  Tensor tensor;
+  // By this the tape knows its gradient.
+  int64_t id = 0;
+};
+
+// What a product does in the same kernel, where it can: before it, and after it.
+struct Fused {
+  Norm norm;
+  // Of a gate and its values, it gives activation(gate) * values.
+  Activation activation = Activation::none;
+};
+
+// Causal attention with this rank's heads, as the Attention kernel describes it.
+struct AttentionHeads {
+  // Whose keys and values they are.
+  int64_t layer = 0;
+  Range query_heads;
+  Range kv_heads;
+  int64_t group_size = 1;
+  int64_t head_dim = 0;
+  Norm query_norm;
+  Norm key_norm;
+  // An index into ModelSpec::ropes.
+  std::optional<int> rope;
+  float scale = 1;
+  int64_t window = 0;
+};
+
+// A result that is cut has room for all its columns, and only this rank's are there until
+// all_gather(). An operation that takes a `residual` uses it up, and returns the new one.
 class Pass {
  public:
   virtual ~Pass() = default;
 
-  virtual Tensor embed_tokens(const Projection& table, float scale) = 0;
-  virtual Tensor add_positions(const Tensor& residual, const Matrix& table) = 0;
+  // Names what follows in a profile. Only the residual lives on from the part before.
+  virtual void begin_part(std::string_view name) = 0;
 
-  // This rank's outputs alone.
-  virtual Tensor project(const Tensor& input, const Norm& norm, const Projection& projection) = 0;
-  virtual Tensor attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) = 0;
-  virtual Tensor project_and_activate(const Tensor& input, const Norm& norm,
-                                      const Projection& projection, Activation activation) = 0;
-  // The norm, if there is one, is of the projection's output.
-  virtual Tensor add_projection(const Tensor& residual, const Tensor& input,
-                                const Projection& projection, const Norm& norm) = 0;
+  virtual Value embed(const Projection& table, float scale) = 0;
+  virtual Value add_positions(const Value& residual, const Matrix& table) = 0;
 
-  // Each takes the residual through the norm. Training has neither.
-  virtual Tensor recur(const Tensor& residual, const Norm& norm, const DeltaNetWeights& weights,
-                       int64_t layer) = 0;
-  virtual Tensor add_experts(const Tensor& residual, const Norm& norm,
-                             const ExpertsWeights& weights) = 0;
+  virtual Value linear(const Value& input, const Projection& projection, const Fused& fused) = 0;
+  virtual Value add_linear(const Value& residual, const Value& input,
+                           const Projection& projection) = 0;
+  virtual Value add_normalized(const Value& residual, const Value& input, const Norm& norm) = 0;
+  // The input starts with the queries, the keys and the values.
+  virtual Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) = 0;
+  virtual void all_gather(const Value& value, const Split& columns) = 0;
 
   // Comes after a layer's mixer. Tokens do not meet again after the last one, so from there on a
   // pass may keep only the rows of those that predict.
-  virtual Tensor drop_idle_rows(const Tensor& residual, int64_t /*layer*/) { return residual; }
-
+  virtual Value drop_idle_rows(const Value& residual, int64_t layer) = 0;
   // Ends the pass: scores the vocabulary at the tokens that predict.
-  virtual void predict(const Tensor& residual, const Norm& norm, const Projection& head) = 0;
+  virtual void predict(const Value& residual, const Norm& norm, const Projection& head) = 0;
+};
+
+// Adds the operations that have no gradient kernel. A layer that uses one says in its traits that
+// it does not train, and so never meets the tape.
+class ForwardOnlyPass : public Pass {
+ public:
+  static ForwardOnlyPass& of(Pass& pass) { return dynamic_cast<ForwardOnlyPass&>(pass); }
+
+  // Multiplies this rank's columns by the sigmoid of the last columns of `gates`.
+  virtual void gate(const Value& value, const Split& columns, const Value& gates) = 0;
+
+  // In these two, the pass fills in the kernel's outputs, and what it takes from the cache.
+  virtual Value delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) = 0;
+  virtual Choices route(Route kernel) = 0;
+
+  // From a row for each token to one for each choice, and back.
+  virtual Value grouped_linear(const Value& input, const GroupedProjection& projection,
+                               const Choices& choices, const Fused& fused) = 0;
+  virtual Value add_grouped_linear(const Value& residual, const Value& input,
+                                   const GroupedProjection& projection, const Choices& choices) = 0;
 };
 
 }  // namespace shardlm

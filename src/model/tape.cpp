@@ -19,9 +19,9 @@ Tensor on_host(const std::vector<Element>& values, DType dtype) {
 }
 
 struct Heads {
-  Heads(const Tensor& qkv, const AttentionSpec& spec) {
-    const int64_t key_start = spec.query_heads * spec.head_dim;
-    const int64_t value_start = key_start + (spec.kv_heads * spec.head_dim);
+  Heads(const Tensor& qkv, const AttentionHeads& heads) {
+    const int64_t key_start = heads.query_heads.size() * heads.head_dim;
+    const int64_t value_start = key_start + (heads.kv_heads.size() * heads.head_dim);
     queries = qkv.slice_columns({0, key_start});
     keys = qkv.slice_columns({key_start, value_start});
     values = qkv.slice_columns({value_start, qkv.columns});
@@ -50,14 +50,13 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
     : queue_(queue),
       memory_(memory),
       settings_(settings),
-      padding_id_(spec.padding_id),
+      spec_(spec),
       ids_(upload(tokens.ids)),
       positions_(upload(tokens.positions)),
       bounds_(upload(tokens.bounds)),
       predicting_(upload(tokens.predicting)),
       targets_(upload(tokens.targets)),
-      losses_(memory.take(DType::f32, 1, targets_.columns)),
-      residual_gradient_(wide(spec.hidden)) {
+      losses_(memory.take(DType::f32, 1, targets_.columns)) {
   for (size_t next = 1; next < tokens.bounds.size(); ++next) {
     longest_sequence_ =
         std::max<int64_t>(longest_sequence_, tokens.bounds[next] - tokens.bounds[next - 1]);
@@ -70,152 +69,118 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
   }
 }
 
-Tensor Tape::embed_tokens(const Projection& table, float scale) {
+Value Tape::embed(const Projection& table, float scale) {
   const auto rescale = [=, this](const Tensor& values) {
     if (scale != 1) queue_.run(Convert{.input = values, .output = values, .scale = scale});
   };
-  const Tensor residual = wide(table.matrix.shape.columns);
-  queue_.run(GatherRows{.table = rows_of(table.matrix), .indices = ids_, .output = residual});
-  rescale(residual);
+  const Tensor rows = rows_of(table.matrices.front());
+  const Value residual = new_value(wide(rows.columns));
+  queue_.run(GatherRows{.table = rows, .indices = ids_, .output = residual.tensor});
+  rescale(residual.tensor);
+
+  // Its memory is taken now, to outlive the marks that follow.
+  const Tensor gradient = gradients_[residual.id] = wide(rows.columns);
+  if (settings_.loss_scale) queue_.run(Clear{gradient});
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    rescale(residual_gradient_);
-    scatter(ids_, rows_of(table.matrix), padding_id_, gradients);
+    rescale(gradient);
+    scatter(residual, ids_, rows, spec_.padding_id, gradients);
   });
   return residual;
 }
 
-Tensor Tape::add_positions(const Tensor& residual, const Matrix& table) {
-  queue_.run(GatherRows{rows_of(table), positions_, /*accumulate=*/true, residual});
+Value Tape::add_positions(const Value& residual, const Matrix& table) {
+  queue_.run(GatherRows{rows_of(table), positions_, /*accumulate=*/true, residual.tensor});
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    scatter(positions_, rows_of(table), std::nullopt, gradients);
+    scatter(residual, positions_, rows_of(table), std::nullopt, gradients);
   });
   return residual;
 }
 
-Tensor Tape::project(const Tensor& input, const Norm& norm, const Projection& projection) {
-  const Tensor normalized = normalize(input, norm);
-  steps_.emplace_back([=, this](const Gradients& gradients) {
-    unnormalize({.input = input,
-                 .norm = norm,
-                 .output_gradient = branch_gradient_,
-                 .input_gradient = residual_gradient_,
-                 .accumulate_input = true},
-                gradients);
-  });
-  const Tensor output = narrow(projection.matrix.shape.rows());
-  multiply(normalized, projection, {}, output);
-  return output;
+Value Tape::linear(const Value& input, const Projection& projection, const Fused& fused) {
+  const MatrixShape& shape = projection.matrices.front().shape;
+  const Value operand = fused.norm.kind == NormKind::none ? input : normalize(input, fused.norm);
+  const Value sums = new_value(narrow(shape.rows()));
+  multiply(operand, projection, {}, sums);
+  const bool is_done = fused.activation == Activation::none && !shape.gated;
+  return is_done ? sums : activate(sums, fused.activation, shape.outputs);
 }
 
-Tensor Tape::attend(const Tensor& qkv, const AttentionWeights& weights, int64_t /*layer*/) {
-  const AttentionSpec& spec = weights.spec;
-  const Tensor rotation = spec.rope ? rotations_.at(*spec.rope) : Tensor{};
-  const auto rotate = [this, rotation, head_dim = spec.head_dim](const Tensor& heads,
-                                                                 bool reverse) {
-    if (!rotation.empty()) queue_.run(Rotate{heads, head_dim, rotation, reverse});
+// The old residual is not overwritten, as the gradient of a norm needs its input.
+Value Tape::add_linear(const Value& residual, const Value& input, const Projection& projection) {
+  const Value sum{wide(residual.tensor.columns), residual.id};
+  multiply(input, projection, residual.tensor, sum);
+  return sum;
+}
+
+Value Tape::add_normalized(const Value& residual, const Value& input, const Norm& norm) {
+  const Value sum{wide(residual.tensor.columns), residual.id};
+  queue_.run(Convert{.input = residual.tensor, .output = sum.tensor});
+  const Mark start = mark();
+  queue_.run(Convert{normalized(input.tensor, norm), /*accumulate=*/true, sum.tensor});
+  forget(start);
+  steps_.emplace_back([=, this](const Gradients& gradients) {
+    normalize_gradient(input, norm, gradient_of(sum), gradients);
+  });
+  return sum;
+}
+
+Value Tape::attend(const Value& input, const AttentionHeads& heads, const Split& outputs) {
+  const Tensor rotation = heads.rope ? rotations_.at(*heads.rope) : Tensor{};
+  const auto rotate = [=, this](const Tensor& part, bool reverse) {
+    if (!rotation.empty()) queue_.run(Rotate{part, heads.head_dim, rotation, reverse});
   };
-  const auto position = [&](const Tensor& heads, const Norm& norm) {
-    const Tensor positioned = norm.kind == NormKind::none ? heads : normalize(heads, norm);
+  const auto position = [&](const Tensor& part, const Norm& norm) {
+    const Tensor positioned = norm.kind == NormKind::none ? part : normalized(part, norm);
     rotate(positioned, /*reverse=*/false);
     return positioned;
   };
-  const auto unposition = [this, rotate](const Tensor& heads, const Norm& norm,
+  const auto unposition = [this, rotate](const Tensor& part, const Norm& norm,
                                          const Tensor& gradient, const Gradients& gradients) {
     rotate(gradient, /*reverse=*/true);
-    if (norm.kind == NormKind::none) return;
-    unnormalize(
-        {.input = heads, .norm = norm, .output_gradient = gradient, .input_gradient = gradient},
-        gradients);
+    if (norm.kind != NormKind::none) run_with_weights({part, norm, gradient, gradient}, gradients);
   };
 
-  const Heads heads(qkv, spec);
+  const Heads parts(input.tensor, heads);
   const SelfAttention attention{
-      .queries = position(heads.queries, weights.query_norm),
-      .keys = position(heads.keys, weights.key_norm),
-      .values = heads.values,
-      .head_dim = spec.head_dim,
-      .scale = spec.scale,
-      .window = spec.window,
+      .queries = position(parts.queries, heads.query_norm),
+      .keys = position(parts.keys, heads.key_norm),
+      .values = parts.values,
+      .head_dim = heads.head_dim,
+      .scale = heads.scale,
+      .window = heads.window,
       .bounds = bounds_,
       .longest_sequence = longest_sequence_,
-      .output = narrow(heads.queries.columns),
-      .log_sums = memory_.take(DType::f32, spec.query_heads, qkv.rows),
+      .output = narrow(outputs.total()),
+      .log_sums = memory_.take(DType::f32, heads.query_heads.size(), input.tensor.rows),
   };
   queue_.run(attention);
 
+  const Value output = new_value(attention.output);
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    const Tensor qkv_gradient = narrow(qkv.columns);
-    const Heads gradient(qkv_gradient, weights.spec);
-    queue_.run(SelfAttentionGradient{attention, branch_gradient_, gradient.queries, gradient.keys,
-                                     gradient.values});
-    unposition(heads.queries, weights.query_norm, gradient.queries, gradients);
-    unposition(heads.keys, weights.key_norm, gradient.keys, gradients);
-    branch_gradient_ = qkv_gradient;
-  });
-  return attention.output;
-}
-
-Tensor Tape::project_and_activate(const Tensor& input, const Norm& norm,
-                                  const Projection& projection, Activation activation) {
-  const Tensor projected = project(input, norm, projection);
-  const Tensor output = narrow(projection.matrix.shape.outputs);
-  queue_.run(Activate{projected, activation, output});
-  steps_.emplace_back([=, this](const Gradients& /*gradients*/) {
-    const Tensor gradient = narrow(projected.columns);
-    queue_.run(ActivateGradient{projected, activation, branch_gradient_, gradient});
-    branch_gradient_ = gradient;
+    const Tensor input_gradient = narrow(input.tensor.columns);
+    const Heads gradient(input_gradient, heads);
+    queue_.run(SelfAttentionGradient{attention, gradient_of(output), gradient.queries,
+                                     gradient.keys, gradient.values});
+    unposition(parts.queries, heads.query_norm, gradient.queries, gradients);
+    unposition(parts.keys, heads.key_norm, gradient.keys, gradients);
+    add_gradient(input, input_gradient);
   });
   return output;
 }
 
-Tensor Tape::add_projection(const Tensor& residual, const Tensor& input,
-                            const Projection& projection, const Norm& norm) {
-  // The gradient of the branch's first norm needs the old residual, so it is not overwritten.
-  const Tensor output = wide(residual.columns);
-  if (norm.kind == NormKind::none) {
-    multiply(input, projection, residual, output);
-  } else {
-    const Tensor branch = narrow(residual.columns);
-    multiply(input, projection, {}, branch);
-    queue_.run(Convert{.input = residual, .output = output});
-    add_normalized(branch, norm, output);
-  }
-  steps_.emplace_back([this](const Gradients& /*gradients*/) {
-    branch_gradient_ = narrow(residual_gradient_.columns);
-    queue_.run(Convert{.input = residual_gradient_, .output = branch_gradient_});
-  });
-  return output;
-}
-
-Tensor Tape::recur(const Tensor& residual, const Norm& /*norm*/, const DeltaNetWeights& /*weights*/,
-                   int64_t /*layer*/) {
-  invariant(false, "training refuses recurrent layers beforehand");
-  return residual;
-}
-
-Tensor Tape::add_experts(const Tensor& residual, const Norm& /*norm*/,
-                         const ExpertsWeights& /*weights*/) {
-  invariant(false, "training refuses experts beforehand");
-  return residual;
-}
-
-void Tape::predict(const Tensor& residual, const Norm& norm, const Projection& head) {
-  const Tensor selected = memory_.take(DType::f32, predicting_.columns, residual.columns);
-  queue_.run(GatherRows{.table = residual, .indices = predicting_, .output = selected});
-  const Tensor normalized = normalize(selected, norm);
+void Tape::predict(const Value& residual, const Norm& norm, const Projection& head) {
+  const Value selected =
+      new_value(memory_.take(DType::f32, predicting_.columns, residual.tensor.columns));
+  queue_.run(
+      GatherRows{.table = residual.tensor, .indices = predicting_, .output = selected.tensor});
+  const Tensor operand = normalized(selected.tensor, norm);
   if (!settings_.loss_scale) {
-    score(normalized, head, {});
+    score(operand, head, {});
     return;
   }
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    const Tensor selected_gradient = memory_.take(DType::f32, selected.rows, selected.columns);
-    unnormalize({.input = selected,
-                 .norm = norm,
-                 .output_gradient = score(normalized, head, gradients),
-                 .input_gradient = selected_gradient},
-                gradients);
-    queue_.run(Clear{residual_gradient_});
-    queue_.run(ScatterRows{selected_gradient, predicting_, residual_gradient_});
+    normalize_gradient(selected, norm, score(operand, head, gradients), gradients);
+    queue_.run(ScatterRows{gradients_[selected.id], predicting_, gradients_[residual.id]});
   });
 }
 
@@ -230,12 +195,13 @@ void Tape::unwind(Mark mark, const Gradients& gradients) {
   forget(mark);
 }
 
-Tensor Tape::keep_only_result(const std::function<Tensor()>& work) {
-  const Tensor kept = wide(residual_gradient_.columns);
+Value Tape::keep_only_result(const std::function<Value()>& work) {
+  const Tensor kept = wide(spec_.hidden);
   const Mark start = mark();
-  queue_.run(Convert{.input = work(), .output = kept});
+  const Value result = work();
+  queue_.run(Convert{.input = result.tensor, .output = kept});
   forget(start);
-  return kept;
+  return {kept, result.id};
 }
 
 Tensor Tape::upload(const std::vector<int32_t>& values) {
@@ -246,11 +212,42 @@ Tensor Tape::upload(const std::vector<int32_t>& values) {
 
 void Tape::forget(Mark mark) {
   steps_.resize(mark.steps);
+  gradients_.resize(mark.values);
   memory_.rewind(mark.used_bytes);
 }
 
-void Tape::scatter(const Tensor& indices, const Tensor& table, std::optional<int64_t> spared_row,
-                   const Gradients& gradients) {
+Value Tape::new_value(const Tensor& tensor) {
+  gradients_.emplace_back();
+  return {tensor, std::ssize(gradients_) - 1};
+}
+
+void Tape::add_gradient(const Value& value, const Tensor& gradient) {
+  Tensor& sum = gradients_[value.id];
+  if (sum.empty()) {
+    sum = gradient;
+    return;
+  }
+  if (sum.dtype != DType::f32) {
+    const Tensor first = std::exchange(sum, wide(sum.columns));
+    queue_.run(Convert{.input = first, .output = sum});
+  }
+  queue_.run(Convert{gradient, /*accumulate=*/true, sum});
+}
+
+Tensor Tape::gradient_of(const Value& value) {
+  const Tensor sum = gradients_[value.id];
+  if (!sum.empty() && sum.dtype == settings_.dtype) return sum;
+  const Tensor gradient = narrow(value.tensor.columns);
+  if (sum.empty()) {
+    queue_.run(Clear{gradient});
+  } else {
+    queue_.run(Convert{.input = sum, .output = gradient});
+  }
+  return gradient;
+}
+
+void Tape::scatter(const Value& residual, const Tensor& indices, const Tensor& table,
+                   std::optional<int64_t> spared_row, const Gradients& gradients) {
   const Tensor kept = memory_.take(DType::f32, spared_row ? 1 : 0, table.columns);
   const Tensor gradient = gradients.of(table);
   if (gradient.empty()) return;
@@ -258,53 +255,70 @@ void Tape::scatter(const Tensor& indices, const Tensor& table, std::optional<int
   const int64_t row = spared_row.value_or(0);
   const Tensor spared = gradient.slice_rows({row, row + kept.rows});
   queue_.run(Convert{.input = spared, .output = kept});
-  queue_.run(ScatterRows{residual_gradient_, indices, gradient});
+  queue_.run(ScatterRows{gradients_[residual.id], indices, gradient});
   queue_.run(Convert{.input = kept, .output = spared});
 }
 
-Tensor Tape::normalize(const Tensor& input, const Norm& norm) {
+Tensor Tape::normalized(const Tensor& input, const Norm& norm) {
   const Tensor output = memory_.take(settings_.dtype, input.rows, input.columns);
   queue_.run(Normalize{input, norm, output});
   return output;
 }
 
-void Tape::add_normalized(const Tensor& branch, const Norm& norm, const Tensor& sum) {
-  const Mark start = mark();
-  queue_.run(Convert{.input = normalize(branch, norm), .accumulate = true, .output = sum});
-  forget(start);
+Value Tape::normalize(const Value& input, const Norm& norm) {
+  const Value output = new_value(normalized(input.tensor, norm));
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    unnormalize({.input = branch,
-                 .norm = norm,
-                 .output_gradient = branch_gradient_,
-                 .input_gradient = branch_gradient_},
-                gradients);
+    normalize_gradient(input, norm, gradient_of(output), gradients);
   });
+  return output;
 }
 
-void Tape::unnormalize(NormalizeGradient kernel, const Gradients& gradients) {
+void Tape::normalize_gradient(const Value& input, const Norm& norm, const Tensor& output_gradient,
+                              const Gradients& gradients) {
+  const Tensor& rows = input.tensor;
+  const Tensor sum = gradients_[input.id];
+  // The kernel adds to a residual's gradient by itself.
+  const bool adds = !sum.empty() && rows.dtype == DType::f32;
+  const Tensor gradient = adds ? sum : memory_.take(rows.dtype, rows.rows, rows.columns);
+  run_with_weights({rows, norm, output_gradient, gradient, adds}, gradients);
+  if (!adds) add_gradient(input, gradient);
+}
+
+void Tape::run_with_weights(NormalizeGradient kernel, const Gradients& gradients) {
   kernel.weight_gradient = gradients.of(kernel.norm.weight);
   kernel.bias_gradient = gradients.of(kernel.norm.bias);
   kernel.accumulate_weights = gradients.accumulate;
   queue_.run(kernel);
 }
 
-void Tape::multiply(const Tensor& input, const Projection& projection, const Tensor& addend,
-                    const Tensor& output) {
-  const Tensor weights = rows_of(projection.matrix);
-  queue_.run(Matmul{{input}, {weights}, 1, projection.bias, addend, output});
+Value Tape::activate(const Value& input, Activation activation, int64_t columns) {
+  const Value output = new_value(narrow(columns));
+  queue_.run(Activate{input.tensor, activation, output.tensor});
+  steps_.emplace_back([=, this](const Gradients& /*gradients*/) {
+    const Tensor gradient = narrow(input.tensor.columns);
+    queue_.run(ActivateGradient{input.tensor, activation, gradient_of(output), gradient});
+    add_gradient(input, gradient);
+  });
+  return output;
+}
+
+void Tape::multiply(const Value& input, const Projection& projection, const Tensor& addend,
+                    const Value& output) {
+  const Tensor weights = rows_of(projection.matrices.front());
+  queue_.run(Matmul{{input.tensor}, {weights}, 1, projection.bias, addend, output.tensor});
   std::vector<Tensor> reduced;
   for (const Adapter& adapter : projection.adapters) {
     reduced.push_back(narrow(adapter.a.rows));
-    const Tensor part = output.slice_columns(adapter.outputs);
-    queue_.run(Matmul{.left = {input}, .right = {adapter.a}, .output = reduced.back()});
+    const Tensor part = output.tensor.slice_columns(adapter.outputs);
+    queue_.run(Matmul{.left = {input.tensor}, .right = {adapter.a}, .output = reduced.back()});
     queue_.run(Matmul{{reduced.back()}, {adapter.b}, adapter.scale, {}, part, part});
   }
 
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    const Tensor output_gradient = std::exchange(branch_gradient_, narrow(input.columns));
-    queue_.run(
-        Matmul{.left = {output_gradient}, .right = {weights, true}, .output = branch_gradient_});
-    multiply_gradient(input, weights, output_gradient, 1, gradients);
+    const Tensor output_gradient = gradient_of(output);
+    const Tensor gradient = narrow(input.tensor.columns);
+    queue_.run(Matmul{.left = {output_gradient}, .right = {weights, true}, .output = gradient});
+    multiply_gradient(input.tensor, weights, output_gradient, 1, gradients);
     queue_.run(ColumnSums{output_gradient, gradients.accumulate, gradients.of(projection.bias)});
 
     for (size_t index = 0; index < reduced.size(); ++index) {
@@ -312,10 +326,11 @@ void Tape::multiply(const Tensor& input, const Projection& projection, const Ten
       const Tensor part = output_gradient.slice_columns(outputs);
       const Tensor reduced_gradient = narrow(a.rows);
       queue_.run(Matmul{{part}, {b, true}, scale, {}, {}, reduced_gradient});
-      queue_.run(Matmul{{reduced_gradient}, {a, true}, 1, {}, branch_gradient_, branch_gradient_});
+      queue_.run(Matmul{{reduced_gradient}, {a, true}, 1, {}, gradient, gradient});
       multiply_gradient(reduced[index], b, part, scale, gradients);
-      multiply_gradient(input, a, reduced_gradient, 1, gradients);
+      multiply_gradient(input.tensor, a, reduced_gradient, 1, gradients);
     }
+    add_gradient(input, gradient);
   });
 }
 
@@ -332,7 +347,7 @@ void Tape::multiply_gradient(const Tensor& input, const Tensor& weights,
 }
 
 Tensor Tape::score(const Tensor& input, const Projection& head, const Gradients& gradients) {
-  const Tensor weights = rows_of(head.matrix);
+  const Tensor weights = rows_of(head.matrices.front());
   const int64_t most_rows = std::min(input.rows, settings_.logit_rows);
   // Aligned rows keep the fast products open to a vocabulary of any size.
   const auto for_vocabulary = [&](DType dtype) {

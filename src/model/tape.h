@@ -7,7 +7,7 @@
 
 #include "device/arena.h"
 #include "device/device.h"
-#include "model/pass.h"
+#include "model/spec.h"
 
 namespace shardlm {
 
@@ -47,31 +47,33 @@ class Tape final : public Pass {
   struct Mark {
     int64_t used_bytes = 0;
     size_t steps = 0;
+    int64_t values = 0;
   };
 
   // Uploads the tokens. A weight must be at the same address when its step is unwound.
   Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTokens& tokens,
        const TapeSettings& settings);
 
-  Tensor embed_tokens(const Projection& table, float scale) override;
-  Tensor add_positions(const Tensor& residual, const Matrix& table) override;
-  Tensor project(const Tensor& input, const Norm& norm, const Projection& projection) override;
-  Tensor attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) override;
-  Tensor project_and_activate(const Tensor& input, const Norm& norm, const Projection& projection,
-                              Activation activation) override;
-  Tensor add_projection(const Tensor& residual, const Tensor& input, const Projection& projection,
-                        const Norm& norm) override;
-  Tensor recur(const Tensor& residual, const Norm& norm, const DeltaNetWeights& weights,
-               int64_t layer) override;
-  Tensor add_experts(const Tensor& residual, const Norm& norm,
-                     const ExpertsWeights& weights) override;
-  void predict(const Tensor& residual, const Norm& norm, const Projection& head) override;
+  // Training's profile has phases alone, and its ranks each have all of a layer's rows.
+  void begin_part(std::string_view /*name*/) override {}
+  void all_gather(const Value& /*value*/, const Split& /*columns*/) override {}
 
-  Mark mark() const { return {memory_.used_bytes(), steps_.size()}; }
+  Value embed(const Projection& table, float scale) override;
+  Value add_positions(const Value& residual, const Matrix& table) override;
+  Value linear(const Value& input, const Projection& projection, const Fused& fused) override;
+  Value add_linear(const Value& residual, const Value& input,
+                   const Projection& projection) override;
+  Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
+  Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) override;
+  Value drop_idle_rows(const Value& residual, int64_t /*layer*/) override { return residual; }
+  void predict(const Value& residual, const Norm& norm, const Projection& head) override;
+
+  Mark mark() const { return {memory_.used_bytes(), steps_.size(), std::ssize(gradients_)}; }
   // Runs the gradients of what was recorded since the mark, last first, and frees its memory.
+  // Only a residual may cross a mark.
   void unwind(Mark mark, const Gradients& gradients);
   // Keeps the residual that `work` returns, and nothing else of what it did.
-  Tensor keep_only_result(const std::function<Tensor()>& work);
+  Value keep_only_result(const std::function<Value()>& work);
 
   // One for each target. With a loss scale, they are known once the head is unwound.
   Tensor losses() const { return losses_; }
@@ -84,15 +86,25 @@ class Tape final : public Pass {
   Tensor wide(int64_t columns) { return memory_.take(DType::f32, ids_.columns, columns); }
   void forget(Mark mark);
 
+  Value new_value(const Tensor& tensor);
+  // Adds to a value's gradient one that nothing else uses.
+  void add_gradient(const Value& value, const Tensor& gradient);
+  // The sum of what was added, in the narrow type. It must not be written to.
+  Tensor gradient_of(const Value& value);
+
+  // Each of these runs one operation, and records its step.
+  Value normalize(const Value& input, const Norm& norm);
+  Value activate(const Value& input, Activation activation, int64_t columns);
+  void multiply(const Value& input, const Projection& projection, const Tensor& addend,
+                const Value& output);
+
+  Tensor normalized(const Tensor& input, const Norm& norm);
+  void normalize_gradient(const Value& input, const Norm& norm, const Tensor& output_gradient,
+                          const Gradients& gradients);
+  void run_with_weights(NormalizeGradient kernel, const Gradients& gradients);
   // Adds the residual's gradient to those rows of the table's.
-  void scatter(const Tensor& indices, const Tensor& table, std::optional<int64_t> spared_row,
-               const Gradients& gradients);
-  Tensor normalize(const Tensor& input, const Norm& norm);
-  void add_normalized(const Tensor& branch, const Norm& norm, const Tensor& sum);
-  void unnormalize(NormalizeGradient kernel, const Gradients& gradients);
-  // Records a step that turns branch_gradient_ from the output's gradient into the input's.
-  void multiply(const Tensor& input, const Projection& projection, const Tensor& addend,
-                const Tensor& output);
+  void scatter(const Value& residual, const Tensor& indices, const Tensor& table,
+               std::optional<int64_t> spared_row, const Gradients& gradients);
   void multiply_gradient(const Tensor& input, const Tensor& weights, const Tensor& output_gradient,
                          float scale, const Gradients& gradients);
   // Returns the gradient of `input`, if there is a loss scale.
@@ -101,7 +113,7 @@ class Tape final : public Pass {
   Queue& queue_;
   Arena& memory_;
   TapeSettings settings_;
-  std::optional<int64_t> padding_id_;
+  const ModelSpec& spec_;
   Tensor ids_;
   Tensor positions_;
   Tensor bounds_;
@@ -111,10 +123,9 @@ class Tape final : public Pass {
   int64_t longest_sequence_ = 0;
   std::vector<Tensor> rotations_;
   std::vector<Step> steps_;
-  // A block is a chain that leaves the residual and rejoins it. So while unwinding, only two
-  // gradients are alive: the residual's, and that of the latest tensor on the branch.
-  Tensor residual_gradient_;
-  Tensor branch_gradient_;
+  // By Value::id, and none until something is added. A residual keeps its id from sum to sum, as
+  // its gradient passes through each unchanged.
+  std::vector<Tensor> gradients_;
 };
 
 }  // namespace shardlm

@@ -9,7 +9,7 @@ namespace shardlm {
 void run_forward(TrainableWeights& weights, int64_t layers, Tape& tape) {
   const Decoder decoder(weights, {0, layers});
   weights.set_backward(false);
-  Tensor residual = decoder.embed(tape);
+  Value residual = decoder.embed(tape);
   for (int64_t layer = 0; layer < layers; ++layer) {
     residual = tape.keep_only_result([&] { return decoder.block(tape, layer, residual); });
   }
@@ -21,7 +21,7 @@ void run_forward_and_backward(TrainableWeights& weights, int64_t layers, Tape& t
   const Decoder decoder(weights, {0, layers});
   weights.set_backward(false);
   const Tape::Mark start = tape.mark();
-  std::vector<Tensor> inputs{decoder.embed(tape)};
+  std::vector<Value> inputs{decoder.embed(tape)};
   std::vector<Tape::Mark> marks;
   for (int64_t layer = 0; layer < layers; ++layer) {
     marks.push_back(tape.mark());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model/tape.h"
+#include "model/weights/weights.h"
 
 namespace shardlm {
 

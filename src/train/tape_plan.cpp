@@ -4,19 +4,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "device/idle_queue.h"
 #include "train/backprop.h"
 
 namespace shardlm {
 namespace {
-
-class IdleQueue final : public Queue {
- public:
-  void upload(const Tensor& /*host*/, const Tensor& /*target*/) override {}
-  void download(const Tensor& /*source*/, const Tensor& /*host*/) override {}
-  void upload_rows(const Tensor& /*host*/, const Matrix& /*target*/, int64_t /*row*/) override {}
-  void run(const Kernel& /*kernel*/) override {}
-  void sync() override {}
-};
 
 class ShapesOnly final : public TrainableWeights {
  public:

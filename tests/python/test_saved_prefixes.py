@@ -200,7 +200,11 @@ def test_a_long_context_fits_in_the_memory_that_plan_gives(folder):
 
 @pytest.mark.parametrize(
     ("config", "words"),
-    [(tiny_models.qwen3_moe(), "mixtures of experts"), (tiny_models.qwen3_5(), "recurrent")],
+    [
+        (tiny_models.qwen3_moe(), "has experts,"),
+        (tiny_models.qwen3_5(), "recurrent layers"),
+        (tiny_models.qwen3_5(layer_types=["full_attention"] * 3), "has gated attention,"),
+    ],
 )
 def test_a_gpu_is_refused_by_the_name_of_what_it_lacks(tmp_path, config, words):
     result = run("plan", "--model", config_alone(tmp_path, config), "--device", "cuda")

@@ -6,11 +6,12 @@ namespace shardlm {
 
 CacheShape cache_shape_of(const ModelSpec& spec) {
   int64_t widest = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
-    if (attention != nullptr) widest = std::max(widest, attention->window);
+  bool is_recurrent = false;
+  for (const LayerTraits& traits : spec.layer_traits()) {
+    widest = std::max(widest, traits.window);
+    is_recurrent = is_recurrent || traits.is_recurrent;
   }
-  return {widest > 0 ? std::optional(Window{widest}) : std::nullopt, spec.is_recurrent()};
+  return {widest > 0 ? std::optional(Window{widest}) : std::nullopt, is_recurrent};
 }
 
 KvDemand demand_of_batch(int64_t sequences, int64_t tokens) {

@@ -6,6 +6,8 @@
 #include <bit>
 #include <vector>
 
+#include "device/idle_queue.h"
+#include "infer/step/workspace.h"
 #include "infer/tp_decoder.h"
 #include "model/weights/weight_layout.h"
 
@@ -23,196 +25,176 @@ struct Step {
   bool predicts = false;
 };
 
-// What a stage's ranks hold, or rather the one with the most of each part, as all wait for that.
-struct Stage {
-  int ranks = 0;
-  Range layer_range;
-  std::vector<LayerWeights> layers;
-  MatrixShape head;
+// The first token waits for memory, and the others for arithmetic.
+double linear_seconds(const HostRates& rates, const MatrixShape& shape, int64_t tokens) {
+  if (tokens == 0 || shape.outputs == 0) return 0;
+  const double for_token =
+      (static_cast<double>(shape.rows() * shape.columns) / rates.products_per_s) +
+      (static_cast<double>(shape.columns) / rates.inputs_per_s);
+  return (static_cast<double>(shape.bytes()) / rates.read_bytes_per_s) +
+         (static_cast<double>(tokens - 1) * for_token);
+}
+
+// Some kernels of a rank, and the gather that ends them.
+struct Stretch {
+  double seconds = 0;
+  int64_t gathered_bytes = 0;
 };
 
-void keep_larger(MatrixShape& shape, const MatrixShape& other) {
-  if (other.outputs > shape.outputs) shape = other;
-}
+// Stands in for a rank's queue and its link, and notes what each call would take.
+class CostModel final : public IdleQueue, public IdleLink {
+ public:
+  CostModel(const HostRates& rates, const Step& step) : rates_(rates), step_(step) {}
 
-void keep_larger(AttentionWeights& attention, const AttentionWeights& other) {
-  if (other.qkv.matrix.shape.outputs > attention.qkv.matrix.shape.outputs) attention = other;
-}
-
-void keep_larger(DeltaNetWeights& net, const DeltaNetWeights& other) {
-  if (other.inputs.matrix.shape.outputs > net.inputs.matrix.shape.outputs) net = other;
-}
-
-void keep_larger(DenseMlpWeights& mlp, const DenseMlpWeights& other) {
-  keep_larger(mlp.up.matrix.shape, other.up.matrix.shape);
-  keep_larger(mlp.down.matrix.shape, other.down.matrix.shape);
-}
-
-// A bank's first matrices stand for all.
-void keep_larger(ExpertsWeights& mixture, const ExpertsWeights& other) {
-  for (size_t bank = 0; bank < mixture.banks.size(); ++bank) {
-    keep_larger(mixture.banks[bank].up[0].shape, other.banks[bank].up[0].shape);
-    keep_larger(mixture.banks[bank].down[0].shape, other.banks[bank].down[0].shape);
+  void run(const Linear& kernel) override { stretches.back().seconds += seconds_of(kernel); }
+  void run(const Attention& kernel) override { stretches.back().seconds += seconds_of(kernel); }
+  void run(const HostKernel& kernel) override {
+    stretches.back().seconds +=
+        std::visit([&](const auto& kind) { return seconds_of(kind); }, kernel);
   }
-}
 
-template <class... Kinds>
-void keep_larger(std::variant<Kinds...>& part, const std::variant<Kinds...>& other) {
-  std::visit([&]<class Kind>(Kind& own) { keep_larger(own, std::get<Kind>(other)); }, part);
-}
-
-std::vector<Stage> lay_out_stages(const ModelSpec& spec, WeightFormat format,
-                                  const Cluster& cluster) {
-  const std::vector<double> shares(cluster.hosts, 1.0);
-  std::vector<Stage> stages(cluster.stages);
-  for (int rank = 0; rank < cluster.hosts; ++rank) {
-    const Partition partition = partition_of(rank, shares, cluster.stages);
-    const WeightLayout weights = lay_out_weights(spec, format, partition);
-    Stage& stage = stages[partition.stage];
-    if (stage.ranks++ == 0) stage.layers = weights.layers;
-    stage.layer_range = weights.layer_range;
-    keep_larger(stage.head, weights.outer.head.matrix.shape);
-    for (size_t layer = 0; layer < stage.layers.size(); ++layer) {
-      keep_larger(stage.layers[layer].mixer, weights.layers[layer].mixer);
-      keep_larger(stage.layers[layer].mlp, weights.layers[layer].mlp);
-    }
+  void all_gather_columns(const Tensor& tensor, const Split& /*columns*/) override {
+    stretches.back().gathered_bytes = tensor.rows * tensor.row_bytes();
+    stretches.emplace_back();
   }
-  return stages;
-}
+
+  std::vector<Stretch> stretches{1};
+
+ private:
+  // Small beside the others.
+  static double seconds_of(const auto& /*kernel*/) { return 0; }
+
+  double seconds_of(const Linear& kernel) const {
+    return linear_seconds(rates_, kernel.weights.shape, kernel.input.rows);
+  }
+
+  double seconds_of(const Attention& kernel) const {
+    const KvShape& cache = kernel.cache.shape;
+    const int64_t middle = step_.position + divide_up(step_.tokens, 2);
+    const int64_t seen = kernel.window > 0 ? std::min(middle, kernel.window) : middle;
+    const int64_t for_head = 2 * seen * cache.head_dim;
+    return attention_seconds(for_head * cache.heads * size_of(cache.dtype),
+                             for_head * kernel.query_heads * step_.tokens);
+  }
+
+  // A token takes four products in f32 with each element of the state, which a step reads and
+  // writes once.
+  double seconds_of(const DeltaRule& kernel) const {
+    const StateShape& state = kernel.states.shape;
+    return attention_seconds(2 * state.slot_bytes(),
+                             4 * step_.tokens * state.value_heads * state.head_floats());
+  }
+
+  double seconds_of(const ExpertsUp& kernel) const {
+    return experts_seconds(kernel.weights, kernel.output.rows);
+  }
+
+  double seconds_of(const ExpertsDown& kernel) const {
+    return experts_seconds(kernel.weights, kernel.input.rows);
+  }
+
+  double attention_seconds(int64_t bytes, int64_t products) const {
+    return (static_cast<double>(bytes) / rates_.read_bytes_per_s) +
+           (static_cast<double>(products) / rates_.attention_products_per_s);
+  }
+
+  // Tokens are taken to choose evenly.
+  double experts_seconds(std::span<const Matrix> experts, int64_t choices) const {
+    const int64_t used = std::min(choices, std::ssize(experts));
+    return static_cast<double>(used) *
+           linear_seconds(rates_, experts.front().shape, (choices + (used / 2)) / used);
+  }
+
+  const HostRates& rates_;
+  Step step_;
+};
+
+// What each of a stage's ranks holds.
+using Stage = std::vector<WeightLayout>;
 
 class Rehearsal {
  public:
   Rehearsal(const ModelSpec& spec, WeightFormat format, const Cluster& cluster)
-      : spec_(spec),
-        rounded_(activation_dtype(format)),
-        cluster_(cluster),
-        stages_(lay_out_stages(spec, format, cluster)) {}
+      : spec_(spec), cluster_(cluster), stages_(cluster.stages) {
+    const std::vector<double> shares(cluster.hosts, 1.0);
+    for (int rank = 0; rank < cluster.hosts; ++rank) {
+      const Partition partition = partition_of(rank, shares, cluster.stages);
+      stages_[partition.stage].push_back(lay_out_weights(spec, format, partition));
+      // A large mixture has far more of these than an estimate should hold for every host.
+      stages_[partition.stage].back().placements = std::vector<PlacedRows>();
+    }
+  }
 
   // A stage starts a step when it has passed on the one before, and the stage before it is done.
   double seconds_for(const std::vector<Step>& steps) const {
     std::vector<double> free_at(stages_.size());
     for (const Step& step : steps) {
-      free_at[0] += (small_collectives * latency_among(stages_[0].ranks)) +
-                    (2 * gather(stages_[0], step.tokens * spec_.hidden, DType::f32));
+      free_at[0] += (small_collectives * latency_among(stages_[0])) +
+                    (2 * gather(stages_[0], residual_bytes(step.tokens)));
       for (size_t stage = 0; stage < stages_.size(); ++stage) {
         if (stage > 0) {
           const double start = std::max(free_at[stage - 1], free_at[stage]);
-          free_at[stage - 1] = start + sending(step.tokens * spec_.hidden, DType::f32);
+          free_at[stage - 1] = start + sending(residual_bytes(step.tokens));
           free_at[stage] = free_at[stage - 1] + entering(stages_[stage], step.tokens);
         }
         free_at[stage] += layers(stages_[stage], step);
       }
     }
     const double returning =
-        stages_.size() == 1 ? 0 : sending(spec_.hidden, DType::f32) + entering(stages_[0], 1);
-    return free_at.back() + returning + linear(stages_[0].head, 1);
+        stages_.size() == 1 ? 0 : sending(residual_bytes(1)) + entering(stages_[0], 1);
+    double head = 0;
+    for (const WeightLayout& weights : stages_[0]) {
+      head =
+          std::max(head, linear_seconds(cluster_.rates, weights.outer.head.matrices[0].shape, 1));
+    }
+    return free_at.back() + returning + head;
   }
 
  private:
-  double latency_among(int hosts) const {
-    return cluster_.link.latency_s * std::bit_width(static_cast<unsigned>(hosts - 1));
+  int64_t residual_bytes(int64_t tokens) const {
+    return tokens * spec_.hidden * size_of(DType::f32);
   }
 
-  double sending(int64_t elements, DType dtype) const {
-    return static_cast<double>(elements * size_of(dtype)) / cluster_.link.bytes_per_s;
+  double latency_among(const Stage& stage) const {
+    return cluster_.link.latency_s * static_cast<double>(std::bit_width(stage.size() - 1));
   }
 
-  double gather(const Stage& stage, int64_t elements, DType dtype) const {
-    if (stage.ranks == 1 || elements == 0) return 0;
-    return latency_among(stage.ranks) +
-           (sending(elements, dtype) * (stage.ranks - 1) / stage.ranks);
+  double sending(int64_t bytes) const {
+    return static_cast<double>(bytes) / cluster_.link.bytes_per_s;
+  }
+
+  double gather(const Stage& stage, int64_t bytes) const {
+    if (stage.size() == 1 || bytes == 0) return 0;
+    const auto ranks = static_cast<double>(stage.size());
+    return latency_among(stage) + (sending(bytes) * (ranks - 1) / ranks);
   }
 
   // The residual reaches the stage's first rank, which broadcasts it.
   double entering(const Stage& stage, int64_t tokens) const {
-    return cluster_.link.latency_s + (2 * gather(stage, tokens * spec_.hidden, DType::f32));
+    return cluster_.link.latency_s + (2 * gather(stage, residual_bytes(tokens)));
   }
 
-  // The first token waits for memory, and the others for arithmetic.
-  double linear(const MatrixShape& shape, int64_t tokens) const {
-    if (tokens == 0 || shape.outputs == 0) return 0;
-    const HostRates& rates = cluster_.rates;
-    const double for_token =
-        (static_cast<double>(shape.rows() * shape.columns) / rates.products_per_s) +
-        (static_cast<double>(shape.columns) / rates.inputs_per_s);
-    return (static_cast<double>(shape.bytes()) / rates.read_bytes_per_s) +
-           (static_cast<double>(tokens - 1) * for_token);
-  }
-
-  double projection(const Stage& stage, const Projection& weights, int64_t tokens,
-                    DType dtype) const {
-    return linear(weights.matrix.shape, tokens) +
-           gather(stage, tokens * weights.outputs.total(), dtype);
-  }
-
-  double attend(const AttentionWeights& weights, const Step& step) const {
-    const AttentionSpec& spec = weights.spec;
-    const int64_t middle = step.position + divide_up(step.tokens, 2);
-    const int64_t seen = spec.window > 0 ? std::min(middle, spec.window) : middle;
-    const auto for_head = static_cast<double>(2 * seen * spec.head_dim);
-    const double bytes =
-        for_head * static_cast<double>(weights.kv_heads.size() * size_of(rounded_));
-    const double products =
-        for_head * static_cast<double>(weights.query_heads.size() * step.tokens);
-    return (bytes / cluster_.rates.read_bytes_per_s) +
-           (products / cluster_.rates.attention_products_per_s);
-  }
-
-  double mixer(const Stage& stage, const AttentionWeights& attention, const Step& step) const {
-    return linear(attention.qkv.matrix.shape, step.tokens) + attend(attention, step) +
-           gather(stage, step.tokens * attention.outputs.total(), rounded_) +
-           projection(stage, attention.output, step.tokens, DType::f32);
-  }
-
-  double mixer(const Stage& stage, const DeltaNetWeights& net, const Step& step) const {
-    // A token takes four products in f32 with each element of the state, which a step reads and
-    // writes once.
-    const StateShape state = net.state_shape();
-    const auto products =
-        static_cast<double>(4 * step.tokens * state.value_heads * state.head_floats());
-    return linear(net.inputs.matrix.shape, step.tokens) +
-           (products / cluster_.rates.attention_products_per_s) +
-           (static_cast<double>(2 * state.slot_bytes()) / cluster_.rates.read_bytes_per_s) +
-           gather(stage, step.tokens * net.outputs.total(), rounded_) +
-           projection(stage, net.output, step.tokens, DType::f32);
-  }
-
-  double mlp(const Stage& stage, const DenseMlpWeights& dense, int64_t tokens) const {
-    return projection(stage, dense.up, tokens, rounded_) +
-           projection(stage, dense.down, tokens, DType::f32);
-  }
-
-  // Tokens are taken to choose evenly.
-  double mlp(const Stage& stage, const ExpertsWeights& mixture, int64_t tokens) const {
-    if (tokens == 0) return 0;
-    double seconds = linear(mixture.router.matrix.shape, tokens) +
-                     gather(stage, tokens * mixture.outputs.total(), DType::f32);
-    for (const ExpertBank& bank : mixture.banks) {
-      const int64_t choices = tokens * bank.choices.size();
-      const int64_t used = std::min(choices, bank.experts.size());
-      const int64_t each = (choices + (used / 2)) / used;
-      seconds += (static_cast<double>(used) *
-                  (linear(bank.up[0].shape, each) + linear(bank.down[0].shape, each))) +
-                 gather(stage, choices * bank.hidden.total(), rounded_);
-    }
-    return seconds;
-  }
-
+  // Each gather waits for the slowest rank.
   double layers(const Stage& stage, const Step& step) const {
+    std::vector<Stretch> slowest;
+    for (const WeightLayout& weights : stage) {
+      CostModel rank(cluster_.rates, step);
+      rehearse_layers(spec_, weights, {.tokens = step.tokens, .sequences = step.predicts ? 1 : 0},
+                      rank, rank);
+      slowest.resize(rank.stretches.size());
+      for (size_t index = 0; index < slowest.size(); ++index) {
+        slowest[index] =
+            std::ranges::max(rank.stretches[index], slowest[index], {}, &Stretch::seconds);
+      }
+    }
     double seconds = 0;
-    int64_t index = stage.layer_range.begin;
-    for (const LayerWeights& layer : stage.layers) {
-      const bool is_last = ++index == std::ssize(spec_.layers);
-      const int64_t tokens = is_last ? static_cast<int64_t>(step.predicts) : step.tokens;
-      seconds +=
-          std::visit([&](const auto& part) { return mixer(stage, part, step); }, layer.mixer) +
-          std::visit([&](const auto& part) { return mlp(stage, part, tokens); }, layer.mlp);
+    for (const Stretch& stretch : slowest) {
+      seconds += stretch.seconds + gather(stage, stretch.gathered_bytes);
     }
     return seconds;
   }
 
   const ModelSpec& spec_;
-  DType rounded_;
   const Cluster& cluster_;
   std::vector<Stage> stages_;
 };

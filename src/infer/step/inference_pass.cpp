@@ -1,6 +1,6 @@
 #include "infer/step/inference_pass.h"
 
-#include <array>
+#include <algorithm>
 #include <utility>
 
 #include "comm/profiled.h"
@@ -8,309 +8,247 @@
 namespace shardlm {
 namespace {
 
-Tensor start_of(const Tensor& storage, int64_t rows, int64_t columns) {
-  return Tensor::dense(storage.data, storage.dtype, rows, columns);
+int64_t count_outputs(const Projection& projection) {
+  int64_t outputs = 0;
+  for (const Matrix& matrix : projection.matrices) {
+    outputs += matrix.shape.outputs;
+  }
+  return outputs;
 }
 
-// Only the host runs experts, and there a step's choices can be read at once.
-Range choices_of(const Choices& choices, int64_t expert) {
+// An expert's choices, among the step's and among its group's.
+struct ExpertRows {
+  Range in_step;
+  Range in_group;
+};
+
+// Only the host runs experts, and there a step's choices can be read at once. In a rehearsal there
+// are none to read, and every token may choose the expert.
+ExpertRows rows_of_expert(const Choices& choices, const GroupedProjection& group, int64_t expert,
+                          int64_t tokens) {
+  if (choices.bounds.data == nullptr) return {{0, tokens}, {0, tokens}};
   const int32_t* bounds = choices.bounds.row<int32_t>(0);
-  return {bounds[expert], bounds[expert + 1]};
-}
-
-// An expert's rows, among those of its bank's choices.
-Tensor rows_of_expert(const Tensor& rows, const ExpertBank& bank, const Choices& choices,
-                      int64_t expert) {
-  const int64_t first = choices_of(choices, bank.experts.begin).begin;
-  const Range own = choices_of(choices, expert);
-  return rows.slice_rows({own.begin - first, own.end - first});
+  const Range own{bounds[expert], bounds[expert + 1]};
+  return {own, shifted(own, -bounds[group.experts.begin])};
 }
 
 }  // namespace
 
 InferencePass::InferencePass(const Resources& resources, const StepTensors& step)
-    : resources_(resources), step_(step) {
+    : resources_(resources), step_(step), scratch_(resources.activations.scratch) {
   for (int rope = 0; rope < std::ssize(resources_.spec.ropes); ++rope) {
-    resources_.queue.run(RopeAngles{.positions = step_.positions,
-                                    .frequencies = resources_.activations.frequencies[rope],
-                                    .scale = resources_.spec.ropes[rope].scale,
-                                    .output = rotation(rope)});
+    run(RopeAngles{.positions = step_.positions,
+                   .frequencies = resources_.activations.frequencies[rope],
+                   .scale = resources_.spec.ropes[rope].scale,
+                   .output = rotation(rope)});
   }
 }
 
-Tensor InferencePass::embed_tokens(const Projection& table, float scale) {
-  const Tensor residual = for_tokens(resources_.activations.residual, resources_.spec.hidden);
-  resources_.queue.run(Embed{.table = table.matrix,
-                             .first_id = table.outputs.share(resources_.rank).begin,
-                             .ids = step_.ids,
-                             .output = residual});
+void InferencePass::begin_part(std::string_view name) {
+  mark_part(resources_.queue, name);
+  scratch_.rewind(0);
+}
+
+Value InferencePass::embed(const Projection& table, float scale) {
+  const Tensor residual = resources_.activations.residual.slice_rows({0, step_.ids.columns});
+  run(Embed{.table = table.matrices.front(),
+            .first_id = table.outputs.share(resources_.rank).begin,
+            .ids = step_.ids,
+            .output = residual});
   resources_.link.merge(residual);
-  if (scale != 1) {
-    resources_.queue.run(Convert{.input = residual, .output = residual, .scale = scale});
-  }
+  if (scale != 1) run(Convert{.input = residual, .output = residual, .scale = scale});
+  return {residual};
+}
+
+Value InferencePass::add_positions(const Value& residual, const Matrix& table) {
+  run(Embed{.table = table, .ids = step_.positions, .accumulate = true, .output = residual.tensor});
   return residual;
 }
 
-Tensor InferencePass::add_positions(const Tensor& residual, const Matrix& table) {
-  resources_.queue.run(
-      Embed{.table = table, .ids = step_.positions, .accumulate = true, .output = residual});
-  return residual;
-}
-
-Tensor InferencePass::project(const Tensor& input, const Norm& norm, const Projection& projection) {
-  mark_part(resources_.queue, "attention");
+Value InferencePass::linear(const Value& input, const Projection& projection, const Fused& fused) {
+  const int64_t rows = input.tensor.rows;
+  const int64_t columns =
+      projection.outputs.parts() == 0 ? count_outputs(projection) : projection.outputs.total();
   const Tensor output =
-      for_tokens(resources_.activations.projected, projection.matrix.shape.outputs);
-  run_projection({.input = input, .norm = norm, .output = output}, projection);
-  return output;
+      fused.activation == Activation::none ? take_sums(rows, columns) : take_operand(rows, columns);
+  multiply(
+      {.input = input.tensor, .norm = fused.norm, .activation = fused.activation, .output = output},
+      projection);
+  return {output};
 }
 
-Tensor InferencePass::attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) {
-  const AttentionSpec& spec = weights.spec;
-  const int64_t group_size = spec.query_heads / spec.kv_heads;
-  const Tensor heads = for_tokens(resources_.activations.gathered, weights.outputs.total());
-  const Tensor own_heads = heads.slice_columns(weights.outputs.share(resources_.rank));
-  const int64_t first_gate = qkv.columns - (spec.gated ? own_heads.columns : 0);
-  const LayerCache& cache = resources_.cache.of(layer);
-  resources_.queue.run(Attention{
-      .qkv = qkv.slice_columns({0, first_gate}),
-      .query_heads = weights.query_heads.size(),
-      .group_size = group_size,
-      .group_offset = weights.query_heads.begin % group_size,
-      .query_norm = weights.query_norm,
-      .key_norm = weights.key_norm,
-      .rotation = spec.rope ? rotation(*spec.rope) : Tensor{},
-      .scale = spec.scale,
-      .window = spec.window,
+Value InferencePass::add_linear(const Value& residual, const Value& input,
+                                const Projection& projection) {
+  multiply({.input = input.tensor, .accumulate = true, .output = residual.tensor}, projection);
+  return residual;
+}
+
+Value InferencePass::add_normalized(const Value& residual, const Value& input, const Norm& norm) {
+  if (residual.tensor.empty()) return residual;
+  const Tensor normalized = take_sums(input.tensor.rows, input.tensor.columns);
+  run(Normalize{.input = input.tensor, .norm = norm, .output = normalized});
+  run(Convert{.input = normalized, .accumulate = true, .output = residual.tensor});
+  return residual;
+}
+
+Value InferencePass::attend(const Value& input, const AttentionHeads& heads, const Split& outputs) {
+  const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
+  const Tensor output = take_operand(input.tensor.rows, outputs.total());
+  const LayerCache& cache = resources_.cache.of(heads.layer);
+  run(Attention{
+      .qkv = input.tensor.slice_columns({0, columns}),
+      .query_heads = heads.query_heads.size(),
+      .group_size = heads.group_size,
+      .group_offset = heads.query_heads.begin % heads.group_size,
+      .query_norm = heads.query_norm,
+      .key_norm = heads.key_norm,
+      .rotation = heads.rope ? rotation(*heads.rope) : Tensor{},
+      .scale = heads.scale,
+      .window = heads.window,
       .batch = cache.is_local ? step_.local_batch : step_.batch,
       .cache = cache.pages,
-      .output = own_heads,
+      .output = own_columns(output, outputs),
   });
-  if (spec.gated) {
-    resources_.queue.run(SigmoidGate{qkv.slice_columns({first_gate, qkv.columns}), own_heads});
-  }
-  resources_.link.all_gather_columns(heads, weights.outputs);
-  return heads;
+  return {output};
 }
 
-Tensor InferencePass::recur(const Tensor& residual, const Norm& norm,
-                            const DeltaNetWeights& weights, int64_t layer) {
-  mark_part(resources_.queue, "DeltaNet");
-  const int64_t first_control = weights.inputs.matrix.shape.outputs;
-  const Tensor projected = for_tokens(resources_.activations.projected,
-                                      first_control + weights.controls.matrix.shape.outputs);
-  const auto project_to = [&](const Projection& projection, Range columns) {
-    const Tensor output = projected.slice_columns(columns);
-    run_projection({.input = residual, .norm = norm, .output = output}, projection);
-    return output;
-  };
-  const int64_t group_size = weights.spec.value_heads / weights.spec.key_heads;
-  const Tensor heads = for_tokens(resources_.activations.gathered, weights.outputs.total());
-  resources_.queue.run(DeltaRule{
-      .inputs = project_to(weights.inputs, {0, first_control}),
-      .controls = project_to(weights.controls, {first_control, projected.columns}),
-      .filters = weights.filters,
-      .activation = weights.spec.activation,
-      .log_rates = weights.log_rates,
-      .step_biases = weights.step_biases,
-      .group_size = group_size,
-      .group_offset = weights.value_heads.begin % group_size,
-      .norm = weights.norm,
-      .runs = step_.batch.runs,
-      .state_runs = step_.state_runs,
-      .states = resources_.cache.of(layer).states,
-      .output = heads.slice_columns(weights.outputs.share(resources_.rank)),
-  });
-  resources_.link.all_gather_columns(heads, weights.outputs);
-  return heads;
+void InferencePass::all_gather(const Value& value, const Split& columns) {
+  if (!value.tensor.empty()) resources_.link.all_gather_columns(value.tensor, columns);
 }
 
-Tensor InferencePass::project_and_activate(const Tensor& input, const Norm& norm,
-                                           const Projection& projection, Activation activation) {
-  mark_part(resources_.queue, "MLP");
-  const Tensor hidden = for_tokens(resources_.activations.gathered, projection.outputs.total())
-                            .slice_rows({0, input.rows});
-  return run_and_gather({.input = input, .norm = norm, .activation = activation, .output = hidden},
-                        projection);
-}
-
-Tensor InferencePass::add_projection(const Tensor& residual, const Tensor& input,
-                                     const Projection& projection, const Norm& norm) {
-  if (norm.kind == NormKind::none || residual.empty()) {
-    return run_and_gather({.input = input, .accumulate = true, .output = residual}, projection);
-  }
-  const Tensor branch =
-      for_tokens(resources_.activations.projected, residual.columns).slice_rows({0, residual.rows});
-  run_and_gather({.input = input, .output = branch}, projection);
-  resources_.queue.run(Normalize{.input = branch, .norm = norm, .output = branch});
-  resources_.queue.run(Convert{.input = branch, .accumulate = true, .output = residual});
-  return residual;
-}
-
-Tensor InferencePass::add_experts(const Tensor& residual, const Norm& norm,
-                                  const ExpertsWeights& weights) {
-  if (residual.empty()) return residual;
-  mark_part(resources_.queue, "experts");
-  const Choices choices = route(residual, norm, weights);
-
-  // Every bank reads the residual before any adds to it.
-  std::array<Tensor, 2> hidden;
-  Tensor storage = resources_.activations.gathered;
-  for (size_t index = 0; index < weights.banks.size(); ++index) {
-    const ExpertBank& bank = weights.banks[index];
-    const Tensor values =
-        start_of(storage, bank.choices.size() * residual.rows, bank.hidden.total());
-    run_experts_up(residual, norm, bank, choices,
-                   values.slice_columns(bank.hidden.share(resources_.rank)));
-    resources_.link.all_gather_columns(values, bank.hidden);
-    hidden.at(index) = values;
-    storage.data = values.row(values.rows);
-  }
-  for (size_t index = 0; index < weights.banks.size(); ++index) {
-    add_experts_down(hidden.at(index), weights.banks[index], choices,
-                     residual.slice_columns(weights.outputs.share(resources_.rank)));
-  }
-  resources_.link.all_gather_columns(residual, weights.outputs);
-  return residual;
-}
-
-void InferencePass::run_experts_up(const Tensor& residual, const Norm& norm, const ExpertBank& bank,
-                                   const Choices& choices, const Tensor& values) {
-  ExpertsUp kernel{
-      .input = residual, .norm = norm, .weights = bank.up, .choices = choices.of(bank.experts)};
-  if (bank.up.front().shape.gated) {
-    kernel.activation = bank.activation;
-    kernel.output = values;
-    resources_.queue.run(kernel);
-    return;
-  }
-  if (values.empty()) return;
-  kernel.output = start_of(resources_.activations.unactivated, values.rows, 2 * values.columns);
-  resources_.queue.run(kernel);
-  for (const AdaptedExpert& adapted : bank.adapted) {
-    const Range own = choices_of(choices, adapted.expert);
-    if (own.empty() || adapted.up.empty()) continue;
-    const Tensor input = start_of(resources_.activations.projected, own.size(), residual.columns);
-    resources_.queue.run(SelectRows{
-        .input = residual, .indices = choices.tokens.slice_columns(own), .output = input});
-    add_term(input, norm, adapted.up, rows_of_expert(kernel.output, bank, choices, adapted.expert));
-  }
-  activate(kernel.output, bank.activation, values);
-}
-
-void InferencePass::add_experts_down(const Tensor& values, const ExpertBank& bank,
-                                     const Choices& choices, const Tensor& output) {
-  resources_.queue.run(ExpertsDown{.input = values,
-                                   .weights = bank.down,
-                                   .choices = choices.of(bank.experts),
-                                   .output = output});
-  for (const auto& [expert, up, down] : bank.adapted) {
-    const Tensor input = rows_of_expert(values, bank, choices, expert);
-    if (input.empty() || down.empty()) continue;
-    const Tensor reduced = Tensor::dense(resources_.activations.reduced.data, values.dtype,
-                                         input.rows, down.a.shape.outputs);
-    resources_.queue.run(Linear{.input = input, .weights = down.a, .output = reduced});
-    resources_.queue.run(ExpertsDown{.input = reduced,
-                                     .weights = {&down.parts.front().b, 1},
-                                     .choices = choices.of({expert, expert + 1}),
-                                     .output = output});
-  }
-}
-
-Choices InferencePass::route(const Tensor& residual, const Norm& norm,
-                             const ExpertsWeights& weights) {
-  const int64_t experts = weights.router.matrix.shape.outputs;
-  const Tensor scores =
-      for_tokens(resources_.activations.projected, experts).slice_rows({0, residual.rows});
-  run_projection({.input = residual, .norm = norm, .output = scores}, weights.router);
-  const Choices choices = resources_.activations.choices.of({0, experts});
-  resources_.queue.run(Route{.scores = scores,
-                             .shared = weights.shared,
-                             .chosen = weights.chosen,
-                             .normalizes = weights.normalizes,
-                             .choices = choices});
-  return choices;
-}
-
-Tensor InferencePass::drop_idle_rows(const Tensor& residual, int64_t layer) {
+Value InferencePass::drop_idle_rows(const Value& residual, int64_t layer) {
   if (layer + 1 < std::ssize(resources_.spec.layers)) return residual;
   const Tensor kept = resources_.activations.predicting.slice_rows({0, step_.predicting.columns});
-  resources_.queue.run(SelectRows{.input = residual, .indices = step_.predicting, .output = kept});
-  return kept;
+  run(SelectRows{.input = residual.tensor, .indices = step_.predicting, .output = kept});
+  return {kept};
 }
 
-void InferencePass::predict(const Tensor& residual, const Norm& norm, const Projection& head) {
-  mark_part(resources_.queue, "head");
+void InferencePass::predict(const Value& residual, const Norm& norm, const Projection& head) {
   const Tensor logits = resources_.activations.logits.slice_rows(
-      {step_.first_logit_row, step_.first_logit_row + residual.rows});
-  const Linear kernel{.input = residual, .norm = norm, .output = logits};
-  if (resources_.gathers_logits) {
-    run_and_gather(kernel, head);
-  } else {
-    run_own_share(kernel, head);
-  }
+      shifted({0, residual.tensor.rows}, step_.first_logit_row));
+  multiply({.input = residual.tensor, .norm = norm, .output = logits}, head);
+  if (resources_.gathers_logits) all_gather({logits}, head.outputs);
 }
 
-Tensor InferencePass::for_tokens(const Tensor& storage, int64_t columns) const {
-  return start_of(storage, step_.ids.columns, columns);
+void InferencePass::gate(const Value& value, const Split& columns, const Value& gates) {
+  const Tensor own = own_columns(value.tensor, columns);
+  const int64_t end = gates.tensor.columns;
+  run(SigmoidGate{gates.tensor.slice_columns({end - own.columns, end}), own});
+}
+
+Value InferencePass::delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) {
+  const Tensor output = take_operand(kernel.inputs.rows, outputs.total());
+  kernel.runs = step_.batch.runs;
+  kernel.state_runs = step_.state_runs;
+  kernel.states = resources_.cache.of(layer).states;
+  kernel.output = own_columns(output, outputs);
+  run(kernel);
+  return {output};
+}
+
+Choices InferencePass::route(Route kernel) {
+  const int64_t choices = kernel.scores.rows * (kernel.chosen + kernel.shared);
+  kernel.choices = {scratch_.take(DType::i32, 1, kernel.scores.columns + 1),
+                    scratch_.take(DType::i32, 1, choices), take_sums(1, choices)};
+  run(kernel);
+  return kernel.choices;
+}
+
+Value InferencePass::grouped_linear(const Value& input, const GroupedProjection& projection,
+                                    const Choices& choices, const Fused& fused) {
+  const Tensor& tokens = input.tensor;
+  const Tensor output = take_operand(projection.choices * tokens.rows, projection.outputs.total());
+  const Tensor own = own_columns(output, projection.outputs);
+  const Choices own_choices = choices.of(projection.experts);
+  if (projection.matrices.front().shape.gated) {
+    run(ExpertsUp{tokens, fused.norm, projection.matrices, fused.activation, own_choices, own});
+  } else if (!own.empty()) {
+    const Tensor sums = take_sums(own.rows, 2 * own.columns);
+    run(ExpertsUp{tokens, fused.norm, projection.matrices, Activation::none, own_choices, sums});
+    const int64_t start = scratch_.used_bytes();
+    for (const auto& [expert, term] : projection.terms) {
+      const ExpertRows rows = rows_of_expert(choices, projection, expert, tokens.rows);
+      if (rows.in_step.empty()) continue;
+      const Tensor selected = take_sums(rows.in_step.size(), tokens.columns);
+      run(SelectRows{tokens, choices.tokens.slice_columns(rows.in_step), selected});
+      add_term(selected, fused.norm, term, sums.slice_rows(rows.in_group));
+      scratch_.rewind(start);
+    }
+    activate(sums, fused.activation, own);
+  }
+  return {output};
+}
+
+Value InferencePass::add_grouped_linear(const Value& residual, const Value& input,
+                                        const GroupedProjection& projection,
+                                        const Choices& choices) {
+  const Tensor own = own_columns(residual.tensor, projection.outputs);
+  run(ExpertsDown{input.tensor, projection.matrices, choices.of(projection.experts), own});
+  const int64_t start = scratch_.used_bytes();
+  for (const auto& [expert, term] : projection.terms) {
+    const Range rows = rows_of_expert(choices, projection, expert, own.rows).in_group;
+    if (rows.empty()) continue;
+    const Tensor reduced = take_operand(rows.size(), term.a.shape.outputs);
+    run(Linear{.input = input.tensor.slice_rows(rows), .weights = term.a, .output = reduced});
+    run(ExpertsDown{reduced, {&term.parts.front().b, 1}, choices.of({expert, expert + 1}), own});
+    scratch_.rewind(start);
+  }
+  return residual;
+}
+
+Tensor InferencePass::take_operand(int64_t rows, int64_t columns) {
+  largest_operand_ = std::max(largest_operand_, rows * columns);
+  return scratch_.take(resources_.activations.operand_dtype, rows, columns);
+}
+
+Tensor InferencePass::own_columns(const Tensor& tensor, const Split& columns) const {
+  return columns.parts() == 0 ? tensor : tensor.slice_columns(columns.share(resources_.rank));
 }
 
 Tensor InferencePass::rotation(int rope) const {
   return resources_.activations.rotations.at(rope).slice_rows({0, step_.ids.columns});
 }
 
-void InferencePass::run_projection(Linear kernel, const Projection& projection) {
-  kernel.weights = projection.matrix;
-  kernel.bias = projection.bias;
-  if (projection.term.empty()) {
-    resources_.queue.run(kernel);
-    return;
+void InferencePass::multiply(Linear kernel, const Projection& projection) {
+  if (kernel.output.empty()) return;
+  const Tensor output = own_columns(kernel.output, projection.outputs);
+  // One kernel can finish a projection only if it has all of every sum, and the gate's too.
+  const bool is_one_kernel = projection.matrices.size() == 1 && projection.term.empty();
+  const Activation last_step =
+      is_one_kernel ? Activation::none : std::exchange(kernel.activation, Activation::none);
+  const Tensor sums =
+      last_step == Activation::none ? output : take_sums(output.rows, count_outputs(projection));
+
+  Range rows;
+  for (const Matrix& matrix : projection.matrices) {
+    kernel.weights = matrix;
+    kernel.output = sums.slice_columns({rows.end, rows.end + matrix.shape.outputs});
+    rows = {rows.end, rows.end + matrix.shape.rows()};
+    if (!projection.bias.empty()) kernel.bias = projection.bias.slice_columns(rows);
+    run(kernel);
   }
-  const Tensor output = kernel.output;
-  const int64_t rows = projection.matrix.shape.outputs;
-  const Activation activation = std::exchange(kernel.activation, Activation::none);
-  const bool sums_are_output =
-      activation == Activation::none && output.columns == rows && output.dtype == DType::f32;
-  if (!sums_are_output) {
-    kernel.output = start_of(resources_.activations.unactivated, output.rows, rows);
-  }
-  resources_.queue.run(kernel);
-  add_term(kernel.input, kernel.norm, projection.term, kernel.output);
-  if (!sums_are_output) activate(kernel.output, activation, output);
+  if (!projection.term.empty()) add_term(kernel.input, kernel.norm, projection.term, sums);
+  if (last_step != Activation::none) activate(sums, last_step, output);
 }
 
 // Every rank has the whole input, so each works out A x for itself, and nothing is exchanged.
 void InferencePass::add_term(const Tensor& input, const Norm& norm, const LowRankTerm& term,
                              const Tensor& sums) {
-  const Tensor reduced = start_of(resources_.activations.reduced, input.rows, term.a.shape.outputs);
-  resources_.queue.run(Linear{.input = input, .norm = norm, .weights = term.a, .output = reduced});
+  const Tensor reduced = take_sums(input.rows, term.a.shape.outputs);
+  run(Linear{.input = input, .norm = norm, .weights = term.a, .output = reduced});
   for (const LowRankTerm::Part& part : term.parts) {
-    resources_.queue.run(Linear{.input = reduced.slice_columns(part.inputs),
-                                .weights = part.b,
-                                .accumulate = true,
-                                .output = sums.slice_columns(part.outputs)});
+    run(Linear{.input = reduced.slice_columns(part.inputs),
+               .weights = part.b,
+               .accumulate = true,
+               .output = sums.slice_columns(part.outputs)});
   }
 }
 
 void InferencePass::activate(const Tensor& sums, Activation activation, const Tensor& output) {
   const bool rounds = output.dtype != DType::f32;
-  const Tensor activated =
-      rounds ? start_of(resources_.activations.activated, output.rows, output.columns) : output;
-  resources_.queue.run(Activate{.input = sums, .activation = activation, .output = activated});
-  if (rounds) resources_.queue.run(Convert{.input = activated, .output = output});
-}
-
-void InferencePass::run_own_share(Linear kernel, const Projection& projection) {
-  if (kernel.output.empty()) return;
-  kernel.output = kernel.output.slice_columns(projection.outputs.share(resources_.rank));
-  run_projection(kernel, projection);
-}
-
-Tensor InferencePass::run_and_gather(const Linear& kernel, const Projection& projection) {
-  if (kernel.output.empty()) return kernel.output;
-  run_own_share(kernel, projection);
-  resources_.link.all_gather_columns(kernel.output, projection.outputs);
-  return kernel.output;
+  const Tensor activated = rounds ? take_sums(output.rows, output.columns) : output;
+  run(Activate{.input = sums, .activation = activation, .output = activated});
+  if (rounds) run(Convert{.input = activated, .output = output});
 }
 
 }  // namespace shardlm

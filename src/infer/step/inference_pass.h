@@ -3,6 +3,7 @@
 #pragma once
 
 #include "comm/tensor_link.h"
+#include "device/arena.h"
 #include "infer/cache/kv_cache.h"
 #include "infer/step/step_input.h"
 #include "infer/step/workspace.h"
@@ -10,7 +11,7 @@
 
 namespace shardlm {
 
-class InferencePass final : public Pass {
+class InferencePass final : public ForwardOnlyPass {
  public:
   struct Resources {
     Queue& queue;
@@ -26,41 +27,51 @@ class InferencePass final : public Pass {
   // Queues the rope angles, which all layers share.
   InferencePass(const Resources& resources, const StepTensors& step);
 
-  Tensor embed_tokens(const Projection& table, float scale) override;
-  Tensor add_positions(const Tensor& residual, const Matrix& table) override;
-  Tensor project(const Tensor& input, const Norm& norm, const Projection& projection) override;
-  Tensor attend(const Tensor& qkv, const AttentionWeights& weights, int64_t layer) override;
-  Tensor project_and_activate(const Tensor& input, const Norm& norm, const Projection& projection,
-                              Activation activation) override;
-  Tensor add_projection(const Tensor& residual, const Tensor& input, const Projection& projection,
-                        const Norm& norm) override;
-  Tensor recur(const Tensor& residual, const Norm& norm, const DeltaNetWeights& weights,
-               int64_t layer) override;
-  Tensor add_experts(const Tensor& residual, const Norm& norm,
-                     const ExpertsWeights& weights) override;
-  Tensor drop_idle_rows(const Tensor& residual, int64_t layer) override;
-  void predict(const Tensor& residual, const Norm& norm, const Projection& head) override;
+  void begin_part(std::string_view name) override;
+  Value embed(const Projection& table, float scale) override;
+  Value add_positions(const Value& residual, const Matrix& table) override;
+  Value linear(const Value& input, const Projection& projection, const Fused& fused) override;
+  Value add_linear(const Value& residual, const Value& input,
+                   const Projection& projection) override;
+  Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
+  Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) override;
+  void all_gather(const Value& value, const Split& columns) override;
+  Value drop_idle_rows(const Value& residual, int64_t layer) override;
+  void predict(const Value& residual, const Norm& norm, const Projection& head) override;
+
+  void gate(const Value& value, const Split& columns, const Value& gates) override;
+  Value delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) override;
+  Choices route(Route kernel) override;
+  Value grouped_linear(const Value& input, const GroupedProjection& projection,
+                       const Choices& choices, const Fused& fused) override;
+  Value add_grouped_linear(const Value& residual, const Value& input,
+                           const GroupedProjection& projection, const Choices& choices) override;
+
+  Footprint footprint() const { return {scratch_.peak_bytes(), largest_operand_}; }
 
  private:
-  // The start of `storage`, as a dense row for each token.
-  Tensor for_tokens(const Tensor& storage, int64_t columns) const;
+  template <class Kernel>
+  void run(const Kernel& kernel) {
+    resources_.queue.run(kernel);
+  }
+
+  Tensor take_sums(int64_t rows, int64_t columns) {
+    return scratch_.take(DType::f32, rows, columns);
+  }
+  // For values whose only use is to be multiplied by a matrix.
+  Tensor take_operand(int64_t rows, int64_t columns);
+  Tensor own_columns(const Tensor& tensor, const Split& columns) const;
   Tensor rotation(int rope) const;
-  Choices route(const Tensor& residual, const Norm& norm, const ExpertsWeights& weights);
-  // `values` has a row for each of the bank's choices, and this rank's columns of the hidden ones.
-  void run_experts_up(const Tensor& residual, const Norm& norm, const ExpertBank& bank,
-                      const Choices& choices, const Tensor& values);
-  void add_experts_down(const Tensor& values, const ExpertBank& bank, const Choices& choices,
-                        const Tensor& output);
-  // Runs `kernel` with the projection's matrix, bias and term.
-  void run_projection(Linear kernel, const Projection& projection);
+
+  // Runs `kernel`, whose output has all the columns, with this rank's rows of the projection.
+  void multiply(Linear kernel, const Projection& projection);
   void add_term(const Tensor& input, const Norm& norm, const LowRankTerm& term, const Tensor& sums);
   void activate(const Tensor& sums, Activation activation, const Tensor& output);
-  // Runs `kernel`, whose output has all the columns, on this rank's share of them.
-  void run_own_share(Linear kernel, const Projection& projection);
-  Tensor run_and_gather(const Linear& kernel, const Projection& projection);
 
   Resources resources_;
   StepTensors step_;
+  Arena scratch_;
+  int64_t largest_operand_ = 0;
 };
 
 }  // namespace shardlm

@@ -48,9 +48,10 @@ void ModelShard::run(const StepPlan& plan) {
 
 void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) {
   InferencePass pass = pass_over(begin_step(plan));
-  const Tensor input = settings_.partition.stage == 0 ? decoder().embed(pass)
-                                                      : upload(residual, activations_.residual);
-  const Tensor output = decoder().blocks(pass, input);
+  const Value input = settings_.partition.stage == 0
+                          ? decoder().embed(pass)
+                          : Value{upload(residual, activations_.residual)};
+  const Tensor output = decoder().blocks(pass, input).tensor;
   residual.resize(output.rows * output.columns);
   if (settings_.partition.rank == 0 && !output.empty()) {
     queue_.download(output,
@@ -61,7 +62,7 @@ void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) 
 
 void ModelShard::run_head(std::vector<float>& residual, int64_t first_logit_row) {
   InferencePass pass = pass_over({.first_logit_row = first_logit_row});
-  decoder().head(pass, upload(residual, activations_.predicting));
+  decoder().head(pass, {upload(residual, activations_.predicting)});
 }
 
 StepTensors ModelShard::begin_step(const StepPlan& plan) {

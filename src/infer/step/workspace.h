@@ -4,34 +4,50 @@
 
 #include <vector>
 
+#include "comm/tensor_link.h"
 #include "infer/step/step_plan.h"
 #include "model/weights/weight_layout.h"
 
 namespace shardlm {
 
-// Each tensor is as large as any layer of any step needs.
+// The most that any layer takes.
+struct Footprint {
+  int64_t scratch_bytes = 0;
+  // The elements of a matrix's input.
+  int64_t largest_operand = 0;
+};
+
+// Each tensor is as large as any step needs.
 struct Activations {
   Tensor residual;
-  // A mixer's inputs, a router's scores, an adapted expert's inputs, or a branch on its way to a
-  // norm.
-  Tensor projected;
-  // A mixer's output, then the MLP's hidden values.
-  Tensor gathered;
-  // Only with an adapter: its A x, and the MLP's hidden values in f32 around their activation.
-  Tensor reduced;
-  Tensor unactivated;
-  Tensor activated;
-  Choices choices;
   Tensor predicting;
   Tensor logits;
   // One for each of the model's ropes.
   std::vector<Tensor> frequencies;
   std::vector<Tensor> rotations;
+  // For what a mixer or an MLP needs only while it runs.
+  std::byte* scratch = nullptr;
+  DType operand_dtype = DType::f32;
+  Footprint footprint;
   int64_t bytes = 0;
 };
 
 // As with lay_out_weights, null `memory` gives shapes and sizes alone.
 Activations lay_out_activations(const ModelSpec& spec, const WeightLayout& weights,
                                 StepLimits limits, std::byte* memory = nullptr);
+
+// Takes a step of that size through a rank's layers, with tensors that point nowhere. So no kind of
+// layer has to say what memory or time it needs.
+Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, StepLimits size,
+                          Queue& queue, TensorLink& link);
+
+class IdleLink : public TensorLink {
+ public:
+  void all_gather_columns(const Tensor& /*tensor*/, const Split& /*columns*/) override {}
+  void merge(const Tensor& /*tensor*/) override {}
+  void reduce_scatter(const Tensor& /*vector*/, const Split& /*columns*/) override {}
+  bool is_replayable() const override { return false; }
+  double seconds_spent() const override { return 0; }
+};
 
 }  // namespace shardlm

@@ -1,7 +1,6 @@
 #include "model/parameters/fingerprint.h"
 
 #include <fmt/format.h>
-#include <bit>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -10,46 +9,6 @@
 
 namespace shardlm {
 namespace {
-
-// Spelt out, so that the checksum does not depend on the order of the enum.
-std::string_view stored_name(Activation activation) {
-  switch (activation) {
-    case Activation::relu:
-      return "relu";
-    case Activation::gelu:
-      return "gelu";
-    case Activation::gelu_tanh:
-      return "gelu_tanh";
-    case Activation::silu:
-      return "silu";
-    case Activation::none:
-      break;
-  }
-  return "none";
-}
-
-// Rounded to 12 significant bits, since the last ones may depend on the host's libm.
-uint32_t leading_bits(float value) {
-  return (std::bit_cast<uint32_t>(value) + 0x800U) >> 12U;
-}
-
-std::string describe_part(const AttentionSpec& attention) {
-  return fmt::format("{} {} {} {}", attention.query_heads, attention.kv_heads,
-                     leading_bits(attention.scale), attention.window);
-}
-
-std::string describe_part(const DeltaNetSpec& net) {
-  return fmt::format("delta {} {} {}", net.key_heads, net.value_heads, stored_name(net.activation));
-}
-
-std::string describe_part(const DenseMlpSpec& mlp) {
-  return std::string(stored_name(mlp.activation));
-}
-
-std::string describe_part(const ExpertsSpec& mixture) {
-  return fmt::format("experts {} {} {}", mixture.chosen, mixture.normalizes,
-                     describe_part(mixture.routed.front()));
-}
 
 // Empty for the families that have none of these, whose stored checksums must not change.
 std::string describe_extras(const ModelSpec& spec) {
@@ -74,7 +33,7 @@ std::string describe_extras(const ModelSpec& spec) {
 
 // What config.json decides, and the parameters' shapes do not show.
 std::string describe_computation(const ModelSpec& spec) {
-  const auto describe = [](const auto& part) { return describe_part(part); };
+  const auto describe = [](const auto& part) { return part.describe(); };
   std::string text = fmt::format("{};", leading_bits(spec.final_norm.epsilon));
   for (const LayerSpec& layer : spec.layers) {
     text += fmt::format("{} {} {} {};", leading_bits(layer.mixer_norm.epsilon),

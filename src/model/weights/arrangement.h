@@ -1,12 +1,13 @@
-// The one walk from a ModelSpec to the views that the decoder takes. It decides which rows a rank
-// holds and which share a matrix; a WeightPlacer decides where they live.
+// How a layer gets its weights. The layer says which rows a rank holds and which are read together,
+// and a WeightPlacer decides where they live.
 #pragma once
 
 #include <span>
 #include <vector>
 
+#include "model/parameter.h"
 #include "model/partition.h"
-#include "model/weights/weights.h"
+#include "model/weights/projection.h"
 
 namespace shardlm {
 
@@ -20,22 +21,43 @@ class WeightPlacer {
   virtual ~WeightPlacer() = default;
 
   virtual Tensor place_vector(ParameterId parameter) = 0;
-  // One matrix of the slices' rows, one below another.
-  virtual Projection stack(std::span<const ProjectionRows> slices, bool gated) = 0;
-
   // What is still to be added to the values of a placed vector: its Parameter::offset, or nothing.
   virtual float offset_left(ParameterId parameter) const = 0;
-
-  // Only for inference: some rows of a parameter as the columns of a tensor, and gated matrices
-  // that all take one input, each of two slices.
+  // Of a small parameter. Inference has these rows as the columns of a tensor, and training has the
+  // parameter as it is.
   virtual Tensor place_rows(ParameterId parameter, std::span<const Range> rows) = 0;
-  virtual std::vector<Matrix> stack_pairs(std::span<const ProjectionRows> slices) = 0;
-  // For the matrix of these slices, from those that have a Parameter::adapter_rank.
-  virtual LowRankTerm place_term(std::span<const ProjectionRows> /*slices*/) { return {}; }
+
+  // The slices' rows, one below another.
+  virtual Projection stack(std::span<const ProjectionRows> slices, bool gated) = 0;
+  // Gated matrices that all take one input, each of two slices.
+  virtual std::vector<Projection> stack_pairs(std::span<const ProjectionRows> slices) = 0;
 };
 
-OuterWeights arrange_outer(const ModelSpec& spec, const Partition& partition, WeightPlacer& placer);
-LayerWeights arrange_layer(const ModelSpec& spec, const LayerSpec& layer,
-                           const Partition& partition, WeightPlacer& placer);
+class Arranger {
+ public:
+  Arranger(std::span<const Parameter> parameters, Partition partition, WeightPlacer& placer)
+      : parameters_(parameters), partition_(std::move(partition)), placer_(placer) {}
+
+  const Partition& partition() const { return partition_; }
+  WeightPlacer& placer() const { return placer_; }
+  int64_t rows_of(ParameterId parameter) const { return parameters_[parameter].rows; }
+  Range own(const Split& items) const { return items.share(partition_.rank); }
+
+  Norm norm(const NormSpec& spec) const;
+  // For outputs that stay on this rank.
+  Projection stack(const std::vector<ProjectionRows>& slices) const {
+    return placer_.stack(slices, /*gated=*/false);
+  }
+  // This rank's share of the rows of one projection, or of a gate and its values.
+  Projection cut(const std::vector<ProjectionSpec>& parts) const {
+    return cut(parts, partition_.of_rows(rows_of(parts.front().weight)));
+  }
+  Projection cut(const std::vector<ProjectionSpec>& parts, Split outputs) const;
+
+ private:
+  std::span<const Parameter> parameters_;
+  Partition partition_;
+  WeightPlacer& placer_;
+};
 
 }  // namespace shardlm

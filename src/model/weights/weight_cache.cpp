@@ -80,6 +80,9 @@ uint64_t identify_cut(const WeightLayout& layout) {
   std::vector<int64_t> numbers{layout.bytes};
   for (const PlacedRows& placed : layout.placements) {
     numbers.insert(numbers.end(), {placed.parameter, placed.rows.begin, placed.rows.end});
+    if (const auto* rows = std::get_if<MatrixRows>(&placed.target)) {
+      numbers.push_back(static_cast<int64_t>(rows->matrix.shape.format));
+    }
   }
   return checksum_of(std::as_bytes(std::span(numbers)));
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "device/arena.h"
 #include "model/weights/arrangement.h"
 
@@ -45,30 +46,40 @@ class PackedPlacer final : public WeightPlacer {
   }
 
   Projection stack(std::span<const ProjectionRows> slices, bool gated) override {
-    Projection stacked = stack_unscaled(slices, gated && !is_adapted(slices));
-    stacked.matrix.column_scales = place_column_scales(slices, stacked.matrix.shape);
-    place_slices(slices, stacked);
+    const auto differ = [&](const ProjectionRows& one, const ProjectionRows& next) {
+      return format_of(one.projection.weight) != format_of(next.projection.weight);
+    };
+    Projection stacked{.bias = place_biases(slices), .term = place_term(slices)};
+    for (std::span rest = slices; !rest.empty();) {
+      const auto last = std::ranges::adjacent_find(rest, differ);
+      const std::span run = last == rest.end() ? rest : std::span(rest.begin(), last + 1);
+      const bool fuses_gate = gated && run.size() == slices.size() && !is_adapted(slices);
+      stacked.matrices.push_back(place_matrix(run, fuses_gate, place_column_scales(run)));
+      rest = rest.subspan(run.size());
+    }
     return stacked;
   }
 
-  std::vector<Matrix> stack_pairs(std::span<const ProjectionRows> slices) override {
+  std::vector<Projection> stack_pairs(std::span<const ProjectionRows> slices) override {
     // Enough to tell which columns are small.
     constexpr size_t sampled_slices = 16;
+    const float* column_scales =
+        place_column_scales(slices.first(std::min(sampled_slices, slices.size())));
     const bool gated = !is_adapted(slices);
-    std::vector<Matrix> matrices;
+    std::vector<Projection> pairs;
     for (size_t first = 0; first < slices.size(); first += 2) {
-      Projection pair = stack_unscaled(slices.subspan(first, 2), gated);
-      pair.matrix.column_scales =
-          first > 0 ? matrices.front().column_scales
-                    : place_column_scales(slices.first(std::min(sampled_slices, slices.size())),
-                                          pair.matrix.shape);
-      place_slices(slices.subspan(first, 2), pair);
-      matrices.push_back(pair.matrix);
+      const std::span pair = slices.subspan(first, 2);
+      invariant(format_of(pair[0].projection.weight) == format_of(pair[1].projection.weight),
+                "an expert's gate has the format of its values");
+      pairs.push_back(
+          {.matrices = {place_matrix(pair, gated, column_scales)}, .term = place_term(pair)});
     }
-    return matrices;
+    return pairs;
   }
 
-  LowRankTerm place_term(std::span<const ProjectionRows> slices) override {
+ private:
+  // From the slices that have a Parameter::adapter_rank.
+  LowRankTerm place_term(std::span<const ProjectionRows> slices) {
     const std::vector<SliceGroup> groups = adapted_groups(slices);
     if (groups.empty()) return {};
     int64_t inputs = 0;
@@ -89,7 +100,6 @@ class PackedPlacer final : public WeightPlacer {
     return term;
   }
 
- private:
   bool is_adapted(std::span<const ProjectionRows> slices) const {
     return std::ranges::any_of(
         slices, [&](const ProjectionRows& slice) { return weight_of(slice).adapter_rank > 0; });
@@ -138,43 +148,55 @@ class PackedPlacer final : public WeightPlacer {
     return b;
   }
 
-  // A slice with no bias gets zeros.
-  Projection stack_unscaled(std::span<const ProjectionRows> slices, bool gated) {
+  static int64_t count_rows(std::span<const ProjectionRows> slices) {
     int64_t rows = 0;
-    bool has_bias = false;
     for (const ProjectionRows& slice : slices) {
       rows += slice.rows.size();
-      has_bias = has_bias || slice.projection.bias.has_value();
     }
-    const ParameterId first = slices.front().projection.weight;
-    const MatrixShape shape{gated ? rows / 2 : rows, spec_.parameters.at(first).columns,
-                            format_of(first), gated};
-    Projection stacked{.matrix = {shape, arena_.take(shape.bytes())}};
-    if (has_bias) stacked.bias = arena_.take(DType::f32, 1, rows);
-    return stacked;
+    return rows;
   }
 
-  void place_slices(std::span<const ProjectionRows> slices, const Projection& stacked) {
+  Matrix place_matrix(std::span<const ProjectionRows> slices, bool gated,
+                      const float* column_scales) {
+    const MatrixShape shape{count_rows(slices) / (gated ? 2 : 1), weight_of(slices[0]).columns,
+                            format_of(slices[0].projection.weight), gated};
+    const Matrix matrix{shape, arena_.take(shape.bytes()), column_scales};
     int64_t row = 0;
-    for (const auto& [projection, own_rows] : slices) {
-      layout_.placements.push_back({projection.weight, own_rows, MatrixRows{stacked.matrix, row}});
-      if (projection.bias && stacked.bias.data != nullptr) {
-        layout_.placements.push_back(
-            {*projection.bias, own_rows, stacked.bias.slice_columns({row, row + own_rows.size()})});
-      }
-      row += own_rows.size();
+    for (const auto& [projection, rows] : slices) {
+      layout_.placements.push_back({projection.weight, rows, MatrixRows{matrix, row}});
+      row += rows.size();
     }
+    return matrix;
   }
 
-  // Other matrices are fine enough in q8 without one.
-  const float* place_column_scales(std::span<const ProjectionRows> slices,
-                                   const MatrixShape& shape) {
+  // A slice with no bias gets zeros, unless none has one.
+  Tensor place_biases(std::span<const ProjectionRows> slices) {
+    const auto has_bias = [](const ProjectionRows& slice) {
+      return slice.projection.bias.has_value();
+    };
+    if (std::ranges::none_of(slices, has_bias)) return {};
+    const Tensor biases = arena_.take(DType::f32, 1, count_rows(slices));
+    int64_t row = 0;
+    for (const auto& [projection, rows] : slices) {
+      if (projection.bias && biases.data != nullptr) {
+        layout_.placements.push_back(
+            {*projection.bias, rows, biases.slice_columns({row, row + rows.size()})});
+      }
+      row += rows.size();
+    }
+    return biases;
+  }
+
+  // Other matrices are fine enough in q8 without them.
+  const float* place_column_scales(std::span<const ProjectionRows> slices) {
     const ParameterId first = slices.front().projection.weight;
-    if (first == spec_.head && is_quantized(shape.format) && spec_.final_norm.weight) {
-      layout_.head_column_scales = arena_.take(DType::f32, 1, shape.columns);
+    const WeightFormat format = format_of(first);
+    const int64_t columns = weight_of(slices[0]).columns;
+    if (first == spec_.head && is_quantized(format) && spec_.final_norm.weight) {
+      layout_.head_column_scales = arena_.take(DType::f32, 1, columns);
       return layout_.head_column_scales.row<float>(0);
     }
-    if (shape.format != WeightFormat::q4 || first == spec_.embedding) return nullptr;
+    if (format != WeightFormat::q4 || first == spec_.embedding) return nullptr;
     PlacedColumnScales& placed = layout_.column_scales.emplace_back();
     for (const ProjectionRows& slice : slices) {
       placed.matrices.push_back(slice.projection.weight);
@@ -183,12 +205,13 @@ class PackedPlacer final : public WeightPlacer {
     std::ranges::sort(placed.matrices);
     const auto repeats = std::ranges::unique(placed.matrices);
     placed.matrices.erase(repeats.begin(), repeats.end());
-    placed.target = arena_.take(DType::f32, 1, shape.columns);
+    placed.target = arena_.take(DType::f32, 1, columns);
     return placed.target.row<float>(0);
   }
 
-  // These lose the most by quantization.
   WeightFormat format_of(ParameterId matrix) const {
+    if (const auto own = spec_.parameters.at(matrix).format) return *own;
+    // These lose the most by quantization.
     if (is_quantized(format_) &&
         (matrix == spec_.position_embedding || spec_.parameters.at(matrix).stays_unquantized)) {
       return WeightFormat::bf16;
@@ -215,12 +238,14 @@ WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const P
                              std::byte* memory) {
   WeightLayout layout{
       .format = format,
+      .rank = partition.rank,
       .layer_range = partition.of_layers(std::ssize(spec.layers)).share(partition.stage)};
   Arena arena(memory);
   PackedPlacer placer(spec, format, arena, layout);
-  if (partition.stage == 0) layout.outer = arrange_outer(spec, partition, placer);
+  const Arranger arranger(spec.parameters, partition, placer);
+  if (partition.stage == 0) layout.outer = arrange_outer(spec, arranger);
   for (int64_t layer = layout.layer_range.begin; layer < layout.layer_range.end; ++layer) {
-    layout.layers.push_back(arrange_layer(spec, spec.layers[layer], partition, placer));
+    layout.layers.push_back(spec.layers[layer].arrange(arranger));
   }
   layout.bytes = arena.used_bytes();
   return layout;

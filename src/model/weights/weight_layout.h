@@ -32,7 +32,10 @@ struct PlacedColumnScales {
 };
 
 struct WeightLayout {
+  // That of the matrices with none of their own.
   WeightFormat format = WeightFormat::f32;
+  // Among the ranks of its stage.
+  int rank = 0;
   // Empty after the first stage.
   OuterWeights outer;
   // The stage's layers, which may be none.

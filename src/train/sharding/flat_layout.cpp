@@ -55,7 +55,8 @@ class FlatPlacer final : public WeightPlacer {
       adapt(spec_.parameters.at(slice.projection.weight), rows, stacked);
       rows += weight.rows;
     }
-    stacked.matrix = {{gated ? rows / 2 : rows, first.columns, precision_, gated}, first.data};
+    stacked.matrices.push_back(
+        {{gated ? rows / 2 : rows, first.columns, precision_, gated}, first.data});
 
     for (const ProjectionRows& slice : slices) {
       if (!slice.projection.bias) continue;
@@ -72,14 +73,16 @@ class FlatPlacer final : public WeightPlacer {
     return spec_.parameters.at(parameter).offset;
   }
 
-  Tensor place_rows(ParameterId /*parameter*/, std::span<const Range> /*rows*/) override {
-    invariant(false, "training refuses recurrent layers beforehand");
-    return {};
+  Tensor place_rows(ParameterId parameter, std::span<const Range> /*rows*/) override {
+    return place(parameter);
   }
 
-  std::vector<Matrix> stack_pairs(std::span<const ProjectionRows> /*slices*/) override {
-    invariant(false, "training refuses experts beforehand");
-    return {};
+  std::vector<Projection> stack_pairs(std::span<const ProjectionRows> slices) override {
+    std::vector<Projection> pairs;
+    for (size_t first = 0; first < slices.size(); first += 2) {
+      pairs.push_back(stack(slices.subspan(first, 2), /*gated=*/true));
+    }
+    return pairs;
   }
 
  private:
@@ -139,10 +142,11 @@ ModelViews FlatLayout::arrange(std::span<const Unit<std::byte*>> addresses,
   ModelViews views;
   for (size_t unit = 0; unit < addresses.size(); ++unit) {
     FlatPlacer placer(spec_, precision_, adapters, shapes[unit], addresses[unit]);
+    const Arranger arranger(spec_.parameters, {}, placer);
     if (unit < spec_.layers.size()) {
-      views.layers.push_back(arrange_layer(spec_, spec_.layers[unit], {}, placer));
+      views.layers.push_back(spec_.layers[unit].arrange(arranger));
     } else {
-      views.outer = arrange_outer(spec_, {}, placer);
+      views.outer = arrange_outer(spec_, arranger);
     }
   }
   return views;

@@ -1,0 +1,68 @@
+#include "model/layers/attention.h"
+
+#include <fmt/format.h>
+
+namespace shardlm {
+
+Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
+  pass.begin_part("attention");
+  const Value projected = pass.linear(branch.residual, qkv, {branch.input_norm});
+  const Value heads = pass.attend(projected,
+                                  {.layer = branch.layer,
+                                   .query_heads = query_heads,
+                                   .kv_heads = kv_heads,
+                                   .group_size = spec.query_heads / spec.kv_heads,
+                                   .head_dim = spec.head_dim,
+                                   .query_norm = query_norm,
+                                   .key_norm = key_norm,
+                                   .rope = spec.rope,
+                                   .scale = spec.scale,
+                                   .window = spec.window},
+                                  outputs);
+  if (spec.gated) ForwardOnlyPass::of(pass).gate(heads, outputs, projected);
+  pass.all_gather(heads, outputs);
+  return branch.add_output(pass, heads, output);
+}
+
+AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
+  const Split heads = arranger.partition().of_heads(query_heads);
+  const Range own_queries = arranger.own(heads);
+  const Range own_keys = groups_of(own_queries, query_heads / kv_heads);
+
+  std::vector<ProjectionRows> slices;
+  const auto add_half_of_each_head = [&](int64_t half) {
+    for (int64_t head = own_queries.begin; head < own_queries.end; ++head) {
+      slices.push_back({query, shifted({0, head_dim}, ((2 * head) + half) * head_dim)});
+    }
+  };
+  if (gated && !own_queries.empty()) {
+    add_half_of_each_head(0);
+  } else {
+    slices.push_back({query, own_queries.scaled(head_dim)});
+  }
+  slices.push_back({key, own_keys.scaled(head_dim)});
+  slices.push_back({value, own_keys.scaled(head_dim)});
+  if (gated) add_half_of_each_head(1);
+
+  return {.spec = *this,
+          .outputs = heads.scaled(head_dim),
+          .query_heads = own_queries,
+          .kv_heads = own_keys,
+          .qkv = arranger.stack(slices),
+          .query_norm = arranger.norm(query_norm),
+          .key_norm = arranger.norm(key_norm),
+          .output = arranger.cut({output})};
+}
+
+LayerTraits AttentionSpec::traits() const {
+  return {.name = gated ? "gated attention" : "attention",
+          .trains = !gated,
+          .runs_on_gpus = !gated,
+          .window = window};
+}
+
+std::string AttentionSpec::describe() const {
+  return fmt::format("{} {} {} {}", query_heads, kv_heads, leading_bits(scale), window);
+}
+
+}  // namespace shardlm

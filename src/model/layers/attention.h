@@ -1,0 +1,50 @@
+// Causal self-attention with grouped KV heads (GQA), cut by query heads. It keeps KV pages.
+#pragma once
+
+#include "model/layers/layer.h"
+
+namespace shardlm {
+
+struct AttentionWeights;
+
+struct AttentionSpec {
+  int64_t query_heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  float scale = 1;
+  // As in Attention::window.
+  int64_t window = 0;
+  // An index into ModelSpec::ropes.
+  std::optional<int> rope;
+  ProjectionSpec query;
+  ProjectionSpec key;
+  ProjectionSpec value;
+  ProjectionSpec output;
+  NormSpec query_norm;
+  NormSpec key_norm;
+  // Each head's rows of `query` are followed by as many more, whose sigmoid multiplies its output.
+  bool gated = false;
+
+  LayerTraits traits() const;
+  std::string describe() const;
+  AttentionWeights arrange(const Arranger& arranger) const;
+};
+
+struct AttentionWeights {
+  AttentionSpec spec;
+  // The columns of the heads' output that each rank computes.
+  Split outputs;
+  Range query_heads;
+  // Those that the query heads use. Another rank may hold some of them too.
+  Range kv_heads;
+  // Gated attention's gates come last.
+  Projection qkv;
+  Norm query_norm;
+  Norm key_norm;
+  Projection output;
+
+  MixerState state() const { return {kv_heads.size(), spec.head_dim, spec.window}; }
+  Value forward(Pass& pass, const Branch& branch) const;
+};
+
+}  // namespace shardlm

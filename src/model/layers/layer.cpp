@@ -1,0 +1,42 @@
+#include "model/layers/layer.h"
+
+#include <bit>
+
+namespace shardlm {
+
+Value Branch::add_output(Pass& pass, const Value& input, const Projection& projection) const {
+  const bool has_norm = output_norm.kind != NormKind::none;
+  const Value output =
+      has_norm ? pass.linear(input, projection, {}) : pass.add_linear(residual, input, projection);
+  pass.all_gather(output, projection.outputs);
+  return has_norm ? pass.add_normalized(residual, output, output_norm) : output;
+}
+
+Range groups_of(Range heads, int64_t group_size) {
+  if (heads.empty()) return {};
+  return {heads.begin / group_size, divide_up(heads.end, group_size)};
+}
+
+// Spelt out, so that the checksum does not depend on the order of the enum.
+std::string_view checksum_name(Activation activation) {
+  switch (activation) {
+    case Activation::relu:
+      return "relu";
+    case Activation::gelu:
+      return "gelu";
+    case Activation::gelu_tanh:
+      return "gelu_tanh";
+    case Activation::silu:
+      return "silu";
+    case Activation::none:
+      break;
+  }
+  return "none";
+}
+
+// Rounded to 12 significant bits, since the last ones may depend on the host's libm.
+uint32_t leading_bits(float value) {
+  return (std::bit_cast<uint32_t>(value) + 0x800U) >> 12U;
+}
+
+}  // namespace shardlm

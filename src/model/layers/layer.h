@@ -1,0 +1,58 @@
+// What the kinds of layer have in common. Each has a file of its own, with two structs:
+//
+//   Its spec     what a family says of it, with traits(), describe() and arrange()
+//   Its weights  what arrange() gives a rank, with forward(), and state() or hidden()
+//
+// block.h lists the kinds.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "model/pass.h"
+#include "model/weights/arrangement.h"
+
+namespace shardlm {
+
+struct LayerTraits {
+  // For errors, as in "this model has experts".
+  std::string_view name;
+  bool trains = true;
+  bool runs_on_gpus = true;
+  // As in Attention::window.
+  int64_t window = 0;
+  bool is_recurrent = false;
+};
+
+// What a mixer keeps of a sequence on one rank: keys and values, or a state of one size.
+struct MixerState {
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  int64_t window = 0;
+  StateShape recurrent;
+};
+
+// A mixer or an MLP reads the residual through a norm, and adds its output to it.
+struct Branch {
+  int64_t layer = 0;
+  Value residual;
+  const Norm& input_norm;
+  const Norm& output_norm;
+
+  // The new residual, whole on every rank.
+  Value add_output(Pass& pass, const Value& input, const Projection& projection) const;
+};
+
+constexpr Range shifted(Range range, int64_t offset) {
+  return {range.begin + offset, range.end + offset};
+}
+
+// The groups that these heads belong to, such as the KV heads of query heads.
+Range groups_of(Range heads, int64_t group_size);
+
+// For describe(), whose text goes into the checksum by which a checkpoint knows its model. So that
+// text must never change.
+std::string_view checksum_name(Activation activation);
+uint32_t leading_bits(float value);
+
+}  // namespace shardlm

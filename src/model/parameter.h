@@ -1,0 +1,64 @@
+// A row of a model's table of parameters, and how a layer names the rows that it uses.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "device/kernels.h"
+
+namespace shardlm {
+
+// An index into ModelSpec::parameters. Tied weights are one parameter named in two places.
+using ParameterId = int;
+
+// Where a checkpoint that stacks a layer's experts has one expert's matrix: in the tensor
+// [count, rows, columns] of this name, at `index`, from `first_row` on.
+struct StackedPlace {
+  std::string name;
+  int64_t index = 0;
+  int64_t count = 0;
+  int64_t first_row = 0;
+  int64_t rows = 0;
+};
+
+// A matrix with a row for each output, or a vector as a single column.
+struct Parameter {
+  // The checkpoint's name for the tensor, as transformers saves it.
+  std::string name;
+  int64_t rows = 0;
+  int64_t columns = 1;
+  bool is_vector = false;
+  // The checkpoint holds it as [columns, rows].
+  bool transposed = false;
+  // A slice of a fused tensor: where its rows start there, and how many that tensor has (0 if it
+  // is not a slice).
+  int64_t first_row = 0;
+  int64_t fused_rows = 0;
+  // Used if the checkpoint has no tensor of the parameter's own name.
+  std::optional<StackedPlace> stacked;
+  // A convolution's taps for each channel, which the checkpoint holds as [rows, 1, columns].
+  bool is_filter = false;
+  // What the model computes with is the checkpoint's value plus this.
+  float offset = 0;
+  // What inference holds a matrix in. Unset: what the model's format asks for it.
+  std::optional<WeightFormat> format;
+  // Small, and decides too much to be rounded.
+  bool stays_unquantized = false;
+  // Of the saved adapter that inference runs beside this matrix. 0: it has none.
+  int64_t adapter_rank = 0;
+};
+
+struct NormSpec {
+  NormKind kind = NormKind::none;
+  float epsilon = 0;
+  std::optional<ParameterId> weight;
+  std::optional<ParameterId> bias;
+};
+
+struct ProjectionSpec {
+  ParameterId weight = 0;
+  std::optional<ParameterId> bias;
+};
+
+}  // namespace shardlm

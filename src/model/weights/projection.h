@@ -1,0 +1,65 @@
+// A rank's rows of a weight matrix, with its bias and its adapters, as views of device memory.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "base/split.h"
+#include "device/storage.h"
+#include "device/tensor.h"
+
+namespace shardlm {
+
+// Adds scale * b * a * input to some of a projection's outputs.
+struct Adapter {
+  Tensor a;
+  Tensor b;
+  float scale = 1;
+  Range outputs;
+};
+
+// What saved adapters add to this rank's rows of a matrix: B (A x). It is kept apart from the
+// matrix, whose rounding would erase most of a small change.
+struct LowRankTerm {
+  struct Part {
+    // With the adapter's scale in it.
+    Matrix b;
+    // Among the outputs of `a`, and among the rows of the matrix.
+    Range inputs;
+    Range outputs;
+  };
+
+  // Each adapter's A, whole, one below another.
+  Matrix a;
+  std::vector<Part> parts;
+
+  bool empty() const { return parts.empty(); }
+};
+
+// For inference the device lays a matrix out; for training it is plain, dense rows.
+struct Projection {
+  // One below another. Parameters that read the same input share a matrix if they share a format.
+  std::vector<Matrix> matrices;
+  Tensor bias;
+  // Only in training.
+  std::vector<Adapter> adapters;
+  // Only in inference. It comes before the gate, so with it, as with several matrices, the gate's
+  // rows and the values' are plain rows.
+  LowRankTerm term;
+  // Which outputs each rank computes. Empty for outputs that never leave their rank.
+  Split outputs;
+};
+
+// A matrix of one shape for each of some consecutive experts.
+struct GroupedProjection {
+  Range experts;
+  // How many of them a token chooses.
+  int64_t choices = 0;
+  // None is gated if any has a term.
+  std::vector<Matrix> matrices;
+  // By expert.
+  std::map<int64_t, LowRankTerm> terms;
+  Split outputs;
+};
+
+}  // namespace shardlm
