@@ -5,7 +5,6 @@
 #include <optional>
 #include <string_view>
 
-#include "device/host_kernels.h"
 #include "device/kernels.h"
 #include "model/weights/projection.h"
 

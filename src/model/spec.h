@@ -25,6 +25,8 @@ struct ModelSpec {
   int64_t context = 0;
   // The embedding's type in the checkpoint or, with no weights at hand, what config.json says.
   std::optional<DType> stored_dtype;
+  // Of the cached keys and values. Unset: the type of the activations.
+  std::optional<DType> kv_dtype;
 
   ParameterId embedding = 0;
   // Multiplies what is looked up, but not a tied head.

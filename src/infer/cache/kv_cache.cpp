@@ -9,7 +9,7 @@ KvCache lay_out_kv_cache(const WeightLayout& weights, CacheSize size, std::byte*
   KvCache cache{.first_layer = weights.layer_range.begin};
   for (const LayerWeights& layer : weights.layers) {
     const MixerState state = std::visit([](const auto& kind) { return kind.state(); }, layer.mixer);
-    const KvShape shape{state.kv_heads, state.head_dim, activation_dtype(weights.format)};
+    const KvShape shape{state.kv_heads, state.head_dim, weights.kv_dtype};
     const bool is_local = state.window > 0;
     const int64_t pages = is_local ? size.window_pages : size.pages;
     cache.layers.push_back(

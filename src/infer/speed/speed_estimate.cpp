@@ -46,9 +46,7 @@ class CostModel final : public IdleQueue, public IdleLink {
  public:
   CostModel(const HostRates& rates, const Step& step) : rates_(rates), step_(step) {}
 
-  void run(const Linear& kernel) override { stretches.back().seconds += seconds_of(kernel); }
-  void run(const Attention& kernel) override { stretches.back().seconds += seconds_of(kernel); }
-  void run(const HostKernel& kernel) override {
+  void run(const Kernel& kernel) override {
     stretches.back().seconds +=
         std::visit([&](const auto& kind) { return seconds_of(kind); }, kernel);
   }

@@ -54,80 +54,67 @@ void add_product(std::span<const float> b_row, const Tile* a_tiles, std::span<fl
   }
 }
 
-class ParametersAndFactors final : public ParameterSource {
+// The rows of a factor itself.
+void read_own(const StoredFactor& factor, const ParameterSource& /*base*/,
+              const Parameter& /*parameter*/, Range rows, std::span<std::byte> target) {
+  const std::vector<float> values = factor.read_rows(rows);
+  invariant(target.size() == values.size() * sizeof(float), "the target fits the rows");
+  std::ranges::copy(std::as_bytes(std::span(values)), target.begin());
+}
+
+// The rows of a weight, with its adapter merged in.
+void read_own(const ModuleFactors& factors, const ParameterSource& base, const Parameter& parameter,
+              Range rows, std::span<std::byte> target) {
+  const int64_t rank = factors.rank();
+  const int64_t first_row = parameter.first_row + rows.begin;
+  const std::vector<Tile> a = read_tiles(factors.a);
+  const std::vector<float> b = factors.b.read_rows({first_row, first_row + rows.size()});
+
+  // The model's rows go at the target's end, where no merged row reaches one that is still
+  // unread.
+  const DType stored_dtype = base.dtype(parameter);
+  const int64_t stored_row_bytes = parameter.columns * size_of(stored_dtype);
+  std::vector<float> values(parameter.columns);
+  const std::span<const std::byte> merged = std::as_bytes(std::span(values));
+  invariant(target.size() == rows.size() * merged.size(), "the target fits the rows");
+  const std::span<std::byte> stored = target.last(rows.size() * stored_row_bytes);
+  base.read_rows(parameter, rows, stored);
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    widen(stored_dtype, &stored[row * stored_row_bytes], values);
+    add_product(std::span(b).subspan(row * rank, rank), a.data(), values);
+    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+      throw InputError(
+          "{} is not finite with the adapter added; check the model and the adapter's "
+          "lora_alpha",
+          parameter.name);
+    }
+    std::ranges::copy(merged, &target[row * merged.size()]);
+  }
+}
+
+// Has parameters of its own, in f32, and leaves the others to the base.
+template <class Map>
+class Overlay final : public ParameterSource {
  public:
-  ParametersAndFactors(std::unique_ptr<ParameterSource> base,
-                       std::map<std::string, StoredFactor> factors)
-      : base_(std::move(base)), factors_(std::move(factors)) {}
+  Overlay(std::unique_ptr<ParameterSource> base, Map own)
+      : base_(std::move(base)), own_(std::move(own)) {}
 
   DType dtype(const Parameter& parameter) const override {
-    return factors_.contains(parameter.name) ? DType::f32 : base_->dtype(parameter);
+    return own_.contains(parameter.name) ? DType::f32 : base_->dtype(parameter);
   }
 
   void read_rows(const Parameter& parameter, Range rows,
                  std::span<std::byte> target) const override {
-    const auto found = factors_.find(parameter.name);
-    if (found == factors_.end()) {
+    if (const auto found = own_.find(parameter.name); found != own_.end()) {
+      read_own(found->second, *base_, parameter, rows, target);
+    } else {
       base_->read_rows(parameter, rows, target);
-      return;
-    }
-    const std::vector<float> values = found->second.read_rows(rows);
-    invariant(target.size() == values.size() * sizeof(float), "the target fits the rows");
-    std::ranges::copy(std::as_bytes(std::span(values)), target.begin());
-  }
-
- private:
-  std::unique_ptr<ParameterSource> base_;
-  std::map<std::string, StoredFactor> factors_;
-};
-
-class MergedParameters final : public ParameterSource {
- public:
-  MergedParameters(std::unique_ptr<ParameterSource> base, AdapterFactors factors)
-      : base_(std::move(base)), factors_(std::move(factors)) {}
-
-  DType dtype(const Parameter& parameter) const override {
-    return factors_.contains(parameter.name) ? DType::f32 : base_->dtype(parameter);
-  }
-
-  void read_rows(const Parameter& parameter, Range rows,
-                 std::span<std::byte> target) const override {
-    const auto found = factors_.find(parameter.name);
-    if (found == factors_.end()) {
-      base_->read_rows(parameter, rows, target);
-      return;
-    }
-    const ModuleFactors& factors = found->second;
-    const int64_t rank = factors.rank();
-    const int64_t first_row = parameter.first_row + rows.begin;
-    const std::vector<Tile> a = read_tiles(factors.a);
-    const std::vector<float> b = factors.b.read_rows({first_row, first_row + rows.size()});
-
-    // The model's rows go at the target's end, where no merged row reaches one that is still
-    // unread.
-    const DType stored_dtype = base_->dtype(parameter);
-    const int64_t stored_row_bytes = parameter.columns * size_of(stored_dtype);
-    std::vector<float> values(parameter.columns);
-    const std::span<const std::byte> merged = std::as_bytes(std::span(values));
-    invariant(target.size() == rows.size() * merged.size(), "the target fits the rows");
-    const std::span<std::byte> stored = target.last(rows.size() * stored_row_bytes);
-    base_->read_rows(parameter, rows, stored);
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      widen(stored_dtype, &stored[row * stored_row_bytes], values);
-      add_product(std::span(b).subspan(row * rank, rank), a.data(), values);
-      if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-        throw InputError(
-            "{} is not finite with the adapter added; check the model and the adapter's "
-            "lora_alpha",
-            parameter.name);
-      }
-      std::ranges::copy(merged, &target[row * merged.size()]);
     }
   }
 
  private:
   std::unique_ptr<ParameterSource> base_;
-  AdapterFactors factors_;
+  Map own_;
 };
 
 }  // namespace
@@ -144,12 +131,13 @@ std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource>
     by_name.emplace(module.a.name, found->second.a);
     by_name.emplace(module.b.name, found->second.b);
   }
-  return std::make_unique<ParametersAndFactors>(std::move(base), std::move(by_name));
+  return std::make_unique<Overlay<decltype(by_name)>>(std::move(base), std::move(by_name));
 }
 
 std::unique_ptr<ParameterSource> merge_adapter(std::unique_ptr<ParameterSource> base,
                                                const ModelSpec& spec, const fs::path& folder) {
-  return std::make_unique<MergedParameters>(std::move(base), open_adapter_factors(spec, folder));
+  return std::make_unique<Overlay<AdapterFactors>>(std::move(base),
+                                                   open_adapter_factors(spec, folder));
 }
 
 }  // namespace shardlm

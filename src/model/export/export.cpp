@@ -392,9 +392,4 @@ void export_model(const ExportSettings& settings, const ModelSpec& spec,
   write_export(prepared, source);
 }
 
-void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
-                    const ParameterSource& source) {
-  write_export(prepare_adapter_export(settings, spec, lora), source);
-}
-
 }  // namespace shardlm

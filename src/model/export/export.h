@@ -75,10 +75,8 @@ PreparedExport prepare_adapter_export(const ExportSettings& settings, const Mode
 // Replaces an earlier export of either kind, which stays until the new weights are on the disk.
 void write_export(const PreparedExport& prepared, const ParameterSource& source);
 
-// These prepare and write.
+// Prepares and writes.
 void export_model(const ExportSettings& settings, const ModelSpec& spec,
                   const ParameterSource& source, DType dtype);
-void export_adapter(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
-                    const ParameterSource& source);
 
 }  // namespace shardlm

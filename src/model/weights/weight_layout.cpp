@@ -187,7 +187,7 @@ class PackedPlacer final : public WeightPlacer {
     return biases;
   }
 
-  // Other matrices are fine enough in q8 without them.
+  // With more than 4 bits, only the head gains by them.
   const float* place_column_scales(std::span<const ProjectionRows> slices) {
     const ParameterId first = slices.front().projection.weight;
     const WeightFormat format = format_of(first);
@@ -196,7 +196,7 @@ class PackedPlacer final : public WeightPlacer {
       layout_.head_column_scales = arena_.take(DType::f32, 1, columns);
       return layout_.head_column_scales.row<float>(0);
     }
-    if (format != WeightFormat::q4 || first == spec_.embedding) return nullptr;
+    if (code_bits(format) > 4 || first == spec_.embedding) return nullptr;
     PlacedColumnScales& placed = layout_.column_scales.emplace_back();
     for (const ProjectionRows& slice : slices) {
       placed.matrices.push_back(slice.projection.weight);
@@ -216,7 +216,7 @@ class PackedPlacer final : public WeightPlacer {
         (matrix == spec_.position_embedding || spec_.parameters.at(matrix).stays_unquantized)) {
       return WeightFormat::bf16;
     }
-    return format_ == WeightFormat::q4 && matrix == spec_.head ? WeightFormat::q6 : format_;
+    return matrix == spec_.head && code_bits(format_) < 6 ? WeightFormat::q6 : format_;
   }
 
   const ModelSpec& spec_;
@@ -238,6 +238,7 @@ WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const P
                              std::byte* memory) {
   WeightLayout layout{
       .format = format,
+      .kv_dtype = spec.kv_dtype.value_or(activation_dtype(format)),
       .rank = partition.rank,
       .layer_range = partition.of_layers(std::ssize(spec.layers)).share(partition.stage)};
   Arena arena(memory);

@@ -34,6 +34,7 @@ struct PlacedColumnScales {
 struct WeightLayout {
   // That of the matrices with none of their own.
   WeightFormat format = WeightFormat::f32;
+  DType kv_dtype = DType::f32;
   // Among the ranks of its stage.
   int rank = 0;
   // Empty after the first stage.

@@ -6,13 +6,17 @@
 #include <utility>
 
 #include "base/error.h"
+#include "formats/files/durable_file.h"
+#include "formats/json/json_file.h"
 #include "train/checkpoint/checkpoint_shards.h"
 #include "train/checkpoint/disk_room.h"
-#include "train/checkpoint/replaced_run.h"
+#include "train/log/run_log.h"
 #include "train/sharding/flat_values.h"
 
 namespace shardlm {
 namespace {
+
+namespace fs = std::filesystem;
 
 // Weights that a bad setting has ruined may stay finite for some steps yet.
 constexpr int64_t probation_steps = 50;
@@ -20,6 +24,43 @@ constexpr int64_t probation_steps = 50;
 // In both logs. A run that is meant to be stopped may name any number of steps, hence the cap.
 constexpr int64_t step_log_bytes = 640;
 constexpr int64_t most_log_bytes = mebibyte;
+
+// Under --overwrite, the earlier run stays whole until the new one has a checkpoint. Meanwhile the
+// folder has parts of both, and this mark says which run is the new one.
+fs::path mark_in(const fs::path& output) {
+  return checkpoints_in(output) / "replaced-by.txt";
+}
+
+fs::path earlier_metrics_in(const fs::path& output) {
+  return checkpoints_in(output) / "replaced-metrics.jsonl";
+}
+
+// `successor` describes the new run.
+void set_run_aside(const fs::path& output, std::string_view successor) {
+  create_folder_durably(checkpoints_in(output));
+  write_durably(mark_in(output), successor);
+  // After an attempt that saved nothing, the metrics worth keeping are aside already.
+  if (exists(output / metrics_name) && !exists(earlier_metrics_in(output))) {
+    rename_durably(output / metrics_name, earlier_metrics_in(output));
+  }
+}
+
+bool is_set_aside_for(const fs::path& output, std::string_view successor) {
+  return exists(mark_in(output)) && read_text_file(mark_in(output)) == successor;
+}
+
+// These two end that state, and do nothing outside it: for the earlier run, or for the new one.
+void bring_run_back(const fs::path& output) {
+  if (exists(earlier_metrics_in(output))) {
+    rename_durably(earlier_metrics_in(output), output / metrics_name);
+  }
+  fs::remove(mark_in(output));
+}
+
+void forget_run_set_aside(const fs::path& output) {
+  fs::remove(earlier_metrics_in(output));
+  fs::remove(mark_in(output));
+}
 
 }  // namespace
 

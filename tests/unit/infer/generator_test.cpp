@@ -3,6 +3,7 @@
 #include "device/cpu/cpu_device.h"
 #include "infer/speed/benchmark.h"
 #include "model/families/family.h"
+#include "model/parameters/float_rows.h"
 #include "support/input_error.h"
 #include "support/temp_dir.h"
 
@@ -17,13 +18,33 @@ ModelSpec small_spec() {
   folder.write("config.json",
                R"({"model_type": "llama", "vocab_size": 90, "max_position_embeddings": 150,
              "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2,
-             "num_attention_heads": 3, "num_key_value_heads": 1})");
+             "num_attention_heads": 3, "num_key_value_heads": 1, "attention_bias": true})");
   return read_model_spec(folder.path());
 }
 
+// Random weights so large that every matrix moves the logits.
+class LargeParameters final : public ParameterSource {
+ public:
+  DType dtype(const Parameter& /*parameter*/) const override { return DType::f32; }
+
+  void read_rows(const Parameter& parameter, Range rows,
+                 std::span<std::byte> target) const override {
+    const std::span values(reinterpret_cast<float*>(target.data()), target.size() / sizeof(float));
+    read_float_rows(*small_, parameter, rows, values);
+    for (float& value : values) {
+      value *= parameter.is_vector && parameter.name.ends_with("weight") ? 1 : 12;
+    }
+  }
+
+ private:
+  std::unique_ptr<ParameterSource> small_ = random_parameters(DType::f32);
+};
+
 struct Engine {
-  explicit Engine(const DecoderSettings& settings = {.kv = {.most_pages = 100}})
-      : decoder(*device, *communicator, small_spec(), *random_parameters(DType::f32), settings) {}
+  explicit Engine(const DecoderSettings& settings = {.kv = {.most_pages = 100}},
+                  const ModelSpec& spec = small_spec(),
+                  const ParameterSource& parameters = *random_parameters(DType::f32))
+      : decoder(*device, *communicator, spec, parameters, settings) {}
 
   std::vector<Completion> complete(std::span<const Request> requests) {
     std::vector<Completion> completions(requests.size());
@@ -68,6 +89,50 @@ TEST(Generator, GivesTheSameBitsAloneAsAmongOthersInSmallChunksAndTooFewPages) {
     EXPECT_GT(cramped.decoder.scheduler().preemptions(), 0);
     EXPECT_EQ(cramped.decoder.scheduler().free_pages(), 3);
   }
+}
+
+// The matrices whose names hold `word` get a format of their own.
+ModelSpec with_format(ModelSpec spec, std::string_view word, WeightFormat format) {
+  for (Parameter& parameter : spec.parameters) {
+    if (parameter.name.find(word) != std::string::npos) parameter.format = format;
+  }
+  return spec;
+}
+
+TEST(Generator, HoldsAMatrixInItsOwnFormatWhateverTheModels) {
+  const Completion in_q8 = Engine({.format = WeightFormat::q8}).complete(sampled(20));
+  const ModelSpec spec = with_format(small_spec(), "weight", WeightFormat::q8);
+  expect_same(Engine({.format = WeightFormat::bf16}, spec).complete(sampled(20)), in_q8);
+}
+
+// The greedy reply changes, but only by rounding, and not with the cut of its prompt.
+void expect_only_rounding(const ModelSpec& spec, WeightFormat format) {
+  Request request = sampled(20, 1);
+  request.max_tokens = 3;
+  const LargeParameters weights;
+  const Completion usual = Engine({.format = format}, small_spec(), weights).complete(request);
+  const Completion own = Engine({.format = format}, spec, weights).complete(request);
+  EXPECT_NE(own.logprobs, usual.logprobs);
+  EXPECT_THAT(own.logprobs, testing::Pointwise(testing::FloatNear(0.03), usual.logprobs));
+  expect_same(Engine({.format = format, .limits = {.tokens = 7}}, spec, weights).complete(request),
+              own);
+}
+
+TEST(Generator, RunsMatricesThatShareAnInputInDifferentFormats) {
+  for (const std::string_view word :
+       {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"}) {
+    SCOPED_TRACE(word);
+    expect_only_rounding(with_format(small_spec(), word, WeightFormat::q8), WeightFormat::f32);
+    expect_only_rounding(with_format(small_spec(), word, WeightFormat::f32), WeightFormat::bf16);
+  }
+}
+
+TEST(Generator, KeepsKeysAndValuesInATypeOfTheirOwn) {
+  ModelSpec spec = small_spec();
+  spec.kv_dtype = DType::bf16;
+  expect_only_rounding(spec, WeightFormat::f32);
+  spec.kv_dtype = DType::f32;
+  expect_only_rounding(spec, WeightFormat::bf16);
 }
 
 TEST(Generator, GivesTheSameBitsFromTheLastRequestsCache) {

@@ -99,7 +99,7 @@ TEST_F(Export, ReplacesAnEarlierOneOfAnyKindAndNothingElse) {
       ElementsAre("config.json", "model-00001-of-00002.safetensors",
                   "model-00002-of-00002.safetensors", "model.safetensors.index.json", "notes.txt"));
 
-  export_adapter(settings, spec, lora, *source);
+  write_export(prepare_adapter_export(settings, spec, lora), *source);
   EXPECT_THAT(files_in(output.path()),
               ElementsAre("adapter_config.json", "adapter_model.safetensors", "notes.txt"));
 }
@@ -179,7 +179,7 @@ TEST_F(Export, RefusesTheFolderOfItsBase) {
 }
 
 TEST_F(Export, WritesAnAdapterThatMergesToTheSameBitsInAnyPieces) {
-  export_adapter(settings, spec, lora, *source);
+  write_export(prepare_adapter_export(settings, spec, lora), *source);
   const auto merged = merge_adapter(random_parameters(DType::f32), spec, output.path());
   const Parameter& key = spec.parameters[std::get<0>(spec.layers[0].mixer).key.weight];
   const LoraModule module = find_lora_modules(spec, lora).front();
