@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # tools/lint.sh [STEP [FILE...]] runs every check, or one, on the whole tree or on some files.
-# It expects the tools on PATH and a configured build/release: ./dev lint sees to both.
+# It expects the tools on PATH and a configured build/sanitize: ./dev lint sees to both.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-steps=(layers format shell ruff mypy page rust tidy)
+steps=(layers format shell ruff mypy page rust usings tidy)
 
 # sources FIND_TEST... lists the project's own files that pass the test.
 sources() {
@@ -16,14 +16,11 @@ sources() {
 default_files() {
   case $1 in
     format) sources -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu' ;;
+    usings) sources -name '*.cpp' ;;
     shell) sources -size -64k -exec awk '{ exit !/^#!.*sh$/ }' {} \; ! -empty ;;
     ruff) sources -name '*.py' ;;
     mypy) sources -name '*.py' ! -path './tests/*' ;;
-    # The largest first, so that the jobs end together.
-    tidy)
-      sed -n 's/^ *"file": "\(.*\.cpp\)",\?$/\1/p' build/release/compile_commands.json |
-        sort -u | xargs -d '\n' ls -S
-      ;;
+    tidy) sed -n 's/^ *"file": "\(.*\.c[px]*\)",\?$/\1/p' build/sanitize/compile_commands.json | sort -u ;;
   esac
 }
 
@@ -41,12 +38,29 @@ check_page() (
 
 check_rust() {
   cargo fmt --manifest-path bridge/Cargo.toml --check &&
-    cargo clippy --manifest-path bridge/Cargo.toml --quiet --all-targets -- -D warnings
+    cargo clippy --manifest-path bridge/Cargo.toml --quiet --release --all-targets -- -D warnings
+}
+
+# clang-tidy looks for these in a main file alone, and a unity build's is only a list of the others.
+check_usings() {
+  local file name status=0
+  while IFS=: read -r file name; do
+    (($(grep -cw "$name" "$file") > 1)) || { echo "$file: $name is never used" >&2 && status=1; }
+  done < <(grep -HoP '^ *(using [\w:]+::\K\w+(?=;)|namespace \K\w+(?= =))' "$@")
+  return $status
+}
+
+# Prints what the compiler is given for each source: the unity file that lists it, or itself.
+translation_units() {
+  local file
+  for file; do
+    grep -rlF --include='unity_*' "/$file\"" build/sanitize || echo "$file"
+  done | sort -u
 }
 
 # Clang reads the standard library of the g++ that builds the project, and one SIMD target.
 check_tidy() {
-  printf '%s\n' "$@" | xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy -p build/release --quiet \
+  translation_units "$@" | xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy -p build/sanitize --quiet \
     --extra-arg="--gcc-toolchain=$SHARDLM_TOOLCHAIN" \
     --extra-arg="--sysroot=$("$CXX" -print-sysroot)" \
     --extra-arg=-DHWY_COMPILE_ONLY_STATIC \

@@ -1,19 +1,17 @@
 """Starts headless browsers that can resolve no name, and so reach only 127.0.0.1."""
 
 import os
-import shutil
 from pathlib import Path
 
-import pytest
 from selenium import webdriver
+
+from program import find_or_skip
 
 
 def start_chromium():
     """The system's own, as conda-forge has none."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    driver = shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
+    program = find_or_skip("chromium", "chromium-browser")
+    driver = find_or_skip("chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = program
     options.enable_bidi = True

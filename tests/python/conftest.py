@@ -66,6 +66,9 @@ def cluster():
     """Three hosts, as network namespaces."""
     import namespaces
 
+    from program import find_or_skip
+
+    find_or_skip("ip", path=namespaces.SEARCH_PATH)
     if reason := namespaces.why_unavailable():
         pytest.skip(reason)
     with namespaces.make_cluster(3) as made:

@@ -2,13 +2,24 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("SHARDLM_TEST_BIN", ROOT / "build" / "release" / "bin"))
 SHARDLM = BIN / "shardlm"
+
+
+def find_or_skip(*names, path=None):
+    """The path of a system's program that has one of these names. CI installs them all."""
+    if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
+        return found
+    give_up = pytest.fail if os.environ.get("SHARDLM_TEST_NO_MISSING_PROGRAMS") else pytest.skip
+    return give_up(f"needs {names[0]} on PATH")
 
 
 def run(*arguments, program=SHARDLM, stdin="", env=None, timeout_s=120):

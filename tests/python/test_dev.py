@@ -14,7 +14,9 @@ import pytest
 from mock_hub import LoopbackServer
 
 ROOT = Path(__file__).resolve().parents[2]
-REAL_TOOLS = "bash cat chmod cmp cp curl dirname env mkdir mv realpath rm rmdir sha256sum touch tr"
+REAL_TOOLS = (
+    "bash cat chmod cmp cp curl dirname env mkdir mv nproc realpath rm rmdir sha256sum touch tr"
+)
 
 LOGGER = '#!/usr/bin/env bash\necho "${0##*/} $*" >>"$HOME/calls"\n'
 INSTALLER = f"""{LOGGER}
@@ -153,14 +155,23 @@ def test_run_leaves_standard_input_and_output_to_the_program(machine):
 def test_run_after_test_builds_only_the_product(machine):
     machine.install("conda")
     calls = machine.dev("test")
-    assert calls[-3:] == ["ctest --preset release", "ctest --preset sanitize", "pytest "]
+    assert calls[-4:-2] == ["ctest --preset release", "ctest --preset sanitize"]
+    together, alone = (call.split() for call in calls[-2:])
+    assert (together[0], together[-2:]) == ("pytest", ["--ignore", alone[1]])
     assert machine.dev("run")[:-1] == ["cmake --build --preset release --target shardlm"]
+
+
+def test_arguments_pick_python_tests_and_skip_the_others(machine):
+    machine.install("conda")
+    calls = machine.dev("test", "-k", "llama")
+    assert [call for call in calls if call.startswith(("ctest", "pytest"))] == ["pytest -k llama"]
 
 
 def test_the_references_from_pip_are_installed_until_that_has_worked_once(machine):
     machine.install("conda")
-    install = machine.dev("test", status=1, PIP_FAILS="1")[-1]
-    assert install.startswith("python -m pip install")
+    calls = machine.dev("test", status=1, PIP_FAILS="1")
+    (install,) = (call for call in calls if call.startswith("python -m pip install"))
+    assert not any(call.startswith(("ctest", "pytest")) for call in calls)
     assert "--no-deps" in install
     assert install in machine.dev("test")
     assert install not in machine.dev("test")

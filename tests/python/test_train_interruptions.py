@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from jobs import MPIEXEC, PATIENCE_S, wait_until
-from program import SHARDLM, generate, run
+from program import SHARDLM, find_or_skip, generate, run
 from small_runs import CONFIG, contents_of
 from test_launch import processes_with
 
@@ -272,7 +272,7 @@ def on_small_disk(disk, size, script):
     """The start of a command that runs `script` with a tmpfs of that size on `disk`."""
     disk.mkdir(exist_ok=True)
     mount = shlex.join(["mount", "-t", "tmpfs", "-o", f"size={int(size)}", "tmpfs", str(disk)])
-    if not shutil.which("unshare") or run(*OWN_MOUNTS, mount, program="unshare").returncode:
+    if run(*OWN_MOUNTS, mount, program=find_or_skip("unshare")).returncode:
         pytest.skip("a tmpfs cannot be mounted here")
     return ["unshare", *OWN_MOUNTS, f"{mount}; {script}", "sh"]
 
