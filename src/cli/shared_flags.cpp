@@ -17,14 +17,16 @@ void add_model_flag(Flags& flags, std::string& model) {
 }
 
 void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_out) {
+  std::string formats;
+  for (const WeightFormat format : model_formats) {
+    formats += fmt::format("{}{}", formats.empty() ? "" : "|", name_of(format));
+  }
   Flags group;
   group.add_text({"--model", "M", fmt::format("{} (default: {})", model_help, default_model)},
                  model.name);
-  group.add_choice(
-      {"--weights", "f32|bf16|q8|q4",
-       "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
-      model.weights,
-      std::vector{WeightFormat::f32, WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4});
+  group.add_choice({"--weights", formats,
+                    "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
+                   model.weights, std::vector(model_formats.begin(), model_formats.end()));
   group.add_text({"--adapter", "DIR", "A LoRA adapter; without --model, on its own base"},
                  model.adapter);
   group.add_text({"--weight-cache", "DIR", "Keep each rank's packed weights here, to start faster"},

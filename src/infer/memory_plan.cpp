@@ -56,7 +56,7 @@ std::string what_would_fit(const NeedsByFormat& needs_in, int64_t available_byte
     return "It would fit on fewer ranks, since each has working memory of its own";
   }
   WeightFormat smallest = format;
-  for (const WeightFormat other : {WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4}) {
+  for (const WeightFormat other : model_formats) {
     if (code_bits(other) >= code_bits(format)) continue;
     if (sum_of(needs_in(other)).total_bytes(least) <= available_bytes) {
       return fmt::format("It would fit with --weights {}", name_of(other));

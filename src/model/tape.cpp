@@ -10,7 +10,8 @@ namespace {
 
 Tensor rows_of(const Matrix& matrix) {
   const MatrixShape& shape = matrix.shape;
-  return Tensor::dense(matrix.data, activation_dtype(shape.format), shape.rows(), shape.columns);
+  return Tensor::dense(matrix.data, traits_of(shape.format).element.value(), shape.rows(),
+                       shape.columns);
 }
 
 template <class Element>

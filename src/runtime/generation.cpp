@@ -46,12 +46,10 @@ void note_short_context(const Rank& rank, const TpDecoder& decoder, int64_t want
                     decoder.spec().context);
 }
 
-Request ReplySettings::defaults_for(const TextFiles& files,
-                                    const std::optional<Tokenizer>& tokenizer,
-                                    const Console& console) const {
-  const ReplyDefaults config = read_reply_defaults(files, tokenizer);
+Request ReplySettings::request_for(const ReplyDefaults& config, float unsampled_temperature) const {
   Request request{
-      .sampling = {.temperature = temperature.value_or(config.do_sample ? config.temperature : 0),
+      .sampling = {.temperature = temperature.value_or(config.do_sample ? config.temperature
+                                                                        : unsampled_temperature),
                    .top_k = top_k.value_or(config.top_k),
                    .top_p = top_p.value_or(config.top_p),
                    .min_p = min_p.value_or(config.min_p),
@@ -61,7 +59,14 @@ Request ReplySettings::defaults_for(const TextFiles& files,
       .max_tokens = max_tokens ? max_tokens : config.max_new_tokens,
       .stop_strings = stop_strings.empty() ? config.stop_strings : stop_strings};
   if (!ignore_eos) stop_at_eos(request, config);
+  return request;
+}
 
+Request ReplySettings::defaults_for(const TextFiles& files,
+                                    const std::optional<Tokenizer>& tokenizer,
+                                    const Console& console) const {
+  const ReplyDefaults config = read_reply_defaults(files, tokenizer);
+  Request request = request_for(config);
   for (const std::string& key : config.unsupported) {
     console.note("the model's generation setting {} is not applied", key);
   }

@@ -24,12 +24,13 @@ struct ReplySettings {
   std::optional<float> repetition_penalty;
   float presence_penalty = 0;
   float frequency_penalty = 0;
-  std::optional<int64_t> seed;
+  std::optional<uint64_t> seed;
   std::vector<std::string> stop_strings;
   bool ignore_eos = false;
 
-  // A request with no prompt or seed yet. What is unset comes from the model's generation config,
-  // and a setting that will have no effect gets a note.
+  // A request with no prompt or seed yet. What is unset comes from the model's generation config.
+  Request request_for(const ReplyDefaults& config, float unsampled_temperature = 0) const;
+  // The same, and a setting that will have no effect gets a note.
   Request defaults_for(const TextFiles& files, const std::optional<Tokenizer>& tokenizer,
                        const Console& console) const;
 

@@ -68,8 +68,9 @@ OpenedRank open_rank(Communicator& communicator, const CutSettings& cut,
   const Placement placement = place(communicator, compute, console);
   communicator.set_wait_policy({placement.wait_style, compute.rank_timeout()});
 
-  // Ranks give the same bits only if they run the same kernels.
-  const Isa common = std::ranges::min(all_gather_values(communicator, supported_isas().back()));
+  // Ranks give the same bits only if they share an arithmetic.
+  const Arithmetic common =
+      std::ranges::min(all_gather_values(communicator, arithmetic_of(supported_isas().back())));
   std::vector<double> shares;
   std::unique_ptr<Device> device;
   agree(communicator, [&] {
@@ -77,7 +78,7 @@ OpenedRank open_rank(Communicator& communicator, const CutSettings& cut,
     device = compute.device == DeviceKind::cuda
                  ? open_cuda_device(local_rank_of(communicator))
                  : open_cpu_device({placement.threads, placement.cores, placement.wait_style,
-                                    compute.isa.value_or(common)});
+                                    compute.isa.value_or(best_isa_for(common))});
   });
   Rank rank{.communicator = communicator,
             .device = *device,

@@ -1,12 +1,13 @@
 // shardlm chat: a conversation in the terminal.
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/commands/reply_command.h"
 #include "cli/line_reader.h"
 #include "launch/output.h"
-#include "text/chat/chat_writer.h"
+#include "serve/chat/service.h"
 
 namespace shardlm {
 namespace {
@@ -26,47 +27,68 @@ bool is_blank(std::string_view line) {
   return line.find_first_not_of(" \t") == std::string_view::npos;
 }
 
+// A reply is shown, and kept, as the model wrote it.
+chat::Conversation conversation_of(std::span<const ChatMessage> messages) {
+  const auto json = std::make_shared<const Json>(messages_json(messages));
+  return {.inputs = {.messages = json.get()}, .storage = json, .splits_reply = false};
+}
+
 class Conversation {
  public:
-  Conversation(const OpenedModel& model, const std::optional<std::string>& system)
-      : tokenizer_(model.text.open_tokenizer()), writer_(tokenizer_, model.text.open_template()) {
+  Conversation(const OpenedModel& model, const Tokenizer& tokenizer, int64_t context,
+               const std::optional<std::string>& system)
+      : tokenizer_(tokenizer),
+        vocabulary_(model.spec.vocabulary),
+        context_(context),
+        service_(model.text, tokenizer, vocabulary_, context) {
     if (system) messages_.push_back({"system", *system});
     lasting_messages_ = std::ssize(messages_);
   }
 
-  const Tokenizer& tokenizer() const { return tokenizer_; }
-
   void reset() { messages_.resize(lasting_messages_); }
 
-  // Adds the user's message and returns the prompt for the reply. If it throws, nothing changed.
-  std::vector<int32_t> ask(const std::string& message, int64_t vocabulary, int64_t context) {
-    const int64_t most_tokens = context - std::min(reply_room_tokens, context / 4);
+  // Adds the user's message. If it throws, nothing changed.
+  void ask(const std::string& message) {
+    const int64_t most_tokens = context_ - std::min(reply_room_tokens, context_ / 4);
     std::vector<ChatMessage> messages = messages_;
     messages.push_back({"user", message});
-    std::vector<int32_t> prompt = encode(messages, context);
+    std::vector<int32_t> prompt = encode(messages);
     while (std::ssize(prompt) > most_tokens && std::ssize(messages) > lasting_messages_ + 1) {
       const auto oldest_turn = messages.begin() + lasting_messages_;
       messages.erase(oldest_turn, oldest_turn + 2);
-      prompt = encode(messages, context);
+      prompt = encode(messages);
     }
-    check_prompt(prompt, vocabulary, context);
+    check_prompt(prompt, vocabulary_, context_);
     if (messages.size() <= messages_.size()) {
       print_log("note: the context is full, so the oldest turns are forgotten\n");
     }
     messages_ = std::move(messages);
-    return prompt;
   }
 
-  void add_reply(std::string text) { messages_.push_back({"assistant", std::move(text)}); }
+  void print_reply(Generator& generator, const chat::ReplyOptions& options) {
+    std::string reply;
+    service_.run(generator, {conversation_of(messages_), options}, [&](const chat::Delta& delta) {
+      for (const chat::Event& event : delta.events) {
+        print_output(event.text);
+        reply += event.text;
+      }
+    });
+    print_output("\n");
+    messages_.push_back({"assistant", std::move(reply)});
+  }
 
  private:
-  std::vector<int32_t> encode(std::span<const ChatMessage> messages, int64_t context) const {
+  std::vector<int32_t> encode(std::span<const ChatMessage> messages) const {
+    ChatPrompt prompt = service_.render(conversation_of(messages));
     // What is kept fits the context, so twice that means that the new message alone does not.
-    return encode_prompt(tokenizer_, writer_.write(messages), false, 2 * context);
+    return encode_prompt(tokenizer_, {std::move(prompt.text), std::move(prompt.literal)}, false,
+                         2 * context_);
   }
 
   Tokenizer tokenizer_;
-  ChatWriter writer_;
+  int64_t vocabulary_;
+  int64_t context_;
+  chat::Service service_;
   std::vector<ChatMessage> messages_;
   int64_t lasting_messages_ = 0;
 };
@@ -87,15 +109,17 @@ class ChatCommand final : public ReplyCommand {
 
  private:
   void lead(const Rank& rank, const OpenedModel& model) const override {
-    Conversation conversation(model, system_);
-    Request request =
-        reply_settings.defaults_for(model.text, conversation.tokenizer(), rank.console);
+    const Tokenizer tokenizer = model.text.open_tokenizer();
+    // A missing template, and settings that have no effect, are told of before the model loads.
+    model.text.open_template();
+    reply_settings.defaults_for(model.text, tokenizer, rank.console);
     const KvDemand demand{.least_tokens = std::min(least_conversation_tokens, model.spec.context),
                           .most_pages = divide_up(model.spec.context, page_tokens),
                           .most_sequences = 1,
                           .saved_prefixes = conversation_prefixes};
 
     const auto talk = [&](Generator& generator, int64_t context) {
+      Conversation conversation(model, tokenizer, context, system_);
       LineReader reader;
       if (reader.is_interactive()) {
         print_log(fmt::format("{} ({})\n{}\n", model.name, model.describe_job(rank), help));
@@ -105,29 +129,18 @@ class ChatCommand final : public ReplyCommand {
         if (line == "/help") print_log(help);
         if (line == "/reset" || line == "/help" || is_blank(*line)) continue;
         try {
-          request.prompt = conversation.ask(*line, model.spec.vocabulary, context);
+          conversation.ask(*line);
         } catch (const InputError& error) {
           // A person can try again, and keeps the conversation.
           if (!reader.is_interactive()) throw;
           print_log(fmt::format("not sent: {}\n", error.what()));
           continue;
         }
-        request.sampling.seed = reply_settings.next_seed();
-        conversation.add_reply(stream_reply(generator, request));
+        conversation.print_reply(generator, {reply_settings});
         if (reader.is_interactive()) print_log("\n");
       }
     };
-    lead_generation(rank, model, demand, conversation.tokenizer(), talk);
-  }
-
-  static std::string stream_reply(Generator& generator, const Request& request) {
-    std::string reply;
-    generator.generate(
-        {&request, 1},
-        {.on_token = [](size_t, const ScoredToken&, std::string_view text) { print_output(text); },
-         .on_finish = [&](size_t, const Completion& completion) { reply = completion.text; }});
-    print_output("\n");
-    return reply;
+    lead_generation(rank, model, demand, tokenizer, talk);
   }
 
   std::optional<std::string> system_;

@@ -57,19 +57,13 @@ bool is_export_name(std::string_view name) {
          std::ranges::count(tokenizer_settings_names, name) > 0;
 }
 
-// A broken link counts, so that reading it reports the fault.
-bool is_listed(const fs::path& path) {
-  std::error_code ignored;
-  return exists(symlink_status(path, ignored));
-}
-
 std::string json_text(const Json& value) {
   return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
 void add_copy_if_any(const fs::path& folder, std::string_view name, PreparedExport& prepared) {
   const fs::path path = folder / name;
-  if (prepared.texts.contains(name) || !is_listed(path)) return;
+  if (prepared.texts.contains(name) || !has_entry(path)) return;
   const BinaryFile original(path);
   std::string bytes(original.size_bytes(), '\0');
   original.read(0, std::as_writable_bytes(std::span(bytes)));
@@ -81,7 +75,7 @@ void add_tokenizer(const ExportSettings& settings, std::string_view implied_clas
                    PreparedExport& prepared) {
   const fs::path settings_folder = settings.settings_folder.value_or(settings.base_folder);
   const fs::path config_file = settings_folder / tokenizer_config_name;
-  const Json original = is_listed(config_file) ? read_json_file(config_file) : Json();
+  const Json original = has_entry(config_file) ? read_json_file(config_file) : Json();
   Json config = original;
   if (settings.chat_template) {
     const std::string text = read_chat_template(*settings.chat_template);
@@ -280,7 +274,7 @@ Json adapter_config(const ExportSettings& settings, const ModelSpec& spec, const
     config["lora_alpha"] = whole;
   }
   const size_t at = settings.base_name.find('@');
-  if (at != std::string::npos && !is_listed(settings.base_name)) {
+  if (at != std::string::npos && !has_entry(settings.base_name)) {
     config["revision"] = settings.base_name.substr(at + 1);
   }
   return config;

@@ -1,6 +1,7 @@
 // Decides which rows of each parameter a rank holds, and where in one block of memory.
 #pragma once
 
+#include <array>
 #include <variant>
 #include <vector>
 
@@ -8,6 +9,10 @@
 #include "model/weights/weights.h"
 
 namespace shardlm {
+
+// Those that a whole model can be asked for in, the widest first.
+inline constexpr std::array model_formats{WeightFormat::f32, WeightFormat::bf16, WeightFormat::q8,
+                                          WeightFormat::q4};
 
 struct MatrixRows {
   Matrix matrix;

@@ -10,29 +10,17 @@
 
 #include "base/error.h"
 #include "formats/json/json_file.h"
-#include "infer/sample/sampling.h"
+#include "runtime/generation.h"
 #include "text/chat/chat_format.h"
 
 namespace shardlm::chat {
 
-// What is unset is left to the model's generation config.
-struct ReplyOptions {
+struct ReplyOptions : ReplySettings {
   // Of each prompt.
   int64_t choices = 1;
-  std::optional<int64_t> max_tokens;
-  std::optional<float> temperature;
-  // Stands in for it if the model does not ask to be sampled.
+  // Stands in for an unset temperature if the model does not ask to be sampled.
   float default_temperature = 0;
-  std::optional<int64_t> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
   std::vector<LogitBias> logit_bias;
-  std::optional<uint64_t> seed;
-  std::vector<std::string> stop_strings;
-  bool ignore_eos = false;
   // The text of a JSON schema.
   std::optional<std::string> schema;
   // Set if log-probabilities are wanted.

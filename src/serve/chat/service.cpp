@@ -1,11 +1,9 @@
 #include "serve/chat/service.h"
 
 #include <algorithm>
-#include <random>
 #include <utility>
 
 #include "base/integers.h"
-#include "infer/generator.h"
 
 namespace shardlm::chat {
 namespace {
@@ -17,11 +15,6 @@ std::optional<ChatFormat> read_chat_format(const TextFiles& files, const Tokeniz
   if (!files.find_template()) return std::nullopt;
   const ChatTemplate chat_template = files.open_template();
   return ChatFormat(chat_template, ControlTokens(tokenizer, &chat_template));
-}
-
-uint64_t fresh_seed() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>()(entropy);
 }
 
 // Clients look for the words "maximum context length".
@@ -161,27 +154,12 @@ std::string Service::detokenize(std::span<const int32_t> ids) const {
 }
 
 shardlm::Request Service::request_for(const ReplyOptions& options, ReplyForm form) const {
-  shardlm::Request request;
-  request.sampling = {
-      .temperature = options.temperature.value_or(config_.do_sample ? config_.temperature
-                                                                    : options.default_temperature),
-      .top_k = options.top_k.value_or(config_.top_k),
-      .top_p = options.top_p.value_or(config_.top_p),
-      .min_p = options.min_p.value_or(config_.min_p),
-      .repetition_penalty = options.repetition_penalty.value_or(config_.repetition_penalty),
-      .presence_penalty = options.presence_penalty,
-      .frequency_penalty = options.frequency_penalty,
-      .logit_bias = options.logit_bias,
-      .seed = options.seed ? *options.seed : fresh_seed()};
+  shardlm::Request request = options.request_for(config_, options.default_temperature);
+  request.sampling.logit_bias = options.logit_bias;
+  request.sampling.seed = options.next_seed();
   for (const LogitBias& bias : options.logit_bias)
     check_ids({&bias.id, 1}, "logit_bias");
-  request.max_tokens = options.max_tokens ? options.max_tokens : config_.max_new_tokens;
   if (request.max_tokens) request.max_tokens = std::min(*request.max_tokens, context_);
-  if (!options.ignore_eos) request.eos_ids = config_.eos_ids;
-  request.stop_strings = options.stop_strings.empty() ? config_.stop_strings : options.stop_strings;
-  if (config_.end_of_turn && !options.ignore_eos) {
-    request.stop_strings.push_back(*config_.end_of_turn);
-  }
   request.owner.cache_salt = options.cache_salt;
   request.top_logprobs = options.top_logprobs.value_or(0);
 

@@ -14,10 +14,6 @@
 #include "text/grammar/grammar.h"
 #include "text/tokenizer/end_tokens.h"
 
-namespace shardlm {
-class Generator;
-}
-
 namespace shardlm::chat {
 
 // A request that has been checked and tokenized.

@@ -71,7 +71,8 @@ class ChatService : public testing::Test {
 };
 
 TEST_F(ChatService, GivesAThoughtApartFromTheTextOnlyIfAsked) {
-  const ReplyOptions options{.max_tokens = 3, .logit_bias = {{'x', 100}}};
+  ReplyOptions options{.logit_bias = {{'x', 100}}};
+  options.max_tokens = 3;
   Conversation conversation{.inputs = {.messages = &messages}};
   EXPECT_THAT(run({conversation, options})[0].texts,
               ElementsAre(std::pair(Kind::reasoning, "xxx")));
@@ -82,10 +83,12 @@ TEST_F(ChatService, GivesAThoughtApartFromTheTextOnlyIfAsked) {
 }
 
 TEST_F(ChatService, CountsEachPromptOnceAndEchoesItWithItsScores) {
+  ReplyOptions options{.choices = 2, .logit_bias = {{'x', 100}}, .top_logprobs = 2};
+  options.max_tokens = 1;
   auto choices = run(
       {RawPrompts{
            .prompts = {"bc", std::vector<int32_t>{'d'}}, .add_special_tokens = false, .echo = true},
-       {.choices = 2, .max_tokens = 1, .logit_bias = {{'x', 100}}, .top_logprobs = 2}});
+       options});
   ASSERT_EQ(choices.size(), 4);
   EXPECT_EQ(choices[1].texts[Kind::content], "bcx");
   EXPECT_EQ(choices[2].texts[Kind::content], "dx");
