@@ -16,7 +16,7 @@ bundle=$staging/shardlm-gpu
 mkdir -p "$bundle"/{bin,lib}
 
 cp "${programs[@]/#/build/cuda/bin/}" "$toolchain"/bin/{mpiexec,hydra_pmi_proxy} "$bundle/bin"
-cp --parents pyproject.toml tests/python/*.py bench/*.py "$bundle"
+cp --parents pyproject.toml tests/python/*.py tests/python/*/*.py bench/*.py "$bundle"
 cp tools/gpu_bundle_check.sh "$bundle/check"
 
 # The toolchain's libraries, but for the two large ones that come with PyTorch.

@@ -46,7 +46,7 @@ check_sanitizer() {
     sanitize synccheck "${shared_memory_users[@]}"
 }
 
-check_reference() { python3 -m pytest -q -p no:cacheprovider tests/python/test_gpu*.py; }
+check_reference() { python3 -m pytest -q -p no:cacheprovider tests/python/gpus; }
 check_bench() { python3 bench/gpu.py --program bin/shardlm --device "$device"; }
 check_bench_quantized() { python3 bench/gpu_quantized.py --program bin/shardlm --device "$device"; }
 check_bench_training() { python3 bench/gpu_training.py --program bin/shardlm --device "$device"; }

@@ -113,7 +113,9 @@ Finding small_shared_memory(const Survey& survey) {
 
 Finding unlike_isas(const Survey& survey) {
   const auto [least, most] = std::ranges::minmax_element(survey.ranks, {}, &RankSurvey::best_isa);
-  if (!survey.is_on_cpus || least->best_isa == most->best_isa) return std::nullopt;
+  if (!survey.is_on_cpus || arithmetic_of(least->best_isa) == arithmetic_of(most->best_isa)) {
+    return std::nullopt;
+  }
   return on_hosts(survey, [&](const Host& host, const std::string& name) -> Finding {
     if (host.first->best_isa != least->best_isa) return std::nullopt;
     return fmt::format(

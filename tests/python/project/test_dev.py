@@ -13,7 +13,7 @@ import pytest
 
 from mock_hub import LoopbackServer
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 REAL_TOOLS = (
     "bash cat chmod cmp cp curl dirname env mkdir mv nproc realpath rm rmdir sha256sum touch tr"
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-TOOL = Path(__file__).parents[2] / "build/release/bin/text_tool"
+TOOL = Path(__file__).parents[3] / "build/release/bin/text_tool"
 
 CORPUS = [
     "The ranks add their rows in one order, and the answer is the same on any number of them.",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 BIN = Path(os.environ.get("SHARDLM_TEST_BIN", ROOT / "build" / "release" / "bin"))
 SHARDLM = BIN / "shardlm"
 

@@ -91,6 +91,16 @@ def test_the_family_that_the_manual_walks_through_is_the_real_one():
     assert entry in (ROOT / "src/model/families/family.cpp").read_text()
 
 
+@pytest.mark.parametrize("page", [DOCS / "architecture.md", ROOT / "CONTRIBUTING.md"])
+def test_the_paths_that_developers_are_sent_to_exist(page):
+    paths = re.findall(r"`(?!build/)([a-z_]+/[a-z0-9_/.-]*)`", page.read_text())
+    assert len(paths) > 20
+    # A table of a folder's parts names them from that folder.
+    places = [ROOT, ROOT / "src", *(ROOT / "src").iterdir()]
+    missing = [path for path in paths if not any((place / path).exists() for place in places)]
+    assert missing == []
+
+
 def test_the_quick_start_runs_as_written(tmp_path):
     """But for its folder and its port, which may be taken."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
