@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.28)
-project(shardlm VERSION 0.1.0 LANGUAGES CXX)
+project(shardlm VERSION 0.2.0 LANGUAGES CXX)
 
 option(SHARDLM_CUDA "Build the CUDA back end" OFF)
 option(SHARDLM_TESTS "Build the tests" OFF)

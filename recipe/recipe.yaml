@@ -1,7 +1,7 @@
 # The conda package, which ./dev package builds. Its versions are those of env/build.txt.
 package:
   name: shardlm
-  version: 0.1.0
+  version: 0.2.0
 
 source:
   path: ..

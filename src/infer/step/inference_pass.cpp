@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "comm/profiled.h"
 
 namespace shardlm {
@@ -42,6 +43,13 @@ InferencePass::InferencePass(const Resources& resources, const StepTensors& step
                    .scale = resources_.spec.ropes[rope].scale,
                    .output = rotation(rope)});
   }
+}
+
+void InferencePass::run(const Kernel& kernel) {
+  const Activations& memory = resources_.activations;
+  invariant(memory.scratch == nullptr || scratch_.peak_bytes() <= memory.footprint.scratch_bytes,
+            "a step takes no more memory than its rehearsal");
+  resources_.queue.run(kernel);
 }
 
 void InferencePass::begin_part(std::string_view name) {

@@ -50,7 +50,7 @@ class InferencePass final : public ForwardOnlyPass {
   Footprint footprint() const { return {scratch_.peak_bytes(), largest_operand_}; }
 
  private:
-  void run(const Kernel& kernel) { resources_.queue.run(kernel); }
+  void run(const Kernel& kernel);
 
   Tensor take_sums(int64_t rows, int64_t columns) {
     return scratch_.take(DType::f32, rows, columns);

@@ -56,7 +56,7 @@ int HostSettings::rank_count(std::optional<int> asked) const {
   const int total = total_of(listed);
   if (!asked) return total;
   if (has_counts ? *asked != total : *asked < total) {
-    throw InputError("--hosts needs {}{} ranks, but the other settings ask for {}. Make them agree",
+    throw InputError("--hosts needs {}{} ranks, but the other flags ask for {}. Make them agree",
                      has_counts ? "" : "at least ", total, *asked);
   }
   return *asked;

@@ -53,7 +53,9 @@ class WatchThreads {
             announced_exit_code_ = failure.exit_code();
             program.fail_requests(failure.what());
           });
-      if (end == HeartbeatEnd::closed) end_without_monitor(lost_rank(first, first_process));
+      if (end == HeartbeatEnd::closed) {
+        end_without_monitor(unless_signalled(lost_rank(first, first_process)));
+      }
       if (end == HeartbeatEnd::silent) end_without_monitor(silent_ranks({first}, timeout()));
     });
   }

@@ -15,13 +15,15 @@ using namespace std::chrono_literals;
 using Kind = Message::Kind;
 
 Failure lost_rank(const std::string& rank, pid_t process) {
-  // A signal for the whole job may have reached that rank first, before it had anything to save.
-  std::this_thread::sleep_for(100ms);
-  if (is_termination_requested()) return {exit_code_of_signal(termination_signal()), ""};
   return {exit_failure,
           fmt::format("{} (process {}) was killed or crashed. The kernel's log says so if memory "
                       "ran out",
                       rank, process)};
+}
+
+Failure unless_signalled(const Failure& loss) {
+  std::this_thread::sleep_for(100ms);
+  return is_termination_requested() ? Failure(exit_code_of_signal(termination_signal()), "") : loss;
 }
 
 Failure silent_ranks(const std::vector<std::string>& ranks, std::chrono::milliseconds timeout) {
@@ -93,11 +95,16 @@ void Monitor::on_message(Peer& peer, const Message& message) {
   }
 }
 
-void Monitor::on_close(const Peer& peer) const {
+void Monitor::on_close(const Peer& peer) {
   if (peer.has_reported || peer.is_relay()) return;
   // Only a plain failure can be a loss's symptom.
   if (!failures_.empty() && reported_failure().exit_code() != exit_failure) return;
-  if (peer.rank) throw lost_rank(rank_name(*peer.rank, peer.host), peer.process);
+  if (peer.rank) {
+    const Failure loss = lost_rank(rank_name(*peer.rank, peer.host), peer.process);
+    // An outside launcher may be about to kill the rest, so a server's clients are told at once.
+    if (settings_.is_on_rank_0) announce(loss);
+    throw unless_signalled(loss);
+  }
   throw StartFailure(exit_failure, fmt::format("a rank{}{} ended while MPI was starting",
                                                peer.host.empty() ? "" : " on ", peer.host));
 }
@@ -128,7 +135,7 @@ Failure Monitor::find_cause() {
   const bool may_be_symptom =
       settings_.spans_hosts && reported_failure().exit_code() == exit_failure;
   std::chrono::milliseconds grace = may_be_symptom ? 200ms : 0ms;
-  if (settings_.is_on_rank_0) grace = 1s;
+  if (settings_.is_on_rank_0) grace = reported_failure().exit_code() == exit_bad_input ? 1s : 200ms;
   for (const auto end = now() + grace; now() < end && std::ssize(failures_) < settings_.ranks;) {
     handle_next(10ms);
   }

@@ -19,6 +19,9 @@ namespace shardlm {
 
 // For a rank whose channel has closed. `rank` is as rank_name() gives it.
 Failure lost_rank(const std::string& rank, pid_t process);
+// Ends quietly instead if a signal for the whole job comes in a moment. It may have reached the
+// lost rank first, before that had anything to save.
+Failure unless_signalled(const Failure& loss);
 Failure silent_ranks(const std::vector<std::string>& ranks, std::chrono::milliseconds timeout);
 
 // A process ended before it had a rank, so only its launcher's output can tell why.
@@ -71,7 +74,7 @@ class Monitor {
  private:
   bool handle_next(std::chrono::milliseconds patience);
   void on_message(Peer& peer, const Message& message);
-  void on_close(const Peer& peer) const;
+  void on_close(const Peer& peer);
   void check_silence();
   std::vector<std::string> silent_for(std::chrono::milliseconds time);
   Failure find_cause();

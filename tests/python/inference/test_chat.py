@@ -46,6 +46,22 @@ def test_a_full_context_forgets_the_oldest_turns(smollm2, tmp_path):
     assert result.stdout.endswith(reply_to(model, tmp_path, lines.splitlines()[1]) + "\n")
 
 
+def test_a_system_message_joins_the_first_turn_if_the_template_has_no_place_for_it(
+    smollm2, tmp_path
+):
+    model = shutil.copytree(smollm2, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{% for message in messages %}"
+        "{% if message.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+        "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+        "{% endfor %}<|im_start|>assistant\n"
+    )
+    result = run(
+        "chat", *flags(model=model, system="I am Ada.", max_tokens=12), stdin="Who am I?\n"
+    )
+    assert result.stdout == reply_to(model, tmp_path, "I am Ada.\n\nWho am I?") + "\n"
+
+
 def test_a_model_without_a_template_is_refused(gpt2):
     result = run("chat", *flags(model=gpt2, ranks=2), stdin="Hello\n")
     assert result.returncode == 2
