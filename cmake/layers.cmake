@@ -11,22 +11,6 @@ if(CMAKE_UNITY_BUILD)
   target_compile_options(shardlm_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
 endif()
 
-# shardlm_join_folders(TARGET) compiles each folder of the target as one file, as most of a file's
-# time goes to templates that its neighbours need too. With SHARDLM_UNITY=target it is all one file.
-function(shardlm_join_folders target)
-  if(SHARDLM_UNITY STREQUAL folder)
-    set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
-    get_target_property(sources ${target} SOURCES)
-    foreach(source IN LISTS sources)
-      cmake_path(ABSOLUTE_PATH source)
-      cmake_path(GET source PARENT_PATH folder)
-      cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
-      string(MAKE_C_IDENTIFIER ${folder} group)
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
-    endforeach()
-  endif()
-endfunction()
-
 # shardlm_layer(NAME [EXCEPT regex] [PUBLIC lib...] [PRIVATE lib...]) builds shardlm_NAME from the
 # .cpp files in and below the current folder, but for those whose path matches the regex.
 function(shardlm_layer name)
@@ -36,7 +20,6 @@ function(shardlm_layer name)
     list(FILTER sources EXCLUDE REGEX ${layer_EXCEPT})
   endif()
   add_library(shardlm_${name} STATIC ${sources})
-  shardlm_join_folders(shardlm_${name})
   target_link_libraries(shardlm_${name}
     PUBLIC shardlm_options ${layer_PUBLIC}
     PRIVATE ${layer_PRIVATE})

@@ -4,16 +4,14 @@ find_package(rapidcheck REQUIRED)
 add_custom_target(unit_tests)
 
 # A test's own code takes far longer to optimize than to run.
-if(CMAKE_BUILD_TYPE STREQUAL Release)
-  add_compile_options(-O0)
-endif()
+add_compile_options(-O0)
 
 # The kernel suite, less the list of devices that a program runs it on, and the host's own kernels.
 file(GLOB suite_sources CONFIGURE_DEPENDS unit/device/*.cpp)
 list(FILTER suite_sources EXCLUDE REGEX "/(devices|host_[a-z_]+)\\.cpp$")
 add_library(kernel_suite OBJECT ${suite_sources})
 target_include_directories(kernel_suite PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_options(kernel_suite PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(kernel_suite PRIVATE $<IF:$<CONFIG:Sanitize>,-Og,-O1>)
 target_link_libraries(kernel_suite PUBLIC shardlm_device GTest::gmock rapidcheck)
 
 # shardlm_unit_tests(LAYER [lib...]) builds unit/LAYER/*.cpp as one test program.

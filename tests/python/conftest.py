@@ -1,6 +1,7 @@
 """Model folders for the tests. They are shared: copy one before changing it."""
 
 import functools
+import os
 import signal
 from pathlib import Path
 
@@ -11,6 +12,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Likewise SIGHUP under nohup. A handler, unlike an ignored signal, is not passed on.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+# Beside other tests, the threads of PyTorch would spend their time waiting for one another.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("jobs", "program", "small_runs")
 
 

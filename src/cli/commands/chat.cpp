@@ -17,7 +17,7 @@ constexpr int64_t least_conversation_tokens = 1024;
 // Old turns are forgotten to keep this much room for a reply, or a quarter of a short context.
 constexpr int64_t reply_room_tokens = 1024;
 
-constexpr std::string_view help = "/reset starts over; /exit or Ctrl-D leaves.\n";
+constexpr std::string_view chat_help = "/reset starts over; /exit or Ctrl-D leaves.\n";
 
 bool ends_chat(const std::optional<std::string>& line) {
   return !line || line == "/exit" || line == "/quit";
@@ -122,11 +122,11 @@ class ChatCommand final : public ReplyCommand {
       Conversation conversation(model, tokenizer, context, system_);
       LineReader reader;
       if (reader.is_interactive()) {
-        print_log(fmt::format("{} ({})\n{}\n", model.name, model.describe_job(rank), help));
+        print_log(fmt::format("{} ({})\n{}\n", model.name, model.describe_job(rank), chat_help));
       }
       for (auto line = reader.read_line(); !ends_chat(line); line = reader.read_line()) {
         if (line == "/reset") conversation.reset();
-        if (line == "/help") print_log(help);
+        if (line == "/help") print_log(chat_help);
         if (line == "/reset" || line == "/help" || is_blank(*line)) continue;
         try {
           conversation.ask(*line);

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t width = 2048;
 // A trial is the median of this many rounds.
-constexpr size_t rounds = 5;
+constexpr size_t trial_rounds = 5;
 // A round of the long trials spans the usual period of a cgroup's quota, which is 0.1 s.
 constexpr double long_trial_s = 0.5;
 constexpr double short_trial_s = 0.1;
@@ -144,7 +144,7 @@ double SpeedTrial::calls_per_s(double seconds, const std::function<void()>& call
   call();
   queue_->sync();
   communicator_.barrier();
-  std::array<double, rounds> rates{};
+  std::array<double, trial_rounds> rates{};
   for (double& rate : rates) {
     const Stopwatch round;
     int calls = 0;
@@ -152,11 +152,11 @@ double SpeedTrial::calls_per_s(double seconds, const std::function<void()>& call
       call();
       queue_->sync();
       ++calls;
-    } while (round.seconds() < seconds / rounds);
+    } while (round.seconds() < seconds / trial_rounds);
     rate = calls / round.seconds();
   }
   std::ranges::sort(rates);
-  return rates[rounds / 2];
+  return rates[trial_rounds / 2];
 }
 
 }  // namespace shardlm

@@ -12,7 +12,6 @@
 namespace shardlm {
 
 using namespace std::chrono_literals;
-using Kind = Message::Kind;
 
 Failure lost_rank(const std::string& rank, pid_t process) {
   return {exit_failure,
@@ -74,20 +73,20 @@ bool Monitor::handle_next(std::chrono::milliseconds patience) {
 }
 
 void Monitor::on_message(Peer& peer, const Message& message) {
-  if (message.kind == Kind::started) {
+  if (message.kind == Message::Kind::started) {
     peer.rank = message.number;
     ++started_;
-  } else if (message.kind == Kind::heartbeat && settings_.is_on_rank_0) {
+  } else if (message.kind == Message::Kind::heartbeat && settings_.is_on_rank_0) {
     peer.channel.send_heartbeat();
-  } else if (message.kind == Kind::log) {
+  } else if (message.kind == Message::Kind::log) {
     print_log(fmt::format("{}: {}\n", peer.host, message.text));
-  } else if (message.kind == Kind::resume) {
+  } else if (message.kind == Message::Kind::resume) {
     peer.is_suspended = false;
-  } else if (message.kind == Kind::finished) {
+  } else if (message.kind == Message::Kind::finished) {
     if (peer.rank == 0) result_ = message.text;
     peer.has_reported = true;
     ++finished_;
-  } else if (message.kind == Kind::failed) {
+  } else if (message.kind == Message::Kind::failed) {
     peer.has_reported = true;
     // Ranks that each check the same input fail in any order, and rank 0 has the user's own files.
     const int order = settings_.is_on_rank_0 ? *peer.rank : static_cast<int>(failures_.size());
@@ -116,7 +115,8 @@ void Monitor::check_silence() {
   }
   // The first `resume` may have come just before the rank stopped itself.
   for (const Peer& peer : peers()) {
-    if (peer.is_suspended && now() - peer.last_heard > tick_) peer.channel.send({Kind::resume});
+    if (peer.is_suspended && now() - peer.last_heard > tick_)
+      peer.channel.send({Message::Kind::resume});
   }
 }
 
@@ -152,23 +152,23 @@ void Monitor::announce(const Failure& failure) {
   // Under a supervisor the message wakes a frozen rank, and only rank 0 has anything left to do.
   for (const Peer& peer : peers()) {
     if (peer.rank != 0 && !settings_.is_on_rank_0) continue;
-    peer.channel.send({Kind::ending, failure.exit_code(), failure.what()});
+    peer.channel.send({Message::Kind::ending, failure.exit_code(), failure.what()});
   }
   const auto deadline = std::chrono::steady_clock::now() + 2s;
   for (Peer& peer : std::views::values(peers_)) {
     if (peer.rank != 0) continue;
     while (peer.channel.is_intact() && std::chrono::steady_clock::now() < deadline) {
       const std::optional<Message> answer = peer.channel.receive(100ms);
-      if (answer && answer->kind == Kind::ending) return;
+      if (answer && answer->kind == Message::Kind::ending) return;
     }
   }
 }
 
-void Monitor::tell_remote_ranks(Kind kind) {
+void Monitor::tell_remote_ranks(Message::Kind kind) {
   for (Peer& peer : std::views::values(peers_)) {
     if (peer.is_local || peer.is_relay()) continue;
     peer.channel.send({kind});
-    if (kind == Kind::suspend) peer.is_suspended = true;
+    if (kind == Message::Kind::suspend) peer.is_suspended = true;
   }
 }
 

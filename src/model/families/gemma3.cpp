@@ -10,14 +10,14 @@
 namespace shardlm {
 namespace {
 
-constexpr LlamaSizes defaults{.vocabulary = 262208,
-                              .hidden = 2304,
-                              .mlp_width = 9216,
-                              .layers = 26,
-                              .query_heads = 8,
-                              .kv_heads = 4,
-                              .head_dim = 256,
-                              .max_positions = 131072};
+constexpr LlamaSizes gemma3_sizes{.vocabulary = 262208,
+                                  .hidden = 2304,
+                                  .mlp_width = 9216,
+                                  .layers = 26,
+                                  .query_heads = 8,
+                                  .kv_heads = 4,
+                                  .head_dim = 256,
+                                  .max_positions = 131072};
 constexpr int64_t default_pattern = 6;
 
 std::vector<int64_t> read_gemma_windows(const JsonObject& config, int64_t layers) {
@@ -43,7 +43,7 @@ std::vector<int64_t> read_gemma_windows(const JsonObject& config, int64_t layers
 }  // namespace
 
 ModelSpec read_gemma3(const JsonObject& config) {
-  const LlamaSizes sizes = read_llama_sizes(config, defaults);
+  const LlamaSizes sizes = read_llama_sizes(config, gemma3_sizes);
   const Activation activation = read_activation(config, "hidden_activation", Activation::gelu_tanh);
   const double divisor = config.find<double>("query_pre_attn_scalar", {1e-6, 1e9}).value_or(256);
   const bool has_bias = config.find<bool>("attention_bias").value_or(false);

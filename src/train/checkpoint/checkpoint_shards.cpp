@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr int64_t element_bytes = sizeof(float);
 // Checksums are taken piece by piece, so this is part of the format.
-constexpr int64_t piece_elements = mebibyte;
+constexpr int64_t shard_piece_elements = mebibyte;
 constexpr std::string_view shard_prefix = "rank-";
 
 uint64_t checksum_of_name(std::string_view name) {
@@ -75,14 +75,14 @@ uint64_t write_shard(const fs::path& folder, int rank, Queue& queue,
 
   DurableFile file(folder / shard_name(rank));
   SafetensorsWriter writer(file, headers);
-  std::vector<float> piece(piece_elements);
+  std::vector<float> piece(shard_piece_elements);
   uint64_t sum = 0;
   auto header = headers.begin();
   for (const StateSlice& slice : slices) {
     if (slice.elements.empty()) continue;
     uint64_t checksum = checksum_of_name((header++)->name);
-    for (int64_t first = 0; first < slice.elements.size(); first += piece_elements) {
-      const int64_t count = std::min(piece_elements, slice.elements.size() - first);
+    for (int64_t first = 0; first < slice.elements.size(); first += shard_piece_elements) {
+      const int64_t count = std::min(shard_piece_elements, slice.elements.size() - first);
       queue.download(slice.values.slice_columns({first, first + count}),
                      Tensor::dense(piece.data(), DType::f32, 1, count));
       queue.sync();
@@ -98,7 +98,7 @@ uint64_t write_shard(const fs::path& folder, int rank, Queue& queue,
 }
 
 uint64_t checksum_of_shard(const fs::path& file) {
-  std::vector<std::byte> piece(piece_elements * element_bytes);
+  std::vector<std::byte> piece(shard_piece_elements * element_bytes);
   uint64_t sum = 0;
   for (const auto& [name, stored] : open_safetensors(file)) {
     uint64_t checksum = checksum_of_name(name);
