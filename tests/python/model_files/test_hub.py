@@ -257,7 +257,9 @@ def test_the_ranks_of_a_job_do_not_ask_a_hub_that_is_down_again(hub, user, small
     hub.requests.clear()
     hub.refusals.default_factory = lambda: [(500, {})] * 9
     hub.refusals.clear()
-    result = run(*small_run.arguments(model=MODEL, ranks=2, steps=1), env=user.env)
+    # run() keeps the environment, whose HF_HOME would win over HOME.
+    env = user.env | {"HF_HUB_CACHE": str(user.cache)}
+    result = run(*small_run.arguments(model=MODEL, ranks=2, steps=1), env=env)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("as it is cached") == len(hub.requests) == 1
 
