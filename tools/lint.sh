@@ -45,7 +45,8 @@ check_rust() {
 check_usings() {
   local file name status=0
   while IFS=: read -r file name; do
-    (($(grep -cw "$name" "$file") > 1)) || { echo "$file: $name is never used" >&2 && status=1; }
+    (($(sed -E 's,(^| )//.*,,' "$file" | grep -cw "$name") > 1)) ||
+      { echo "$file: $name is never used" >&2 && status=1; }
   done < <(grep -HoP '^ *(using [\w:]+::\K\w+(?=;)|namespace \K\w+(?= =))' "$@")
   return $status
 }

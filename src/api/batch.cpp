@@ -120,7 +120,7 @@ std::string_view Batch::name_of(Next call) {
 }
 
 void Batch::check_room(const std::vector<int64_t>& lengths, int64_t generated) const {
-  const CacheShape shape = cache_shape_of(decoder_.spec());
+  const CacheShape shape = decoder_.cache_shape();
   CacheSize needed{.states = shape.is_recurrent ? std::ssize(lengths) : 0};
   for (const int64_t length : lengths) {
     if (length + generated >= decoder_.context()) {

@@ -56,12 +56,13 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       own_stage_(settings.stages > 1 ? communicator.subgroup(partition_.stage) : nullptr),
       queue_(device.create_queue()),
       link_(link_ranks(stage(), device, *queue_)),
+      cache_shape_(cache_shape_of(spec_)),
       cache_size_(agree_on_cache(device, communicator, spec_, settings)),
       shard_(device, *queue_, *link_, spec_, parameters,
              {settings.format, partition_, limits(), cache_size_, context()},
              settings.weight_cache.get()),
       summary_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
-      scheduler_(limits(), {cache_shape_of(spec_), cache_size_, settings.cache_range(spec_).idle}) {
+      scheduler_(limits(), {cache_shape_, cache_size_, settings.cache_range(spec_).idle}) {
   queue().sync();
   communicator.barrier();
 }
@@ -106,7 +107,7 @@ void TpDecoder::sync() {
 void TpDecoder::read_alone(std::span<const int32_t> tokens, int64_t position) {
   abandon_steps();
   message_.reset(StepMessage::Kind::step);
-  message_.plan = lone_plan(tokens, position, cache_shape_of(spec_), cache_size_);
+  message_.plan = lone_plan(tokens, position, cache_shape_, cache_size_);
   start_step();
   abandon_steps();
 }

@@ -82,6 +82,7 @@ class TpDecoder {
 
   const ModelSpec& spec() const { return spec_; }
   const DecoderSettings& settings() const { return settings_; }
+  CacheShape cache_shape() const { return cache_shape_; }
   CacheSize cache_size() const { return cache_size_; }
   StepLimits limits() const { return settings_.limits; }
   Scheduler& scheduler() { return scheduler_; }
@@ -119,6 +120,7 @@ class TpDecoder {
   // On a GPU these take memory, so they come before the budget is read.
   std::unique_ptr<Queue> queue_;
   std::unique_ptr<TensorLink> link_;
+  CacheShape cache_shape_;
   CacheSize cache_size_;
   ModelShard shard_;
   LogitSummary summary_;
