@@ -5,14 +5,32 @@
 #include "base/error.h"
 #include "cli/advice.h"
 #include "cli/command_line.h"
-#include "cli/rank.h"
+#include "cli/console.h"
 #include "comm/exchange.h"
 #include "launch/launch.h"
 #include "launch/output.h"
+#include "measure/profile_report.h"
 #include "serve/server.h"
 
 namespace shardlm {
 namespace {
+
+// Collective. Returns what the subcommand returned on this rank.
+std::string run_as_rank(JobCommand& command, Communicator& communicator, const std::string& note) {
+  const JobFlags& job = command.job;
+  OpenedRank opened = open_rank(communicator, job.cut, job, console());
+  opened.rank.note = note;
+  std::string result;
+  const auto work = [&](const Rank& rank) { result = command.run_rank(rank); };
+  if (job.profile) {
+    run_profiled(opened.rank, *job.profile, work);
+  } else {
+    work(opened.rank);
+  }
+  // Ending MPI has no deadline, so meet first.
+  meet(communicator);
+  return result;
+}
 
 class OwnLauncher final : public Launcher {
  public:
@@ -91,6 +109,9 @@ class OutsideLauncher final : public Launcher {
 int run_program(const Commands& commands, const std::vector<std::string>& arguments) {
   Command* command = nullptr;
   Program program{.fail_requests = fail_open_requests};
+  // These suit one host, or name files, which are compared by their contents.
+  program.per_rank_flags = {"--threads", "--interface", "--model",
+                            "--adapter", "--data",      "--eval-data"};
   program.parse = [&](const std::vector<std::string>& words) -> std::optional<HostSettings> {
     command = parse_command_line(commands, words);
     if (command == nullptr) return std::nullopt;

@@ -24,6 +24,8 @@ struct Program {
   std::function<void(const std::string& reason)> fail_requests;
   // The program's last word on an error, before it is printed.
   std::function<Failure(const Failure&)> reword;
+  // Under mpiexec or srun, the ranks' arguments may differ in these alone.
+  std::vector<std::string> per_rank_flags;
 };
 
 // The body of main(), whether this process is the user's own, a rank, or one end of ssh. Returns

@@ -1,6 +1,7 @@
 #include "serve/router.h"
 
 #include <fmt/chrono.h>
+#include <fmt/ranges.h>
 #include <array>
 #include <charconv>
 #include <chrono>
@@ -81,6 +82,16 @@ http::Response page_response(const PageAsset& asset) {
                       {"Referrer-Policy", "same-origin"}}};
 }
 
+std::vector<std::string_view> generating_paths(std::span<const Protocol> protocols) {
+  std::vector<std::string_view> paths;
+  for (const Protocol& protocol : protocols) {
+    for (const Route& route : protocol.routes) {
+      if (route.generates) paths.push_back(route.path);
+    }
+  }
+  return paths;
+}
+
 }  // namespace
 
 Router::Router(std::vector<Protocol> protocols, http::Access access, LogWriter& log)
@@ -109,9 +120,9 @@ std::optional<http::Response> Router::screen(const http::Request& head) {
 
   const std::optional<PageAsset> asset = find_page_asset(head.path);
   if (route == nullptr && !asset) {
-    return protocol.refusal(404, fmt::format("there is no route {}; OpenAI's are under /v1: "
-                                             "/chat/completions, /completions and /models",
-                                             printable(head.path)));
+    return protocol.refusal(
+        404, fmt::format("there is no route {}; replies come from {}", printable(head.path),
+                         fmt::join(generating_paths(protocols_), ", ")));
   }
   if (const std::string_view method = asset ? "GET" : route->method; method != head.method) {
     http::Response response =

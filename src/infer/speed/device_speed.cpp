@@ -78,13 +78,14 @@ double SpeedTrial::inputs_per_s() {
          calls_per_s(short_trial_s, [&] { queue_->run(narrow); });
 }
 
-double SpeedTrial::attention_products_per_s(const AttentionSpec& spec) {
+double SpeedTrial::attention_products_per_s(const AttentionSpec& spec, DType kv_dtype) {
   constexpr int32_t tokens = 512;
   constexpr int64_t pages = tokens / page_tokens;
   std::vector<int32_t> counting(tokens);
   std::iota(counting.begin(), counting.end(), 0);
   const Tensor slots = tensor_of(counting);
-  const KvShape cache{spec.kv_heads, spec.head_dim, activation_dtype(format_)};
+  const KvShape cache{spec.kv_heads, spec.head_dim, kv_dtype};
+  const DType output_dtype = activation_dtype(format_);
   const int64_t columns = spec.query_heads * spec.head_dim;
   const Attention attention{
       .qkv = random_tensor(tokens, columns + (2 * spec.kv_heads * spec.head_dim)),
@@ -95,7 +96,7 @@ double SpeedTrial::attention_products_per_s(const AttentionSpec& spec) {
                 .pages = slots.slice_columns({0, pages}),
                 .longest_run = tokens},
       .cache = {cache, allocate(pages * cache.page_bytes())},
-      .output = Tensor::dense(allocate(tokens * columns * size_of(cache.dtype)), cache.dtype,
+      .output = Tensor::dense(allocate(tokens * columns * size_of(output_dtype)), output_dtype,
                               tokens, columns)};
   // A token sees half of the prompt on average, and has a product with each key and each value.
   return static_cast<double>(columns * tokens * tokens) *

@@ -28,7 +28,7 @@ class SpeedTrial {
   double inputs_per_s();
 
   // Of a prompt's queries with its keys and values.
-  double attention_products_per_s(const AttentionSpec& spec);
+  double attention_products_per_s(const AttentionSpec& spec, DType kv_dtype);
 
  private:
   Tensor random_tensor(int64_t rows, int64_t columns);

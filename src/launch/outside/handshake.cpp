@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <string_view>
 
 #include "base/error.h"
 #include "base/host_name.h"
@@ -19,10 +18,6 @@ namespace shardlm {
 namespace {
 
 constexpr int slot_bytes = 128;
-
-// These suit one host, or name files, which are compared by their contents.
-constexpr auto own_flags = std::to_array<std::string_view>(
-    {"--threads", "--interface", "--model", "--adapter", "--data", "--eval-data"});
 
 // Each rank's text, cut to a fixed size.
 std::vector<std::string> gather_texts(const std::string& own) {
@@ -50,7 +45,8 @@ std::vector<std::string> arguments_of_rank_0(const std::vector<std::string>& own
 
 using ValuesByFlag = std::map<std::string, std::vector<std::string>>;
 
-ValuesByFlag values_by_flag(const std::vector<std::string>& arguments) {
+ValuesByFlag values_by_flag(const std::vector<std::string>& arguments,
+                            const std::vector<std::string>& left_out) {
   ValuesByFlag values;
   std::string flag = "the subcommand";
   for (const std::string& argument : arguments) {
@@ -63,8 +59,8 @@ ValuesByFlag values_by_flag(const std::vector<std::string>& arguments) {
     values.try_emplace(flag);
     if (sign != std::string::npos) values[flag].push_back(argument.substr(sign + 1));
   }
-  for (const std::string_view own : own_flags) {
-    values.erase(std::string(own));
+  for (const std::string& name : left_out) {
+    values.erase(name);
   }
   return values;
 }
@@ -78,7 +74,8 @@ std::string first_difference(const ValuesByFlag& left, const ValuesByFlag& right
 
 }  // namespace
 
-std::vector<std::string> shake_hands(const std::vector<std::string>& arguments) {
+std::vector<std::string> shake_hands(const std::vector<std::string>& arguments,
+                                     const std::vector<std::string>& per_rank_flags) {
   const std::vector<std::string> versions = gather_texts(std::string(program_version()));
   std::vector<std::string> hosts = gather_texts(own_host_name());
   const auto name_of = [&](size_t rank) { return rank_name(static_cast<int>(rank), hosts[rank]); };
@@ -89,7 +86,8 @@ std::vector<std::string> shake_hands(const std::vector<std::string>& arguments) 
   }
 
   const std::vector<std::string> differences = gather_texts(
-      first_difference(values_by_flag(arguments), values_by_flag(arguments_of_rank_0(arguments))));
+      first_difference(values_by_flag(arguments, per_rank_flags),
+                       values_by_flag(arguments_of_rank_0(arguments), per_rank_flags)));
   for (size_t rank = 1; rank < differences.size(); ++rank) {
     if (differences[rank].empty()) continue;
     throw InputError("{} and {} differ in {}. Give every rank the same arguments", name_of(0),

@@ -24,7 +24,8 @@ std::optional<Task> outside_task();
 
 // Collective over MPI_COMM_WORLD, and the first thing that the ranks tell each other. Returns each
 // one's host. All throw the same InputError if their versions or arguments differ.
-std::vector<std::string> shake_hands(const std::vector<std::string>& arguments);
+std::vector<std::string> shake_hands(const std::vector<std::string>& arguments,
+                                     const std::vector<std::string>& per_rank_flags);
 
 // Returns the exit code. Of the ranks that fail, the lowest has its error printed.
 int run_outside_rank(const Program& program, const std::vector<std::string>& arguments, Task task);

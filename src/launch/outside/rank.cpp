@@ -165,7 +165,8 @@ void run_together(const Program& program, Communicator& world) {
 }
 
 // Returns each rank's host, or nothing if the job is refused and another task says why.
-std::optional<std::vector<std::string>> join_tasks(const std::vector<std::string>& arguments,
+std::optional<std::vector<std::string>> join_tasks(const Program& program,
+                                                   const std::vector<std::string>& arguments,
                                                    Task task) {
   try {
     if (const int joined = start_mpi(); joined != task.count) {
@@ -175,7 +176,7 @@ std::optional<std::vector<std::string>> join_tasks(const std::vector<std::string
           "Open MPI)",
           task.count, joined);
     }
-    return shake_hands(arguments);
+    return shake_hands(arguments, program.per_rank_flags);
   } catch (const InputError&) {
     finish_mpi(nullptr);
     if (task.speaks_for_all) throw;
@@ -210,7 +211,7 @@ int run_outside_rank(const Program& program, const std::vector<std::string>& arg
   if (task.has_one_host) keep_rank_off_the_network();
   std::jthread deadline = start_deadline(settings.start_timeout(),
                                          [&] { give_up_start(task, settings.start_timeout_s); });
-  std::optional<std::vector<std::string>> hosts = join_tasks(arguments, task);
+  std::optional<std::vector<std::string>> hosts = join_tasks(program, arguments, task);
   if (!hosts) return exit_bad_input;
   std::unique_ptr<Communicator> world = open_world();
   const std::string own_host = world->host_of(world->rank()) != 0 ? (*hosts)[world->rank()] : "";

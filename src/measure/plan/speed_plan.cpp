@@ -28,8 +28,8 @@ HostRates time_host(Device& device, int threads, const ModelSpec& spec, WeightFo
   return {.products_per_s = trial.products_per_s(),
           .read_bytes_per_s = trial.read_bytes_per_s(std::min(weights.bytes, most_read_bytes)),
           .inputs_per_s = trial.inputs_per_s(),
-          .attention_products_per_s =
-              trial.attention_products_per_s(attention != nullptr ? attention->spec : typical)};
+          .attention_products_per_s = trial.attention_products_per_s(
+              attention != nullptr ? attention->spec : typical, weights.kv_dtype)};
 }
 
 int64_t most_host_bytes(const ModelSpec& spec, WeightFormat format, const Cluster& cluster,
