@@ -3,7 +3,6 @@
 #include <mpi.h>
 #include <poll.h>
 #include <sched.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <fmt/format.h>
@@ -44,7 +43,9 @@ std::string describe_placement(const Rank& rank) {
 // Kills one rank. The others, which share its kernel, return as soon as it is gone.
 void lose(Communicator& ranks, int lost) {
   const pid_t process = all_gather_values(ranks, getpid()).at(lost);
-  pollfd end{.fd = static_cast<int>(syscall(SYS_pidfd_open, process, 0)), .events = POLLIN};
+  // The same on x86-64 and Arm, and newer than the headers of our glibc.
+  constexpr int pidfd_open_call = 434;
+  pollfd end{.fd = static_cast<int>(syscall(pidfd_open_call, process, 0)), .events = POLLIN};
   ranks.barrier();
   if (ranks.rank() == lost) raise(SIGKILL);
   TEMP_FAILURE_RETRY(poll(&end, 1, -1));

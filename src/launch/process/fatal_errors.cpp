@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <exception>
 #include <new>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -20,7 +21,7 @@ struct FatalErrors {
   std::function<void(const Failure&)> speak;
   // Given back to make room for the message.
   std::vector<char> reserve = std::vector<char>(size_t{1} << 16);
-  std::atomic<pid_t> speaker = 0;
+  std::atomic<std::thread::id> speaker;
 };
 
 // A global, because the handlers can reach nothing else. It outlives every thread.
@@ -28,9 +29,9 @@ FatalErrors* fatal_errors = nullptr;
 
 [[noreturn]] void end_for_current_exception() {
   if (fatal_errors == nullptr || !std::current_exception()) std::abort();
-  pid_t speaker = 0;
-  if (!fatal_errors->speaker.compare_exchange_strong(speaker, gettid())) {
-    if (speaker == gettid()) _exit(exit_failure);
+  std::thread::id speaker;
+  if (!fatal_errors->speaker.compare_exchange_strong(speaker, std::this_thread::get_id())) {
+    if (speaker == std::this_thread::get_id()) _exit(exit_failure);
     while (true) {
       pause();
     }

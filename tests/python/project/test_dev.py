@@ -10,6 +10,7 @@ from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
+import yaml
 
 from mock_hub import LoopbackServer
 
@@ -102,7 +103,9 @@ def test_with_no_installer_the_hosts_micromamba_is_downloaded_once(machine, proc
     machine.release(platform)
     first = machine.dev("build")[0]
     assert first.startswith("micromamba create")
-    assert first.endswith(f"gxx_{platform}=14")
+    variants = yaml.safe_load((ROOT / "recipe" / "variants.yaml").read_text())
+    [compiler], [glibc] = variants["cxx_compiler_version"], variants["c_stdlib_version"]
+    assert first.endswith(f"gxx_{platform}={compiler} sysroot_{platform}={glibc}")
 
     (machine.home / f"micromamba-{platform}").unlink()
     assert machine.dev("build", "cuda")[0].startswith("micromamba install")
