@@ -97,6 +97,12 @@ struct BridgeResult bridge_matcher_mask(struct BridgeMatcher* matcher, uint32_t*
                                         size_t count);
 struct BridgeResult bridge_matcher_accept(struct BridgeMatcher* matcher, uint32_t id);
 
+// Whether the token may come next.
+bool bridge_matcher_allows(struct BridgeMatcher* matcher, uint32_t id);
+// Spells the text that must come next with the longest tokens. Returns their number, and writes the
+// first if there is one.
+size_t bridge_matcher_forced(struct BridgeMatcher* matcher, uint32_t* first);
+
 // Whether only the end can come next.
 bool bridge_matcher_complete(const struct BridgeMatcher* matcher);
 

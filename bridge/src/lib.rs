@@ -13,6 +13,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 use std::{ptr, slice, str};
 
+use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use template::Template;
 use tokenizers::{AddedToken, Model, Result, Tokenizer};
@@ -257,6 +258,20 @@ unsafe extern "C" fn bridge_matcher_mask(
 #[unsafe(no_mangle)]
 extern "C" fn bridge_matcher_accept(handle: &mut Matcher, id: u32) -> BridgeResult {
     guarded(|| Ok(handle.consume_token(id).map(|()| "")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_matcher_allows(handle: &mut Matcher, id: u32) -> bool {
+    handle.validate_tokens(&[id]).is_ok_and(|count| count == 1)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_matcher_forced(handle: &mut Matcher, first: &mut u32) -> usize {
+    let bytes = handle.compute_ff_bytes();
+    let spell = |environment: TokEnv| environment.tok_trie().greedy_tokenize(&bytes);
+    let tokens = handle.tok_env().map(spell).unwrap_or_default();
+    *first = tokens.first().copied().unwrap_or_default();
+    tokens.len()
 }
 
 #[unsafe(no_mangle)]

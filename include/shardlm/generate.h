@@ -20,6 +20,8 @@ namespace shardlm::v1 {
 
 enum class WeightFormat { f32, bf16, q8, q4 };
 
+enum class KvType { f32, bf16, q8 };
+
 struct DecoderSettings {
   // A Hugging Face folder, or a hub id, which is downloaded if need be. Empty: the adapter's base.
   std::string model{};
@@ -36,6 +38,11 @@ struct DecoderSettings {
   // A folder in which each rank keeps its packed weights, to load faster next time. Only for CPUs.
   // Empty: none.
   std::filesystem::path weight_cache{};
+  // Of the KV cache. Unset: to suit the weights.
+  std::optional<KvType> kv{};
+  // What guesses tokens ahead in generate(): "auto", "off", "lookup", or the folder or hub id of a
+  // small model with the same vocabulary. On CPUs it changes nothing but the speed.
+  std::string draft = "auto";
 };
 
 // The defaults are greedy, with every filter off. They apply in transformers' order.
@@ -76,6 +83,9 @@ struct Completion {
   // Without EOS or the stop string. Empty if the model has no tokenizer.
   std::string text{};
   FinishReason finish_reason = FinishReason::length;
+  // How many guessed tokens were checked, and how many of those were right.
+  int64_t drafted = 0;
+  int64_t accepted = 0;
 };
 
 // A model whose weights are cut over the ranks. All its calls are collective, the destructor too,

@@ -92,12 +92,13 @@ TokenIds Batch::sample(const Sampling& sampling) {
   TokenIds tokens(prompt_lengths_.size());
   std::string fault;
   decoder_.lead([&] {
-    const std::span<const Choice> choices = logits_.forward();
-    invariant(choices.size() == tokens.size(), "every sequence of a batch has logits");
-    for (const Choice& choice : choices) {
+    size_t choices = 0;
+    logits_.forward([&](const Choice& choice) {
+      ++choices;
       if (choice.fault) fault = *choice.fault;
       tokens[std::ranges::find(sequences_, choice.sequence) - sequences_.begin()] = choice.token.id;
-    }
+    });
+    invariant(choices == tokens.size(), "every sequence of a batch has logits");
   });
   broadcast_sequence(communicator, fault, 0);
   if (!fault.empty()) throw AgreedInputError(fault);

@@ -8,6 +8,7 @@
 #include "api/batch.h"
 #include "api/boundary.h"
 #include "comm/exchange.h"
+#include "runtime/drafting.h"
 #include "runtime/generation.h"
 
 namespace shardlm::v1 {
@@ -15,6 +16,7 @@ namespace {
 
 constexpr std::array formats{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16,
                              shardlm::WeightFormat::q8, shardlm::WeightFormat::q4};
+constexpr std::array kv_types{shardlm::KvType::f32, shardlm::KvType::bf16, shardlm::KvType::q8};
 
 ModelSettings model_settings(const DecoderSettings& settings) {
   if (settings.model.empty() && settings.adapter.empty()) {
@@ -25,6 +27,8 @@ ModelSettings model_settings(const DecoderSettings& settings) {
   if (settings.weights) model.weights = choose("weights", *settings.weights, formats);
   if (!settings.adapter.empty()) model.adapter = settings.adapter;
   if (!settings.weight_cache.empty()) model.weight_cache = settings.weight_cache;
+  if (settings.kv) model.kv = choose("kv", *settings.kv, kv_types);
+  model.draft = settings.draft;
   return model;
 }
 
@@ -48,15 +52,13 @@ shardlm::DecoderSettings decoder_settings(const DecoderSettings& settings, const
   return engine;
 }
 
-// Collective. Also finds the model's `text`.
-shardlm::TpDecoder load(const DecoderSettings& settings, const Rank& rank, TextFiles& text) {
-  OpenedModel model;
+// Collective. Also opens the `model`.
+shardlm::TpDecoder load(const DecoderSettings& settings, const Rank& rank, OpenedModel& model) {
   shardlm::DecoderSettings engine;
   agree_after_download(rank.communicator, [&] {
     model = model_settings(settings).open(rank.console, rank.device.is_host());
     engine = decoder_settings(settings, model, rank);
   });
-  text = model.text;
   // The decoder compares the other settings, and the models.
   check_same_settings(rank.communicator,
                       fmt::format("max_context {}", settings.max_context.value_or(0)));
@@ -64,9 +66,12 @@ shardlm::TpDecoder load(const DecoderSettings& settings, const Rank& rank, TextF
 }
 
 struct LoadedModel {
-  LoadedModel(Communicator& communicator, const DecoderSettings& settings)
+  LoadedModel(Communicator& communicator, const DecoderSettings& settings, OpenedModel model = {})
       : opened(open_rank(communicator, settings.ranks)),
-        decoder(load(settings, opened.rank, text)) {}
+        decoder(load(settings, opened.rank, model)),
+        text(model.text) {
+    agree(communicator, [&] { speculator = load_speculator(model, decoder); });
+  }
 
   // Read when they are first needed, as token ids need neither.
   const Tokenizer& tokenizer() {
@@ -80,8 +85,9 @@ struct LoadedModel {
   }
 
   OpenedRank opened;
-  TextFiles text;
   shardlm::TpDecoder decoder;
+  TextFiles text;
+  std::unique_ptr<Speculator> speculator;
   Batch batch{decoder};
   std::optional<Tokenizer> read_tokenizer;
   std::optional<ChatTemplate> read_template;
@@ -120,7 +126,7 @@ std::vector<Completion> run_requests(Generator& generator, std::vector<Request> 
   const auto on_finish = [&](size_t request, shardlm::Completion done) {
     const bool has_stopped = done.finish_reason == shardlm::FinishReason::stop;
     completions[request] = {std::move(done.tokens), std::move(done.logprobs), std::move(done.text),
-                            has_stopped ? FinishReason::stop : FinishReason::length};
+                            has_stopped ? FinishReason::stop : FinishReason::length, done.drafted, done.accepted};
   };
   const auto on_error = [&](size_t /*request*/, const std::string& message) {
     failure = std::make_exception_ptr(shardlm::InputError(message));
@@ -149,6 +155,8 @@ void share(Communicator& communicator, std::vector<Completion>& completions) {
     broadcast_sequence(communicator, completion.logprobs, 0);
     broadcast_sequence(communicator, completion.text, 0);
     broadcast_value(communicator, completion.finish_reason, 0);
+    broadcast_value(communicator, completion.drafted, 0);
+    broadcast_value(communicator, completion.accepted, 0);
   }
 }
 
@@ -172,7 +180,7 @@ std::vector<Completion> complete(LoadedModel& model, const std::vector<TokenIds>
   std::vector<Completion> completions;
   std::exception_ptr failure;
   decoder.lead([&] {
-    Generator generator(decoder, tokenizer);
+    Generator generator(decoder, tokenizer, model.speculator.get());
     completions = run_requests(generator, std::move(requests), settings, failure);
     decoder.abandon_steps();
   });

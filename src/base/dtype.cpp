@@ -8,7 +8,7 @@
 namespace shardlm {
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 4> names{"f32", "f16", "bf16", "i32"};
+  constexpr std::array<std::string_view, 5> names{"f32", "f16", "bf16", "i32", "i8"};
   return names.at(static_cast<size_t>(dtype));
 }
 
@@ -24,7 +24,7 @@ float float_from_f16(uint16_t bits) {
 }
 
 void widen(DType dtype, const std::byte* source, std::span<float> target) {
-  invariant(dtype != DType::i32, "only floating-point elements are widened");
+  invariant(dtype != DType::i32 && dtype != DType::i8, "only floating-point elements are widened");
   if (target.empty()) return;
   if (dtype == DType::f32) {
     std::memcpy(target.data(), source, target.size_bytes());

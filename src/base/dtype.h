@@ -9,9 +9,10 @@
 
 namespace shardlm {
 
-enum class DType { f32, f16, bf16, i32 };
+enum class DType { f32, f16, bf16, i32, i8 };
 
 constexpr int64_t size_of(DType dtype) {
+  if (dtype == DType::i8) return 1;
   return dtype == DType::f16 || dtype == DType::bf16 ? 2 : 4;
 }
 

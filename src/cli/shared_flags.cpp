@@ -27,11 +27,19 @@ void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_o
   group.add_choice({"--weights", formats,
                     "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
                    model.weights, std::vector(model_formats.begin(), model_formats.end()));
+  group.add_choice({"--kv", "f32|bf16|q8", "Type of the KV cache (default: to suit the weights)"},
+                   model.kv, std::vector{KvType::f32, KvType::bf16, KvType::q8});
   group.add_text({"--adapter", "DIR", "A LoRA adapter; without --model, on its own base"},
                  model.adapter);
   group.add_text({"--weight-cache", "DIR", "Keep each rank's packed weights here, to start faster"},
                  model.weight_cache);
   flags.adopt(group, left_out);
+}
+
+void add_draft_flag(Flags& flags, ModelSettings& model) {
+  model.draft = "auto";
+  flags.add_text({"--draft", "auto|off|lookup|MODEL", "What guesses tokens ahead, for speed"},
+                 model.draft);
 }
 
 void add_reply_flags(Flags& flags, ReplySettings& reply) {

@@ -15,8 +15,10 @@ struct ReplySettings;
 
 // Also sets `model` to the default.
 void add_model_flag(Flags& flags, std::string& model);
-// --model and --weights, and those of --adapter and --weight-cache that are not `left_out`.
+// --model and --weights, and those of --kv, --adapter and --weight-cache that are not `left_out`.
 void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_out = {});
+// Also sets the draft to "auto".
+void add_draft_flag(Flags& flags, ModelSettings& model);
 void add_reply_flags(Flags& flags, ReplySettings& reply);
 void add_json_flag(Flags& flags, bool& json);
 void add_isa_flag(Flags& flags, std::optional<Isa>& isa);

@@ -12,11 +12,12 @@
 namespace shardlm {
 namespace {
 
-std::string describe_settings(const Device& device, const DecoderSettings& settings) {
-  return fmt::format("{} weights on {}, shares {}, {} stages, steps of {} tokens and {} sequences",
+std::string describe_settings(const Device& device, const ModelSpec& spec, const DecoderSettings& settings) {
+  return fmt::format("{} weights on {}, keys and values in {}, shares {}, {} stages, steps of {} tokens and {} sequences{}",
                      name_of(settings.format), device.is_host() ? "CPUs" : "GPUs",
+                     name_of(spec.kv_dtype.value_or(activation_dtype(settings.format))),
                      fmt::join(settings.shares, ","), settings.stages, settings.limits.tokens,
-                     settings.limits.sequences);
+                     settings.limits.sequences, settings.limits.spare_rows > 0 ? ", drafts" : "");
 }
 
 void check_all_have(Communicator& communicator, const std::string& own, std::string_view what,
@@ -51,6 +52,7 @@ CacheSize agree_on_cache(const Device& device, Communicator& communicator, const
       for (const int rank : ranks) {
         const WeightLayout weights = lay_out_weights(spec, format, settings.partition(rank));
         needs.push_back(plan_rank_memory(spec, weights, settings.limits, device.is_host()));
+        if (rank == 0) needs.back() += settings.reserved;
       }
       return needs;
     };
@@ -68,7 +70,7 @@ Partition agree_on_partition(const Device& device, Communicator& communicator,
     agree(communicator, [&] { model = describe_copy(spec, parameters); });
     check_all_have(communicator, model, "models",
                    "Give every host the same files, or the same revision from the hub");
-    check_all_have(communicator, describe_settings(device, settings), "settings",
+    check_all_have(communicator, describe_settings(device, spec, settings), "settings",
                    "Give every rank the same");
   }
   check_device_runs(spec, device.is_host());

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "infer/speculate/speculator.h"
 
 namespace shardlm {
 namespace {
@@ -36,8 +37,8 @@ KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimit
   return demand;
 }
 
-Generator::Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
-    : decoder_(decoder), logits_(decoder), tokenizer_(std::move(tokenizer)) {}
+Generator::Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator)
+    : decoder_(decoder), logits_(decoder), tokenizer_(std::move(tokenizer)), speculator_(speculator) {}
 
 RequestId Generator::start(Request request, const Listener& listener, size_t index) {
   invariant(tokenizer_ || request.stop_strings.empty(), "stop strings have a tokenizer");
@@ -65,9 +66,8 @@ void Generator::step() {
   if (Clock::now() >= next_admission_) admit_waiting();
   if (running_.empty()) return;
   invariant(decoder_.step(), "a running request has a token to read");
-  for (const Choice& choice : logits_.forward()) {
-    take(choice);
-  }
+  logits_.forward([this](const Choice& choice) { take(choice); });
+  if (speculator_ != nullptr) speculator_->draft();
 }
 
 void Generator::generate(std::span<const Request> requests, const Listener& listener) {
@@ -135,13 +135,13 @@ void Generator::admit(Job job) {
   const SequenceId sequence =
       decoder_.scheduler().add(request.prompt, request.scores_prompt, request.owner);
   logits_.set_rules(sequence, std::move(rules));
+  if (speculator_ != nullptr) speculator_->begin(sequence, request, job.max_tokens);
   running_.emplace(sequence, std::move(job));
 }
 
 void Generator::take(const Choice& choice) {
+  if (choice.has_restarted) return speculator_->end(choice.sequence);
   const auto entry = running_.find(choice.sequence);
-  // An earlier row of this step had a fault.
-  if (entry == running_.end()) return;
   Job& job = entry->second;
   const Listener& listener = *job.listener;
   const size_t index = job.index;
@@ -164,6 +164,7 @@ void Generator::take(const Choice& choice) {
       listener.on_prompt(index, std::move(job.scored_prompt));
     }
   }
+  if (speculator_ != nullptr) speculator_->follow(choice.sequence, choice.token.id);
   if (job.max_tokens > 0 && !extend_reply(job, choice)) return;
   listener.on_finish(index, remove(entry).completion);
 }
@@ -191,6 +192,10 @@ bool Generator::extend_reply(Job& job, const Choice& choice) {
 
 Generator::Job Generator::remove(Running::iterator entry) {
   next_admission_ = Clock::time_point::min();
+  const Sequence& sequence = decoder_.scheduler().sequence(entry->first);
+  entry->second.completion.drafted = sequence.drafted;
+  entry->second.completion.accepted = sequence.accepted;
+  if (speculator_ != nullptr) speculator_->end(entry->first);
   logits_.forget(entry->first);
   decoder_.scheduler().remove(entry->first);
   return std::move(running_.extract(entry).mapped());

@@ -17,11 +17,14 @@ namespace shardlm {
 // The KV cache that these requests must have, and the most that they could use.
 KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimits limits);
 
+class Speculator;
+
 using RequestId = int64_t;
 
 class Generator {
  public:
-  Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer);
+  // With no speculator, a step gives a reply one token.
+  Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator = nullptr);
 
   // Queues a request that has passed check_request(). The listener hears of it as `index`, from
   // step() alone, and must last until the request has ended or is cancelled.
@@ -70,6 +73,7 @@ class Generator {
   TpDecoder& decoder_;
   LogitProcessor logits_;
   std::optional<Tokenizer> tokenizer_;
+  Speculator* speculator_;
   // By group, and then by age.
   std::map<std::pair<int64_t, RequestId>, Job> waiting_;
   // The scheduler has these. Some may have lost their places to a smaller group, for now.

@@ -17,9 +17,7 @@ constexpr int64_t gpu_allowance_bytes = 512 * mebibyte;
 RankMemory sum_of(const std::vector<RankMemory>& ranks) {
   RankMemory sum;
   for (const RankMemory& rank : ranks) {
-    sum.weights_bytes += rank.weights_bytes;
-    sum.working_bytes += rank.working_bytes;
-    sum.cache += rank.cache;
+    sum += rank;
   }
   return sum;
 }
@@ -79,6 +77,13 @@ CacheCost& CacheCost::operator+=(const CacheCost& other) {
   page_bytes += other.page_bytes;
   window_page_bytes += other.window_page_bytes;
   state_bytes += other.state_bytes;
+  return *this;
+}
+
+RankMemory& RankMemory::operator+=(const RankMemory& other) {
+  weights_bytes += other.weights_bytes;
+  working_bytes += other.working_bytes;
+  cache += other.cache;
   return *this;
 }
 

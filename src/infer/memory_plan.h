@@ -35,6 +35,7 @@ struct RankMemory {
   int64_t total_bytes(CacheSize size) const {
     return weights_bytes + working_bytes + cache.bytes(size);
   }
+  RankMemory& operator+=(const RankMemory& other);
 };
 
 RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, StepLimits limits,

@@ -2,13 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "base/error.h"
 
 namespace shardlm {
 namespace {
 
-void add_losses(TpDecoder& decoder, std::span<const int32_t> targets, TextScore& score) {
+// Of the predictions that are ready, for a sequence that reads this window.
+void add_losses(TpDecoder& decoder, std::span<const int32_t> window, TextScore& score) {
+  std::vector<int32_t> targets;
+  for (const Prediction& prediction : decoder.take_predictions()) {
+    targets.push_back(window[prediction.position]);
+  }
+  if (targets.empty()) return;
   const LogitSummary& summary = decoder.summarize_logits(1, targets);
   for (int64_t row = 0; row < std::ssize(targets); ++row) {
     score.loss_sum += double{summary.log_sum(row)} - summary.picked(row);
@@ -23,16 +30,16 @@ void add_losses(TpDecoder& decoder, std::span<const int32_t> targets, TextScore&
 
 TextScore score_text(TpDecoder& decoder, std::span<const int32_t> ids, int64_t window,
                      const std::function<void(const TextScore&)>& on_window) {
-  const int64_t chunk = decoder.limits().tokens;
+  Scheduler& scheduler = decoder.scheduler();
   TextScore score;
   for (int64_t start = 0; start + 1 < std::ssize(ids); start += window) {
-    const int64_t inputs = std::min(window, std::ssize(ids) - start) - 1;
-    for (int64_t position = 0; position < inputs; position += chunk) {
-      const int64_t count = std::min(chunk, inputs - position);
-      const std::span<const int32_t> tokens = ids.subspan(start + position, count + 1);
-      decoder.read_alone(tokens.first(count), position);
-      add_losses(decoder, tokens.subspan(1), score);
+    const auto tokens = ids.subspan(start, std::min(window, std::ssize(ids) - start));
+    const SequenceId id = scheduler.add(tokens.first(tokens.size() - 1), /*scores_prompt=*/true);
+    for (const int64_t end = score.targets + std::ssize(tokens) - 1; score.targets < end;) {
+      invariant(decoder.step(), "a window has a token to read");
+      add_losses(decoder, tokens, score);
     }
+    scheduler.remove(id);
     on_window(score);
   }
   return score;

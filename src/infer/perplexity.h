@@ -15,8 +15,7 @@ struct TextScore {
 };
 
 // Reads the ids in separate windows of `window` tokens, and scores all but each one's first. Rank 0
-// calls it while the others run the decoder's steps. The decoder's cache must hold a window, and
-// its limits must allow a prediction for every token of a step.
+// calls it while the others run the decoder's steps. The decoder's cache must hold a window.
 TextScore score_text(TpDecoder& decoder, std::span<const int32_t> ids, int64_t window,
                      const std::function<void(const TextScore&)>& on_window);
 

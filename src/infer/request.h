@@ -66,6 +66,9 @@ struct Completion {
   int64_t prompt_tokens = 0;
   // How many of those did not have to be read.
   int64_t cached_tokens = 0;
+  // How many guessed tokens were checked, and how many of those were right.
+  int64_t drafted = 0;
+  int64_t accepted = 0;
 };
 
 // Hears of a batch of requests, each by its index. A request that is not cancelled ends with one

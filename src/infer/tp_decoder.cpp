@@ -1,45 +1,11 @@
 #include "infer/tp_decoder.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/error.h"
 #include "infer/agreement.h"
 
 namespace shardlm {
-namespace {
-
-std::vector<int32_t> count_up_to(int64_t end) {
-  std::vector<int32_t> numbers(end);
-  std::iota(numbers.begin(), numbers.end(), 0);
-  return numbers;
-}
-
-// A step without the scheduler, for one sequence that has the whole cache to itself. It wants the
-// logits of each token.
-StepPlan lone_plan(std::span<const int32_t> tokens, int64_t position, CacheShape shape,
-                   CacheSize size) {
-  const int64_t pages = divide_up(position + std::ssize(tokens), page_tokens);
-  invariant(pages <= size.pages, "a sequence fits the KV cache");
-  StepPlan plan{.tokens = {tokens.begin(), tokens.end()},
-                .runs = {{.tokens = static_cast<int32_t>(tokens.size()),
-                          .position = static_cast<int32_t>(position)}},
-                .pages = count_up_to(pages),
-                .predicting = count_up_to(std::ssize(tokens))};
-  if (shape.is_recurrent) plan.state_runs = {{.source = position == 0 ? no_slot : 0}};
-  if (!shape.window) return plan;
-
-  // The window pages serve as a ring.
-  const int64_t first = shape.window->first_page(position);
-  invariant(pages - first <= size.window_pages, "a step's windows fit their pages");
-  plan.window_origins = {static_cast<int32_t>(-first)};
-  for (int64_t page = first; page < pages; ++page) {
-    plan.window_pages.push_back(static_cast<int32_t>(page % size.window_pages));
-  }
-  return plan;
-}
-
-}  // namespace
 
 StepLimits default_step_limits(bool on_host) {
   return {.tokens = on_host ? 512 : 2048};
@@ -54,7 +20,8 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       partition_(agree_on_partition(device, communicator, spec_, parameters, settings)),
       stage_ranks_(ranks_by_stage(communicator.size(), settings.stages)),
       own_stage_(settings.stages > 1 ? communicator.subgroup(partition_.stage) : nullptr),
-      queue_(device.create_queue()),
+      own_queue_(settings.queue == nullptr ? device.create_queue() : nullptr),
+      queue_(own_queue_ ? own_queue_.get() : settings.queue),
       link_(link_ranks(stage(), device, *queue_)),
       cache_shape_(cache_shape_of(spec_)),
       cache_size_(agree_on_cache(device, communicator, spec_, settings)),
@@ -104,19 +71,12 @@ void TpDecoder::sync() {
   communicator_.barrier();
 }
 
-void TpDecoder::read_alone(std::span<const int32_t> tokens, int64_t position) {
-  abandon_steps();
-  message_.reset(StepMessage::Kind::step);
-  message_.plan = lone_plan(tokens, position, cache_shape_, cache_size_);
-  start_step();
-  abandon_steps();
-}
-
 void TpDecoder::abandon_steps() {
-  while (steps_under_way_ > 0) {
+  while (!under_way_.empty()) {
     end_oldest_step();
   }
   predicted_.clear();
+  ended_.reset();
   filled_rows_ = 0;
 }
 
@@ -125,6 +85,13 @@ std::span<const Prediction> TpDecoder::take_predictions() {
   handed_over_.assign(predicted_.begin(), end);
   predicted_.erase(predicted_.begin(), end);
   return handed_over_;
+}
+
+void TpDecoder::run_prediction_head(const StepPlan& plan) {
+  message_.reset(StepMessage::Kind::draft);
+  message_.plan = plan;
+  broadcast_.share(stage(), message_);
+  carry_out(message_);
 }
 
 const LogitSummary& TpDecoder::summarize_logits(int64_t count,
@@ -158,7 +125,7 @@ bool TpDecoder::advance(int64_t depth) {
   scheduler_.plan_step(message_.plan, predicted_, depth);
   if (!message_.plan.empty()) {
     start_step();
-  } else if (steps_under_way_ > 0) {
+  } else if (!under_way_.empty()) {
     end_oldest_step();
   } else {
     return false;
@@ -176,7 +143,7 @@ bool TpDecoder::follow() {
   const bool is_release = message_.kind == StepMessage::Kind::release;
   const int next = first_rank_of_stage(1);
   if (is_first_of_stage && !(is_release && next == 0)) {
-    if (next == 0) message_.plan.clear();
+    if (next == 0 && !spec_.prediction_head) message_.plan.clear();
     // Rank 0 may be waiting for its output to be read, with the whole ring held up behind it.
     broadcast_.send_when_ready(communicator_, message_, next);
   }
@@ -189,7 +156,7 @@ void TpDecoder::advance_to_end(int64_t depth) {
 }
 
 void TpDecoder::release() {
-  while (steps_under_way_ > 0) {
+  while (!under_way_.empty()) {
     end_oldest_step();
   }
   message_.reset(StepMessage::Kind::release);
@@ -198,17 +165,19 @@ void TpDecoder::release() {
 }
 
 void TpDecoder::start_step() {
+  const StepPlan& plan = message_.plan;
+  under_way_.push_back({.runs = plan.runs,
+                        .sequences = {scheduler_.planned().begin(), scheduler_.planned().end()},
+                        .tokens = std::ssize(plan.tokens),
+                        .predictions = std::ssize(plan.predicting),
+                        .reads_prompt = plan.reads_prompt()});
   broadcast_.share(stage(), message_);
   carry_out(message_);
-  if (!own_stage_) {
-    filled_rows_ += std::ssize(message_.plan.predicting);
-    return;
-  }
+  if (!own_stage_) return record_end();
   // A send may wait for its receive, so a full ring has to be emptied at its end first.
-  const bool is_full = steps_under_way_ + 1 == settings_.stages;
+  const bool is_full = std::ssize(under_way_) == settings_.stages;
   if (is_full) take_back_step();
   broadcast_.send(communicator_, message_, first_rank_of_stage(1));
-  ++steps_under_way_;
   if (is_full) run_head();
 }
 
@@ -219,16 +188,22 @@ void TpDecoder::end_oldest_step() {
 
 void TpDecoder::take_back_step() {
   broadcast_.receive(communicator_, returned_, first_rank_of_stage(-1));
-  --steps_under_way_;
 }
 
 void TpDecoder::run_head() {
-  if (returned_.residual.empty()) return;
-  returned_.kind = StepMessage::Kind::head;
-  returned_.plan.first_logit_row = static_cast<int32_t>(filled_rows_);
-  filled_rows_ += std::ssize(returned_.residual) / spec_.hidden;
-  broadcast_.share(stage(), returned_);
-  carry_out(returned_);
+  if (!returned_.residual.empty()) {
+    returned_.kind = StepMessage::Kind::head;
+    returned_.plan.first_logit_row = static_cast<int32_t>(filled_rows_);
+    broadcast_.share(stage(), returned_);
+    carry_out(returned_);
+  }
+  record_end();
+}
+
+void TpDecoder::record_end() {
+  filled_rows_ += under_way_.front().predictions;
+  ended_ = std::move(under_way_.front());
+  under_way_.pop_front();
 }
 
 void TpDecoder::carry_out(StepMessage& message) {
@@ -237,7 +212,9 @@ void TpDecoder::carry_out(StepMessage& message) {
       return own_stage_ ? shard_.run_layers(message.plan, message.residual)
                         : shard_.run(message.plan);
     case StepMessage::Kind::head:
-      return shard_.run_head(message.residual, message.plan.first_logit_row);
+      return shard_.run_head(message.plan, message.residual);
+    case StepMessage::Kind::draft:
+      return shard_.run_prediction_head(message.plan);
     case StepMessage::Kind::summary:
       return summary_.make(message.count, message.requested_ids);
     case StepMessage::Kind::release:

@@ -3,12 +3,15 @@
 // first, which has the head, and as many steps can be under way as there are stages.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "base/stopwatch.h"
 #include "infer/memory_plan.h"
 #include "infer/sample/logit_summary.h"
 #include "infer/schedule/scheduler.h"
@@ -32,11 +35,25 @@ struct DecoderSettings {
   int stages = 1;
   // Only for CPUs.
   std::shared_ptr<const WeightCache> weight_cache;
+  // What rank 0 sets aside for a draft model.
+  RankMemory reserved;
+  // One to use in place of its own, so that two decoders do not both have threads.
+  Queue* queue = nullptr;
 
   Partition partition(int rank) const { return partition_of(rank, shares, stages); }
   CacheRange cache_range(const ModelSpec& spec) const {
     return shardlm::cache_range(cache_shape_of(spec), kv, limits);
   }
+};
+
+struct StepRecord {
+  std::vector<Run> runs;
+  // Whose each run is.
+  std::vector<SequenceId> sequences;
+  int64_t tokens = 0;
+  int64_t predictions = 0;
+  bool reads_prompt = false;
+  Stopwatch since_start;
 };
 
 class TpDecoder {
@@ -66,13 +83,15 @@ class TpDecoder {
 
   // These are for rank 0, while the others are in one of the calls above.
 
-  // Runs a lone_plan to its end, in place of the scheduler's.
-  void read_alone(std::span<const int32_t> tokens, int64_t position);
   // Ends the steps under way, and forgets all predictions.
   void abandon_steps();
   // Hands over the predictions made since the last call. Each one's index is its row of logits,
   // until the next step.
   std::span<const Prediction> take_predictions();
+  // The step that ended last, if one has since the last call.
+  std::optional<StepRecord> take_ended_step() { return std::exchange(ended_, std::nullopt); }
+  // Its logits go to the first rows, so the predictions must have been taken.
+  void run_prediction_head(const StepPlan& plan);
   const LogitSummary& summarize_logits(int64_t count, std::span<const int32_t> requested_ids);
   // On the device. With several ranks, a row is whole only once a summary has asked for that.
   Tensor logits(Range rows) const { return shard_.logits().slice_rows(rows); }
@@ -107,6 +126,7 @@ class TpDecoder {
   void end_oldest_step();
   void take_back_step();
   void run_head();
+  void record_end();
   void carry_out(StepMessage& message);
 
   Device& device_;
@@ -118,7 +138,8 @@ class TpDecoder {
   // Only with several stages.
   std::unique_ptr<Communicator> own_stage_;
   // On a GPU these take memory, so they come before the budget is read.
-  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<Queue> own_queue_;
+  Queue* queue_;
   std::unique_ptr<TensorLink> link_;
   CacheShape cache_shape_;
   CacheSize cache_size_;
@@ -128,7 +149,8 @@ class TpDecoder {
   StepBroadcast broadcast_;
   StepMessage message_;
   StepMessage returned_;
-  int steps_under_way_ = 0;
+  std::deque<StepRecord> under_way_;
+  std::optional<StepRecord> ended_;
   // In order of their rows of logits, of which the first `filled_rows_` are there.
   std::vector<Prediction> predicted_;
   int64_t filled_rows_ = 0;

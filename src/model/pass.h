@@ -80,6 +80,11 @@ class ForwardOnlyPass : public Pass {
   virtual Value delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) = 0;
   virtual Choices route(Route kernel) = 0;
 
+  // The projection of each embedding beside the hidden state before it, each through its norm. It
+  // uses the embeddings up, and starts a residual.
+  virtual Value join_hidden(const Value& embedded, const Norm& embedding_norm,
+                            const Norm& hidden_norm, const Projection& projection) = 0;
+
   // From a row for each token to one for each choice, and back.
   virtual Value grouped_linear(const Value& input, const GroupedProjection& projection,
                                const Choices& choices, const Fused& fused) = 0;

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "model/layers/block.h"
+#include "model/layers/prediction_head.h"
 
 namespace shardlm {
 
@@ -39,6 +39,8 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   ParameterId head = 0;
+  // Only if it is to draft. Its parameters are the last.
+  std::optional<PredictionHeadSpec> prediction_head;
 
   std::vector<Parameter> parameters;
 

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "formats/generation_config.h"
+#include "runtime/drafting.h"
 
 namespace shardlm {
 namespace {
@@ -142,7 +143,8 @@ void lead_generation(const Rank& rank, const OpenedModel& model, const KvDemand&
   settings.kv = demand;
   TpDecoder decoder = model.load_when_ready(rank, settings);
   note_short_context(rank, decoder, demand.most_pages * page_tokens);
-  Generator generator(decoder, tokenizer);
+  const std::unique_ptr<Speculator> speculator = load_speculator(model, decoder);
+  Generator generator(decoder, tokenizer, speculator.get());
   work(generator, decoder.context());
   generator.finish();
   decoder.sync();

@@ -3,15 +3,18 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <array>
 #include <system_error>
 #include <utility>
 
 #include "comm/exchange.h"
+#include "formats/weights/tensor_names.h"
 #include "formats/weights/weight_files.h"
 #include "model/adapters/adapter.h"
 #include "model/export/stochastic_rounding.h"
 #include "model/parameters/deferred_parameters.h"
 #include "runtime/auto_split.h"
+#include "runtime/drafting.h"
 
 namespace shardlm {
 namespace {
@@ -58,8 +61,9 @@ std::vector<double> decoder_shares(const Rank& rank, const ModelSpec& spec,
     return [&, pages](const std::vector<double>& shares) {
       const WeightLayout weights = lay_out_weights(
           spec, settings.format, partition_of(rank.communicator.rank(), shares, settings.stages));
-      return plan_rank_memory(spec, weights, settings.limits, rank.device.is_host())
-          .total_bytes(range.with_pages(pages));
+      RankMemory memory = plan_rank_memory(spec, weights, settings.limits, rank.device.is_host());
+      if (rank.is_first()) memory += settings.reserved;
+      return memory.total_bytes(range.with_pages(pages));
     };
   };
   const int64_t least = range.least.pages;
@@ -85,6 +89,21 @@ WeightFormat default_format(const ModelSpec& spec) {
   return spec.stored_dtype == DType::bf16 ? WeightFormat::bf16 : WeightFormat::f32;
 }
 
+std::string_view name_of(KvType type) {
+  return std::array{"f32", "bf16", "q8"}.at(static_cast<size_t>(type));
+}
+
+DType choose_kv_dtype(std::optional<KvType> asked, WeightFormat format, bool on_host) {
+  const DType usual = activation_dtype(format);
+  if (!asked) return usual;
+  const DType dtype = std::array{DType::f32, DType::bf16, DType::i8}.at(static_cast<size_t>(*asked));
+  if (!on_host && dtype != usual) {
+    throw InputError("a GPU keeps the KV cache of {} weights in {}, not in {}", name_of(format),
+                     name_of(usual), name_of(*asked));
+  }
+  return dtype;
+}
+
 int64_t count_parameters(const ModelSpec& spec) {
   int64_t count = 0;
   for (const Parameter& parameter : spec.parameters) {
@@ -103,17 +122,19 @@ int64_t within_context(const ModelSpec& spec, std::string_view flag, std::option
 
 void OpenedModel::note_skipped_parts(const Console& console) const {
   if (has_random_weights) return;
-  if (const auto parts = list_skipped_parts(folder); !parts.empty()) {
+  std::set<std::string_view> parts = list_skipped_parts(folder);
+  if (spec.prediction_head) parts.erase(prediction_head_part);
+  if (!parts.empty()) {
     console.note("using only the text model, and skipping its checkpoint's {}",
                  fmt::join(parts, ", "));
   }
+  if (!head_fault.empty()) console.note("that head cannot draft: {}", head_fault);
 }
 
 DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
-  return {.format = format,
-          .shares = rank.shares,
-          .limits = default_step_limits(rank.device.is_host()),
-          .stages = rank.stages};
+  StepLimits limits = default_step_limits(rank.device.is_host());
+  if (speculates) limits.spare_rows = max_draft_tokens;
+  return {.format = format, .shares = rank.shares, .limits = limits, .stages = rank.stages};
 }
 
 std::string OpenedModel::describe_job(const Rank& rank) const {
@@ -124,6 +145,9 @@ std::string OpenedModel::describe_job(const Rank& rank) const {
 }
 
 TpDecoder OpenedModel::load(const Rank& rank, DecoderSettings settings) const {
+  if (draft_model) {
+    settings.reserved = draft_model_memory(*draft_model, settings, rank.device.is_host());
+  }
   if (rank.may_move_work) settings.shares = decoder_shares(rank, spec, settings);
   if (weight_cache) settings.weight_cache = cache_for(rank, *weight_cache);
   // With a weight cache, this is the first look at the checkpoint.
@@ -144,7 +168,7 @@ TpDecoder OpenedModel::load_when_ready(const Rank& rank, DecoderSettings setting
   return load(rank, std::move(settings));
 }
 
-OpenedModel ModelSettings::find(const Console& console) const {
+OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
   if (weight_cache) check_cache_folder(*weight_cache);
   const bool is_adapters_base = adapter && !name;
   OpenedModel opened{
@@ -171,6 +195,7 @@ OpenedModel ModelSettings::find(const Console& console) const {
     opened.spec.embedding_scale *= 256;
   }
   opened.format = weights.value_or(default_format(opened.spec));
+  opened.spec.kv_dtype = choose_kv_dtype(kv, opened.format, on_host);
   opened.text = find_text_files(opened.folder, adapter);
   return opened;
 }
@@ -179,7 +204,7 @@ OpenedModel ModelSettings::open(const Console& console, bool on_host) const {
   if (weight_cache && !on_host) {
     throw InputError("--weight-cache is for CPUs, and does not work with --device cuda");
   }
-  OpenedModel opened = find(console);
+  OpenedModel opened = find(console, on_host);
   if (random_weights) {
     opened.parameters = random_parameters(activation_dtype(opened.format));
   } else if (weight_cache) {
@@ -195,6 +220,7 @@ OpenedModel ModelSettings::open(const Console& console, bool on_host) const {
   if (adapter) {
     opened.parameters = attach_adapter(std::move(opened.parameters), opened.spec, *adapter);
   }
+  open_drafters(*this, console, on_host, opened);
   return opened;
 }
 

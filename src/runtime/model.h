@@ -26,6 +26,13 @@ std::filesystem::path model_folder(
 // bf16 for a bf16 checkpoint, and f32 for any other.
 WeightFormat default_format(const ModelSpec& spec);
 
+enum class KvType { f32, bf16, q8 };
+
+std::string_view name_of(KvType type);
+
+// What was asked for, or else the default. Throws InputError if the device lacks it.
+DType choose_kv_dtype(std::optional<KvType> asked, WeightFormat format, bool on_host);
+
 int64_t count_parameters(const ModelSpec& spec);
 
 // Returns the tokens that `flag` asks for, or else `usual` as far as the model's context goes.
@@ -44,6 +51,11 @@ struct OpenedModel {
   bool has_random_weights = false;
   // Without what only a rank knows.
   std::optional<WeightCache::Settings> weight_cache;
+  // With lookup, and also with the spec's prediction head or this model, if either is there.
+  bool speculates = false;
+  std::unique_ptr<OpenedModel> draft_model;
+  // Why the checkpoint's prediction head could not be read, if it was wanted.
+  std::string head_fault;
 
   // Tells of the checkpoint's parts that are no use to a text model, if it has any.
   void note_skipped_parts(const Console& console) const;
@@ -65,9 +77,12 @@ struct ModelSettings {
   bool random_weights = false;
   std::optional<std::string> adapter;
   std::optional<std::string> weight_cache;
+  std::optional<KvType> kv;
+  // "auto", "off", "lookup", or a draft model's folder or hub id.
+  std::string draft = "off";
 
   // Downloads what is missing, and opens all but the parameters.
-  OpenedModel find(const Console& console) const;
+  OpenedModel find(const Console& console, bool on_host = true) const;
   // Likewise with them. Calling it before the ranks start downloads once, and reports a bad model
   // at once.
   OpenedModel open(const Console& console, bool on_host = true) const;

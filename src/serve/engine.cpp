@@ -74,10 +74,10 @@ struct Submission {
 
 class Engine::State {
  public:
-  State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
+  State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator)
       : info(info_of(decoder)),
         scheduler_(decoder.scheduler()),
-        generator_(decoder, std::move(tokenizer)) {
+        generator_(decoder, std::move(tokenizer), speculator) {
     read_gauges();
   }
 
@@ -225,7 +225,11 @@ class Engine::State {
   }
 
   void finish(Submission& submission, size_t index, Completion completion) {
-    count([&](Metrics& metrics) { metrics.duration.add(submission.age_s()); });
+    count([&](Metrics& metrics) {
+      metrics.duration.add(submission.age_s());
+      metrics.drafted_tokens += completion.drafted;
+      metrics.accepted_tokens += completion.accepted;
+    });
     const bool stopped = completion.finish_reason == FinishReason::stop;
     close(submission, index, stopped ? &Metrics::stopped : &Metrics::cut_short);
     submission.client.on_finish(index, std::move(completion));
@@ -269,8 +273,8 @@ class Engine::State {
   Metrics metrics_;
 };
 
-Engine::Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer)
-    : state_(std::make_unique<State>(decoder, std::move(tokenizer))) {}
+Engine::Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator)
+    : state_(std::make_unique<State>(decoder, std::move(tokenizer), speculator)) {}
 
 Engine::~Engine() = default;
 

@@ -55,7 +55,7 @@ class Engine {
   // The most requests, running and waiting. Each choice of each prompt is one.
   static constexpr int64_t max_open_requests = 1024;
 
-  Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer);
+  Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator = nullptr);
   ~Engine();
 
   // Takes all the requests or none, and throws InputError for one that cannot run, or Unavailable.

@@ -40,6 +40,9 @@ struct Metrics {
   int64_t cached_prompt_tokens = 0;
 
   int64_t generated_tokens = 0;
+  // Of the replies that have finished.
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
   int64_t steps = 0;
   int64_t preemptions = 0;
 

@@ -40,7 +40,8 @@ void write_logits(const std::vector<std::string>& arguments) {
                     {.format = parse_format(arguments.at(2)),
                      .limits = {.tokens = tokens, .sequences = tokens},
                      .kv = {.least_tokens = tokens}});
-  decoder.read_alone(ids, 0);
+  decoder.scheduler().add(ids, /*scores_prompt=*/true);
+  decoder.forward_context();
 
   std::vector<float> logits(tokens * spec.vocabulary);
   decoder.queue().download(decoder.logits({0, tokens}),

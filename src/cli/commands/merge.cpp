@@ -15,7 +15,7 @@ class MergeCommand final : public Command {
   }
 
   void add_flags(Flags& flags) override {
-    add_model_flags(flags, model_, {"--weight-cache"});
+    add_model_flags(flags, model_, {"--weight-cache", "--kv"});
     flags.replace_help({"--weights", "f32|bf16", "Type of the saved weights (default: f32)"});
     flags.add_text({"--output", "DIR", "The folder for the merged model"}, output_);
     flags.add_switch("--overwrite", "Replace a model that --output holds", overwrite_);

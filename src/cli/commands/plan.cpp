@@ -72,18 +72,21 @@ class PlanCommand final : public Command {
 
   std::string plan_training(const RankPlan& plan, const ModelSpec& spec) const {
     if (model_.weights) throw InputError("--weights is for inference; use --precision");
+    if (model_.kv) throw InputError("--kv is for inference");
     if (cut_.stages > 1) throw InputError("--stages is for inference; use --strategy fsdp");
     if (context_) throw InputError("--max-context is for inference; use --max-length");
     return plan.describe_training(spec, training_.settings_for(spec), json_);
   }
 
-  std::string plan_inference(const RankPlan& plan, const ModelSpec& spec) const {
+  std::string plan_inference(const RankPlan& plan, ModelSpec spec) const {
     int64_t batch_size = 1;
     for (const std::string& flag : training_.given) {
       if (flag != "--batch-size") throw InputError("{} is for training; add --strategy", flag);
       batch_size = training_.settings.batches.batch_size;
     }
-    return plan.describe_inference(spec, model_.weights.value_or(default_format(spec)), batch_size,
+    const WeightFormat format = model_.weights.value_or(default_format(spec));
+    spec.kv_dtype = choose_kv_dtype(model_.kv, format, device_ == DeviceKind::cpu);
+    return plan.describe_inference(spec, format, batch_size,
                                    context_, estimates_ ? std::optional(estimate_) : std::nullopt,
                                    json_);
   }

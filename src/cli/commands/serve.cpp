@@ -10,6 +10,7 @@
 #include "cli/console.h"
 #include "launch/output.h"
 #include "launch/signals.h"
+#include "runtime/drafting.h"
 #include "runtime/generation.h"
 #include "runtime/host_cpus.h"
 #include "serve/engine.h"
@@ -43,6 +44,7 @@ class ServeCommand final : public JobCommand {
 
   void add_flags(Flags& flags) override {
     add_model_flags(flags, model_);
+    add_draft_flag(flags, model_);
     flags.add_text({"--chat-template", "FILE", "A Jinja template to use in place of the model's"},
                    chat_template_);
     flags.add_text(
@@ -110,7 +112,8 @@ class ServeCommand final : public JobCommand {
 
     TpDecoder decoder = load_for_serving(rank, model, limits_);
     if (!limits_.max_context) note_short_context(rank, decoder, model.spec.context);
-    Engine engine(decoder, served.tokenizer);
+    const std::unique_ptr<Speculator> speculator = load_speculator(model, decoder);
+    Engine engine(decoder, served.tokenizer, speculator.get());
     const std::jthread watcher = drain_on_sigterm(engine, server);
     use_all_cores(rank.placement);
     server.serve(engine, served, [&] {

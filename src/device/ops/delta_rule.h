@@ -7,8 +7,11 @@
 
 namespace shardlm {
 
-// What a recurrent layer remembers of one sequence: a matrix for each value head, and the
-// convolution's latest inputs.
+constexpr int64_t max_tentative_tokens = 7;
+
+// What a recurrent layer remembers of one sequence: a matrix for each value head, the convolution's
+// latest inputs, and a journal. That has the inputs of tentative tokens, which the matrices have not
+// taken in, so that any number of them can be taken back.
 struct StateShape {
   // A matrix's columns are padded to a multiple of this.
   static constexpr int64_t band_columns = 32;
@@ -23,8 +26,11 @@ struct StateShape {
     return (2 * key_heads * key_dim) + (value_heads * value_dim);
   }
   constexpr int64_t head_floats() const { return key_dim * round_up(value_dim, band_columns); }
+  constexpr int64_t input_rows() const { return taps - 1 + max_tentative_tokens; }
   constexpr int64_t slot_bytes() const {
-    return round_up(4 * ((value_heads * head_floats()) + ((taps - 1) * channels())), 256);
+    const int64_t floats = (value_heads * head_floats()) + (input_rows() * channels()) +
+                           (max_tentative_tokens * 2 * value_heads);
+    return round_up(4 * floats, 256);
   }
 };
 
@@ -46,6 +52,11 @@ struct StateRun {
   // A third slot, or none. It gets the state after `saved_after` tokens, from one to all.
   int32_t saved = no_slot;
   int32_t saved_after = 0;
+  // So many tokens of the source's journal come before the run's.
+  int32_t replayed = 0;
+  // So many of the last of those and the run's go into the target's journal. None of them is saved,
+  // and unless the target is the source, one token at least is not among them.
+  int32_t tentative = 0;
   bool operator==(const StateRun&) const = default;
 };
 
@@ -69,7 +80,7 @@ struct DeltaRule {
   int64_t group_offset = 0;
   Norm norm;          // rms, over value_dim
   Tensor runs;        // as in Batch
-  Tensor state_runs;  // dense i32 [runs, 4]: a StateRun in each row
+  Tensor state_runs;  // dense i32 [runs, 6]: a StateRun in each row
   StateSlots states;
   Tensor output;  // f32 or bf16 [tokens, value_heads * value_dim]
 };

@@ -172,11 +172,18 @@ class Download {
           request_.model, weights_file, index_file);
     }
     std::vector<RemoteFile> shards;
-    for (const std::string& file : shards_named_by(cache_.snapshot(commit_) / index_file)) {
+    const fs::path index = cache_.snapshot(commit_) / index_file;
+    const std::set<std::string> needed = shards_named_by(index);
+    for (const std::string& file : needed) {
       if (is_cached(file)) continue;
       const std::optional<RemoteFile> shard = look_up(file);
       if (!shard) throw InputError("{} lacks {}, which its index names", request_.model, file);
       shards.push_back(*shard);
+    }
+    // The model runs without these, only slower.
+    for (const std::string& file : list_prediction_head_shards(index)) {
+      if (needed.contains(file) || !is_inner_path(file) || is_cached(file)) continue;
+      if (const std::optional<RemoteFile> shard = look_up(file)) shards.push_back(*shard);
     }
     return shards;
   }

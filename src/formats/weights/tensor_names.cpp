@@ -15,7 +15,7 @@ struct SkippedPart {
 };
 
 constexpr auto skipped_parts = std::to_array<SkippedPart>({
-    {"mtp.", "multi-token prediction head"},
+    {prediction_head_prefix, prediction_head_part},
     {"multi_modal_projector.", "vision projector"},
     {"vision_tower.", "vision tower"},
     {"visual.", "vision tower"},

@@ -8,6 +8,9 @@
 
 namespace shardlm {
 
+constexpr std::string_view prediction_head_prefix = "mtp.";
+constexpr std::string_view prediction_head_part = "multi-token prediction head";
+
 // "vision tower" and the like, or "" for a tensor that may be the text model's.
 std::string_view skipped_part_of(std::string_view tensor_name);
 

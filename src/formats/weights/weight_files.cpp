@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -36,14 +37,26 @@ bool is_skipped(std::string_view tensor_name) {
   return !skipped_part_of(tensor_name).empty();
 }
 
-TensorTable open_shards(const fs::path& folder, std::span<const std::string_view> name_endings) {
+bool is_in_prediction_head(std::string_view tensor_name) {
+  return tensor_name.starts_with(prediction_head_prefix);
+}
+
+using NameFilter = std::function<bool(std::string_view tensor_name)>;
+
+std::set<std::string> shards_with(const fs::path& index, const NameFilter& is_wanted) {
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : read_weight_map(index).members<std::string>()) {
+    if (is_wanted(name)) shards.insert(shard);
+  }
+  return shards;
+}
+
+TensorTable open_shards(const fs::path& folder, const NameFilter& is_wanted) {
   const JsonObject weight_map = read_weight_map(folder / index_name);
   std::map<std::string, TensorTable> shards;
   TensorTable tensors;
   for (const auto& [name, shard_name] : weight_map.members<std::string>()) {
-    const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
-    const bool is_wanted = name_endings.empty() || std::ranges::any_of(name_endings, ends_name);
-    if (!is_wanted || is_skipped(name)) continue;
+    if (!is_wanted(name)) continue;
     if (!shards.contains(shard_name)) {
       if (!stays_inside(shard_name)) weight_map.refuse(name, "must name a file in the same folder");
       if (!has_entry(folder / shard_name)) {
@@ -101,9 +114,9 @@ InputError no_weights(const fs::path& folder) {
   return InputError(message);
 }
 
-TensorTable open_files(const fs::path& folder, std::span<const std::string_view> name_endings) {
+TensorTable open_files(const fs::path& folder, const NameFilter& is_wanted) {
   if (has_entry(folder / single_name)) return open_safetensors(folder / single_name);
-  if (has_entry(folder / index_name)) return open_shards(folder, name_endings);
+  if (has_entry(folder / index_name)) return open_shards(folder, is_wanted);
   throw no_weights(folder);
 }
 
@@ -124,8 +137,18 @@ bool starts_like_gguf(const fs::path& path) {
 
 TensorTable open_weight_files(const fs::path& folder,
                               std::span<const std::string_view> name_endings) {
-  TensorTable tensors = open_files(folder, name_endings);
+  TensorTable tensors = open_files(folder, [&](std::string_view name) {
+    const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
+    return !is_skipped(name) &&
+           (name_endings.empty() || std::ranges::any_of(name_endings, ends_name));
+  });
   std::erase_if(tensors, [](const auto& entry) { return is_skipped(entry.first); });
+  return tensors;
+}
+
+TensorTable open_prediction_head_files(const fs::path& folder) {
+  TensorTable tensors = open_files(folder, is_in_prediction_head);
+  std::erase_if(tensors, [](const auto& entry) { return !is_in_prediction_head(entry.first); });
   return tensors;
 }
 
@@ -133,7 +156,9 @@ std::vector<fs::path> list_weight_files(const fs::path& folder) {
   if (has_entry(folder / single_name)) return {folder / single_name};
   if (!has_entry(folder / index_name)) throw no_weights(folder);
   std::vector<fs::path> files{folder / index_name};
-  for (const std::string& shard : list_shards(folder / index_name)) {
+  std::set<std::string> shards = list_shards(folder / index_name);
+  shards.merge(list_prediction_head_shards(folder / index_name));
+  for (const std::string& shard : shards) {
     files.push_back(folder / shard);
   }
   return files;
@@ -155,11 +180,11 @@ std::set<std::string_view> list_skipped_parts(const fs::path& folder) {
 }
 
 std::set<std::string> list_shards(const fs::path& index) {
-  std::set<std::string> shards;
-  for (const auto& [name, shard] : read_weight_map(index).members<std::string>()) {
-    if (!is_skipped(name)) shards.insert(shard);
-  }
-  return shards;
+  return shards_with(index, std::not_fn(is_skipped));
+}
+
+std::set<std::string> list_prediction_head_shards(const fs::path& index) {
+  return shards_with(index, is_in_prediction_head);
 }
 
 void refuse_gguf_name(const fs::path& name) {

@@ -18,14 +18,18 @@ namespace shardlm {
 TensorTable open_weight_files(const std::filesystem::path& folder,
                               std::span<const std::string_view> name_endings = {});
 
-// The files that open_weight_files reads.
+// The tensors of a multi-token prediction head, which is one of those parts.
+TensorTable open_prediction_head_files(const std::filesystem::path& folder);
+
+// The files that these two read.
 std::vector<std::filesystem::path> list_weight_files(const std::filesystem::path& folder);
 
-// What it leaves out, as skipped_part_of names them.
+// What the first leaves out, as skipped_part_of names them.
 std::set<std::string_view> list_skipped_parts(const std::filesystem::path& folder);
 
-// The names of the shards that it needs, as an index spells them: they may lead anywhere.
+// The names of the shards that each needs, as an index spells them: they may lead anywhere.
 std::set<std::string> list_shards(const std::filesystem::path& index);
+std::set<std::string> list_prediction_head_shards(const std::filesystem::path& index);
 
 // llama.cpp's GGUF files are recognized only to say what to use instead. These throw InputError: if
 // a path or a hub id has GGUF in its last part, or leads to such a file,

@@ -6,17 +6,21 @@ namespace shardlm {
 
 KvCache lay_out_kv_cache(const WeightLayout& weights, CacheSize size, std::byte* memory) {
   Arena arena(memory);
-  KvCache cache{.first_layer = weights.layer_range.begin};
-  for (const LayerWeights& layer : weights.layers) {
+  KvCache cache;
+  const auto add = [&](int64_t index, const LayerWeights& layer) {
     const MixerState state = std::visit([](const auto& kind) { return kind.state(); }, layer.mixer);
     const KvShape shape{state.kv_heads, state.head_dim, weights.kv_dtype};
     const bool is_local = state.window > 0;
     const int64_t pages = is_local ? size.window_pages : size.pages;
-    cache.layers.push_back(
-        {{shape, arena.take(pages * shape.page_bytes())},
+    cache.layers[index] = {{shape, arena.take(pages * shape.page_bytes())},
          is_local,
-         {state.recurrent, arena.take(size.states * state.recurrent.slot_bytes())}});
+         {state.recurrent, arena.take(size.states * state.recurrent.slot_bytes())}};
+  };
+  int64_t index = weights.layer_range.begin;
+  for (const LayerWeights& layer : weights.layers) {
+    add(index++, layer);
   }
+  if (const auto& head = weights.prediction_head) add(head->layer, head->block);
   cache.bytes = arena.used_bytes();
   return cache;
 }

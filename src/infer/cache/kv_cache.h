@@ -1,7 +1,7 @@
 // The device memory in which a rank's layers remember the sequences. It is laid out once.
 #pragma once
 
-#include <vector>
+#include <map>
 
 #include "device/kernels.h"
 #include "infer/cache/cache_size.h"
@@ -18,11 +18,8 @@ struct LayerCache {
 };
 
 struct KvCache {
-  int64_t first_layer = 0;
-  std::vector<LayerCache> layers;
+  std::map<int64_t, LayerCache> layers;
   int64_t bytes = 0;
-
-  const LayerCache& of(int64_t layer) const { return layers.at(layer - first_layer); }
 };
 
 // As with lay_out_weights, null `memory` gives shapes and sizes alone.

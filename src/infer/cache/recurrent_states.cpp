@@ -1,5 +1,6 @@
 #include "infer/cache/recurrent_states.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace shardlm {
@@ -14,6 +15,7 @@ PrefixId prefix_up_to(int64_t position, const Sequence& sequence, const PagePool
 void RecurrentStates::resume(Sequence& sequence, PrefixId prefix) {
   let_go(sequence.states.source);
   sequence.states.source = pool_.share(pool_.find(prefix).value());
+  sequence.states.settled = sequence.cached;
 }
 
 bool RecurrentStates::can_provide(const Sequence& sequence) const {
@@ -34,21 +36,29 @@ void RecurrentStates::provide(Sequence& sequence) {
   held.own = std::exchange(held.source, no_slot);
 }
 
+int64_t RecurrentStates::draft_limit(const Sequence& sequence) {
+  const int64_t length = std::ssize(sequence.tokens);
+  return std::min(length + max_tentative_tokens, page_boundary(length) + page_tokens - 1);
+}
+
 int64_t RecurrentStates::add_run(Sequence& sequence, int64_t end, StepPlan& plan) {
   HeldStates& held = sequence.states;
   StateRun& run = plan.state_runs.emplace_back(StateRun{.source = held.source, .target = held.own});
   if (held.source == no_slot && sequence.cached > 0) run.source = held.own;
   held.has_left_source = true;
-  if (page_boundary(end) <= sequence.cached || !pool_.keeps_idle() || pool_.available() == 0) {
-    return end;
+  if (page_boundary(end) > sequence.cached && pool_.keeps_idle() && pool_.available() > 0) {
+    const auto next = sequence.save_points.upper_bound(sequence.cached);
+    const auto points = std::distance(next, sequence.save_points.upper_bound(end));
+    held.saved_at = points > 0 ? *next : page_boundary(end);
+    held.saved = pool_.take();
+    run.saved = held.saved;
+    run.saved_after = static_cast<int32_t>(held.saved_at - sequence.cached);
+    if (points > 1) end = held.saved_at;
   }
-  const auto next = sequence.save_points.upper_bound(sequence.cached);
-  const auto points = std::distance(next, sequence.save_points.upper_bound(end));
-  held.saved_at = points > 0 ? *next : page_boundary(end);
-  held.saved = pool_.take();
-  run.saved = held.saved;
-  run.saved_after = static_cast<int32_t>(held.saved_at - sequence.cached);
-  return points > 1 ? held.saved_at : end;
+  run.replayed = static_cast<int32_t>(sequence.read() - held.settled);
+  held.settled = std::min(end, std::ssize(sequence.tokens));
+  run.tentative = static_cast<int32_t>(end - held.settled);
+  return end;
 }
 
 void RecurrentStates::publish(Sequence& sequence, const PagePool& tree) {

@@ -21,6 +21,8 @@ class RecurrentStates {
 
   bool can_provide(const Sequence& sequence) const;
   void provide(Sequence& sequence);
+  // How far a draft may reach. It stops short of a page's end, where a state may have to be saved.
+  static int64_t draft_limit(const Sequence& sequence);
   // Plans a run up to `end`, or less if that passes two save points. Returns where it ends.
   int64_t add_run(Sequence& sequence, int64_t end, StepPlan& plan);
 

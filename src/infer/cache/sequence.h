@@ -35,6 +35,8 @@ struct HeldWindow {
 // The slots of the recurrent layers.
 struct HeldStates {
   int32_t own = no_slot;
+  // The position of the state that the next run starts from. Later tokens are in its journal.
+  int64_t settled = 0;
   // A saved state that the next run starts from, in place of `own`.
   int32_t source = no_slot;
   // Whether that run has been planned.
@@ -54,6 +56,9 @@ struct Sequence {
   TokenCounts counts;
   // How many of the tokens the cache has taken in.
   int64_t cached = 0;
+  // Guesses at the tokens that follow, and how many of those the cache has taken in too.
+  std::vector<int32_t> draft;
+  int64_t cached_drafts = 0;
   std::vector<int32_t> pages;
   // How many of the pages others can share.
   int64_t published = 0;
@@ -69,7 +74,12 @@ struct Sequence {
   bool awaits_token = false;
   // Once it has begun to be read: how many tokens were cached already.
   std::optional<int64_t> reused;
+  // How many drafted tokens have been read in all, and how many of those proved right.
+  int64_t drafted = 0;
+  int64_t accepted = 0;
 
+  // Where its next run starts.
+  int64_t read() const { return cached + cached_drafts; }
   // The first token whose logits are wanted. It has to be read, even if it is in some page.
   int64_t first_predicting() const { return std::min(next_scored, std::ssize(tokens) - 1); }
   int64_t needed_pages() const { return divide_up(std::ssize(tokens), page_tokens); }

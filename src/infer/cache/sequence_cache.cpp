@@ -1,5 +1,6 @@
 #include "infer/cache/sequence_cache.h"
 
+#include <algorithm>
 #include <ranges>
 #include <utility>
 
@@ -86,6 +87,15 @@ void SequenceCache::provide(Sequence& sequence, StepPlan& plan) {
   if (states_) states_->provide(sequence);
 }
 
+int64_t SequenceCache::stretch(Sequence& sequence, int64_t end, StepPlan& plan) {
+  if (states_) end = std::min(end, RecurrentStates::draft_limit(sequence));
+  while (std::ssize(sequence.pages) * page_tokens < end && pages_.available() > 0) {
+    sequence.pages.push_back(pages_.take(plan.wiped_pages));
+  }
+  end = std::min(end, std::ssize(sequence.pages) * page_tokens);
+  return windows_ ? windows_->stretch(sequence, end) : end;
+}
+
 int64_t SequenceCache::add_run(Sequence& sequence, int64_t end, StepPlan& plan) {
   if (windows_) end = windows_->stretch(sequence, end);
   if (states_) end = states_->add_run(sequence, end, plan);
@@ -104,6 +114,11 @@ void SequenceCache::publish(Sequence& sequence) {
   }
   if (windows_) windows_->slide(sequence);
   if (states_) states_->publish(sequence, pages_);
+  if (sequence.cached_drafts > 0) return;
+  if (windows_) windows_->cut_back(sequence);
+  for (; std::ssize(sequence.pages) > sequence.needed_pages(); sequence.pages.pop_back()) {
+    pages_.release(sequence.pages.back());
+  }
 }
 
 void SequenceCache::release(Sequence& sequence) {
@@ -114,6 +129,7 @@ void SequenceCache::release(Sequence& sequence) {
   }
   sequence.pages.clear();
   sequence.cached = 0;
+  sequence.cached_drafts = 0;
   sequence.published = 0;
 }
 

@@ -27,11 +27,15 @@ class SequenceCache {
   bool can_provide(const Sequence& sequence) const;
   void provide(Sequence& sequence, StepPlan& plan);
 
-  // Lists what a run from the sequence's `cached` up to `end` uses. Returns where it must end,
+  // Takes room for its draft up to `end`, as far as any is free. Returns where that must end.
+  int64_t stretch(Sequence& sequence, int64_t end, StepPlan& plan);
+
+  // Lists what a run from the sequence's read() up to `end` uses. Returns where it must end,
   // which may be sooner, but is past its start.
   int64_t add_run(Sequence& sequence, int64_t end, StepPlan& plan);
 
-  // Lets others find what the sequence's last run wrote, and releases what it has passed.
+  // Lets others find what the sequence's last run wrote, and releases what it has passed or taken
+  // back.
   void publish(Sequence& sequence);
   void release(Sequence& sequence);
 

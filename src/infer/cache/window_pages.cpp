@@ -63,6 +63,13 @@ void WindowPages::slide(Sequence& sequence) {
   held.pages.erase(held.pages.begin(), held.pages.begin() + passed);
 }
 
+void WindowPages::cut_back(Sequence& sequence) {
+  for (HeldWindow& held = sequence.window; held.end() > sequence.needed_pages();) {
+    pool_.release(held.pages.back());
+    held.pages.pop_back();
+  }
+}
+
 void WindowPages::release(Sequence& sequence) {
   for (const int32_t page : sequence.window.pages) {
     pool_.release(page);

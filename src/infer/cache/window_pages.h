@@ -32,6 +32,8 @@ class WindowPages {
   void publish(Sequence& sequence, int64_t page_number, PrefixId prefix);
   // Releases the pages that the next token cannot see.
   void slide(Sequence& sequence);
+  // Releases those that only a draft reached.
+  void cut_back(Sequence& sequence);
   void release(Sequence& sequence);
 
   void forget_idle() { pool_.forget_idle(); }

@@ -34,19 +34,28 @@ void LogitProcessor::set_rules(SequenceId sequence, SamplingRules rules) {
   rules_.insert_or_assign(sequence, std::move(rules));
 }
 
-std::span<const Choice> LogitProcessor::forward() {
-  choices_.clear();
+void LogitProcessor::forward(const std::function<void(const Choice&)>& take) {
   const std::span<const Prediction> predictions = decoder_.take_predictions();
-  if (predictions.empty()) return choices_;
+  if (predictions.empty()) return;
 
+  Scheduler& scheduler = decoder_.scheduler();
   const LogitSummary& logits = summary(predictions);
+  // What a wrong token leaves in the cache gets no weight, but zero times NaN is not zero.
   for (int64_t row = 0; row < std::ssize(predictions); ++row) {
-    const auto [sequence, position] = predictions[row];
-    // It was removed while its step was under way.
-    if (!rules_.contains(sequence)) continue;
-    Choice& choice = choices_.emplace_back();
-    choice.sequence = sequence;
-    choice.has_finite_logits = std::isfinite(logits.log_sum(row));
+    const SequenceId id = predictions[row].sequence;
+    if (std::isfinite(logits.log_sum(row)) || !rules_.contains(id)) continue;
+    if (scheduler.sequence(id).draft.empty()) continue;
+    scheduler.restart(id);
+    take({.sequence = id, .has_restarted = true});
+  }
+
+  for (int64_t row = 0; row < std::ssize(predictions); ++row) {
+    const auto [id, position] = predictions[row];
+    // It was removed while its step was under way, or at an earlier row.
+    if (!rules_.contains(id)) continue;
+    const Sequence& sequence = scheduler.sequence(id);
+    if (position >= std::ssize(sequence.tokens) && !sequence.awaits_token) continue;
+    Choice choice{.sequence = id, .has_finite_logits = std::isfinite(logits.log_sum(row))};
     try {
       if (!choice.has_finite_logits) {
         throw InputError("the model's logits are not finite; its weights may be damaged");
@@ -55,8 +64,8 @@ std::span<const Choice> LogitProcessor::forward() {
     } catch (const InputError& error) {
       choice.fault = error.what();
     }
+    take(choice);
   }
-  return choices_;
 }
 
 const LogitSummary& LogitProcessor::summary(std::span<const Prediction> predictions) {
@@ -91,7 +100,7 @@ void LogitProcessor::choose(const LogitSummary& summary, int64_t row, int64_t po
     chosen = {sequence.tokens[position], summary.picked(row)};
   } else if (const int64_t count = best_needed(rules, vocabulary); count > 0) {
     const int32_t id = draw(keep_likely(rules.sampling, best_of(summary, row, count)),
-                            uniform(rules.sampling, position));
+                            Noise(rules.sampling, position));
     chosen = *std::ranges::find(best_of(summary, row, count), id, &Candidate::id);
   } else {
     chosen = choose_among_all(rules, choice.sequence, row);

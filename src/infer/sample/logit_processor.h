@@ -1,6 +1,7 @@
 // Samples each sequence's next token from a TpDecoder's logits, on rank 0.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -27,6 +28,8 @@ struct Choice {
   bool is_in_prompt = false;
   bool completes_grammar = false;
   bool has_finite_logits = true;
+  // There is no token yet. A draft was not finite, so the sequence is read again without it.
+  bool has_restarted = false;
   // Why there is no token, if there is none. The sequence cannot go on.
   std::optional<std::string> fault;
 };
@@ -38,9 +41,10 @@ class LogitProcessor {
   void set_rules(SequenceId sequence, SamplingRules rules);
   void forget(SequenceId sequence) { rules_.erase(sequence); }
 
-  // Samples every prediction that the decoder has ready, and appends each token to its sequence.
+  // Samples every prediction that the decoder has ready, but for those after a wrong draft. It
+  // appends each token to its sequence and then tells `take`, which may remove that sequence.
   // Unless a sequence needs all its logits, only the best few leave the device or their rank.
-  std::span<const Choice> forward();
+  void forward(const std::function<void(const Choice&)>& take);
 
  private:
   const LogitSummary& summary(std::span<const Prediction> predictions);
@@ -56,7 +60,6 @@ class LogitProcessor {
   std::vector<float> all_logits_;
   std::vector<Candidate> candidates_;
   RowSampler sampler_;
-  std::vector<Choice> choices_;
 };
 
 }  // namespace shardlm

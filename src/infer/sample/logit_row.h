@@ -11,7 +11,7 @@ namespace shardlm {
 
 class LogitRow {
  public:
-  static constexpr int64_t block_size = 128;
+  static constexpr int64_t block_size = Noise::block_size;
   // No sum of estimated weights is further from the true one than this share of the row's total.
   static constexpr double estimate_error = 1e-6;
 
@@ -19,7 +19,9 @@ class LogitRow {
   void scan(std::span<const float> logits);
 
   float best() const { return best_; }
-  std::span<const float> logits() const { return logits_; }
+  // The largest logit of each block.
+  std::span<const float> maxima() const { return maxima_; }
+  std::span<const float> whole_block(int64_t block) const;
 
   // A value that at least `count` logits reach, and not many more; or else -infinity.
   float reached_by(int64_t count);
@@ -31,8 +33,6 @@ class LogitRow {
   std::span<const double> estimate_weights(float temperature);
 
  private:
-  std::span<const float> whole_block(int64_t block) const;
-
   std::span<const float> logits_;
   // The last block, filled up with -infinity.
   std::vector<float> last_block_;

@@ -1,6 +1,6 @@
 // Chooses a token from a whole row of logits: the one that keep_likely() and draw() would.
 //
-// It takes exact weights for a few tokens only, and estimates the others'. In the rare case that
+// It takes exact weights for a few tokens only, and bounds or estimates the others'. In the rare case that
 // the error of that estimate could change the choice, it weighs them all.
 #pragma once
 
@@ -25,10 +25,10 @@ class RowSampler {
                                 int64_t position);
 
  private:
-  int32_t choose_above(float least, const Sampling& sampling, double random);
-  // These two return nothing if they cannot be sure.
-  std::optional<int32_t> choose_in_nucleus(const Sampling& sampling, double random);
-  std::optional<int32_t> choose_unfiltered(float temperature, double random);
+  int32_t choose_above(float least, const Sampling& sampling, const Noise& noise);
+  // Returns nothing if it cannot be sure.
+  std::optional<int32_t> choose_in_nucleus(const Sampling& sampling, const Noise& noise);
+  int32_t choose_unfiltered(float temperature, const Noise& noise);
   float logit_below_weight(float weight, float temperature) const;
 
   LogitRow row_;

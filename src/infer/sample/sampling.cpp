@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 namespace shardlm {
 namespace {
@@ -26,11 +27,28 @@ uint64_t mix(uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
+constexpr uint64_t golden_ratio = 0x9E3779B97F4A7C15U;
+
+// From the upper bits. It is never 0.
+double exponential(uint64_t bits) {
+  return -std::log((static_cast<double>(bits >> 12) + 0.5) * 0x1p-52);
+}
+
 }  // namespace
 
 bool has_penalty(const Sampling& sampling) {
   return sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
          sampling.frequency_penalty != 0;
+}
+
+float penalized(const Sampling& sampling, float logit, int32_t in_reply) {
+  constexpr float largest = std::numeric_limits<float>::max();
+  const float penalty = sampling.repetition_penalty;
+  const float repeated = logit < 0 ? logit * penalty : logit / penalty;
+  const float presence = in_reply > 0 ? sampling.presence_penalty : 0;
+  // An extreme penalty must not overflow: infinity less infinity has no weight.
+  return std::clamp(repeated, -largest, largest) - presence -
+         (static_cast<float>(in_reply) * sampling.frequency_penalty);
 }
 
 int64_t deciding_candidates(const Sampling& sampling) {
@@ -51,20 +69,35 @@ std::span<Candidate> keep_likely(const Sampling& sampling, std::span<Candidate> 
   return drop_below(candidates, std::max(sampling.min_p, std::numeric_limits<float>::min()));
 }
 
-double uniform(const Sampling& sampling, int64_t position) {
-  constexpr uint64_t golden_ratio = 0x9E3779B97F4A7C15U;
-  const uint64_t stream = mix(sampling.seed + golden_ratio) + mix(sampling.choice);
-  const uint64_t bits = mix(stream + (golden_ratio * static_cast<uint64_t>(position)));
-  return static_cast<double>(bits >> 11) * 0x1p-53;
+Noise::Noise(const Sampling& sampling, int64_t position)
+    : stream_(mix(mix(sampling.seed + golden_ratio) + mix(sampling.choice) +
+                  (golden_ratio * static_cast<uint64_t>(position)))) {}
+
+// The distribution has no memory, so the others exceed the least by a fresh number each.
+double Noise::of(int32_t id) const {
+  const int64_t block = id / block_size;
+  const bool is_least = std::cmp_equal(bits_for(-1 - block) % block_size, id % block_size);
+  return least_in(block) + (is_least ? 0 : exponential(bits_for(id)));
 }
 
-int32_t draw(std::span<const Candidate> weighted, double fraction) {
-  double remaining = fraction * total_weight(weighted);
-  for (const Candidate& candidate : weighted) {
-    remaining -= candidate.score;
-    if (remaining < 0) return candidate.id;
+double Noise::least_in(int64_t block) const {
+  return exponential(bits_for(-1 - block)) / block_size;
+}
+
+uint64_t Noise::bits_for(int64_t index) const {
+  return mix(stream_ + (golden_ratio * static_cast<uint64_t>(index)));
+}
+
+int32_t draw(std::span<const Candidate> weighted, const Noise& noise) {
+  int32_t winner = weighted.front().id;
+  double best = 0;
+  for (const auto& [id, weight] : weighted) {
+    if (const double odds = weight / noise.of(id); odds > best) {
+      best = odds;
+      winner = id;
+    }
   }
-  return weighted.back().id;
+  return winner;
 }
 
 void weigh(std::span<Candidate> candidates, float best, float temperature) {

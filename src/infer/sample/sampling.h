@@ -41,6 +41,8 @@ struct Candidate {
 };
 
 bool has_penalty(const Sampling& sampling);
+// For a token that is in the sequence, and so often in its reply.
+float penalized(const Sampling& sampling, float logit, int32_t in_reply);
 
 // How many of the largest logits decide the choice, or 0 if it takes them all.
 int64_t deciding_candidates(const Sampling& sampling);
@@ -49,11 +51,26 @@ int64_t deciding_candidates(const Sampling& sampling);
 // weights. Of equal logits the lowest id ranks first.
 std::span<Candidate> keep_likely(const Sampling& sampling, std::span<Candidate> candidates);
 
-// In [0, 1). It depends on the seed, choice and position alone, never on earlier draws.
-double uniform(const Sampling& sampling, int64_t position);
+// A standard exponential number for each token, which depends on the seed, choice and position
+// alone. The token with the most weight for its noise is a fair sample (the Gumbel-max trick), and
+// a draft model that has the same noise tends to pick the same one.
+class Noise {
+ public:
+  static constexpr int64_t block_size = 128;
 
-// The candidate at that fraction of their total weight.
-int32_t draw(std::span<const Candidate> weighted, double fraction);
+  Noise(const Sampling& sampling, int64_t position);
+
+  double of(int32_t id) const;
+  // The least in a block of ids. It is drawn first, so that most blocks need no closer look.
+  double least_in(int64_t block) const;
+
+ private:
+  uint64_t bits_for(int64_t index) const;
+
+  uint64_t stream_;
+};
+
+int32_t draw(std::span<const Candidate> weighted, const Noise& noise);
 
 // The steps of keep_likely().
 

@@ -27,6 +27,12 @@ class TokenCounts {
     return counts_;
   }
 
+  // As of the last update. Null for a token that the sequence lacks.
+  const Count* find(int32_t id) const {
+    const auto place = places_.find(id);
+    return place == places_.end() ? nullptr : &counts_[place->second];
+  }
+
  private:
   std::vector<Count> counts_;
   std::unordered_map<int32_t, size_t> places_;

@@ -37,8 +37,43 @@ SequenceId Scheduler::add(std::span<const int32_t> prompt, bool scores_prompt, O
 
 void Scheduler::append(SequenceId id, int32_t token) {
   Sequence& sequence = sequences_.at(id);
+  sequence.next_scored = std::max(sequence.next_scored, std::ssize(sequence.tokens));
   sequence.tokens.push_back(token);
+  if (sequence.cached_drafts == 0 || sequence.draft.front() != token) {
+    drop_draft(id);
+    sequence.awaits_token = false;
+    return;
+  }
+  sequence.draft.erase(sequence.draft.begin());
+  --sequence.cached_drafts;
+  ++sequence.cached;
+  ++sequence.accepted;
+}
+
+void Scheduler::propose(SequenceId id, int32_t token) {
+  Sequence& sequence = sequences_.at(id);
+  sequence.draft.push_back(token);
   sequence.awaits_token = false;
+}
+
+void Scheduler::drop_draft(SequenceId id) {
+  Sequence& sequence = sequences_.at(id);
+  sequence.draft.clear();
+  sequence.cached_drafts = 0;
+}
+
+void Scheduler::restart(SequenceId id) {
+  Sequence& sequence = sequences_.at(id);
+  drop_draft(id);
+  cache_.release(sequence);
+  sequence.awaits_token = false;
+  cache_.distrust_unused();
+}
+
+bool Scheduler::is_reading_prompt() const {
+  return std::ranges::any_of(sequences_ | std::views::values, [](const Sequence& sequence) {
+    return !sequence.pages.empty() && sequence.cached + 1 < std::ssize(sequence.tokens);
+  });
 }
 
 std::span<const TokenCounts::Count> Scheduler::count_tokens(SequenceId id) {
@@ -57,6 +92,7 @@ void Scheduler::forget_progress() {
   for (auto& [id, sequence] : sequences_) {
     cache_.release(sequence);
     sequence.tokens.resize(sequence.prompt_length);
+    sequence.draft.clear();
     sequence.counts = {};
     sequence.awaits_token = false;
   }
@@ -70,13 +106,18 @@ void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, in
   for (auto& [id, sequence] : sequences_) {
     cache_.publish(sequence);
   }
-  const int64_t free_rows = limits_.sequences - std::ssize(predicted);
-  admit(free_rows, plan);
-  divide({depth == 1 ? limits_.tokens : thin_out(depth), free_rows});
+  const int64_t free_rows = limits_.logit_rows() - std::ssize(predicted);
+  const int64_t places = std::min(limits_.sequences, free_rows);
+  admit(places, plan);
+  const int64_t tokens = depth == 1 ? limits_.tokens : thin_out(depth);
+  Budget left{tokens, places};
+  divide(left);
+  add_drafts({left.tokens + limits_.tokens - tokens, left.logit_rows + free_rows - places}, plan);
   ++steps_;
+  planned_.clear();
   for (const Turn& turn : turns_) {
     turn.sequence->last_turn = steps_;
-    if (turn.end > turn.sequence->cached) add_run(turn, plan, predicted);
+    if (turn.end > turn.sequence->read()) add_run(turn, plan, predicted);
   }
 }
 
@@ -163,7 +204,7 @@ int64_t Scheduler::thin_out(int64_t depth) {
 
 // Every reply gets its one token. Half of the rest goes to the shortest prompts, so that a long one
 // does not hold them up, and half to the oldest, so that they cannot hold it up for ever.
-void Scheduler::divide(Budget budget) {
+void Scheduler::divide(Budget& budget) {
   for (Turn& turn : turns_) {
     if (turn.unread() == 1) turn.extend(budget);
   }
@@ -180,6 +221,19 @@ void Scheduler::divide(Budget budget) {
   }
 }
 
+// Drafts get only what nobody else has a use for.
+void Scheduler::add_drafts(Budget budget, StepPlan& plan) {
+  int64_t room = std::min(budget.tokens, budget.logit_rows);
+  for (Turn& turn : turns_) {
+    Sequence& sequence = *turn.sequence;
+    if (turn.unread() > 0 || sequence.draft.empty()) continue;
+    const int64_t begin = turn.end + sequence.cached_drafts;
+    const int64_t wanted = std::min(turn.end + std::ssize(sequence.draft), begin + room);
+    turn.end = std::max(begin, cache_.stretch(sequence, wanted, plan));
+    room -= turn.end - begin;
+  }
+}
+
 void Scheduler::Turn::extend(Budget& budget) {
   const int64_t first_with_logits = std::max(end, sequence->first_predicting());
   const int64_t new_end = std::min(
@@ -191,7 +245,8 @@ void Scheduler::Turn::extend(Budget& budget) {
 
 void Scheduler::add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction>& predicted) {
   Sequence& sequence = *turn.sequence;
-  const int64_t begin = sequence.cached;
+  const int64_t begin = sequence.read();
+  const int64_t length = std::ssize(sequence.tokens);
   const int64_t first_token = std::ssize(plan.tokens);
   const int64_t first_page = std::ssize(plan.pages);
   const int64_t end = cache_.add_run(sequence, turn.end, plan);
@@ -199,16 +254,21 @@ void Scheduler::add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction
                        .tokens = static_cast<int32_t>(end - begin),
                        .position = static_cast<int32_t>(begin),
                        .first_page = static_cast<int32_t>(first_page)});
-  plan.tokens.insert(plan.tokens.end(), sequence.tokens.begin() + begin,
-                     sequence.tokens.begin() + end);
-  for (int64_t position = sequence.first_predicting(); position < end; ++position) {
+  planned_.push_back(turn.id);
+  for (int64_t position = begin; position < end; ++position) {
+    const bool is_draft = position >= length;
+    plan.tokens.push_back(is_draft ? sequence.draft[position - length] : sequence.tokens[position]);
+    plan.drafts += is_draft ? 1 : 0;
+    if (position < sequence.first_predicting()) continue;
     plan.predicting.push_back(static_cast<int32_t>(first_token + position - begin));
     predicted.push_back({turn.id, position + 1});
   }
   if (!sequence.reused) sequence.reused = begin;
-  sequence.cached = end;
-  sequence.awaits_token = end == std::ssize(sequence.tokens);
-  sequence.next_scored = std::max(sequence.next_scored, end);
+  sequence.cached = std::min(end, length);
+  sequence.drafted += end - sequence.cached - sequence.cached_drafts;
+  sequence.cached_drafts = end - sequence.cached;
+  sequence.awaits_token = end >= length;
+  sequence.next_scored = std::max(sequence.next_scored, sequence.cached);
 }
 
 }  // namespace shardlm

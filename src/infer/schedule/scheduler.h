@@ -32,7 +32,12 @@ class Scheduler {
 
   // With `scores_prompt`, each token of the prompt gives a prediction, not only the last.
   SequenceId add(std::span<const int32_t> prompt, bool scores_prompt = false, Owner owner = {});
+  // If the token is the next of the draft, and that has been read, the sequence goes on awaiting
+  // the token after it. Otherwise all that is left of the draft is taken back.
   void append(SequenceId id, int32_t token);
+  // Adds to the draft. A step reads as much of it as it has room for, and predicts at each token.
+  void propose(SequenceId id, int32_t token);
+  void drop_draft(SequenceId id);
   std::span<const TokenCounts::Count> count_tokens(SequenceId id);
 
   // Its full pages and saved states stay, for any later sequence that starts with the same tokens.
@@ -42,6 +47,9 @@ class Scheduler {
   // left in a page from before, but zero times NaN is not zero.
   void distrust_unused_pages() { cache_.distrust_unused(); }
 
+  // For one whose draft was not finite. It is read again, in clean pages.
+  void restart(SequenceId id);
+
   // Cuts every sequence back to its prompt, with nothing cached.
   void forget_progress();
 
@@ -50,7 +58,13 @@ class Scheduler {
   // several steps under way at a time, each takes a part of the work, so that there are as many.
   void plan_step(StepPlan& plan, std::vector<Prediction>& predicted, int64_t depth = 1);
 
+  // Whose runs the last plan has.
+  std::span<const SequenceId> planned() const { return planned_; }
+
+  bool has(SequenceId id) const { return sequences_.contains(id); }
   const Sequence& sequence(SequenceId id) const { return sequences_.at(id); }
+  // Whether a sequence that has its room is in the middle of its prompt.
+  bool is_reading_prompt() const;
   const SequenceCache& cache() const { return cache_; }
   const PagePool& pool() const { return cache_.pages(); }
   int64_t free_pages() const { return pool().available(); }
@@ -79,7 +93,8 @@ class Scheduler {
   bool waits_for_an_older(const Sequence& sequence, int64_t resumable);
   bool make_room(size_t place_in_line);
   int64_t thin_out(int64_t depth);
-  void divide(Budget budget);
+  void divide(Budget& budget);
+  void add_drafts(Budget budget, StepPlan& plan);
   void add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction>& predicted);
 
   StepLimits limits_;
@@ -93,6 +108,7 @@ class Scheduler {
   SequenceId next_id_ = 0;
   int64_t preemptions_ = 0;
   std::vector<Turn> turns_;
+  std::vector<SequenceId> planned_;
 };
 
 }  // namespace shardlm

@@ -65,9 +65,9 @@ std::vector<SequenceId> add_random_prompts(TpDecoder& decoder, LogitProcessor& l
 }
 
 void sample(LogitProcessor& logits) {
-  for (const Choice& choice : logits.forward()) {
+  logits.forward([](const Choice& choice) {
     if (choice.fault) throw InputError(*choice.fault);
-  }
+  });
 }
 
 void generate_once(TpDecoder& decoder, LogitProcessor& logits, int64_t output_length,

@@ -102,7 +102,7 @@ Value InferencePass::add_normalized(const Value& residual, const Value& input, c
 Value InferencePass::attend(const Value& input, const AttentionHeads& heads, const Split& outputs) {
   const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
   const Tensor output = take_operand(input.tensor.rows, outputs.total());
-  const LayerCache& cache = resources_.cache.of(heads.layer);
+  const LayerCache& cache = resources_.cache.layers.at(heads.layer);
   run(Attention{
       .qkv = input.tensor.slice_columns({0, columns}),
       .query_heads = heads.query_heads.size(),
@@ -125,17 +125,32 @@ void InferencePass::all_gather(const Value& value, const Split& columns) {
 }
 
 Value InferencePass::drop_idle_rows(const Value& residual, int64_t layer) {
-  if (layer + 1 < std::ssize(resources_.spec.layers)) return residual;
-  const Tensor kept = resources_.activations.predicting.slice_rows({0, step_.predicting.columns});
-  run(SelectRows{.input = residual.tensor, .indices = step_.predicting, .output = kept});
-  return {kept};
+  if (layer + 1 < std::ssize(resources_.spec.layers) || keeps_all_rows()) return residual;
+  return {select_predicting(residual.tensor)};
 }
 
 void InferencePass::predict(const Value& residual, const Norm& norm, const Projection& head) {
-  const Tensor logits = resources_.activations.logits.slice_rows(
-      shifted({0, residual.tensor.rows}, step_.first_logit_row));
-  multiply({.input = residual.tensor, .norm = norm, .output = logits}, head);
+  Tensor rows = residual.tensor;
+  if (resources_.spec.prediction_head) {
+    run(Normalize{rows, norm, resources_.activations.hidden.slice_rows({0, rows.rows})});
+  }
+  if (keeps_all_rows()) rows = select_predicting(rows);
+  const Tensor logits =
+      resources_.activations.logits.slice_rows(shifted({0, rows.rows}, step_.first_logit_row));
+  multiply({.input = rows, .norm = norm, .output = logits}, head);
   if (resources_.gathers_logits) all_gather({logits}, head.outputs);
+}
+
+Value InferencePass::join_hidden(const Value& embedded, const Norm& embedding_norm,
+                                 const Norm& hidden_norm, const Projection& projection) {
+  const int64_t width = embedded.tensor.columns;
+  const Tensor joined = take_sums(embedded.tensor.rows, 2 * width);
+  const Tensor hidden = take_sums(embedded.tensor.rows, width);
+  run(SelectRows{resources_.activations.hidden, step_.hidden_rows, hidden});
+  run(Normalize{embedded.tensor, embedding_norm, joined.slice_columns({0, width})});
+  run(Normalize{hidden, hidden_norm, joined.slice_columns({width, 2 * width})});
+  multiply({.input = joined, .output = embedded.tensor}, projection);
+  return embedded;
 }
 
 void InferencePass::gate(const Value& value, const Split& columns, const Value& gates) {
@@ -148,7 +163,7 @@ Value InferencePass::delta_rule(DeltaRule kernel, int64_t layer, const Split& ou
   const Tensor output = take_operand(kernel.inputs.rows, outputs.total());
   kernel.runs = step_.batch.runs;
   kernel.state_runs = step_.state_runs;
-  kernel.states = resources_.cache.of(layer).states;
+  kernel.states = resources_.cache.layers.at(layer).states;
   kernel.output = own_columns(output, outputs);
   run(kernel);
   return {output};
@@ -202,6 +217,12 @@ Value InferencePass::add_grouped_linear(const Value& residual, const Value& inpu
     scratch_.rewind(start);
   }
   return residual;
+}
+
+Tensor InferencePass::select_predicting(const Tensor& rows) {
+  const Tensor kept = resources_.activations.predicting.slice_rows({0, step_.predicting.columns});
+  run(SelectRows{.input = rows, .indices = step_.predicting, .output = kept});
+  return kept;
 }
 
 Tensor InferencePass::take_operand(int64_t rows, int64_t columns) {

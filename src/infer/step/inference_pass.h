@@ -42,6 +42,8 @@ class InferencePass final : public ForwardOnlyPass {
   void gate(const Value& value, const Split& columns, const Value& gates) override;
   Value delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) override;
   Choices route(Route kernel) override;
+  Value join_hidden(const Value& embedded, const Norm& embedding_norm, const Norm& hidden_norm,
+                    const Projection& projection) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,
                        const Choices& choices, const Fused& fused) override;
   Value add_grouped_linear(const Value& residual, const Value& input,
@@ -51,6 +53,12 @@ class InferencePass final : public ForwardOnlyPass {
 
  private:
   void run(const Kernel& kernel);
+
+  // A prediction head reads every token's hidden state.
+  bool keeps_all_rows() const {
+    return resources_.spec.prediction_head && step_.hidden_rows.empty();
+  }
+  Tensor select_predicting(const Tensor& rows);
 
   Tensor take_sums(int64_t rows, int64_t columns) {
     return scratch_.take(DType::f32, rows, columns);

@@ -60,15 +60,27 @@ void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) 
   queue_.sync();
 }
 
-void ModelShard::run_head(std::vector<float>& residual, int64_t first_logit_row) {
-  InferencePass pass = pass_over({.first_logit_row = first_logit_row});
-  decoder().head(pass, {upload(residual, activations_.predicting)});
+void ModelShard::run_head(const StepPlan& plan, std::vector<float>& residual) {
+  const bool has_all_rows = spec_.prediction_head.has_value();
+  InferencePass pass = pass_over(has_all_rows
+                                     ? input_.upload(queue_, plan)
+                                     : StepTensors{.first_logit_row = plan.first_logit_row});
+  decoder().head(pass,
+                 {upload(residual, has_all_rows ? activations_.residual : activations_.predicting)});
+}
+
+void ModelShard::run_prediction_head(const StepPlan& plan) {
+  const PredictionHeadWeights& head = weights_.layout().prediction_head.value();
+  InferencePass pass = pass_over(input_.upload(queue_, plan));
+  const Value residual = head.forward(pass, decoder().embed(pass));
+  pass.begin_part("head");
+  pass.predict(residual, head.final_norm, weights_.layout().outer.head);
 }
 
 StepTensors ModelShard::begin_step(const StepPlan& plan) {
-  mark_phase(queue_, plan.tokens.size() == plan.runs.size() ? "generation" : "prompt");
+  mark_phase(queue_, plan.reads_prompt() ? "prompt" : "generation");
   invariant(std::ssize(plan.tokens) <= settings_.limits.tokens &&
-                plan.first_logit_row + std::ssize(plan.predicting) <= settings_.limits.sequences,
+                plan.first_logit_row + std::ssize(plan.predicting) <= settings_.limits.logit_rows(),
             "a step is within the limits");
   for (const int32_t page : plan.wiped_pages) {
     wipe_page(page, /*of_local_layers=*/false);
@@ -78,7 +90,7 @@ StepTensors ModelShard::begin_step(const StepPlan& plan) {
 }
 
 void ModelShard::wipe_page(int32_t page, bool of_local_layers) {
-  for (const LayerCache& layer : cache_.layers) {
+  for (const auto& [index, layer] : cache_.layers) {
     const int64_t bytes = layer.pages.shape.page_bytes();
     if (bytes == 0 || layer.is_local != of_local_layers) continue;
     queue_.run(Clear{Tensor::dense(layer.pages.data + (page * bytes), DType::f32, 1,

@@ -30,11 +30,15 @@ class ModelShard {
   void run(const StepPlan& plan);
 
   // Takes `residual` through the stage's layers, on the host's side. The first stage starts from
-  // the tokens instead. After the model's last layer, only the tokens that predict have a row.
+  // the tokens instead. After the model's last layer, only the tokens that predict have a row,
+  // unless there is a prediction head.
   void run_layers(const StepPlan& plan, std::vector<float>& residual);
 
   // The first stage turns what the last one gave into logits.
-  void run_head(std::vector<float>& residual, int64_t first_logit_row);
+  void run_head(const StepPlan& plan, std::vector<float>& residual);
+
+  // From tokens and the hidden states that the last of these calls left, to logits.
+  void run_prediction_head(const StepPlan& plan);
 
   const Tensor& logits() const { return activations_.logits; }
   // Which columns of them each rank computes.

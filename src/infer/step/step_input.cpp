@@ -24,7 +24,7 @@ void fill_for_each_token(std::span<const Run> runs, int32_t* target, const Value
 
 StepInput::StepInput(Device& device, StepLimits limits, int64_t context)
     // Sequences may share pages, so each may list a whole context of them, of both kinds.
-    : staged_((4 * limits.tokens) +
+    : staged_((5 * limits.tokens) + limits.spare_rows +
               (((2 * (run_fields + divide_up(context, page_tokens))) + state_fields + 1) *
                limits.sequences)),
       memory_(device.allocate(std::ssize(staged_) * size_of(DType::i32), MemoryUse::dense)) {}
@@ -65,6 +65,7 @@ StepTensors StepInput::upload(Queue& queue, const StepPlan& plan) {
     fill_for_each_token(plan.runs, target, [](const Run&, int32_t position) { return position; });
   });
   step.predicting = add_list(plan.predicting);
+  step.hidden_rows = add_list(plan.hidden_rows);
   step.state_runs = add(std::ssize(plan.state_runs), state_fields, [&](int32_t* target) {
     std::ranges::copy(plan.state_runs, reinterpret_cast<StateRun*>(target));
   });

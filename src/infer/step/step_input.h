@@ -18,6 +18,7 @@ struct StepTensors {
   Batch local_batch;
   // As in DeltaRule.
   Tensor state_runs;
+  Tensor hidden_rows;
   int64_t first_logit_row = 0;
 };
 

@@ -19,6 +19,8 @@ struct StepMessage {
     // Turn `residual`, which has been through every layer, into the rows of logits from
     // `plan.first_logit_row` on.
     head,
+    // Run `plan` on the prediction head.
+    draft,
     // Help with LogitSummary::make(count, requested_ids).
     summary,
   };

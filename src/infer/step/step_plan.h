@@ -11,8 +11,12 @@ namespace shardlm {
 struct StepLimits {
   // Longer prompts are read in chunks.
   int64_t tokens = 512;
-  // Also the most rows of logits that can await sampling.
   int64_t sequences = 64;
+  // Rows of logits beside one for each sequence, so that drafts have room.
+  int64_t spare_rows = 0;
+
+  // The most that can await sampling.
+  int64_t logit_rows() const { return sequences + spare_rows; }
 };
 
 struct StepPlan {
@@ -31,8 +35,14 @@ struct StepPlan {
   std::vector<int32_t> window_origins;
   // With recurrent layers: one for each run.
   std::vector<StateRun> state_runs;
+  // How many of the tokens are drafts.
+  int32_t drafts = 0;
+  // Only in a step of the prediction head: for each token, the row of the last step's hidden states
+  // that comes before it.
+  std::vector<int32_t> hidden_rows;
 
   bool empty() const { return tokens.empty(); }
+  bool reads_prompt() const { return std::ssize(tokens) > std::ssize(runs) + drafts; }
 
   // Keeps the vectors' memory.
   void clear() {
@@ -45,6 +55,8 @@ struct StepPlan {
     window_pages.clear();
     window_origins.clear();
     state_runs.clear();
+    drafts = 0;
+    hidden_rows.clear();
   }
 };
 

@@ -10,8 +10,9 @@ Activations take_lasting(const ModelSpec& spec, const WeightLayout& weights, Ste
                          Arena& arena) {
   Activations activations{
       .residual = arena.take(DType::f32, limits.tokens, spec.hidden),
-      .predicting = arena.take(DType::f32, limits.sequences, spec.hidden),
-      .logits = arena.take(DType::f32, limits.sequences, weights.outer.head.outputs.total()),
+      .predicting = arena.take(DType::f32, limits.logit_rows(), spec.hidden),
+      .logits = arena.take(DType::f32, limits.logit_rows(), weights.outer.head.outputs.total()),
+      .hidden = arena.take(DType::f32, weights.prediction_head ? limits.tokens : 0, spec.hidden),
       .operand_dtype = activation_dtype(weights.format)};
   for (const RopeSpec& rope : spec.ropes) {
     const int64_t pairs = std::ssize(rope.frequencies);
@@ -43,12 +44,13 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
   InferencePass pass(
       {queue, link, weights.rank, spec, activations, cache, /*gathers_logits=*/false},
       {.ids = nowhere.take(DType::i32, 1, size.tokens),
-       .predicting = nowhere.take(DType::i32, 1, size.sequences)});
+       .predicting = nowhere.take(DType::i32, 1, size.logit_rows())});
   Value residual{activations.residual};
   int64_t index = weights.layer_range.begin;
   for (const LayerWeights& layer : weights.layers) {
     residual = layer.forward(pass, index++, residual);
   }
+  if (const auto& head = weights.prediction_head) head->forward(pass, {activations.residual});
   return pass.footprint();
 }
 

@@ -16,4 +16,8 @@ ModelSpec read_qwen3_moe(const JsonObject& config);
 ModelSpec read_qwen3_5(const JsonObject& config);
 ModelSpec read_qwen3_5_moe(const JsonObject& config);
 
+// These add the family's prediction head to a model that was read from this config.
+ModelSpec add_qwen3_5_head(const JsonObject& config, ModelSpec spec);
+ModelSpec add_qwen3_5_moe_head(const JsonObject& config, ModelSpec spec);
+
 }  // namespace shardlm

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -21,6 +22,7 @@ namespace {
 struct Family {
   std::string_view model_type;
   ModelSpec (*read)(const JsonObject& config);
+  ModelSpec (*add_prediction_head)(const JsonObject& config, ModelSpec spec) = nullptr;
 };
 
 constexpr auto families = std::to_array<Family>({
@@ -30,8 +32,8 @@ constexpr auto families = std::to_array<Family>({
     {"mistral", read_mistral},
     {"qwen2", read_qwen2},
     {"qwen3", read_qwen3},
-    {"qwen3_5_moe_text", read_qwen3_5_moe},
-    {"qwen3_5_text", read_qwen3_5},
+    {"qwen3_5_moe_text", read_qwen3_5_moe, add_qwen3_5_moe_head},
+    {"qwen3_5_text", read_qwen3_5, add_qwen3_5_head},
     {"qwen3_moe", read_qwen3_moe},
 });
 
@@ -108,6 +110,12 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   spec.stored_dtype = stored.dtype ? stored.dtype : read_stored_dtype(config);
   if (stored.has_distinct_head) spec.head = add_head(spec, /*tied=*/false);
   return spec;
+}
+
+ModelSpec add_prediction_head(const std::filesystem::path& folder, ModelSpec spec) {
+  const JsonObject config = read_text_config(folder);
+  const auto add = find_family(config).add_prediction_head;
+  return add == nullptr ? spec : add(config, std::move(spec));
 }
 
 }  // namespace shardlm

@@ -11,4 +11,8 @@ namespace shardlm {
 // implemented.
 ModelSpec read_model_spec(const std::filesystem::path& folder);
 
+// That model with its multi-token prediction head, if its family has one that we know. The weights
+// may still lack it.
+ModelSpec add_prediction_head(const std::filesystem::path& folder, ModelSpec spec);
+
 }  // namespace shardlm

@@ -122,18 +122,25 @@ void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte
   }
 }
 
+bool is_in_prediction_head(const Parameter& parameter) {
+  return parameter.name.starts_with(prediction_head_prefix);
+}
+
 class Checkpoint final : public ParameterSource {
  public:
-  Checkpoint(const std::filesystem::path& folder, const ModelSpec& spec)
-      : folder_(folder), tensors_(open_weight_files(folder)) {
+  // Of the model's own parameters, or of its prediction head's.
+  Checkpoint(const std::filesystem::path& folder, const ModelSpec& spec, bool of_head)
+      : folder_(folder),
+        tensors_(of_head ? open_prediction_head_files(folder) : open_weight_files(folder)) {
     const Parameter* tied = spec.head == spec.embedding ? &spec.parameters.at(spec.head) : nullptr;
     std::unordered_set<const NamedTensor*> used{tensors_.find(head_name)};
     for (const Parameter& parameter : spec.parameters) {
+      if (is_in_prediction_head(parameter) != of_head) continue;
       const Place place = find_place(parameter, &parameter == tied);
       places_.emplace(parameter.name, place);
       used.insert({place.values, place.scales});
     }
-    check_none_left_over(tensors_, used, spec);
+    if (!of_head) check_none_left_over(tensors_, used, spec);
   }
 
   DType dtype(const Parameter& parameter) const override {
@@ -220,6 +227,27 @@ class Checkpoint final : public ParameterSource {
   std::unordered_map<std::string, Place> places_;
 };
 
+class ModelAndHead final : public ParameterSource {
+ public:
+  ModelAndHead(std::unique_ptr<ParameterSource> model, std::unique_ptr<ParameterSource> head)
+      : model_(std::move(model)), head_(std::move(head)) {}
+
+  DType dtype(const Parameter& parameter) const override { return of(parameter).dtype(parameter); }
+
+  void read_rows(const Parameter& parameter, Range rows,
+                 std::span<std::byte> target) const override {
+    of(parameter).read_rows(parameter, rows, target);
+  }
+
+ private:
+  const ParameterSource& of(const Parameter& parameter) const {
+    return is_in_prediction_head(parameter) ? *head_ : *model_;
+  }
+
+  std::unique_ptr<ParameterSource> model_;
+  std::unique_ptr<ParameterSource> head_;
+};
+
 void read_floats(const StoredTensor& tensor, int64_t first, std::span<float> target) {
   const DType dtype = tensor.dtype.value();
   std::vector<std::byte> bytes(target.size() * static_cast<size_t>(size_of(dtype)));
@@ -284,7 +312,17 @@ StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const Mod
 
 std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& folder,
                                                  const ModelSpec& spec) {
-  return std::make_unique<Checkpoint>(folder, spec);
+  return std::make_unique<Checkpoint>(folder, spec, /*of_head=*/false);
+}
+
+std::unique_ptr<ParameterSource> open_prediction_head(const std::filesystem::path& folder,
+                                                      const ModelSpec& spec) {
+  return std::make_unique<Checkpoint>(folder, spec, /*of_head=*/true);
+}
+
+std::unique_ptr<ParameterSource> with_prediction_head(std::unique_ptr<ParameterSource> model,
+                                                      std::unique_ptr<ParameterSource> head) {
+  return std::make_unique<ModelAndHead>(std::move(model), std::move(head));
 }
 
 }  // namespace shardlm

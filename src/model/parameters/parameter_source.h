@@ -30,6 +30,14 @@ class ParameterSource {
 std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& folder,
                                                  const ModelSpec& spec);
 
+// Likewise for the parameters of spec.prediction_head alone.
+std::unique_ptr<ParameterSource> open_prediction_head(const std::filesystem::path& folder,
+                                                      const ModelSpec& spec);
+
+// The prediction head's parameters come from the second, and all others from the first.
+std::unique_ptr<ParameterSource> with_prediction_head(std::unique_ptr<ParameterSource> model,
+                                                      std::unique_ptr<ParameterSource> head);
+
 // Values of a realistic size, the same whichever rows are asked for, at the speed of a copy.
 std::unique_ptr<ParameterSource> random_parameters(DType dtype);
 

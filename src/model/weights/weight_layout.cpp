@@ -248,6 +248,9 @@ WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const P
   for (int64_t layer = layout.layer_range.begin; layer < layout.layer_range.end; ++layer) {
     layout.layers.push_back(spec.layers[layer].arrange(arranger));
   }
+  if (partition.stage == 0 && spec.prediction_head) {
+    layout.prediction_head = spec.prediction_head->arrange(arranger, std::ssize(spec.layers));
+  }
   layout.bytes = arena.used_bytes();
   return layout;
 }

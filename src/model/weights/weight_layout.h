@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -42,8 +43,9 @@ struct WeightLayout {
   DType kv_dtype = DType::f32;
   // Among the ranks of its stage.
   int rank = 0;
-  // Empty after the first stage.
+  // These two are empty after the first stage.
   OuterWeights outer;
+  std::optional<PredictionHeadWeights> prediction_head;
   // The stage's layers, which may be none.
   Range layer_range;
   std::vector<LayerWeights> layers;

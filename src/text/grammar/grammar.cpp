@@ -104,6 +104,18 @@ void GrammarMatcher::accept(int32_t id) {
         "cannot be enforced at this point of the reply");
 }
 
+bool GrammarMatcher::allows(int32_t id) {
+  return !ended_ && id < vocab_size_ && !std::ranges::binary_search(silent_ids_, id) &&
+         bridge_matcher_allows(handle_.get(), static_cast<uint32_t>(id));
+}
+
+std::optional<GrammarMatcher::Forced> GrammarMatcher::forced_token() {
+  uint32_t first = 0;
+  const size_t count = complete() ? 0 : bridge_matcher_forced(handle_.get(), &first);
+  if (count == 0) return std::nullopt;
+  return Forced{static_cast<int32_t>(first), count == 1};
+}
+
 bool GrammarMatcher::complete() const {
   return ended_ || bridge_matcher_complete(handle_.get());
 }

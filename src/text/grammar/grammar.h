@@ -41,6 +41,17 @@ class GrammarMatcher {
   // Takes an allowed token, which may be an EOS.
   void accept(int32_t id);
 
+  // Quicker than the mask, but false for an EOS and for tokens that add nothing.
+  bool allows(int32_t id);
+
+  struct Forced {
+    int32_t id = 0;
+    // The fixed text ends with it, so a longer token may take its place.
+    bool is_last = false;
+  };
+  // The longest token that starts the text which must come next, if any must.
+  std::optional<Forced> forced_token();
+
   // Whether nothing but an EOS can follow.
   bool complete() const;
 

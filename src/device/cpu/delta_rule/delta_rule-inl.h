@@ -1,11 +1,12 @@
 // Gated DeltaNet, token by token in f32, so that a prompt is read with generation's arithmetic.
 //
 // A slot holds each head's matrix in bands of 32 value columns, which never meet, and then the
-// convolution's latest inputs, oldest first. A band stays in the first-level cache while tokens
-// pass.
+// convolution's latest inputs and the journal's, oldest first, and the journal's controls. A band
+// stays in the first-level cache while tokens pass.
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "device/cpu/activation/functions-inl.h"
 #include "device/cpu/delta_rule/band-inl.h"
@@ -36,23 +37,41 @@ class Sequence {
     return matrix(slot, shape_.value_heads) + (row * shape_.channels());
   }
 
+  float* journaled_controls(int32_t slot, int64_t row) const {
+    return history(slot, shape_.input_rows()) + (row * 2 * shape_.value_heads);
+  }
+
   // The convolution's input at one of the run's tokens, or before them. Null stands for zeros.
   const float* input(int64_t token) const {
     if (token >= 0) return kernel_.inputs.row<float>(run.first_token + token);
-    return slots.source == no_slot ? nullptr : history(slots.source, token + shape_.taps - 1);
+    if (slots.source == no_slot) return nullptr;
+    return history(slots.source, token + slots.replayed + shape_.taps - 1);
   }
 
-  // Oldest first, so that a slot may be its own source.
-  void remember(int32_t slot, int64_t tokens) const {
+  const float* controls(int64_t token) const {
+    if (token >= 0) return kernel_.controls.row<float>(run.first_token + token);
+    return journaled_controls(slots.source, token + slots.replayed);
+  }
+
+  // For a state after `settled` tokens, with the `tentative` that follow in its journal. Oldest
+  // first, so that a slot may be its own source.
+  void remember(int32_t slot, int64_t settled, int64_t tentative) const {
     const auto bytes = static_cast<size_t>(shape_.channels()) * sizeof(float);
-    for (int64_t row = 0; row + 1 < shape_.taps; ++row) {
-      if (const float* source = input(tokens - (shape_.taps - 1) + row)) {
-        std::memcpy(history(slot, row), source, bytes);
+    for (int64_t row = 0; row + 1 < shape_.taps + tentative; ++row) {
+      if (const float* source = input(settled - (shape_.taps - 1) + row)) {
+        std::memmove(history(slot, row), source, bytes);
       } else {
         std::memset(history(slot, row), 0, bytes);
       }
     }
+    for (int64_t row = 0; row < tentative; ++row) {
+      std::memmove(journaled_controls(slot, row), controls(settled + row),
+                   2 * shape_.value_heads * sizeof(float));
+    }
   }
+
+  // Counted from the run's first token, so it may be negative.
+  int64_t settled() const { return run.tokens - slots.tentative; }
 
   Run run;
   StateRun slots;
@@ -107,8 +126,7 @@ void scale_to_length(float length, float* values, int64_t count) {
 }
 
 // In f64, so that hosts with unlike C libraries round to the same f32.
-Control control_of(const DeltaRule& kernel, int64_t token, int64_t head, double rate) {
-  const float* controls = kernel.controls.row<float>(token);
+Control control_of(const DeltaRule& kernel, const float* controls, int64_t head, double rate) {
   const double step = double{controls[kernel.states.shape.value_heads + head]} +
                       kernel.step_biases.row<float>(0)[head];
   const double softplus = std::max(step, 0.0) + std::log1p(std::exp(-std::abs(step)));
@@ -163,7 +181,7 @@ void advance(const DeltaRule& kernel, const Sequence& sequence, int64_t head, Ra
   for (int64_t token = 0; token < tokens.size(); ++token) {
     scale_to_length(query_length, queries + (token * key_stride), key_stride);
     scale_to_length(1, keys + (token * key_stride), key_stride);
-    controls[token] = control_of(kernel, first_token + token, head, rate);
+    controls[token] = control_of(kernel, sequence.controls(tokens.begin + token), head, rate);
   }
 
   for (int64_t column = 0; column < value_stride; column += band_columns) {
@@ -184,7 +202,7 @@ void advance(const DeltaRule& kernel, const Sequence& sequence, int64_t head, Ra
                   .values = values + column,
                   .value_stride = value_stride});
   }
-  for (int64_t token = 0; token < tokens.size(); ++token) {
+  for (int64_t token = std::max<int64_t>(0, -tokens.begin); token < tokens.size(); ++token) {
     write_outputs(kernel, first_token + token, head, values + (token * value_stride));
   }
 }
@@ -192,24 +210,31 @@ void advance(const DeltaRule& kernel, const Sequence& sequence, int64_t head, Ra
 void advance_head(const DeltaRule& kernel, int64_t run, int64_t head, float* scratch) {
   const Sequence sequence(kernel, run);
   const StateRun& slots = sequence.slots;
-  const int64_t saved_after = slots.saved == no_slot ? 0 : slots.saved_after;
+  const int64_t head_floats = kernel.states.shape.head_floats();
+  const bool saves = slots.saved != no_slot;
   const float* source = slots.source == no_slot ? nullptr : sequence.matrix(slots.source, head);
   float* matrix = sequence.matrix(slots.target, head);
-  for (int64_t done = 0; done < sequence.run.tokens; source = matrix) {
-    const int64_t stop = done < saved_after ? saved_after : sequence.run.tokens;
+  float* tentative_matrix = std::exchange(scratch, scratch + head_floats);
+  for (int64_t done = -slots.replayed; done < sequence.settled(); source = matrix) {
+    const int64_t stop = saves && done < slots.saved_after ? slots.saved_after : sequence.settled();
     const Range tokens{done, std::min(stop, done + block_tokens)};
     advance(kernel, sequence, head, tokens, source, matrix, scratch);
     done = tokens.end;
-    if (done != saved_after) continue;
-    std::copy_n(matrix, kernel.states.shape.head_floats(), sequence.matrix(slots.saved, head));
+    if (saves && done == slots.saved_after) {
+      std::copy_n(matrix, head_floats, sequence.matrix(slots.saved, head));
+    }
   }
+  if (slots.tentative == 0) return;
+  advance(kernel, sequence, head, {sequence.settled(), sequence.run.tokens}, matrix,
+          tentative_matrix, scratch);
 }
 
 void run_on_cpu(const DeltaRule& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
   const StateShape& shape = kernel.states.shape;
-  const int64_t scratch_floats = block_tokens * ((2 * round_up(shape.key_dim, band_columns)) +
-                                                 round_up(shape.value_dim, band_columns));
+  const int64_t token_floats =
+      (2 * round_up(shape.key_dim, band_columns)) + round_up(shape.value_dim, band_columns);
+  const int64_t scratch_floats = shape.head_floats() + (block_tokens * token_floats);
   // By head first, which gives each thread a part of a long run.
   const int64_t runs = kernel.runs.rows;
   context.for_each_with_bytes(shape.value_heads * runs, scratch_floats * size_of(DType::f32),
@@ -220,8 +245,8 @@ void run_on_cpu(const DeltaRule& kernel, KernelContext& context) {
   context.team().for_each(runs, [&](int64_t run) {
     const Sequence sequence(kernel, run);
     const StateRun& slots = sequence.slots;
-    if (slots.saved != no_slot) sequence.remember(slots.saved, slots.saved_after);
-    sequence.remember(slots.target, sequence.run.tokens);
+    if (slots.saved != no_slot) sequence.remember(slots.saved, slots.saved_after, 0);
+    sequence.remember(slots.target, sequence.settled(), slots.tentative);
   });
 }
 

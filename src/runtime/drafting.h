@@ -1,0 +1,22 @@
+// Finds what is to draft for a model, makes room for it, and starts it beside the decoder.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "infer/speculate/speculator.h"
+#include "runtime/model.h"
+
+namespace shardlm {
+
+// Adds what `settings.draft` asks for. Throws InputError for a draft model that does not suit.
+void open_drafters(const ModelSettings& settings, const Console& console, bool on_host,
+                   OpenedModel& model);
+
+// What rank 0 needs for it beside a decoder with these settings. It has a page for each of those.
+RankMemory draft_model_memory(const OpenedModel& draft, const DecoderSettings& target, bool on_host);
+
+// Null if the model does not speculate, and on any rank but the first.
+std::unique_ptr<Speculator> load_speculator(const OpenedModel& model, TpDecoder& decoder);
+
+}  // namespace shardlm
