@@ -38,13 +38,9 @@ ONE_HOST, SHARED = ("One host", "one rank"), ("Shared memory", "rows")
 CUTS = {"rows": 1, "stages": 2}
 
 
-class Bench:
-    def __init__(self, cluster: Cluster, arguments: argparse.Namespace) -> None:
-        self._cluster, self._program = cluster, arguments.program
-        (cluster.folder / "config.json").write_text(json.dumps(SHAPES[arguments.shape]))
-        self._model = ["--model", cluster.folder, "--weights", arguments.weights, "--threads", 1]
-        self._model += ["--input-length", INPUT_LENGTH, "--json"]
-        self._hosts = ["--hosts", "host0,host1", "--ssh", cluster.ssh]
+class SlowLinks:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         # Linux's default, whatever this machine's is. BBR paces bursts, which slows gathers.
         for host in cluster.hosts:
             host.shell("ip route replace $(ip route show) congctl cubic")
@@ -69,6 +65,16 @@ class Bench:
             finally:
                 relay.kill()
         switch.shell("\n".join(f"ip link set {port} master {BRIDGE}" for port in ports))
+
+
+class Bench(SlowLinks):
+    def __init__(self, cluster: Cluster, arguments: argparse.Namespace) -> None:
+        super().__init__(cluster)
+        self._program = arguments.program
+        (cluster.folder / "config.json").write_text(json.dumps(SHAPES[arguments.shape]))
+        self._model = ["--model", cluster.folder, "--weights", arguments.weights, "--threads", 1]
+        self._model += ["--input-length", INPUT_LENGTH, "--json"]
+        self._hosts = ["--hosts", "host0,host1", "--ssh", cluster.ssh]
 
     def _report(self, *arguments: object, on_host: bool = True) -> Result:
         command = [self._program, *arguments]

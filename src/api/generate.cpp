@@ -125,8 +125,10 @@ std::vector<Completion> run_requests(Generator& generator, std::vector<Request> 
   };
   const auto on_finish = [&](size_t request, shardlm::Completion done) {
     const bool has_stopped = done.finish_reason == shardlm::FinishReason::stop;
-    completions[request] = {std::move(done.tokens), std::move(done.logprobs), std::move(done.text),
-                            has_stopped ? FinishReason::stop : FinishReason::length, done.drafted, done.accepted};
+    completions[request] = {
+        std::move(done.tokens), std::move(done.logprobs),
+        std::move(done.text),   has_stopped ? FinishReason::stop : FinishReason::length,
+        done.drafted,           done.accepted};
   };
   const auto on_error = [&](size_t /*request*/, const std::string& message) {
     failure = std::make_exception_ptr(shardlm::InputError(message));

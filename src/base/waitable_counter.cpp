@@ -18,7 +18,16 @@ using namespace std::chrono_literals;
 // Waking a sleeper costs tens of microseconds, so spinning should outlast the gaps in a step.
 constexpr auto spin_time = 1ms;
 constexpr auto yield_time = 50us;
-constexpr int spins_between_clock_reads = 256;
+constexpr int spins_between_clock_reads = 64;
+
+// Leaves the core to its other hardware thread, and the counter's line to its writer.
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
 
 bool has_reached(uint32_t value, uint32_t target) {
   return static_cast<int32_t>(value - target) >= 0;
@@ -42,6 +51,7 @@ bool WaitableCounter::wait_for(uint32_t target, WaitStyle style, std::chrono::na
     if (!spins) sched_yield();
     for (int look = 0; look < (spins ? spins_between_clock_reads : 1); ++look) {
       if (has_reached(value(), target)) return true;
+      relax();
     }
   }
 

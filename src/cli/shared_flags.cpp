@@ -72,9 +72,9 @@ void add_json_flag(Flags& flags, bool& json) {
 
 void add_isa_flag(Flags& flags, std::optional<Isa>& isa) {
   flags.add_choice({"--isa", "NAME",
-                    "Instruction set: portable, avx2, avx512 or avx512bf16 (default: the best "
-                    "that all ranks have)"},
-                   isa, std::vector{Isa::portable, Isa::avx2, Isa::avx512, Isa::avx512bf16});
+                    "Instruction set, such as portable or avx2 (default: the best that gives all "
+                    "ranks the same bits)"},
+                   isa, all_isas());
 }
 
 void CutFlags::add_to(Flags& flags) {

@@ -53,12 +53,15 @@ constexpr int64_t page_tokens = 64;
 struct KvShape {
   int64_t heads = 0;
   int64_t head_dim = 0;
+  // With i8, which only CPUs have, each key and each value has an f32 scale.
   DType dtype = DType::f32;
 
   constexpr int64_t padded_head_dim() const { return round_up(head_dim, 16); }
-  constexpr int64_t page_bytes() const {
-    return 2 * heads * page_tokens * padded_head_dim() * size_of(dtype);
+  // Of one head in one page.
+  constexpr int64_t head_bytes() const {
+    return 2 * page_tokens * ((padded_head_dim() * size_of(dtype)) + (dtype == DType::i8 ? 4 : 0));
   }
+  constexpr int64_t page_bytes() const { return heads * head_bytes(); }
 };
 
 // One layer's pages, one after another. They start out as zeros, and are reused as they are.

@@ -12,12 +12,15 @@
 namespace shardlm {
 namespace {
 
-std::string describe_settings(const Device& device, const ModelSpec& spec, const DecoderSettings& settings) {
-  return fmt::format("{} weights on {}, keys and values in {}, shares {}, {} stages, steps of {} tokens and {} sequences{}",
-                     name_of(settings.format), device.is_host() ? "CPUs" : "GPUs",
-                     name_of(spec.kv_dtype.value_or(activation_dtype(settings.format))),
-                     fmt::join(settings.shares, ","), settings.stages, settings.limits.tokens,
-                     settings.limits.sequences, settings.limits.spare_rows > 0 ? ", drafts" : "");
+std::string describe_settings(const Device& device, const ModelSpec& spec,
+                              const DecoderSettings& settings) {
+  return fmt::format(
+      "{} weights on {}, keys and values in {}, shares {}, {} stages, steps of {} tokens and {} "
+      "sequences{}",
+      name_of(settings.format), device.is_host() ? "CPUs" : "GPUs",
+      name_of(spec.kv_dtype.value_or(activation_dtype(settings.format))),
+      fmt::join(settings.shares, ","), settings.stages, settings.limits.tokens,
+      settings.limits.sequences, settings.limits.spare_rows > 0 ? ", drafts" : "");
 }
 
 void check_all_have(Communicator& communicator, const std::string& own, std::string_view what,

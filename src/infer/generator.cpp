@@ -38,7 +38,10 @@ KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimit
 }
 
 Generator::Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator)
-    : decoder_(decoder), logits_(decoder), tokenizer_(std::move(tokenizer)), speculator_(speculator) {}
+    : decoder_(decoder),
+      logits_(decoder),
+      tokenizer_(std::move(tokenizer)),
+      speculator_(speculator) {}
 
 RequestId Generator::start(Request request, const Listener& listener, size_t index) {
   invariant(tokenizer_ || request.stop_strings.empty(), "stop strings have a tokenizer");

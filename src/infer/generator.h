@@ -24,7 +24,8 @@ using RequestId = int64_t;
 class Generator {
  public:
   // With no speculator, a step gives a reply one token.
-  Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator = nullptr);
+  Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer,
+            Speculator* speculator = nullptr);
 
   // Queues a request that has passed check_request(). The listener hears of it as `index`, from
   // step() alone, and must last until the request has ended or is cancelled.

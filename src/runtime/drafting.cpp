@@ -17,7 +17,8 @@ namespace {
 constexpr int64_t most_drafted_replies = 16;
 
 void open_own_head(OpenedModel& model) {
-  if (model.has_random_weights || !list_skipped_parts(model.folder).contains(prediction_head_part)) {
+  if (model.has_random_weights ||
+      !list_skipped_parts(model.folder).contains(prediction_head_part)) {
     return;
   }
   ModelSpec spec = add_prediction_head(model.folder, model.spec);
@@ -99,7 +100,8 @@ RankMemory draft_model_memory(const OpenedModel& draft, const DecoderSettings& t
   RankMemory memory = plan_rank_memory(draft.spec, lay_out_weights(draft.spec, draft.format, {}),
                                        settings.limits, on_host);
   const CacheSize most = settings.cache_range(draft.spec).most;
-  memory.working_bytes += memory.cache.bytes({0, std::min(most.pages, most.window_pages), most.states});
+  memory.working_bytes +=
+      memory.cache.bytes({0, std::min(most.pages, most.window_pages), most.states});
   memory.cache = {.page_bytes = memory.cache.page_bytes};
   return memory;
 }

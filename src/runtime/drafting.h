@@ -14,7 +14,8 @@ void open_drafters(const ModelSettings& settings, const Console& console, bool o
                    OpenedModel& model);
 
 // What rank 0 needs for it beside a decoder with these settings. It has a page for each of those.
-RankMemory draft_model_memory(const OpenedModel& draft, const DecoderSettings& target, bool on_host);
+RankMemory draft_model_memory(const OpenedModel& draft, const DecoderSettings& target,
+                              bool on_host);
 
 // Null if the model does not speculate, and on any rank but the first.
 std::unique_ptr<Speculator> load_speculator(const OpenedModel& model, TpDecoder& decoder);

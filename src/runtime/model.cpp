@@ -96,7 +96,8 @@ std::string_view name_of(KvType type) {
 DType choose_kv_dtype(std::optional<KvType> asked, WeightFormat format, bool on_host) {
   const DType usual = activation_dtype(format);
   if (!asked) return usual;
-  const DType dtype = std::array{DType::f32, DType::bf16, DType::i8}.at(static_cast<size_t>(*asked));
+  const DType dtype =
+      std::array{DType::f32, DType::bf16, DType::i8}.at(static_cast<size_t>(*asked));
   if (!on_host && dtype != usual) {
     throw InputError("a GPU keeps the KV cache of {} weights in {}, not in {}", name_of(format),
                      name_of(usual), name_of(*asked));

@@ -77,7 +77,8 @@ std::string prometheus_text(const Metrics& metrics) {
          single("generated_tokens_total", "Tokens generated.", metrics.generated_tokens) +
          single("drafted_tokens_total", "Guessed tokens that were checked, in finished replies.",
                 metrics.drafted_tokens) +
-         single("accepted_tokens_total", "Those of them that were right.", metrics.accepted_tokens) +
+         single("accepted_tokens_total", "Those of them that were right.",
+                metrics.accepted_tokens) +
          single("steps_total", "Forward passes of the model.", metrics.steps) +
          single("preemptions_total", "Times that a request gave up its KV pages to another.",
                 metrics.preemptions) +

@@ -2,7 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(mpi_tests ${sources})
 target_include_directories(mpi_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(mpi_tests PRIVATE shardlm_train GTest::gtest GTest::gmock)
+target_link_libraries(mpi_tests PRIVATE shardlm_infer shardlm_train GTest::gtest GTest::gmock)
 add_dependencies(unit_tests mpi_tests)
 
 set(environment
@@ -16,6 +16,8 @@ foreach(ranks RANGE 1 8)
   set(filter *)
   if(ranks MATCHES "[4678]")
     set(filter Mpi/Shards.*)
+  elseif(ranks EQUAL 5)
+    set(filter -*/Speculation.*)
   elseif(ranks LESS 3)
     set(filter -*/TwoLevels:*/HostsInTurns)
   endif()

@@ -77,8 +77,8 @@ class ResultPrinter {
                 {"logprobs", completion.logprobs},
                 {"text", completion.text},
                 {"finish_reason", stopped ? "stop" : "length"},
- {"drafted", completion.drafted},
- {"accepted", completion.accepted}}
+                {"drafted", completion.drafted},
+                {"accepted", completion.accepted}}
         .dump();
   }
 

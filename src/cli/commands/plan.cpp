@@ -86,9 +86,8 @@ class PlanCommand final : public Command {
     }
     const WeightFormat format = model_.weights.value_or(default_format(spec));
     spec.kv_dtype = choose_kv_dtype(model_.kv, format, device_ == DeviceKind::cpu);
-    return plan.describe_inference(spec, format, batch_size,
-                                   context_, estimates_ ? std::optional(estimate_) : std::nullopt,
-                                   json_);
+    return plan.describe_inference(spec, format, batch_size, context_,
+                                   estimates_ ? std::optional(estimate_) : std::nullopt, json_);
   }
 
   ModelSettings model_;

@@ -22,8 +22,11 @@ struct IsaTraits {
 };
 
 constexpr std::array isas{IsaTraits{Isa::portable, "portable", Arithmetic::portable},
+                          IsaTraits{Isa::neondot, "neondot", Arithmetic::portable},
                           IsaTraits{Isa::avx2, "avx2", Arithmetic::fused_8},
+                          IsaTraits{Isa::avxvnni, "avxvnni", Arithmetic::fused_8},
                           IsaTraits{Isa::avx512, "avx512", Arithmetic::fused_16},
+                          IsaTraits{Isa::avx512vnni, "avx512vnni", Arithmetic::fused_16},
                           IsaTraits{Isa::avx512bf16, "avx512bf16", Arithmetic::bf16_pairs}};
 
 // From the heap, where the sanitizers can watch its bounds.
@@ -137,11 +140,15 @@ Arithmetic arithmetic_of(Isa isa) {
   return isas.at(static_cast<size_t>(isa)).arithmetic;
 }
 
+std::vector<Isa> all_isas() {
+  std::vector<Isa> all(isas.size());
+  std::ranges::transform(isas, all.begin(), &IsaTraits::isa);
+  return all;
+}
+
 std::vector<Isa> supported_isas() {
-  std::vector<Isa> supported;
-  for (const IsaTraits& traits : isas) {
-    if (find_cpu_kernels(traits.isa) != nullptr) supported.push_back(traits.isa);
-  }
+  std::vector<Isa> supported = all_isas();
+  std::erase_if(supported, [](Isa isa) { return find_cpu_kernels(isa) == nullptr; });
   return supported;
 }
 

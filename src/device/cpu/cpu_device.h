@@ -25,7 +25,9 @@ enum class Arithmetic {
 };
 
 // The instruction sets that kernels are built for. Each rank may pick its own.
-enum class Isa { portable, avx2, avx512, avx512bf16 };
+enum class Isa { portable, neondot, avx2, avxvnni, avx512, avx512vnni, avx512bf16 };
+
+std::vector<Isa> all_isas();
 
 std::string_view name_of(Isa isa);
 Arithmetic arithmetic_of(Isa isa);

@@ -30,8 +30,6 @@ constexpr int64_t lanes = hn::MaxLanes(floats);
 // Kernels choose by these, and never by the target. The first two and `lanes` make the Arithmetic.
 constexpr bool has_fma = HWY_NATIVE_FMA;
 constexpr bool has_bf16_dots = HWY_NATIVE_DOT_BF16;
-// Sums of four products of bytes. Without it they are added in pairs that saturate at 16 bits.
-constexpr bool has_vnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
 constexpr int vector_registers = HWY_ARCH_X86 && lanes < 16 ? 16 : 32;
 
 HWY_INLINE Vector splat(float value) {

@@ -28,7 +28,7 @@ struct Batch {
 
 // Causal attention. Normalizes each head of the queries and keys, rotates them, stores the keys
 // and values in the cache, then attends to what the cache holds. With a bf16 cache a device may
-// round queries and probabilities to bf16.
+// round queries and probabilities to bf16, and with an i8 cache to 16 bits.
 struct Attention {
   static constexpr const char* name = "attend";
   // [tokens, (query_heads + 2 * KV heads) * head_dim]: queries, keys, values. May be overwritten.

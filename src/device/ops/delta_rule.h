@@ -10,8 +10,8 @@ namespace shardlm {
 constexpr int64_t max_tentative_tokens = 7;
 
 // What a recurrent layer remembers of one sequence: a matrix for each value head, the convolution's
-// latest inputs, and a journal. That has the inputs of tentative tokens, which the matrices have not
-// taken in, so that any number of them can be taken back.
+// latest inputs, and a journal. That has the inputs of tentative tokens, which the matrices have
+// not taken in, so that any number of them can be taken back.
 struct StateShape {
   // A matrix's columns are padded to a multiple of this.
   static constexpr int64_t band_columns = 32;

@@ -12,9 +12,10 @@ KvCache lay_out_kv_cache(const WeightLayout& weights, CacheSize size, std::byte*
     const KvShape shape{state.kv_heads, state.head_dim, weights.kv_dtype};
     const bool is_local = state.window > 0;
     const int64_t pages = is_local ? size.window_pages : size.pages;
-    cache.layers[index] = {{shape, arena.take(pages * shape.page_bytes())},
-         is_local,
-         {state.recurrent, arena.take(size.states * state.recurrent.slot_bytes())}};
+    cache.layers[index] = {
+        {shape, arena.take(pages * shape.page_bytes())},
+        is_local,
+        {state.recurrent, arena.take(size.states * state.recurrent.slot_bytes())}};
   };
   int64_t index = weights.layer_range.begin;
   for (const LayerWeights& layer : weights.layers) {

@@ -1,7 +1,7 @@
 // Chooses a token from a whole row of logits: the one that keep_likely() and draw() would.
 //
-// It takes exact weights for a few tokens only, and bounds or estimates the others'. In the rare case that
-// the error of that estimate could change the choice, it weighs them all.
+// It takes exact weights for a few tokens only, and bounds or estimates the others'. In the rare
+// case that the error of that estimate could change the choice, it weighs them all.
 #pragma once
 
 #include <optional>

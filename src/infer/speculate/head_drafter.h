@@ -1,7 +1,8 @@
 // Drafts with the model's own prediction head, on the ranks of the first stage.
 //
 // The head's keys and values share the model's pages. Its position p has the hidden state at p and
-// the token at p + 1. A step's hidden states last only until the next, so the head reads every step.
+// the token at p + 1. A step's hidden states last only until the next, so the head reads every
+// step.
 #pragma once
 
 #include <map>
@@ -20,7 +21,8 @@ class HeadDrafter final : public DraftNetwork {
 
  private:
   // Returns false if the sequence has no page for them.
-  bool add_run(SequenceId id, int64_t position, std::span<const int32_t> tokens, int64_t hidden_row);
+  bool add_run(SequenceId id, int64_t position, std::span<const int32_t> tokens,
+               int64_t hidden_row);
   void predict_last(SequenceId id);
   Answer run(std::span<const DraftQuery> queries, int64_t candidates);
 

@@ -132,7 +132,8 @@ std::optional<Guess> Lookup::guess(Trail& trail) {
   double best_votes = 0;
   double all_votes = 0;
   for (auto first = matches_.begin(); first != matches_.end();) {
-    const auto alike = std::ranges::equal_range(first, matches_.end(), first->token, {}, &Match::token);
+    const auto alike =
+        std::ranges::equal_range(first, matches_.end(), first->token, {}, &Match::token);
     double votes = 0;
     for (const Match& match : alike) {
       votes += match.weight;
@@ -154,10 +155,11 @@ std::optional<Guess> Lookup::guess(Trail& trail) {
   const auto length = static_cast<size_t>(best.length);
   const size_t level = length < 4 ? length : 1 + std::bit_width(length);
   const double share = best_votes / all_votes;
-  return Guess{.token = best.token,
-               .drafter = Drafter::lookup,
-               .kind = static_cast<int>((4 * level) + (share < 0.8 ? 2 : 0) + (best.is_near ? 1 : 0)),
-               .usual_chance = usual_chances.at(level) * std::sqrt(share)};
+  return Guess{
+      .token = best.token,
+      .drafter = Drafter::lookup,
+      .kind = static_cast<int>((4 * level) + (share < 0.8 ? 2 : 0) + (best.is_near ? 1 : 0)),
+      .usual_chance = usual_chances.at(level) * std::sqrt(share)};
 }
 
 }  // namespace shardlm

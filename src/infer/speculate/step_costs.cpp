@@ -37,7 +37,8 @@ StepCosts::StepCosts() {
 StepCosts::Terms StepCosts::shares_of(int64_t tokens) {
   Terms shares{1};
   for (size_t index = 1; index < sizes.size() && sizes[index - 1] < tokens; ++index) {
-    const int64_t end = index + 1 == sizes.size() ? tokens : std::min<int64_t>(tokens, sizes[index]);
+    const int64_t end =
+        index + 1 == sizes.size() ? tokens : std::min<int64_t>(tokens, sizes[index]);
     shares[index] = std::log(static_cast<double>(end) / sizes[index - 1]);
   }
   return shares;

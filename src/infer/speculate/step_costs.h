@@ -1,8 +1,8 @@
 // Learns how a step's time grows with its tokens, from the steps as they run.
 //
-// A machine's pace drifts by more than a drafted token costs, so a mean for each size would mislead.
-// This is a Kalman filter on the logarithm of the time: a level that may move at every step, and a
-// slope for each range of sizes, which hardly does.
+// A machine's pace drifts by more than a drafted token costs, so a mean for each size would
+// mislead. This is a Kalman filter on the logarithm of the time: a level that may move at every
+// step, and a slope for each range of sizes, which hardly does.
 #pragma once
 
 #include <array>

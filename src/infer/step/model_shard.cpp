@@ -62,11 +62,11 @@ void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) 
 
 void ModelShard::run_head(const StepPlan& plan, std::vector<float>& residual) {
   const bool has_all_rows = spec_.prediction_head.has_value();
-  InferencePass pass = pass_over(has_all_rows
-                                     ? input_.upload(queue_, plan)
-                                     : StepTensors{.first_logit_row = plan.first_logit_row});
-  decoder().head(pass,
-                 {upload(residual, has_all_rows ? activations_.residual : activations_.predicting)});
+  InferencePass pass =
+      pass_over(has_all_rows ? input_.upload(queue_, plan)
+                             : StepTensors{.first_logit_row = plan.first_logit_row});
+  decoder().head(
+      pass, {upload(residual, has_all_rows ? activations_.residual : activations_.predicting)});
 }
 
 void ModelShard::run_prediction_head(const StepPlan& plan) {

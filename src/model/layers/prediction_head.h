@@ -42,5 +42,5 @@ struct PredictionHeadSpec {
             arranger.norm(final_norm)};
   }
 };
- 
+
 }  // namespace shardlm

@@ -57,11 +57,20 @@ def flags(**values):
     return arguments
 
 
-def generate(model, **values):
-    """Runs `generate --json` with those flags, and returns a result for each prompt."""
+def without_counts(result):
+    """The length of a draft follows the clock."""
+    return {key: value for key, value in result.items() if key not in ("drafted", "accepted")}
+
+
+def generate_with_counts(model, **values):
     result = run("generate", *flags(model=model, json=True, **values))
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.split("\n") if line]
+
+
+def generate(model, **values):
+    """Runs `generate --json` with those flags, and returns a result for each prompt."""
+    return [without_counts(result) for result in generate_with_counts(model, **values)]
 
 
 def report(command, **values):

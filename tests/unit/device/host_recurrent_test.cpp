@@ -162,7 +162,7 @@ class Stepper {
         .group_offset = problem_.group_offset,
         .norm = {NormKind::rms, epsilon, input(problem_.norm_weight)},
         .runs = Tensor::dense(runs.data(), DType::i32, std::ssize(runs), 4),
-        .state_runs = Tensor::dense(state_runs.data(), DType::i32, std::ssize(runs), 4),
+        .state_runs = Tensor::dense(state_runs.data(), DType::i32, std::ssize(runs), 6),
         .states = {problem_.shape, slots_},
         .output = rig_.output(inputs.rows, problem_.width(), dtype_, layout_)};
     rig_.queue().run(kernel);
@@ -219,6 +219,26 @@ TEST_P(HostKernels, DeltaRuleCarriesOnFromASavedStateThatRunsShare) {
     Values twice = whole.slice_rows(rest);
     twice.append_rows(whole.slice_rows(rest));
     EXPECT_TRUE(same_bits(stepper.step({{rest, {1, 2}}, {rest, {1, 3}}}), twice));
+  });
+}
+
+TEST_P(HostKernels, DeltaRuleHasTheSameBitsWhateverTentativeTokensAreTakenBack) {
+  with_seeds(12, [&](Random& random) {
+    const Problem problem(60, random);
+    Stepper stepper(rig(), problem, DType::f32, any_layout(random));
+    const Values whole = stepper.step({{{0, 60}, {}}});
+    stepper.step({{{0, 1}, {}}});
+    for (int64_t settled = 1, kept = 1; kept < 50;) {
+      const Range tokens{kept, kept + random.between(1, 9)};
+      const int64_t tentative =
+          random.between(0, std::min(max_tentative_tokens, tokens.end - settled));
+      const StateRun slots{.source = 0,
+                           .replayed = static_cast<int32_t>(kept - settled),
+                           .tentative = static_cast<int32_t>(tentative)};
+      ASSERT_TRUE(same_bits(stepper.step({{tokens, slots}}), whole.slice_rows(tokens)));
+      settled = tokens.end - tentative;
+      kept = random.between(settled, tokens.end);
+    }
   });
 }
 

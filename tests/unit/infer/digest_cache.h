@@ -24,7 +24,7 @@ class DigestCache {
       : shape_(shape),
         slots_(size.pages * page_tokens),
         window_slots_(size.window_pages * page_tokens),
-        states_(size.states) {}
+        states_(size.states, {0}) {}
 
   // Fills in the digest of each of the step's tokens.
   void run(const StepPlan& plan, std::vector<uint64_t>& digests) {
@@ -77,23 +77,26 @@ class DigestCache {
   void recur(const StepPlan& plan, size_t index, std::span<const uint64_t> prefixes) {
     const Run& run = plan.runs[index];
     const StateRun& own = plan.state_runs.at(index);
-    ASSERT_EQ(own.source == no_slot ? 0 : states_.at(own.source), prefixes[run.position]);
+    ASSERT_EQ(own.source == no_slot ? 0 : states_.at(own.source).at(own.replayed),
+ prefixes[run.position]);
+    ASSERT_LE(own.tentative, std::min<int64_t>(max_tentative_tokens, own.replayed + run.tokens));
     for (const StateRun& other : plan.state_runs) {
       if (&other == &own) continue;
       const std::set used{other.source, other.target, other.saved};
       ASSERT_FALSE(used.contains(own.target) || (own.saved != no_slot && used.contains(own.saved)));
     }
-    states_.at(own.target) = prefixes.back();
+    states_.at(own.target).assign(prefixes.end() - 1 - own.tentative, prefixes.end());
     if (own.saved == no_slot) return;
     ASSERT_TRUE(own.saved != own.source && own.saved != own.target);
-    ASSERT_TRUE(own.saved_after >= 1 && own.saved_after <= run.tokens);
-    states_.at(own.saved) = prefixes[run.position + own.saved_after];
+    ASSERT_TRUE(own.saved_after >= 1 && own.saved_after <= run.tokens - own.tentative);
+    states_.at(own.saved) = {prefixes[run.position + own.saved_after]};
   }
 
   CacheShape shape_;
   std::vector<Slot> slots_;
   std::vector<uint64_t> window_slots_;
-  std::vector<uint64_t> states_;
+  // After the settled tokens, and then after each of the journal's.
+  std::vector<std::vector<uint64_t>> states_;
 };
 
 }  // namespace shardlm

@@ -1,10 +1,12 @@
 #include "infer/generator.h"
 
 #include "device/cpu/cpu_device.h"
+#include "infer/speculate/draft_model.h"
+#include "infer/speculate/speculator.h"
 #include "infer/speed/benchmark.h"
 #include "model/families/family.h"
-#include "model/parameters/float_rows.h"
 #include "support/input_error.h"
+#include "support/large_parameters.h"
 #include "support/temp_dir.h"
 
 namespace shardlm {
@@ -21,24 +23,6 @@ ModelSpec small_spec() {
              "num_attention_heads": 3, "num_key_value_heads": 1, "attention_bias": true})");
   return read_model_spec(folder.path());
 }
-
-// Random weights so large that every matrix moves the logits.
-class LargeParameters final : public ParameterSource {
- public:
-  DType dtype(const Parameter& /*parameter*/) const override { return DType::f32; }
-
-  void read_rows(const Parameter& parameter, Range rows,
-                 std::span<std::byte> target) const override {
-    const std::span values(reinterpret_cast<float*>(target.data()), target.size() / sizeof(float));
-    read_float_rows(*small_, parameter, rows, values);
-    for (float& value : values) {
-      value *= parameter.is_vector && parameter.name.ends_with("weight") ? 1 : 12;
-    }
-  }
-
- private:
-  std::unique_ptr<ParameterSource> small_ = random_parameters(DType::f32);
-};
 
 struct Engine {
   explicit Engine(const DecoderSettings& settings = {.kv = {.most_pages = 100}},
@@ -130,6 +114,8 @@ TEST(Generator, RunsMatricesThatShareAnInputInDifferentFormats) {
 TEST(Generator, KeepsKeysAndValuesInATypeOfTheirOwn) {
   ModelSpec spec = small_spec();
   spec.kv_dtype = DType::bf16;
+  expect_only_rounding(spec, WeightFormat::f32);
+  spec.kv_dtype = DType::i8;
   expect_only_rounding(spec, WeightFormat::f32);
   spec.kv_dtype = DType::f32;
   expect_only_rounding(spec, WeightFormat::bf16);
@@ -242,6 +228,69 @@ TEST(Generator, ARequestThatCannotGoOnFailsAlone) {
   EXPECT_EQ(failed, std::vector<size_t>{0});
   expect_same(other, Engine().complete(sampled(9)));
   EXPECT_EQ(engine.decoder.scheduler().pool().used(), 0);
+}
+
+// Always proposes the last token of the vocabulary.
+class StubbornNetwork final : public DraftNetwork {
+ public:
+  Answer start(const StepRecord& /*step*/, std::span<const DraftQuery> queries,
+               int64_t candidates) override {
+    return extend(queries, candidates);
+  }
+  Answer extend(std::span<const DraftQuery> queries, int64_t /*candidates*/) override {
+    return {std::vector(queries.size(), Forecast{{{vocabulary - 1, 0}}})};
+  }
+};
+
+// That token's embedding is NaN.
+class DamagedParameters final : public ParameterSource {
+ public:
+  DType dtype(const Parameter& /*parameter*/) const override { return DType::f32; }
+
+  void read_rows(const Parameter& parameter, Range rows,
+                 std::span<std::byte> target) const override {
+    LargeParameters().read_rows(parameter, rows, target);
+    if (parameter.name != "model.embed_tokens.weight" || rows.end < vocabulary) return;
+    std::ranges::fill(target.last(sizeof(float)), std::byte{0xFF});
+  }
+};
+
+TEST(Generator, ADraftThatIsNotFiniteHarmsNeitherItsReplyNorTheNext) {
+  Request request = sampled(5, 1);
+  request.sampling.logit_bias = {{vocabulary - 1, -100}};
+  const DecoderSettings settings{.limits = {.spare_rows = 4}, .kv = {.most_pages = 1}};
+  const Completion expected = Engine(settings, small_spec(), DamagedParameters()).complete(request);
+
+  Engine engine(settings, small_spec(), DamagedParameters());
+  Speculator speculator(engine.decoder, std::make_unique<StubbornNetwork>(), 3);
+  Completion drafted;
+  Generator(engine.decoder, std::nullopt, &speculator)
+      .generate({&request, 1}, {.on_finish = [&](size_t, Completion done) { drafted = std::move(done); }});
+  EXPECT_EQ(drafted.drafted, 3);
+  expect_same(drafted, expected);
+  expect_same(engine.complete(request), expected);
+}
+
+TEST(Generator, ADraftModelThatIsTheModelIsAlwaysRightAndSavesSteps) {
+  for (const Request& request : {sampled(60, 1), sampled(60, 20)}) {
+    const DecoderSettings settings{.limits = {.spare_rows = 4}, .kv = {.most_pages = 2}};
+    const LargeParameters weights;
+    Engine engine(settings, small_spec(), weights);
+    Speculator speculator(
+        engine.decoder, std::make_unique<DraftModel>(engine.decoder, small_spec(), weights, settings), 3);
+    Generator generator(engine.decoder, std::nullopt, &speculator);
+    Completion done;
+    const Listener listener{.on_finish = [&](size_t, Completion own) { done = std::move(own); }};
+    generator.start(request, listener, 0);
+    int steps = 0;
+    for (; !generator.is_idle(); ++steps) {
+      generator.step();
+    }
+    // One token from the prompt, and then 4, 4 and 3.
+    EXPECT_EQ(steps, 4);
+    EXPECT_EQ(done.drafted, 8);
+    EXPECT_EQ(done.accepted, 8);
+  }
 }
 
 TEST(Generator, EndsWithAnyEosAndKeepsIt) {

@@ -62,7 +62,7 @@ int32_t weigh_all_and_draw(const Sampling& sampling, std::span<const float> logi
   for (const float logit : logits) {
     candidates.push_back({static_cast<int32_t>(candidates.size()), logit});
   }
-  return draw(keep_likely(sampling, candidates), uniform(sampling, position));
+  return draw(keep_likely(sampling, candidates), Noise(sampling, position));
 }
 
 TEST(RowSampler, ChoosesTheTokenThatWeighingThemAllWould) {

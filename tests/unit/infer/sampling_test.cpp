@@ -58,15 +58,46 @@ TEST(Sampling, DrawsFollowTheWeightsAcrossPositionsSeedsAndChoices) {
   std::vector<double> by_seed(3);
   std::vector<double> by_choice(3);
   for (int index = 0; index < draws; ++index) {
-    by_position.at(draw(weighted, uniform({.seed = 7}, index))) += 1.0 / draws;
-    by_seed.at(draw(weighted, uniform({.seed = static_cast<uint64_t>(index)}, 7))) += 1.0 / draws;
-    by_choice.at(draw(weighted, uniform({.seed = 7, .choice = index}, 7))) += 1.0 / draws;
+    by_position.at(draw(weighted, Noise({.seed = 7}, index))) += 1.0 / draws;
+    by_seed.at(draw(weighted, Noise({.seed = static_cast<uint64_t>(index)}, 7))) += 1.0 / draws;
+    by_choice.at(draw(weighted, Noise({.seed = 7, .choice = index}, 7))) += 1.0 / draws;
   }
   for (const Candidate& candidate : weighted) {
     EXPECT_NEAR(by_position.at(candidate.id), candidate.score / 2, 0.012);
     EXPECT_NEAR(by_seed.at(candidate.id), candidate.score / 2, 0.012);
     EXPECT_NEAR(by_choice.at(candidate.id), candidate.score / 2, 0.012);
   }
+}
+
+TEST(Sampling, DrawsAreFairWithinABlockOfNoiseAndAcrossBlocks) {
+  std::vector<Candidate> weighted{{5000, 150}};
+  for (int32_t id = 0; id < 150; ++id) {
+    weighted.push_back({id, 1});
+  }
+  constexpr int draws = 12'000;
+  std::vector<int> counts(5001);
+  for (int position = 0; position < draws; ++position) {
+    ++counts.at(draw(weighted, Noise({}, position)));
+  }
+  double chi_square = 0;
+  for (const auto& [id, weight] : weighted) {
+    const double expected = draws * weight / 300;
+    chi_square += std::pow(counts[id] - expected, 2) / expected;
+  }
+  // For 150 degrees of freedom, one fair sample in a thousand is on each side of these.
+  EXPECT_GT(chi_square, 102);
+  EXPECT_LT(chi_square, 209);
+}
+
+TEST(Sampling, TheSameNoiseDrawsTheSameTokenAlmostAsOftenAsTwoModelsAllow) {
+  const std::vector<Candidate> model{{0, 2}, {1, 1}, {2, 1}, {3, 1}, {4, 1}, {5, 1}, {6, 1}};
+  const std::vector<Candidate> draft{{1, 1}, {2, 1}, {3, 1}, {4, 1}, {5, 1}, {6, 1}};
+  int alike = 0;
+  for (int position = 0; position < 4000; ++position) {
+    const Noise noise({}, position);
+    alike += draw(model, noise) == draw(draft, noise) ? 1 : 0;
+  }
+  EXPECT_NEAR(alike, 3000, 100);
 }
 
 }  // namespace

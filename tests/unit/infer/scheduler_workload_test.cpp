@@ -7,6 +7,7 @@
 #include <functional>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "digest_cache.h"
 #include "infer/schedule/scheduler.h"
@@ -26,6 +27,8 @@ struct Events {
   int64_t reused_tokens = 0;
   int64_t preemptions = 0;
   int64_t cancellations = 0;
+  int64_t accepted = 0;
+  int64_t rejected = 0;
 };
 
 class Workload {
@@ -79,7 +82,7 @@ class Workload {
     ASSERT_FALSE(plan.empty() && under_way_.empty());
     ASSERT_LE(std::ssize(plan.tokens), limits_.tokens);
     ASSERT_LE(std::ssize(plan.runs), limits_.sequences);
-    ASSERT_LE(std::ssize(predicted_), limits_.sequences);
+    ASSERT_LE(std::ssize(predicted_), limits_.logit_rows());
     if (!plan.empty()) {
       std::vector<uint64_t> digests;
       ASSERT_NO_FATAL_FAILURE(cache_.run(plan, digests));
@@ -94,21 +97,40 @@ class Workload {
       predicted_.erase(predicted_.begin());
     }
     under_way_.pop_front();
+    for (const SequenceId id : std::exchange(sampled_, {})) {
+      if (open_.contains(id) && limits_.spare_rows > 0) draft(id);
+    }
+  }
+
+  // Most of its tokens are right.
+  void draft(SequenceId id) {
+    const std::vector<int32_t>& tokens = scheduler_.sequence(id).tokens;
+    uint64_t digest = digest_of(tokens);
+    const int64_t room = open_.at(id).last_position - std::ssize(tokens);
+    for (int64_t left = std::min(room, up_to(12) - 1); left > 0; --left) {
+      const auto token = static_cast<int32_t>(up_to(6) == 1 ? 1000 : digest % 1000);
+      scheduler_.propose(id, token);
+      digest = digest_after(digest, token);
+    }
   }
 
   void take(const Prediction& prediction, uint64_t digest) {
     const auto [id, position] = prediction;
     const Sequence& sequence = scheduler_.sequence(id);
+    if (position >= std::ssize(sequence.tokens) && !sequence.awaits_token) return;
     ASSERT_EQ(position, open_.at(id).next_position++);
     ASSERT_EQ(digest, digest_of(std::span(sequence.tokens).first(position)));
     if (position < std::ssize(sequence.tokens)) return;
     // As in greedy decoding, sequences that are alike go on alike.
     scheduler_.append(id, static_cast<int32_t>(digest % 1000));
+    sampled_.insert(id);
     if (position == open_.at(id).last_position) remove(id);
   }
 
   void remove(SequenceId id) {
     events_.reused_tokens += scheduler_.sequence(id).reused.value_or(0);
+    events_.accepted += scheduler_.sequence(id).accepted;
+    events_.rejected += scheduler_.sequence(id).drafted - scheduler_.sequence(id).accepted;
     scheduler_.remove(id);
     open_.erase(id);
   }
@@ -139,12 +161,13 @@ class Workload {
   int64_t longest_;
   Events& events_;
   CacheSize size_ = any_size();
-  StepLimits limits_{.tokens = up_to(200), .sequences = up_to(8)};
+  StepLimits limits_{.tokens = up_to(200), .sequences = up_to(8), .spare_rows = 5 * (up_to(4) - 1)};
   Scheduler scheduler_{limits_,
                        {shape_, size_, {up_to(size_.pages), up_to(16) - 1, up_to(10) - 1}}};
   DigestCache cache_{shape_, size_};
   std::map<SequenceId, Progress> open_;
   std::vector<Prediction> predicted_;
+  std::set<SequenceId> sampled_;
   std::deque<std::vector<uint64_t>> under_way_;
 };
 
@@ -158,6 +181,8 @@ void expect_sound_under_pressure(int seeds, int64_t longest,
   EXPECT_GT(events.reused_tokens, 100 * page_tokens);
   EXPECT_GT(events.preemptions, seeds);
   EXPECT_GT(events.cancellations, seeds);
+  EXPECT_GT(events.accepted, 100 * seeds);
+  EXPECT_GT(events.rejected, 100 * seeds);
 }
 
 Window window_for(int seed) {

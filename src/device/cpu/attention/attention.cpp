@@ -48,9 +48,10 @@ void run_on_cpu(const Attention& kernel, KernelContext& context) {
   team.for_ranges(tokens, tokens_per_task,
                   [&](Range range) { store_keys_and_values(kernel, range); });
 
-  // A few sequences' next tokens have too few KV heads to go round evenly.
-  const bool generates = tokens == kernel.batch.runs.rows;
-  if (generates && team.size() > 1 && tokens * kernel.cache.shape.heads < 4 * team.size()) {
+  // A few sequences' next tokens, with their drafts, have too few KV heads to go round evenly.
+  const bool is_one_block = kernel.batch.longest_run * kernel.group_size <= max_block_queries;
+  if (is_one_block && team.size() > 1 &&
+      kernel.batch.runs.rows * kernel.cache.shape.heads < 4 * team.size()) {
     share_segments(kernel, context);
     return;
   }

@@ -1,6 +1,7 @@
 // Attention's first pass: it normalizes and rotates the heads, and stores keys and values.
 #include <algorithm>
 
+#include "device/cpu/attention/byte_cache-inl.h"
 #include "device/cpu/matmul/product-inl.h"
 #include "device/cpu/norm/standardize-inl.h"
 #include "device/cpu/rope/rope-inl.h"
@@ -15,52 +16,50 @@ inline void position_head(const Attention& kernel, const Norm& norm, int64_t tok
 }
 
 template <class Element>
-void store_token(const Attention& kernel, int64_t token) {
-  const KvShape shape = kernel.cache.shape;
-  float* queries = kernel.qkv.row<float>(token);
-  for (int64_t head = 0; head < kernel.query_heads; ++head) {
-    position_head(kernel, kernel.query_norm, token, queries + (head * shape.head_dim));
+void store_head(const KvPages& cache, int64_t slot, int64_t head, const float* key,
+                const float* value) {
+  const KvShape shape = cache.shape;
+  const int64_t position = slot % page_tokens;
+  Element rounded_key[max_head_dim];
+  Element rounded_value[max_head_dim];
+  for (int64_t index = 0; index < shape.padded_head_dim(); index += lanes) {
+    const int64_t left = std::max<int64_t>(0, shape.head_dim - index);
+    store(load(key + index, left), rounded_key + index);
+    store(load(value + index, left), rounded_value + index);
   }
 
-  const int64_t slot = kernel.batch.slots.row<int32_t>(0)[token];
-  const int64_t position = slot % page_tokens;
-  for (int64_t head = 0; head < shape.heads; ++head) {
-    float* key = queries + ((kernel.query_heads + head) * shape.head_dim);
-    position_head(kernel, kernel.key_norm, token, key);
-    Element rounded_key[max_head_dim];
-    Element rounded_value[max_head_dim];
-    const float* value = key + (shape.heads * shape.head_dim);
-    for (int64_t index = 0; index < shape.padded_head_dim(); index += lanes) {
-      const int64_t left = std::max<int64_t>(0, shape.head_dim - index);
-      store(load(key + index, left), rounded_key + index);
-      store(load(value + index, left), rounded_value + index);
+  const PageHead<Element> page(cache, slot / page_tokens, head);
+  // Each stays in one lane of successive lines, or takes one place in each lane of a line.
+  Element* key_lane = page.keys + strip_offset<Element>(position, 0, shape.padded_head_dim());
+  Element* value_line = page.values + strip_offset<Element>(0, position, page_tokens);
+  for (int64_t first = 0; first < shape.padded_head_dim(); first += strip_rows) {
+#pragma GCC unroll 16
+    for (int64_t index = 0; index < strip_rows; index += per_lane<Element>) {
+      hwy::CopyBytes<lane_bytes>(rounded_key + first + index,
+                                 key_lane + ((first + index) * strip_rows));
     }
-
-    const PageHead<Element> page(kernel.cache, slot / page_tokens, head);
-    // Each stays in one lane of successive lines, or takes one place in each lane of a line.
-    Element* key_lane = page.keys + strip_offset<Element>(position, 0, shape.padded_head_dim());
-    Element* value_line = page.values + strip_offset<Element>(0, position, page_tokens);
-    for (int64_t first = 0; first < shape.padded_head_dim(); first += strip_rows) {
 #pragma GCC unroll 16
-      for (int64_t index = 0; index < strip_rows; index += per_lane<Element>) {
-        hwy::CopyBytes<lane_bytes>(rounded_key + first + index,
-                                   key_lane + ((first + index) * strip_rows));
-      }
-#pragma GCC unroll 16
-      for (int64_t index = 0; index < strip_rows; ++index) {
-        value_line[(first * page_tokens) + (index * per_lane<Element>)] =
-            rounded_value[first + index];
-      }
+    for (int64_t index = 0; index < strip_rows; ++index) {
+      value_line[(first * page_tokens) + (index * per_lane<Element>)] =
+          rounded_value[first + index];
     }
   }
 }
 
 inline void store_keys_and_values(const Attention& kernel, Range tokens) {
+  const KvShape shape = kernel.cache.shape;
+  auto* store_one = shape.dtype == DType::f32 ? store_head<float> : store_head<Bf16>;
+  if (shape.dtype == DType::i8) store_one = store_as_bytes;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    if (kernel.cache.shape.dtype == DType::f32) {
-      store_token<float>(kernel, token);
-    } else {
-      store_token<Bf16>(kernel, token);
+    float* queries = kernel.qkv.row<float>(token);
+    for (int64_t head = 0; head < kernel.query_heads; ++head) {
+      position_head(kernel, kernel.query_norm, token, queries + (head * shape.head_dim));
+    }
+    for (int64_t head = 0; head < shape.heads; ++head) {
+      float* key = queries + ((kernel.query_heads + head) * shape.head_dim);
+      position_head(kernel, kernel.key_norm, token, key);
+      store_one(kernel.cache, kernel.batch.slots.row<int32_t>(0)[token], head, key,
+                key + (shape.heads * shape.head_dim));
     }
   }
 }

@@ -5,28 +5,66 @@
 #include <limits>
 #include <utility>
 
+#include "device/cpu/attention/byte_cache-inl.h"
 #include "device/cpu/attention/partials-inl.h"
 #include "device/cpu/matmul/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 
-template <class Element>
+// A block's two products with a page of f32 or bf16.
+template <class Stored>
+class PageProducts {
+ public:
+  using Element = Stored;
+
+  PageProducts(const KvShape& shape, int64_t queries)
+      : head_dim_(shape.head_dim), count_(queries), width_(shape.padded_head_dim()) {}
+
+  void set_query(int64_t query, const float* head) {
+    for (int64_t index = 0; index < width_; index += lanes) {
+      store(load(head + index, std::max<int64_t>(0, head_dim_ - index)),
+            queries_ + (query * width_) + index);
+    }
+  }
+
+  void score(const PageHead<Element>& head, int64_t keys, float* scores, Lookahead& ahead) const {
+    multiply(Product<Element>{queries_, width_, head.keys, width_, width_, scores, page_tokens,
+                              false, &ahead},
+             count_, divide_up(keys, strip_rows));
+  }
+
+  Operand<Element>* weights(int64_t query) { return weights_[query]; }
+
+  void add_values(const PageHead<Element>& head, int64_t keys, const Partials& partials,
+                  bool accumulate, Lookahead& ahead) {
+    multiply(Product<Element>{weights_[0], page_tokens, head.values, page_tokens, round_up(keys, 2),
+                              partials.values(0), partials.stride(), accumulate, &ahead},
+             count_, width_ / strip_rows);
+  }
+
+ private:
+  HWY_ALIGN Operand<Element> queries_[max_block_queries * max_head_dim];
+  HWY_ALIGN Operand<Element> weights_[max_block_queries][page_tokens];
+  int64_t head_dim_;
+  int64_t count_;
+  int64_t width_;
+};
+
+template <class Products>
 class BlockAttention {
  public:
+  using Element = Products::Element;
+
   BlockAttention(const Attention& kernel, const QueryBlock& block)
-      : kernel_(kernel),
+      : products_(kernel.cache.shape, block.queries.size()),
+        kernel_(kernel),
         block_(block),
         count_(block.queries.size()),
         width_(kernel.cache.shape.padded_head_dim()) {
     const Partials places(kernel, block, nullptr);
-    const int64_t head_dim = kernel.cache.shape.head_dim;
     for (int64_t query = 0; query < count_; ++query) {
-      const float* head = places.head_of<float>(kernel.qkv, query);
-      for (int64_t index = 0; index < width_; index += lanes) {
-        store(load(head + index, std::max<int64_t>(0, head_dim - index)),
-              queries_ + (query * width_) + index);
-      }
+      products_.set_query(query, places.head_of<float>(kernel.qkv, query));
       const int64_t end = block.run.position + places.offset_in_run(query) + 1;
       visible_[query] = {kernel.window > 0 ? std::max<int64_t>(0, end - kernel.window) : 0, end};
     }
@@ -44,15 +82,10 @@ class BlockAttention {
       const int64_t keys = std::min(page_tokens, end - (page * page_tokens));
       Lookahead ahead =
           (page + 1) * page_tokens < end ? look_ahead_to(pages[page + 1]) : Lookahead();
-      multiply(Product<Element>{queries_, width_, head.keys, width_, width_, scores_[0],
-                                page_tokens, false, &ahead},
-               count_, divide_up(keys, strip_rows));
+      products_.score(head, keys, scores_[0], ahead);
       hide_keys(page * page_tokens);
       weigh_keys(partials);
-      multiply(
-          Product<Element>{weights_[0], page_tokens, head.values, page_tokens, round_up(keys, 2),
-                           partials.values(0), partials.stride(), page > first_page, &ahead},
-          count_, width_ / strip_rows);
+      products_.add_values(head, keys, partials, page > first_page, ahead);
     }
     for (int64_t query = 0; query < count_; ++query) {
       partials.weight(query) = hn::ReduceSum(floats, load(sums_[query]));
@@ -66,7 +99,7 @@ class BlockAttention {
 
   Lookahead look_ahead_to(int32_t page) const {
     const PageHead<Element> head(kernel_.cache, page, block_.kv_head);
-    const int64_t bytes = 2 * page_tokens * width_ * int64_t{sizeof(Element)} / panel_strips;
+    const int64_t bytes = kernel_.cache.shape.head_bytes() / panel_strips;
     return {reinterpret_cast<const std::byte*>(head.keys), panel_strips, bytes, bytes,
             fetches_in_product(count_, bytes)};
   }
@@ -114,7 +147,7 @@ class BlockAttention {
                                   ? fast_exp(hn::Mul(distance, splat(scale)))
                                   : rough_exp(distance, scale);
         sum = hn::Add(sum, weight);
-        store(weight, weights_[query] + key);
+        store(weight, products_.weights(query) + key);
       }
       store(sum, sums_[query]);
     }
@@ -131,9 +164,8 @@ class BlockAttention {
     }
   }
 
-  HWY_ALIGN Operand<Element> queries_[max_block_queries * max_head_dim];
+  Products products_;
   HWY_ALIGN float scores_[max_block_queries][page_tokens];
-  HWY_ALIGN Operand<Element> weights_[max_block_queries][page_tokens];
   // Each lane has its own sum of weights until the segment ends.
   HWY_ALIGN float sums_[max_block_queries][lanes];
   float bases_[max_block_queries];
@@ -144,12 +176,12 @@ class BlockAttention {
   int64_t width_;
 };
 
-template <class Element>
+template <class Products>
 void attend_as(const Attention& kernel, const QueryBlock& block) {
   HWY_ALIGN float space[2][max_block_queries * partial_floats({.head_dim = max_head_dim})];
   const Partials total(kernel, block, space[0]);
   const Partials latest(kernel, block, space[1]);
-  BlockAttention<Element> attention(kernel, block);
+  BlockAttention<Products> attention(kernel, block);
   const Range segments = visible_segments(kernel, block);
   attention.attend(segments.begin, total);
   for (int64_t segment = segments.begin + 1; segment < segments.end; ++segment) {
@@ -159,19 +191,25 @@ void attend_as(const Attention& kernel, const QueryBlock& block) {
   total.store_outputs();
 }
 
+template <class Call>
+HWY_INLINE void with_products_for(DType cache, const Call& call) {
+  if (cache == DType::f32) return call.template operator()<PageProducts<float>>();
+  if (cache == DType::bf16) return call.template operator()<PageProducts<Bf16>>();
+  call.template operator()<BytePageProducts>();
+}
+
 inline void attend(const Attention& kernel, const QueryBlock& block) {
-  (kernel.cache.shape.dtype == DType::f32 ? attend_as<float> : attend_as<Bf16>)(kernel, block);
+  with_products_for(kernel.cache.shape.dtype,
+                    [&]<class Products>() HWY_ATTR { attend_as<Products>(kernel, block); });
 }
 
 // The same in two steps: the queries' partial results for each visible segment, and then their
 // outputs from all those, which lie one after another.
 inline void attend_to_segment(const Attention& kernel, const QueryBlock& block, int64_t segment,
                               float* partials) {
-  if (kernel.cache.shape.dtype == DType::f32) {
-    BlockAttention<float>(kernel, block).attend(segment, {kernel, block, partials});
-  } else {
-    BlockAttention<Bf16>(kernel, block).attend(segment, {kernel, block, partials});
-  }
+  with_products_for(kernel.cache.shape.dtype, [&]<class Products>() HWY_ATTR {
+    BlockAttention<Products>(kernel, block).attend(segment, {kernel, block, partials});
+  });
 }
 
 inline void combine_partials(const Attention& kernel, const QueryBlock& block, float* partials) {

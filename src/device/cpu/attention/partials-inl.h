@@ -1,5 +1,12 @@
 // The partial results of an online softmax: what some keys amount to for each query of a block, in
 // a form that folds with other keys'.
+#if defined(SHARDLM_CPU_ATTENTION_PARTIALS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDLM_CPU_ATTENTION_PARTIALS_INL_H
+#undef SHARDLM_CPU_ATTENTION_PARTIALS_INL_H
+#else
+#define SHARDLM_CPU_ATTENTION_PARTIALS_INL_H
+#endif
+
 #include <algorithm>
 #include <limits>
 
@@ -83,3 +90,5 @@ class Partials {
 
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#endif

@@ -53,7 +53,7 @@ void gather_block_operands(const MatrixShape& shape, Operands source, const int3
 //   Integers load_codes(const std::byte* part, int quad)  a quad of those in each lane
 //
 // It may also replace any of the public members.
-template <class Codec, WeightFormat Format>
+template <class Codec, WeightFormat Format, bool Dots>
 class BlockFormat {
  public:
   static_assert(traits_of(Format).input == InputRounding::mixed_blocks);
@@ -81,8 +81,7 @@ class BlockFormat {
   }
 
   static void make_operands(const Linear& kernel, Range tokens, Operands operands) {
-    make_block_operands(kernel, tokens, operands, lends_signs<Format> ? 0 : zero_code(Format),
-                        nullptr);
+    make_block_operands(kernel, tokens, operands, zero_code(Format), nullptr);
   }
 
   static HWY_INLINE int32_t start_of(const OperandBlock& operands) { return operands.start; }
@@ -100,8 +99,8 @@ class BlockFormat {
 #pragma GCC unroll 32
       for (int index = 0; index < Rows * Vectors; ++index) {
         Integers& own = dots[index / Vectors][index % Vectors];
-        own = add_quad<Format>(own, codes[index % Vectors],
-                               quad_of(operands[index / Vectors], at.part, quad));
+        own = add_quad<Dots>(own, codes[index % Vectors],
+                             quad_of(operands[index / Vectors], at.part, quad));
         settle(own);
       }
     }
@@ -187,6 +186,12 @@ class BlockFormat {
                    });
   }
 };
+
+// A format's kernels for this processor. Only what some processor can run is built.
+template <template <bool> class Codec>
+FormatKernels kernels_with(bool has_dots) {
+  return has_dots ? Codec<may_have_dots>::kernels() : Codec<always_has_dots>::kernels();
+}
 
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

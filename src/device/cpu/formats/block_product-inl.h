@@ -18,37 +18,21 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 
-constexpr hn::Repartition<int32_t, Floats> integers;
-constexpr hn::Repartition<int16_t, Floats> shorts;
-constexpr hn::Repartition<int8_t, Floats> signed_bytes;
-constexpr hn::Repartition<uint8_t, Floats> bytes;
-using Integers = hn::Vec<decltype(integers)>;
-
 HWY_INLINE Integers load_line(const std::byte* lines, int64_t line) {
   return hn::Load(integers, reinterpret_cast<const int32_t*>(lines + (line * line_bytes)));
 }
 
 HWY_INLINE Integers each_byte(uint8_t value) {
-  return hn::BitCast(integers, hn::Set(bytes, value));
-}
-
-// Keeps GCC from reordering integer sums, for which it would run out of registers.
-template <class Sums>
-HWY_INLINE void settle([[maybe_unused]] Sums& sums) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
-  asm volatile("" : "+v"(sums.raw));
-#endif
+  return hn::BitCast(integers, hn::Set(unsigned_bytes, value));
 }
 
 HWY_INLINE auto quad_of(const OperandBlock& operands, int64_t part, int quad) {
-  int32_t word = 0;
-  hwy::CopyBytes<lane_bytes>(operands.levels.data() + (part * part_columns) + (quad * lane_bytes),
-                             &word);
-  return hn::BitCast(signed_bytes, hn::Set(integers, word));
+  return hn::BitCast(signed_bytes,
+                     splat_lane(&operands.levels[(part * part_columns) + (quad * lane_bytes)]));
 }
 
-HWY_INLINE auto pair_products(Integers codes, hn::Vec<decltype(signed_bytes)> levels) {
-  return hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(bytes, codes), levels);
+HWY_INLINE auto pair_products(Integers codes, SignedBytes levels) {
+  return hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(unsigned_bytes, codes), levels);
 }
 
 // Where a part's codes are, for the lanes of each vector of a tile.
@@ -71,23 +55,12 @@ struct PartPlace {
   }
 };
 
-// Without VNNI, pairs have no room for codes of 8 bits, so the weights lend their signs to the
-// input.
-template <WeightFormat Format>
-constexpr bool lends_signs = !has_vnni && code_bits(Format) == 8;
-
-template <WeightFormat Format>
-HWY_INLINE Integers add_quad(Integers dots, Integers codes,
-                             hn::Vec<decltype(signed_bytes)> levels) {
-  if constexpr (has_vnni) {
-    return hn::SumOfMulQuadAccumulate(integers, hn::BitCast(bytes, codes), levels, dots);
+// Without dots, products are added in pairs that saturate at 16 bits, so a code has at most 7.
+template <bool Dots>
+HWY_INLINE Integers add_quad(Integers dots, Integers codes, SignedBytes levels) {
+  if constexpr (Dots) {
+    return add_dots(dots, codes, levels);
   } else {
-    if constexpr (lends_signs<Format>) {
-      const auto weights =
-          hn::Sub(hn::BitCast(signed_bytes, codes), hn::Set(signed_bytes, zero_code(Format)));
-      levels = hn::IfNegativeThenNegOrUndefIfZero(weights, levels);
-      codes = hn::BitCast(integers, hn::Abs(weights));
-    }
     return hn::Add(
         dots, hn::WidenMulPairwiseAdd(integers, pair_products(codes, levels), hn::Set(shorts, 1)));
   }
@@ -198,7 +171,7 @@ HWY_INLINE void multiply_block(const BlockProduct& product, Range rows, int64_t 
   }
 }
 
-// q8's multiply_block, for a format that widens its blocks to q8's.
+// q8's multiply_block with dots, for a format that widens its blocks to q8's.
 void multiply_q8_block(const BlockProduct& product, Range rows, int64_t strips,
                        Lookahead& lookahead);
 

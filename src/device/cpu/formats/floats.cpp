@@ -155,11 +155,11 @@ constexpr FormatKernels float_kernels{.pack = pack_rows,
 
 }  // namespace
 
-FormatKernels format_kernels(FormatTag<WeightFormat::f32> /*format*/) {
+FormatKernels format_kernels(FormatTag<WeightFormat::f32> /*format*/, bool /*has_dots*/) {
   return float_kernels<float>;
 }
 
-FormatKernels format_kernels(FormatTag<WeightFormat::bf16> /*format*/) {
+FormatKernels format_kernels(FormatTag<WeightFormat::bf16> /*format*/, bool /*has_dots*/) {
   return float_kernels<Bf16>;
 }
 

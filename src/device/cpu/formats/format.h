@@ -1,6 +1,6 @@
 // What the CPU needs of a weight format. A format's file defines, for each instruction set,
-// `FormatKernels format_kernels(FormatTag<its format>)`, and Linear, the experts and Embed do the
-// rest.
+// `FormatKernels format_kernels(FormatTag<its format>, bool has_dots)`, and Linear, the experts and
+// Embed do the rest.
 #pragma once
 
 #include <cstddef>

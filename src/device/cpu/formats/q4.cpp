@@ -51,6 +51,7 @@ Vector best_factors(const float* parts, Vector inverse_scale) {
   return best;
 }
 
+template <bool Dots>
 void sum_parts(OperandBlock& block, int64_t parts) {
   const hn::FixedTag<uint8_t, part_columns> part_bytes;
   const hn::Repartition<uint64_t, decltype(part_bytes)> halves;
@@ -61,23 +62,24 @@ void sum_parts(OperandBlock& block, int64_t parts) {
         hn::ReduceSum(halves, hn::SumsOf8(hn::Xor(levels, hn::Set(part_bytes, 128))));
     const auto sum = static_cast<int32_t>(static_cast<int64_t>(raised) - (128 * part_columns));
     const int32_t start = -zero_code(WeightFormat::q4) * sum;
-    // Without VNNI, it is the first of two halves.
-    block.part_starts[part] = has_vnni ? start : static_cast<uint16_t>(start);
+    // Without dots, it is the first of two halves.
+    block.part_starts[part] = Dots ? start : static_cast<uint16_t>(start);
   }
 }
 
-// Without VNNI, a whole part of q4 is summed in the two halves of a lane.
-HWY_INLINE Integers add_q4_quad(Integers sums, Integers codes,
-                                hn::Vec<decltype(signed_bytes)> levels) {
-  if constexpr (has_vnni) {
-    return hn::SumOfMulQuadAccumulate(integers, hn::BitCast(bytes, codes), levels, sums);
+// Without dots, a whole part of q4 is summed in the two halves of a lane.
+template <bool Dots>
+HWY_INLINE Integers add_q4_quad(Integers sums, Integers codes, SignedBytes levels) {
+  if constexpr (Dots) {
+    return add_dots(sums, codes, levels);
   } else {
     return hn::BitCast(integers, hn::Add(hn::BitCast(shorts, sums), pair_products(codes, levels)));
   }
 }
 
+template <bool Dots>
 HWY_INLINE Integers times_factors(Integers sums, Integers factor_bits) {
-  if constexpr (has_vnni) {
+  if constexpr (Dots) {
     return hn::Mul(sums, hn::Xor(hn::ShiftRight<28>(factor_bits), hn::Set(integers, 8)));
   } else {
     return hn::WidenMulPairwiseAdd(integers, hn::BitCast(shorts, sums), factor_pairs(factor_bits));
@@ -85,12 +87,13 @@ HWY_INLINE Integers times_factors(Integers sums, Integers factor_bits) {
 }
 
 // Below these, preparing a block costs more than it saves.
-constexpr int64_t least_held_tokens = 14;
+constexpr int64_t least_held_tokens = 12;
 constexpr int64_t least_widening_tokens = 7;
 
-constexpr bool can_widen = has_vnni && lanes == strip_rows;
+template <bool Dots>
+struct Q4 : BlockFormat<Q4<Dots>, WeightFormat::q4, Dots> {
+  static constexpr bool can_widen = Dots && lanes == strip_rows;
 
-struct Q4 : BlockFormat<Q4, WeightFormat::q4> {
   static uint32_t line_of(const uint32_t* quads, int line) {
     return quads[line] | (quads[line + 2] << 4);
   }
@@ -136,7 +139,7 @@ struct Q4 : BlockFormat<Q4, WeightFormat::q4> {
     const bool only_widens =
         can_widen && operands.tokens >= least_widening_tokens && !operands.will_be_gathered;
     make_block_operands(kernel, tokens, operands, can_widen ? zero_code(WeightFormat::q8) : 0,
-                        only_widens ? nullptr : sum_parts);
+                        only_widens ? nullptr : sum_parts<Dots>);
   }
 
   static HWY_INLINE int32_t start_of(const OperandBlock& /*operands*/) { return 0; }
@@ -156,8 +159,8 @@ struct Q4 : BlockFormat<Q4, WeightFormat::q4> {
       for (int index = 0; index < Rows * Vectors; ++index) {
         const OperandBlock& row = operands[index / Vectors];
         Integers& own = sums[index / Vectors][index % Vectors];
-        if (quad == 0) own = hn::Set(integers, row.part_starts[at.part]);
-        own = add_q4_quad(own, codes[index % Vectors], quad_of(row, at.part, quad));
+        if (quad == 0) own = splat_lane(&row.part_starts[at.part]);
+        own = add_q4_quad<Dots>(own, codes[index % Vectors], quad_of(row, at.part, quad));
         settle(own);
       }
     }
@@ -166,7 +169,8 @@ struct Q4 : BlockFormat<Q4, WeightFormat::q4> {
       const Integers bits = load_factor_bits(at.blocks + at.offset(vector), at.part);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        dots[row][vector] = hn::Add(dots[row][vector], times_factors(sums[row][vector], bits));
+        dots[row][vector] =
+            hn::Add(dots[row][vector], times_factors<Dots>(sums[row][vector], bits));
       }
     }
   }
@@ -176,23 +180,23 @@ struct Q4 : BlockFormat<Q4, WeightFormat::q4> {
                                   Operands operands, const LookAhead& look_ahead) {
     if constexpr (can_widen) {
       if (operands.tokens >= least_widening_tokens) {
-        Lookahead ahead = look_ahead(fetches_in_tiles(product, rows, tile_vectors));
+        Lookahead ahead = look_ahead(Q4::fetches_in_tiles(product, rows, tile_vectors));
         return multiply_widened(product, rows, strips, ahead);
       }
-    } else if constexpr (!has_vnni) {
+    } else if constexpr (!Dots) {
       if (rows >= least_held_tokens) {
         Lookahead ahead = look_ahead(fetches_with_held_codes(rows, product.parts));
         return multiply_with_held_codes(product, rows, strips, ahead);
       }
     }
-    BlockFormat::multiply(product, rows, strips, operands, look_ahead);
+    Q4::BlockFormat::multiply(product, rows, strips, operands, look_ahead);
   }
 };
 
 }  // namespace
 
-FormatKernels format_kernels(FormatTag<WeightFormat::q4> /*format*/) {
-  return Q4::kernels();
+FormatKernels format_kernels(FormatTag<WeightFormat::q4> /*format*/, bool has_dots) {
+  return kernels_with<Q4>(has_dots);
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

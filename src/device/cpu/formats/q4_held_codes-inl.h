@@ -1,4 +1,4 @@
-// A block of q4 times many tokens, without VNNI. A part's codes stay in registers while the
+// A block of q4 times many tokens, without dots. A part's codes stay in registers while the
 // tokens pass, so they are decoded once, and the dot products wait in the first-level cache.
 #include "device/cpu/formats/q4_codes-inl.h"
 
@@ -27,8 +27,8 @@ struct RaisedLevels {
 };
 
 struct HeldPart {
-  hn::Vec<decltype(signed_bytes)> codes[part_quads][narrow_vectors];
-  hn::Vec<decltype(shorts)> factors[narrow_vectors];
+  SignedBytes codes[part_quads][narrow_vectors];
+  Shorts factors[narrow_vectors];
 
   HWY_INLINE explicit HeldPart(const PartPlace& at) {
     const auto zero = hn::Set(signed_bytes, zero_code(WeightFormat::q4));
@@ -45,7 +45,7 @@ struct HeldPart {
 
   // A half of a lane sums 8 products of at most 255 x 8, so it cannot overflow.
   HWY_INLINE void add_products(const int32_t* quads, Integers (&dots)[narrow_vectors]) const {
-    hn::Vec<decltype(shorts)> sums[narrow_vectors];
+    Shorts sums[narrow_vectors];
 #pragma GCC unroll 4
     for (int quad = 0; quad < part_quads; ++quad) {
       const Integers levels = hn::Set(integers, quads[quad]);

@@ -1,4 +1,4 @@
-// A block of q4 times many tokens, with VNNI. It pays to turn the block into q8 once.
+// A block of q4 times many tokens, with dots. It pays to turn the block into q8 once.
 #include "device/cpu/formats/q4_codes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -6,8 +6,8 @@ namespace shardlm::HWY_NAMESPACE {
 
 // Turns q4's codes into those of q8. No byte leaves 0 to 255, so two can go in one short.
 struct Widener {
-  hn::Vec<decltype(shorts)> factors;
-  hn::Vec<decltype(shorts)> offsets;
+  Shorts factors;
+  Shorts offsets;
 
   static HWY_INLINE Widener of(const std::byte* block, int64_t part) {
     const auto factors = factor_pairs(load_factor_bits(block, part));
@@ -58,7 +58,7 @@ static HWY_NOINLINE void widen_in_tile(const BlockProduct& product, int64_t stri
 #pragma GCC unroll 4
         for (int row = 0; row < widening_rows; ++row) {
           Integers& own = dots[row][vector];
-          own = add_quad<WeightFormat::q8>(own, codes, quad_of(operands[row], at.part, quad));
+          own = add_dots(own, codes, quad_of(operands[row], at.part, quad));
           settle(own);
         }
       }

@@ -11,7 +11,8 @@ HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 namespace {
 
-struct Q6 : BlockFormat<Q6, WeightFormat::q6> {
+template <bool Dots>
+struct Q6 : BlockFormat<Q6<Dots>, WeightFormat::q6, Dots> {
   static uint32_t line_of(const uint32_t* quads, int line) {
     return quads[line] | ((quads[3] << (6 - (2 * line))) & 0xC0C0C0C0);
   }
@@ -30,8 +31,8 @@ struct Q6 : BlockFormat<Q6, WeightFormat::q6> {
 
 }  // namespace
 
-FormatKernels format_kernels(FormatTag<WeightFormat::q6> /*format*/) {
-  return Q6::kernels();
+FormatKernels format_kernels(FormatTag<WeightFormat::q6> /*format*/, bool has_dots) {
+  return kernels_with<Q6>(has_dots);
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

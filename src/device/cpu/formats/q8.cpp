@@ -6,148 +6,91 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/formats/block_format-inl.h"
+#include "device/cpu/formats/q8_winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 namespace {
 
-// A block of q8 times many tokens, without VNNI, by Winograd's inner product (1968):
-//
-//   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1
-//
-// The last two terms are summed once for each row and token. So half of the multiplications become
-// additions, for which a core has more ports. In integers the result is exact.
-constexpr int winograd_rows = 8 / narrow_vectors;
-constexpr int64_t block_quads = block_columns / 4;
-// So many tokens' levels stay in the first-level cache beside those of a tile's weights.
-constexpr int64_t winograd_tokens = 24;
-
-// Each lane's quad of levels, as two pairs of shorts.
-struct SplitQuads {
-  hn::Vec<decltype(shorts)> even;
-  hn::Vec<decltype(shorts)> odd;
-
-  static HWY_INLINE SplitQuads of(hn::Vec<decltype(signed_bytes)> levels) {
-    return {hn::PromoteEvenTo(shorts, levels), hn::PromoteOddTo(shorts, levels)};
-  }
-
-  HWY_INLINE Integers product() const { return hn::WidenMulPairwiseAdd(integers, even, odd); }
-};
-
-struct SplitWeights {
-  SplitQuads quads[block_quads][narrow_vectors];
-  // Less the sum of w0 w1.
-  Integers starts[narrow_vectors];
-
-  HWY_INLINE void fill(const PartPlace& at, int64_t count) {
-    const auto zero = hn::Set(signed_bytes, zero_code(WeightFormat::q8));
-    for (int vector = 0; vector < narrow_vectors; ++vector) {
-      Integers start = hn::Zero(integers);
-      for (int64_t quad = 0; quad < count; ++quad) {
-        const auto codes = hn::BitCast(signed_bytes, load_line(at.codes + at.offset(vector), quad));
-        const SplitQuads split = SplitQuads::of(hn::Sub(codes, zero));
-        quads[quad][vector] = split;
-        start = hn::Sub(start, split.product());
-      }
-      starts[vector] = start;
-    }
-  }
-};
-
-struct SplitToken {
-  HWY_ALIGN int32_t even[block_quads];
-  HWY_ALIGN int32_t odd[block_quads];
-  // Less the sum of x0 x1.
-  int32_t start;
-
-  HWY_INLINE void fill(const OperandBlock& operands, int64_t count) {
-    Integers sum = hn::Zero(integers);
-    for (int64_t quad = 0; quad < count; quad += lanes) {
-      const SplitQuads split = SplitQuads::of(hn::LoadU(signed_bytes, &operands.levels[4 * quad]));
-      hn::Store(hn::BitCast(integers, split.even), integers, even + quad);
-      hn::Store(hn::BitCast(integers, split.odd), integers, odd + quad);
-      sum = hn::Add(sum, split.product());
-    }
-    start = -hn::ReduceSum(integers, sum);
-  }
-};
-
-HWY_INLINE void multiply_split(const SplitWeights& weights, const SplitToken* tokens, int64_t quads,
-                               Integers (&dots)[winograd_rows][narrow_vectors]) {
-#pragma GCC unroll 8
-  for (int index = 0; index < winograd_rows * narrow_vectors; ++index) {
-    dots[index / narrow_vectors][index % narrow_vectors] =
-        hn::Add(weights.starts[index % narrow_vectors],
-                hn::Set(integers, tokens[index / narrow_vectors].start));
-  }
-  for (int64_t quad = 0; quad < quads; ++quad) {
-    SplitQuads held[narrow_vectors];
-#pragma GCC unroll 2
-    for (int vector = 0; vector < narrow_vectors; ++vector) {
-      held[vector] = weights.quads[quad][vector];
-      settle(held[vector].even);
-      settle(held[vector].odd);
-    }
-#pragma GCC unroll 8
-    for (int row = 0; row < winograd_rows; ++row) {
-      const auto even = hn::BitCast(shorts, hn::Set(integers, tokens[row].even[quad]));
-      const auto odd = hn::BitCast(shorts, hn::Set(integers, tokens[row].odd[quad]));
-#pragma GCC unroll 2
-      for (int vector = 0; vector < narrow_vectors; ++vector) {
-        const SplitQuads crossed{hn::Add(held[vector].even, odd), hn::Add(held[vector].odd, even)};
-        dots[row][vector] = hn::Add(dots[row][vector], crossed.product());
-      }
-    }
-  }
-}
-
-constexpr int64_t fetches_by_winograd(int64_t tokens) {
-  return tokens / winograd_rows * (panel_rows / narrow_rows);
-}
-
-// `tokens` is a multiple of winograd_rows.
-[[maybe_unused]] HWY_NOINLINE void multiply_by_winograd(const BlockProduct& product, int64_t tokens,
-                                                        int64_t strips, Lookahead& lookahead) {
-  const int64_t quads = product.parts * part_quads;
-  const int64_t rows = strips * strip_rows;
-  SplitWeights weights[panel_rows / narrow_rows];
-  SplitToken split[winograd_tokens];
-  for (int64_t first = 0; first < tokens; first += winograd_tokens) {
-    const int64_t count = std::min(winograd_tokens, tokens - first);
-    for (int64_t token = 0; token < count; ++token) {
-      split[token].fill(product.operands[first + token], quads);
-    }
-    for (int64_t row = 0; row < rows; row += narrow_rows) {
-      const PartPlace at = product.place<WeightFormat::q8>(row);
-      SplitWeights& own = weights[row / narrow_rows];
-      if (first == 0) own.fill(at, quads);
-      for (int64_t token = 0; token < count; token += winograd_rows) {
-        lookahead.fetch();
-        Integers dots[winograd_rows][narrow_vectors];
-        multiply_split(own, split + token, quads, dots);
-        add_scaled(product, at, first + token, row, dots);
-      }
-    }
-  }
-}
-
 // Below this, preparing a block costs more than it saves.
 constexpr int64_t least_winograd_tokens = 32;
 
-struct Q8 : BlockFormat<Q8, WeightFormat::q8> {
-  // With VNNI there is nothing to decode.
-  static constexpr int most_dots = has_vnni ? tile_vectors : BlockFormat::most_dots;
+// Without dots, pairs have no room for codes of 8 bits, so the weights lend their signs to the
+// input.
+template <int Vectors>
+struct SignLender {
+  SignedBytes weights[Vectors];
+  Integers sizes[Vectors];
+
+  HWY_INLINE void set(int vector, Integers codes) {
+    weights[vector] = hn::BitCast(signed_bytes, codes);
+    sizes[vector] = hn::BitCast(integers, hn::Abs(weights[vector]));
+  }
+
+  // Zen is fastest if each operation is done for both vectors before the next.
+  HWY_INLINE void add_products(SignedBytes levels, Integers* dots) const {
+    SignedBytes turned[Vectors];
+    Shorts pairs[Vectors];
+    Integers terms[Vectors];
+#pragma GCC unroll 8
+    for (int step = 0; step < 4 * Vectors; ++step) {
+      const int at = step % Vectors;
+      if (step < Vectors) {
+        settle(turned[at] = hn::IfNegativeThenNegOrUndefIfZero(weights[at], levels));
+      } else if (step < 2 * Vectors) {
+        settle(pairs[at] = pair_products(sizes[at], turned[at]));
+      } else if (step < 3 * Vectors) {
+        settle(terms[at] = hn::WidenMulPairwiseAdd(integers, pairs[at], hn::Set(shorts, 1)));
+      } else {
+        add_in_place(dots[at], terms[at]);
+      }
+    }
+  }
+};
+
+template <bool Dots>
+struct Q8 : BlockFormat<Q8<Dots>, WeightFormat::q8, Dots> {
+  // With dots there is nothing to decode.
+  static constexpr int most_dots = Dots ? tile_vectors : Q8::BlockFormat::most_dots;
+  static constexpr bool is_signed = !Dots || dots_are_signed;
 
   static uint32_t line_of(const uint32_t* quads, int line) { return quads[line]; }
   static int code_of(const auto& byte, int64_t quad) { return byte(quad); }
   static HWY_INLINE Integers load_codes(const std::byte* part, int quad) {
-    return load_line(part, quad);
+    return is_signed ? hn::Xor(load_line(part, quad), each_byte(0x80)) : load_line(part, quad);
+  }
+  static HWY_INLINE int32_t start_of(const OperandBlock& operands) {
+    return is_signed ? 0 : operands.start;
+  }
+
+  template <int Rows, int Vectors>
+  static HWY_INLINE void add_part(const PartPlace& at, const OperandBlock* operands,
+                                  Integers (&dots)[Rows][Vectors]) {
+    if constexpr (Dots) {
+      Q8::BlockFormat::add_part(at, operands, dots);
+    } else {
+      constexpr int group = std::min(2, Vectors);
+#pragma GCC unroll 32
+      for (int index = 0; index < part_quads * Vectors; index += group) {
+        const int quad = index / Vectors;
+        const int first = index % Vectors;
+        SignLender<group> weights;
+#pragma GCC unroll 2
+        for (int vector = 0; vector < group; ++vector) {
+          weights.set(vector, load_codes(at.codes + at.offset(first + vector), quad));
+        }
+#pragma GCC unroll 8
+        for (int row = 0; row < Rows; ++row) {
+          weights.add_products(quad_of(operands[row], at.part, quad), &dots[row][first]);
+        }
+      }
+    }
   }
 
   template <class LookAhead>
   static HWY_INLINE void multiply(const BlockProduct& product, int64_t rows, int64_t strips,
                                   Operands operands, const LookAhead& look_ahead) {
-    if constexpr (!has_vnni) {
+    if constexpr (!Dots) {
       if (rows >= least_winograd_tokens) {
         const int64_t tiled = rows - (rows % winograd_rows);
         Lookahead ahead = look_ahead(fetches_by_winograd(tiled));
@@ -155,7 +98,7 @@ struct Q8 : BlockFormat<Q8, WeightFormat::q8> {
         return multiply_block<Q8>(product, {tiled, rows}, strips, ahead);
       }
     }
-    BlockFormat::multiply(product, rows, strips, operands, look_ahead);
+    Q8::BlockFormat::multiply(product, rows, strips, operands, look_ahead);
   }
 };
 
@@ -163,11 +106,11 @@ struct Q8 : BlockFormat<Q8, WeightFormat::q8> {
 
 void multiply_q8_block(const BlockProduct& product, Range rows, int64_t strips,
                        Lookahead& lookahead) {
-  multiply_block<Q8>(product, rows, strips, lookahead);
+  if constexpr (may_have_dots) multiply_block<Q8<may_have_dots>>(product, rows, strips, lookahead);
 }
 
-FormatKernels format_kernels(FormatTag<WeightFormat::q8> /*format*/) {
-  return Q8::kernels();
+FormatKernels format_kernels(FormatTag<WeightFormat::q8> /*format*/, bool has_dots) {
+  return kernels_with<Q8>(has_dots);
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

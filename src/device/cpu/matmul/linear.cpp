@@ -1,4 +1,5 @@
 // Linear, for any format: it makes the operands, and deals pieces of the product to the threads.
+#include <algorithm>
 #include <numeric>
 
 #include "base/error.h"
@@ -18,7 +19,7 @@ void run_on_cpu(const Linear& kernel, KernelContext& context) {
   ThreadTeam& team = context.team();
   const FormatKernels format = context.format_of(kernel.weights);
   const Operands operands{context.shared_scratch(tokens * format.operand_bytes(shape)), tokens};
-  team.for_ranges(tokens, format.tokens_per_task,
+  team.for_ranges(tokens, std::min(format.tokens_per_task, divide_up(tokens, team.size())),
                   [&](Range range) { format.make_operands(kernel, range, operands); });
 
   // Each thread has a share of the outputs, in pieces so small that another can take over its last.

@@ -51,13 +51,14 @@ struct PanelBlock {
   int64_t bytes;
 };
 
-// Many tokens leave time to fetch the whole next block. For a few, memory was measured to deliver
-// more when the fetches stay just ahead of the loads, unless a block is as short as q4's.
+// Many tokens leave time to fetch the whole next block. For so few that a tile spans the panel,
+// memory was measured to deliver more when the fetches stay just ahead of the loads, unless a block
+// is as short as q4's.
 HWY_INLINE Lookahead look_ahead(const PanelBlock& block, const PanelBlock& next,
                                 int64_t strip_bytes, int64_t tokens, int64_t calls) {
   constexpr int64_t short_lead = 16 * line_bytes;
   constexpr int64_t short_block = 35 * line_bytes;
-  if (tokens > 4 || block.bytes <= short_block || next.strips != block.strips) {
+  if (tokens * strip_vectors > 4 || block.bytes <= short_block || next.strips != block.strips) {
     return {next.data, next.strips, strip_bytes, next.bytes, calls};
   }
   Lookahead near(block.data + short_lead, block.strips, strip_bytes, block.bytes, calls);

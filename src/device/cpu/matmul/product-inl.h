@@ -7,25 +7,29 @@
 #define SHARDLM_CPU_MATMUL_PRODUCT_INL_H
 #endif
 
+#include "device/cpu/integers-inl.h"
 #include "device/cpu/matmul/lookahead.h"
 #include "device/cpu/matmul/strips.h"
-#include "device/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 
 // What an Element of a strip is multiplied by.
 template <class Element>
-using Operand = std::conditional_t<has_bf16_dots, Element, float>;
+using Operand = std::conditional_t<std::is_same_v<Element, uint8_t>, int16_t,
+                                   std::conditional_t<has_bf16_dots, Element, float>>;
 
 // sums[r][s] = sum over c < depth of operands[r][c] * (row s of the strips)[c]
+//
+// Bytes give exact sums, which are stored as i32. Of each four in a lane, the first and third meet
+// the first two operands.
 template <class Element>
 struct Product {
   const Operand<Element>* operands;
   int64_t operand_stride;
   const Element* strips;
   int64_t strip_columns;
-  // Even for bf16.
+  // Even for bf16, and a multiple of 16 for bytes.
   int64_t depth;
   float* sums;
   int64_t sum_stride;
@@ -144,6 +148,7 @@ HWY_INLINE void store_sums(Vector (&sums)[Rows][Vectors], Target* first, int64_t
 // In product.cpp.
 void multiply(const Product<float>& product, int64_t rows, int64_t strips);
 void multiply(const Product<Bf16>& product, int64_t rows, int64_t strips);
+void multiply(const Product<uint8_t>& product, int64_t rows, int64_t strips);
 
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

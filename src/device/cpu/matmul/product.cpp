@@ -1,5 +1,5 @@
-// The tiles of a product in f32 or bf16, and Linear's epilogue. They are built once, here, for all
-// the kernels that call them.
+// The tiles of a product in f32, bf16 or bytes, and Linear's epilogue. They are built once, here,
+// for all the kernels that call them.
 #include <algorithm>
 
 #undef HWY_TARGET_INCLUDE
@@ -27,6 +27,75 @@ HWY_INLINE void multiply_tile(const Product<Element>& product, Lookahead& ahead)
     }
   }
   store_sums(sums, product.sums, product.sum_stride);
+}
+
+// Adds the terms of half of the bytes of a line, which `line_of(vector)` loads. `pair_of(row)`
+// points to their two operands.
+template <int Half, int Rows, int Vectors, class LineOf, class PairOf>
+HWY_INLINE void add_byte_terms(const LineOf& line_of, const PairOf& pair_of,
+                               Integers (&sums)[Rows][Vectors]) {
+  Shorts weights[Vectors];
+#pragma GCC unroll 16
+  for (int vector = 0; vector < Vectors; ++vector) {
+    const auto loaded = hn::BitCast(unsigned_bytes, line_of(vector));
+    weights[vector] =
+        Half == 0 ? hn::PromoteEvenTo(shorts, loaded) : hn::PromoteOddTo(shorts, loaded);
+  }
+
+  // Zen takes two products and then two sums faster than it takes them in turns.
+  constexpr int group = std::min(2, Vectors);
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row) {
+    const Shorts pair = hn::BitCast(shorts, splat_lane(pair_of(row) + (2 * Half)));
+#pragma GCC unroll 16
+    for (int first = 0; first < Vectors; first += group) {
+      Integers terms[group];
+#pragma GCC unroll 2
+      for (int index = 0; index < group; ++index) {
+        terms[index] = hn::WidenMulPairwiseAdd(integers, weights[first + index], pair);
+        settle(terms[index]);
+      }
+#pragma GCC unroll 2
+      for (int index = 0; index < group; ++index) {
+        add_in_place(sums[row][first + index], terms[index]);
+      }
+    }
+  }
+  // Loading a line again is cheaper than the registers that would keep it.
+  HWY_FENCE;
+}
+
+template <int Rows, int Strips>
+HWY_INLINE void multiply_tile(const Product<uint8_t>& product, Lookahead& ahead) {
+  constexpr int vectors = Strips * strip_vectors;
+  Integers sums[Rows][vectors];
+#pragma GCC unroll 32
+  for (int index = 0; index < Rows * vectors; ++index) {
+    sums[index / vectors][index % vectors] = hn::Zero(integers);
+  }
+  const int64_t strip_bytes = product.strip_columns * strip_rows;
+  const uint8_t* lines = product.strips;
+  const int16_t* operands = product.operands;
+  for (const int16_t* end = operands + product.depth; operands < end;) {
+    ahead.fetch();
+#pragma GCC unroll 4
+    for (int line = 0; line < lines_between_fetches; ++line) {
+      const auto line_of = [&](int vector) HWY_ATTR {
+        return hn::Load(unsigned_bytes, lines + (vector / strip_vectors * strip_bytes) +
+                                            (vector % strip_vectors * lanes * lane_bytes));
+      };
+      const auto pair_of = [&](int row) { return operands + (row * product.operand_stride); };
+      add_byte_terms<0>(line_of, pair_of, sums);
+      add_byte_terms<1>(line_of, pair_of, sums);
+      lines += line_bytes;
+      operands += per_lane<uint8_t>;
+    }
+  }
+#pragma GCC unroll 32
+  for (int index = 0; index < Rows * vectors; ++index) {
+    store(hn::BitCast(floats, sums[index / vectors][index % vectors]),
+          product.sums + (index / vectors * product.sum_stride) + (index % vectors * lanes));
+  }
 }
 
 template <int Rows, int Strips, class Element>
@@ -65,6 +134,10 @@ void multiply(const Product<float>& product, int64_t rows, int64_t strips) {
 }
 
 void multiply(const Product<Bf16>& product, int64_t rows, int64_t strips) {
+  multiply_from<tile_rows>(product, {0, rows}, strips);
+}
+
+void multiply(const Product<uint8_t>& product, int64_t rows, int64_t strips) {
   multiply_from<tile_rows>(product, {0, rows}, strips);
 }
 

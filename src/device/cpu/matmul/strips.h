@@ -29,9 +29,12 @@ constexpr int64_t strip_offset(int64_t row, int64_t column, int64_t columns) {
 template <class Element>
 struct PageHead {
   PageHead(const KvPages& pages, int64_t page, int64_t head)
-      : keys(reinterpret_cast<Element*>(pages.data + (page * pages.shape.page_bytes())) +
-             (2 * head * page_tokens * pages.shape.padded_head_dim())),
+      : keys(reinterpret_cast<Element*>(pages.data + (page * pages.shape.page_bytes()) +
+                                        (head * pages.shape.head_bytes()))),
         values(keys + (page_tokens * pages.shape.padded_head_dim())) {}
+
+  // Only for bytes: the keys' scales, and then the values'.
+  float* scales() const { return reinterpret_cast<float*>(values + (values - keys)); }
 
   Element* keys;
   Element* values;
