@@ -49,6 +49,7 @@ nav:
   - Running:
       - Models: models.md
       - Serving: serving.md
+      - Speculation: speculation.md
       - Clusters and Slurm: clusters.md
       - GPUs: gpu.md
   - Fine-tuning:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <ranges>
 #include <utility>
 
@@ -151,7 +150,8 @@ std::optional<Guess> Lookup::guess(Trail& trail) {
   }
 
   // For lengths of 0, 1, 2, 3, 4 to 7, 8 to 15, 16 to 31, and more.
-  constexpr std::array usual_chances{0.3, 0.25, 0.45, 0.6, 0.75, 0.86, 0.92, 0.96};
+  constexpr std::array if_near{0.25, 0.55, 0.7, 0.8, 0.84, 0.9, 0.96, 0.98};
+  constexpr std::array if_far{0.1, 0.22, 0.45, 0.55, 0.75, 0.86, 0.92, 0.96};
   const auto length = static_cast<size_t>(best.length);
   const size_t level = length < 4 ? length : 1 + std::bit_width(length);
   const double share = best_votes / all_votes;
@@ -159,7 +159,7 @@ std::optional<Guess> Lookup::guess(Trail& trail) {
       .token = best.token,
       .drafter = Drafter::lookup,
       .kind = static_cast<int>((4 * level) + (share < 0.8 ? 2 : 0) + (best.is_near ? 1 : 0)),
-      .usual_chance = usual_chances.at(level) * std::sqrt(share)};
+      .usual_chance = (best.is_near ? if_near : if_far).at(level) * share};
 }
 
 }  // namespace shardlm

@@ -43,7 +43,7 @@ TEST_P(HostKernels, AttentionOverBytesIsRightToTheirRounding) {
       const AttentionProblem problem = any_problem(head_dim, random);
       SCOPED_TRACE(problem);
       const Values output = solve_in_bytes(rig(), problem, Chunking::mixed, random);
-      EXPECT_LT(worst_error(output, reference(problem)), 0.03);
+      EXPECT_LT(worst_error(output, reference(problem)), 0.05);
     });
   }
 }

@@ -46,12 +46,16 @@ void encode(double value, DType dtype, std::byte* element) {
     case DType::i32:
       store(static_cast<int32_t>(value), element);
       break;
+    case DType::i8:
+      store(static_cast<int8_t>(value), element);
+      break;
   }
 }
 
 double decode(const std::byte* element, DType dtype) {
   if (dtype == DType::f32) return load<float>(element);
   if (dtype == DType::i32) return load<int32_t>(element);
+  if (dtype == DType::i8) return load<int8_t>(element);
   const auto bits = load<uint16_t>(element);
   return dtype == DType::bf16 ? float_from_bf16(bits) : float_from_f16(bits);
 }

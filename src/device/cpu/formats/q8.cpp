@@ -57,7 +57,9 @@ struct Q8 : BlockFormat<Q8<Dots>, WeightFormat::q8, Dots> {
   static uint32_t line_of(const uint32_t* quads, int line) { return quads[line]; }
   static int code_of(const auto& byte, int64_t quad) { return byte(quad); }
   static HWY_INLINE Integers load_codes(const std::byte* part, int quad) {
-    return is_signed ? hn::Xor(load_line(part, quad), each_byte(0x80)) : load_line(part, quad);
+    if constexpr (!is_signed) return load_line(part, quad);
+    return hn::BitCast(integers, hn::Sub(hn::BitCast(signed_bytes, load_line(part, quad)),
+                                         hn::Set(signed_bytes, zero_code(WeightFormat::q8))));
   }
   static HWY_INLINE int32_t start_of(const OperandBlock& operands) {
     return is_signed ? 0 : operands.start;
