@@ -30,9 +30,9 @@ NOTICE = (
     "hope to see you later in the week. If you have questions, please ask at the front desk."
 )
 LETTER = (
-    "Dear tenant, the water in your building will be turned off on Thursday between nine and noon, "
-    "so that a pipe in the basement can be replaced. Please fill a few bottles on Thursday morning, "
-    "and do not run the washing machine until the work is finished. If the water is brown "
+    "Dear tenant, the water in your building will be turned off on Thursday between nine and "
+    "noon, so that a pipe in the basement can be replaced. Please fill a few bottles on Thursday "
+    "morning, and do not run the washing machine until the work is finished. If the water is brown "
     "afterwards, let the cold tap run for five minutes. Thank you for your patience."
 )
 MINUTES = (
@@ -95,7 +95,12 @@ TASKS = [
     Task("Spelling", "Editing", True, f"Correct the spelling. Give only the text.\n\n{NOTICE}"),
     Task("A date", "Editing", True, f"Copy this letter, with Friday for Thursday.\n\n{LETTER}"),
     Task("Tense", "Editing", True, f"Put this text in the past tense.\n\n{MINUTES}"),
-    Task("Renaming", "Code", True, f"Rename the variable t to subtotal.\n\n```python\n{FUNCTION}\n```"),
+    Task(
+        "Renaming",
+        "Code",
+        True,
+        f"Rename the variable t to subtotal.\n\n```python\n{FUNCTION}\n```",
+    ),
     Task("A function", "Code", False, "Write a Python function that merges two sorted lists."),
     Task("Science", "Questions", False, "Why does the sea have tides?"),
     Task("Advice", "Questions", False, "How should I prepare for my first long hike?"),

@@ -44,6 +44,8 @@ enum class MemoryUse {
   dense,
   // Where the device can, only the parts that get written take up memory.
   sparse,
+  // Likewise, but it fills in long stretches, so large pages cost little.
+  growing,
 };
 
 class Device {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "comm/exchange.h"
 #include "formats/weights/tensor_names.h"
 #include "formats/weights/weight_files.h"
 #include "infer/agreement.h"
@@ -33,8 +34,6 @@ void open_own_head(OpenedModel& model) {
   }
   model.spec = std::move(spec);
   model.parameters = with_prediction_head(std::move(model.parameters), std::move(head));
-  // So that runs with and without the head do not replace each other's file.
-  if (model.weight_cache) ++model.weight_cache->origin.place;
 }
 
 // Relatives may differ in a few special tokens, and in how they pad the vocabulary.
@@ -94,6 +93,34 @@ void open_drafters(const ModelSettings& settings, const Console& console, bool o
   open_draft_model(settings, console, on_host, model);
 }
 
+ModelSpec keep_head_if_it_fits(const Rank& rank, const ModelSpec& spec,
+                               const DecoderSettings& settings) {
+  const int64_t heads =
+      std::ranges::count(all_gather_values(rank.communicator, spec.prediction_head ? 1 : 0), 1);
+  if (heads == 0) return spec;
+  ModelSpec bare = spec;
+  bare.prediction_head.reset();
+  std::erase_if(bare.parameters, [](const Parameter& parameter) {
+    return parameter.name.starts_with(prediction_head_prefix);
+  });
+  const auto context_of = [&](const ModelSpec& model) {
+    return std::min(
+        settings.max_context.value_or(spec.context),
+        agree_on_cache(rank.device, rank.communicator, model, settings).pages * page_tokens);
+  };
+  std::string_view reason = "some ranks cannot read it";
+  if (heads == rank.communicator.size()) {
+    const int64_t without = context_of(bare);
+    try {
+      if (context_of(spec) >= without) return spec;
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the note says so.
+    }
+    reason = "memory is too short for it";
+  }
+  if (rank.is_first()) rank.console.note("the prediction head will not draft: {}", reason);
+  return bare;
+}
+
 RankMemory draft_model_memory(const OpenedModel& draft, const DecoderSettings& target,
                               bool on_host) {
   const DecoderSettings settings = draft_model_settings(draft, target, target.kv.most_pages);
@@ -113,7 +140,7 @@ std::unique_ptr<Speculator> load_speculator(const OpenedModel& model, TpDecoder&
     network = std::make_unique<DraftModel>(
         decoder, draft->spec, *draft->parameters,
         draft_model_settings(*draft, decoder.settings(), decoder.cache_size().pages));
-  } else if (model.spec.prediction_head) {
+  } else if (decoder.spec().prediction_head) {
     network = std::make_unique<HeadDrafter>(decoder);
   }
   return std::make_unique<Speculator>(decoder, std::move(network));

@@ -13,6 +13,11 @@ namespace shardlm {
 void open_drafters(const ModelSettings& settings, const Console& console, bool on_host,
                    OpenedModel& model);
 
+// Collective. Takes the prediction head away, with a note, if some rank lacks it, or if the model
+// would not fit with it or have a shorter context. It must cost nothing but time.
+ModelSpec keep_head_if_it_fits(const Rank& rank, const ModelSpec& spec,
+                               const DecoderSettings& settings);
+
 // What rank 0 needs for it beside a decoder with these settings. It has a page for each of those.
 RankMemory draft_model_memory(const OpenedModel& draft, const DecoderSettings& target,
                               bool on_host);

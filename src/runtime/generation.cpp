@@ -23,7 +23,10 @@ CacheSize cache_in_kv_memory(const ModelSpec& spec, DecoderSettings settings,
                              const ServingLimits& limits) {
   CacheCost cost;
   for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
-    cost += cache_cost(lay_out_weights(spec, settings.format, settings.partition(rank)));
+    WeightLayout weights = lay_out_weights(spec, settings.format, settings.partition(rank));
+    // A drafter's cache comes on top, so that --draft does not change the context.
+    weights.prediction_head.reset();
+    cost += cache_cost(weights);
   }
   settings.kv.least_tokens = limits.max_context.value_or(page_tokens);
   settings.kv.saved_prefixes = max_kv_pages;

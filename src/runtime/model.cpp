@@ -95,7 +95,8 @@ std::string_view name_of(KvType type) {
 
 DType choose_kv_dtype(std::optional<KvType> asked, WeightFormat format, bool on_host) {
   const DType usual = activation_dtype(format);
-  if (!asked) return usual;
+  // It adds about a hundredth to what q4 loses, but up to a tenth to what q8 does.
+  if (!asked) return on_host && format == WeightFormat::q4 ? DType::i8 : usual;
   const DType dtype =
       std::array{DType::f32, DType::bf16, DType::i8}.at(static_cast<size_t>(*asked));
   if (!on_host && dtype != usual) {
@@ -150,7 +151,13 @@ TpDecoder OpenedModel::load(const Rank& rank, DecoderSettings settings) const {
     settings.reserved = draft_model_memory(*draft_model, settings, rank.device.is_host());
   }
   if (rank.may_move_work) settings.shares = decoder_shares(rank, spec, settings);
-  if (weight_cache) settings.weight_cache = cache_for(rank, *weight_cache);
+  ModelSpec loaded = keep_head_if_it_fits(rank, spec, settings);
+  if (weight_cache) {
+    WeightCache::Settings cache = *weight_cache;
+    // So that runs with and without the head do not replace each other's file.
+    if (loaded.prediction_head) ++cache.origin.place;
+    settings.weight_cache = cache_for(rank, std::move(cache));
+  }
   // With a weight cache, this is the first look at the checkpoint.
   agree(rank.communicator, [&] {
     if (!rank.is_first()) return;
@@ -161,7 +168,7 @@ TpDecoder OpenedModel::load(const Rank& rank, DecoderSettings settings) const {
     }
     note_skipped_parts(rank.console);
   });
-  return {rank.device, rank.communicator, spec, *parameters, settings};
+  return {rank.device, rank.communicator, std::move(loaded), *parameters, settings};
 }
 
 TpDecoder OpenedModel::load_when_ready(const Rank& rank, DecoderSettings settings) const {

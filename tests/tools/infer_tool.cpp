@@ -1,6 +1,7 @@
 // infer_tool FOLDER f32|bf16|q8|q4 ID,ID,... OUTPUT [cuda | kv=f32|bf16|q8 | head=ID,ID,...]
-// Reads the ids as a prompt, and writes every position's logits as raw f32 [tokens, vocabulary]. With
-// a head, it writes the prediction head's logits after each of those ids, which follow the prompt.
+// Reads the ids as a prompt, and writes every position's logits as raw f32 [tokens, vocabulary].
+// With a head, it writes the prediction head's logits after each of those ids, which follow the
+// prompt.
 #include <array>
 #include <fstream>
 #include <iostream>
@@ -33,8 +34,8 @@ WeightFormat parse_format(const std::string& name) {
 
 void append_logits(TpDecoder& decoder, int64_t rows, std::ofstream& output) {
   std::vector<float> logits(rows * decoder.spec().vocabulary);
-  decoder.queue().download(decoder.logits({0, rows}),
-                           Tensor::dense(logits.data(), DType::f32, rows, decoder.spec().vocabulary));
+  decoder.queue().download(decoder.logits({0, rows}), Tensor::dense(logits.data(), DType::f32, rows,
+                                                                    decoder.spec().vocabulary));
   decoder.queue().sync();
   output.write(reinterpret_cast<const char*>(logits.data()),
                std::ssize(logits) * size_of(DType::f32));
@@ -51,7 +52,8 @@ void write_drafts(TpDecoder& decoder, std::span<const int32_t> prompt,
   decoder.scheduler().append(id, next.front());
   for (size_t drafted = 0; drafted < next.size(); ++drafted) {
     const std::array queries{DraftQuery{id, next.subspan(1, drafted)}};
-    drafted == 0 ? head.start(decoder.take_ended_step().value(), queries, 1) : head.extend(queries, 1);
+    drafted == 0 ? head.start(decoder.take_ended_step().value(), queries, 1)
+                 : head.extend(queries, 1);
     append_logits(decoder, 1, output);
   }
 }
@@ -67,7 +69,8 @@ void write_logits(const std::vector<std::string>& arguments) {
     parameters = with_prediction_head(std::move(parameters), open_prediction_head(folder, spec));
   }
   if (option.starts_with("kv=")) {
-    spec.kv_dtype = option == "kv=q8" ? DType::i8 : activation_dtype(parse_format(option.substr(3)));
+    spec.kv_dtype =
+        option == "kv=q8" ? DType::i8 : activation_dtype(parse_format(option.substr(3)));
   }
   const std::vector<int32_t> ids = parse_ids(arguments.at(3));
   const int64_t tokens = std::ssize(ids);

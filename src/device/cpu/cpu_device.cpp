@@ -47,7 +47,7 @@ Buffer map_pages(int64_t bytes, MemoryUse use) {
         divide_up(bytes, mebibyte));
   }
   // Only advice: a kernel without huge pages refuses it, and all still works.
-  madvise(memory, bytes, is_dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  madvise(memory, bytes, use == MemoryUse::sparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
   return {static_cast<std::byte*>(memory), [bytes](std::byte* owned) { munmap(owned, bytes); }};
 }
 

@@ -27,10 +27,13 @@ struct StateShape {
   }
   constexpr int64_t head_floats() const { return key_dim * round_up(value_dim, band_columns); }
   constexpr int64_t input_rows() const { return taps - 1 + max_tentative_tokens; }
+  // Without the journal.
+  constexpr int64_t state_bytes() const {
+    return 4 * ((value_heads * head_floats()) + ((taps - 1) * channels()));
+  }
   constexpr int64_t slot_bytes() const {
-    const int64_t floats = (value_heads * head_floats()) + (input_rows() * channels()) +
-                           (max_tentative_tokens * 2 * value_heads);
-    return round_up(4 * floats, 256);
+    const int64_t journal_floats = max_tentative_tokens * (channels() + (2 * value_heads));
+    return round_up(state_bytes() + (4 * journal_floats), 256);
   }
 };
 

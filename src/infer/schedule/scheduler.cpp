@@ -71,8 +71,8 @@ void Scheduler::restart(SequenceId id) {
 }
 
 bool Scheduler::is_reading_prompt() const {
-  return std::ranges::any_of(sequences_ | std::views::values, [](const Sequence& sequence) {
-    return !sequence.pages.empty() && sequence.cached + 1 < std::ssize(sequence.tokens);
+  return std::ranges::any_of(sequences_ | std::views::values, [&](const Sequence& sequence) {
+    return sequence.last_turn == steps_ && sequence.cached + 1 < std::ssize(sequence.tokens);
   });
 }
 
@@ -104,7 +104,8 @@ void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, in
   plan.first_logit_row = static_cast<int32_t>(predicted.size());
   // Not any sooner, since no run may read what another run of its step writes.
   for (auto& [id, sequence] : sequences_) {
-    cache_.publish(sequence);
+    // A draft that is under way may yet prove not to be finite.
+    if (!sequence.awaits_token || sequence.cached_drafts == 0) cache_.publish(sequence);
   }
   const int64_t free_rows = limits_.logit_rows() - std::ssize(predicted);
   const int64_t places = std::min(limits_.sequences, free_rows);

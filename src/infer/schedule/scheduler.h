@@ -63,7 +63,7 @@ class Scheduler {
 
   bool has(SequenceId id) const { return sequences_.contains(id); }
   const Sequence& sequence(SequenceId id) const { return sequences_.at(id); }
-  // Whether a sequence that has its room is in the middle of its prompt.
+  // Whether a sequence of the last step is in the middle of its prompt.
   bool is_reading_prompt() const;
   const SequenceCache& cache() const { return cache_; }
   const PagePool& pool() const { return cache_.pages(); }

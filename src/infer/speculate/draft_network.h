@@ -49,7 +49,8 @@ class DraftNetwork {
   // For some of the last call's sequences that had a forecast, whose drafts have one more token.
   virtual Answer extend(std::span<const DraftQuery> queries, int64_t candidates) = 0;
 
-  virtual void forget(SequenceId /*sequence*/) {}
+  // Just before the scheduler removes it, or once it is to have no more drafts.
+  virtual void forget(SequenceId sequence) = 0;
 };
 
 }  // namespace shardlm

@@ -11,14 +11,15 @@ DraftNetwork::Answer HeadDrafter::start(const StepRecord& step, std::span<const 
   rows_.clear();
   for (size_t index = 0; index < step.runs.size(); ++index) {
     const SequenceId id = step.sequences[index];
-    if (!decoder_.scheduler().has(id)) continue;
+    if (find(id) == nullptr) continue;
     const Run& run = step.runs[index];
-    const auto next = std::span(decoder_.scheduler().sequence(id).tokens).subspan(run.position + 1);
+    const auto next = std::span(find(id)->tokens).subspan(run.position + 1);
     // The states after a wrong draft have no next token.
     const auto tokens = next.first(std::min<size_t>(run.tokens, next.size()));
     if (tokens.empty() || !add_run(id, run.position, tokens, run.first_token)) continue;
     if (std::ranges::count(queries, id, &DraftQuery::sequence) > 0) predict_last(id);
   }
+  ended_.clear();
   return run(queries, candidates);
 }
 
@@ -32,9 +33,20 @@ DraftNetwork::Answer HeadDrafter::extend(std::span<const DraftQuery> queries, in
   return run(queries, candidates);
 }
 
+void HeadDrafter::forget(SequenceId sequence) {
+  const Sequence& last = decoder_.scheduler().sequence(sequence);
+  ended_[sequence] = {.tokens = last.tokens, .pages = last.pages};
+}
+
+const Sequence* HeadDrafter::find(SequenceId id) const {
+  if (decoder_.scheduler().has(id)) return &decoder_.scheduler().sequence(id);
+  const auto entry = ended_.find(id);
+  return entry == ended_.end() ? nullptr : &entry->second;
+}
+
 bool HeadDrafter::add_run(SequenceId id, int64_t position, std::span<const int32_t> tokens,
                           int64_t hidden_row) {
-  const std::vector<int32_t>& pages = decoder_.scheduler().sequence(id).pages;
+  const std::vector<int32_t>& pages = find(id)->pages;
   const int64_t needed = divide_up(position + std::ssize(tokens), page_tokens);
   if (needed > std::ssize(pages)) return false;
   plan_.runs.push_back({.first_token = static_cast<int32_t>(plan_.tokens.size()),

@@ -18,8 +18,11 @@ class HeadDrafter final : public DraftNetwork {
   Answer start(const StepRecord& step, std::span<const DraftQuery> queries,
                int64_t candidates) override;
   Answer extend(std::span<const DraftQuery> queries, int64_t candidates) override;
+  void forget(SequenceId sequence) override;
 
  private:
+  // Null if it has gone.
+  const Sequence* find(SequenceId id) const;
   // Returns false if the sequence has no page for them.
   bool add_run(SequenceId id, int64_t position, std::span<const int32_t> tokens,
                int64_t hidden_row);
@@ -28,6 +31,8 @@ class HeadDrafter final : public DraftNetwork {
 
   TpDecoder& decoder_;
   StepPlan plan_;
+  // Those that have just ended. Their pages stay in the cache, so the head has yet to fill them.
+  std::map<SequenceId, Sequence> ended_;
   // Each sequence's row of the head's last logits, which is also that of its hidden state.
   std::map<SequenceId, int64_t> rows_;
 };

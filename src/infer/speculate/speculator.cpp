@@ -10,6 +10,8 @@ namespace {
 constexpr double usual_network_chance = 0.7;
 // No step is so cheap that a less likely token would pay.
 constexpr double least_chance = 0.03;
+// Of a step's time, what may go to guesses that promise nothing.
+constexpr double idle_share = 0.01;
 // So much of a prompt's end is kept with its reply, to find how replies start.
 constexpr int64_t lead_in_tokens = 4;
 
@@ -36,34 +38,40 @@ void Speculator::follow(SequenceId id, int32_t token) {
 }
 
 void Speculator::end(SequenceId id) {
+  if (network_) network_->forget(id);
   if (drafters_.erase(id) == 0) return;
   followed_.erase(id);
   const Sequence& sequence = decoder_.scheduler().sequence(id);
   const int64_t start = std::max<int64_t>(0, sequence.prompt_length - lead_in_tokens);
   history_.add(sequence.owner.cache_salt, std::span(sequence.tokens).subspan(start));
-  if (network_) network_->forget(id);
 }
 
 void Speculator::draft() {
   const std::optional<StepRecord> step = decoder_.take_ended_step();
   if (!step) return;
-  if (!step->reads_prompt) model_costs_.record(step->tokens, step->since_start.seconds());
+  const double step_s = step->since_start.seconds();
+  if (!step->reads_prompt) model_costs_.record(step->tokens, step_s);
+  Stopwatch stopwatch;
   find_ready();
+  debt_s_ += stopwatch.lap();
   spent_s_ = 0;
   if (network_) draft_with_network(*step);
+  stopwatch.lap();
   for (const Reply& reply : ready_) {
     while (can_extend(reply) && reply.drafter->free_guess()) {
       reply.drafter->extend(*reply.drafter->free_guess());
     }
   }
-  propose();
+  const double worth_s = step_s * (idle_share + (propose() / 2));
+  debt_s_ = std::max(0.0, debt_s_ + stopwatch.lap() - worth_s);
 }
 
 void Speculator::find_ready() {
   ready_.clear();
   const Scheduler& scheduler = decoder_.scheduler();
-  // Beside a prompt, a draft would cost as much as the tokens that it stands for.
-  if (!fixed_length_ && scheduler.is_reading_prompt()) followed_.clear();
+  // Beside a prompt, a draft would cost as much as the tokens that it stands for. And looking
+  // ahead in a large grammar may cost more than it finds.
+  if (!fixed_length_ && (scheduler.is_reading_prompt() || debt_s_ > 0)) followed_.clear();
   for (const SequenceId id : std::exchange(followed_, {})) {
     // It gave up its room while its step was under way.
     if (scheduler.sequence(id).pages.empty()) continue;
@@ -160,10 +168,11 @@ Speculator::Outlook Speculator::best_outlook(std::vector<double> chances,
 }
 
 // A token is less likely than the one before it, so the likeliest of all start their drafts.
-void Speculator::propose() {
+double Speculator::propose() {
   std::vector<double> chances = list_chances();
-  int64_t left = fixed_length_ ? std::ssize(chances) : best_outlook(chances, 0).drafts;
-  if (left == 0) return;
+  const Outlook outlook = best_outlook(chances, 0);
+  int64_t left = fixed_length_ ? std::ssize(chances) : outlook.drafts;
+  if (left == 0) return 0;
   std::ranges::sort(chances, std::greater{});
   const double least = chances[left - 1];
   for (const auto& [id, drafter] : ready_) {
@@ -172,6 +181,7 @@ void Speculator::propose() {
       decoder_.scheduler().propose(id, drafter->draft()[index]);
     }
   }
+  return (outlook.tokens_per_s / best_outlook({}, 0).tokens_per_s) - 1;
 }
 
 }  // namespace shardlm

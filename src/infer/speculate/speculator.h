@@ -47,7 +47,8 @@ class Speculator {
   void draft_with_network(const StepRecord& step);
   // Those of `replies` for which the network's next step is worth its time.
   std::vector<Reply> worth_asking(std::vector<Reply> replies) const;
-  void propose();
+  // Returns by what share it hopes to raise the rate.
+  double propose();
 
   // Of the ready replies' drafted tokens.
   std::vector<double> list_chances() const;
@@ -70,6 +71,8 @@ class Speculator {
   std::set<SequenceId> followed_;
   std::vector<Reply> ready_;
   double spent_s_ = 0;
+  // What guessing without a network has taken, beyond what it was worth.
+  double debt_s_ = 0;
 };
 
 }  // namespace shardlm

@@ -79,7 +79,7 @@ class CostModel final : public IdleQueue, public IdleLink {
   // writes once.
   double seconds_of(const DeltaRule& kernel) const {
     const StateShape& state = kernel.states.shape;
-    return attention_seconds(2 * state.slot_bytes(),
+    return attention_seconds(2 * state.state_bytes(),
                              4 * step_.tokens * state.value_heads * state.head_floats());
   }
 

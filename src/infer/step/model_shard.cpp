@@ -20,7 +20,7 @@ ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const Mod
       activations_(
           lay_out_activations(spec, weights_.layout(), settings.limits, activation_memory_.get())),
       kv_memory_(device.allocate(lay_out_kv_cache(weights_.layout(), settings.cache).bytes,
-                                 MemoryUse::sparse)),
+                                 MemoryUse::growing)),
       cache_(lay_out_kv_cache(weights_.layout(), settings.cache, kv_memory_.get())),
       input_(device, settings.limits, settings.context) {
   for (size_t rope = 0; rope < spec.ropes.size(); ++rope) {

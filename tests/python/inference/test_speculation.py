@@ -109,7 +109,9 @@ def test_a_head_in_a_shard_of_its_own_is_used_and_a_damaged_one_is_skipped(tiny_
     own = {f"mtp.{name}": tensor for name, tensor in head.state_dict().items()}
     save_file(own, folder / "mtp.safetensors")
     (folder / "model.safetensors").rename(folder / "rest.safetensors")
-    names = {"model.embed_tokens.weight": "rest.safetensors"} | dict.fromkeys(own, "mtp.safetensors")
+    names = {"model.embed_tokens.weight": "rest.safetensors"} | dict.fromkeys(
+        own, "mtp.safetensors"
+    )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
     options = flags(model=folder, prompt_ids=[1, 2, 3], max_tokens=9)
 
@@ -153,7 +155,7 @@ def test_a_server_gives_the_same_replies_under_grammars_and_keeps_salts_apart(sm
     names = ["name_of_the_harbour_master", "number_of_sailings_each_day"]
     schema = {
         "type": "object",
-        "properties": dict.fromkeys(names, {"enum": ["The old ferry of the northern isles", 7]}),
+        "properties": {name: {"enum": ["The old ferry of the northern isles", 7]} for name in names},
         "required": names,
         "additionalProperties": False,
     }

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 import tiny_models
-from program import flags, generate, run, write_json_lines
+from program import flags, generate, run, without_counts, write_json_lines
 from tiny_models import edit_json, edit_tensors, prompt_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -146,7 +146,7 @@ def test_skipped_parts_get_one_notice_and_need_no_shard(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
 
     result = run("generate", *flags(model=tmp_path, ranks=2, json=True, **OPTIONS))
-    assert [json.loads(result.stdout)] == expected
+    assert [without_counts(json.loads(result.stdout))] == expected
     [notice] = [line for line in result.stderr.splitlines() if "skip" in line]
     assert "prediction head" in notice
     assert "vision tower" in notice

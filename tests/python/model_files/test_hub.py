@@ -519,11 +519,17 @@ def test_a_repository_of_gguf_files_is_told_what_would_work(hub, user):
     assert "GGUF files cannot be read. Give the folder or hub id" in user.error(hub.id)
 
 
-def test_a_shard_of_skipped_parts_alone_is_not_downloaded(hub, user):
-    index = {"weight_map": {"wte.weight": "a.safetensors", "mtp.fc.weight": "b.safetensors"}}
+@pytest.mark.parametrize(
+    ("tensor", "wanted"), [("visual.merger.weight", []), ("mtp.fc.weight", ["b.safetensors"])]
+)
+def test_a_shard_of_skipped_parts_is_not_downloaded_but_a_prediction_heads_is(
+    hub, user, tensor, wanted
+):
+    index = {"weight_map": {"wte.weight": "a.safetensors", tensor: "b.safetensors"}}
     hub.publish(sharded("a.safetensors", "b.safetensors") | {INDEX: json.dumps(index).encode()})
     user.download()
-    assert {each.file for each in hub.downloads()} == {*SMALL_FILES, INDEX, "a.safetensors"}
+    files = {each.file for each in hub.downloads()}
+    assert files == {*SMALL_FILES, INDEX, "a.safetensors", *wanted}
 
 
 def test_a_model_larger_than_the_disk_is_refused_before_its_first_shard(hub, user):

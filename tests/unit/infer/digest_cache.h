@@ -78,7 +78,7 @@ class DigestCache {
     const Run& run = plan.runs[index];
     const StateRun& own = plan.state_runs.at(index);
     ASSERT_EQ(own.source == no_slot ? 0 : states_.at(own.source).at(own.replayed),
- prefixes[run.position]);
+              prefixes[run.position]);
     ASSERT_LE(own.tentative, std::min<int64_t>(max_tentative_tokens, own.replayed + run.tokens));
     for (const StateRun& other : plan.state_runs) {
       if (&other == &own) continue;

@@ -240,6 +240,7 @@ class StubbornNetwork final : public DraftNetwork {
   Answer extend(std::span<const DraftQuery> queries, int64_t /*candidates*/) override {
     return {std::vector(queries.size(), Forecast{{{vocabulary - 1, 0}}})};
   }
+  void forget(SequenceId /*sequence*/) override {}
 };
 
 // That token's embedding is NaN.
@@ -265,7 +266,8 @@ TEST(Generator, ADraftThatIsNotFiniteHarmsNeitherItsReplyNorTheNext) {
   Speculator speculator(engine.decoder, std::make_unique<StubbornNetwork>(), 3);
   Completion drafted;
   Generator(engine.decoder, std::nullopt, &speculator)
-      .generate({&request, 1}, {.on_finish = [&](size_t, Completion done) { drafted = std::move(done); }});
+      .generate({&request, 1},
+                {.on_finish = [&](size_t, Completion done) { drafted = std::move(done); }});
   EXPECT_EQ(drafted.drafted, 3);
   expect_same(drafted, expected);
   expect_same(engine.complete(request), expected);
@@ -277,7 +279,8 @@ TEST(Generator, ADraftModelThatIsTheModelIsAlwaysRightAndSavesSteps) {
     const LargeParameters weights;
     Engine engine(settings, small_spec(), weights);
     Speculator speculator(
-        engine.decoder, std::make_unique<DraftModel>(engine.decoder, small_spec(), weights, settings), 3);
+        engine.decoder,
+        std::make_unique<DraftModel>(engine.decoder, small_spec(), weights, settings), 3);
     Generator generator(engine.decoder, std::nullopt, &speculator);
     Completion done;
     const Listener listener{.on_finish = [&](size_t, Completion own) { done = std::move(own); }};

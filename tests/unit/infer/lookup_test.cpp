@@ -87,7 +87,8 @@ TEST(Acceptance, LearnsWhatAKindOfGuessIsWorthAndSoonerForOneReply) {
     acceptance.learn(acceptance.rate(guess, reply), index % 4 == 0, reply);
   }
   EXPECT_NEAR(acceptance.rate(guess, reply).chance, 0.25, 0.03);
-  EXPECT_THAT(acceptance.rate(guess, {}).chance, testing::AllOf(testing::Gt(0.5), testing::Lt(0.88)));
+  EXPECT_THAT(acceptance.rate(guess, {}).chance,
+              testing::AllOf(testing::Gt(0.5), testing::Lt(0.88)));
 }
 
 }  // namespace

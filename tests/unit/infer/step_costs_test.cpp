@@ -23,7 +23,8 @@ TEST(StepCosts, LearnTheCurveThroughNoiseStallsAndChangesOfPace) {
     for (int step = 0; step < 600; ++step) {
       if (step % 70 == 69) pace = pace == 1 ? 1.35 : 1;
       const int64_t tokens = 1 + static_cast<int64_t>(random() % 12);
-      costs.record(tokens, made_up_seconds(tokens) * pace * noise(random) * (step % 90 == 0 ? 20 : 1));
+      costs.record(tokens,
+                   made_up_seconds(tokens) * pace * noise(random) * (step % 90 == 0 ? 20 : 1));
     }
     EXPECT_NEAR(costs.seconds(1) / (made_up_seconds(1) * pace), 1, 0.1) << seed;
     for (const int64_t drafts : {1, 3, 7, 11}) {

@@ -29,40 +29,37 @@ HWY_INLINE void multiply_tile(const Product<Element>& product, Lookahead& ahead)
   store_sums(sums, product.sums, product.sum_stride);
 }
 
-// Adds the terms of half of the bytes of a line, which `line_of(vector)` loads. `pair_of(row)`
-// points to their two operands.
-template <int Half, int Rows, int Vectors, class LineOf, class PairOf>
-HWY_INLINE void add_byte_terms(const LineOf& line_of, const PairOf& pair_of,
-                               Integers (&sums)[Rows][Vectors]) {
+// As add_terms, for half of the bytes of a line.
+template <int Half, int Rows, int Vectors>
+HWY_INLINE void add_byte_terms(const uint8_t* line, int64_t strip_bytes, const int16_t* operands,
+                               int64_t stride, Integers (&sums)[Rows][Vectors]) {
   Shorts weights[Vectors];
 #pragma GCC unroll 16
   for (int vector = 0; vector < Vectors; ++vector) {
-    const auto loaded = hn::BitCast(unsigned_bytes, line_of(vector));
+    const auto loaded = hn::Load(unsigned_bytes, line + (vector / strip_vectors * strip_bytes) +
+                                                     (vector % strip_vectors * lanes * lane_bytes));
     weights[vector] =
         Half == 0 ? hn::PromoteEvenTo(shorts, loaded) : hn::PromoteOddTo(shorts, loaded);
   }
 
-  // Zen takes two products and then two sums faster than it takes them in turns.
-  constexpr int group = std::min(2, Vectors);
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
-    const Shorts pair = hn::BitCast(shorts, splat_lane(pair_of(row) + (2 * Half)));
+    const Shorts pair = hn::BitCast(shorts, splat_lane(operands + (row * stride) + (2 * Half)));
 #pragma GCC unroll 16
-    for (int first = 0; first < Vectors; first += group) {
-      Integers terms[group];
-#pragma GCC unroll 2
-      for (int index = 0; index < group; ++index) {
-        terms[index] = hn::WidenMulPairwiseAdd(integers, weights[first + index], pair);
-        settle(terms[index]);
-      }
-#pragma GCC unroll 2
-      for (int index = 0; index < group; ++index) {
-        add_in_place(sums[row][first + index], terms[index]);
+    for (int vector = 0; vector < Vectors; vector += 2) {
+      Integers term = hn::WidenMulPairwiseAdd(integers, weights[vector], pair);
+      if constexpr (Vectors > 1) {
+        // Zen takes two products and then two sums faster than it takes them in turns.
+        Integers next = hn::WidenMulPairwiseAdd(integers, weights[vector + 1], pair);
+        settle(term);
+        settle(next);
+        add_in_place(sums[row][vector], term);
+        add_in_place(sums[row][vector + 1], next);
+      } else {
+        add_in_place(sums[row][vector], term);
       }
     }
   }
-  // Loading a line again is cheaper than the registers that would keep it.
-  HWY_FENCE;
 }
 
 template <int Rows, int Strips>
@@ -74,19 +71,17 @@ HWY_INLINE void multiply_tile(const Product<uint8_t>& product, Lookahead& ahead)
     sums[index / vectors][index % vectors] = hn::Zero(integers);
   }
   const int64_t strip_bytes = product.strip_columns * strip_rows;
+  const int64_t stride = product.operand_stride;
   const uint8_t* lines = product.strips;
   const int16_t* operands = product.operands;
   for (const int16_t* end = operands + product.depth; operands < end;) {
     ahead.fetch();
 #pragma GCC unroll 4
     for (int line = 0; line < lines_between_fetches; ++line) {
-      const auto line_of = [&](int vector) HWY_ATTR {
-        return hn::Load(unsigned_bytes, lines + (vector / strip_vectors * strip_bytes) +
-                                            (vector % strip_vectors * lanes * lane_bytes));
-      };
-      const auto pair_of = [&](int row) { return operands + (row * product.operand_stride); };
-      add_byte_terms<0>(line_of, pair_of, sums);
-      add_byte_terms<1>(line_of, pair_of, sums);
+      add_byte_terms<0>(lines, strip_bytes, operands, stride, sums);
+      // Loading the line again is cheaper than the registers that would keep it.
+      asm volatile("" : "+r"(lines));
+      add_byte_terms<1>(lines, strip_bytes, operands, stride, sums);
       lines += line_bytes;
       operands += per_lane<uint8_t>;
     }
@@ -111,7 +106,11 @@ HWY_NOINLINE void multiply_tiles(const Product<Element>& product, Range rows, in
 // memory.
 template <int Rows, int Strips = panel_strips, class Element>
 HWY_INLINE void multiply_rows(const Product<Element>& product, Range rows, Range strips) {
-  if constexpr (Rows * Strips * strip_vectors <= tile_vectors) {
+  constexpr int vectors = Strips * strip_vectors;
+  // Products of shorts need registers of their own, beside the sums, the weights and the operand.
+  constexpr bool spills = std::is_same_v<Element, uint8_t> && Strips > 1 &&
+                          ((Rows + 1) * vectors) + 2 > vector_registers;
+  if constexpr (Rows * vectors <= tile_vectors && !spills) {
     for (; strips.size() >= Strips; strips.begin += Strips) {
       multiply_tiles<Rows, Strips>(product, rows, strips.begin);
     }
