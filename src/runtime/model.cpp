@@ -127,10 +127,10 @@ void OpenedModel::note_skipped_parts(const Console& console) const {
   std::set<std::string_view> parts = list_skipped_parts(folder);
   if (spec.prediction_head) parts.erase(prediction_head_part);
   if (!parts.empty()) {
-    console.note("using only the text model, and skipping its checkpoint's {}",
-                 fmt::join(parts, ", "));
+    console.note("using only the text model, and skipping its checkpoint's {}{}",
+                 fmt::join(parts, ", "),
+                 head_fault.empty() ? "" : ". The head cannot draft: " + head_fault);
   }
-  if (!head_fault.empty()) console.note("that head cannot draft: {}", head_fault);
 }
 
 DecoderSettings OpenedModel::settings_for(const Rank& rank) const {

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from across_hosts import run_on
-from program import flags, generate, run
+from program import flags, generate, run, without_counts
 from small_runs import write_model
 from test_memory import memory_cgroup
 
@@ -25,8 +25,10 @@ def test_the_bits_stay_and_the_split_can_be_passed_back(tiny_model, stages):
     assert result.returncode == 0, result.stderr
     split = last_split(result.stderr)
     assert len(split.split(",")) == 3
-    assert [json.loads(result.stdout)] == generate(model, **REPLY)
-    assert [json.loads(result.stdout)] == generate(model, split=split, stages=stages, **REPLY)
+    assert [without_counts(json.loads(result.stdout))] == generate(model, **REPLY)
+    assert [without_counts(json.loads(result.stdout))] == generate(
+        model, split=split, stages=stages, **REPLY
+    )
 
 
 def test_training_keeps_its_losses(small_run):
@@ -49,7 +51,7 @@ def test_work_moves_off_a_host_with_little_memory(cluster, smollm2, stages):
     assert "not enough memory" in even.stderr
     assert auto.returncode == 0, auto.stderr
     assert float(last_split(auto.stderr).split(",")[1]) < 0.5
-    assert [json.loads(auto.stdout)] == generate(smollm2, **common)
+    assert [without_counts(json.loads(auto.stdout))] == generate(smollm2, **common)
 
 
 def test_training_moves_off_a_host_with_little_memory(cluster, small_run, tmp_path):

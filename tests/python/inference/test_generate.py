@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import tiny_models
-from program import flags, generate, run, write_json_lines
+from program import flags, generate, run, without_counts, write_json_lines
 
 QUESTION = "What is the capital of France?"
 
@@ -65,7 +65,9 @@ def test_every_kind_of_line_runs_as_a_batch_in_input_order(smollm2, tmp_path):
 def test_standard_input_reads_like_the_flag_however_it_was_saved(smollm2):
     arguments = flags(model=smollm2, json=True, max_tokens=1, ranks=2)
     piped = run("generate", *arguments, stdin="\ufeffun café\r\ndeux\r\n")
-    assert [json.loads(piped.stdout)] == generate(smollm2, prompt="un café\ndeux", max_tokens=1)
+    assert [without_counts(json.loads(piped.stdout))] == generate(
+        smollm2, prompt="un café\ndeux", max_tokens=1
+    )
 
 
 @pytest.mark.parametrize(

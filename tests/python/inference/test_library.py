@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from program import BIN, flags, generate, run
+from program import BIN, flags, generate, run, without_counts
 from small_runs import SmallRun, read_json_lines
 
 # For ranks that share a host, and perhaps a core.
@@ -56,7 +56,8 @@ def small(smollm2, tmp_path_factory):
 def test_the_installed_program_generates_on_two_ranks_with_no_environment(prefix, small):
     values = {"model": small.output, "prompt": "The tide", "max_tokens": 4}
     command = [prefix / "bin/shardlm", "generate", *flags(ranks=2, json=True, **values)]
-    assert read_json_lines(succeed("env", "-i", *command).stdout) == generate(**values)
+    [result] = read_json_lines(succeed("env", "-i", *command).stdout)
+    assert [without_counts(result)] == generate(**values)
     assert "Apache" in (prefix / "share/doc/shardlm/LICENSE").read_text()
 
 

@@ -155,7 +155,9 @@ def test_a_server_gives_the_same_replies_under_grammars_and_keeps_salts_apart(sm
     names = ["name_of_the_harbour_master", "number_of_sailings_each_day"]
     schema = {
         "type": "object",
-        "properties": {name: {"enum": ["The old ferry of the northern isles", 7]} for name in names},
+        "properties": {
+            name: {"enum": ["The old ferry of the northern isles", 7]} for name in names
+        },
         "required": names,
         "additionalProperties": False,
     }

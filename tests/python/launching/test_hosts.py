@@ -21,7 +21,7 @@ from jobs import (
     wait_until,
 )
 from mock_hub import Handler, LoopbackServer, MockHub
-from program import SHARDLM, flags, generate
+from program import SHARDLM, flags, generate, without_counts
 from server import serve
 from small_runs import write_model
 
@@ -82,7 +82,7 @@ def test_generate_gives_the_bits_of_one_process(cluster, sampling, launch, hosts
     command = [SHARDLM, "generate", *arguments, *CROWDED, "--stages", stages]
     result = run_on(cluster, *command, hosts=hosts, launch=launch)
     assert result.returncode == 0, result.stderr
-    assert [json.loads(result.stdout)] == expected
+    assert [without_counts(json.loads(result.stdout))] == expected
 
     prompt_state_bytes = len(PROMPT_IDS) * GPT2_HIDDEN * 4
     if stages == 3:

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from jobs import MPIEXEC, PATIENCE_S, TOOL, assert_one_error, finish, is_stopped, start, wait_until
-from program import SHARDLM, flags, generate, run
+from program import SHARDLM, flags, generate, run, without_counts
 
 
 def processes_with(variable):
@@ -93,7 +93,9 @@ def test_ranks_run_from_any_folder_with_no_environment(gpt2, tmp_path):
     arguments = flags(model=gpt2, prompt=":", max_tokens=4, temperature=0, json=True, ranks=3)
     result = finish(start(SHARDLM, "generate", *arguments, env={}, cwd=tmp_path))
     assert (result.returncode, result.stderr) == (0, "")
-    assert [json.loads(result.stdout)] == generate(gpt2, prompt=":", max_tokens=4, temperature=0)
+    assert [without_counts(json.loads(result.stdout))] == generate(
+        gpt2, prompt=":", max_tokens=4, temperature=0
+    )
 
 
 def test_an_outside_launcher_gives_the_same_result_once(gpt2):
@@ -101,7 +103,7 @@ def test_an_outside_launcher_gives_the_same_result_once(gpt2):
     arguments = flags(model=gpt2, json=True, **values)
     result = run("-n", 2, SHARDLM, "generate", *arguments, program=MPIEXEC)
     assert (result.returncode, result.stderr) == (0, "")
-    assert [json.loads(result.stdout)] == generate(gpt2, **values)
+    assert [without_counts(json.loads(result.stdout))] == generate(gpt2, **values)
 
 
 @pytest.mark.parametrize("source", ["/dev/stdin", "<(cat)"])

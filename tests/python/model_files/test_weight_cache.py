@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from program import SHARDLM, flags, generate, report, run
+from program import SHARDLM, flags, generate, report, run, without_counts
 from test_auto_split import last_split
 from tiny_models import edit_json, prompt_ids
 
@@ -28,7 +28,7 @@ class Cache:
         arguments = flags(model=self.model, weight_cache=self.folder, json=True, **options)
         result = run(*command[1:], "generate", *arguments, program=command[0])
         assert result.returncode == 0, result.stderr
-        assert [json.loads(result.stdout)] == generate(self.model, **options)
+        assert [without_counts(json.loads(result.stdout))] == generate(self.model, **options)
         return "\n".join(line for line in result.stderr.splitlines() if str(self.folder) in line)
 
     def files(self):

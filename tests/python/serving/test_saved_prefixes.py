@@ -185,7 +185,9 @@ def test_local_layers_keep_a_window_for_each_sequence_and_one_chunk(tmp_path):
 def test_recurrent_layers_keep_one_state_for_each_sequence(tmp_path):
     folder = config_alone(tmp_path, CONFIGS["recurrent"])
     page_mb = 2 * 2 * 32 * PAGE_TOKENS * 4 / 2**20
-    state_mb = 2 * 4 * (6 * 20 * 64 + 3 * (2 * 2 * 20 + 6 * 36)) / 2**20
+    channels = 2 * 2 * 20 + 6 * 36
+    journal = 7 * (channels + 2 * 6)
+    state_mb = 2 * 4 * (6 * 20 * 64 + 3 * channels + journal) / 2**20
     planned = cache_mb(folder, batch_size=5, max_context=10 * PAGE_TOKENS)
     assert planned == pytest.approx(5 * (10 * page_mb + state_mb), abs=0.002)
 

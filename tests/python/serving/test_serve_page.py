@@ -86,6 +86,7 @@ class Page:
         return self.text(".reply")
 
     def start_endless_reply(self):
+        """The servers do not draft, or this would come faster than any real model's reply."""
         """With no script to follow, all tokens tie, and the greedy choice is never an EOS."""
         self.set(temperature=0)
         self.press("Go on", Keys.ENTER)
@@ -109,7 +110,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serve(model, split=[2, 1, 1], served_model_name="owner/<i>tiny") as running:
+    with serve(model, split=[2, 1, 1], served_model_name="owner/<i>tiny", draft="off") as running:
         yield running
 
 
@@ -309,7 +310,7 @@ def test_a_phone_fits_long_words_and_shows_the_settings_on_demand(open_page, ser
 
 
 def test_the_key_is_asked_for_and_errors_lose_no_message(open_page, model):
-    with serve(model, api_key="sésame", max_context=64) as server:
+    with serve(model, api_key="sésame", max_context=64, draft="off") as server:
         page = open_page(server)
         assert (page.focused(), page.find("#composer").is_displayed()) == ("key", False)
         page.press("wrong", Keys.ENTER)
@@ -325,7 +326,7 @@ def test_the_key_is_asked_for_and_errors_lose_no_message(open_page, model):
 
 
 def test_a_server_that_dies_is_reported_and_found_again(open_page, model):
-    with serve(model, served_model_name="first") as server:
+    with serve(model, served_model_name="first", draft="off") as server:
         page = open_page(server)
         page.start_endless_reply()
         server.process.kill()
