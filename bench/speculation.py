@@ -1,7 +1,7 @@
 """Times replies to ordinary tasks with and without drafts, through shardlm's and a peer's servers.
 
-All the servers stay loaded, and take turns at each task. A rate counts from a reply's first token
-to its last. Every request has a cache salt of its own, so none finds an earlier round's reply.
+The servers take turns at each task, and a rate counts from a reply's first token to its last. Both
+programs draft from earlier replies, so each round has new servers: else it would time a replay.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import sys
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -33,11 +33,15 @@ from trials import take_turns
 PLAIN, DEFAULT, WITH_MODEL = "off", "auto", "with the draft model"
 CLIENTS = 16
 IK_FLAGS = "-fa on -rtr -c 2048 --jinja"
-# Those that did best in a trial. DRAFT stands for the draft model's file.
-IK_SETTINGS = [
-    "--spec-type suffix:n_max=7,suffix_min_match_len=2",
-    "-md DRAFT --spec-type draft:n_max=4,p_min=0.5",
-]
+# Those that did best in a trial, for each format. DRAFT stands for the draft model's file.
+IK_SETTINGS = {
+    weights: [
+        f"--spec-type suffix:n_max={length},suffix_min_match_len=2",
+        f"-md DRAFT --spec-type suffix:n_max={length},suffix_min_match_len=3 "
+        "--spec-type draft:n_max=3,p_min=0.4",
+    ]
+    for weights, length in (("q8", 7), ("q4", 3))
+}
 
 # By task and engine, with an entry for each round.
 Rates = dict[str, dict[str, list[float]]]
@@ -58,6 +62,7 @@ def ask(port: int, task: Task, given: argparse.Namespace) -> Reply:
         "seed": 1,
         "stream": True,
         "stream_options": {"include_usage": True},
+        # With many clients, some have the same task.
         "cache_salt": uuid.uuid4().hex,
     }
     if task.schema:
@@ -93,18 +98,24 @@ def ask_together(port: int, given: argparse.Namespace) -> Reply:
     return Reply("".join(reply.text for reply in replies), tokens, tokens / seconds)
 
 
-def run_rounds(
-    works: dict[str, dict[str, Callable[[], Reply]]], given: argparse.Namespace
-) -> Rates:
+# By task and engine.
+Turns = dict[str, dict[str, Callable[[], Reply]]]
+
+
+def run_rounds(given: argparse.Namespace, tasks: list[Task]) -> Rates:
     rates: Rates = defaultdict(lambda: defaultdict(list))
+    start = on_two_hosts if given.work == "hosts" else on_servers
     for round_index in range(given.rounds):
-        for name, turns in works.items():
-            replies = take_turns(turns, backwards=round_index % 2 == 1)
+        with start(given, tasks) as works:
+            by_task = {
+                name: take_turns(turns, round_index % 2 == 1) for name, turns in works.items()
+            }
+        for name, replies in by_task.items():
             ours = {replies[each].text for each in (PLAIN, DEFAULT, WITH_MODEL) if each in replies}
             if len(ours) > 1:
                 raise SystemExit(f"drafts changed the reply to {name}: {ours}")
-            for engine, reply in replies.items():
-                rates[name][engine].append(reply.tokens_per_s)
+            for engine in works[name]:
+                rates[name][engine].append(replies[engine].tokens_per_s)
             latest = ", ".join(f"{each[-1]:.1f}" for each in rates[name].values())
             print(f"round {round_index + 1}, {name}: {latest}", file=sys.stderr)
             if given.json:
@@ -126,13 +137,14 @@ def server_commands(given: argparse.Namespace, threads: int) -> dict[str, list[o
     }
     if given.ik_server and given.work == "alone":
         peer = ["env", HUGE_PAGES, given.ik_server, "-m", given.gguf, "-t", threads, "-tb", threads]
-        for settings in given.settings or IK_SETTINGS:
+        for settings in given.settings or IK_SETTINGS[given.weights]:
             words = [given.draft_gguf if word == "DRAFT" else word for word in settings.split()]
             commands[f"ik_llama.cpp {settings}"] = [*peer, *IK_FLAGS.split(), *words]
     return commands
 
 
-def time_servers(given: argparse.Namespace, tasks: list[Task]) -> Rates:
+@contextlib.contextmanager
+def on_servers(given: argparse.Namespace, tasks: list[Task]) -> Iterator[Turns]:
     cores = physical_cores()
     os.sched_setaffinity(0, cores)
     with contextlib.ExitStack() as stack:
@@ -141,14 +153,14 @@ def time_servers(given: argparse.Namespace, tasks: list[Task]) -> Rates:
         works: dict[str, Callable[..., Reply]] = {f"{CLIENTS} clients": ask_together}
         if given.work == "alone":
             works = {task.name: partial(ask, task=task) for task in tasks}
-        turns: dict[str, dict[str, Callable[[], Reply]]] = {
+        yield {
             name: {engine: partial(work, port, given=given) for engine, port in ports.items()}
             for name, work in works.items()
         }
-        return run_rounds(turns, given)
 
 
-def time_two_hosts(given: argparse.Namespace, tasks: list[Task]) -> Rates:
+@contextlib.contextmanager
+def on_two_hosts(given: argparse.Namespace, tasks: list[Task]) -> Iterator[Turns]:
     if reason := why_unavailable():
         raise SystemExit(reason)
     with make_cluster(2, [[core] for core in physical_cores()[:2]]) as cluster:
@@ -165,13 +177,13 @@ def time_two_hosts(given: argparse.Namespace, tasks: list[Task]) -> Rates:
                 raise SystemExit(f"{output}\nno rate was reported")
             return Reply(output[: found.start()], int(found[1]) + 1, float(found[2]))
 
-        turns: dict[str, dict[str, Callable[[], Reply]]] = {
+        turns: Turns = {
             task.name: {engine: partial(generate, task, engine) for engine in (PLAIN, DEFAULT)}
             for task in tasks
             if task.reuses
         }
         with SlowLinks(cluster).over(Link("+1 ms", delay_ms=1)):
-            return run_rounds(turns, given)
+            yield turns
 
 
 def print_tasks(rates: Rates) -> None:
@@ -202,16 +214,16 @@ def main() -> None:
     add("--program", type=Path, default=Path("build/release/bin/shardlm"))
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--weights", default="q8")
+    add("--weights", choices=IK_SETTINGS, default="q8")
     add("--isa", help="shardlm's instruction set; give a peer that was built for the same")
     add("--work", choices=["alone", "clients", "hosts"], default="alone", help="hosts needs root")
     add("--tasks", nargs="+", choices=[task.name for task in TASKS], help="default: all")
-    add("--max-tokens", type=int, default=96)
+    add("--max-tokens", type=int, default=64)
     add("--temperature", type=float, default=0)
     add("--ik-server", type=Path, help="ik_llama.cpp's llama-server")
     add("--gguf", type=Path, help="the model, for the peer")
     add("--draft-gguf", type=Path, help="the draft model, for the peer")
-    add("--settings", action="append", help=f"the peer's flags (default: {IK_SETTINGS})")
+    add("--settings", action="append", help="the peer's flags, in place of its best")
     add("--rounds", type=int, default=3)
     add("--json", type=Path, help="a file to save every timing in")
     given = parser.parse_args()
@@ -219,7 +231,7 @@ def main() -> None:
         parser.error("--ik-server needs --gguf and --draft-gguf")
 
     tasks = [task for task in TASKS if task.name in (given.tasks or [task.name])]
-    rates = (time_two_hosts if given.work == "hosts" else time_servers)(given, tasks)
+    rates = run_rounds(given, tasks)
     print(f"{given.weights}, {given.rounds} rounds. Medians, in tokens/s.\n")
     print_tasks(rates)
     if given.ik_server and given.work == "alone":

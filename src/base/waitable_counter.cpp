@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <boost/core/yield_primitives.hpp>
 #include <climits>
 #include <ctime>
 
@@ -19,15 +20,6 @@ using namespace std::chrono_literals;
 constexpr auto spin_time = 1ms;
 constexpr auto yield_time = 50us;
 constexpr int spins_between_clock_reads = 64;
-
-// Leaves the core to its other hardware thread, and the counter's line to its writer.
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#else
-  asm volatile("yield");
-#endif
-}
 
 bool has_reached(uint32_t value, uint32_t target) {
   return static_cast<int32_t>(value - target) >= 0;
@@ -51,7 +43,8 @@ bool WaitableCounter::wait_for(uint32_t target, WaitStyle style, std::chrono::na
     if (!spins) sched_yield();
     for (int look = 0; look < (spins ? spins_between_clock_reads : 1); ++look) {
       if (has_reached(value(), target)) return true;
-      relax();
+      // Leaves the core to its other hardware thread.
+      boost::core::sp_thread_pause();
     }
   }
 
