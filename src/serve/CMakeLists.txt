@@ -1,5 +1,3 @@
-# The package of Boost's headers has no CMake files.
-find_path(BOOST_INCLUDE_DIR boost/beast.hpp REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 add_subdirectory(page)

@@ -14,6 +14,7 @@
 
 namespace shardlm {
 
+class Speculator;
 class TpDecoder;
 
 // The queue is full, or the engine is stopping. The same request may do well later.
