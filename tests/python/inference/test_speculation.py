@@ -124,6 +124,19 @@ def test_a_head_in_a_shard_of_its_own_is_used_and_a_damaged_one_is_skipped(tiny_
     assert "mtp.fc.weight has shape [3, 64]" in damaged.stderr
 
 
+def test_a_prediction_head_takes_no_page_from_the_model(tiny_model, smollm2, tmp_path):
+    add_head(tiny_model("qwen3_5"), tmp_path / "model")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smollm2 / name, tmp_path / "model")
+
+    def pages(draft):
+        with serve(tmp_path / "model", draft=draft, kv_memory=0.3) as server:
+            assert ("prediction head" in server.log()) == (draft == "off")
+            return server.metrics()['shardlm_kv_pages{state="free"}']
+
+    assert pages("auto") == pages("off") > 1
+
+
 def test_a_draft_model_with_a_shorter_context_drafts_as_far_as_it_can(tiny_model, tmp_path):
     short = shutil.copytree(tiny_model("llama"), tmp_path / "short")
     edit_json(short / "config.json", max_position_embeddings=20)
