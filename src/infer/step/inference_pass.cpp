@@ -143,12 +143,12 @@ void InferencePass::predict(const Value& residual, const Norm& norm, const Proje
 
 Value InferencePass::join_hidden(const Value& embedded, const Norm& embedding_norm,
                                  const Norm& hidden_norm, const Projection& projection) {
-  const int64_t width = embedded.tensor.columns;
-  const Tensor joined = take_sums(embedded.tensor.rows, 2 * width);
-  const Tensor hidden = take_sums(embedded.tensor.rows, width);
+  const int64_t columns = embedded.tensor.columns;
+  const Tensor joined = take_sums(embedded.tensor.rows, 2 * columns);
+  const Tensor hidden = take_sums(embedded.tensor.rows, columns);
   run(SelectRows{resources_.activations.hidden, step_.hidden_rows, hidden});
-  run(Normalize{embedded.tensor, embedding_norm, joined.slice_columns({0, width})});
-  run(Normalize{hidden, hidden_norm, joined.slice_columns({width, 2 * width})});
+  run(Normalize{embedded.tensor, embedding_norm, joined.slice_columns({0, columns})});
+  run(Normalize{hidden, hidden_norm, joined.slice_columns({columns, 2 * columns})});
   multiply({.input = joined, .output = embedded.tensor}, projection);
   return embedded;
 }

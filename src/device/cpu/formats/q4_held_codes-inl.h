@@ -78,7 +78,8 @@ HWY_NOINLINE inline void multiply_with_held_codes(const BlockProduct& product, i
     RaisedLevels levels;
     levels.fill(product.operands + first, count, product.parts);
     for (int64_t row = 0; row < strips * strip_rows; row += narrow_rows) {
-      Integers offsets[narrow_vectors]{};
+      Integers offsets[narrow_vectors];
+      std::fill_n(offsets, narrow_vectors, hn::Zero(integers));
       Integers dots[most_passing_tokens][1][narrow_vectors];
       hwy::ZeroBytes(dots, count * sizeof(dots[0]));
       PartPlace at = product.place<WeightFormat::q4>(row);
