@@ -42,7 +42,9 @@ int open_device(const char* name) {
   };
   // Long segments then pass whole, as they do between the devices of a bridge.
   set(SOL_PACKET, PACKET_VNET_HDR, 1);
-  set(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1);
+  // PACKET_IGNORE_OUTGOING, which the toolchain's old headers lack.
+  constexpr int ignore_outgoing = 23;
+  set(SOL_PACKET, ignore_outgoing, 1);
   set(SOL_SOCKET, SO_RCVBUFFORCE, 64 << 20);
   set(SOL_SOCKET, SO_SNDBUFFORCE, 64 << 20);
   const sockaddr_ll address{.sll_family = AF_PACKET,
