@@ -52,4 +52,12 @@ Split Split::scaled(int64_t factor) const {
   return split;
 }
 
+Split Split::in_groups_of(int64_t size) const {
+  Split split = *this;
+  for (int64_t& bound : split.bounds_) {
+    bound = divide_up(bound, size);
+  }
+  return split;
+}
+
 }  // namespace shardlm

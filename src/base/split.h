@@ -28,6 +28,8 @@ class Split {
 
   // The same cut with `factor` items in the place of each: heads become columns.
   Split scaled(int64_t factor) const;
+  // The reverse, for shares that start on whole groups. The last group may be short.
+  Split in_groups_of(int64_t size) const;
 
  private:
   std::vector<int64_t> bounds_{0};

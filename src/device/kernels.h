@@ -26,8 +26,8 @@ namespace shardlm {
 using Kernel =
     std::variant<Activate, ActivateGradient, AdamUpdate, Attention, Clear, ColumnSums, Convert,
                  CrossEntropy, DeltaRule, Embed, ExpertsDown, ExpertsUp, GatherRows, Linear, Matmul,
-                 Normalize, NormalizeGradient, RopeAngles, Rotate, Route, ScatterRows, SelectRows,
-                 SelfAttention, SelfAttentionGradient, SgdUpdate, SigmoidGate, SumSquares,
-                 TopCandidates>;
+                 Normalize, NormalizeGradient, RopeAngles, Rotate, RoundInput, Route, ScatterRows,
+                 SelectRows, SelfAttention, SelfAttentionGradient, SgdUpdate, SigmoidGate,
+                 SumSquares, TopCandidates>;
 
 }  // namespace shardlm

@@ -59,6 +59,10 @@ class Pass {
   // The input starts with the queries, the keys and the values.
   virtual Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) = 0;
   virtual void all_gather(const Value& value, const Split& columns) = 0;
+  // Likewise for a value that only `reader` will read, with no norm. The result is good for no
+  // other.
+  virtual Value all_gather_input(const Value& value, const Split& columns,
+                                 const Projection& reader) = 0;
 
   // Comes after a layer's mixer. Tokens do not meet again after the last one, so from there on a
   // pass may keep only the rows of those that predict.

@@ -57,6 +57,10 @@ class Tape final : public Pass {
   // Training's profile has phases alone, and its ranks each have all of a layer's rows.
   void begin_part(std::string_view /*name*/) override {}
   void all_gather(const Value& /*value*/, const Split& /*columns*/) override {}
+  Value all_gather_input(const Value& value, const Split& /*columns*/,
+                         const Projection& /*reader*/) override {
+    return value;
+  }
 
   Value embed(const Projection& table, float scale) override;
   Value add_positions(const Value& residual, const Matrix& table) override;

@@ -100,9 +100,8 @@ ModelSpec keep_head_if_it_fits(const Rank& rank, const ModelSpec& spec,
   if (heads == 0) return spec;
   ModelSpec bare = spec;
   bare.prediction_head.reset();
-  std::erase_if(bare.parameters, [](const Parameter& parameter) {
-    return parameter.name.starts_with(prediction_head_prefix);
-  });
+  std::erase_if(bare.parameters,
+                [](const Parameter& parameter) { return is_in_prediction_head(parameter.name); });
   const auto context_of = [&](const ModelSpec& model) {
     return std::min(
         settings.max_context.value_or(spec.context),

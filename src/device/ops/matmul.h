@@ -14,7 +14,9 @@ namespace shardlm {
 // weights' format says. The input and the output are each f32 or bf16, whatever that format.
 struct Linear {
   static constexpr const char* name = "linear";
-  Tensor input;  // [tokens, columns]; a GPU refuses to normalize bf16
+  // [tokens, columns]; a GPU refuses to normalize bf16. Or, with no norm, RoundInput's output for
+  // all the blocks.
+  Tensor input;
   Norm norm;
   Matrix weights;
   Tensor bias;  // [1, matrix rows] or none
@@ -22,6 +24,21 @@ struct Linear {
   // Adds to the output instead of replacing it. A GPU refuses to add to bf16.
   bool accumulate = false;
   Tensor output;  // [tokens, outputs]; apart from the input
+
+  bool has_rounded_input() const { return input.dtype == DType::i32; }
+};
+
+// A rounded block's levels, a byte for each, and then its f32 scale.
+constexpr int64_t rounded_block_words = (block_columns / 4) + 1;
+
+// Rounds some blocks of an input as Linear would for these weights, whose format has mixed blocks.
+// Only CPUs have it.
+struct RoundInput {
+  static constexpr const char* name = "round input";
+  Tensor input;  // [tokens, columns]; the other blocks' columns are not read
+  Matrix weights;
+  Range blocks;
+  Tensor output;  // i32 [tokens, rounded_block_words for each of those blocks]
 };
 
 // A narrow matrix as it is stored, or read with its rows and columns swapped.

@@ -11,6 +11,10 @@ namespace shardlm {
 constexpr std::string_view prediction_head_prefix = "mtp.";
 constexpr std::string_view prediction_head_part = "multi-token prediction head";
 
+constexpr bool is_in_prediction_head(std::string_view tensor_name) {
+  return tensor_name.starts_with(prediction_head_prefix);
+}
+
 // "vision tower" and the like, or "" for a tensor that may be the text model's.
 std::string_view skipped_part_of(std::string_view tensor_name);
 

@@ -37,10 +37,6 @@ bool is_skipped(std::string_view tensor_name) {
   return !skipped_part_of(tensor_name).empty();
 }
 
-bool is_in_prediction_head(std::string_view tensor_name) {
-  return tensor_name.starts_with(prediction_head_prefix);
-}
-
 using NameFilter = std::function<bool(std::string_view tensor_name)>;
 
 std::set<std::string> shards_with(const fs::path& index, const NameFilter& is_wanted) {

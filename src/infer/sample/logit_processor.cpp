@@ -99,9 +99,10 @@ void LogitProcessor::choose(const LogitSummary& summary, int64_t row, int64_t po
   if (choice.is_in_prompt) {
     chosen = {sequence.tokens[position], summary.picked(row)};
   } else if (const int64_t count = best_needed(rules, vocabulary); count > 0) {
-    const int32_t id = draw(keep_likely(rules.sampling, best_of(summary, row, count)),
-                            Noise(rules.sampling, position));
-    chosen = *std::ranges::find(best_of(summary, row, count), id, &Candidate::id);
+    const std::vector<Candidate> best = summary.best(row, count);
+    std::vector<Candidate> weighed = best;
+    const int32_t id = draw(keep_likely(rules.sampling, weighed), Noise(rules.sampling, position));
+    chosen = *std::ranges::find(best, id, &Candidate::id);
   } else {
     chosen = choose_among_all(rules, choice.sequence, row);
     choice.completes_grammar = rules.grammar && rules.grammar->complete();
@@ -110,7 +111,7 @@ void LogitProcessor::choose(const LogitSummary& summary, int64_t row, int64_t po
 
   choice.token.id = chosen.id;
   choice.token.logprob = chosen.score - summary.log_sum(row);
-  for (const auto& [id, logit] : best_of(summary, row, std::min(rules.top_logprobs, vocabulary))) {
+  for (const auto& [id, logit] : summary.best(row, std::min(rules.top_logprobs, vocabulary))) {
     choice.token.top.push_back({id, logit - summary.log_sum(row)});
   }
 }
@@ -138,15 +139,6 @@ Candidate LogitProcessor::choose_among_all(SamplingRules& rules, SequenceId id, 
     queue.sync();
   }
   return chosen;
-}
-
-std::span<Candidate> LogitProcessor::best_of(const LogitSummary& summary, int64_t row,
-                                             int64_t count) {
-  candidates_.clear();
-  for (int64_t place = 0; place < count; ++place) {
-    candidates_.push_back({summary.best_ids(row)[place], summary.best_logits(row)[place]});
-  }
-  return candidates_;
 }
 
 }  // namespace shardlm

@@ -51,14 +51,11 @@ class LogitProcessor {
   void choose(const LogitSummary& summary, int64_t row, int64_t position, Choice& choice);
   // Returns the token and its logit.
   Candidate choose_among_all(SamplingRules& rules, SequenceId id, int64_t row);
-  // The first `count` of the row's best logits.
-  std::span<Candidate> best_of(const LogitSummary& summary, int64_t row, int64_t count);
 
   TpDecoder& decoder_;
   std::map<SequenceId, SamplingRules> rules_;
   std::vector<int32_t> requested_ids_;
   std::vector<float> all_logits_;
-  std::vector<Candidate> candidates_;
   RowSampler sampler_;
 };
 

@@ -61,6 +61,14 @@ void LogitSummary::make(int64_t count, std::span<const int32_t> requested_ids) {
   }
 }
 
+std::vector<Candidate> LogitSummary::best(int64_t row, int64_t count) const {
+  std::vector<Candidate> candidates(count);
+  for (int64_t place = 0; place < count; ++place) {
+    candidates[place] = {ids_[(row * count_) + place], values_[(row * count_) + place]};
+  }
+  return candidates;
+}
+
 void LogitSummary::make_alone(std::span<const int32_t> requested_ids) {
   const int64_t rows = std::ssize(requested_ids);
   Arena arena(device_memory_.get());

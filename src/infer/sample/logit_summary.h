@@ -10,6 +10,7 @@
 
 #include "comm/communicator.h"
 #include "device/device.h"
+#include "infer/sample/sampling.h"
 
 namespace shardlm {
 
@@ -29,13 +30,9 @@ class LogitSummary {
   // Summarizes the first rows, one for each id, with the `count` best logits of each.
   void make(int64_t count, std::span<const int32_t> requested_ids);
 
-  // In falling order, with ties to the lowest id.
-  std::span<const int32_t> best_ids(int64_t row) const {
-    return {&ids_[row * count_], size_t(count_)};
-  }
-  std::span<const float> best_logits(int64_t row) const {
-    return {&values_[row * count_], size_t(count_)};
-  }
+  // The row's first `count` candidates, in falling order, with ties to the lowest id.
+  std::vector<Candidate> best(int64_t row, int64_t count) const;
+  std::vector<Candidate> best(int64_t row) const { return best(row, count_); }
   // Not finite if a logit is NaN or +infinity.
   float log_sum(int64_t row) const { return log_sums_[row]; }
   float picked(int64_t row) const { return picked_[row]; }

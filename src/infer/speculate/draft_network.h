@@ -22,12 +22,8 @@ struct Forecast {
   float log_sum = 0;
 
   static Forecast from(const LogitSummary& summary, int64_t row) {
-    Forecast forecast{.log_sum = summary.log_sum(row)};
-    if (!std::isfinite(forecast.log_sum)) return forecast;
-    for (size_t place = 0; place < summary.best_ids(row).size(); ++place) {
-      forecast.best.push_back({summary.best_ids(row)[place], summary.best_logits(row)[place]});
-    }
-    return forecast;
+    const float log_sum = summary.log_sum(row);
+    return std::isfinite(log_sum) ? Forecast{summary.best(row), log_sum} : Forecast{};
   }
 };
 

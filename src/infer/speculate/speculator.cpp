@@ -162,19 +162,18 @@ Speculator::Outlook Speculator::best_outlook(std::vector<double> chances,
   for (int64_t drafts = 0; drafts <= most; ++drafts) {
     if (drafts > 0) tokens += chances[drafts - 1];
     const double rate = tokens / (model_costs_.seconds(replies, drafts) + spent_s_ + more_seconds);
-    if (rate > best.tokens_per_s) best = {drafts, rate};
+    if (rate > best.tokens_per_s) best = {drafts, drafts > 0 ? chances[drafts - 1] : 1, rate};
   }
   return best;
 }
 
 // A token is less likely than the one before it, so the likeliest of all start their drafts.
 double Speculator::propose() {
-  std::vector<double> chances = list_chances();
+  const std::vector<double> chances = list_chances();
   const Outlook outlook = best_outlook(chances, 0);
   int64_t left = fixed_length_ ? std::ssize(chances) : outlook.drafts;
   if (left == 0) return 0;
-  std::ranges::sort(chances, std::greater{});
-  const double least = chances[left - 1];
+  const double least = fixed_length_ ? 0 : outlook.least_chance;
   for (const auto& [id, drafter] : ready_) {
     for (size_t index = 0; index < drafter->draft().size(); ++index) {
       if (drafter->chances()[index] < least || left-- <= 0) break;

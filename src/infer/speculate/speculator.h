@@ -40,6 +40,7 @@ class Speculator {
   // A step with the likeliest of some drafted tokens.
   struct Outlook {
     int64_t drafts = 0;
+    double least_chance = 1;
     double tokens_per_s = 0;
   };
 

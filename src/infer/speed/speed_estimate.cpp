@@ -26,13 +26,19 @@ struct Step {
 };
 
 // The first token waits for memory, and the others for arithmetic.
-double linear_seconds(const HostRates& rates, const MatrixShape& shape, int64_t tokens) {
+double product_seconds(const HostRates& rates, const MatrixShape& shape, int64_t tokens) {
   if (tokens == 0 || shape.outputs == 0) return 0;
-  const double for_token =
-      (static_cast<double>(shape.rows() * shape.columns) / rates.products_per_s) +
-      (static_cast<double>(shape.columns) / rates.inputs_per_s);
   return (static_cast<double>(shape.bytes()) / rates.read_bytes_per_s) +
-         (static_cast<double>(tokens - 1) * for_token);
+         (static_cast<double>((tokens - 1) * shape.rows() * shape.columns) / rates.products_per_s);
+}
+
+double rounding_seconds(const HostRates& rates, int64_t columns, int64_t tokens) {
+  return static_cast<double>(std::max<int64_t>(tokens - 1, 0) * columns) / rates.inputs_per_s;
+}
+
+double linear_seconds(const HostRates& rates, const MatrixShape& shape, int64_t tokens) {
+  if (shape.outputs == 0) return 0;
+  return rounding_seconds(rates, shape.columns, tokens) + product_seconds(rates, shape, tokens);
 }
 
 // Some kernels of a rank, and the gather that ends them.
@@ -63,7 +69,12 @@ class CostModel final : public IdleQueue, public IdleLink {
   static double seconds_of(const auto& /*kernel*/) { return 0; }
 
   double seconds_of(const Linear& kernel) const {
-    return linear_seconds(rates_, kernel.weights.shape, kernel.input.rows);
+    const auto seconds = kernel.has_rounded_input() ? product_seconds : linear_seconds;
+    return seconds(rates_, kernel.weights.shape, kernel.input.rows);
+  }
+
+  double seconds_of(const RoundInput& kernel) const {
+    return rounding_seconds(rates_, kernel.blocks.size() * block_columns, kernel.input.rows);
   }
 
   double seconds_of(const Attention& kernel) const {

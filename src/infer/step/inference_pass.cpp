@@ -33,6 +33,18 @@ ExpertRows rows_of_expert(const Choices& choices, const GroupedProjection& group
   return {own, shifted(own, -bounds[group.experts.begin])};
 }
 
+// Whether each rank can round its own columns for all: they are whole blocks, and nothing needs
+// them as they were. Every rank reaches the same answer, as each then has rows of the reader.
+bool rounds_by_shares(const Split& columns, const Projection& reader) {
+  if (columns.parts() < 2) return false;
+  for (int rank = 0; rank < columns.parts(); ++rank) {
+    if (columns.share(rank).begin % block_columns != 0) return false;
+    if (reader.outputs.share(rank).empty()) return false;
+  }
+  return reader.matrices.size() == 1 && reader.term.empty() &&
+         traits_of(reader.matrices.front().shape.format).input == InputRounding::mixed_blocks;
+}
+
 }  // namespace
 
 InferencePass::InferencePass(const Resources& resources, const StepTensors& step)
@@ -122,6 +134,22 @@ Value InferencePass::attend(const Value& input, const AttentionHeads& heads, con
 
 void InferencePass::all_gather(const Value& value, const Split& columns) {
   if (!value.tensor.empty()) resources_.link.all_gather_columns(value.tensor, columns);
+}
+
+// Rounded, a block has half the bytes, and only one rank spends time on it.
+Value InferencePass::all_gather_input(const Value& value, const Split& columns,
+                                      const Projection& reader) {
+  if (!resources_.is_host || !rounds_by_shares(columns, reader)) {
+    all_gather(value, columns);
+    return value;
+  }
+  const Split blocks = columns.in_groups_of(block_columns);
+  const Split words = blocks.scaled(rounded_block_words);
+  const Tensor rounded = scratch_.take(DType::i32, value.tensor.rows, words.total());
+  run(RoundInput{value.tensor, reader.matrices.front(), blocks.share(resources_.rank),
+                 own_columns(rounded, words)});
+  all_gather({rounded}, words);
+  return {rounded};
 }
 
 Value InferencePass::drop_idle_rows(const Value& residual, int64_t layer) {

@@ -22,6 +22,8 @@ class InferencePass final : public ForwardOnlyPass {
     const KvCache& cache;
     // If not, each rank is left with its own columns of them.
     bool gathers_logits;
+    // Only the host can round an input apart from its product.
+    bool is_host;
   };
 
   // Queues the rope angles, which all layers share.
@@ -36,6 +38,8 @@ class InferencePass final : public ForwardOnlyPass {
   Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
   Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) override;
   void all_gather(const Value& value, const Split& columns) override;
+  Value all_gather_input(const Value& value, const Split& columns,
+                         const Projection& reader) override;
   Value drop_idle_rows(const Value& residual, int64_t layer) override;
   void predict(const Value& residual, const Norm& norm, const Projection& head) override;
 

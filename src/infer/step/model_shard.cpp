@@ -15,6 +15,7 @@ ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const Mod
       link_(link),
       weights_(device, queue_, spec, parameters, settings.format, settings.partition, weight_cache),
       gathers_logits_(!LogitSummary::is_shared_work(device, logit_columns())),
+      is_host_(device.is_host()),
       activation_memory_(device.allocate(
           lay_out_activations(spec, weights_.layout(), settings.limits).bytes, MemoryUse::sparse)),
       activations_(
@@ -111,7 +112,8 @@ void ModelShard::wipe_begun_window_pages(const StepPlan& plan) {
 }
 
 InferencePass ModelShard::pass_over(const StepTensors& step) {
-  return {{queue_, link_, settings_.partition.rank, spec_, activations_, cache_, gathers_logits_},
+  return {{queue_, link_, settings_.partition.rank, spec_, activations_, cache_, gathers_logits_,
+           is_host_},
           step};
 }
 

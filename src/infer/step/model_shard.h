@@ -59,6 +59,7 @@ class ModelShard {
   TensorLink& link_;
   ResidentWeights weights_;
   bool gathers_logits_;
+  bool is_host_;
   Buffer activation_memory_;
   Activations activations_;
   Buffer kv_memory_;

@@ -41,10 +41,10 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
   Arena nowhere(nullptr);
   const Activations activations = take_lasting(spec, weights, size, nowhere);
   const KvCache cache = lay_out_kv_cache(weights, {});
-  InferencePass pass(
-      {queue, link, weights.rank, spec, activations, cache, /*gathers_logits=*/false},
-      {.ids = nowhere.take(DType::i32, 1, size.tokens),
-       .predicting = nowhere.take(DType::i32, 1, size.logit_rows())});
+  InferencePass pass({queue, link, weights.rank, spec, activations, cache, /*gathers_logits=*/false,
+                      /*is_host=*/true},
+                     {.ids = nowhere.take(DType::i32, 1, size.tokens),
+                      .predicting = nowhere.take(DType::i32, 1, size.logit_rows())});
   Value residual{activations.residual};
   int64_t index = weights.layer_range.begin;
   for (const LayerWeights& layer : weights.layers) {

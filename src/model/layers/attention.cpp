@@ -20,8 +20,7 @@ Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
                                    .window = spec.window},
                                   outputs);
   if (spec.gated) ForwardOnlyPass::of(pass).gate(heads, outputs, projected);
-  pass.all_gather(heads, outputs);
-  return branch.add_output(pass, heads, output);
+  return branch.add_output(pass, heads, outputs, output);
 }
 
 AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {

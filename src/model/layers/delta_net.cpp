@@ -19,8 +19,7 @@ Value DeltaNetWeights::forward(Pass& pass, const Branch& branch) const {
       .group_offset = value_heads.begin % group_size,
       .norm = norm};
   const Value heads = ForwardOnlyPass::of(pass).delta_rule(rule, branch.layer, outputs);
-  pass.all_gather(heads, outputs);
-  return branch.add_output(pass, heads, output);
+  return branch.add_output(pass, heads, outputs, output);
 }
 
 DeltaNetWeights DeltaNetSpec::arrange(const Arranger& arranger) const {

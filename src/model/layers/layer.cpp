@@ -4,7 +4,9 @@
 
 namespace shardlm {
 
-Value Branch::add_output(Pass& pass, const Value& input, const Projection& projection) const {
+Value Branch::add_output(Pass& pass, const Value& value, const Split& columns,
+                         const Projection& projection) const {
+  const Value input = pass.all_gather_input(value, columns, projection);
   const bool has_norm = output_norm.kind != NormKind::none;
   const Value output =
       has_norm ? pass.linear(input, projection, {}) : pass.add_linear(residual, input, projection);

@@ -39,8 +39,9 @@ struct Branch {
   const Norm& input_norm;
   const Norm& output_norm;
 
-  // The new residual, whole on every rank.
-  Value add_output(Pass& pass, const Value& input, const Projection& projection) const;
+  // The new residual, whole on every rank. Each rank has its own `columns` of `value`.
+  Value add_output(Pass& pass, const Value& value, const Split& columns,
+                   const Projection& projection) const;
 };
 
 constexpr Range shifted(Range range, int64_t offset) {

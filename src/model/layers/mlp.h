@@ -16,8 +16,7 @@ struct DenseMlpWeights {
   Value forward(Pass& pass, const Branch& branch) const {
     pass.begin_part("MLP");
     const Value values = pass.linear(branch.residual, up, {branch.input_norm, activation});
-    pass.all_gather(values, up.outputs);
-    return branch.add_output(pass, values, down);
+    return branch.add_output(pass, values, up.outputs, down);
   }
 };
 

@@ -122,10 +122,6 @@ void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte
   }
 }
 
-bool is_in_prediction_head(const Parameter& parameter) {
-  return parameter.name.starts_with(prediction_head_prefix);
-}
-
 class Checkpoint final : public ParameterSource {
  public:
   // Of the model's own parameters, or of its prediction head's.
@@ -135,7 +131,7 @@ class Checkpoint final : public ParameterSource {
     const Parameter* tied = spec.head == spec.embedding ? &spec.parameters.at(spec.head) : nullptr;
     std::unordered_set<const NamedTensor*> used{tensors_.find(head_name)};
     for (const Parameter& parameter : spec.parameters) {
-      if (is_in_prediction_head(parameter) != of_head) continue;
+      if (is_in_prediction_head(parameter.name) != of_head) continue;
       const Place place = find_place(parameter, &parameter == tied);
       places_.emplace(parameter.name, place);
       used.insert({place.values, place.scales});
@@ -241,7 +237,7 @@ class ModelAndHead final : public ParameterSource {
 
  private:
   const ParameterSource& of(const Parameter& parameter) const {
-    return is_in_prediction_head(parameter) ? *head_ : *model_;
+    return is_in_prediction_head(parameter.name) ? *head_ : *model_;
   }
 
   std::unique_ptr<ParameterSource> model_;

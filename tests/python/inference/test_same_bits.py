@@ -4,9 +4,11 @@ import functools
 import itertools
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from program import generate, write_json_lines
-from tiny_models import prompt_ids
+from program import generate, report, write_json_lines
+from tiny_models import gemma3, llama, prompt_ids, qwen3_5, randomize
 
 # Heads: 12; 9 with 3 KV heads; 2 with 1; a window; norms on queries and keys; biases.
 MODELS = ["gpt2", "llama", "llama-two-heads", "mistral", "qwen3", "llama-biases"]
@@ -85,6 +87,39 @@ class TestTinyModels:
             assert [row[key][0] for row in read] == [
                 value for result in results for value in result[key]
             ]
+
+
+@pytest.mark.parametrize(
+    ("config", "weights"),
+    [(llama, "q4"), (gemma3, "q8"), (qwen3_5, "q8")],
+)
+def test_ranks_that_round_whole_blocks_for_each_other(tmp_path, config, weights):
+    """On 2 ranks each has one block of the heads, and the MLP's second block is short."""
+    heads = {"num_attention_heads": 8, "head_dim": 64}
+    recurrent = {"linear_num_value_heads": 8, "linear_value_head_dim": 64}
+    own = config(intermediate_size=496, **heads, **(recurrent if config is qwen3_5 else {}))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**own))
+    randomize(model)
+    model.save_pretrained(tmp_path / "model")
+    lora = LoraConfig(r=4, target_modules=["down_proj"], init_lora_weights=False)
+    get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+
+    run = functools.partial(generate, tmp_path / "model", weights=weights, max_tokens=5, **SAMPLING)
+    for options in ({}, {"adapter": tmp_path / "adapter"}):
+        expected = run(prompt_ids=prompt_ids(70), **options)
+        # A rank with no rows cannot tell whether there is an adapter.
+        for cut in ({"ranks": 2}, {"split": [1, 0.001, 1]}, {"ranks": 4, "stages": 2}):
+            assert run(prompt_ids=prompt_ids(70), **options, **cut) == expected, cut
+
+    def received(weights):
+        short = {"input_length": 8, "output_length": 9, "iterations": 1, "warm_up": 0}
+        [result] = report("bench", model=tmp_path / "model", ranks=2, weights=weights, **short)[
+            "results"
+        ]
+        return result["generate_bytes_per_token"]
+
+    saved = (512 + 496) * 2 / 2 - 2 * (256 + 4)
+    assert received("bf16") - received(weights) == pytest.approx(own["num_hidden_layers"] * saved)
 
 
 def test_the_portable_kernels_too(run_batch):

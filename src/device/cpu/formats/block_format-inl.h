@@ -66,7 +66,7 @@ class BlockFormat {
             .add_row = add_row,
             .operand_bytes = block_operand_bytes,
             .make_operands = Codec::make_operands,
-            .tokens_per_task = 4,
+            .tokens_per_task = rounded_tokens_per_task,
             .gather_operands = gather_block_operands,
             .multiply = project};
   }

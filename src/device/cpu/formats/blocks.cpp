@@ -11,6 +11,7 @@
 
 #include "device/cpu/formats/block_format-inl.h"
 #include "device/cpu/formats/hadamard-inl.h"
+#include "device/cpu/kernel_context.h"
 #include "device/cpu/norm/standardize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -100,37 +101,39 @@ void quantize_block(const Element* weights, int64_t count, const Matrix& matrix,
   store_block(mixed, columns, size, lane);
 }
 
-void round_block(int code_offset, const float* mixed, int64_t columns, float size,
-                 OperandBlock& block) {
+void round_block(const float* mixed, int64_t columns, float size, RoundedInput& block) {
   const Vector inverse = splat(inverse_of(size / 127));
-  Integers sum = hn::Zero(integers);
 #pragma GCC unroll 4
   for (int64_t column = 0; column < columns; column += lanes) {
-    const Vector levels = hn::MulAdd(load(mixed + column), inverse, splat(rounder));
-    store_low_bytes(levels, block.levels.data() + column);
-    sum = hn::Add(sum, hn::BitCast(integers, levels));
+    store_low_bytes(hn::MulAdd(load(mixed + column), inverse, splat(rounder)),
+                    block.levels.data() + column);
   }
-  // The rounder's bits are all in the upper half.
-  sum = hn::ShiftRight<16>(hn::ShiftLeft<16>(sum));
   block.scale = size / static_cast<float>(127 * mixing_order(columns));
-  block.start =
-      code_offset == 0 ? 0 : hn::ReduceSum(integers, hn::Mul(sum, hn::Set(integers, -code_offset)));
 }
 
-template <class Element>
-void quantize_token(const Linear& kernel, int64_t token, Operands operands, int code_offset,
-                    SumParts* sum_parts) {
-  const MatrixShape shape = kernel.weights.shape;
-  const Norm& norm = kernel.norm;
-  const Element* row = kernel.input.row<Element>(token);
+int32_t sum_levels(const RoundedInput& block, int64_t columns) {
+  const hn::Repartition<uint64_t, Floats> words;
+  auto raised = hn::Zero(words);
+  for (int64_t column = 0; column < columns; column += lanes * lane_bytes) {
+    const auto levels = hn::BitCast(unsigned_bytes, hn::LoadU(signed_bytes, &block.levels[column]));
+    raised = hn::Add(raised, hn::SumsOf8(hn::Xor(levels, hn::Set(unsigned_bytes, 128))));
+  }
+  return static_cast<int32_t>(static_cast<int64_t>(hn::ReduceSum(words, raised)) - (128 * columns));
+}
+
+// `target_of(block)` says where each of those blocks goes.
+template <class Element, class TargetOf>
+void round_row(const Element* row, const Norm& norm, const Matrix& matrix, Range blocks,
+               const TargetOf& target_of) {
+  const MatrixShape shape = matrix.shape;
   const bool has_norm = norm.kind != NormKind::none;
   const Standardizer standardize =
       has_norm ? standardizer_of(norm, row, shape.columns) : Standardizer{};
   const float* weight = has_norm ? norm.weight.row<float>(0) : nullptr;
   const float* bias = has_norm && !norm.bias.empty() ? norm.bias.row<float>(0) : nullptr;
-  const float* column_scales = kernel.weights.column_scales;
+  const float* column_scales = matrix.column_scales;
 
-  for (int64_t block = 0; block < block_count(shape); ++block) {
+  for (int64_t block = blocks.begin; block < blocks.end; ++block) {
     const int64_t first = block * block_columns;
     const int64_t count = std::min(block_columns, shape.columns - first);
     const int64_t columns = parts_in_block(shape, block) * part_columns;
@@ -144,9 +147,17 @@ void quantize_token(const Linear& kernel, int64_t token, Operands operands, int 
       return hn::Div(value, hn::LoadNOr(splat(1), floats, column_scales + column, left));
     };
     const float size = mix_block(count, columns, mixed, gather);
-    OperandBlock& rounded = *operand_block(operands, block, token);
-    round_block(code_offset, mixed, columns, size, rounded);
-    if (sum_parts != nullptr) sum_parts(rounded, columns / part_columns);
+    round_block(mixed, columns, size, target_of(block));
+  }
+}
+
+template <class TargetOf>
+void round_token(const Tensor& input, int64_t token, const Norm& norm, const Matrix& matrix,
+                 Range blocks, const TargetOf& target_of) {
+  if (input.dtype == DType::f32) {
+    round_row(input.row<float>(token), norm, matrix, blocks, target_of);
+  } else {
+    round_row(input.row<Bf16>(token), norm, matrix, blocks, target_of);
   }
 }
 
@@ -202,13 +213,34 @@ int64_t block_operand_bytes(const MatrixShape& shape) {
 
 void make_block_operands(const Linear& kernel, Range tokens, Operands operands, int code_offset,
                          SumParts* sum_parts) {
+  const MatrixShape shape = kernel.weights.shape;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    if (kernel.input.dtype == DType::f32) {
-      quantize_token<float>(kernel, token, operands, code_offset, sum_parts);
-    } else {
-      quantize_token<Bf16>(kernel, token, operands, code_offset, sum_parts);
+    if (!kernel.has_rounded_input()) {
+      round_token(
+          kernel.input, token, kernel.norm, kernel.weights, {0, block_count(shape)},
+          [&](int64_t block) -> RoundedInput& { return *operand_block(operands, block, token); });
+    }
+    for (int64_t block = 0; block < block_count(shape); ++block) {
+      OperandBlock& operand = *operand_block(operands, block, token);
+      if (kernel.has_rounded_input()) {
+        static_cast<RoundedInput&>(operand) = kernel.input.row<RoundedInput>(token)[block];
+      }
+      const int64_t parts = parts_in_block(shape, block);
+      operand.start =
+          code_offset == 0 ? 0 : -code_offset * sum_levels(operand, parts * part_columns);
+      if (sum_parts != nullptr) sum_parts(operand, parts);
     }
   }
+}
+
+void run_on_cpu(const RoundInput& kernel, KernelContext& context) {
+  const auto round = [&](int64_t token) {
+    auto* rounded = kernel.output.row<RoundedInput>(token);
+    round_token(
+        kernel.input, token, {}, kernel.weights, kernel.blocks,
+        [&](int64_t block) -> RoundedInput& { return rounded[block - kernel.blocks.begin]; });
+  };
+  context.for_each_row(kernel.output, round, rounded_tokens_per_task);
 }
 
 void gather_block_operands(const MatrixShape& shape, Operands source, const int32_t* tokens,

@@ -41,10 +41,18 @@ constexpr int64_t parts_in_block(const MatrixShape& shape, int64_t block) {
   return columns_in_block(shape, block) / part_columns;
 }
 
-// A token's mixed input in one block.
-struct OperandBlock {
+// So many tokens' inputs are about worth waking a thread to round.
+constexpr int64_t rounded_tokens_per_task = 4;
+
+// A token's mixed input in one block. It is the same on every processor of one arithmetic.
+struct RoundedInput {
   std::array<int8_t, block_columns> levels;
   float scale;
+};
+static_assert(sizeof(RoundedInput) == rounded_block_words * sizeof(int32_t));
+
+// With what this processor's way of multiplying needs.
+struct OperandBlock : RoundedInput {
   // Where dot products with unsigned codes start, to cancel the offset: the block's, and for
   // factors each part's.
   int32_t start;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/matmul/lookahead.h"
+#include "device/quantization.h"
 
 namespace shardlm {
 
@@ -12,7 +13,9 @@ void run_on_cpu(const Linear& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
   const MatrixShape& shape = kernel.weights.shape;
   const int64_t tokens = kernel.output.rows;
-  invariant(kernel.input.rows == tokens && kernel.input.columns == shape.columns &&
+  const int64_t columns =
+      kernel.has_rounded_input() ? block_count(shape) * rounded_block_words : shape.columns;
+  invariant(kernel.input.rows == tokens && kernel.input.columns == columns &&
                 kernel.output.columns == shape.outputs,
             "a projection's input and output fit its matrix");
 

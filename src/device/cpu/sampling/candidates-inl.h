@@ -1,6 +1,7 @@
 // The TopCandidates kernel. It folds fixed blocks of ids in order.
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include "device/cpu/kernel_context.h"
 #include "device/cpu/vectors-inl.h"
@@ -27,18 +28,18 @@ BlockSum sum_block(const float* logits, int64_t count) {
   return {hn::GetLane(maximum), hn::ReduceSum(floats, sum)};
 }
 
-void top_candidates(const TopCandidates& kernel, int64_t row) {
+// So many blocks are about worth waking a thread for.
+constexpr int64_t blocks_per_task = 32;
+
+void fold_blocks(const TopCandidates& kernel, int64_t row, std::span<const BlockSum> blocks) {
   const float* logits = kernel.logits.row<float>(row);
   Leaders leaders{kernel.ids.row<int32_t>(row), kernel.values.row<float>(row), kernel.ids.columns};
   LogSum log_sum;
-  for (int64_t first = 0; first < kernel.logits.columns; first += logit_block) {
-    const int64_t count = std::min(logit_block, kernel.logits.columns - first);
-    const BlockSum block = sum_block(logits + first, count);
-    log_sum.add(block);
-    if (!kernel.block_sums.empty())
-      kernel.block_sums.row<BlockSum>(row)[first / logit_block] = block;
-    if (!leaders.would_take(block.maximum)) continue;
-    for (int64_t id = first; id < first + count; ++id) {
+  for (int64_t block = 0; block < std::ssize(blocks); ++block) {
+    log_sum.add(blocks[block]);
+    if (!leaders.would_take(blocks[block].maximum)) continue;
+    const Range ids = block_of({0, kernel.logits.columns}, logit_block, block);
+    for (int64_t id = ids.begin; id < ids.end; ++id) {
       leaders.offer(id, logits[id]);
     }
   }
@@ -46,7 +47,23 @@ void top_candidates(const TopCandidates& kernel, int64_t row) {
 }
 
 void run_on_cpu(const TopCandidates& kernel, KernelContext& context) {
-  context.team().for_each(kernel.logits.rows, [&](int64_t row) { top_candidates(kernel, row); });
+  const Tensor& logits = kernel.logits;
+  const int64_t blocks = divide_up(logits.columns, logit_block);
+  const Tensor sums =
+      kernel.block_sums.empty()
+          ? Tensor::dense(context.shared_scratch(logits.rows * blocks * sizeof(BlockSum)),
+                          DType::f32, logits.rows, 2 * blocks)
+          : kernel.block_sums;
+  context.team().for_ranges(logits.rows * blocks, blocks_per_task, [&](Range range) {
+    for (int64_t index = range.begin; index < range.end; ++index) {
+      const Range ids = block_of({0, logits.columns}, logit_block, index % blocks);
+      sums.row<BlockSum>(index / blocks)[index % blocks] =
+          sum_block(logits.row<float>(index / blocks) + ids.begin, ids.size());
+    }
+  });
+  context.team().for_each(logits.rows, [&](int64_t row) {
+    fold_blocks(kernel, row, {sums.row<BlockSum>(row), static_cast<size_t>(blocks)});
+  });
 }
 
 }  // namespace
