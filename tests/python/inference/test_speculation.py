@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from program import (
     BIN,
+    SHARDLM,
     flags,
     generate,
     generate_with_counts,
@@ -135,6 +136,24 @@ def test_a_prediction_head_takes_no_page_from_the_model(tiny_model, smollm2, tmp
             return server.metrics()['shardlm_kv_pages{state="free"}']
 
     assert pages("auto") == pages("off") > 1
+
+
+def test_a_prediction_head_gives_way_when_the_model_fits_only_without_it(tiny_model, tmp_path):
+    add_head(tiny_model("qwen3_5"), tmp_path / "model")
+    edit_json(tmp_path / "model" / "config.json", max_position_embeddings=2**24)
+    [first] = generate(tmp_path / "model", prompt_ids=[1, 2], max_tokens=1)
+    edit_json(tmp_path / "model" / "generation_config.json", eos_token_id=first["token_ids"][0])
+
+    def notes_in_2_gb(max_tokens):
+        options = flags(model=tmp_path / "model", prompt_ids=[1, 2], max_tokens=max_tokens)
+        script = 'ulimit -v 2000000 && exec "$@"'
+        result = run("-c", script, "sh", SHARDLM, "generate", *options, program="sh")
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    # A token takes 512 bytes in the model's cache, and as many in the head's.
+    assert "prediction head" not in notes_in_2_gb(1_000_000)
+    assert "will not draft: memory is too short" in notes_in_2_gb(2_500_000)
 
 
 def test_a_draft_model_with_a_shorter_context_drafts_as_far_as_it_can(tiny_model, tmp_path):
