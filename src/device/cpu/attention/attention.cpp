@@ -45,8 +45,14 @@ void run_on_cpu(const Attention& kernel, KernelContext& context) {
   invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is within the kernels' limit");
   ThreadTeam& team = context.team();
   const int64_t tokens = kernel.qkv.rows;
-  team.for_ranges(tokens, tokens_per_task,
-                  [&](Range range) { store_keys_and_values(kernel, range); });
+  // A few tokens are one task, so threads share their heads instead.
+  const int64_t token_parts = divide_up(tokens, tokens_per_task);
+  const int64_t head_parts =
+      std::min(divide_up(team.size(), token_parts), kernel.cache.shape.heads);
+  team.for_each(token_parts * head_parts, [&](int64_t index) {
+    store_keys_and_values(kernel, block_of({0, tokens}, tokens_per_task, index / head_parts),
+                          head_parts, index % head_parts);
+  });
 
   // A few sequences' next tokens, with their drafts, have too few KV heads to go round evenly.
   const bool is_one_block = kernel.batch.longest_run * kernel.group_size <= max_block_queries;

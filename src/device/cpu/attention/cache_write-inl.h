@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "device/cpu/attention/byte_cache-inl.h"
+#include "device/cpu/kernel_context.h"
 #include "device/cpu/matmul/product-inl.h"
 #include "device/cpu/norm/standardize-inl.h"
 #include "device/cpu/rope/rope-inl.h"
@@ -46,16 +47,20 @@ void store_head(const KvPages& cache, int64_t slot, int64_t head, const float* k
   }
 }
 
-inline void store_keys_and_values(const Attention& kernel, Range tokens) {
+// For one of `parts` parts of the heads.
+inline void store_keys_and_values(const Attention& kernel, Range tokens, int64_t parts,
+                                  int64_t part) {
   const KvShape shape = kernel.cache.shape;
+  const Range query_heads = part_of(kernel.query_heads, 1, parts, part);
+  const Range kv_heads = part_of(shape.heads, 1, parts, part);
   auto* store_one = shape.dtype == DType::f32 ? store_head<float> : store_head<Bf16>;
   if (shape.dtype == DType::i8) store_one = store_as_bytes;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     float* queries = kernel.qkv.row<float>(token);
-    for (int64_t head = 0; head < kernel.query_heads; ++head) {
+    for (int64_t head = query_heads.begin; head < query_heads.end; ++head) {
       position_head(kernel, kernel.query_norm, token, queries + (head * shape.head_dim));
     }
-    for (int64_t head = 0; head < shape.heads; ++head) {
+    for (int64_t head = kv_heads.begin; head < kv_heads.end; ++head) {
       float* key = queries + ((kernel.query_heads + head) * shape.head_dim);
       position_head(kernel, kernel.key_norm, token, key);
       store_one(kernel.cache, kernel.batch.slots.row<int32_t>(0)[token], head, key,

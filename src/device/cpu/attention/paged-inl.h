@@ -101,7 +101,7 @@ class BlockAttention {
     const PageHead<Element> head(kernel_.cache, page, block_.kv_head);
     const int64_t bytes = kernel_.cache.shape.head_bytes() / panel_strips;
     return {reinterpret_cast<const std::byte*>(head.keys), panel_strips, bytes, bytes,
-            fetches_in_product(count_, bytes)};
+            fetches_in_product<Element>(count_, bytes)};
   }
 
   void hide_keys(int64_t page_start) {

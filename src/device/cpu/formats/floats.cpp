@@ -128,7 +128,7 @@ void project(const Linear& kernel, Operands operands, const LinearPiece& piece) 
   project_panels(kernel, piece, block_bytes,
                  [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
                    Lookahead lookahead = look_ahead(block, next, strip_bytes, rows,
-                                                    fetches_in_product(rows, block.bytes));
+                                                    fetches_in_product<Element>(rows, block.bytes));
                    const Product<Element> product{
                        .operands = first + (block.index * block_bytes / column_bytes),
                        .operand_stride = stride,

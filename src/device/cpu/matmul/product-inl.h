@@ -7,6 +7,9 @@
 #define SHARDLM_CPU_MATMUL_PRODUCT_INL_H
 #endif
 
+#include <algorithm>
+#include <bit>
+
 #include "device/cpu/integers-inl.h"
 #include "device/cpu/matmul/lookahead.h"
 #include "device/cpu/matmul/strips.h"
@@ -55,9 +58,25 @@ constexpr int tile_vectors = vector_registers * 3 / 4;
 constexpr int tile_rows = std::min(6, tile_vectors / strip_vectors);
 constexpr int64_t lines_between_fetches = 4;
 
-// How often, at least, a product calls its lookahead on a panel whose strips have this many bytes.
+// The strips of the widest tile with so many rows. Few rows thus read several strips at once, which
+// draws more from memory.
+template <class Element>
+constexpr int widest_strips(int64_t rows) {
+  // Weights stay in registers while the rows pass, unless one row of floats uses them up at once.
+  const bool holds_weights = rows > 1 || std::is_same_v<Element, uint8_t>;
+  const int64_t vectors = std::min<int64_t>(
+      tile_vectors / rows, (vector_registers - 2) / (rows + (holds_weights ? 1 : 0)));
+  return std::bit_floor<unsigned>(std::clamp<int64_t>(vectors / strip_vectors, 1, panel_strips));
+}
+
+// How often a product calls its lookahead on a panel whose strips have this many bytes. With too
+// low a count the fetches come in bursts, which was measured to cost a quarter of the bandwidth.
+template <class Element>
 constexpr int64_t fetches_in_product(int64_t rows, int64_t bytes) {
-  return divide_up(rows * panel_strips * strip_vectors, tile_vectors) *
+  const auto tiles_for = [](int64_t count) {
+    return count == 0 ? 0 : panel_strips / widest_strips<Element>(count);
+  };
+  return ((rows / tile_rows * tiles_for(tile_rows)) + tiles_for(rows % tile_rows)) *
          divide_up(bytes, lines_between_fetches * line_bytes);
 }
 

@@ -102,20 +102,12 @@ HWY_NOINLINE void multiply_tiles(const Product<Element>& product, Range rows, in
   if (product.lookahead != nullptr) product.lookahead->catch_up_with(ahead);
 }
 
-// In the widest tiles that fit. Few rows thus read several strips at once, which draws more from
-// memory.
-template <int Rows, int Strips = panel_strips, class Element>
+template <int Rows, class Element, int Strips = widest_strips<Element>(Rows)>
 HWY_INLINE void multiply_rows(const Product<Element>& product, Range rows, Range strips) {
-  constexpr int vectors = Strips * strip_vectors;
-  // Products of shorts need registers of their own, beside the sums, the weights and the operand.
-  constexpr bool spills = std::is_same_v<Element, uint8_t> && Strips > 1 &&
-                          ((Rows + 1) * vectors) + 2 > vector_registers;
-  if constexpr (Rows * vectors <= tile_vectors && !spills) {
-    for (; strips.size() >= Strips; strips.begin += Strips) {
-      multiply_tiles<Rows, Strips>(product, rows, strips.begin);
-    }
+  for (; strips.size() >= Strips; strips.begin += Strips) {
+    multiply_tiles<Rows, Strips>(product, rows, strips.begin);
   }
-  if constexpr (Strips > 1) multiply_rows<Rows, Strips / 2>(product, rows, strips);
+  if constexpr (Strips > 1) multiply_rows<Rows, Element, Strips / 2>(product, rows, strips);
 }
 
 // Takes rows in tiles of `Rows`, and then the rest in a smaller one.
