@@ -136,7 +136,7 @@ void InferencePass::all_gather(const Value& value, const Split& columns) {
   if (!value.tensor.empty()) resources_.link.all_gather_columns(value.tensor, columns);
 }
 
-// Rounded, a block has half the bytes, and only one rank spends time on it.
+// Rounded, a whole block has half the bytes, and only one rank spends time on it.
 Value InferencePass::all_gather_input(const Value& value, const Split& columns,
                                       const Projection& reader) {
   if (!resources_.is_host || !rounds_by_shares(columns, reader)) {

@@ -41,6 +41,7 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
   Arena nowhere(nullptr);
   const Activations activations = take_lasting(spec, weights, size, nowhere);
   const KvCache cache = lay_out_kv_cache(weights, {});
+  // As on a CPU, whose rounded gathers take more scratch than a GPU needs.
   InferencePass pass({queue, link, weights.rank, spec, activations, cache, /*gathers_logits=*/false,
                       /*is_host=*/true},
                      {.ids = nowhere.take(DType::i32, 1, size.tokens),

@@ -122,6 +122,16 @@ def test_ranks_that_round_whole_blocks_for_each_other(tmp_path, config, weights)
     assert received("bf16") - received(weights) == pytest.approx(own["num_hidden_layers"] * saved)
 
 
+def test_a_rank_with_no_block_to_round(tmp_path):
+    own = llama(num_attention_heads=2, num_key_value_heads=2, head_dim=256)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**own))
+    randomize(model)
+    model.save_pretrained(tmp_path)
+
+    run = functools.partial(generate, tmp_path, weights="q8", max_tokens=5, **SAMPLING)
+    assert run(prompt_ids=prompt_ids(70), ranks=3) == run(prompt_ids=prompt_ids(70))
+
+
 def test_the_portable_kernels_too(run_batch):
     one_rank = run_batch("llama", "bf16", isa="portable", threads=1)
     assert run_batch("llama", "bf16", isa="portable", ranks=3, threads=2) == one_rank
