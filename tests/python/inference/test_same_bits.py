@@ -5,10 +5,10 @@ import itertools
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from program import generate, report, write_json_lines
-from tiny_models import gemma3, llama, prompt_ids, qwen3_5, randomize
+from tiny_models import Variant, gemma3, llama, prompt_ids, qwen3_5, save
 
 # Heads: 12; 9 with 3 KV heads; 2 with 1; a window; norms on queries and keys; biases.
 MODELS = ["gpt2", "llama", "llama-two-heads", "mistral", "qwen3", "llama-biases"]
@@ -98,9 +98,7 @@ def test_ranks_that_round_whole_blocks_for_each_other(tmp_path, config, weights)
     heads = {"num_attention_heads": 8, "head_dim": 64}
     recurrent = {"linear_num_value_heads": 8, "linear_value_head_dim": 64}
     own = config(intermediate_size=496, **heads, **(recurrent if config is qwen3_5 else {}))
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**own))
-    randomize(model)
-    model.save_pretrained(tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(save(Variant(own), tmp_path / "model"))
     lora = LoraConfig(r=4, target_modules=["down_proj"], init_lora_weights=False)
     get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
 
@@ -123,11 +121,7 @@ def test_ranks_that_round_whole_blocks_for_each_other(tmp_path, config, weights)
 
 
 def test_a_rank_with_no_block_to_round(tmp_path):
-    own = llama(num_attention_heads=2, num_key_value_heads=2, head_dim=256)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**own))
-    randomize(model)
-    model.save_pretrained(tmp_path)
-
+    save(Variant(llama(num_attention_heads=2, num_key_value_heads=2, head_dim=256)), tmp_path)
     run = functools.partial(generate, tmp_path, weights="q8", max_tokens=5, **SAMPLING)
     assert run(prompt_ids=prompt_ids(70), ranks=3) == run(prompt_ids=prompt_ids(70))
 
