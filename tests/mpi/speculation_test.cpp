@@ -1,6 +1,7 @@
 // Drafts change no token and no log-probability, whatever drafts, and however the work is cut.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <random>
 #include <string>
@@ -96,9 +97,11 @@ class Speculation : public testing::TestWithParam<Family> {
 
   void expect_same_replies(const NetworkFor& network_for, bool with_head = false) {
     Outcome all;
-    for (int stages = 1; stages <= world_->size(); ++stages) {
+    // Replies follow the processor's rounding, so few cases might hold too few right guesses.
+    for (int round = 1; round <= std::max(4, world_->size()); ++round) {
+      const int stages = 1 + ((round - 1) % world_->size());
       for (const bool is_cramped : {false, true}) {
-        const int seed = (10 * world_->size()) + (2 * stages) + (is_cramped ? 1 : 0);
+        const int seed = (10 * world_->size()) + (2 * round) + (is_cramped ? 1 : 0);
         SCOPED_TRACE(seed);
         std::mt19937 random(seed);
         const Outcome outcome = compare(network_for, with_head, stages, is_cramped, random);
