@@ -111,13 +111,14 @@ class BlockFormat {
   template <class LookAhead>
   static HWY_INLINE void multiply(const BlockProduct& product, int64_t rows, int64_t strips,
                                   Operands /*operands*/, const LookAhead& look_ahead) {
-    Lookahead ahead = look_ahead(fetches_in_tiles(product, rows, Codec::most_dots));
+    Lookahead ahead = look_ahead(fetches_in_tiles(product, rows, strips, Codec::most_dots));
     multiply_block<Codec>(product, {0, rows}, strips, ahead);
   }
 
  protected:
-  static HWY_INLINE int64_t fetches_in_tiles(const BlockProduct& product, int64_t rows, int dots) {
-    return product.parts * divide_up(rows * panel_strips * strip_vectors, dots);
+  static HWY_INLINE int64_t fetches_in_tiles(const BlockProduct& product, int64_t rows,
+                                             int64_t strips, int dots) {
+    return product.parts * divide_up(rows * strips * strip_vectors, dots);
   }
 
  private:

@@ -127,8 +127,9 @@ void project(const Linear& kernel, Operands operands, const LinearPiece& piece) 
   const int64_t stride = operand_bytes<Target>(kernel.weights.shape) / int64_t{sizeof(Target)};
   project_panels(kernel, piece, block_bytes,
                  [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
-                   Lookahead lookahead = look_ahead(block, next, strip_bytes, rows,
-                                                    fetches_in_product<Element>(rows, block.bytes));
+                   Lookahead lookahead =
+                       look_ahead(block, next, strip_bytes, rows,
+                                  fetches_in_product<Element>(rows, block.bytes, block.strips));
                    const Product<Element> product{
                        .operands = first + (block.index * block_bytes / column_bytes),
                        .operand_stride = stride,

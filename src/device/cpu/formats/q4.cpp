@@ -180,7 +180,7 @@ struct Q4 : BlockFormat<Q4<Dots>, WeightFormat::q4, Dots> {
                                   Operands operands, const LookAhead& look_ahead) {
     if constexpr (can_widen) {
       if (operands.tokens >= least_widening_tokens) {
-        Lookahead ahead = look_ahead(Q4::fetches_in_tiles(product, rows, tile_vectors));
+        Lookahead ahead = look_ahead(Q4::fetches_in_tiles(product, rows, strips, tile_vectors));
         return multiply_widened(product, rows, strips, ahead);
       }
     } else if constexpr (!Dots) {

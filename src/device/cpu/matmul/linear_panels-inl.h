@@ -49,6 +49,8 @@ struct PanelBlock {
   int64_t index;
   // Of one strip.
   int64_t bytes;
+  // The strips pass one by one, and so in the order of their addresses.
+  bool is_streamed = false;
 };
 
 // Many tokens leave time to fetch the whole next block. For so few that a tile spans the panel,
@@ -58,12 +60,30 @@ HWY_INLINE Lookahead look_ahead(const PanelBlock& block, const PanelBlock& next,
                                 int64_t strip_bytes, int64_t tokens, int64_t calls) {
   constexpr int64_t short_lead = 16 * line_bytes;
   constexpr int64_t short_block = 35 * line_bytes;
+  constexpr int64_t stream_lead = 128 * line_bytes;
+  if (block.is_streamed) return Lookahead::in_order(block.data + stream_lead, block.bytes, calls);
   if (tokens * strip_vectors > 4 || block.bytes <= short_block || next.strips != block.strips) {
     return {next.data, next.strips, strip_bytes, next.bytes, calls};
   }
   Lookahead near(block.data + short_lead, block.strips, strip_bytes, block.bytes, calls);
   near.divert(block.data + block.bytes, next.data);
   return near;
+}
+
+// Multiplies a panel's strips one after the other. `first` is its first block.
+template <class Multiply>
+HWY_INLINE void stream_strips(const PanelBlock& first, int64_t strip_bytes, float* sums,
+                              const Multiply& multiply) {
+  for (int64_t strip = 0; strip < first.strips; ++strip) {
+    for (int64_t index = 0, offset = 0; offset < strip_bytes; ++index, offset += first.bytes) {
+      multiply({.data = first.data + (strip * strip_bytes) + offset,
+                .strips = 1,
+                .index = index,
+                .bytes = std::min(first.bytes, strip_bytes - offset),
+                .is_streamed = true},
+               {}, sums + (strip * strip_rows));
+    }
+  }
 }
 
 // Cuts strips into blocks of `block_bytes`, so that a panel's block stays in the first-level cache
@@ -85,14 +105,22 @@ void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t bloc
             std::min(block_bytes, strip_bytes - (index * block_bytes))};
   };
 
+  // With narrower vectors or more steps to a line, one strip's sums would wait for each other.
+  const bool streams = has_bf16_dots && piece.tokens.size() <= tile_rows && prefers_one_stream();
+
   HWY_ALIGN float sums[max_linear_tokens][panel_rows];
   for (int64_t first = piece.outputs.begin; first < piece.outputs.end; first += panel_outputs) {
     const Range panel{first, std::min(piece.outputs.end, first + panel_outputs)};
     if (piece.rows != nullptr) fetch_scattered(kernel, piece, panel);
-    for (int64_t index = 0; index < blocks; ++index) {
-      multiply(block_at(first, index),
-               index + 1 < blocks ? block_at(first, index + 1) : block_at(first + panel_outputs, 0),
-               &sums[0][0]);
+    if (streams) {
+      stream_strips(block_at(first, 0), strip_bytes, &sums[0][0], multiply);
+    } else {
+      for (int64_t index = 0; index < blocks; ++index) {
+        const bool is_last = index + 1 == blocks;
+        multiply(block_at(first, index),
+                 is_last ? block_at(first + panel_outputs, 0) : block_at(first, index + 1),
+                 &sums[0][0]);
+      }
     }
     if (piece.rows != nullptr) {
       if (kernel.output.dtype == DType::f32) {

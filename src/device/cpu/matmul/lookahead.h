@@ -20,6 +20,16 @@ constexpr int64_t panel_rows = panel_strips * strip_rows;
   __builtin_prefetch(line, 0, 2);
 }
 
+// Zen 5 was measured to draw up to a third more from memory with one stream of loads than with
+// four. It is AMD's first with this instruction.
+inline bool prefers_one_stream() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+  return false;
+#endif
+}
+
 class Lookahead {
  public:
   // Fetches nothing.
@@ -34,6 +44,13 @@ class Lookahead {
     }
   }
 
+  // Fetches `bytes` that follow each other.
+  static Lookahead in_order(const std::byte* first, int64_t bytes, int64_t calls) {
+    Lookahead ahead(first, panel_strips, line_bytes, bytes, calls);
+    ahead.pace_ = panel_strips * line_bytes;
+    return ahead;
+  }
+
   // From `turn` on, it fetches what follows `target` instead.
   void divert(const std::byte* turn, const std::byte* target) {
     turn_ = turn;
@@ -41,7 +58,7 @@ class Lookahead {
   }
 
   [[gnu::always_inline]] void fetch() {
-    for (due_ = std::min(end_, due_ + step_bytes_); next_ < due_; next_ += line_bytes) {
+    for (due_ = std::min(end_, due_ + step_bytes_); next_ < due_; next_ += pace_) {
       const std::byte* line = next_ + (next_ < turn_ ? 0 : jump_);
       fetch_line(line);
 #pragma GCC unroll 4
@@ -64,6 +81,7 @@ class Lookahead {
   const std::byte* turn_ = nullptr;
   int64_t jump_ = 0;
   int64_t step_bytes_ = 0;
+  int64_t pace_ = line_bytes;
   std::array<int64_t, panel_strips - 1> offsets_{};
 };
 

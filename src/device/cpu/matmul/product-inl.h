@@ -72,9 +72,9 @@ constexpr int widest_strips(int64_t rows) {
 // How often a product calls its lookahead on a panel whose strips have this many bytes. With too
 // low a count the fetches come in bursts, which was measured to cost a quarter of the bandwidth.
 template <class Element>
-constexpr int64_t fetches_in_product(int64_t rows, int64_t bytes) {
-  const auto tiles_for = [](int64_t count) {
-    return count == 0 ? 0 : panel_strips / widest_strips<Element>(count);
+constexpr int64_t fetches_in_product(int64_t rows, int64_t bytes, int64_t strips = panel_strips) {
+  const auto tiles_for = [strips](int64_t count) {
+    return count == 0 ? 0 : divide_up(strips, widest_strips<Element>(count));
   };
   return ((rows / tile_rows * tiles_for(tile_rows)) + tiles_for(rows % tile_rows)) *
          divide_up(bytes, lines_between_fetches * line_bytes);
