@@ -39,6 +39,10 @@ IK_SETTINGS = {
         f"--spec-type suffix:n_max={length},suffix_min_match_len=2",
         f"-md DRAFT --spec-type suffix:n_max={length},suffix_min_match_len=3 "
         "--spec-type draft:n_max=3,p_min=0.4",
+        # Long drafts win with VNNI.
+        "--spec-type suffix:n_max=15,suffix_min_match_len=2",
+        "-md DRAFT --spec-type suffix:n_max=15,suffix_min_match_len=3 "
+        "--spec-type draft:n_max=7,p_min=0.5",
     ]
     for weights, length in (("q8", 7), ("q4", 3))
 }
