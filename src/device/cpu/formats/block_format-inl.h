@@ -30,6 +30,13 @@ HWY_INLINE void store_codes(Vector values, Vector factor, int zero, int64_t colu
                   reinterpret_cast<uint8_t*>(block.quads.data()) + column);
 }
 
+// Each streamed strip passes all the operands, and pushes them out of the first-level cache.
+HWY_INLINE void fetch_operands(const OperandBlock* first, int64_t tokens) {
+  for (int64_t offset = 0; offset < tokens * int64_t{sizeof(OperandBlock)}; offset += line_bytes) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(first) + offset);
+  }
+}
+
 // Rounds a row's mixed block, whose largest magnitude is `size`, into that row's lane.
 using StoreBlock = void(float* mixed, int64_t columns, float size, std::byte* lane);
 using ReadLevels = void(const std::byte* lane, int64_t parts, float* levels);
@@ -60,6 +67,7 @@ class BlockFormat {
   static constexpr WeightFormat format = Format;
   // What the registers have room for, beside the decoding.
   static constexpr int most_dots = vector_registers == 32 ? 12 : 8;
+  static constexpr int most_streamed_tokens = 2;
 
   static FormatKernels kernels() {
     return {.pack = pack,
@@ -171,8 +179,9 @@ class BlockFormat {
   static void project(const Linear& kernel, Operands operands, const LinearPiece& piece) {
     const MatrixShape shape = kernel.weights.shape;
     const int64_t strip_bytes = shape.strip_bytes();
+    const int64_t blocks = block_count(shape);
     const int64_t rows = piece.tokens.size();
-    project_panels(kernel, piece, block_bytes(Format),
+    project_panels(kernel, piece, block_bytes(Format), Codec::most_streamed_tokens,
                    [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
                      const BlockProduct product{
                          operand_block(operands, block.index, piece.tokens.begin),
@@ -181,6 +190,10 @@ class BlockFormat {
                          parts_in_block(shape, block.index),
                          sums,
                          block.index == 0};
+                     if (block.is_streamed && rows > 2) {
+                       const int64_t following = block.index + 1 < blocks ? block.index + 1 : 0;
+                       fetch_operands(operand_block(operands, following, piece.tokens.begin), rows);
+                     }
                      Codec::multiply(product, rows, block.strips, operands, [&](int64_t calls) {
                        return look_ahead(block, next, strip_bytes, rows, calls);
                      });

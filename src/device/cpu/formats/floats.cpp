@@ -125,7 +125,7 @@ void project(const Linear& kernel, Operands operands, const LinearPiece& piece) 
   using Target = Operand<Element>;
   const Target* first = operand_row<Target>(kernel.weights.shape, operands, piece.tokens.begin);
   const int64_t stride = operand_bytes<Target>(kernel.weights.shape) / int64_t{sizeof(Target)};
-  project_panels(kernel, piece, block_bytes,
+  project_panels(kernel, piece, block_bytes, tile_rows,
                  [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
                    Lookahead lookahead =
                        look_ahead(block, next, strip_bytes, rows,

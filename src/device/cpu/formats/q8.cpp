@@ -52,6 +52,7 @@ template <bool Dots>
 struct Q8 : BlockFormat<Q8<Dots>, WeightFormat::q8, Dots> {
   // With dots there is nothing to decode.
   static constexpr int most_dots = Dots ? tile_vectors : Q8::BlockFormat::most_dots;
+  static constexpr int most_streamed_tokens = tile_rows;
   static constexpr bool is_signed = !Dots || dots_are_signed;
 
   static uint32_t line_of(const uint32_t* quads, int line) { return quads[line]; }

@@ -88,10 +88,11 @@ HWY_INLINE void stream_strips(const PanelBlock& first, int64_t strip_bytes, floa
 
 // Cuts strips into blocks of `block_bytes`, so that a panel's block stays in the first-level cache
 // while all the tokens pass. `multiply(block, next, sums)` adds a block's terms to panel_rows sums
-// for each token, and may fetch `next` meanwhile.
+// for each token, and may fetch `next` meanwhile. Beyond `most_streamed_tokens`, a tile of one
+// strip is bound by arithmetic.
 template <class Multiply>
 void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t block_bytes,
-                    const Multiply& multiply) {
+                    int64_t most_streamed_tokens, const Multiply& multiply) {
   const int64_t rows_per_output = kernel.weights.shape.gated ? 2 : 1;
   const int64_t panel_outputs = panel_rows / rows_per_output;
   const int64_t strip_bytes = kernel.weights.shape.strip_bytes();
@@ -106,7 +107,8 @@ void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t bloc
   };
 
   // With narrower vectors or more steps to a line, one strip's sums would wait for each other.
-  const bool streams = has_bf16_dots && piece.tokens.size() <= tile_rows && prefers_one_stream();
+  const bool streams =
+      has_bf16_dots && piece.tokens.size() <= most_streamed_tokens && prefers_one_stream();
 
   HWY_ALIGN float sums[max_linear_tokens][panel_rows];
   for (int64_t first = piece.outputs.begin; first < piece.outputs.end; first += panel_outputs) {
