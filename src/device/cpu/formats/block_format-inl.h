@@ -30,6 +30,9 @@ HWY_INLINE void store_codes(Vector values, Vector factor, int zero, int64_t colu
                   reinterpret_cast<uint8_t*>(block.quads.data()) + column);
 }
 
+// With fewer, fetching their operands costs more than it saves.
+constexpr int64_t least_fetched_tokens = 3;
+
 // Each streamed strip passes all the operands, and pushes them out of the first-level cache.
 HWY_INLINE void fetch_operands(const OperandBlock* first, int64_t tokens) {
   for (int64_t offset = 0; offset < tokens * int64_t{sizeof(OperandBlock)}; offset += line_bytes) {
@@ -67,6 +70,7 @@ class BlockFormat {
   static constexpr WeightFormat format = Format;
   // What the registers have room for, beside the decoding.
   static constexpr int most_dots = vector_registers == 32 ? 12 : 8;
+  // Decoding leaves little time for more.
   static constexpr int most_streamed_tokens = 2;
 
   static FormatKernels kernels() {
@@ -190,7 +194,7 @@ class BlockFormat {
                          parts_in_block(shape, block.index),
                          sums,
                          block.index == 0};
-                     if (block.is_streamed && rows > 2) {
+                     if (block.is_streamed && rows >= least_fetched_tokens) {
                        const int64_t following = block.index + 1 < blocks ? block.index + 1 : 0;
                        fetch_operands(operand_block(operands, following, piece.tokens.begin), rows);
                      }

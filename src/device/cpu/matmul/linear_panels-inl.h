@@ -88,8 +88,8 @@ HWY_INLINE void stream_strips(const PanelBlock& first, int64_t strip_bytes, floa
 
 // Cuts strips into blocks of `block_bytes`, so that a panel's block stays in the first-level cache
 // while all the tokens pass. `multiply(block, next, sums)` adds a block's terms to panel_rows sums
-// for each token, and may fetch `next` meanwhile. Beyond `most_streamed_tokens`, a tile of one
-// strip is bound by arithmetic.
+// for each token, and may fetch `next` meanwhile. Up to `most_streamed_tokens` may take the strips
+// one by one instead, with no `next`; with more, so narrow a tile is bound by arithmetic.
 template <class Multiply>
 void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t block_bytes,
                     int64_t most_streamed_tokens, const Multiply& multiply) {
@@ -106,7 +106,7 @@ void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t bloc
             std::min(block_bytes, strip_bytes - (index * block_bytes))};
   };
 
-  // With narrower vectors or more steps to a line, one strip's sums would wait for each other.
+  // Only Zen 5's best instruction set was measured to gain in every format.
   const bool streams =
       has_bf16_dots && piece.tokens.size() <= most_streamed_tokens && prefers_one_stream();
 

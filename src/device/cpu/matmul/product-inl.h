@@ -59,7 +59,7 @@ constexpr int tile_rows = std::min(6, tile_vectors / strip_vectors);
 constexpr int64_t lines_between_fetches = 4;
 
 // The strips of the widest tile with so many rows. Few rows thus read several strips at once, which
-// draws more from memory.
+// draws more from memory, unless prefers_one_stream().
 template <class Element>
 constexpr int widest_strips(int64_t rows) {
   // Weights stay in registers while the rows pass, unless one row of floats uses them up at once.
