@@ -41,7 +41,10 @@ class Tuned:
         self.loss = functools.cache(self._loss)
 
     def _loss(self, **values):
-        return report("perplexity", text=self.text, **values)["loss"]
+        # This is about rounded weights. An 8-bit cache alone moves so short a text's loss by up to
+        # half the gain, either way.
+        kv = "bf16" if values["weights"] == "q4" else None
+        return report("perplexity", text=self.text, kv=kv, **values)["loss"]
 
     def share_kept(self, weights=None, **values):
         gain = self.loss(model=self.base, weights=weights) - self.loss(weights=weights, **values)
