@@ -42,7 +42,7 @@ class Tuned:
 
     def _loss(self, **values):
         # This is about rounded weights. An 8-bit cache alone moves so short a text's loss by up to
-        # half the gain, either way.
+        # half the gain.
         kv = "bf16" if values["weights"] == "q4" else None
         return report("perplexity", text=self.text, kv=kv, **values)["loss"]
 
