@@ -23,6 +23,10 @@ float float_from_f16(uint16_t bits) {
   return std::bit_cast<float>(sign | widened);
 }
 
+uint16_t f16_from_float(float value) {
+  return std::bit_cast<uint16_t>(static_cast<_Float16>(value));
+}
+
 void widen(DType dtype, const std::byte* source, std::span<float> target) {
   invariant(dtype != DType::i32 && dtype != DType::i8, "only floating-point elements are widened");
   if (target.empty()) return;

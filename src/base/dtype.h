@@ -31,6 +31,7 @@ constexpr float float_from_bf16(uint16_t bits) {
 }
 
 float float_from_f16(uint16_t bits);
+uint16_t f16_from_float(float value);
 
 // Reads `target.size()` floating-point elements, which need not be aligned.
 void widen(DType dtype, const std::byte* source, std::span<float> target);

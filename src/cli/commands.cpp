@@ -9,6 +9,7 @@ Commands all_commands() {
   commands.push_back(serve_command());
   commands.push_back(train_command());
   commands.push_back(merge_command());
+  commands.push_back(export_command());
   commands.push_back(scaling_command());
   commands.push_back(download_command());
   commands.push_back(plan_command());

@@ -7,7 +7,7 @@
 namespace shardlm {
 namespace {
 
-constexpr std::string_view model_help = "A Hugging Face folder or hub id";
+constexpr std::string_view model_help = "A folder, GGUF file or hub id";
 
 }  // namespace
 
@@ -25,7 +25,7 @@ void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_o
   group.add_text({"--model", "M", fmt::format("{} (default: {})", model_help, default_model)},
                  model.name);
   group.add_choice({"--weights", formats,
-                    "Format of the weights in memory (default: bf16 for a bf16 file, else f32)"},
+                    "Format of the weights in memory (default: as stored, but f32 for f16 safetensors)"},
                    model.weights, std::vector(model_formats.begin(), model_formats.end()));
   group.add_choice({"--kv", "f32|bf16|q8", "Type of the KV cache (default: to suit the weights)"},
                    model.kv, std::vector{KvType::f32, KvType::bf16, KvType::q8});

@@ -35,6 +35,11 @@ class ProfiledQueue final : public Queue {
     time("pack weights", [&] { queue_->upload_rows(host, target, first_row); });
   }
 
+  void upload_coded_rows(const ReadCodedRows& read, Range rows, const Matrix& target,
+                         int64_t first_row) override {
+    time("pack weights", [&] { queue_->upload_coded_rows(read, rows, target, first_row); });
+  }
+
   void run(const Kernel& kernel) override {
     time(span_name(kernel), [&] { queue_->run(kernel); });
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "base/memory.h"
@@ -11,6 +12,10 @@
 #include "device/tensor.h"
 
 namespace shardlm {
+
+// Fills `target` with some rows of a coded format, each of MatrixShape::row_bytes(). It may throw,
+// and several threads may call it at once.
+using ReadCodedRows = std::function<void(Range rows, std::span<std::byte> target)>;
 
 // Work runs in the order given, possibly later. Scratch memory grows to fit the largest kernel
 // seen, so a loop of like steps allocates nothing.
@@ -26,6 +31,9 @@ class Queue {
   // Converts whole rows (f32, f16 or bf16) to the matrix's format and stores them from
   // `first_row` on. Like upload, it has read them when it returns.
   virtual void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) = 0;
+  // Likewise for a coded format: it stores those `rows` of what `read` reads.
+  virtual void upload_coded_rows(const ReadCodedRows& read, Range rows, const Matrix& target,
+                                 int64_t first_row) = 0;
 
   // Throws InputError, naming what it lacks, if the device cannot run this kernel.
   virtual void run(const Kernel& kernel) = 0;

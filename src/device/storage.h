@@ -26,14 +26,16 @@ struct MatrixShape {
   constexpr int64_t padded_columns() const {
     return round_up(columns, traits_of(format).padding_columns);
   }
-  constexpr int64_t strip_bytes() const {
+  constexpr int64_t row_bytes() const {
     const FormatTraits& traits = traits_of(format);
+    if (is_coded(format)) return padded_columns() / traits.padding_columns * traits.coded_words * 4;
     int64_t words = 0;
     for (const int64_t each : {traits.columns_per_scale, traits.columns_per_factor_word}) {
       if (each > 0) words += divide_up(columns, each);
     }
-    return strip_rows * ((padded_columns() * traits.code_bits / 8) + (4 * words));
+    return (padded_columns() * traits.code_bits / 8) + (4 * words);
   }
+  constexpr int64_t strip_bytes() const { return strip_rows * row_bytes(); }
   constexpr int64_t bytes() const { return padded_rows() / strip_rows * strip_bytes(); }
 };
 

@@ -12,8 +12,31 @@
 
 namespace shardlm {
 
-// In the order of weight_formats. q6 is only for the head of a q4 model.
-enum class WeightFormat { f32, bf16, q8, q6, q4 };
+// In the order of weight_formats. Those from f16 on hold the values of a GGUF file as they are.
+enum class WeightFormat {
+  f32,
+  bf16,
+  q8,
+  q6,
+  q4,
+  f16,
+  q8_0,
+  q5_1,
+  q5_0,
+  q4_1,
+  q4_0,
+  iq4_nl,
+  mxfp4,
+  q6_k,
+  q5_k,
+  q4_k,
+  q3_k,
+  q2_k,
+  iq4_xs,
+  iq3_s,
+  iq3_xxs,
+  iq2,
+};
 
 // What a device may do to a normalized input before it multiplies it.
 enum class InputRounding {
@@ -21,6 +44,9 @@ enum class InputRounding {
   bf16,
   // Mixes each block and rounds it to 8 bits, as device/quantization.h says.
   mixed_blocks,
+  // Rounds it to 8 bits, on a scale for each 32 columns, or for each block if rows are padded to
+  // blocks. llama.cpp does the same.
+  plain_groups,
 };
 
 // A row that is mixed is padded to whole groups, and cut into blocks. The last may be short.
@@ -42,7 +68,19 @@ struct FormatTraits {
   // Beside its codes, a row has a word of 4 bytes for each so many columns. 0: it has none.
   int64_t columns_per_scale = 0;
   int64_t columns_per_factor_word = 0;
+  // Or it has this many words in all for each padding_columns, and comes ready in them.
+  int64_t coded_words = 0;
 };
+
+// One of GGUF's quantized types. model/gguf/coded_rows.h says what its words hold.
+constexpr FormatTraits coded_format(std::string_view name, int bits, int64_t columns,
+                                    int64_t words) {
+  return {.name = name,
+          .code_bits = bits,
+          .input = InputRounding::plain_groups,
+          .padding_columns = columns,
+          .coded_words = words};
+}
 
 inline constexpr std::array weight_formats{
     FormatTraits{"f32", 32, InputRounding::none, 8, DType::f32},
@@ -58,6 +96,23 @@ inline constexpr std::array weight_formats{
                  7,
                  block_columns,
                  2 * group_columns},
+    FormatTraits{"f16", 16, InputRounding::none, 8, DType::f16},
+    coded_format("q8_0", 8, group_columns, 17),
+    coded_format("q5_1", 5, group_columns, 12),
+    coded_format("q5_0", 5, group_columns, 11),
+    coded_format("q4_1", 4, group_columns, 10),
+    coded_format("q4_0", 4, group_columns, 9),
+    coded_format("iq4_nl", 4, group_columns, 9),
+    coded_format("mxfp4", 4, group_columns, 9),
+    coded_format("q6_k", 6, block_columns, 53),
+    coded_format("q5_k", 5, block_columns, 44),
+    coded_format("q4_k", 4, block_columns, 36),
+    coded_format("q3_k", 3, block_columns, 28),
+    coded_format("q2_k", 2, block_columns, 21),
+    coded_format("iq4_xs", 4, block_columns, 34),
+    coded_format("iq3_s", 4, block_columns, 35),
+    coded_format("iq3_xxs", 4, block_columns, 35),
+    coded_format("iq2", 4, block_columns, 35),
 };
 
 constexpr const FormatTraits& traits_of(WeightFormat format) {
@@ -74,6 +129,11 @@ constexpr int code_bits(WeightFormat format) {
 
 constexpr bool is_quantized(WeightFormat format) {
   return !traits_of(format).element;
+}
+
+// Its rows come ready from a file, and cannot be made from floats.
+constexpr bool is_coded(WeightFormat format) {
+  return traits_of(format).coded_words > 0;
 }
 
 // The narrowest type of input that loses nothing more than the format's own rounding does.

@@ -3,3 +3,5 @@ find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 shardlm_layer(formats PUBLIC shardlm_base nlohmann_json::nlohmann_json
                       PRIVATE CURL::libcurl OpenSSL::Crypto)
+# Otherwise the search for a block's step is not vectorized. No result changes.
+set_source_files_properties(gguf/quantize.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

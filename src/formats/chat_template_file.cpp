@@ -5,19 +5,20 @@
 #include "base/error.h"
 #include "formats/json/json_member.h"
 #include "formats/json/json_object.h"
+#include "formats/model_files.h"
 
 namespace shardlm {
 
 std::optional<std::filesystem::path> find_chat_template(const std::filesystem::path& folder) {
-  if (auto file = folder / template_file_name; has_entry(file)) return file;
+  if (auto file = folder / template_file_name; has_model_file(file)) return file;
   auto config = folder / tokenizer_config_name;
-  if (has_entry(config) && JsonObject::read(config).has("chat_template")) return config;
+  if (has_model_file(config) && read_model_object(config).has("chat_template")) return config;
   return std::nullopt;
 }
 
 std::string read_chat_template(const std::filesystem::path& file) {
-  if (file.filename() != tokenizer_config_name) return read_text_file(file);
-  const Json config = read_json_file(file);
+  if (file.filename() != tokenizer_config_name) return read_model_text(file);
+  const Json config = read_model_json(file);
   const Json& saved = member_or_null(config, "chat_template");
   if (saved.is_string()) return saved;
   if (const std::string* source = find_string(saved, "default")) return *source;

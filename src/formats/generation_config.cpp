@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "formats/json/json_object.h"
+#include "formats/model_files.h"
 
 namespace shardlm {
 namespace {
@@ -87,9 +88,9 @@ void read_float(const JsonObject& file, std::string_view key, Limits<double> lim
 
 // A multimodal model's text_config gives what the outer config leaves unset.
 JsonObject read_from_model_config(const std::filesystem::path& path) {
-  JsonObject outer = JsonObject::read(path);
+  JsonObject outer = read_model_object(path);
   if (!outer.find<JsonObject>("text_config")) return outer;
-  const Json whole = read_json_file(path);
+  const Json whole = read_model_json(path);
   Json merged = whole.at("text_config");
   for (const auto& [key, value] : whole.items()) {
     if (!value.is_null()) merged[key] = value;
@@ -101,7 +102,7 @@ JsonObject read_from_model_config(const std::filesystem::path& path) {
 
 GenerationConfig read_generation_config(const std::filesystem::path& folder) {
   const std::filesystem::path own_file = folder / "generation_config.json";
-  const JsonObject file = has_entry(own_file) ? JsonObject::read(own_file)
+  const JsonObject file = has_model_file(own_file) ? read_model_object(own_file)
                                               : read_from_model_config(folder / "config.json");
 
   GenerationConfig config;

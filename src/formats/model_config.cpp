@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/model_files.h"
 #include "formats/weights/weight_files.h"
 
 namespace shardlm {
@@ -44,13 +45,9 @@ struct ConfigFile {
 
 ConfigFile read_file(const fs::path& folder) {
   std::error_code ignored;
-  if (is_regular_file(folder, ignored)) {
-    throw InputError("{}: is a file; name the folder that holds config.json and the safetensors",
-                     folder.string());
-  }
   const fs::path path = folder / config_name;
-  if (!exists(path, ignored)) refuse_gguf_folder(folder);
-  const std::string text = read_text_file(path);
+  if (is_directory(folder, ignored) && !exists(path, ignored)) refuse_gguf_folder(folder);
+  const std::string text = read_model_text(path);
   const JsonObject members = JsonObject::parse(text, path.string());
   const std::string model_type = members.find<std::string>("model_type").value_or("");
   const auto* wrapper = std::ranges::find(wrappers, model_type, &Wrapper::model_type);

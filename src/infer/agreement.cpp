@@ -23,6 +23,13 @@ std::string describe_settings(const Device& device, const ModelSpec& spec,
       settings.limits.sequences, settings.limits.spare_rows > 0 ? ", drafts" : "");
 }
 
+ModelSpec without_own_formats(ModelSpec spec) {
+  for (Parameter& parameter : spec.parameters) {
+    parameter.format.reset();
+  }
+  return spec;
+}
+
 void check_all_have(Communicator& communicator, const std::string& own, std::string_view what,
                     std::string_view remedy) {
   const std::vector<std::string> all = all_gather_sequences(communicator, own);
@@ -51,9 +58,12 @@ CacheSize agree_on_cache(const Device& device, Communicator& communicator, const
   };
   check_memory_limits(communicator, device, [&](std::span<const int> ranks, const auto& budget) {
     const auto needs_in = [&](WeightFormat format) {
+      // Another format is for advice, and would replace a file's own.
+      std::optional<ModelSpec> other;
+      if (format != settings.format) other = without_own_formats(spec);
       std::vector<RankMemory> needs;
       for (const int rank : ranks) {
-        const WeightLayout weights = lay_out_weights(spec, format, settings.partition(rank));
+        const WeightLayout weights = lay_out_weights(other ? *other : spec, format, settings.partition(rank));
         needs.push_back(plan_rank_memory(spec, weights, settings.limits, device.is_host()));
         if (rank == 0) needs.back() += settings.reserved;
       }

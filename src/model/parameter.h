@@ -6,6 +6,7 @@
 #include <string>
 
 #include "device/kernels.h"
+#include "model/interleaving.h"
 
 namespace shardlm {
 
@@ -43,6 +44,8 @@ struct Parameter {
   float offset = 0;
   // What inference holds a matrix in. Unset: what the model's format asks for it.
   std::optional<WeightFormat> format;
+  // Of a coded format, whose blocks cannot be taken apart: where it has each column.
+  Interleaving column_order;
   // Small, and decides too much to be rounded.
   bool stays_unquantized = false;
   // Of the saved adapter that inference runs beside this matrix. 0: it has none.

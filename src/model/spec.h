@@ -14,6 +14,11 @@ namespace shardlm {
 struct RopeSpec {
   std::vector<float> frequencies;
   float scale = 1;
+  // What they were made from, as a GGUF file states it. The factor is linear scaling's, or with a
+  // context YaRN's.
+  double theta = 0;
+  double factor = 1;
+  int64_t yarn_context = 0;
 };
 
 struct ModelSpec {

@@ -10,6 +10,7 @@
 #include "infer/agreement.h"
 #include "infer/speculate/draft_model.h"
 #include "infer/speculate/head_drafter.h"
+#include "model/gguf/gguf_parameters.h"
 
 namespace shardlm {
 namespace {
@@ -32,6 +33,7 @@ void open_own_head(OpenedModel& model) {
     model.head_fault = error.what();
     return;
   }
+  if (spec.parameters.at(spec.embedding).format) keep_gguf_formats(model.folder, spec);
   model.spec = std::move(spec);
   model.parameters = with_prediction_head(std::move(model.parameters), std::move(head));
 }
@@ -53,10 +55,10 @@ bool share_vocabulary(const OpenedModel& model, const OpenedModel& draft) {
 void open_draft_model(const ModelSettings& settings, const Console& console, bool on_host,
                       OpenedModel& model) {
   // Rounding costs a draft model far less acceptance than it saves time.
-  const WeightFormat format = is_quantized(model.format) ? model.format : WeightFormat::q8;
+  const WeightFormat format = code_bits(model.format) <= 4 ? WeightFormat::q4 : WeightFormat::q8;
   try {
     model.draft_model = std::make_unique<OpenedModel>(
-        ModelSettings{.name = settings.draft, .weights = format}.open(console, on_host));
+        ModelSettings{.name = settings.draft, .weights = format, .keeps_quantized_file = true}.open(console, on_host));
     check_device_runs(model.draft_model->spec, on_host);
   } catch (const InputError& error) {
     throw InputError("the draft model: {}", error.what());

@@ -8,10 +8,12 @@
 #include <utility>
 
 #include "comm/exchange.h"
+#include "formats/gguf/model_file.h"
 #include "formats/weights/tensor_names.h"
 #include "formats/weights/weight_files.h"
 #include "model/adapters/adapter.h"
 #include "model/export/stochastic_rounding.h"
+#include "model/gguf/gguf_parameters.h"
 #include "model/parameters/deferred_parameters.h"
 #include "runtime/auto_split.h"
 #include "runtime/drafting.h"
@@ -87,6 +89,23 @@ std::filesystem::path model_folder(const std::string& model, const Console& cons
 
 WeightFormat default_format(const ModelSpec& spec) {
   return spec.stored_dtype == DType::bf16 ? WeightFormat::bf16 : WeightFormat::f32;
+}
+
+WeightFormat choose_format(std::optional<WeightFormat> asked, const std::filesystem::path& folder,
+                           bool on_host, ModelSpec& spec) {
+  if (asked || !gguf::is_model_file(folder)) return asked.value_or(default_format(spec));
+  const WeightFormat commonest = keep_gguf_formats(folder, spec);
+  if (on_host) return commonest;
+  for (Parameter& parameter : spec.parameters) {
+    if (parameter.format && is_coded(*parameter.format)) {
+      throw InputError(
+          "{}: has weights in {}, which only CPUs run as they are. For a GPU, convert them as they "
+          "load with --weights bf16 or q8",
+          folder.string(), name_of(*parameter.format));
+    }
+    parameter.format.reset();
+  }
+  return commonest == WeightFormat::bf16 ? commonest : WeightFormat::f32;
 }
 
 std::string_view name_of(KvType type) {
@@ -202,7 +221,13 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
     // choose the same experts. A large embedding keeps them apart.
     opened.spec.embedding_scale *= 256;
   }
-  opened.format = weights.value_or(default_format(opened.spec));
+  std::optional<WeightFormat> asked = weights;
+  if (random_weights) asked = weights.value_or(default_format(opened.spec));
+  if (keeps_quantized_file && on_host) {
+    ModelSpec own = opened.spec;
+    if (is_coded(choose_format({}, opened.folder, on_host, own))) asked.reset();
+  }
+  opened.format = choose_format(asked, opened.folder, on_host, opened.spec);
   opened.spec.kv_dtype = choose_kv_dtype(kv, opened.format, on_host);
   opened.text = find_text_files(opened.folder, adapter);
   return opened;

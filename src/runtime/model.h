@@ -26,6 +26,11 @@ std::filesystem::path model_folder(
 // bf16 for a bf16 checkpoint, and f32 for any other.
 WeightFormat default_format(const ModelSpec& spec);
 
+// What was asked for. Otherwise a GGUF file's matrices keep their own formats, which this enters in
+// `spec`, and it returns the commonest. Throws InputError if the device lacks one.
+WeightFormat choose_format(std::optional<WeightFormat> asked, const std::filesystem::path& folder,
+                           bool on_host, ModelSpec& spec);
+
 enum class KvType { f32, bf16, q8 };
 
 std::string_view name_of(KvType type);
@@ -43,6 +48,7 @@ int64_t within_context(const ModelSpec& spec, std::string_view flag, std::option
 // Checked, but not yet loaded.
 struct OpenedModel {
   std::string name;
+  // Or a GGUF file, which stands for one.
   std::filesystem::path folder;
   ModelSpec spec;
   std::unique_ptr<ParameterSource> parameters;
@@ -71,7 +77,7 @@ struct OpenedModel {
 };
 
 struct ModelSettings {
-  // A folder or a hub id. Unset: the adapter's base, or else the default model.
+  // A folder, a GGUF file or a hub id. Unset: the adapter's base, or else the default model.
   std::optional<std::string> name;
   std::optional<WeightFormat> weights;
   bool random_weights = false;
@@ -80,6 +86,8 @@ struct ModelSettings {
   std::optional<KvType> kv;
   // "auto", "off", "lookup", or a draft model's folder or hub id.
   std::string draft = "off";
+  // Quantized matrices of a GGUF file are not changed by `weights`.
+  bool keeps_quantized_file = false;
 
   // Downloads what is missing, and opens all but the parameters.
   OpenedModel find(const Console& console, bool on_host = true) const;

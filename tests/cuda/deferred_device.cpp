@@ -48,6 +48,11 @@ class DeferredQueue final : public Queue {
     });
   }
 
+  void upload_coded_rows(const ReadCodedRows& read, Range rows, const Matrix& target,
+                         int64_t first_row) override {
+    inner_->upload_coded_rows(read, rows, target, first_row);
+  }
+
   void run(const Kernel& kernel) override {
     pending_.emplace_back([this, kernel] { inner_->run(kernel); });
   }

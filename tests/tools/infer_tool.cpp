@@ -1,6 +1,6 @@
-// infer_tool FOLDER f32|bf16|q8|q4 ID,ID,... OUTPUT [cuda | kv=f32|bf16|q8 | head=ID,ID,...]
+// infer_tool MODEL FORMAT ID,ID,... OUTPUT [cuda | kv=f32|bf16|q8 | head=ID,ID,...]
 // Reads the ids as a prompt, and writes every position's logits as raw f32 [tokens, vocabulary].
-// With a head, it writes the prediction head's logits after each of those ids, which follow the
+// FORMAT is as for --weights, or "own" for a GGUF file's. With a head, it writes the prediction head's logits after each of those ids, which follow the
 // prompt.
 #include <array>
 #include <fstream>
@@ -12,6 +12,7 @@
 #include "infer/speculate/head_drafter.h"
 #include "infer/tp_decoder.h"
 #include "model/families/family.h"
+#include "model/gguf/gguf_parameters.h"
 
 namespace shardlm {
 namespace {
@@ -26,7 +27,7 @@ std::vector<int32_t> parse_ids(const std::string& text) {
 }
 
 WeightFormat parse_format(const std::string& name) {
-  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::q8, WeightFormat::q4}) {
+  for (const WeightFormat format : model_formats) {
     if (name == name_of(format)) return format;
   }
   return WeightFormat::f32;
@@ -68,6 +69,7 @@ void write_logits(const std::vector<std::string>& arguments) {
     spec = add_prediction_head(folder, spec);
     parameters = with_prediction_head(std::move(parameters), open_prediction_head(folder, spec));
   }
+  const WeightFormat format = arguments.at(2) == "own" ? keep_gguf_formats(folder, spec) : parse_format(arguments.at(2));
   if (option.starts_with("kv=")) {
     spec.kv_dtype =
         option == "kv=q8" ? DType::i8 : activation_dtype(parse_format(option.substr(3)));
@@ -78,7 +80,7 @@ void write_logits(const std::vector<std::string>& arguments) {
   const auto device = option == "cuda" ? open_cuda_device(0) : open_cpu_device({.threads = 2});
   const auto communicator = single_communicator();
   TpDecoder decoder(*device, *communicator, spec, *parameters,
-                    {.format = parse_format(arguments.at(2)),
+                    {.format = format,
                      // The head has to follow a prompt from one chunk to the next.
                      .limits = {.tokens = drafts ? 40 : tokens, .sequences = tokens},
                      .kv = {.least_tokens = tokens}});

@@ -50,7 +50,7 @@ class PlanCommand final : public Command {
     const std::filesystem::path folder = model_folder(
         model_.name.value_or(std::string(default_model)), console(), ModelFiles::config);
     print_output(trains ? plan_training(plan, read_trainable_spec(folder))
-                        : plan_inference(plan, read_model_spec(folder)));
+                        : plan_inference(plan, folder));
   }
 
  private:
@@ -78,14 +78,16 @@ class PlanCommand final : public Command {
     return plan.describe_training(spec, training_.settings_for(spec), json_);
   }
 
-  std::string plan_inference(const RankPlan& plan, ModelSpec spec) const {
+  std::string plan_inference(const RankPlan& plan, const std::filesystem::path& folder) const {
+    ModelSpec spec = read_model_spec(folder);
     int64_t batch_size = 1;
     for (const std::string& flag : training_.given) {
       if (flag != "--batch-size") throw InputError("{} is for training; add --strategy", flag);
       batch_size = training_.settings.batches.batch_size;
     }
-    const WeightFormat format = model_.weights.value_or(default_format(spec));
-    spec.kv_dtype = choose_kv_dtype(model_.kv, format, device_ == DeviceKind::cpu);
+    const bool on_host = device_ == DeviceKind::cpu;
+    const WeightFormat format = choose_format(model_.weights, folder, on_host, spec);
+    spec.kv_dtype = choose_kv_dtype(model_.kv, format, on_host);
     return plan.describe_inference(spec, format, batch_size, context_,
                                    estimates_ ? std::optional(estimate_) : std::nullopt, json_);
   }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <exception>
+#include <mutex>
 #include <new>
 #include <span>
 
@@ -88,7 +90,8 @@ class CpuQueue final : public Queue {
   void download(const Tensor& source, const Tensor& host) override { copy_rows(source, host); }
 
   void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) override {
-    invariant(host.columns == target.shape.columns && first_row + host.rows <= target.shape.rows(),
+    invariant(!is_coded(target.shape.format) && host.columns == target.shape.columns &&
+                  first_row + host.rows <= target.shape.rows(),
               "uploaded rows fit their matrix");
     ThreadTeam& team = context_.team();
     if (first_row == 0) fault_in(team, {target.data, static_cast<size_t>(target.shape.bytes())});
@@ -96,6 +99,32 @@ class CpuQueue final : public Queue {
     team.for_ranges(host.rows, 4 * strip_rows, [&](Range rows) {
       format.pack(host.slice_rows(rows), target, first_row + rows.begin);
     });
+  }
+
+  // Each thread reads its own rows, which so are still in its cache when it spreads them.
+  void upload_coded_rows(const ReadCodedRows& read, Range rows, const Matrix& target,
+                         int64_t first_row) override {
+    invariant(is_coded(target.shape.format) && first_row + rows.size() <= target.shape.rows(),
+              "uploaded rows fit their matrix");
+    constexpr int64_t task_bytes = mebibyte / 4;
+    const int64_t row_bytes = target.shape.row_bytes();
+    const int64_t task_rows = round_up(divide_up(task_bytes, row_bytes), strip_rows);
+    const FormatKernels format = context_.format_of(target);
+    std::exception_ptr failure;
+    std::once_flag has_failed;
+    const auto upload_part = [&](int64_t task, std::byte* words) {
+      const Range part = block_of(rows, task_rows, task);
+      try {
+        read(part, {words, static_cast<size_t>(part.size() * row_bytes)});
+        format.pack(Tensor::dense(words, DType::i32, part.size(), row_bytes / size_of(DType::i32)),
+                    target, first_row + part.begin - rows.begin);
+      } catch (...) {
+        std::call_once(has_failed, [&] { failure = std::current_exception(); });
+      }
+    };
+    context_.for_each_with_bytes(divide_up(rows.size(), task_rows), task_rows * row_bytes,
+                                 upload_part);
+    if (failure) std::rethrow_exception(failure);
   }
 
   void run(const Kernel& kernel) override { context_.run(kernel); }

@@ -20,6 +20,17 @@ using Integers = hn::Vec<decltype(integers)>;
 using Shorts = hn::Vec<decltype(shorts)>;
 using SignedBytes = hn::Vec<decltype(signed_bytes)>;
 
+// The f16 in the low half of each lane.
+HWY_INLINE Vector low_f16(Integers words) {
+  const auto halves = hn::TruncateTo(hn::Rebind<uint16_t, Floats>(),
+                                     hn::BitCast(hn::RebindToUnsigned<Floats>(), words));
+  return hn::PromoteTo(floats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves));
+}
+
+HWY_INLINE Vector high_f16(Integers words) {
+  return low_f16(hn::ShiftRight<16>(words));
+}
+
 // Keeps GCC from reordering integer sums, for which it would run out of registers.
 template <class Sums>
 HWY_INLINE void settle([[maybe_unused]] Sums& sums) {

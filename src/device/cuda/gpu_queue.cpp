@@ -74,6 +74,12 @@ void GpuQueue::upload_rows(const Tensor& host, const Matrix& target, int64_t fir
              first_row + in_first_half - shape.outputs + (shape.padded_rows() / 2));
 }
 
+// It refuses them all.
+void GpuQueue::upload_coded_rows(const ReadCodedRows& /*read*/, Range /*rows*/,
+                                 const Matrix& target, int64_t /*first_row*/) {
+  require_support(target);
+}
+
 void GpuQueue::store_rows(const Tensor& host, const Matrix& target, int64_t first_row) {
   if (host.empty()) return;
   const bool quantizes = is_quantized(target.shape.format);

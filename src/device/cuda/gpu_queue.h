@@ -20,6 +20,8 @@ class GpuQueue final : public Queue {
   void upload(const Tensor& host, const Tensor& target) override;
   void download(const Tensor& source, const Tensor& host) override;
   void upload_rows(const Tensor& host, const Matrix& target, int64_t first_row) override;
+  void upload_coded_rows(const ReadCodedRows& read, Range rows, const Matrix& target,
+                         int64_t first_row) override;
 
   void run(const Kernel& kernel) override;
   void replay(int64_t key, const std::function<void()>& work) override;

@@ -175,6 +175,11 @@ std::optional<HubName> HubName::parse(std::string_view text) {
   const size_t at = text.find('@');
   HubName name{.id = std::string(text.substr(0, at))};
   if (at != std::string_view::npos) name.revision = text.substr(at + 1);
+  if (const size_t colon = name.id.find(':'); colon != std::string::npos) {
+    name.tag = name.id.substr(colon + 1);
+    name.id.erase(colon);
+    if (!is_inner_path(name.tag)) return std::nullopt;
+  }
   if (!is_id(name.id) || !is_inner_path(name.revision)) return std::nullopt;
   return name;
 }

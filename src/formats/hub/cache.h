@@ -6,6 +6,8 @@
 //                       .no_exist/COMMIT/FILE   the commit has no such file
 //                       trees/COMMIT.json       all of the commit's files; we only read these
 //                       .ask_again/COMMIT       ours alone: a file got a 404 that proves nothing
+//                       .gguf/COMMIT.txt        ours alone: the names of the commit's GGUF files
+//                       .gguf/COMMIT/FILE       ours alone: the start of one, for its header
 //   .locks/models--OWNER--NAME/ETAG.lock
 //
 // What fails to write throws std::filesystem::filesystem_error.
@@ -47,6 +49,7 @@ class HubCache {
   void link(const std::string& commit, const std::string& file, const std::string& etag) const;
 
   std::filesystem::path snapshot(const std::string& commit) const;
+  std::filesystem::path gguf_folder() const { return folder_ / ".gguf"; }
   std::filesystem::path blob(const std::string& etag) const;
   std::filesystem::path lock_file(const std::string& etag) const;
 
@@ -60,8 +63,10 @@ struct HubName {
   std::string id;
   // A branch, a tag or a commit.
   std::string revision = "main";
+  // Picks one of the repository's GGUF files, by its type or its name.
+  std::string tag{};
 
-  // Reads "ID" or "ID@REVISION".
+  // Reads "ID", with ":TAG" and then "@REVISION" if it has them.
   static std::optional<HubName> parse(std::string_view text);
 };
 

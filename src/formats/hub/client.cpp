@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "formats/files/characters.h"
 #include "formats/hub/cache.h"
+#include "formats/json/json_member.h"
 
 namespace shardlm {
 namespace {
@@ -98,13 +99,7 @@ Lookup HubClient::look_up(const std::string& revision, const std::string& file, 
   request.silence_timeout = settings_.lookup_timeout;
   request.final_header = "x-linked-size";
 
-  HttpResponse response = http_.send(request);
-  for (RetryCounts counts; retries == Retries::usual; response = http_.send(request)) {
-    const int attempts =
-        response.failure == Failure::none ? lookup_attempts : unanswered_lookup_attempts;
-    if (!wait_to_retry(response, attempts, counts)) break;
-  }
-
+  const HttpResponse response = ask(request, retries, [] {});
   const std::string code = response.header("x-error-code");
   if (response.status == not_found && (code.empty() || code == "EntryNotFound")) {
     return {.is_surely_absent = !code.empty()};
@@ -118,6 +113,44 @@ Lookup HubClient::look_up(const std::string& revision, const std::string& file, 
         id_, settings_.endpoint, file);
   }
   return {.file = std::move(description)};
+}
+
+Listing HubClient::list_files(const std::string& revision, Retries retries) {
+  constexpr size_t most_bytes = size_t{64} << 20;
+  std::string body;
+  HttpRequest request{
+      .url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id_, percent_encoded(revision)),
+      .bearer_token = settings_.token,
+      .silence_timeout = settings_.lookup_timeout};
+  request.on_body = [&](std::string_view bytes) {
+    if (body.size() > most_bytes) throw InputError("{}: the list of files is too long", request.url);
+    body += bytes;
+  };
+  const HttpResponse response = ask(request, retries, [&] { body.clear(); });
+  if (!is_success(response)) throw InputError(explain(response, revision));
+
+  const Json answer = parse_json(body, request.url);
+  const std::string* commit = find_string(answer, "sha");
+  if (commit == nullptr || !is_commit_hash(*commit)) {
+    throw InputError("{}: names no commit, as a Hugging Face hub would. Check HF_ENDPOINT and your proxy", request.url);
+  }
+  Listing listing{*commit};
+  for (const Json& file : member_or_null(answer, "siblings")) {
+    if (const std::string* name = find_string(file, "rfilename")) listing.files.push_back(*name);
+  }
+  return listing;
+}
+
+HttpResponse HubClient::ask(const HttpRequest& request, Retries retries,
+                            const std::function<void()>& restart) {
+  HttpResponse response = http_.send(request);
+  for (RetryCounts counts; retries == Retries::usual; response = http_.send(request)) {
+    const int attempts =
+        response.failure == Failure::none ? lookup_attempts : unanswered_lookup_attempts;
+    if (!wait_to_retry(response, attempts, counts)) break;
+    restart();
+  }
+  return response;
 }
 
 void HubClient::download(const RemoteFile& file, int64_t first_byte,

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "formats/hub/http.h"
 #include "formats/hub/settings.h"
@@ -28,6 +29,12 @@ struct Lookup {
   bool is_surely_absent = false;
 };
 
+struct Listing {
+  std::string commit;
+  // As the hub spells them: they may lead anywhere.
+  std::vector<std::string> files;
+};
+
 enum class Retries { none, usual };
 
 // Every failure is an InputError.
@@ -38,6 +45,8 @@ class HubClient {
 
   Lookup look_up(const std::string& revision, const std::string& file,
                  Retries retries = Retries::usual);
+
+  Listing list_files(const std::string& revision, Retries retries = Retries::usual);
 
   // Passes on each of the file's bytes from `first_byte` on, once and in order.
   void download(const RemoteFile& file, int64_t first_byte,
@@ -50,6 +59,7 @@ class HubClient {
     int asked_waits = 0;
   };
 
+  HttpResponse ask(const HttpRequest& request, Retries retries, const std::function<void()>& restart);
   // Returns false, at once, if the request is not to be sent again.
   bool wait_to_retry(const HttpResponse& response, int attempts, RetryCounts& counts) const;
   HttpRequest request_for(const std::string& revision, const std::string& file) const;

@@ -11,9 +11,10 @@
 #include <vector>
 
 #include "base/error.h"
-#include "base/integers.h"
 #include "formats/hub/cache.h"
 #include "formats/hub/client.h"
+#include "formats/hub/fetch.h"
+#include "formats/hub/gguf_download.h"
 #include "formats/json/json_object.h"
 #include "formats/weights/weight_files.h"
 
@@ -72,10 +73,10 @@ class Download {
   fs::path run() {
     const std::optional<RemoteFile> config = hub_.look_up(name_.revision, config_file).file;
     if (!config) {
-      refuse_gguf_name(name_.id);
+      refuse_untagged_gguf(hub_, name_);
       throw InputError(
           "{} is not a folder, and its config.json was not found on the hub. Check the spelling; "
-          "a repository of GGUF files or of an adapter is not a whole model",
+          "a repository of an adapter is not a whole model",
           request_.model);
     }
     // All else comes from this commit, even if the branch moves meanwhile.
@@ -165,9 +166,9 @@ class Download {
     if (has_weights(cache_.snapshot(commit_))) return {};
     if (const std::optional<RemoteFile> whole = look_up(weights_file)) return {*whole};
     if (!fetch_if_any(index_file)) {
-      refuse_gguf_name(name_.id);
+      refuse_untagged_gguf(hub_, name_);
       throw InputError(
-          "{} has neither {} nor {}. Only safetensors weights can be read, not PyTorch, GGUF or "
+          "{} has neither {} nor {}. Only safetensors and GGUF weights can be read, not PyTorch or "
           "ONNX files: choose a repository that has them",
           request_.model, weights_file, index_file);
     }
@@ -188,64 +189,8 @@ class Download {
     return shards;
   }
 
-  void require_room(std::span<const RemoteFile> files) const {
-    const fs::path folder = cache_.snapshot(commit_);
-    fs::create_directories(folder);
-    // Read before what is stored, so that another process's progress cannot count against us.
-    const fs::space_info space = fs::space(folder);
-    double needed_bytes = 0;
-    for (const RemoteFile& file : files) {
-      needed_bytes += file.bytes - PartialBlob::stored_bytes(cache_.blob(file.etag));
-    }
-    // Some network file systems report no size at all.
-    if (space.capacity > 0 && needed_bytes > space.available) {
-      throw InputError(
-          "{} needs {:.0f} MiB more in {}, where {} MiB are free. Make room, or set HF_HOME to a "
-          "folder on another disk",
-          request_.model, needed_bytes / mebibyte, folder.string(), space.available / mebibyte);
-    }
-  }
-
   void fetch_all(std::span<const RemoteFile> files) {
-    if (!files.empty()) require_room(files);
-    for (const RemoteFile& file : files) {
-      const fs::path blob = cache_.blob(file.etag);
-      const OpenFile lock = lock_blob(cache_.lock_file(file.etag), [&] {
-        report({file.name, PartialBlob::stored_bytes(blob), file.bytes, /*is_waiting=*/true});
-      });
-      if (!fs::exists(blob)) fetch_blob(file);
-      cache_.link(commit_, file.name, file.etag);
-    }
-  }
-
-  void fetch_blob(const RemoteFile& file) {
-    const bool resumes = PartialBlob::stored_bytes(cache_.blob(file.etag)) > 0;
-    // The fault may lie in what an earlier run left, so that earns a second try.
-    if (try_blob(file) || (resumes && try_blob(file))) return;
-    throw InputError(
-        "{}: {} arrived with a wrong checksum, and was deleted. Run the command again; if that "
-        "fails too, check your proxy and HF_ENDPOINT",
-        request_.model, file.name);
-  }
-
-  bool try_blob(const RemoteFile& file) {
-    PartialBlob blob(cache_.blob(file.etag));
-    report({file.name, std::min(blob.size(), file.bytes), file.bytes});
-    hub_.download(file, blob.size(), [&](std::string_view bytes) {
-      blob.append(bytes);
-      report({file.name, blob.size(), file.bytes});
-    });
-    // Mirrors give small files ETags of their own, so only a SHA-256 can be checked.
-    if (blob.size() != file.bytes || (is_sha256(file.etag) && blob.sha256() != file.etag)) {
-      blob.discard();
-      return false;
-    }
-    blob.publish();
-    return true;
-  }
-
-  void report(const DownloadProgress& progress) const {
-    if (request_.on_progress) request_.on_progress(progress);
+    fetch_files(request_, cache_, hub_, commit_, files);
   }
 
   const ModelRequest& request_;
@@ -288,20 +233,19 @@ fs::path find_model(const ModelRequest& request, const HubSettings& settings) {
   if (model.empty()) throw InputError("the model's name is empty. Give a folder or a hub id");
   std::error_code why_no_folder;
   const fs::file_status status = fs::status(model, why_no_folder);
-  if (fs::is_directory(status)) return model;
-  if (fs::exists(status) || model.ends_with(".gguf")) refuse_gguf_name(model);
-  if (fs::exists(status)) {
-    throw InputError("{} is a file. Give the folder that holds config.json and the weights", model);
-  }
+  if (fs::is_directory(status) || fs::is_regular_file(status)) return model;
+  if (fs::exists(status)) throw InputError("{} is neither a folder nor a regular file", model);
   const std::optional<HubName> name = HubName::parse(model);
+  if (model.ends_with(".gguf") && (!name || name->tag.empty())) {
+    throw InputError("{}: {}. For a file on the hub, give owner/repo:FILE.gguf", model, why_no_folder.message());
+  }
   if (!name) {
-    // llama.cpp's way to name one file of a repository: owner/name-GGUF:Q4_K_M.
-    refuse_gguf_name(model);
     throw InputError("{} is not a folder ({}), nor a hub id such as owner/name", model,
                      why_no_folder.message());
   }
 
   try {
+    if (!name->tag.empty()) return find_hub_gguf(request, settings, *name);
     return find_hub_model(request, settings, *name);
   } catch (const fs::filesystem_error& error) {
     throw InputError(

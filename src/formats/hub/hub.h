@@ -13,7 +13,7 @@
 namespace shardlm {
 
 enum class ModelFiles {
-  // config.json alone.
+  // config.json alone, or the header of a GGUF file.
   config,
   // Also the generation config, the tokenizer, the chat template and the safetensors weights.
   all,
@@ -28,7 +28,7 @@ struct DownloadProgress {
 };
 
 struct ModelRequest {
-  // A folder, or a hub id with an optional branch, tag or commit: "owner/name@revision".
+  // A folder, a GGUF file, or a HubName.
   std::string model;
   ModelFiles files = ModelFiles::all;
   // Before anything else is downloaded, this gets a folder that holds config.json. It may throw.
@@ -39,8 +39,7 @@ struct ModelRequest {
   std::function<void(std::string_view)> on_notice;
 };
 
-// A folder is returned as it is. For a cached model, the hub is asked only about small files that
-// it may lack, and need not answer. Any number of processes may ask for one model at once. Throws
+// A folder or a file is returned as it is. For a cached model, the hub is asked only about small files that it may lack, and need not answer. Any number of processes may ask for one model at once. Throws
 // InputError.
 std::filesystem::path find_model(const ModelRequest& request, const HubSettings& settings);
 

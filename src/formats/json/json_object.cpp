@@ -35,6 +35,9 @@ std::string_view mismatch(const Json& value) {
     return value.is_object() ? "" : "an object";
   } else if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
     return value.is_array() && std::ranges::all_of(value, is_integer) ? "" : "a list of integers";
+  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+    const auto is_number = [](const Json& item) { return item.is_number(); };
+    return value.is_array() && std::ranges::all_of(value, is_number) ? "" : "a list of numbers";
   } else {
     return value.is_array() && std::ranges::all_of(value, is_string) ? "" : "a list of strings";
   }
@@ -138,6 +141,7 @@ template double JsonObject::convert(std::string_view, const Json&) const;
 template std::string JsonObject::convert(std::string_view, const Json&) const;
 template JsonObject JsonObject::convert(std::string_view, const Json&) const;
 template std::vector<int64_t> JsonObject::convert(std::string_view, const Json&) const;
+template std::vector<double> JsonObject::convert(std::string_view, const Json&) const;
 template std::vector<std::string> JsonObject::convert(std::string_view, const Json&) const;
 template int64_t JsonObject::get(std::string_view, Limits<int64_t>) const;
 template double JsonObject::get(std::string_view, Limits<double>) const;

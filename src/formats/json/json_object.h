@@ -22,7 +22,7 @@ struct Limits {
   T most;
 };
 
-// T is bool, int64_t, double, std::string, JsonObject, or a vector of int64_t or std::string.
+// T is bool, int64_t, double, std::string, JsonObject, or a vector of numbers or strings.
 // A member that is null counts as absent; one of another type is an InputError.
 class JsonObject {
  public:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <functional>
 #include <map>
 #include <string>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/gguf/config.h"
 #include "formats/json/json_object.h"
 #include "formats/weights/tensor_names.h"
 
@@ -86,7 +86,7 @@ constexpr auto other_weights = std::to_array<OtherWeights>({
     {"pytorch_model", ".bin", convert_advice},
     {"tf_model", ".h5", convert_advice},
     {"flax_model", ".msgpack", convert_advice},
-    {"", ".gguf", "is a GGUF file, which is not supported; use the model's safetensors release"},
+    {"", ".gguf", "is a GGUF file; name the file itself"},
     {"", ".safetensors", "is not read under that name"},
 });
 
@@ -116,19 +116,6 @@ TensorTable open_files(const fs::path& folder, const NameFilter& is_wanted) {
   throw no_weights(folder);
 }
 
-constexpr std::string_view gguf_advice =
-    "GGUF files cannot be read. Give the folder or hub id of the model that they were made from, "
-    "with config.json and safetensors weights; --weights q4 or q8 quantizes it as it loads";
-
-// Ollama's files have no suffix.
-bool starts_like_gguf(const fs::path& path) {
-  std::error_code ignored;
-  if (!is_regular_file(path, ignored)) return false;
-  std::string start(4, '\0');
-  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  return start == "GGUF";
-}
-
 }  // namespace
 
 TensorTable open_weight_files(const fs::path& folder,
@@ -149,6 +136,7 @@ TensorTable open_prediction_head_files(const fs::path& folder) {
 }
 
 std::vector<fs::path> list_weight_files(const fs::path& folder) {
+  if (gguf::is_model_file(folder)) return gguf::ModelFile(folder).parts();
   if (has_entry(folder / single_name)) return {folder / single_name};
   if (!has_entry(folder / index_name)) throw no_weights(folder);
   std::vector<fs::path> files{folder / index_name};
@@ -167,7 +155,9 @@ std::set<std::string_view> list_skipped_parts(const fs::path& folder) {
       if (is_skipped(name)) parts.insert(skipped_part_of(name));
     }
   };
-  if (has_entry(folder / single_name)) {
+  if (gguf::is_model_file(folder)) {
+    if (has_prediction_head(gguf::ModelFile(folder))) parts.insert(prediction_head_part);
+  } else if (has_entry(folder / single_name)) {
     add_parts(open_safetensors(folder / single_name));
   } else if (has_entry(folder / index_name)) {
     add_parts(read_weight_map(folder / index_name).members<std::string>());
@@ -183,21 +173,15 @@ std::set<std::string> list_prediction_head_shards(const fs::path& index) {
   return shards_with(index, is_in_prediction_head);
 }
 
-void refuse_gguf_name(const fs::path& name) {
-  const std::string last = name.filename();
-  if (last.find("gguf") != std::string::npos || last.find("GGUF") != std::string::npos ||
-      starts_like_gguf(name)) {
-    throw InputError("{}: {}", name.string(), gguf_advice);
-  }
-}
-
 void refuse_gguf_folder(const fs::path& folder) {
+  std::set<fs::path> files;
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (entry.path().extension() != ".gguf") continue;
-    throw InputError("{}: holds {}, but {}", folder.string(),
-                     printable(entry.path().filename().native()), gguf_advice);
+    if (entry.path().extension() == ".gguf") files.insert(entry.path());
   }
+  if (files.empty()) return;
+  throw InputError("{}: has no config.json. For a GGUF file, name the file itself, as in {}",
+                   folder.string(), printable(files.begin()->native()));
 }
 
 }  // namespace shardlm

@@ -21,7 +21,7 @@ TensorTable open_weight_files(const std::filesystem::path& folder,
 // The tensors of a multi-token prediction head, which is one of those parts.
 TensorTable open_prediction_head_files(const std::filesystem::path& folder);
 
-// The files that these two read.
+// The files that these two read, or a GGUF file's parts.
 std::vector<std::filesystem::path> list_weight_files(const std::filesystem::path& folder);
 
 // What the first leaves out, as skipped_part_of names them.
@@ -31,10 +31,7 @@ std::set<std::string_view> list_skipped_parts(const std::filesystem::path& folde
 std::set<std::string> list_shards(const std::filesystem::path& index);
 std::set<std::string> list_prediction_head_shards(const std::filesystem::path& index);
 
-// llama.cpp's GGUF files are recognized only to say what to use instead. These throw InputError: if
-// a path or a hub id has GGUF in its last part, or leads to such a file,
-void refuse_gguf_name(const std::filesystem::path& name);
-// and if the folder holds one.
+// Throws InputError, with what to name instead, if the folder holds a GGUF file.
 void refuse_gguf_folder(const std::filesystem::path& folder);
 
 }  // namespace shardlm

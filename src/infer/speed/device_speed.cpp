@@ -129,7 +129,15 @@ Linear SpeedTrial::random_linear(int64_t outputs) {
   const int64_t piece_rows = std::min<int64_t>(outputs, 256);
   std::vector<float> values = random_values(piece_rows, width);
   for (int64_t row = 0; row < shape.rows(); row += piece_rows) {
-    queue_->upload_rows(Tensor::dense(values.data(), DType::f32, piece_rows, width), weights, row);
+    if (is_coded(format_)) {
+      // Integer products take the same time for any codes, and these make finite scales.
+      const auto fill = [](Range /*rows*/, std::span<std::byte> words) {
+        std::ranges::fill(words, std::byte{0x21});
+      };
+      queue_->upload_coded_rows(fill, {0, piece_rows}, weights, row);
+    } else {
+      queue_->upload_rows(Tensor::dense(values.data(), DType::f32, piece_rows, width), weights, row);
+    }
   }
   const int64_t tokens = device_.is_host() ? 256 : 2048;
   const DType rounded = activation_dtype(format_);

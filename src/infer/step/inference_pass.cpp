@@ -215,7 +215,13 @@ Value InferencePass::grouped_linear(const Value& input, const GroupedProjection&
     run(ExpertsUp{tokens, fused.norm, projection.matrices, fused.activation, own_choices, own});
   } else if (!own.empty()) {
     const Tensor sums = take_sums(own.rows, 2 * own.columns);
-    run(ExpertsUp{tokens, fused.norm, projection.matrices, Activation::none, own_choices, sums});
+    const int64_t first_columns = projection.matrices.front().shape.outputs;
+    run(ExpertsUp{tokens, fused.norm, projection.matrices, Activation::none, own_choices,
+                  sums.slice_columns({0, first_columns})});
+    if (!projection.values.empty()) {
+      run(ExpertsUp{tokens, fused.norm, projection.values, Activation::none, own_choices,
+                    sums.slice_columns({first_columns, sums.columns})});
+    }
     const int64_t start = scratch_.used_bytes();
     for (const auto& [expert, term] : projection.terms) {
       const ExpertRows rows = rows_of_expert(choices, projection, expert, tokens.rows);
@@ -276,6 +282,8 @@ void InferencePass::multiply(Linear kernel, const Projection& projection) {
   const Tensor sums =
       last_step == Activation::none ? output : take_sums(output.rows, count_outputs(projection));
 
+  const Tensor input = kernel.input;
+  kernel.input = interleave(input, projection.column_order);
   Range rows;
   for (const Matrix& matrix : projection.matrices) {
     kernel.weights = matrix;
@@ -284,8 +292,18 @@ void InferencePass::multiply(Linear kernel, const Projection& projection) {
     if (!projection.bias.empty()) kernel.bias = projection.bias.slice_columns(rows);
     run(kernel);
   }
-  if (!projection.term.empty()) add_term(kernel.input, kernel.norm, projection.term, sums);
+  if (!projection.term.empty()) add_term(input, kernel.norm, projection.term, sums);
   if (last_step != Activation::none) activate(sums, last_step, output);
+}
+
+Tensor InferencePass::interleave(const Tensor& input, Interleaving order) {
+  if (order.keeps_order()) return input;
+  const Tensor ordered = scratch_.take(input.dtype, input.rows, input.columns);
+  for (int64_t first = 0; first < input.columns; first += order.width) {
+    run(Convert{.input = input.slice_columns(shifted({0, order.width}, first)),
+                .output = ordered.slice_columns(shifted({0, order.width}, order(first)))});
+  }
+  return ordered;
 }
 
 // Every rank has the whole input, so each works out A x for itself, and nothing is exchanged.

@@ -74,6 +74,7 @@ class InferencePass final : public ForwardOnlyPass {
 
   // Runs `kernel`, whose output has all the columns, with this rank's rows of the projection.
   void multiply(Linear kernel, const Projection& projection);
+  Tensor interleave(const Tensor& input, Interleaving order);
   void add_term(const Tensor& input, const Norm& norm, const LowRankTerm& term, const Tensor& sums);
   void activate(const Tensor& sums, Activation activation, const Tensor& output);
 

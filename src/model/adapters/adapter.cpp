@@ -112,6 +112,12 @@ class Overlay final : public ParameterSource {
     }
   }
 
+  void read_coded_rows(const Parameter& parameter, Range rows,
+                       std::span<std::byte> target) const override {
+    invariant(!own_.contains(parameter.name), "a merged weight has no coded format");
+    base_->read_coded_rows(parameter, rows, target);
+  }
+
  private:
   std::unique_ptr<ParameterSource> base_;
   Map own_;

@@ -139,7 +139,7 @@ std::optional<std::string> find_base_model(const std::filesystem::path& folder) 
   if (!config.is_set(key)) return std::nullopt;
   auto name = config.get<std::string>(key);
   std::error_code ignored;
-  if (!config.is_set("revision") || std::filesystem::is_directory(name, ignored)) return name;
+  if (!config.is_set("revision") || std::filesystem::exists(name, ignored)) return name;
   return fmt::format("{}@{}", name, config.get<std::string>("revision"));
 }
 

@@ -17,7 +17,9 @@
 #include "formats/chat_template_file.h"
 #include "formats/files/binary_file.h"
 #include "formats/files/durable_file.h"
+#include "formats/gguf/model_file.h"
 #include "formats/model_config.h"
+#include "formats/model_files.h"
 #include "formats/weights/tensor_names.h"
 #include "model/export/stochastic_rounding.h"
 
@@ -63,7 +65,11 @@ std::string json_text(const Json& value) {
 
 void add_copy_if_any(const fs::path& folder, std::string_view name, PreparedExport& prepared) {
   const fs::path path = folder / name;
-  if (prepared.texts.contains(name) || !has_entry(path)) return;
+  if (prepared.texts.contains(name) || !has_model_file(path)) return;
+  if (gguf::is_model_file(folder)) {
+    prepared.texts.emplace(name, read_model_text(path));
+    return;
+  }
   const BinaryFile original(path);
   std::string bytes(original.size_bytes(), '\0');
   original.read(0, std::as_writable_bytes(std::span(bytes)));
@@ -75,7 +81,7 @@ void add_tokenizer(const ExportSettings& settings, std::string_view implied_clas
                    PreparedExport& prepared) {
   const fs::path settings_folder = settings.settings_folder.value_or(settings.base_folder);
   const fs::path config_file = settings_folder / tokenizer_config_name;
-  const Json original = has_entry(config_file) ? read_json_file(config_file) : Json();
+  const Json original = has_model_file(config_file) ? read_model_json(config_file) : Json();
   Json config = original;
   if (settings.chat_template) {
     const std::string text = read_chat_template(*settings.chat_template);
@@ -245,6 +251,10 @@ void add_shards(ExportFiles& files, const std::vector<std::span<const SavedTenso
 std::string base_model_name(const ExportSettings& settings) {
   std::error_code ignored;
   if (fs::is_directory(settings.base_name, ignored)) return canonical(settings.base_folder);
+  // A GGUF file may be a link, and its other parts are beside that.
+  if (gguf::is_model_file(settings.base_name)) {
+    return canonical(absolute(settings.base_folder).parent_path()) / settings.base_folder.filename();
+  }
   return settings.base_name.substr(0, settings.base_name.find('@'));
 }
 

@@ -35,7 +35,7 @@ std::vector<float> periods(double theta, int64_t head_dim) {
 }
 
 RopeSpec linear_rope(double theta, int64_t head_dim, double factor) {
-  RopeSpec rope;
+  RopeSpec rope{.theta = theta, .factor = factor};
   for (const float period : periods(theta, head_dim)) {
     rope.frequencies.push_back(1 / period / f32(factor));
   }
@@ -97,12 +97,31 @@ RopeSpec yarn_rope(const JsonObject& scaling, double theta, int64_t head_dim,
   last = std::min(last, width - 1);
   if (first == last) last += 0.001;
 
-  RopeSpec rope{.scale = f32(yarn_scale(scaling, factor))};
+  RopeSpec rope{.scale = f32(yarn_scale(scaling, factor)), .theta = theta, .factor = factor, .yarn_context = static_cast<int64_t>(original_context)};
   for (const float period : periods(theta, head_dim)) {
     const auto pair = static_cast<float>(rope.frequencies.size());
     const float kept = 1 - std::clamp((pair - f32(first)) / f32(last - first), 0.0F, 1.0F);
     const float slowed = 1 / (f32(factor) * period);
     rope.frequencies.push_back((slowed * (1 - kept)) + (1 / period * kept));
+  }
+  return rope;
+}
+
+// Only where short and long sequences have the same factors, which then just divide the frequencies.
+RopeSpec long_rope(const JsonObject& scaling, double theta, int64_t head_dim) {
+  const auto factors = scaling.get<std::vector<double>>("short_factor");
+  if (scaling.get<std::vector<double>>("long_factor") != factors) {
+    scaling.fail("long_factor", "differs from short_factor, and such a longrope is not supported");
+  }
+  const auto is_usable = [](double factor) {
+    return factor >= factor_limits.least && factor <= factor_limits.most;
+  };
+  if (std::ssize(factors) != head_dim / 2 || !std::ranges::all_of(factors, is_usable)) {
+    scaling.refuse("short_factor", "must have a positive number for each pair of a head");
+  }
+  RopeSpec rope{.scale = f32(scaling.get("attention_factor", factor_limits)), .theta = theta};
+  for (const float period : periods(theta, head_dim)) {
+    rope.frequencies.push_back(1 / (f32(factors[rope.frequencies.size()]) * period));
   }
   return rope;
 }
@@ -134,6 +153,7 @@ ScaledRope read_scaled(const JsonObject& config, const JsonObject& scaling, doub
   if (type == "linear") {
     return {linear_rope(theta, head_dim, scaling.get("factor", factor_limits)), max_positions};
   }
+  if (type == "longrope") return {long_rope(scaling, theta, head_dim), max_positions};
 
   constexpr std::string_view original_key = "original_max_position_embeddings";
   const auto longest = static_cast<double>(max_positions);
@@ -147,7 +167,7 @@ ScaledRope read_scaled(const JsonObject& config, const JsonObject& scaling, doub
     const double context = std::clamp(original * factor, longest, length_limits.most);
     return {yarn_rope(scaling, theta, head_dim, original, factor), static_cast<int64_t>(context)};
   }
-  scaling.refuse(type_key, "the supported rope types are default, linear, llama3 and yarn");
+  scaling.refuse(type_key, "the supported rope types are default, linear, llama3, longrope and yarn");
 }
 
 std::optional<JsonObject> find_scaling(const JsonObject& config) {

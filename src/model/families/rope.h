@@ -1,4 +1,5 @@
-// Reads a config's rotary position embedding: plain, or with linear, Llama 3 or YaRN scaling.
+// Reads a config's rotary position embedding: plain, or with linear, Llama 3, LongRoPE or YaRN
+// scaling.
 #pragma once
 
 #include <cstdint>

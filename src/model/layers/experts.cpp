@@ -9,6 +9,7 @@ namespace {
 void add_expert(GroupedProjection& group, Projection expert) {
   if (!expert.term.empty()) group.terms.emplace(group.experts.end, std::move(expert.term));
   group.matrices.push_back(expert.matrices.front());
+  if (expert.matrices.size() > 1) group.values.push_back(expert.matrices.back());
   ++group.experts.end;
 }
 

@@ -11,10 +11,12 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/gguf/model_file.h"
 #include "formats/model_config.h"
 #include "formats/weights/fp8_tensor.h"
 #include "formats/weights/tensor_names.h"
 #include "formats/weights/weight_files.h"
+#include "model/gguf/gguf_parameters.h"
 #include "model/parameters/parameter_source.h"
 
 namespace shardlm {
@@ -235,6 +237,11 @@ class ModelAndHead final : public ParameterSource {
     of(parameter).read_rows(parameter, rows, target);
   }
 
+  void read_coded_rows(const Parameter& parameter, Range rows,
+                       std::span<std::byte> target) const override {
+    of(parameter).read_coded_rows(parameter, rows, target);
+  }
+
  private:
   const ParameterSource& of(const Parameter& parameter) const {
     return is_in_prediction_head(parameter.name) ? *head_ : *model_;
@@ -243,6 +250,12 @@ class ModelAndHead final : public ParameterSource {
   std::unique_ptr<ParameterSource> model_;
   std::unique_ptr<ParameterSource> head_;
 };
+
+std::unique_ptr<ParameterSource> open_parameters(const std::filesystem::path& folder,
+                                                 const ModelSpec& spec, bool of_head) {
+  if (gguf::is_model_file(folder)) return open_gguf_parameters(folder, spec, of_head);
+  return std::make_unique<Checkpoint>(folder, spec, of_head);
+}
 
 void read_floats(const StoredTensor& tensor, int64_t first, std::span<float> target) {
   const DType dtype = tensor.dtype.value();
@@ -287,6 +300,7 @@ std::string describe_shape(std::span<const int64_t> shape) {
 }
 
 StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec) {
+  if (gguf::is_model_file(folder)) return {};
   const std::string& embedding_name = spec.parameters.at(spec.embedding).name;
   std::optional<TextTensors> tensors;
   try {
@@ -308,12 +322,12 @@ StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const Mod
 
 std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& folder,
                                                  const ModelSpec& spec) {
-  return std::make_unique<Checkpoint>(folder, spec, /*of_head=*/false);
+  return open_parameters(folder, spec, /*of_head=*/false);
 }
 
 std::unique_ptr<ParameterSource> open_prediction_head(const std::filesystem::path& folder,
                                                       const ModelSpec& spec) {
-  return std::make_unique<Checkpoint>(folder, spec, /*of_head=*/true);
+  return open_parameters(folder, spec, /*of_head=*/true);
 }
 
 std::unique_ptr<ParameterSource> with_prediction_head(std::unique_ptr<ParameterSource> model,

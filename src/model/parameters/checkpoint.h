@@ -26,7 +26,7 @@ struct StoredEmbedding {
   bool has_distinct_head = false;
 };
 
-// Says nothing if there are no readable weights.
+// Says nothing if there are no readable weights, or of a GGUF file, whose config is made to fit.
 StoredEmbedding inspect_embedding(const std::filesystem::path& folder, const ModelSpec& spec);
 
 }  // namespace shardlm

@@ -1,5 +1,6 @@
 #include "model/parameters/deferred_parameters.h"
 
+#include <mutex>
 #include <utility>
 
 namespace shardlm {
@@ -18,13 +19,20 @@ class DeferredParameters final : public ParameterSource {
     source().read_rows(parameter, rows, target);
   }
 
+  void read_coded_rows(const Parameter& parameter, Range rows,
+                       std::span<std::byte> target) const override {
+    source().read_coded_rows(parameter, rows, target);
+  }
+
  private:
   const ParameterSource& source() const {
+    const std::scoped_lock lock(opening_);
     if (!source_) source_ = open_();
     return *source_;
   }
 
   Opener open_;
+  mutable std::mutex opening_;
   mutable std::unique_ptr<ParameterSource> source_;
 };
 

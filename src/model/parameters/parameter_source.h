@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/dtype.h"
+#include "base/error.h"
 #include "base/integers.h"
 #include "model/spec.h"
 
@@ -23,10 +24,16 @@ class ParameterSource {
   // transposed or fused. It reads little more than that, and maps nothing.
   virtual void read_rows(const Parameter& parameter, Range rows,
                          std::span<std::byte> target) const = 0;
+
+  // Likewise in the parameter's own format, if that is coded. Several threads may call it at once.
+  virtual void read_coded_rows(const Parameter& /*parameter*/, Range /*rows*/,
+                               std::span<std::byte> /*target*/) const {
+    invariant(false, "only a GGUF file's parameters have coded formats");
+  }
 };
 
-// Opens a folder's safetensors, and throws InputError unless they hold every parameter of `spec`
-// in its shape.
+// Opens a folder's safetensors or a GGUF file, and throws InputError unless they hold every
+// parameter of `spec` in its shape.
 std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& folder,
                                                  const ModelSpec& spec);
 

@@ -29,7 +29,8 @@ class WeightPlacer {
 
   // The slices' rows, one below another.
   virtual Projection stack(std::span<const ProjectionRows> slices, bool gated) = 0;
-  // Gated matrices that all take one input, each of two slices.
+  // Gated matrices that all take one input, each of two slices. If any two differ in format,
+  // each slice has a matrix of its own.
   virtual std::vector<Projection> stack_pairs(std::span<const ProjectionRows> slices) = 0;
 };
 

@@ -7,6 +7,7 @@
 #include "base/split.h"
 #include "device/storage.h"
 #include "device/tensor.h"
+#include "model/interleaving.h"
 
 namespace shardlm {
 
@@ -46,6 +47,8 @@ struct Projection {
   // Only in inference. It comes before the gate, so with it, as with several matrices, the gate's
   // rows and the values' are plain rows.
   LowRankTerm term;
+  // Where the matrices have each column of the input. The term has them in order.
+  Interleaving column_order;
   // Which outputs each rank computes. Empty for outputs that never leave their rank.
   Split outputs;
 };
@@ -57,6 +60,8 @@ struct GroupedProjection {
   int64_t choices = 0;
   // None is gated if any has a term.
   std::vector<Matrix> matrices;
+  // If there are any, `matrices` has only the gates, whose formats differ from these.
+  std::vector<Matrix> values;
   // By expert.
   std::map<int64_t, LowRankTerm> terms;
   Split outputs;

@@ -16,6 +16,12 @@ class Loader {
   Loader(Queue& queue, const ParameterSource& source) : queue_(queue), source_(source) {}
 
   void load(const Parameter& parameter, Range rows, const MatrixRows& target) {
+    if (is_coded(target.matrix.shape.format)) {
+      const auto read = [&](Range part, std::span<std::byte> words) {
+        source_.read_coded_rows(parameter, part, words);
+      };
+      return queue_.upload_coded_rows(read, rows, target.matrix, target.first_row);
+    }
     constexpr int64_t piece_bytes = 4 * mebibyte;
     const int64_t row_bytes = parameter.columns * size_of(source_.dtype(parameter));
     const int64_t piece_rows = round_up(divide_up(piece_bytes, row_bytes), strip_rows);

@@ -20,6 +20,7 @@
 #include "formats/files/durable_file.h"
 #include "formats/files/mapped_file.h"
 #include "formats/json/json_file.h"
+#include "formats/model_files.h"
 #include "formats/weights/weight_files.h"
 #include "model/adapters/lora.h"
 
@@ -132,7 +133,7 @@ Buffer map_file(const fs::path& path, const Header& wanted, int64_t bytes, const
 WeightOrigin identify_weights(const fs::path& model_folder, bool are_random,
                               const std::optional<fs::path>& adapter_folder) {
   std::string place = describe_place(model_folder) + (are_random ? "random" : "stored");
-  std::string contents = read_text_file(model_folder / "config.json");
+  std::string contents = read_model_text(model_folder / "config.json");
   if (!are_random) {
     for (const fs::path& file : list_weight_files(model_folder)) {
       contents += describe_file(file);

@@ -49,7 +49,7 @@ class PackedPlacer final : public WeightPlacer {
     const auto differ = [&](const ProjectionRows& one, const ProjectionRows& next) {
       return format_of(one.projection.weight) != format_of(next.projection.weight);
     };
-    Projection stacked{.bias = place_biases(slices), .term = place_term(slices)};
+    Projection stacked{.bias = place_biases(slices), .term = place_term(slices), .column_order = weight_of(slices[0]).column_order};
     for (std::span rest = slices; !rest.empty();) {
       const auto last = std::ranges::adjacent_find(rest, differ);
       const std::span run = last == rest.end() ? rest : std::span(rest.begin(), last + 1);
@@ -65,14 +65,23 @@ class PackedPlacer final : public WeightPlacer {
     constexpr size_t sampled_slices = 16;
     const float* column_scales =
         place_column_scales(slices.first(std::min(sampled_slices, slices.size())));
+    bool are_alike = true;
+    for (size_t first = 0; first < slices.size(); first += 2) {
+      are_alike &= format_of(slices[first].projection.weight) ==
+                   format_of(slices[first + 1].projection.weight);
+    }
     const bool gated = !is_adapted(slices);
     std::vector<Projection> pairs;
     for (size_t first = 0; first < slices.size(); first += 2) {
       const std::span pair = slices.subspan(first, 2);
-      invariant(format_of(pair[0].projection.weight) == format_of(pair[1].projection.weight),
-                "an expert's gate has the format of its values");
-      pairs.push_back(
-          {.matrices = {place_matrix(pair, gated, column_scales)}, .term = place_term(pair)});
+      Projection& placed = pairs.emplace_back();
+      if (are_alike) {
+        placed.matrices = {place_matrix(pair, gated, column_scales)};
+      } else {
+        placed.matrices = {place_matrix(pair.first(1), false, column_scales),
+                           place_matrix(pair.last(1), false, column_scales)};
+      }
+      placed.term = place_term(pair);
     }
     return pairs;
   }
@@ -111,7 +120,8 @@ class PackedPlacer final : public WeightPlacer {
 
   // An adapter is a few hundredths of the weights, so quantizing it would save little.
   Matrix take_factor(int64_t rows, int64_t columns) {
-    const MatrixShape shape{rows, columns, is_quantized(format_) ? WeightFormat::bf16 : format_};
+    const bool is_wide = activation_dtype(format_) == DType::f32;
+    const MatrixShape shape{rows, columns, is_wide ? WeightFormat::f32 : WeightFormat::bf16};
     return {shape, arena_.take(shape.bytes())};
   }
 
@@ -192,7 +202,8 @@ class PackedPlacer final : public WeightPlacer {
     const ParameterId first = slices.front().projection.weight;
     const WeightFormat format = format_of(first);
     const int64_t columns = weight_of(slices[0]).columns;
-    if (first == spec_.head && is_quantized(format) && spec_.final_norm.weight) {
+    if (traits_of(format).input != InputRounding::mixed_blocks) return nullptr;
+    if (first == spec_.head && spec_.final_norm.weight) {
       layout_.head_column_scales = arena_.take(DType::f32, 1, columns);
       return layout_.head_column_scales.row<float>(0);
     }

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "formats/json/json_member.h"
+#include "formats/model_files.h"
 
 namespace shardlm {
 namespace {
@@ -18,8 +19,8 @@ constexpr std::array standard_names = {"bos_token", "eos_token", "unk_token", "s
                                        "pad_token", "cls_token", "mask_token"};
 
 Json read_optional_object(const std::filesystem::path& path) {
-  if (!has_entry(path)) return Json::object();
-  Json object = read_json_file(path);
+  if (!has_model_file(path)) return Json::object();
+  Json object = read_model_json(path);
   if (!object.is_object()) throw InputError("{}: must hold a JSON object", path.string());
   return object;
 }

@@ -13,7 +13,9 @@
 
 #include "base/error.h"
 #include "formats/files/characters.h"
+#include "formats/gguf/model_file.h"
 #include "formats/json/json_file.h"
+#include "formats/model_files.h"
 #include "text/bridge_call.h"
 #include "text/tokenizer/settings.h"
 #include "text/utf8.h"
@@ -209,6 +211,7 @@ PipelineTraits traits_of(const Json& pipeline) {
 }  // namespace
 
 bool has_tokenizer(const std::filesystem::path& folder) {
+  if (gguf::is_model_file(folder)) return has_model_file(folder / "tokenizer.json");
   std::error_code unreadable;
   return exists(folder / "tokenizer.json", unreadable);
 }
@@ -222,7 +225,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) : origin_(folder / "to
   }
   constexpr std::string_view damaged = "is damaged or is no tokenizer, so download it again";
   BridgeTokenizer* loaded = nullptr;
-  take_output(bridge_tokenizer_new(bridge_text(read_text_file(origin_)), &loaded), origin_,
+  take_output(bridge_tokenizer_new(bridge_text(read_model_text(origin_)), &loaded), origin_,
               damaged);
   handle_.reset(loaded, bridge_tokenizer_free);
 

@@ -39,7 +39,7 @@ inline constexpr double infinity = std::numeric_limits<double>::infinity();
 inline constexpr auto quantized_formats = {WeightFormat::q8, WeightFormat::q6, WeightFormat::q4};
 
 inline WeightFormat any_format(Random& random) {
-  return static_cast<WeightFormat>(random.between(0, std::ssize(weight_formats) - 1));
+  return static_cast<WeightFormat>(random.between(0, static_cast<int>(WeightFormat::f16)));
 }
 
 class Kernels : public testing::TestWithParam<TestDevice> {

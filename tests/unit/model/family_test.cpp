@@ -186,7 +186,7 @@ TEST(Family, RefusesByNameWhatItCannotCompute) {
       {"llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
       {"llama", R"("rope_theta": 0)", "rope_theta"},
       {"llama", R"("rope_scaling": {"type": "dynamic"})", "rope_scaling.type is \"dynamic\""},
-      {"llama", R"("rope_parameters": {"rope_type": "longrope"})", "longrope"},
+      {"llama", R"("rope_parameters": {"rope_type": "longrope", "short_factor": [1], "long_factor": [2]})", "longrope"},
       {"llama", R"("rope_scaling": {"factor": 2})", "rope_type is missing"},
       {"llama", R"("rope_scaling": {"type": "llama3", "factor": 2})", "low_freq_factor"},
       {"qwen2", R"("rope_parameters": {"full_attention": {}})", "one rope for all layers"},

@@ -1,4 +1,4 @@
-// The formats f32 and bf16. matmul/strips.h has their layout.
+// The formats f32, bf16 and f16. matmul/strips.h has their layout, and f16's is bf16's.
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -47,7 +47,8 @@ void pack_piece(const Tensor& piece, DType stored, std::byte* lane) {
     return;
   }
   std::array<uint16_t, piece_columns> narrow;
-  std::transform(wide.data(), wide.data() + count, narrow.data(), bf16_from_float);
+  std::transform(wide.data(), wide.data() + count, narrow.data(),
+                 stored == DType::bf16 ? bf16_from_float : f16_from_float);
   spread_over_lines(std::as_bytes(std::span(narrow.data(), count)), lane);
 }
 
@@ -145,6 +146,42 @@ void project(const Linear& kernel, Operands operands, const LinearPiece& piece) 
                  });
 }
 
+// A block is widened to f32 in the first-level cache, and multiplied as that.
+void project_f16(const Linear& kernel, Operands operands, const LinearPiece& piece) {
+  constexpr int64_t block_lines = 32;
+  const MatrixShape& shape = kernel.weights.shape;
+  const int64_t strip_bytes = shape.strip_bytes();
+  const int64_t rows = piece.tokens.size();
+  const float* first = operand_row<float>(shape, operands, piece.tokens.begin);
+  project_panels(
+      kernel, piece, block_lines * line_bytes, 1,
+      [&](const PanelBlock& block, const PanelBlock& next, float* sums) {
+        const int64_t lines = block.bytes / line_bytes;
+        Lookahead ahead = look_ahead(block, next, strip_bytes, rows, block.strips * lines);
+        HWY_ALIGN float wide[panel_strips][2 * block_lines][strip_rows];
+        for (int64_t strip = 0; strip < block.strips; ++strip) {
+          const auto* words = reinterpret_cast<const int32_t*>(block.data + (strip * strip_bytes));
+          for (int64_t line = 0; line < lines; ++line) {
+            ahead.fetch();
+            for (int64_t lane = 0; lane < strip_rows; lane += lanes) {
+              const Integers pairs = hn::Load(integers, words + (line * strip_rows) + lane);
+              store(low_f16(pairs), &wide[strip][2 * line][lane]);
+              store(high_f16(pairs), &wide[strip][(2 * line) + 1][lane]);
+            }
+          }
+        }
+        multiply(Product<float>{.operands = first + (block.index * 2 * block_lines),
+                                .operand_stride = operand_bytes<float>(shape) / lane_bytes,
+                                .strips = &wide[0][0][0],
+                                .strip_columns = 2 * block_lines,
+                                .depth = 2 * lines,
+                                .sums = sums,
+                                .sum_stride = panel_rows,
+                                .accumulate = block.index > 0},
+                 rows, block.strips);
+      });
+}
+
 template <class Element>
 constexpr FormatKernels float_kernels{.pack = pack_rows,
                                       .add_row = add_row<Element>,
@@ -162,6 +199,13 @@ FormatKernels format_kernels(FormatTag<WeightFormat::f32> /*format*/, bool /*has
 
 FormatKernels format_kernels(FormatTag<WeightFormat::bf16> /*format*/, bool /*has_dots*/) {
   return float_kernels<Bf16>;
+}
+
+FormatKernels format_kernels(FormatTag<WeightFormat::f16> /*format*/, bool /*has_dots*/) {
+  FormatKernels kernels = float_kernels<float>;
+  kernels.add_row = add_row<hwy::float16_t>;
+  kernels.multiply = project_f16;
+  return kernels;
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

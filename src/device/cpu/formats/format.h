@@ -41,7 +41,7 @@ struct Operands {
 
 // Each is a task for one thread.
 struct FormatKernels {
-  // Stores whole rows of f32, f16 or bf16 from `first_row` on.
+  // Stores whole rows from `first_row` on: of f32, f16 or bf16, or a coded format's words as i32.
   void (*pack)(const Tensor& rows, const Matrix& matrix, int64_t first_row);
   // Unpacks a row, and adds it to `target`.
   void (*add_row)(const Matrix& matrix, int64_t row, float* target);

@@ -15,39 +15,6 @@ namespace {
 // Below this, preparing a block costs more than it saves.
 constexpr int64_t least_winograd_tokens = 32;
 
-// Without dots, pairs have no room for codes of 8 bits, so the weights lend their signs to the
-// input.
-template <int Vectors>
-struct SignLender {
-  SignedBytes weights[Vectors];
-  Integers sizes[Vectors];
-
-  HWY_INLINE void set(int vector, Integers codes) {
-    weights[vector] = hn::BitCast(signed_bytes, codes);
-    sizes[vector] = hn::BitCast(integers, hn::Abs(weights[vector]));
-  }
-
-  // Zen is fastest if each operation is done for both vectors before the next.
-  HWY_INLINE void add_products(SignedBytes levels, Integers* dots) const {
-    SignedBytes turned[Vectors];
-    Shorts pairs[Vectors];
-    Integers terms[Vectors];
-#pragma GCC unroll 8
-    for (int step = 0; step < 4 * Vectors; ++step) {
-      const int at = step % Vectors;
-      if (step < Vectors) {
-        settle(turned[at] = hn::IfNegativeThenNegOrUndefIfZero(weights[at], levels));
-      } else if (step < 2 * Vectors) {
-        settle(pairs[at] = pair_products(sizes[at], turned[at]));
-      } else if (step < 3 * Vectors) {
-        settle(terms[at] = hn::WidenMulPairwiseAdd(integers, pairs[at], hn::Set(shorts, 1)));
-      } else {
-        add_in_place(dots[at], terms[at]);
-      }
-    }
-  }
-};
-
 template <bool Dots>
 struct Q8 : BlockFormat<Q8<Dots>, WeightFormat::q8, Dots> {
   // With dots there is nothing to decode.

@@ -1,0 +1,23 @@
+// The config.json that a GGUF file's metadata and tensors stand for.
+#pragma once
+
+#include <string_view>
+
+#include "formats/gguf/model_file.h"
+
+namespace shardlm::gguf {
+
+// Throws InputError for an architecture that we lack, or a key that would change the result and is
+// not implemented.
+Json read_config(const ModelFile& file);
+
+// llama.cpp's name for the family with that model_type.
+std::string_view architecture_of(std::string_view model_type);
+
+// Whether a multi-token prediction head follows the layers.
+bool has_prediction_head(const ModelFile& file);
+
+// Gemma 3's query_pre_attn_scalar, which a file does not state.
+int64_t gemma_attention_divisor(int64_t layers, int64_t hidden, int64_t heads, int64_t head_dim);
+
+}  // namespace shardlm::gguf

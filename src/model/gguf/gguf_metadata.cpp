@@ -1,0 +1,198 @@
+#include "model/gguf/gguf_metadata.h"
+
+#include <algorithm>
+#include <cmath>
+#include <variant>
+
+#include "formats/gguf/config.h"
+
+namespace shardlm {
+namespace {
+
+// Null if no layer has that kind in that place.
+template <class Kind, class Member>
+const Kind* first_of(const ModelSpec& spec, Member LayerSpec::* member) {
+  for (const LayerSpec& layer : spec.layers) {
+    if (const auto* found = std::get_if<Kind>(&(layer.*member))) return found;
+  }
+  return nullptr;
+}
+
+int64_t window_of(const LayerSpec& layer) {
+  const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+  return attention == nullptr ? 0 : attention->window;
+}
+
+class ArchitectureWriter {
+ public:
+  ArchitectureWriter(const ModelSpec& spec, gguf::HeaderWriter& header)
+      : spec_(spec), name_(gguf::architecture_of(spec.family)), header_(header) {}
+
+  void write() {
+    header_.add_text("general.architecture", name_);
+    add_size("block_count", std::ssize(spec_.layers));
+    add_size("context_length", gguf_context(spec_));
+    add_size("embedding_length", spec_.hidden);
+    add_size("vocab_size", spec_.vocabulary);
+    header_.add_f32(own(spec_.final_norm.kind == NormKind::rms ? "attention.layer_norm_rms_epsilon"
+                                                              : "attention.layer_norm_epsilon"),
+                    spec_.final_norm.epsilon);
+    const auto* attention = first_of<AttentionSpec>(spec_, &LayerSpec::mixer);
+    if (attention == nullptr) throw InputError("a GGUF file cannot describe a model with no attention");
+    add_size("attention.head_count", attention->query_heads);
+    add_size("attention.head_count_kv", attention->kv_heads);
+    add_size("attention.key_length", attention->head_dim);
+    add_size("attention.value_length", attention->head_dim);
+    if (const auto* mlp = first_of<DenseMlpSpec>(spec_, &LayerSpec::mlp)) {
+      add_size("feed_forward_length", width_of(*mlp));
+    }
+    if (const auto* experts = first_of<ExpertsSpec>(spec_, &LayerSpec::mlp)) write_experts(*experts);
+    if (const auto* net = first_of<DeltaNetSpec>(spec_, &LayerSpec::mixer)) write_delta_net(*net);
+    if (!spec_.ropes.empty()) write_rope(spec_.ropes.front());
+    if (name_ == "gemma3") write_local_layers();
+  }
+
+ private:
+  std::string own(std::string_view key) const { return fmt::format("{}.{}", name_, key); }
+  void add_size(std::string_view key, int64_t value) { header_.add_u32(own(key), value); }
+  int64_t width_of(const DenseMlpSpec& mlp) const { return spec_.parameters.at(mlp.up.weight).rows; }
+
+  void write_experts(const ExpertsSpec& experts) {
+    if (first_of<DenseMlpSpec>(spec_, &LayerSpec::mlp) != nullptr) {
+      throw InputError("a GGUF file cannot describe this model, in which only some layers have experts");
+    }
+    add_size("feed_forward_length", experts.chosen * width_of(experts.routed.front()));
+    add_size("expert_count", std::ssize(experts.routed));
+    add_size("expert_used_count", experts.chosen);
+    add_size("expert_feed_forward_length", width_of(experts.routed.front()));
+    if (experts.shared) add_size("expert_shared_feed_forward_length", width_of(experts.shared->mlp));
+  }
+
+  // Older versions of llama.cpp know only layers that differ at an interval.
+  template <class IsUsual>
+  void write_layer_kinds(std::string_view interval_key, std::string_view list_key,
+                         const IsUsual& is_usual) {
+    std::vector<uint8_t> flags(spec_.layers.size());
+    std::ranges::transform(spec_.layers, flags.begin(), is_usual);
+    const int64_t interval = std::ranges::find(flags, 0) - flags.begin() + 1;
+    for (int64_t layer = 0; layer < std::ssize(flags); ++layer) {
+      if ((flags[layer] == 0) != ((layer + 1) % interval == 0)) return header_.add_flags(own(list_key), flags);
+    }
+    add_size(interval_key, interval);
+  }
+
+  void write_delta_net(const DeltaNetSpec& net) {
+    add_size("ssm.conv_kernel", spec_.parameters.at(net.filters).columns);
+    add_size("ssm.state_size", net.key_dim);
+    add_size("ssm.group_count", net.key_heads);
+    add_size("ssm.time_step_rank", net.value_heads);
+    add_size("ssm.inner_size", net.value_heads * net.value_dim);
+    write_layer_kinds("full_attention_interval", "attention.recurrent_layers",
+                      [](const LayerSpec& layer) { return std::holds_alternative<DeltaNetSpec>(layer.mixer); });
+  }
+
+  void write_rope(const RopeSpec& rope) {
+    const auto pairs = static_cast<int32_t>(rope.frequencies.size());
+    add_size("rope.dimension_count", 2 * int64_t{pairs});
+    header_.add_f32(own("rope.freq_base"), rope.theta);
+    if (name_.starts_with("qwen35")) {
+      // Time, height and width take the pairs in turn. For text, all three are the position.
+      const std::array sections{(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0};
+      header_.add_list(own("rope.dimension_sections"), sections);
+    }
+    if (rope.factor == 1) return;
+    header_.add_text(own("rope.scaling.type"), rope.yarn_context > 0 ? "yarn" : "linear");
+    header_.add_f32(own("rope.scaling.factor"), rope.factor);
+    if (rope.yarn_context > 0) add_size("rope.scaling.original_context_length", rope.yarn_context);
+  }
+
+  void write_local_layers() {
+    const int64_t window = window_of(std::ranges::max(spec_.layers, {}, window_of));
+    if (window == 0) return;
+    add_size("attention.sliding_window", window);
+    header_.add_f32(own("rope.freq_base_swa"), spec_.ropes.at(1).theta);
+    constexpr std::string_view key = "attention.sliding_window_pattern";
+    write_layer_kinds(key, key, [](const LayerSpec& layer) { return window_of(layer) > 0; });
+  }
+
+  const ModelSpec& spec_;
+  std::string_view name_;
+  gguf::HeaderWriter& header_;
+};
+
+bool are_close(float one, float other) {
+  return std::abs(one - other) <= 1e-5F * std::abs(one);
+}
+
+// Each returns what differs, or "".
+std::string_view difference_of(const DenseMlpSpec& one, const DenseMlpSpec& other) {
+  return one.activation == other.activation ? "" : "activation function";
+}
+
+std::string_view difference_of(const ExpertsSpec& one, const ExpertsSpec& other) {
+  if (one.normalizes != other.normalizes) return "norm_topk_prob";
+  return difference_of(one.routed.front(), other.routed.front());
+}
+
+std::string_view difference_of(const AttentionSpec& one, const AttentionSpec& other) {
+  return are_close(one.scale, other.scale) ? "" : "scale of attention";
+}
+
+std::string_view difference_of(const DeltaNetSpec& one, const DeltaNetSpec& other) {
+  return one.activation == other.activation ? "" : "activation function";
+}
+
+}  // namespace
+
+int64_t gguf_context(const ModelSpec& spec) {
+  int64_t context = spec.context;
+  if (gguf::architecture_of(spec.family) == "gemma3") return context;
+  for (const LayerSpec& layer : spec.layers) {
+    if (window_of(layer) > 0) context = std::min(context, window_of(layer));
+  }
+  return context;
+}
+
+void add_gguf_architecture(const ModelSpec& spec, gguf::HeaderWriter& header) {
+  ArchitectureWriter(spec, header).write();
+}
+
+std::vector<float> gguf_rope_divisors(const ModelSpec& spec) {
+  if (gguf::architecture_of(spec.family) != "llama" || spec.ropes.front().factor != 1) return {};
+  const RopeSpec& rope = spec.ropes.front();
+  std::vector<float> divisors;
+  for (const float frequency : rope.frequencies) {
+    const double part = static_cast<double>(divisors.size()) / static_cast<double>(rope.frequencies.size());
+    const auto divisor = static_cast<float>(std::pow(rope.theta, -part) / frequency);
+    divisors.push_back(are_close(divisor, 1) ? 1 : divisor);
+  }
+  if (std::ranges::count(divisors, 1.0F) == std::ssize(divisors)) divisors.clear();
+  return divisors;
+}
+
+void check_gguf_describes(const ModelSpec& spec, const ModelSpec& read_back) {
+  const auto refuse_if_any = [](std::string_view difference) {
+    if (difference.empty()) return;
+    throw InputError(
+        "a GGUF file cannot describe this model's {}, so llama.cpp would run another model",
+        difference);
+  };
+  const auto compare = [&](const auto& one, const auto& other) {
+    if (one.index() != other.index()) refuse_if_any("order of layers");
+    std::visit([&]<class Kind>(const Kind& own) { refuse_if_any(difference_of(own, std::get<Kind>(other))); }, one);
+  };
+  for (size_t layer = 0; layer < spec.layers.size(); ++layer) {
+    compare(spec.layers[layer].mixer, read_back.layers.at(layer).mixer);
+    compare(spec.layers[layer].mlp, read_back.layers.at(layer).mlp);
+    const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer);
+    if (attention == nullptr || !attention->rope) continue;
+    const RopeSpec& rope = spec.ropes.at(*attention->rope);
+    const RopeSpec& other = read_back.ropes.at(*attention->rope);
+    if (!are_close(rope.scale, other.scale) ||
+        !std::ranges::equal(rope.frequencies, other.frequencies, are_close)) {
+      refuse_if_any("scaling of rope");
+    }
+  }
+}
+
+}  // namespace shardlm

@@ -1,0 +1,161 @@
+#include "model/gguf/tensor_places.h"
+
+#include <fmt/format.h>
+#include <optional>
+#include <variant>
+
+#include "formats/gguf/config.h"
+
+namespace shardlm {
+namespace {
+
+class GgufPlacer {
+ public:
+  GgufPlacer(const ModelSpec& spec, const std::function<bool(std::string_view)>& has_tensor)
+      : spec_(spec), architecture_(gguf::architecture_of(spec.family)), has_tensor_(has_tensor) {}
+
+  std::map<std::string, GgufPlace, std::less<>> place_all() {
+    put(spec_.head, "output.weight");
+    put(spec_.embedding, "token_embd.weight");
+    put(spec_.position_embedding, "position_embd.weight");
+    put(spec_.final_norm, "output_norm");
+    for (size_t layer = 0; layer < spec_.layers.size(); ++layer) {
+      put_block(spec_.layers[layer], layer);
+    }
+    if (const auto& head = spec_.prediction_head) {
+      put_block(head->block, spec_.layers.size());
+      put(head->embedding_norm, "nextn.enorm");
+      put(head->hidden_norm, "nextn.hnorm");
+      put(head->join, "nextn.eh_proj");
+      put(head->final_norm, "nextn.shared_head_norm");
+    }
+    return std::move(places_);
+  }
+
+ private:
+  GgufPlace& at(ParameterId id) { return places_[spec_.parameters.at(id).name]; }
+
+  void put(std::optional<ParameterId> id, const std::string& name, Interleaving order = {}) {
+    if (!id) return;
+    const Parameter& parameter = spec_.parameters.at(*id);
+    at(*id) = {.tensor = block_ + name,
+               .rows = parameter.fused_rows > 0 ? parameter.fused_rows : parameter.rows,
+               .row_order = order};
+  }
+
+  void put(const ProjectionSpec& projection, const std::string& module, Interleaving order = {}) {
+    put(projection.weight, module + ".weight", order);
+    put(projection.bias, module + ".bias", order);
+  }
+
+  void put(const NormSpec& norm, const std::string& module) {
+    put(norm.weight, module + ".weight");
+    put(norm.bias, module + ".bias");
+  }
+
+  // If the file has them in one tensor, one below another.
+  void fuse(std::initializer_list<std::optional<ParameterId>> parts, const std::string& name) {
+    if (!*parts.begin() || !has_tensor_(block_ + name)) return;
+    int64_t rows = 0;
+    for (const std::optional<ParameterId>& part : parts) {
+      at(part.value()).first_row = rows;
+      rows += at(part.value()).rows;
+    }
+    for (const std::optional<ParameterId>& part : parts) {
+      at(part.value()).tensor = block_ + name;
+      at(part.value()).rows = rows;
+    }
+  }
+
+  void put_block(const LayerSpec& layer, size_t index) {
+    block_ = fmt::format("blk.{}.", index);
+    put(layer.mixer_norm, "attn_norm");
+    put(layer.mixer_output_norm, "post_attention_norm");
+    put(layer.mlp_norm, architecture_.starts_with("qwen35") ? "post_attention_norm" : "ffn_norm");
+    put(layer.mlp_output_norm, "post_ffw_norm");
+    std::visit([&](const auto& mixer) { put_layer(mixer); }, layer.mixer);
+    std::visit([&](const auto& mlp) { put_layer(mlp); }, layer.mlp);
+  }
+
+  void put_layer(const AttentionSpec& attention) {
+    put(attention.output, "attn_output");
+    if (spec_.parameters.at(attention.query.weight).fused_rows > 0) {
+      return put(attention.query, "attn_qkv");
+    }
+    // For Llama, llama.cpp turns neighbours where transformers turns the two halves of a head.
+    const Interleaving pairs =
+        architecture_ == "llama" ? Interleaving{2, attention.head_dim / 2} : Interleaving{};
+    put(attention.query, "attn_q", pairs);
+    put(attention.key, "attn_k", pairs);
+    put(attention.value, "attn_v");
+    put(attention.query_norm, "attn_q_norm");
+    put(attention.key_norm, "attn_k_norm");
+    fuse({attention.query.weight, attention.key.weight, attention.value.weight}, "attn_qkv.weight");
+    fuse({attention.query.bias, attention.key.bias, attention.value.bias}, "attn_qkv.bias");
+  }
+
+  // llama.cpp has every key head's first value head, then every second one, and so on.
+  void put_layer(const DeltaNetSpec& net) {
+    const auto heads = [&](int64_t width, int64_t first = 0) {
+      return Interleaving{net.key_heads, net.value_heads / net.key_heads, width, first};
+    };
+    const Interleaving channels = heads(net.value_dim, 2 * net.key_heads * net.key_dim);
+    put(net.qkv, "attn_qkv", channels);
+    put(net.filters, "ssm_conv1d.weight", channels);
+    put(net.gate, "attn_gate", heads(net.value_dim));
+    put(net.strength, "ssm_beta", heads(1));
+    put(net.step, "ssm_alpha", heads(1));
+    put(net.step_biases, "ssm_dt.bias", heads(1));
+    put(net.log_rates, "ssm_a", heads(1));
+    at(net.log_rates).is_negated_exponential = true;
+    put(net.norm, "ssm_norm");
+    put(net.output, "ssm_out");
+    at(net.output.weight).column_order = heads(net.value_dim);
+    fuse({net.qkv.weight, net.gate.weight}, "attn_qkv_gate.weight");
+    fuse({net.strength.weight, net.step.weight}, "ssm_beta_alpha.weight");
+  }
+
+  void put_layer(const DenseMlpSpec& mlp, const std::string& suffix = "") {
+    if (mlp.gate) put(*mlp.gate, "ffn_gate" + suffix);
+    put(mlp.up, "ffn_up" + suffix);
+    put(mlp.down, "ffn_down" + suffix);
+  }
+
+  void put_layer(const ExpertsSpec& experts) {
+    put(experts.router, "ffn_gate_inp");
+    for (int64_t index = 0; index < std::ssize(experts.routed); ++index) {
+      const DenseMlpSpec& expert = experts.routed[index];
+      put_layer(expert, "_exps");
+      fuse({expert.gate.value().weight, expert.up.weight}, "ffn_gate_up_exps.weight");
+      for (const ProjectionSpec& part : {expert.gate.value(), expert.up, expert.down}) {
+        at(part.weight).expert = index;
+        at(part.weight).experts = std::ssize(experts.routed);
+      }
+    }
+    if (experts.shared) {
+      put(experts.shared->score, "ffn_gate_inp_shexp");
+      put_layer(experts.shared->mlp, "_shexp");
+    }
+  }
+
+  const ModelSpec& spec_;
+  std::string_view architecture_;
+  const std::function<bool(std::string_view)>& has_tensor_;
+  std::string block_;
+  std::map<std::string, GgufPlace, std::less<>> places_;
+};
+
+}  // namespace
+
+std::vector<int64_t> GgufPlace::shape(const Parameter& parameter) const {
+  if (parameter.is_vector) return {rows};
+  if (experts > 0) return {experts, rows, parameter.columns};
+  return {rows, parameter.columns};
+}
+
+std::map<std::string, GgufPlace, std::less<>> find_gguf_places(
+    const ModelSpec& spec, const std::function<bool(std::string_view name)>& has_tensor) {
+  return GgufPlacer(spec, has_tensor).place_all();
+}
+
+}  // namespace shardlm

@@ -1,0 +1,129 @@
+#include "runtime/gguf_export.h"
+
+#include <chrono>
+#include <system_error>
+
+#include "formats/gguf/model_file.h"
+#include "formats/weights/weight_files.h"
+#include "model/adapters/adapter.h"
+#include "model/adapters/adapter_factors.h"
+#include "model/export/stochastic_rounding.h"
+#include "model/gguf/coded_rows.h"
+#include "model/gguf/gguf_metadata.h"
+#include "model/gguf/gguf_parameters.h"
+#include "runtime/host_cpus.h"
+#include "runtime/output_folder.h"
+#include "text/gguf_text.h"
+
+namespace shardlm {
+namespace {
+
+void check_gguf_output(const std::filesystem::path& output, bool overwrite) {
+  std::error_code ignored;
+  if (output.extension() != ".gguf" || is_directory(output, ignored)) {
+    throw InputError("--output: {} must name a file that ends in .gguf", output.string());
+  }
+  if (!overwrite && has_entry(output)) {
+    throw InputError("--output: {} exists; name another file, or add --overwrite", output.string());
+  }
+}
+
+// Weights that lie on a type's grid would be rounded back to it, and the adapter with them.
+void check_adapter_survives(const OpenedModel& model, const std::filesystem::path& adapter,
+                            std::span<const GgufTensor> tensors) {
+  if (!gguf::is_model_file(model.folder)) return;
+  const AdapterFactors factors = open_adapter_factors(model.spec, adapter);
+  ModelSpec stored = model.spec;
+  keep_gguf_formats(model.folder, stored);
+  for (const GgufTensor& tensor : tensors) {
+    const WeightFormat format = format_for(tensor.type);
+    for (const GgufTensor::Part& part : tensor.parts) {
+      const Parameter& own = stored.parameters.at(part.parameter - model.spec.parameters.data());
+      if (!is_coded(format) || own.format != format || !factors.contains(own.name)) continue;
+      throw InputError(
+          "{} is {} already, so rounding to that again would erase most of the adapter. Give the "
+          "unquantized model as --model, or a wider --type",
+          tensor.name(), traits_of(tensor.type).name);
+    }
+  }
+}
+
+void note_gguf_limits(const OpenedModel& model, const ReplyDefaults& defaults, const Console& console) {
+  if (gguf_context(model.spec) < model.spec.context) {
+    console.note("llama.cpp has no sliding window for this family, so the file's context is that window, {} tokens",
+                 gguf_context(model.spec));
+  }
+  std::vector<std::string> texts = defaults.stop_strings;
+  if (defaults.end_of_turn) texts.push_back(*defaults.end_of_turn);
+  for (const std::string& text : texts) {
+    console.note("a reply ends at the text \"{}\", which a GGUF file cannot say; give it to the other program as a stop string",
+                 printable(text));
+  }
+  model.note_skipped_parts(console);
+}
+
+std::unique_ptr<ParameterSource> open_exported(const OpenedModel& model, const ModelSettings& settings,
+                                               GgufFileType type) {
+  std::unique_ptr<ParameterSource> source = open_checkpoint(model.folder, model.spec);
+  if (settings.adapter) source = merge_adapter(std::move(source), model.spec, *settings.adapter);
+  const bool has_small_changes = (settings.adapter && model.spec.stored_dtype != DType::f32) ||
+                                 needs_stochastic_rounding(model.folder);
+  if (type == GgufFileType::bf16 && has_small_changes) return rounded_stochastically(std::move(source));
+  return source;
+}
+
+}  // namespace
+
+void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type,
+                 const std::filesystem::path& output, bool overwrite, const Console& console) {
+  check_gguf_output(output, overwrite);
+  const OpenedModel model = settings.find(console);
+  for (const std::filesystem::path& own : list_weight_files(model.folder)) {
+    if (std::error_code ignored; equivalent(own, output, ignored)) {
+      throw InputError("--output: {} is the model itself; name another file", output.string());
+    }
+  }
+  const bool is_bf16 = model.format == WeightFormat::bf16 && !settings.adapter;
+  const GgufFileType chosen = type.value_or(is_bf16 ? GgufFileType::bf16 : GgufFileType::f16);
+  const std::unique_ptr<ParameterSource> source = open_exported(model, settings, chosen);
+  const std::vector<GgufTensor> tensors = plan_gguf_tensors(model.spec, chosen);
+  if (settings.adapter) check_adapter_survives(model, *settings.adapter, tensors);
+  const Tokenizer tokenizer = model.text.open_tokenizer();
+  const ReplyDefaults defaults = read_reply_defaults(model.text, tokenizer);
+
+  gguf::HeaderWriter header;
+  add_gguf_architecture(model.spec, header);
+  header.add_text("general.name", output.stem().native());
+  header.add_u32("general.file_type", static_cast<int64_t>(chosen));
+  header.add_u32("general.quantization_version", 2);
+  add_gguf_text(model.text, tokenizer, defaults, model.spec.vocabulary, header);
+  const std::vector<float> divisors = gguf_rope_divisors(model.spec);
+  if (!divisors.empty()) {
+    header.add_tensor("rope_freqs.weight", std::array{std::ssize(divisors)}, gguf::Type::f32);
+  }
+  for (const GgufTensor& tensor : tensors) {
+    header.add_tensor(tensor.name(), tensor.shape(), tensor.type);
+  }
+
+  const FolderLock lock(absolute(output).parent_path(), std::chrono::seconds(1), console);
+  check_gguf_output(output, overwrite);
+  DurableFile file(output);
+  const std::string start = header.finish();
+  file.write(std::as_bytes(std::span(start)));
+  write_aligned(std::as_bytes(std::span(divisors)), file);
+  // Reading the header back finds whatever the format cannot say.
+  const std::filesystem::path unfinished = output.string().append(temporary_suffix);
+  check_gguf_describes(model.spec, read_model_spec(unfinished));
+  check_gguf_tokenizer(tokenizer, unfinished);
+  note_gguf_limits(model, defaults, console);
+
+  ThreadTeam team({.threads = static_cast<int>(HostCpus().allowed_cores().size())});
+  for (const GgufTensor& tensor : tensors) {
+    write_gguf_tensor(tensor, *source, team, file);
+  }
+  file.publish();
+  console.log(fmt::format("Saved {}, as {}: {} MiB\n", output.string(), name_of(chosen),
+                          divide_up(static_cast<int64_t>(file_size(output)), mebibyte)));
+}
+
+}  // namespace shardlm
