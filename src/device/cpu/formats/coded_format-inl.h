@@ -215,14 +215,15 @@ class CodedFormat {
     const int64_t stretches = product.stretches;
     const Decoder decoder{{lines}};
     Lookahead ahead = lookahead;
-    GroupTile<kind, Dots, 1, 1> tile(product.operands + token);
+    const GroupOperand* operands = product.operands + token;
+    Vector sums[1][1]{{splat(0)}};
 #pragma GCC unroll 2
     for (int64_t index = 0; index < stretches; ++index) {
       ahead.fetch();
       const Stretch stretch = decode(decoder, index);
-      tile.add(&stretch, index);
+      add_stretch<kind, Dots>(&stretch, operands, index, sums);
     }
-    tile.add_to(product.sums + (token * panel_rows), product.is_first);
+    add_tile<kind>(sums, operands, product.sums + (token * panel_rows), product.is_first);
     lookahead.catch_up_with(ahead);
   }
 

@@ -45,112 +45,113 @@ struct GroupOperand {
   std::array<int32_t, 2 * block_stretches> terms;
 };
 
-// Those of a stretch's groups, for a row in each lane.
-struct GroupScales {
+// With the scales and offsets of its groups, for a row in each lane.
+struct Stretch {
+  Integers codes[stretch_quads];
   Vector scales[2];
   Vector offsets[2];
 };
 
-struct Stretch : GroupScales {
-  Integers codes[stretch_quads];
-};
+// The functions below keep a tile in registers, which GCC does not manage through lambdas.
 
-// The sums of a tile within one block.
+// Adds one quad's products. Without dots, `pairs` has those that are yet to be widened.
 template <GroupKind Kind, bool Dots, int Rows, int Vectors>
-class GroupTile {
- public:
-  HWY_INLINE explicit GroupTile(const GroupOperand* operands) : operands_(operands) {
-    for_each([&](int row, int vector) HWY_ATTR { sums_[row][vector] = splat(0); });
+HWY_INLINE void add_group_quad(const Stretch* own, int quad, const int8_t* levels,
+                               Shorts (&pairs)[Rows][Vectors], Integers (&dots)[Rows][Vectors]) {
+  constexpr bool lends_signs = !Dots && Kind.highest_code == any_byte;
+  Integers codes[Vectors];
+  SignLender<Vectors> lender;
+#pragma GCC unroll 4
+  for (int vector = 0; vector < Vectors; ++vector) {
+    codes[vector] = own[vector].codes[quad];
+    if constexpr (Rows > 1) settle(codes[vector]);
+    if constexpr (lends_signs) lender.set(vector, codes[vector]);
   }
-
-  // `own` has a Stretch for each vector.
-  HWY_INLINE void add(const Stretch* own, int64_t stretch) {
-#pragma GCC unroll 2
-    for (int part = 0; part < per_stretch; ++part) {
-      const int64_t group = (stretch * per_stretch) + part;
-      Integers dots[Rows][Vectors];
-      for_each([&](int row, int vector) HWY_ATTR {
-        dots[row][vector] =
-            Kind.has_offset ? hn::Zero(integers) : splat_lane(&operands_[row].terms[group]);
-      });
-      add_dots_of(own, stretch, part * quads, dots);
-      for_each([&](int row, int vector) HWY_ATTR {
-        const GroupOperand& operand = operands_[row];
-        Vector scale = own[vector].scales[part];
-        if constexpr (Kind.scales_each_stretch) {
-          scale = hn::Mul(scale, splat(operand.scales[stretch]));
-        }
-        Vector& sum = sums_[row][vector];
-        sum = hn::MulAdd(hn::ConvertTo(floats, dots[row][vector]), scale, sum);
-        if constexpr (Kind.has_offset) {
-          sum = hn::MulAdd(own[vector].offsets[part],
-                           hn::BitCast(floats, splat_lane(&operand.terms[group])), sum);
-        }
-      });
-    }
-  }
-
-  HWY_INLINE void add_to(float* sums, bool is_first) const {
-    for_each([&](int row, int vector) HWY_ATTR {
-      float* target = sums + (row * panel_rows) + (vector * lanes);
-      const Vector scale = splat(Kind.scales_each_stretch ? 1 : operands_[row].scales[0]);
-      store(hn::MulAdd(sums_[row][vector], scale, is_first ? splat(0) : load(target)), target);
-    });
-  }
-
- private:
-  static constexpr int per_stretch = Kind.per_stretch();
-  static constexpr int quads = Kind.quads();
-
-  template <class Visit>
-  static HWY_INLINE void for_each(const Visit& visit) {
-#pragma GCC unroll 16
-    for (int index = 0; index < Rows * Vectors; ++index) {
-      visit(index / Vectors, index % Vectors);
-    }
-  }
-
-  HWY_INLINE void add_dots_of(const Stretch* own, int64_t stretch, int first,
-                              Integers (&dots)[Rows][Vectors]) const {
-    [[maybe_unused]] Shorts pairs[Rows][Vectors];
 #pragma GCC unroll 8
-    for (int quad = first; quad < first + quads; ++quad) {
-      const auto levels = [&](int row) HWY_ATTR {
-        const int64_t column = (stretch * stretch_columns) + (quad * lane_bytes);
-        return hn::BitCast(signed_bytes, splat_lane(&operands_[row].levels[column]));
-      };
+  for (int row = 0; row < Rows; ++row) {
+    const auto input = hn::BitCast(
+        signed_bytes, splat_lane(levels + (row * sizeof(GroupOperand)) + (quad * lane_bytes)));
+    if constexpr (lends_signs) {
+      lender.add_products(input, dots[row]);
+      continue;
+    }
+#pragma GCC unroll 4
+    for (int vector = 0; vector < Vectors; ++vector) {
+      Integers& dot = dots[row][vector];
       if constexpr (Dots) {
-        for_each([&](int row, int vector) HWY_ATTR {
-          settle(dots[row][vector] =
-                     add_dots(dots[row][vector], own[vector].codes[quad], levels(row)));
-        });
-      } else if constexpr (Kind.highest_code == any_byte) {
-        SignLender<Vectors> weights;
-#pragma GCC unroll 2
-        for (int vector = 0; vector < Vectors; ++vector) {
-          weights.set(vector, own[vector].codes[quad]);
-        }
-#pragma GCC unroll 8
-        for (int row = 0; row < Rows; ++row) {
-          weights.add_products(levels(row), dots[row]);
-        }
-      } else {
+        settle(dot = add_dots(dot, codes[vector], input));
+      } else if constexpr (!lends_signs) {
         constexpr int run = Kind.quads_in_shorts();
-        for_each([&](int row, int vector) HWY_ATTR {
-          Shorts& sum = pairs[row][vector];
-          const Shorts products = pair_products(own[vector].codes[quad], levels(row));
-          settle(sum = quad % run == 0 ? products : hn::Add(sum, products));
-          if (quad % run + 1 < run) return;
-          dots[row][vector] = hn::Add(dots[row][vector],
-                                      hn::WidenMulPairwiseAdd(integers, sum, hn::Set(shorts, 1)));
-        });
+        Shorts& sum = pairs[row][vector];
+        const Shorts products = pair_products(codes[vector], input);
+        settle(sum = quad % run == 0 ? products : hn::Add(sum, products));
+        if (quad % run + 1 == run) {
+          dot = hn::Add(dot, hn::WidenMulPairwiseAdd(integers, sum, hn::Set(shorts, 1)));
+        }
       }
     }
   }
+}
 
-  const GroupOperand* operands_;
-  Vector sums_[Rows][Vectors];
-};
+// Adds a stretch to a tile's sums within the block. `own` has a Stretch for each vector.
+template <GroupKind Kind, bool Dots, int Rows, int Vectors>
+HWY_INLINE void add_stretch(const Stretch* own, const GroupOperand* operands, int64_t stretch,
+                            Vector (&sums)[Rows][Vectors]) {
+  constexpr int per_stretch = Kind.per_stretch();
+  constexpr int quads = Kind.quads();
+  const int8_t* levels = operands->levels.data() + (stretch * stretch_columns);
+#pragma GCC unroll 2
+  for (int part = 0; part < per_stretch; ++part) {
+    const int64_t group = (stretch * per_stretch) + part;
+    Integers dots[Rows][Vectors];
+    Shorts pairs[Rows][Vectors];
+#pragma GCC unroll 16
+    for (int index = 0; index < Rows * Vectors; ++index) {
+      constexpr bool starts_at_zero = Kind.has_offset || (!Dots && Kind.highest_code == any_byte);
+      dots[index / Vectors][index % Vectors] =
+          starts_at_zero ? hn::Zero(integers) : hn::Set(integers, operands[index / Vectors].terms[group]);
+    }
+#pragma GCC unroll 8
+    for (int quad = 0; quad < quads; ++quad) {
+      add_group_quad<Kind, Dots>(own, (part * quads) + quad, levels, pairs, dots);
+    }
+#pragma GCC unroll 16
+    for (int index = 0; index < Rows * Vectors; ++index) {
+      const GroupOperand& operand = operands[index / Vectors];
+      const Stretch& weights = own[index % Vectors];
+      Vector scale = weights.scales[part];
+      if constexpr (Kind.scales_each_stretch) scale = hn::Mul(scale, splat(operand.scales[stretch]));
+      Vector& sum = sums[index / Vectors][index % Vectors];
+      sum = hn::MulAdd(hn::ConvertTo(floats, dots[index / Vectors][index % Vectors]), scale, sum);
+      if constexpr (Kind.has_offset) {
+        sum = hn::MulAdd(weights.offsets[part], splat(std::bit_cast<float>(operand.terms[group])), sum);
+      }
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+HWY_INLINE void clear_tile(Vector (&sums)[Rows][Vectors]) {
+#pragma GCC unroll 16
+  for (int index = 0; index < Rows * Vectors; ++index) {
+    sums[index / Vectors][index % Vectors] = splat(0);
+  }
+}
+
+// Adds those sums to the panel's.
+template <GroupKind Kind, int Rows, int Vectors>
+HWY_INLINE void add_tile(const Vector (&sums)[Rows][Vectors], const GroupOperand* operands,
+                         float* panel, bool is_first) {
+  HWY_ALIGN static constexpr float zeros[Rows * panel_rows]{};
+  const float* earlier = is_first ? zeros : panel;
+#pragma GCC unroll 16
+  for (int index = 0; index < Rows * Vectors; ++index) {
+    const int row = index / Vectors;
+    const int64_t place = (row * panel_rows) + (index % Vectors * lanes);
+    const Vector scale = splat(Kind.scales_each_stretch ? 1 : operands[row].scales[0]);
+    store(hn::MulAdd(sums[row][index % Vectors], scale, load(earlier + place)), panel + place);
+  }
+}
 
 // One block of some rows, times some tokens.
 struct CodedProduct {
@@ -173,11 +174,13 @@ HWY_NOINLINE void multiply_decoded(const CodedProduct& product, const DecodedBlo
   Lookahead ahead = lookahead;
   for (; tokens.size() >= Rows; tokens.begin += Rows) {
     ahead.fetch();
-    GroupTile<Kind, Dots, Rows, decoded_vectors> tile(product.operands + tokens.begin);
+    const GroupOperand* operands = product.operands + tokens.begin;
+    Vector sums[Rows][decoded_vectors];
+    clear_tile(sums);
     for (int64_t stretch = 0; stretch < stretches; ++stretch) {
-      tile.add(block[stretch], stretch);
+      add_stretch<Kind, Dots>(block[stretch], operands, stretch, sums);
     }
-    tile.add_to(product.sums + (tokens.begin * panel_rows), product.is_first);
+    add_tile<Kind>(sums, operands, product.sums + (tokens.begin * panel_rows), product.is_first);
   }
   lookahead.catch_up_with(ahead);
   if constexpr (Rows > 1) {
