@@ -226,19 +226,18 @@ def model_name(folder: Path) -> str:
     return folder.parents[1].name.split("--")[-1] if is_snapshot else folder.name
 
 
-def converted_file(
-    cache: Path, folder: Path, weights: str, converter: Path, programs: Path
-) -> Path:
+def converted_file(cache: Path, folder: Path, kind: str, converter: Path, programs: Path) -> Path:
     """By llama.cpp's own convert_hf_to_gguf.py, and the llama-quantize among its programs."""
-    path = cache / f"{model_name(folder)}-{TYPES[weights].name}.gguf"
+    path = cache / f"{model_name(folder)}-{kind}.gguf"
     if path.exists():
         return path
     with appearing_whole(path) as partial:
-        if weights in ("f32", "bf16"):
-            output_of(sys.executable, converter, folder, "--outtype", weights, "--outfile", partial)
+        if kind in ("F32", "BF16"):
+            flags = ("--outtype", kind.lower(), "--outfile", partial)
+            output_of(sys.executable, converter, folder, *flags)
         else:
-            exact = converted_file(cache, folder, "f32", converter, programs)
-            output_of(programs / "llama-quantize", exact, partial, TYPES[weights].name)
+            exact = converted_file(cache, folder, "F32", converter, programs)
+            output_of(programs / "llama-quantize", exact, partial, kind)
     return path
 
 
@@ -262,7 +261,8 @@ def main() -> None:
     parser.add_argument("--weights", choices=TYPES, default="q8")
     add_conversion_flags(parser)
     given = parser.parse_args()
-    print(converted_file(given.cache, given.model, given.weights, given.converter, given.llama))
+    kind = TYPES[given.weights].name
+    print(converted_file(given.cache, given.model, kind, given.converter, given.llama))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compares what q8 and q4 lose with what llama.cpp's own Q8_0 and Q4_0 files lose.
+"""Compares what q8, q6 and q4 lose with what llama.cpp's own files of about their sizes lose.
 
 llama-perplexity tokenizes the text, and saves its f32 model's predictions for the second half of
 each window. Every row is scored on those tokens and against those predictions, by its formula.
@@ -24,6 +24,7 @@ FIRST_SCORED = WINDOW // 2
 SCORED = WINDOW - 1 - FIRST_SCORED
 # The saved predictions reach no lower, so the divergence leaves out the tokens below.
 LEAST_LOG_PROBABILITY = -16
+RIVALS = {"f32": [], "q8": ["Q8_0"], "q6": ["Q6_K"], "q4": ["Q4_K_M", "Q4_0", "IQ4_XS"]}
 
 
 def read_predictions(path: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -58,7 +59,9 @@ def score_shardlm(
         for tokens, exact in read_predictions(predictions):
             if bos is not None:
                 tokens[0] = bos
-            output_of(tool, model, weights, ",".join(map(str, tokens)), output.name)
+            ids = ",".join(map(str, tokens))
+            # As by default.
+            output_of(tool, model, weights, ids, output.name, *["kv=q8"] * (weights == "q4"))
             logits = np.memmap(output.name, np.float32, "r").reshape(WINDOW, -1)[FIRST_SCORED:-1]
             ours = logits - logits.max(1, keepdims=True)
             ours -= np.log(np.exp(ours).sum(1, np.float64, keepdims=True))
@@ -80,8 +83,8 @@ def score_peer(programs: Path, file: Path, predictions: Path) -> tuple[float, fl
 
 
 def compare(model: Path, given: argparse.Namespace) -> None:
-    def file_of(weights: str) -> Path:
-        return gguf_files.converted_file(given.cache, model, weights, given.converter, given.llama)
+    def file_of(kind: str) -> Path:
+        return gguf_files.converted_file(given.cache, model, kind, given.converter, given.llama)
 
     name = gguf_files.model_name(model)
     digest = hashlib.sha256(given.text.read_bytes()).hexdigest()[:8]
@@ -90,7 +93,7 @@ def compare(model: Path, given: argparse.Namespace) -> None:
         with appearing_whole(predictions) as partial:
             output_of(
                 given.llama / "llama-perplexity",
-                *("-m", file_of("f32"), "-ctk", "f32", "-ctv", "f32", "-fa", "off"),
+                *("-m", file_of("F32"), "-ctk", "f32", "-ctv", "f32", "-fa", "off"),
                 *("-f", given.text, "-c", WINDOW, "--chunks", given.windows),
                 *("--kl-divergence-base", partial),
             )
@@ -98,13 +101,12 @@ def compare(model: Path, given: argparse.Namespace) -> None:
     def print_score(engine: str, size_mb: float, score: tuple[float, float]) -> None:
         print_row(name, engine, f"{size_mb:.1f}", f"{score[0]:.3f}", f"{score[1]:.5f}")
 
-    bos = added_bos(file_of("f32"))
+    bos = added_bos(file_of("F32"))
     for weights in given.formats:
-        if weights != "f32":
-            file = file_of(weights)
+        for kind in RIVALS[weights]:
+            file = file_of(kind)
             tensors = gguf_files.tensor_bytes(file) / 2**20
-            label = f"llama.cpp {gguf_files.TYPES[weights].name}"
-            print_score(label, tensors, score_peer(given.llama, file, predictions))
+            print_score(f"llama.cpp {kind}", tensors, score_peer(given.llama, file, predictions))
         flags = ("--model", model, "--weights", weights, "--json")
         [rank] = json.loads(output_of(given.programs / "shardlm", "plan", *flags))["ranks"]
         score = score_shardlm(given.programs / "infer_tool", model, weights, predictions, bos)
@@ -117,7 +119,7 @@ def main() -> None:
     add("models", nargs="+", type=Path, help="Hugging Face folders")
     add("--text", type=Path, required=True)
     add("--windows", type=int, default=16, help=f"of {WINDOW} tokens")
-    add("--formats", nargs="+", choices=gguf_files.TYPES, default=["f32", "q8", "q4"])
+    add("--formats", nargs="+", choices=RIVALS, default=list(RIVALS))
     add("--programs", type=Path, default=Path("build/release/bin"), help="shardlm and infer_tool")
     gguf_files.add_conversion_flags(parser)
     given = parser.parse_args()

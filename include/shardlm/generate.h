@@ -18,7 +18,7 @@
 
 namespace shardlm::v1 {
 
-enum class WeightFormat { f32, bf16, q8, q4 };
+enum class WeightFormat { f32, bf16, q8, q4, q6 };
 
 enum class KvType { f32, bf16, q8 };
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "infer/agreement.h"
+#include "infer/weight_loading.h"
 
 namespace shardlm {
 
@@ -25,9 +26,10 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       link_(link_ranks(stage(), device, *queue_)),
       cache_shape_(cache_shape_of(spec_)),
       cache_size_(agree_on_cache(device, communicator, spec_, settings)),
-      shard_(device, *queue_, *link_, spec_, parameters,
-             {settings.format, partition_, limits(), cache_size_, context()},
-             settings.weight_cache.get()),
+      shard_(device, *queue_, *link_, spec_,
+             load_weights({device, *queue_, communicator, stage(), *link_, partition_}, spec_,
+                          parameters, settings.format, settings.weight_cache.get()),
+             {partition_, limits(), cache_size_, context()}),
       summary_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
       scheduler_(limits(), {cache_shape_, cache_size_, settings.cache_range(spec_).idle}) {
   queue().sync();

@@ -17,8 +17,11 @@
 #include "infer/schedule/scheduler.h"
 #include "infer/step/model_shard.h"
 #include "infer/step/step_message.h"
+#include "model/parameters/parameter_source.h"
 
 namespace shardlm {
+
+class WeightCache;
 
 // A GPU needs longer chunks than a CPU to keep busy.
 StepLimits default_step_limits(bool on_host);

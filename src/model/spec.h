@@ -38,6 +38,8 @@ struct ModelSpec {
   float embedding_scale = 1;
   // As in PyTorch's Embedding, looking this token up gives its row no gradient.
   std::optional<int64_t> padding_id;
+  // What a text starts with, if the config says.
+  std::optional<int32_t> bos_id;
   // Learned absolute positions: [context, hidden].
   std::optional<ParameterId> position_embedding;
   std::vector<RopeSpec> ropes;

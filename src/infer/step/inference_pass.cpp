@@ -139,7 +139,7 @@ void InferencePass::all_gather(const Value& value, const Split& columns) {
 // Rounded, a whole block has half the bytes, and only one rank spends time on it.
 Value InferencePass::all_gather_input(const Value& value, const Split& columns,
                                       const Projection& reader) {
-  if (!resources_.is_host || !rounds_by_shares(columns, reader)) {
+  if (!resources_.rounds_gathered_inputs || !rounds_by_shares(columns, reader)) {
     all_gather(value, columns);
     return value;
   }

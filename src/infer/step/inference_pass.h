@@ -23,7 +23,7 @@ class InferencePass final : public ForwardOnlyPass {
     // If not, each rank is left with its own columns of them.
     bool gathers_logits;
     // Only the host can round an input apart from its product.
-    bool is_host;
+    bool rounds_gathered_inputs;
   };
 
   // Queues the rope angles, which all layers share.

@@ -7,15 +7,14 @@
 namespace shardlm {
 
 ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
-                       const ParameterSource& parameters, const Settings& settings,
-                       const WeightCache* weight_cache)
+                       ResidentWeights weights, const Settings& settings)
     : spec_(spec),
       settings_(settings),
       queue_(queue),
       link_(link),
-      weights_(device, queue_, spec, parameters, settings.format, settings.partition, weight_cache),
+      weights_(std::move(weights)),
       gathers_logits_(!LogitSummary::is_shared_work(device, logit_columns())),
-      is_host_(device.is_host()),
+      rounds_gathered_inputs_(settings.rounds_gathered_inputs && device.is_host()),
       activation_memory_(device.allocate(
           lay_out_activations(spec, weights_.layout(), settings.limits).bytes, MemoryUse::sparse)),
       activations_(
@@ -113,7 +112,7 @@ void ModelShard::wipe_begun_window_pages(const StepPlan& plan) {
 
 InferencePass ModelShard::pass_over(const StepTensors& step) {
   return {{queue_, link_, settings_.partition.rank, spec_, activations_, cache_, gathers_logits_,
-           is_host_},
+           rounds_gathered_inputs_},
           step};
 }
 

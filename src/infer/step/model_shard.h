@@ -14,17 +14,17 @@ namespace shardlm {
 class ModelShard {
  public:
   struct Settings {
-    WeightFormat format = WeightFormat::f32;
     Partition partition;
     StepLimits limits;
     CacheSize cache;
     int64_t context = 0;
+    // Where the device can, which changes no result.
+    bool rounds_gathered_inputs = true;
   };
 
   // The queue, the link and `spec` must outlive it.
   ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
-             const ParameterSource& parameters, const Settings& settings,
-             const WeightCache* weight_cache);
+             ResidentWeights weights, const Settings& settings);
 
   // From tokens to logits, for a model in one stage.
   void run(const StepPlan& plan);
@@ -59,7 +59,7 @@ class ModelShard {
   TensorLink& link_;
   ResidentWeights weights_;
   bool gathers_logits_;
-  bool is_host_;
+  bool rounds_gathered_inputs_;
   Buffer activation_memory_;
   Activations activations_;
   Buffer kv_memory_;

@@ -96,6 +96,14 @@ std::optional<DType> read_stored_dtype(const JsonObject& config) {
   return std::nullopt;
 }
 
+// Only calibration uses it, so a value that names no token is not an error.
+std::optional<int32_t> read_bos_id(const JsonObject& config, int64_t vocabulary) {
+  if (config.is_list("bos_token_id")) return std::nullopt;
+  const auto id = config.find<int64_t>("bos_token_id");
+  if (!id || !Range{0, vocabulary}.contains(*id)) return std::nullopt;
+  return static_cast<int32_t>(*id);
+}
+
 }  // namespace
 
 ModelSpec read_model_spec(const std::filesystem::path& folder) {
@@ -106,6 +114,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   ModelSpec spec = family.read(config);
   refuse_unimplemented_keys(config, spec);
   spec.family = family.model_type;
+  spec.bos_id = read_bos_id(config, spec.vocabulary);
   const StoredEmbedding stored = inspect_embedding(folder, spec);
   spec.stored_dtype = stored.dtype ? stored.dtype : read_stored_dtype(config);
   if (stored.has_distinct_head) spec.head = add_head(spec, /*tied=*/false);

@@ -1,20 +1,18 @@
-// A WeightStore that loads a rank's rows once and keeps them on the device.
+// A WeightStore that keeps a rank's rows on the device.
 #pragma once
 
-#include "device/device.h"
-#include "model/parameters/parameter_source.h"
+#include <memory>
+#include <utility>
+
 #include "model/weights/weight_layout.h"
 
 namespace shardlm {
 
-class WeightCache;
-
 class ResidentWeights final : public WeightStore {
  public:
-  // Loading takes a few MiB beyond the weights themselves. A cache is only for the host's memory.
-  ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
-                  const ParameterSource& source, WeightFormat format, const Partition& partition,
-                  const WeightCache* cache = nullptr);
+  // With no `memory`, what the layout points into must outlive it.
+  explicit ResidentWeights(WeightLayout layout, Buffer memory = nullptr)
+      : memory_(std::move(memory)), layout_(std::make_shared<WeightLayout>(std::move(layout))) {}
 
   std::shared_ptr<const OuterWeights> outer() override { return {layout_, &layout_->outer}; }
 

@@ -88,6 +88,10 @@ uint64_t identify_cut(const WeightLayout& layout) {
   return checksum_of(std::as_bytes(std::span(numbers)));
 }
 
+Header header_for(const WeightLayout& layout, WeightOrigin origin) {
+  return {.program = identify_program(), .contents = origin.contents, .cut = identify_cut(layout)};
+}
+
 // None if `prepare(piece)`, which must not throw, is false for one of them.
 template <class Prepare>
 std::optional<uint64_t> sum_pieces(const CpuSettings& cpu, std::span<std::byte> memory,
@@ -159,24 +163,23 @@ fs::path WeightCache::file_for(WeightFormat format, const Partition& partition) 
                                         file_suffix);
 }
 
-Buffer WeightCache::fetch(const WeightLayout& layout, const Partition& partition,
-                          const std::function<Buffer()>& pack) const {
+Buffer WeightCache::find(const WeightLayout& layout, const Partition& partition) const {
   const fs::path path = file_for(layout.format, partition);
-  Header header{.program = identify_program(),
-                .contents = settings_.origin.contents,
-                .cut = identify_cut(layout)};
   remove_abandoned(settings_.folder, file_suffix);
-
-  if (std::error_code ignored; exists(path, ignored)) {
-    try {
-      return map_file(path, header, layout.bytes, settings_.cpu);
-    } catch (const InputError& error) {
-      settings_.on_notice(fmt::format("note: {}; packing anew", error.what()));
-    }
+  if (std::error_code ignored; !exists(path, ignored)) return nullptr;
+  try {
+    return map_file(path, header_for(layout, settings_.origin), layout.bytes, settings_.cpu);
+  } catch (const InputError& error) {
+    settings_.on_notice(fmt::format("note: {}; packing anew", error.what()));
+    return nullptr;
   }
+}
 
-  Buffer packed = pack();
-  const std::span memory(packed.get(), layout.bytes);
+void WeightCache::save(const WeightLayout& layout, const Partition& partition,
+                       std::byte* packed) const {
+  const fs::path path = file_for(layout.format, partition);
+  Header header = header_for(layout, settings_.origin);
+  const std::span memory(packed, layout.bytes);
   header.checksum = sum_pieces(settings_.cpu, memory, [](auto /*piece*/) { return true; }).value();
   try {
     create_folder_durably(settings_.folder);
@@ -184,7 +187,6 @@ Buffer WeightCache::fetch(const WeightLayout& layout, const Partition& partition
   } catch (const WriteError& error) {
     settings_.on_notice(fmt::format("warning: the weights are not cached: {}", error.what()));
   }
-  return packed;
 }
 
 }  // namespace shardlm

@@ -42,11 +42,10 @@ class WeightCache {
 
   explicit WeightCache(Settings settings) : settings_(std::move(settings)) {}
 
-  // The host's block of memory for `layout`, not to be written to: the rank's file, mapped. Failing
-  // that it is what `pack` returns, which is then saved. No fault of the folder or the file is an
-  // error.
-  Buffer fetch(const WeightLayout& layout, const Partition& partition,
-               const std::function<Buffer()>& pack) const;
+  // The host's block of memory for `layout`, not to be written to: the rank's file, mapped. Null if
+  // there is none that fits. No fault of the folder or the file is an error, here or in save().
+  Buffer find(const WeightLayout& layout, const Partition& partition) const;
+  void save(const WeightLayout& layout, const Partition& partition, std::byte* packed) const;
 
  private:
   std::filesystem::path file_for(WeightFormat format, const Partition& partition) const;

@@ -197,17 +197,13 @@ class PackedPlacer final : public WeightPlacer {
     return biases;
   }
 
-  // With more than 4 bits, only the head gains by them.
   const float* place_column_scales(std::span<const ProjectionRows> slices) {
     const ParameterId first = slices.front().projection.weight;
     const WeightFormat format = format_of(first);
     const int64_t columns = weight_of(slices[0]).columns;
-    if (traits_of(format).input != InputRounding::mixed_blocks) return nullptr;
-    if (first == spec_.head && spec_.final_norm.weight) {
-      layout_.head_column_scales = arena_.take(DType::f32, 1, columns);
-      return layout_.head_column_scales.row<float>(0);
-    }
-    if (code_bits(format) > 4 || first == spec_.embedding) return nullptr;
+    const bool gains = first == spec_.head ? traits_of(format).input == InputRounding::mixed_blocks
+                                           : has_column_scales(format) && first != spec_.embedding;
+    if (!gains) return nullptr;
     PlacedColumnScales& placed = layout_.column_scales.emplace_back();
     for (const ProjectionRows& slice : slices) {
       placed.matrices.push_back(slice.projection.weight);

@@ -13,7 +13,12 @@ namespace shardlm {
 
 // Those that a whole model can be asked for in, the widest first.
 inline constexpr std::array model_formats{WeightFormat::f32, WeightFormat::bf16, WeightFormat::q8,
-                                          WeightFormat::q4};
+                                          WeightFormat::q6, WeightFormat::q4};
+
+// In q8, only the head gains by them.
+constexpr bool has_column_scales(WeightFormat format) {
+  return format == WeightFormat::q6 || format == WeightFormat::q4;
+}
 
 struct MatrixRows {
   Matrix matrix;
@@ -51,8 +56,6 @@ struct WeightLayout {
   std::vector<LayerWeights> layers;
   std::vector<PlacedRows> placements;
   std::vector<PlacedColumnScales> column_scales;
-  // The Matrix::column_scales of a quantized head, or none.
-  Tensor head_column_scales;
   int64_t bytes = 0;
 
   // Null if the stage has none.

@@ -1,12 +1,9 @@
-#include "model/weights/resident_weights.h"
+#include "model/weights/packing.h"
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "model/adapters/lora.h"
 #include "model/parameters/float_rows.h"
-#include "model/weights/column_scales.h"
-#include "model/weights/weight_cache.h"
 
 namespace shardlm {
 namespace {
@@ -68,40 +65,46 @@ Parameter parameter_of(const ModelSpec& spec, const PlacedRows& placement) {
   return placement.part == ParameterPart::adapter_a ? module.a : module.b;
 }
 
-void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
-                  const WeightLayout& layout) {
-  Loader loader(queue, source);
-  if (const auto norm_weight = spec.final_norm.weight;
-      norm_weight && !layout.head_column_scales.empty()) {
-    loader.load(column_scales_after_norm(source, spec.parameters.at(*norm_weight)),
-                layout.head_column_scales);
-  }
-  for (const auto& [matrices, target] : layout.column_scales) {
-    loader.load(column_scales_of_weights(source, spec, matrices), target);
-  }
-  for (const PlacedRows& placement : layout.placements) {
-    if (placement.rows.empty()) continue;
-    const Parameter parameter = parameter_of(spec, placement);
-    std::visit([&](const auto& target) { loader.load(parameter, placement.rows, target); },
-               placement.target);
-  }
-  queue.sync();
+void load_placed(const ModelSpec& spec, const PlacedRows& placement, Loader& loader) {
+  if (placement.rows.empty()) return;
+  const Parameter parameter = parameter_of(spec, placement);
+  std::visit([&](const auto& target) { loader.load(parameter, placement.rows, target); },
+             placement.target);
 }
 
 }  // namespace
 
-ResidentWeights::ResidentWeights(Device& device, Queue& queue, const ModelSpec& spec,
-                                 const ParameterSource& source, WeightFormat format,
-                                 const Partition& partition, const WeightCache* cache) {
-  const WeightLayout sizes = lay_out_weights(spec, format, partition);
-  const auto pack = [&] {
-    Buffer memory = device.allocate(sizes.bytes, MemoryUse::dense);
-    pack_weights(queue, spec, source, lay_out_weights(spec, format, partition, memory.get()));
-    return memory;
-  };
-  invariant(cache == nullptr || device.is_host(), "cached weights go into the host's memory");
-  memory_ = cache == nullptr ? pack() : cache->fetch(sizes, partition, pack);
-  layout_ = std::make_shared<WeightLayout>(lay_out_weights(spec, format, partition, memory_.get()));
+void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
+                  const WeightLayout& layout) {
+  Loader loader(queue, source);
+  for (const auto& [matrices, target] : layout.column_scales) {
+    const std::optional<ParameterId> norm = spec.final_norm.weight;
+    loader.load(matrices.front() == spec.head && norm
+                    ? column_scales_after_norm(source, spec.parameters.at(*norm))
+                    : column_scales_of_weights(source, spec, matrices),
+                target);
+  }
+  for (const PlacedRows& placement : layout.placements) {
+    load_placed(spec, placement, loader);
+  }
+  queue.sync();
+}
+
+void repack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
+                    const WeightLayout& layout, const InputSizes& inputs) {
+  Loader loader(queue, source);
+  for (const auto& [matrices, target] : layout.column_scales) {
+    const auto measured = inputs.find(target.row<float>(0));
+    if (measured == inputs.end()) continue;
+    loader.load(column_scales_of_inputs(source, spec, matrices, measured->second), target);
+  }
+  for (const PlacedRows& placement : layout.placements) {
+    const auto* rows = std::get_if<MatrixRows>(&placement.target);
+    if (rows != nullptr && inputs.contains(rows->matrix.column_scales)) {
+      load_placed(spec, placement, loader);
+    }
+  }
+  queue.sync();
 }
 
 }  // namespace shardlm

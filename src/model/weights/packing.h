@@ -1,0 +1,18 @@
+// Reads a rank's rows of the parameters, and stores them where a WeightLayout says.
+#pragma once
+
+#include "device/device.h"
+#include "model/weights/column_scales.h"
+#include "model/weights/weight_layout.h"
+
+namespace shardlm {
+
+// With column scales that are guessed from the weights.
+void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
+                  const WeightLayout& layout);
+
+// Packs the matrices whose inputs have been measured again, with column scales to suit those.
+void repack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
+                    const WeightLayout& layout, const InputSizes& inputs);
+
+}  // namespace shardlm
