@@ -24,10 +24,10 @@ def their_ids(programs: Path, file: Path, text: Path) -> list[int]:
 
 
 def our_ids(programs: Path, file: Path, text: Path) -> list[int]:
-    request = {"do": "encode", "text": text.read_bytes().decode(), "add_special_tokens": True}
+    request = {"action": "encode", "text": text.read_bytes().decode(), "special": True}
     command = [programs / "text_tool", file]
     answers = subprocess.check_output(command, input=json.dumps([request]).encode())
-    ids: list[int] = json.loads(answers)[0]["ids"]
+    ids: list[int] = json.loads(answers)[0]
     return ids
 
 

@@ -15,7 +15,8 @@ namespace shardlm::v1 {
 namespace {
 
 constexpr std::array formats{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16,
-                             shardlm::WeightFormat::q8, shardlm::WeightFormat::q4, shardlm::WeightFormat::q6};
+                             shardlm::WeightFormat::q8, shardlm::WeightFormat::q4,
+                             shardlm::WeightFormat::q6};
 constexpr std::array kv_types{shardlm::KvType::f32, shardlm::KvType::bf16, shardlm::KvType::q8};
 
 ModelSettings model_settings(const DecoderSettings& settings) {

@@ -24,9 +24,10 @@ void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_o
   Flags group;
   group.add_text({"--model", "M", fmt::format("{} (default: {})", model_help, default_model)},
                  model.name);
-  group.add_choice({"--weights", formats,
-                    "Format of the weights in memory (default: as stored, but f32 for f16 safetensors)"},
-                   model.weights, std::vector(model_formats.begin(), model_formats.end()));
+  group.add_choice(
+      {"--weights", formats,
+       "Format of the weights in memory (default: as stored, but f32 for f16 safetensors)"},
+      model.weights, std::vector(model_formats.begin(), model_formats.end()));
   group.add_choice({"--kv", "f32|bf16|q8", "Type of the KV cache (default: to suit the weights)"},
                    model.kv, std::vector{KvType::f32, KvType::bf16, KvType::q8});
   group.add_text({"--adapter", "DIR", "A LoRA adapter; without --model, on its own base"},

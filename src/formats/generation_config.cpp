@@ -103,7 +103,7 @@ JsonObject read_from_model_config(const std::filesystem::path& path) {
 GenerationConfig read_generation_config(const std::filesystem::path& folder) {
   const std::filesystem::path own_file = folder / "generation_config.json";
   const JsonObject file = has_model_file(own_file) ? read_model_object(own_file)
-                                              : read_from_model_config(folder / "config.json");
+                                                   : read_from_model_config(folder / "config.json");
 
   GenerationConfig config;
   config.eos_ids = read_eos_ids(file);

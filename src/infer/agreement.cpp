@@ -63,7 +63,8 @@ CacheSize agree_on_cache(const Device& device, Communicator& communicator, const
       if (format != settings.format) other = without_own_formats(spec);
       std::vector<RankMemory> needs;
       for (const int rank : ranks) {
-        const WeightLayout weights = lay_out_weights(other ? *other : spec, format, settings.partition(rank));
+        const WeightLayout weights =
+            lay_out_weights(other ? *other : spec, format, settings.partition(rank));
         needs.push_back(plan_rank_memory(spec, weights, settings.limits, device.is_host()));
         if (rank == 0) needs.back() += settings.reserved;
       }

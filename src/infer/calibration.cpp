@@ -29,7 +29,9 @@ class MeasuringQueue final : public IdleQueue {
   InputSizes take_sizes() { return std::move(sizes_); }
 
   void upload(const Tensor& host, const Tensor& target) override { inner_.upload(host, target); }
-  void download(const Tensor& source, const Tensor& host) override { inner_.download(source, host); }
+  void download(const Tensor& source, const Tensor& host) override {
+    inner_.download(source, host);
+  }
   void sync() override { inner_.sync(); }
 
   void run(const Kernel& kernel) override {
@@ -94,8 +96,11 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
   spec.prediction_head.reset();
   const StepLimits limits{.tokens = sample_sequences, .sequences = sample_sequences};
   const CacheShape shape = cache_shape_of(spec);
-  const CacheSize cache =
-      cache_range(shape, {.least_tokens = sample_sequences * page_tokens, .least_sequences = sample_sequences}, limits).least;
+  const CacheSize cache = cache_range(shape,
+                                      {.least_tokens = sample_sequences * page_tokens,
+                                       .least_sequences = sample_sequences},
+                                      limits)
+                              .least;
   MeasuringQueue queue(place.queue);
   ModelShard shard(place.device, queue, place.link, spec,
                    ResidentWeights(lay_out_weights(spec, format, place.partition, weights)),
@@ -121,11 +126,13 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
     run_through_stages(place, plan, shard);
 
     std::vector<int32_t> tokens(predicted.size(), LogitSummary::nothing);
-    if (place.partition.stage == 0) summary.make(std::min(sampled_candidates, spec.vocabulary), tokens);
+    if (place.partition.stage == 0)
+      summary.make(std::min(sampled_candidates, spec.vocabulary), tokens);
     for (int64_t row = 0; row < std::ssize(tokens) && place.job.rank() == 0; ++row) {
       // After a BOS, each text gets an opening of its own.
-      tokens[row] = position == 1 && spec.bos_id ? common_token(row)
-                                                 : draw_token(summary.best(row), random_bits(position, row));
+      tokens[row] = position == 1 && spec.bos_id
+                        ? common_token(row)
+                        : draw_token(summary.best(row), random_bits(position, row));
     }
     broadcast_sequence(place.job, tokens, 0);
     for (size_t row = 0; row < tokens.size(); ++row) {

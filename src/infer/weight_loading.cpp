@@ -26,7 +26,8 @@ ResidentWeights load_weights(const RankPlace& place, const ModelSpec& spec,
   WeightLayout layout = lay_out_weights(spec, format, place.partition, memory.get());
   if (packs) pack_weights(place.queue, spec, source, layout);
   if (packs && calibrates) {
-    repack_weights(place.queue, spec, source, layout, measure_inputs(place, spec, format, memory.get()));
+    repack_weights(place.queue, spec, source, layout,
+                   measure_inputs(place, spec, format, memory.get()));
   }
   if (cache != nullptr && !is_cached) cache->save(sizes, place.partition, memory.get());
   return ResidentWeights(std::move(layout), std::move(memory));

@@ -58,7 +58,8 @@ void open_draft_model(const ModelSettings& settings, const Console& console, boo
   const WeightFormat format = code_bits(model.format) <= 4 ? WeightFormat::q4 : WeightFormat::q8;
   try {
     model.draft_model = std::make_unique<OpenedModel>(
-        ModelSettings{.name = settings.draft, .weights = format, .keeps_quantized_file = true}.open(console, on_host));
+        ModelSettings{.name = settings.draft, .weights = format, .keeps_quantized_file = true}.open(
+            console, on_host));
     check_device_runs(model.draft_model->spec, on_host);
   } catch (const InputError& error) {
     throw InputError("the draft model: {}", error.what());

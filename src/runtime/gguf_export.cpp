@@ -48,27 +48,33 @@ void check_adapter_survives(const OpenedModel& model, const std::filesystem::pat
   }
 }
 
-void note_gguf_limits(const OpenedModel& model, const ReplyDefaults& defaults, const Console& console) {
+void note_gguf_limits(const OpenedModel& model, const ReplyDefaults& defaults,
+                      const Console& console) {
   if (gguf_context(model.spec) < model.spec.context) {
-    console.note("llama.cpp has no sliding window for this family, so the file's context is that window, {} tokens",
-                 gguf_context(model.spec));
+    console.note(
+        "llama.cpp has no sliding window for this family, so the file's context is that window, {} "
+        "tokens",
+        gguf_context(model.spec));
   }
   std::vector<std::string> texts = defaults.stop_strings;
   if (defaults.end_of_turn) texts.push_back(*defaults.end_of_turn);
   for (const std::string& text : texts) {
-    console.note("a reply ends at the text \"{}\", which a GGUF file cannot say; give it to the other program as a stop string",
-                 printable(text));
+    console.note(
+        "a reply ends at the text \"{}\", which a GGUF file cannot say; give it to the other "
+        "program as a stop string",
+        printable(text));
   }
   model.note_skipped_parts(console);
 }
 
-std::unique_ptr<ParameterSource> open_exported(const OpenedModel& model, const ModelSettings& settings,
-                                               GgufFileType type) {
+std::unique_ptr<ParameterSource> open_exported(const OpenedModel& model,
+                                               const ModelSettings& settings, GgufFileType type) {
   std::unique_ptr<ParameterSource> source = open_checkpoint(model.folder, model.spec);
   if (settings.adapter) source = merge_adapter(std::move(source), model.spec, *settings.adapter);
   const bool has_small_changes = (settings.adapter && model.spec.stored_dtype != DType::f32) ||
                                  needs_stochastic_rounding(model.folder);
-  if (type == GgufFileType::bf16 && has_small_changes) return rounded_stochastically(std::move(source));
+  if (type == GgufFileType::bf16 && has_small_changes)
+    return rounded_stochastically(std::move(source));
   return source;
 }
 

@@ -88,7 +88,8 @@ class VocabularyWriter {
     add_id(header, "eos", eos);
     // llama.cpp has two more keys, and finds the usual ends without them.
     std::erase(ends, eos);
-    std::ranges::stable_partition(ends, [&](int32_t id) { return !gguf::is_usual_end(tokens_[id]); });
+    std::ranges::stable_partition(ends,
+                                  [&](int32_t id) { return !gguf::is_usual_end(tokens_[id]); });
     if (!ends.empty()) add_id(header, "eot", ends[0]);
     if (ends.size() > 1) add_id(header, "eom", ends[1]);
   }
@@ -114,7 +115,8 @@ class VocabularyWriter {
   }
 
   std::optional<int32_t> named_id(const char* name) const {
-    const std::string* content = find_string(member_or_null(settings_.named_tokens, name), "content");
+    const std::string* content =
+        find_string(member_or_null(settings_.named_tokens, name), "content");
     const auto found = content == nullptr ? ids_.end() : ids_.find(*content);
     if (found == ids_.end() || found->second >= std::ssize(tokens_)) return std::nullopt;
     return static_cast<int32_t>(found->second);
@@ -128,8 +130,9 @@ class VocabularyWriter {
   std::vector<std::string> merges() const {
     std::vector<std::string> pairs;
     for (const Json& merge : model_.at("merges")) {
-      pairs.push_back(merge.is_string() ? merge.get<std::string>()
-                                        : merge[0].get<std::string>() + ' ' + merge[1].get<std::string>());
+      pairs.push_back(merge.is_string()
+                          ? merge.get<std::string>()
+                          : merge[0].get<std::string>() + ' ' + merge[1].get<std::string>());
     }
     return pairs;
   }
@@ -142,7 +145,8 @@ class VocabularyWriter {
       if (known.patterns != patterns) continue;
       if (best == nullptr || known.ignores_merges == ignores_merges) best = &known;
     }
-    if (best == nullptr) refuse("GGUF has no name that we know for its way of cutting text into words");
+    if (best == nullptr)
+      refuse("GGUF has no name that we know for its way of cutting text into words");
     header.add_text("tokenizer.ggml.model", "gpt2");
     header.add_text("tokenizer.ggml.pre", best->names.front());
     header.add_list("tokenizer.ggml.merges", merges());
@@ -166,7 +170,8 @@ class VocabularyWriter {
     header.add_text("tokenizer.ggml.model", "llama");
     header.add_text("tokenizer.ggml.pre", "default");
     header.add_list("tokenizer.ggml.scores", scores);
-    header.add_flag("tokenizer.ggml.add_space_prefix", tokenizer_.token_bytes(first, false).starts_with(' '));
+    header.add_flag("tokenizer.ggml.add_space_prefix",
+                    tokenizer_.token_bytes(first, false).starts_with(' '));
   }
 
   std::filesystem::path origin_;
@@ -194,8 +199,8 @@ void add_sampling(const GenerationConfig& config, gguf::HeaderWriter& header) {
 
 }  // namespace
 
-void add_gguf_text(const TextFiles& files, const Tokenizer& tokenizer, const ReplyDefaults& defaults,
-                   int64_t size, gguf::HeaderWriter& header) {
+void add_gguf_text(const TextFiles& files, const Tokenizer& tokenizer,
+                   const ReplyDefaults& defaults, int64_t size, gguf::HeaderWriter& header) {
   VocabularyWriter vocabulary(files, tokenizer, size);
   vocabulary.write(header);
   vocabulary.write_ends(defaults.eos_ids, header);

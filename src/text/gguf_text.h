@@ -11,8 +11,8 @@
 namespace shardlm {
 
 // The vocabulary is padded to `size`. Throws InputError for a tokenizer that GGUF cannot describe.
-void add_gguf_text(const TextFiles& files, const Tokenizer& tokenizer, const ReplyDefaults& defaults,
-                   int64_t size, gguf::HeaderWriter& header);
+void add_gguf_text(const TextFiles& files, const Tokenizer& tokenizer,
+                   const ReplyDefaults& defaults, int64_t size, gguf::HeaderWriter& header);
 
 // Throws InputError unless that file's tokenizer cuts a sample of text as the model's does.
 void check_gguf_tokenizer(const Tokenizer& tokenizer, const std::filesystem::path& file);

@@ -69,6 +69,10 @@ TEST(Fuzz, Safetensors) {
   fuzz(safetensors_target());
 }
 
+TEST(Fuzz, Gguf) {
+  fuzz(gguf_target());
+}
+
 TEST(Fuzz, Configs) {
   fuzz(configs_target());
 }

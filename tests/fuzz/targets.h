@@ -16,6 +16,7 @@ struct FuzzTarget {
 };
 
 FuzzTarget safetensors_target();
+FuzzTarget gguf_target();
 FuzzTarget configs_target();
 FuzzTarget data_sets_target();
 FuzzTarget checkpoints_target();

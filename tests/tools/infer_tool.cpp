@@ -1,7 +1,7 @@
 // infer_tool MODEL FORMAT ID,ID,... OUTPUT [cuda | kv=f32|bf16|q8 | head=ID,ID,...]
 // Reads the ids as a prompt, and writes every position's logits as raw f32 [tokens, vocabulary].
-// FORMAT is as for --weights, or "own" for a GGUF file's. With a head, it writes the prediction head's logits after each of those ids, which follow the
-// prompt.
+// FORMAT is as for --weights, or "own" for a GGUF file's. With a head, it writes the prediction
+// head's logits after each of those ids, which follow the prompt.
 #include <array>
 #include <fstream>
 #include <iostream>
@@ -69,7 +69,8 @@ void write_logits(const std::vector<std::string>& arguments) {
     spec = add_prediction_head(folder, spec);
     parameters = with_prediction_head(std::move(parameters), open_prediction_head(folder, spec));
   }
-  const WeightFormat format = arguments.at(2) == "own" ? keep_gguf_formats(folder, spec) : parse_format(arguments.at(2));
+  const WeightFormat format =
+      arguments.at(2) == "own" ? keep_gguf_formats(folder, spec) : parse_format(arguments.at(2));
   if (option.starts_with("kv=")) {
     spec.kv_dtype =
         option == "kv=q8" ? DType::i8 : activation_dtype(parse_format(option.substr(3)));

@@ -1,5 +1,6 @@
-// The codebooks of the IQ2 and IQ3 types, which ggml's authors chose and every file shares. An entry
-// has a digit for each of its 8 or 4 weights: the place of that weight's size in the LevelTable.
+// The codebooks of the IQ2 and IQ3 types, which ggml's authors chose and every file shares. An
+// entry has a digit for each of its 8 or 4 weights: the place of that weight's size in the
+// LevelTable.
 #pragma once
 
 #include <string_view>

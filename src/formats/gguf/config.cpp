@@ -47,7 +47,8 @@ class ConfigReader {
 
   int64_t layers() const {
     const int64_t blocks = metadata_.get<int64_t>(own("block_count"), {1, 4096});
-    return blocks - metadata_.find<int64_t>(own("nextn_predict_layers"), {0, blocks - 1}).value_or(0);
+    return blocks -
+           metadata_.find<int64_t>(own("nextn_predict_layers"), {0, blocks - 1}).value_or(0);
   }
 
   Json read() {
@@ -70,7 +71,9 @@ class ConfigReader {
     return fmt::format("{}.{}", architecture_.name, key);
   }
 
-  int64_t size(std::string_view key) const { return metadata_.get<int64_t>(own(key), {1, 1 << 30}); }
+  int64_t size(std::string_view key) const {
+    return metadata_.get<int64_t>(own(key), {1, 1 << 30});
+  }
   int64_t size_or(std::string_view key, int64_t absent) const {
     return metadata_.has(own(key)) ? size(key) : absent;
   }
@@ -85,14 +88,16 @@ class ConfigReader {
 
   void refuse_unimplemented() const {
     for (const std::string& key : file_.header().keys()) {
-      if (key.starts_with("prism.")) metadata_.fail(key, "marks rotated weights, which are not supported");
+      if (key.starts_with("prism."))
+        metadata_.fail(key, "marks rotated weights, which are not supported");
     }
     if (!metadata_.find<bool>(own("attention.causal")).value_or(true)) {
       metadata_.refuse(own("attention.causal"), "only causal language models are supported");
     }
-    for (const std::string_view key : {"attention.clamp_kqv", "attention.max_alibi_bias", "attention.scale",
-                                       "attn_logit_softcapping", "final_logit_softcapping",
-                                       "rope.scaling.yarn_log_multiplier"}) {
+    for (const std::string_view key :
+         {"attention.clamp_kqv", "attention.max_alibi_bias", "attention.scale",
+          "attn_logit_softcapping", "final_logit_softcapping",
+          "rope.scaling.yarn_log_multiplier"}) {
       require(key, 0);
     }
     for (const std::string_view key : {"embedding_scale", "expert_weights_scale", "logit_scale",
@@ -121,12 +126,13 @@ class ConfigReader {
   }
 
   void read_gpt2() {
-    config_.update({{"n_embd", size("embedding_length")},
-                    {"n_positions", size("context_length")},
-                    {"n_layer", layers()},
-                    {"n_head", size("attention.head_count")},
-                    {"n_inner", size("feed_forward_length")},
-                    {"layer_norm_epsilon", metadata_.get<double>(own("attention.layer_norm_epsilon"))}});
+    config_.update(
+        {{"n_embd", size("embedding_length")},
+         {"n_positions", size("context_length")},
+         {"n_layer", layers()},
+         {"n_head", size("attention.head_count")},
+         {"n_inner", size("feed_forward_length")},
+         {"layer_norm_epsilon", metadata_.get<double>(own("attention.layer_norm_epsilon"))}});
   }
 
   bool has_tensor(std::string_view ending) const {
@@ -157,14 +163,16 @@ class ConfigReader {
 
   Json read_rope(int64_t head_dim) const {
     // Only the oldest Llama files may leave it out.
-    const double theta = architecture_.name == "llama" ? number_or("rope.freq_base", 10000)
-                                                       : metadata_.get<double>(own("rope.freq_base"));
+    const double theta = architecture_.name == "llama"
+                             ? number_or("rope.freq_base", 10000)
+                             : metadata_.get<double>(own("rope.freq_base"));
     Json rope{{"rope_type", "default"}, {"rope_theta", theta}};
     const auto width = static_cast<double>(size_or("rope.dimension_count", head_dim));
     if (architecture_.name.starts_with("qwen35")) {
       // Whoever multiplies it back rounds down.
       const double part = width / static_cast<double>(head_dim);
-      rope["partial_rotary_factor"] = part * static_cast<double>(head_dim) < width ? part + 1e-9 : part;
+      rope["partial_rotary_factor"] =
+          part * static_cast<double>(head_dim) < width ? part + 1e-9 : part;
     } else {
       require("rope.dimension_count", static_cast<double>(head_dim));
     }
@@ -178,7 +186,8 @@ class ConfigReader {
     } else if (type == "linear" && factor != 0 && factor != 1) {
       rope.update({{"rope_type", "linear"}, {"factor", factor}});
     }
-    if (const TensorEntry* divisors = file_.find("rope_freqs.weight")) add_divisors(*divisors, rope);
+    if (const TensorEntry* divisors = file_.find("rope_freqs.weight"))
+      add_divisors(*divisors, rope);
     return rope;
   }
 
@@ -262,7 +271,8 @@ class ConfigReader {
       interval = metadata_.is_list(own(pattern)) ? 1 : size_or(pattern, 6);
     }
     read_layer_types("sliding_attention", pattern, interval);
-    const Json local{{"rope_type", "default"}, {"rope_theta", number_or("rope.freq_base_swa", 10000)}};
+    const Json local{{"rope_type", "default"},
+                     {"rope_theta", number_or("rope.freq_base_swa", 10000)}};
     config_["rope_parameters"] =
         Json{{"full_attention", config_["rope_parameters"]}, {"sliding_attention", local}};
     config_["query_pre_attn_scalar"] = gemma_attention_divisor(
@@ -287,7 +297,8 @@ std::string_view architecture_of(std::string_view model_type) {
 }
 
 bool has_prediction_head(const ModelFile& file) {
-  return file.find(fmt::format("blk.{}.nextn.eh_proj.weight", ConfigReader(file).layers())) != nullptr;
+  return file.find(fmt::format("blk.{}.nextn.eh_proj.weight", ConfigReader(file).layers())) !=
+         nullptr;
 }
 
 int64_t gemma_attention_divisor(int64_t layers, int64_t hidden, int64_t heads, int64_t head_dim) {

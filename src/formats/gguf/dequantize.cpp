@@ -15,7 +15,9 @@ class BlockBytes {
     return (bytes_[offset] >> first) & ((1 << count) - 1);
   }
   int signed_byte(int offset) const { return static_cast<int8_t>(bytes_[offset]); }
-  float half(int offset) const { return float_from_f16(bytes_[offset] | (bytes_[offset + 1] << 8)); }
+  float half(int offset) const {
+    return float_from_f16(bytes_[offset] | (bytes_[offset + 1] << 8));
+  }
 
   // Of columns whose codes start at `offset`, and take 16 bytes for each 32.
   int nibble(int offset, int column) const {
@@ -85,8 +87,8 @@ void dequantize_long_group(Type type, BlockBytes block, int first, float* values
     case Type::q6_k:
       return set_group(values, first, scaled_by(block.half(208), block.signed_byte(192 + group)), 0,
                        [&](int column) {
-                         const int low =
-                             block.bits((column / 128 * 64) + (column % 64), column / 64 % 2 * 4, 4);
+                         const int low = block.bits((column / 128 * 64) + (column % 64),
+                                                    column / 64 % 2 * 4, 4);
                          return (low | (block.in_planes(128, column, 2) << 4)) - 32;
                        });
     case Type::q5_k:

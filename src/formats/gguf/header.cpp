@@ -64,7 +64,8 @@ Json json_at(ValueType type, std::string_view bytes) {
     const std::string shortest = fmt::to_string(static_cast<float>(value));
     std::from_chars(shortest.data(), shortest.data() + shortest.size(), value);
   }
-  const bool is_whole = type != ValueType::f32 && type != ValueType::f64 && std::abs(value) < 0x1p62;
+  const bool is_whole =
+      type != ValueType::f32 && type != ValueType::f64 && std::abs(value) < 0x1p62;
   return is_whole ? Json(static_cast<int64_t>(value)) : Json(value);
 }
 
@@ -186,7 +187,8 @@ std::pair<std::string, TensorEntry> read_entry(HeaderCursor& cursor,
   }
   if (entry.shape.empty()) entry.shape = {1};
   if (entry.shape.back() % traits->block_columns != 0) {
-    cursor.fail(fmt::format("the rows of {} are not whole {} blocks", printable(name), traits->name));
+    cursor.fail(
+        fmt::format("the rows of {} are not whole {} blocks", printable(name), traits->name));
   }
   entry.type = traits->type;
   const int64_t first = cursor.count<uint64_t>(4 * most_elements, "a tensor's offset");
@@ -222,10 +224,11 @@ Header::Header(const std::filesystem::path& path) {
     const std::string& key = keys_.emplace_back(cursor.text(most_name_bytes, "a key's length"));
     if (values.contains(key)) cursor.fail(printable(key) + " is there twice");
     const ValueType type = cursor.value_type();
-    values[key] = type == ValueType::list ? read_list(cursor, lists_[key]) : read_value(cursor, type);
+    values[key] =
+        type == ValueType::list ? read_list(cursor, lists_[key]) : read_value(cursor, type);
   }
-  metadata_ = JsonObject::parse(values.dump(-1, ' ', false, Json::error_handler_t::replace),
-                                path.string());
+  metadata_ =
+      JsonObject::parse(values.dump(-1, ' ', false, Json::error_handler_t::replace), path.string());
 
   for (int64_t index = 0; index < tensor_count; ++index) {
     const auto [place, is_new] = tensors_.insert(read_entry(cursor, path));

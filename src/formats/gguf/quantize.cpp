@@ -31,7 +31,8 @@ template <size_t Count>
 class Group {
  public:
   explicit Group(const float* values) : values_(values, Count) {
-    const float usual = std::sqrt(sum_of([&](size_t at) { return values[at] * values[at]; }) / Count);
+    const float usual =
+        std::sqrt(sum_of([&](size_t at) { return values[at] * values[at]; }) / Count);
     for (size_t at = 0; at < Count; ++at) {
       weights_[at] = usual + std::abs(values[at]);
     }
@@ -46,7 +47,8 @@ class Group {
 
   // The extreme value goes near the lowest level, which reaches further than the highest.
   Grid symmetric_grid(int lowest, int highest) const {
-    const float extreme = *std::ranges::max_element(values_, {}, [](float value) { return std::abs(value); });
+    const float extreme =
+        *std::ranges::max_element(values_, {}, [](float value) { return std::abs(value); });
     return best_of([&](float slack) {
       Grid grid{extreme / (static_cast<float>(lowest) + slack), 0, lowest, highest};
       const Moments sums = moments(grid);
@@ -66,7 +68,8 @@ class Group {
       const Moments sums = moments(grid);
       const float determinant = (total * sums.squares) - (sums.levels * sums.levels);
       if (determinant <= 0) return grid;
-      grid.base = std::min(0.0F, ((sums.squares * values) - (sums.levels * sums.products)) / determinant);
+      grid.base =
+          std::min(0.0F, ((sums.squares * values) - (sums.levels * sums.products)) / determinant);
       grid.step = std::max(0.0F, (sums.products - (grid.base * sums.levels)) / sums.squares);
       return grid;
     });
@@ -150,7 +153,8 @@ void quantize_q6_k(const float* values, uint8_t* block) {
   for (size_t group = 0; group < steps.size(); ++group) {
     steps[group] = Group<16>(values + (16 * group)).symmetric_grid(-32, 31).step;
   }
-  const float extreme = *std::ranges::max_element(steps, {}, [](float step) { return std::abs(step); });
+  const float extreme =
+      *std::ranges::max_element(steps, {}, [](float step) { return std::abs(step); });
   const Grid factors{put_half(extreme / -128, block + 208), 0, -128, 127};
   for (int group = 0; group < 16; ++group) {
     block[192 + group] = static_cast<uint8_t>(factors.level(steps[group]));
@@ -175,10 +179,12 @@ void quantize_q4_k(const float* values, uint8_t* block) {
     fitted[group] = Group<32>(values + (32 * group)).shifted_grid(15);
   }
   const Grid steps{put_half(std::ranges::max(fitted, {}, &Grid::step).step / 63, block), 0, 0, 63};
-  const Grid bases{put_half(std::ranges::min(fitted, {}, &Grid::base).base / -63, block + 2), 0, 0, 63};
+  const Grid bases{put_half(std::ranges::min(fitted, {}, &Grid::base).base / -63, block + 2), 0, 0,
+                   63};
   for (int group = 0; group < 8; ++group, values += 32) {
     const auto grid_of = [&](int step, int base) {
-      return Grid{steps.step * static_cast<float>(step), -bases.step * static_cast<float>(base), 0, 15};
+      return Grid{steps.step * static_cast<float>(step), -bases.step * static_cast<float>(base), 0,
+                  15};
     };
     // Each factor is rounded down or up, whichever leaves the least error.
     const Group<32> own(values);

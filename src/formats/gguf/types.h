@@ -67,7 +67,8 @@ inline constexpr LevelTable mxfp4_levels{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3,
 inline constexpr LevelTable iq2_levels{8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43, 0, 0, 0, 0, 0};
 inline constexpr LevelTable iq3_xxs_levels{4,  12,  20,  28,  36,  44,  52,  62,
                                            -4, -12, -20, -28, -36, -44, -52, -62};
-inline constexpr LevelTable iq3_s_levels{1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
+inline constexpr LevelTable iq3_s_levels{1,  3,  5,  7,  9,  11,  13,  15,
+                                         -1, -3, -5, -7, -9, -11, -13, -15};
 
 // Half of the power of two that an MXFP4 block's first byte stands for.
 constexpr float mxfp4_scale(uint8_t exponent) {

@@ -16,9 +16,9 @@ constexpr std::string_view tokens_key = "tokenizer.ggml.tokens";
 // Finding a piece's merges takes time quadratic in its length.
 constexpr size_t most_piece_bytes = 256;
 
-constexpr auto usual_ends = std::to_array<std::string_view>(
-    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
-     "<end_of_turn>", "<eos>", "</s>"});
+constexpr auto usual_ends =
+    std::to_array<std::string_view>({"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",
+                                     "<|eom_id|>", "<|end|>", "<end_of_turn>", "<eos>", "</s>"});
 
 std::string dump_text(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -38,7 +38,9 @@ class Vocabulary {
 
   int64_t size() const { return std::ssize(tokens_); }
   std::string_view operator[](int64_t id) const { return tokens_[id]; }
-  bool has_type(int64_t id, TokenType type) const { return types_[id] == static_cast<double>(type); }
+  bool has_type(int64_t id, TokenType type) const {
+    return types_[id] == static_cast<double>(type);
+  }
   bool is_special(int64_t id) const {
     return has_type(id, TokenType::control) || has_type(id, TokenType::unknown);
   }
@@ -85,7 +87,8 @@ std::vector<Merge> merges_by_score(const Header& header, const Vocabulary& vocab
   for (int64_t id = 0; id < vocabulary.size(); ++id) {
     if (!vocabulary.has_type(id, TokenType::normal)) continue;
     if (vocabulary[id].size() > most_piece_bytes) {
-      header.metadata().fail(tokens_key, fmt::format("has a piece of over {} bytes", most_piece_bytes));
+      header.metadata().fail(tokens_key,
+                             fmt::format("has a piece of over {} bytes", most_piece_bytes));
     }
     if (ids.emplace(vocabulary[id], id).second) pieces.push_back(id);
   }
@@ -141,7 +144,8 @@ Json sentence_piece_steps(bool adds_space) {
     return Json{{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
   };
   Json before = Json::array({replace(" ", word_mark)});
-  Json after = Json::array({replace(word_mark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
+  Json after =
+      Json::array({replace(word_mark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
   if (adds_space) {
     before.insert(before.begin(), Json{{"type", "Prepend"}, {"prepend", word_mark}});
     after.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
@@ -152,7 +156,8 @@ Json sentence_piece_steps(bool adds_space) {
 }
 
 // What goes around a plain prompt.
-Json post_processor(const JsonObject& metadata, const Vocabulary& vocabulary, bool usually_adds_bos) {
+Json post_processor(const JsonObject& metadata, const Vocabulary& vocabulary,
+                    bool usually_adds_bos) {
   Json single = Json::array();
   Json specials = Json::object();
   const auto add = [&](std::string_view role, bool usually) {
@@ -168,7 +173,10 @@ Json post_processor(const JsonObject& metadata, const Vocabulary& vocabulary, bo
   add("eos", false);
   Json pair = single;
   pair.push_back({{"Sequence", {{"id", "B"}, {"type_id", 1}}}});
-  return {{"type", "TemplateProcessing"}, {"single", single}, {"pair", pair}, {"special_tokens", specials}};
+  return {{"type", "TemplateProcessing"},
+          {"single", single},
+          {"pair", pair},
+          {"special_tokens", specials}};
 }
 
 Json added_tokens(const Vocabulary& vocabulary) {
@@ -191,7 +199,8 @@ nlohmann::json bpe_model(const Vocabulary& vocabulary, const std::vector<Merge>&
   nlohmann::json ids = nlohmann::json::object();
   for (int64_t id = 0; id < vocabulary.size(); ++id) {
     // These only pad the embedding.
-    const bool pads = vocabulary.has_type(id, TokenType::unused) && vocabulary[id].starts_with("[PAD");
+    const bool pads =
+        vocabulary.has_type(id, TokenType::unused) && vocabulary[id].starts_with("[PAD");
     if (!pads) ids[vocabulary[id]] = id;
   }
   return {{"type", "BPE"}, {"vocab", std::move(ids)}, {"merges", merges}};
@@ -255,7 +264,8 @@ Json read_tokenizer_config(const Header& header) {
 Json read_generation_config(const Header& header) {
   const JsonObject& metadata = header.metadata();
   const Vocabulary vocabulary(header);
-  auto ends = metadata.find<std::vector<int64_t>>("tokenizer.ggml.eos_token_ids").value_or(std::vector<int64_t>{});
+  auto ends = metadata.find<std::vector<int64_t>>("tokenizer.ggml.eos_token_ids")
+                  .value_or(std::vector<int64_t>{});
   const auto add_end = [&](int64_t id) {
     if (std::ranges::count(ends, id) == 0) ends.push_back(id);
   };
@@ -267,7 +277,9 @@ Json read_generation_config(const Header& header) {
   }
 
   Json config{{"eos_token_id", ends}};
-  const auto key_of = [](std::string_view name) { return fmt::format("general.sampling.{}", name); };
+  const auto key_of = [](std::string_view name) {
+    return fmt::format("general.sampling.{}", name);
+  };
   for (const auto& [key, name] :
        {std::pair{"temperature", "temp"}, {"top_p", "top_p"}, {"min_p", "min_p"}}) {
     if (const auto value = metadata.find<double>(key_of(name))) config[key] = *value;

@@ -118,12 +118,13 @@ Lookup HubClient::look_up(const std::string& revision, const std::string& file, 
 Listing HubClient::list_files(const std::string& revision, Retries retries) {
   constexpr size_t most_bytes = size_t{64} << 20;
   std::string body;
-  HttpRequest request{
-      .url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id_, percent_encoded(revision)),
-      .bearer_token = settings_.token,
-      .silence_timeout = settings_.lookup_timeout};
+  HttpRequest request{.url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id_,
+                                         percent_encoded(revision)),
+                      .bearer_token = settings_.token,
+                      .silence_timeout = settings_.lookup_timeout};
   request.on_body = [&](std::string_view bytes) {
-    if (body.size() > most_bytes) throw InputError("{}: the list of files is too long", request.url);
+    if (body.size() > most_bytes)
+      throw InputError("{}: the list of files is too long", request.url);
     body += bytes;
   };
   const HttpResponse response = ask(request, retries, [&] { body.clear(); });
@@ -132,7 +133,9 @@ Listing HubClient::list_files(const std::string& revision, Retries retries) {
   const Json answer = parse_json(body, request.url);
   const std::string* commit = find_string(answer, "sha");
   if (commit == nullptr || !is_commit_hash(*commit)) {
-    throw InputError("{}: names no commit, as a Hugging Face hub would. Check HF_ENDPOINT and your proxy", request.url);
+    throw InputError(
+        "{}: names no commit, as a Hugging Face hub would. Check HF_ENDPOINT and your proxy",
+        request.url);
   }
   Listing listing{*commit};
   for (const Json& file : member_or_null(answer, "siblings")) {

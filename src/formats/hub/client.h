@@ -59,7 +59,8 @@ class HubClient {
     int asked_waits = 0;
   };
 
-  HttpResponse ask(const HttpRequest& request, Retries retries, const std::function<void()>& restart);
+  HttpResponse ask(const HttpRequest& request, Retries retries,
+                   const std::function<void()>& restart);
   // Returns false, at once, if the request is not to be sent again.
   bool wait_to_retry(const HttpResponse& response, int attempts, RetryCounts& counts) const;
   HttpRequest request_for(const std::string& revision, const std::string& file) const;

@@ -12,7 +12,8 @@ namespace fs = std::filesystem;
 
 class Fetcher {
  public:
-  Fetcher(const ModelRequest& request, const HubCache& cache, HubClient& hub, const std::string& commit)
+  Fetcher(const ModelRequest& request, const HubCache& cache, HubClient& hub,
+          const std::string& commit)
       : request_(request), cache_(cache), hub_(hub), commit_(commit) {}
 
   void fetch_all(std::span<const RemoteFile> files) {

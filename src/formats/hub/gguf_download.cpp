@@ -31,7 +31,8 @@ std::vector<std::string> models_among(std::vector<std::string> files) {
     const std::string name = in_capitals(fs::path(file).filename());
     const auto part = gguf::PartName::parse(file);
     return (part && part->number != 1) || name.find("MMPROJ") != std::string::npos ||
-           name.starts_with("MTP-") || name.starts_with("IMATRIX") || name.ends_with("IMATRIX.GGUF");
+           name.starts_with("MTP-") || name.starts_with("IMATRIX") ||
+           name.ends_with("IMATRIX.GGUF");
   });
   std::ranges::sort(files);
   return files;
@@ -58,7 +59,8 @@ std::string describe_tags(const std::vector<std::string>& models) {
 }
 
 std::string choose_gguf(const HubName& name, const std::vector<std::string>& models) {
-  if (models.empty()) throw InputError("{} has no GGUF file of a model; leave out :{}", name.id, name.tag);
+  if (models.empty())
+    throw InputError("{} has no GGUF file of a model; leave out :{}", name.id, name.tag);
   if (std::ranges::count(models, name.tag) > 0) return name.tag;
   const std::string tag = in_capitals(name.tag);
   std::vector<std::string> same;
@@ -72,7 +74,8 @@ std::string choose_gguf(const HubName& name, const std::vector<std::string>& mod
   const std::vector<std::string>& found = same.empty() ? similar : same;
   if (found.size() == 1) return found.front();
   if (found.empty()) {
-    throw InputError("{} has no GGUF file for {}. It has {}", name.id, name.tag, describe_tags(models));
+    throw InputError("{} has no GGUF file for {}. It has {}", name.id, name.tag,
+                     describe_tags(models));
   }
   throw InputError("{} has several GGUF files for {}. Name one, as in {}:{} or {}:{}", name.id,
                    name.tag, name.id, found[0], name.id, found[1]);

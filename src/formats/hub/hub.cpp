@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/gguf/model_file.h"
 #include "formats/hub/cache.h"
 #include "formats/hub/client.h"
 #include "formats/hub/fetch.h"
@@ -233,11 +234,13 @@ fs::path find_model(const ModelRequest& request, const HubSettings& settings) {
   if (model.empty()) throw InputError("the model's name is empty. Give a folder or a hub id");
   std::error_code why_no_folder;
   const fs::file_status status = fs::status(model, why_no_folder);
-  if (fs::is_directory(status) || fs::is_regular_file(status)) return model;
+  if (fs::is_directory(status)) return model;
+  if (fs::is_regular_file(status)) return gguf::ModelFile(model).path();
   if (fs::exists(status)) throw InputError("{} is neither a folder nor a regular file", model);
   const std::optional<HubName> name = HubName::parse(model);
   if (model.ends_with(".gguf") && (!name || name->tag.empty())) {
-    throw InputError("{}: {}. For a file on the hub, give owner/repo:FILE.gguf", model, why_no_folder.message());
+    throw InputError("{}: {}. For a file on the hub, give owner/repo:FILE.gguf", model,
+                     why_no_folder.message());
   }
   if (!name) {
     throw InputError("{} is not a folder ({}), nor a hub id such as owner/name", model,

@@ -39,8 +39,9 @@ struct ModelRequest {
   std::function<void(std::string_view)> on_notice;
 };
 
-// A folder or a file is returned as it is. For a cached model, the hub is asked only about small files that it may lack, and need not answer. Any number of processes may ask for one model at once. Throws
-// InputError.
+// A folder or a file is returned as it is. For a cached model, the hub is asked only about small
+// files that it may lack, and need not answer. Any number of processes may ask for one model at
+// once. Throws InputError.
 std::filesystem::path find_model(const ModelRequest& request, const HubSettings& settings);
 
 }  // namespace shardlm

@@ -136,7 +136,8 @@ Linear SpeedTrial::random_linear(int64_t outputs) {
       };
       queue_->upload_coded_rows(fill, {0, piece_rows}, weights, row);
     } else {
-      queue_->upload_rows(Tensor::dense(values.data(), DType::f32, piece_rows, width), weights, row);
+      queue_->upload_rows(Tensor::dense(values.data(), DType::f32, piece_rows, width), weights,
+                          row);
     }
   }
   const int64_t tokens = device_.is_host() ? 256 : 2048;

@@ -253,7 +253,8 @@ std::string base_model_name(const ExportSettings& settings) {
   if (fs::is_directory(settings.base_name, ignored)) return canonical(settings.base_folder);
   // A GGUF file may be a link, and its other parts are beside that.
   if (gguf::is_model_file(settings.base_name)) {
-    return canonical(absolute(settings.base_folder).parent_path()) / settings.base_folder.filename();
+    return canonical(absolute(settings.base_folder).parent_path()) /
+           settings.base_folder.filename();
   }
   return settings.base_name.substr(0, settings.base_name.find('@'));
 }

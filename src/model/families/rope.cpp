@@ -97,7 +97,10 @@ RopeSpec yarn_rope(const JsonObject& scaling, double theta, int64_t head_dim,
   last = std::min(last, width - 1);
   if (first == last) last += 0.001;
 
-  RopeSpec rope{.scale = f32(yarn_scale(scaling, factor)), .theta = theta, .factor = factor, .yarn_context = static_cast<int64_t>(original_context)};
+  RopeSpec rope{.scale = f32(yarn_scale(scaling, factor)),
+                .theta = theta,
+                .factor = factor,
+                .yarn_context = static_cast<int64_t>(original_context)};
   for (const float period : periods(theta, head_dim)) {
     const auto pair = static_cast<float>(rope.frequencies.size());
     const float kept = 1 - std::clamp((pair - f32(first)) / f32(last - first), 0.0F, 1.0F);
@@ -107,7 +110,8 @@ RopeSpec yarn_rope(const JsonObject& scaling, double theta, int64_t head_dim,
   return rope;
 }
 
-// Only where short and long sequences have the same factors, which then just divide the frequencies.
+// Only where short and long sequences have the same factors, which then just divide the
+// frequencies.
 RopeSpec long_rope(const JsonObject& scaling, double theta, int64_t head_dim) {
   const auto factors = scaling.get<std::vector<double>>("short_factor");
   if (scaling.get<std::vector<double>>("long_factor") != factors) {
@@ -167,7 +171,8 @@ ScaledRope read_scaled(const JsonObject& config, const JsonObject& scaling, doub
     const double context = std::clamp(original * factor, longest, length_limits.most);
     return {yarn_rope(scaling, theta, head_dim, original, factor), static_cast<int64_t>(context)};
   }
-  scaling.refuse(type_key, "the supported rope types are default, linear, llama3, longrope and yarn");
+  scaling.refuse(type_key,
+                 "the supported rope types are default, linear, llama3, longrope and yarn");
 }
 
 std::optional<JsonObject> find_scaling(const JsonObject& config) {

@@ -1,4 +1,5 @@
-// A GGUF tensor's rows as a coded WeightFormat has them: the same values, in whole words of 4 bytes.
+// A GGUF tensor's rows as a coded WeightFormat has them: the same values, in whole words of 4
+// bytes.
 //
 //   Q2_K to Q6_K, IQ4_XS    each block as it is, padded to a word
 //   Q4_1, Q5_1              each block as it is

@@ -35,10 +35,11 @@ class ArchitectureWriter {
     add_size("embedding_length", spec_.hidden);
     add_size("vocab_size", spec_.vocabulary);
     header_.add_f32(own(spec_.final_norm.kind == NormKind::rms ? "attention.layer_norm_rms_epsilon"
-                                                              : "attention.layer_norm_epsilon"),
+                                                               : "attention.layer_norm_epsilon"),
                     spec_.final_norm.epsilon);
     const auto* attention = first_of<AttentionSpec>(spec_, &LayerSpec::mixer);
-    if (attention == nullptr) throw InputError("a GGUF file cannot describe a model with no attention");
+    if (attention == nullptr)
+      throw InputError("a GGUF file cannot describe a model with no attention");
     add_size("attention.head_count", attention->query_heads);
     add_size("attention.head_count_kv", attention->kv_heads);
     add_size("attention.key_length", attention->head_dim);
@@ -46,7 +47,8 @@ class ArchitectureWriter {
     if (const auto* mlp = first_of<DenseMlpSpec>(spec_, &LayerSpec::mlp)) {
       add_size("feed_forward_length", width_of(*mlp));
     }
-    if (const auto* experts = first_of<ExpertsSpec>(spec_, &LayerSpec::mlp)) write_experts(*experts);
+    if (const auto* experts = first_of<ExpertsSpec>(spec_, &LayerSpec::mlp))
+      write_experts(*experts);
     if (const auto* net = first_of<DeltaNetSpec>(spec_, &LayerSpec::mixer)) write_delta_net(*net);
     if (!spec_.ropes.empty()) write_rope(spec_.ropes.front());
     if (name_ == "gemma3") write_local_layers();
@@ -55,17 +57,21 @@ class ArchitectureWriter {
  private:
   std::string own(std::string_view key) const { return fmt::format("{}.{}", name_, key); }
   void add_size(std::string_view key, int64_t value) { header_.add_u32(own(key), value); }
-  int64_t width_of(const DenseMlpSpec& mlp) const { return spec_.parameters.at(mlp.up.weight).rows; }
+  int64_t width_of(const DenseMlpSpec& mlp) const {
+    return spec_.parameters.at(mlp.up.weight).rows;
+  }
 
   void write_experts(const ExpertsSpec& experts) {
     if (first_of<DenseMlpSpec>(spec_, &LayerSpec::mlp) != nullptr) {
-      throw InputError("a GGUF file cannot describe this model, in which only some layers have experts");
+      throw InputError(
+          "a GGUF file cannot describe this model, in which only some layers have experts");
     }
     add_size("feed_forward_length", experts.chosen * width_of(experts.routed.front()));
     add_size("expert_count", std::ssize(experts.routed));
     add_size("expert_used_count", experts.chosen);
     add_size("expert_feed_forward_length", width_of(experts.routed.front()));
-    if (experts.shared) add_size("expert_shared_feed_forward_length", width_of(experts.shared->mlp));
+    if (experts.shared)
+      add_size("expert_shared_feed_forward_length", width_of(experts.shared->mlp));
   }
 
   // Older versions of llama.cpp know only layers that differ at an interval.
@@ -76,7 +82,8 @@ class ArchitectureWriter {
     std::ranges::transform(spec_.layers, flags.begin(), is_usual);
     const int64_t interval = std::ranges::find(flags, 0) - flags.begin() + 1;
     for (int64_t layer = 0; layer < std::ssize(flags); ++layer) {
-      if ((flags[layer] == 0) != ((layer + 1) % interval == 0)) return header_.add_flags(own(list_key), flags);
+      if ((flags[layer] == 0) != ((layer + 1) % interval == 0))
+        return header_.add_flags(own(list_key), flags);
     }
     add_size(interval_key, interval);
   }
@@ -87,8 +94,9 @@ class ArchitectureWriter {
     add_size("ssm.group_count", net.key_heads);
     add_size("ssm.time_step_rank", net.value_heads);
     add_size("ssm.inner_size", net.value_heads * net.value_dim);
-    write_layer_kinds("full_attention_interval", "attention.recurrent_layers",
-                      [](const LayerSpec& layer) { return std::holds_alternative<DeltaNetSpec>(layer.mixer); });
+    write_layer_kinds(
+        "full_attention_interval", "attention.recurrent_layers",
+        [](const LayerSpec& layer) { return std::holds_alternative<DeltaNetSpec>(layer.mixer); });
   }
 
   void write_rope(const RopeSpec& rope) {
@@ -162,7 +170,8 @@ std::vector<float> gguf_rope_divisors(const ModelSpec& spec) {
   const RopeSpec& rope = spec.ropes.front();
   std::vector<float> divisors;
   for (const float frequency : rope.frequencies) {
-    const double part = static_cast<double>(divisors.size()) / static_cast<double>(rope.frequencies.size());
+    const double part =
+        static_cast<double>(divisors.size()) / static_cast<double>(rope.frequencies.size());
     const auto divisor = static_cast<float>(std::pow(rope.theta, -part) / frequency);
     divisors.push_back(are_close(divisor, 1) ? 1 : divisor);
   }
@@ -179,7 +188,9 @@ void check_gguf_describes(const ModelSpec& spec, const ModelSpec& read_back) {
   };
   const auto compare = [&](const auto& one, const auto& other) {
     if (one.index() != other.index()) refuse_if_any("order of layers");
-    std::visit([&]<class Kind>(const Kind& own) { refuse_if_any(difference_of(own, std::get<Kind>(other))); }, one);
+    std::visit([&]<class Kind>(
+                   const Kind& own) { refuse_if_any(difference_of(own, std::get<Kind>(other))); },
+               one);
   };
   for (size_t layer = 0; layer < spec.layers.size(); ++layer) {
     compare(spec.layers[layer].mixer, read_back.layers.at(layer).mixer);

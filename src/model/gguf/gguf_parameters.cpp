@@ -26,7 +26,8 @@ using GgufSources = std::unordered_map<std::string, GgufSource>;
 
 // The converter drops a single row's extent from some tensors.
 std::vector<int64_t> without_leading_ones(std::vector<int64_t> shape) {
-  while (shape.size() > 1 && shape.front() == 1) shape.erase(shape.begin());
+  while (shape.size() > 1 && shape.front() == 1)
+    shape.erase(shape.begin());
   return shape;
 }
 
@@ -92,8 +93,10 @@ class StoredRows {
       });
     }
     for (int64_t first = rows.begin, end = first; first < rows.end; first = end) {
-      while (end < rows.end && stored(end) - stored(first) == end - first) ++end;
-      read_run(stored(first), target.subspan((first - rows.begin) * row_bytes_, (end - first) * row_bytes_));
+      while (end < rows.end && stored(end) - stored(first) == end - first)
+        ++end;
+      read_run(stored(first),
+               target.subspan((first - rows.begin) * row_bytes_, (end - first) * row_bytes_));
     }
   }
 
@@ -152,7 +155,8 @@ class GgufParameters final : public ParameterSource {
     if (dtype_as_stored(parameter)) return stored.read(rows, target);
 
     std::vector<float> values(parameter.columns);
-    invariant(target.size() == rows.size() * values.size() * sizeof(float), "the target fits the rows");
+    invariant(target.size() == rows.size() * values.size() * sizeof(float),
+              "the target fits the rows");
     stored.for_each(rows, [&](int64_t index, std::span<const std::byte> row) {
       dequantize(source.entry->type, row.data(), values);
       std::byte* next = &target[index * values.size() * sizeof(float)];
@@ -211,7 +215,8 @@ WeightFormat keep_gguf_formats(const std::filesystem::path& file, ModelSpec& spe
     if (is_coded(format)) parameter.column_order = source.column_order;
     weights[format] += parameter.rows * parameter.columns;
   }
-  return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })->first;
+  return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })
+      ->first;
 }
 
 }  // namespace shardlm

@@ -117,7 +117,8 @@ std::vector<GgufTensor> plan_gguf_tensors(const ModelSpec& spec, GgufFileType ty
     tensors[found->second].parts.push_back({&parameter, place});
   }
   for (GgufTensor& tensor : tensors) {
-    std::ranges::sort(tensor.parts, {}, [](const auto& part) { return part.place.row_of(*part.parameter, 0); });
+    std::ranges::sort(tensor.parts, {},
+                      [](const auto& part) { return part.place.row_of(*part.parameter, 0); });
   }
   return tensors;
 }

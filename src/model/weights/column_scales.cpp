@@ -81,8 +81,8 @@ void add_square_shares(std::span<const float> row, std::span<float> sums) {
   }
 }
 
-// Mixing spreads a block's error evenly. For scales s, weights w and inputs x, an output's is then in
-// proportion to sum(w^2 s^2) sum(x^2 / s^2), which is least for s^2 = x / w.
+// Mixing spreads a block's error evenly. For scales s, weights w and inputs x, an output's is then
+// in proportion to sum(w^2 s^2) sum(x^2 / s^2), which is least for s^2 = x / w.
 std::vector<float> column_scales_of_inputs(const ParameterSource& source, const ModelSpec& spec,
                                            std::span<const ParameterId> matrices,
                                            std::vector<float> input_sums) {
@@ -96,7 +96,8 @@ std::vector<float> column_scales_of_inputs(const ParameterSource& source, const 
     size = std::sqrt(size + (unseen_share_of_median * *median));
   }
   std::vector<float> column_scales = roots_of_shares(std::move(input_sums), least_size);
-  const std::vector<float> weights = roots_of_shares(column_sizes(source, spec, matrices), least_size);
+  const std::vector<float> weights =
+      roots_of_shares(column_sizes(source, spec, matrices), least_size);
   for (size_t column = 0; column < weights.size(); ++column) {
     column_scales[column] /= weights[column];
   }

@@ -1,5 +1,5 @@
-// Chooses a quantized matrix's Matrix::column_scales, from the weights alone or with its inputs. The
-// choice is the same on every rank, whichever rows it holds.
+// Chooses a quantized matrix's Matrix::column_scales, from the weights alone or with its inputs.
+// The choice is the same on every rank, whichever rows it holds.
 #pragma once
 
 #include <map>

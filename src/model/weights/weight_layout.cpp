@@ -49,7 +49,9 @@ class PackedPlacer final : public WeightPlacer {
     const auto differ = [&](const ProjectionRows& one, const ProjectionRows& next) {
       return format_of(one.projection.weight) != format_of(next.projection.weight);
     };
-    Projection stacked{.bias = place_biases(slices), .term = place_term(slices), .column_order = weight_of(slices[0]).column_order};
+    Projection stacked{.bias = place_biases(slices),
+                       .term = place_term(slices),
+                       .column_order = weight_of(slices[0]).column_order};
     for (std::span rest = slices; !rest.empty();) {
       const auto last = std::ranges::adjacent_find(rest, differ);
       const std::span run = last == rest.end() ? rest : std::span(rest.begin(), last + 1);

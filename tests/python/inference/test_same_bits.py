@@ -50,7 +50,7 @@ def baseline(run_batch):
     ("name", "weights"),
     [
         *itertools.product(MODELS, ["f32", "bf16"]),
-        *itertools.product(["gpt2", "llama-biases"], ["q8", "q4"]),
+        *itertools.product(["gpt2", "llama-biases"], ["q8", "q6", "q4"]),
         ("gemma3", "bf16"),
         ("gemma3-old-keys", "q4"),
         ("qwen3_moe", "f32"),

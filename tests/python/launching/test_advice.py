@@ -19,7 +19,7 @@ ONE_TOKEN = "--model tiny --from-scratch --data one.jsonl --output out"
         (f"scaling {ONE_TOKEN} --rank-counts 1 --strategies ddp", "a token to predict"),
         (f"train {ONE_TOKEN}", "--dry-run"),
         ("doctor --hosts localhost:2 --ranks 3", "--hosts needs 2 ranks"),
-        ("download --model tiny.gguf", "GGUF files cannot be read"),
+        ("download --model tiny.gguf", "tiny.gguf"),
         ("train --model awq --data one.jsonl --output out", "AWQ"),
         ("generate --model awq --prompt a", "--weights q4"),
     ],

@@ -300,5 +300,5 @@ def test_other_quantizations_are_named_from_the_config_alone(kind, tmp_path):
 def test_gguf_is_recognized_in_a_folder_and_under_any_name(tmp_path):
     (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF\x03")
     (tmp_path / "sha256-00").write_bytes(b"GGUF\x03")
-    for model in (tmp_path, tmp_path / "sha256-00"):
-        assert "GGUF files cannot be read" in refusal(model)
+    assert "name the file itself" in refusal(tmp_path)
+    assert "is truncated, within its header" in refusal(tmp_path / "sha256-00")

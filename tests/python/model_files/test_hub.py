@@ -462,7 +462,7 @@ def test_an_unknown_id_leaves_nothing_behind(hub, user, is_mirror):
         (FILES | {"config.json": b'{"model_type": "bert"}'}, "bert"),
         (FILES | {"config.json": json.dumps(CONFIG | AWQ).encode()}, "quantized with AWQ"),
         (SMALL_FILES | {"pytorch_model.bin": b"x"}, "Only safetensors"),
-        ({"tiny.gguf": b"x"}, "config.json was not found"),
+        ({"README.md": b"x"}, "config.json was not found"),
         (SMALL_FILES | {INDEX: b"[]"}, "an object is needed"),
         (SMALL_FILES | {INDEX: b"{}"}, "weight_map"),
         (SMALL_FILES | {INDEX: sharded("a.safetensors")[INDEX]}, "lacks a.safetensors"),
@@ -501,9 +501,10 @@ def test_a_description_that_is_no_hubs_is_refused(hub, user, lie):
         ("models/acme/tiny", "No such file"),
         ("acme/tiny@../main", "nor a hub id"),
         ("acme--tiny", "nor a hub id"),
-        ("tiny.gguf", "GGUF files cannot be read"),
-        ("acme/tiny-GGUF:Q4_K_M", "GGUF files cannot be read"),
-        (WEIGHTS, "is a file. Give the folder"),
+        ("tiny.gguf", "is a file, but not a GGUF file"),
+        ("acme/absent.gguf", "No such file"),
+        ("acme/tiny:../Q4_K_M", "nor a hub id"),
+        (WEIGHTS, "Give one of those, or the folder"),
     ],
 )
 def test_a_name_that_is_no_model_is_refused_without_the_network(hub, user, model, complaint):
@@ -511,12 +512,6 @@ def test_a_name_that_is_no_model_is_refused_without_the_network(hub, user, model
         (user.home / name).touch()
     assert complaint in user.error(model)
     assert hub.requests == []
-
-
-def test_a_repository_of_gguf_files_is_told_what_would_work(hub, user):
-    hub.id = "acme/tiny-GGUF"
-    hub.publish({"tiny.gguf": b"x"})
-    assert "GGUF files cannot be read. Give the folder or hub id" in user.error(hub.id)
 
 
 @pytest.mark.parametrize(

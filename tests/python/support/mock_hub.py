@@ -28,7 +28,7 @@ class LoopbackServer(ThreadingHTTPServer):
 
 
 def etag_of(name, content):
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".gguf")):
         return hashlib.sha256(content).hexdigest()
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
@@ -133,7 +133,7 @@ class Handler(BaseHTTPRequestHandler):
             headers = {"X-Repo-Commit": commit, "ETag": f"W/{etag}"}
             return self.serve_file(name, content, headers | hub.lies[name])
         headers = {"X-Repo-Commit": commit, "X-Linked-ETag": etag, "Location": f"/content{path}"}
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", ".gguf")):
             headers |= {"X-Linked-Size": len(content), "Location": f"{hub.store.url}/content{path}"}
         return self.reply(302, headers | hub.lies[name])
 
@@ -141,7 +141,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def serve_api(self, path):
         """What huggingface_hub asks before it downloads a whole snapshot."""
-        commit = self.hub.branches["main"]
+        revision = unquote(path.partition("/revision/")[2]) or "main"
+        commit = self.hub.branches.get(revision, revision)
+        if commit not in self.hub.commits:
+            return self.refuse(404, "RevisionNotFound")
         files = self.hub.commits[commit]
         answer = {"id": self.hub.id, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
         if "/tree/" in path:
@@ -150,7 +153,7 @@ class Handler(BaseHTTPRequestHandler):
                 for name, content in files.items()
                 if "additional_chat_templates" not in path
             ]
-        self.reply(200, {}, json.dumps(answer).encode())
+        return self.reply(200, {}, json.dumps(answer).encode())
 
     def serve_file(self, name, content, headers):
         if self.command == "HEAD":

@@ -68,8 +68,8 @@ struct Lines {
 
 // The types with blocks of 32. A pair of them starts with a word that has both scales.
 template <WeightFormat Format, int HighestCode, int Zero>
-struct Paired : Lines<Format, GroupKind{.scales_each_stretch = true, .highest_code = HighestCode},
-                      Zero> {
+struct Paired
+    : Lines<Format, GroupKind{.scales_each_stretch = true, .highest_code = HighestCode}, Zero> {
   HWY_INLINE Stretch operator()(int index) const {
     constexpr int words = traits_of(Format).coded_words;
     const int first = (index / 2 * words) + 1 + (index % 2 * (words / 2));
@@ -155,7 +155,8 @@ struct Q45K
   HWY_INLINE Stretch operator()(int index) const {
     constexpr int first = code_bits(Format) == 4 ? 4 : 12;
     Stretch stretch = with_codes([&](int quad) HWY_ATTR {
-      const Integers low = byte_fields(this->word(first + (index / 2 * 8) + quad), index % 2 * 4, 4);
+      const Integers low =
+          byte_fields(this->word(first + (index / 2 * 8) + quad), index % 2 * 4, 4);
       if constexpr (code_bits(Format) == 4) return low;
       return hn::Or(low, hn::ShiftLeft<4>(byte_fields(this->word(4 + quad), index, 1)));
     });

@@ -17,9 +17,8 @@ namespace {
 HWY_INLINE void spread_four_rows(const Tensor& rows, int64_t row, int32_t* lane) {
   const hn::FixedTag<int32_t, 4> four;
   const hn::Repartition<int64_t, decltype(four)> two;
-  const auto at = [&](int64_t index, int64_t word) HWY_ATTR {
-    return hn::LoadU(four, rows.row<int32_t>(row + index) + word);
-  };
+  const auto at = [&](int64_t index, int64_t word)
+                      HWY_ATTR { return hn::LoadU(four, rows.row<int32_t>(row + index) + word); };
   // The last four may overlap those before.
   for (int64_t next = 0, count = rows.columns; next < count; next += 4) {
     const int64_t word = std::min(next, count - 4);
@@ -203,8 +202,8 @@ class CodedFormat {
   }
 
   static void make_operands(const Linear& kernel, Range tokens, Operands operands) {
-    const auto round = kernel.input.dtype == DType::f32 ? round_row_in_groups<float>
-                                                        : round_row_in_groups<Bf16>;
+    const auto round =
+        kernel.input.dtype == DType::f32 ? round_row_in_groups<float> : round_row_in_groups<Bf16>;
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
       round(kernel, token, operands, kind, raises_bytes ? 128 : Decoder::zero);
     }

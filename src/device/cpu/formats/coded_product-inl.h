@@ -1,8 +1,8 @@
 // Multiplies a block of one of GGUF's quantized types, with a row of weights in each lane.
 //
-// In each of those types, a group of 16 or 32 weights is `scale * (code - zero) + offset`. A group's
-// dot product is an exact integer, however it is reached; each lane scales and adds those from left
-// to right.
+// In each of those types, a group of 16 or 32 weights is `scale * (code - zero) + offset`. A
+// group's dot product is an exact integer, however it is reached; each lane scales and adds those
+// from left to right.
 #include <algorithm>
 #include <array>
 
@@ -109,7 +109,8 @@ HWY_INLINE void add_stretch(const Stretch* own, const GroupOperand* operands, in
     for (int index = 0; index < Rows * Vectors; ++index) {
       constexpr bool starts_at_zero = Kind.has_offset || (!Dots && Kind.highest_code == any_byte);
       dots[index / Vectors][index % Vectors] =
-          starts_at_zero ? hn::Zero(integers) : hn::Set(integers, operands[index / Vectors].terms[group]);
+          starts_at_zero ? hn::Zero(integers)
+                         : hn::Set(integers, operands[index / Vectors].terms[group]);
     }
 #pragma GCC unroll 8
     for (int quad = 0; quad < quads; ++quad) {
@@ -120,11 +121,13 @@ HWY_INLINE void add_stretch(const Stretch* own, const GroupOperand* operands, in
       const GroupOperand& operand = operands[index / Vectors];
       const Stretch& weights = own[index % Vectors];
       Vector scale = weights.scales[part];
-      if constexpr (Kind.scales_each_stretch) scale = hn::Mul(scale, splat(operand.scales[stretch]));
+      if constexpr (Kind.scales_each_stretch)
+        scale = hn::Mul(scale, splat(operand.scales[stretch]));
       Vector& sum = sums[index / Vectors][index % Vectors];
       sum = hn::MulAdd(hn::ConvertTo(floats, dots[index / Vectors][index % Vectors]), scale, sum);
       if constexpr (Kind.has_offset) {
-        sum = hn::MulAdd(weights.offsets[part], splat(std::bit_cast<float>(operand.terms[group])), sum);
+        sum = hn::MulAdd(weights.offsets[part], splat(std::bit_cast<float>(operand.terms[group])),
+                         sum);
       }
     }
   }
