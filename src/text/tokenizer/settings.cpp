@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "formats/gguf/model_file.h"
 #include "formats/json/json_member.h"
 #include "formats/model_files.h"
 
@@ -146,7 +147,7 @@ Json special_token(std::string_view content) {
 TokenizerSettings::TokenizerSettings(const std::filesystem::path& folder)
     : origin(folder / "tokenizer_config.json"),
       config(read_optional_object(origin)),
-      tokenizer_class(choose_class(read_optional_object(folder / "config.json"), config)) {
+      tokenizer_class(gguf::is_model_file(folder) ? TokenizerClass::generic : choose_class(read_optional_object(folder / "config.json"), config)) {
   for (const char* name : standard_names) {
     named_tokens[name] = nullptr;
   }
