@@ -9,8 +9,6 @@
 namespace shardlm {
 namespace {
 
-constexpr std::string_view template_key = "tokenizer.chat_template";
-
 bool is_in_gguf(const std::filesystem::path& path) {
   return gguf::is_model_file(path.parent_path());
 }
@@ -26,7 +24,7 @@ bool has_model_file(const std::filesystem::path& path) {
   const std::string name = path.filename();
   if (name == "config.json" || name == "generation_config.json") return true;
   if (name == template_file_name) {
-    return gguf::Header(path.parent_path()).metadata().is_set(template_key);
+    return gguf::Header(path.parent_path()).metadata().is_set(gguf::template_key);
   }
   return (name == "tokenizer.json" || name == tokenizer_config_name) &&
          has_vocabulary(gguf::Header(path.parent_path()));
@@ -40,7 +38,7 @@ std::string read_model_text(const std::filesystem::path& path) {
   if (name == "generation_config.json") return as_file_text(read_generation_config(header));
   if (name == "tokenizer.json") return read_tokenizer(header);
   if (name == tokenizer_config_name) return as_file_text(read_tokenizer_config(header));
-  if (name == template_file_name) return header.metadata().get<std::string>(template_key);
+  if (name == template_file_name) return read_template(header);
   throw InputError("{}: no such file", path.string());
 }
 

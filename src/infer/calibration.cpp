@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <set>
 
 #include "comm/exchange.h"
 #include "device/idle_queue.h"
@@ -14,17 +14,25 @@
 namespace shardlm {
 namespace {
 
-// Twice as much text was measured to gain little.
+// Eight times as much text was measured to gain little.
 constexpr int64_t sample_sequences = 4;
 constexpr int64_t sample_tokens = 24;
+constexpr StepLimits sample_limits{.tokens = sample_sequences, .sequences = sample_sequences};
+constexpr DType sample_kv_dtype = DType::i8;
 constexpr int64_t sampled_candidates = 40;
 // Vocabularies have their common tokens first.
 constexpr int64_t common_ids = 5000;
 
-// Runs a step on another queue, and notes the inputs of the matrices that have column scales.
+// Runs a step on another queue, and notes the inputs of the matrices that have column scales. It
+// leaves out any adapter, so that a base model's weights are the same with and without one.
 class MeasuringQueue final : public IdleQueue {
  public:
-  explicit MeasuringQueue(Queue& inner) : inner_(inner) {}
+  MeasuringQueue(Queue& inner, const WeightLayout& layout) : inner_(inner) {
+    for (const PlacedRows& placed : layout.placements) {
+      if (placed.part != ParameterPart::adapter_b) continue;
+      adapter_outputs_.insert(std::get<MatrixRows>(placed.target).matrix.data);
+    }
+  }
 
   InputSizes take_sizes() { return std::move(sizes_); }
 
@@ -36,11 +44,16 @@ class MeasuringQueue final : public IdleQueue {
 
   void run(const Kernel& kernel) override {
     const auto* linear = std::get_if<Linear>(&kernel);
+    const auto* experts = std::get_if<ExpertsDown>(&kernel);
+    if (linear != nullptr && is_adapters(linear->weights)) return;
+    if (experts != nullptr && is_adapters(experts->weights.front())) return;
     if (linear != nullptr && linear->weights.column_scales != nullptr) measure(*linear);
     inner_.run(kernel);
   }
 
  private:
+  bool is_adapters(const Matrix& matrix) const { return adapter_outputs_.contains(matrix.data); }
+
   void measure(const Linear& kernel) {
     const Tensor& input = kernel.input;
     values_.resize(input.rows * input.columns);
@@ -59,9 +72,16 @@ class MeasuringQueue final : public IdleQueue {
   }
 
   Queue& inner_;
+  std::set<const std::byte*> adapter_outputs_;
   InputSizes sizes_;
   std::vector<float> values_;
 };
+
+CacheSize calibration_cache(const ModelSpec& spec) {
+  const KvDemand demand{.least_tokens = sample_sequences * page_tokens,
+                        .least_sequences = sample_sequences};
+  return cache_range(cache_shape_of(spec), demand, sample_limits).least;
+}
 
 // By their probabilities. Logits that are not finite give some valid id too.
 int32_t draw_token(const std::vector<Candidate>& candidates, uint64_t bits) {
@@ -89,21 +109,22 @@ void run_through_stages(const RankPlace& place, const StepPlan& plan, ModelShard
 
 }  // namespace
 
+int64_t calibration_bytes(const ModelSpec& spec, WeightLayout weights) {
+  weights.kv_dtype = sample_kv_dtype;
+  return lay_out_kv_cache(weights, calibration_cache(spec)).bytes;
+}
+
 InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat format,
                           std::byte* weights) {
   // Neither the cache's type nor the way of drafting may change the weights.
-  spec.kv_dtype = DType::i8;
+  spec.kv_dtype = sample_kv_dtype;
   spec.prediction_head.reset();
-  const StepLimits limits{.tokens = sample_sequences, .sequences = sample_sequences};
-  const CacheShape shape = cache_shape_of(spec);
-  const CacheSize cache = cache_range(shape,
-                                      {.least_tokens = sample_sequences * page_tokens,
-                                       .least_sequences = sample_sequences},
-                                      limits)
-                              .least;
-  MeasuringQueue queue(place.queue);
+  const StepLimits limits = sample_limits;
+  const CacheSize cache = calibration_cache(spec);
+  WeightLayout layout = lay_out_weights(spec, format, place.partition, weights);
+  MeasuringQueue queue(place.queue, layout);
   ModelShard shard(place.device, queue, place.link, spec,
-                   ResidentWeights(lay_out_weights(spec, format, place.partition, weights)),
+                   ResidentWeights(std::move(layout)),
                    {.partition = place.partition,
                     .limits = limits,
                     .cache = cache,
@@ -112,12 +133,14 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
   LogitSummary summary(place.device, queue, place.stage, shard.logits(), shard.logit_columns());
 
   // Every rank plans the same steps.
-  Scheduler scheduler(limits, {shape, cache, {}});
+  Scheduler scheduler(limits, {cache_shape_of(spec), cache, {}});
   const auto common_token = [&](int64_t sequence) {
     return static_cast<int32_t>(random_bits(0, sequence) % std::min(common_ids, spec.vocabulary));
   };
+  // Some models need a BOS, and a config may name one that plain text never has.
+  const auto has_bos = [&](int64_t sequence) { return spec.bos_id && sequence % 2 == 0; };
   for (int64_t sequence = 0; sequence < sample_sequences; ++sequence) {
-    scheduler.add(std::array{spec.bos_id.value_or(common_token(sequence))});
+    scheduler.add(std::array{has_bos(sequence) ? spec.bos_id.value_or(0) : common_token(sequence)});
   }
   for (int64_t position = 1; position <= std::min(sample_tokens, spec.context); ++position) {
     StepPlan plan;
@@ -130,7 +153,7 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
       summary.make(std::min(sampled_candidates, spec.vocabulary), tokens);
     for (int64_t row = 0; row < std::ssize(tokens) && place.job.rank() == 0; ++row) {
       // After a BOS, each text gets an opening of its own.
-      tokens[row] = position == 1 && spec.bos_id
+      tokens[row] = position == 1 && has_bos(row)
                         ? common_token(row)
                         : draw_token(summary.best(row), random_bits(position, row));
     }

@@ -22,6 +22,9 @@ struct RankPlace {
   const Partition& partition;
 };
 
+// What it takes for a while, before the model's own cache and workspace are there.
+int64_t calibration_bytes(const ModelSpec& spec, WeightLayout weights);
+
 // Collective, and only for CPUs. `weights` is the block of memory that lay_out_weights describes.
 InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat format,
                           std::byte* weights);

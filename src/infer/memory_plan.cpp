@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "infer/cache/kv_cache.h"
+#include "infer/calibration.h"
 #include "infer/step/workspace.h"
 
 namespace shardlm {
@@ -100,9 +101,12 @@ RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, 
   const int64_t scratch_bytes =
       std::max(limits.tokens * spec.hidden, activations.footprint.largest_operand) *
       size_of(DType::f32);
+  int64_t peak_bytes = activations.bytes + scratch_bytes;
+  if (on_host && has_column_scales(weights.format)) {
+    peak_bytes = std::max(peak_bytes, calibration_bytes(spec, weights));
+  }
   return {.weights_bytes = weights.bytes,
-          .working_bytes = activations.bytes + scratch_bytes +
-                           (on_host ? host_allowance_bytes : gpu_allowance_bytes),
+          .working_bytes = peak_bytes + (on_host ? host_allowance_bytes : gpu_allowance_bytes),
           .cache = cache_cost(weights)};
 }
 

@@ -3,14 +3,12 @@
 #include <chrono>
 #include <system_error>
 
-#include "formats/gguf/model_file.h"
+#include "formats/gguf/config.h"
+#include "formats/model_config.h"
 #include "formats/weights/weight_files.h"
 #include "model/adapters/adapter.h"
-#include "model/adapters/adapter_factors.h"
 #include "model/export/stochastic_rounding.h"
-#include "model/gguf/coded_rows.h"
 #include "model/gguf/gguf_metadata.h"
-#include "model/gguf/gguf_parameters.h"
 #include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
 #include "text/gguf_text.h"
@@ -28,24 +26,10 @@ void check_gguf_output(const std::filesystem::path& output, bool overwrite) {
   }
 }
 
-// Weights that lie on a type's grid would be rounded back to it, and the adapter with them.
-void check_adapter_survives(const OpenedModel& model, const std::filesystem::path& adapter,
-                            std::span<const GgufTensor> tensors) {
-  if (!gguf::is_model_file(model.folder)) return;
-  const AdapterFactors factors = open_adapter_factors(model.spec, adapter);
-  ModelSpec stored = model.spec;
-  keep_gguf_formats(model.folder, stored);
-  for (const GgufTensor& tensor : tensors) {
-    const WeightFormat format = format_for(tensor.type);
-    for (const GgufTensor::Part& part : tensor.parts) {
-      const Parameter& own = stored.parameters.at(part.parameter - model.spec.parameters.data());
-      if (!is_coded(format) || own.format != format || !factors.contains(own.name)) continue;
-      throw InputError(
-          "{} is {} already, so rounding to that again would erase most of the adapter. Give the "
-          "unquantized model as --model, or a wider --type",
-          tensor.name(), traits_of(tensor.type).name);
-    }
-  }
+// Its weights lie just off the grid that they came from, and the nearest level would put them back.
+bool is_tuned_from_quantized(const OpenedModel& model, const ModelSettings& settings) {
+  return read_text_config(model.folder).is_set(gguf::from_quantized_key) &&
+         (settings.adapter || !gguf::is_model_file(model.folder));
 }
 
 void note_gguf_limits(const OpenedModel& model, const ReplyDefaults& defaults,
@@ -92,8 +76,11 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   const bool is_bf16 = model.format == WeightFormat::bf16 && !settings.adapter;
   const GgufFileType chosen = type.value_or(is_bf16 ? GgufFileType::bf16 : GgufFileType::f16);
   const std::unique_ptr<ParameterSource> source = open_exported(model, settings, chosen);
-  const std::vector<GgufTensor> tensors = plan_gguf_tensors(model.spec, chosen);
-  if (settings.adapter) check_adapter_survives(model, *settings.adapter, tensors);
+  std::vector<GgufTensor> tensors = plan_gguf_tensors(model.spec, chosen);
+  const bool is_near_grid = is_tuned_from_quantized(model, settings);
+  for (GgufTensor& tensor : tensors) {
+    tensor.rounds_stochastically = is_near_grid;
+  }
   const Tokenizer tokenizer = model.text.open_tokenizer();
   const ReplyDefaults defaults = read_reply_defaults(model.text, tokenizer);
 
@@ -122,6 +109,11 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   check_gguf_describes(model.spec, read_model_spec(unfinished));
   check_gguf_tokenizer(tokenizer, unfinished);
   note_gguf_limits(model, defaults, console);
+  if (is_near_grid && chosen != GgufFileType::q8_0 && chosen != GgufFileType::q4_k_m) {
+    console.note(
+        "this model was tuned from a quantized file, so llama-quantize would round most of the "
+        "tuning away; for a small file, export it with --type q8_0 or q4_k_m");
+  }
 
   ThreadTeam team({.threads = static_cast<int>(HostCpus().allowed_cores().size())});
   for (const GgufTensor& tensor : tensors) {

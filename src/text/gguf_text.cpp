@@ -58,12 +58,11 @@ class VocabularyWriter {
       enter(token, id, is_byte ? TokenType::byte : TokenType::normal);
     }
     for (const AddedToken& token : tokenizer.added_tokens()) {
-      enter(token.content, added_id(token.content),
-            token.is_special ? TokenType::control : TokenType::user_defined);
+      enter_added(token);
     }
   }
 
-  void write(gguf::HeaderWriter& header) {
+  void write(const std::optional<std::string>& chat_template, gguf::HeaderWriter& header) {
     spells_bytes_ ? write_scores(header) : write_merges(header);
     header.add_list("tokenizer.ggml.tokens", tokens_);
     header.add_list("tokenizer.ggml.token_type", types_);
@@ -72,7 +71,10 @@ class VocabularyWriter {
     const std::vector<int32_t> whole = tokenizer_.encode("a", /*add_special_tokens=*/true);
     const auto inner = std::ranges::search(whole, bare);
     const bool adds_bos = inner.begin() != whole.begin();
-    header.add_flag("tokenizer.ggml.add_bos_token", adds_bos);
+    // llama.cpp would add it to a chat too, where the model has not learned it.
+    const bool chats_have_bos =
+        !chat_template || gguf::mentions_bos(*chat_template, tokenizer_.decode_with_special_tokens(std::span(whole).first(adds_bos ? 1 : 0)));
+    header.add_flag("tokenizer.ggml.add_bos_token", adds_bos && chats_have_bos);
     header.add_flag("tokenizer.ggml.add_eos_token", inner.end() != whole.end());
     add_id(header, "bos", adds_bos ? whole.front() : named_id("bos_token"));
     add_id(header, "unknown", named_id("unk_token"));
@@ -105,6 +107,19 @@ class VocabularyWriter {
     if (id >= std::ssize(tokens_)) return;
     tokens_[id] = token;
     types_[id] = static_cast<int32_t>(type);
+  }
+
+  // llama.cpp prints a user-defined token as it is spelled, word marks and all.
+  void enter_added(const AddedToken& token) {
+    std::string spelling = token.content;
+    if (spells_bytes_ && !token.is_special && spelling.find(gguf::word_mark) != std::string::npos) {
+      if (ids_.contains(spelling)) return;
+      for (size_t at = 0; (at = spelling.find(gguf::word_mark)) != std::string::npos;) {
+        spelling.replace(at, gguf::word_mark.size(), " ");
+      }
+    }
+    enter(spelling, added_id(token.content),
+          token.is_special ? TokenType::control : TokenType::user_defined);
   }
 
   int64_t added_id(const std::string& content) const {
@@ -202,19 +217,19 @@ void add_sampling(const GenerationConfig& config, gguf::HeaderWriter& header) {
 void add_gguf_text(const TextFiles& files, const Tokenizer& tokenizer,
                    const ReplyDefaults& defaults, int64_t size, gguf::HeaderWriter& header) {
   VocabularyWriter vocabulary(files, tokenizer, size);
-  vocabulary.write(header);
+  std::optional<std::string> chat_template;
+  if (const auto file = files.find_template()) chat_template = read_chat_template(*file);
+  vocabulary.write(chat_template, header);
   vocabulary.write_ends(defaults.eos_ids, header);
-  if (const auto file = files.find_template()) {
-    header.add_text("tokenizer.chat_template", read_chat_template(*file));
-  }
+  if (chat_template) header.add_text(gguf::template_key, *chat_template);
   add_sampling(defaults, header);
 }
 
 void check_gguf_tokenizer(const Tokenizer& tokenizer, const std::filesystem::path& file) {
   constexpr std::string_view sample =
-      "It's 12345.6 km to K\xC3\xB6ln, isn't it?\n\nYES: f(x_1) = \xE4\xB8\xAD\xE6\x96\x87 "
+      "It's 12345.6 km to K\xC3\xB6ln, isn't it?\n\n    YES:  f(x_1) = \xE4\xB8\xAD\xE6\x96\x87 "
       "\xEF\xAC\x81ne \xF0\x9F\x99\x82\tok";
-  if (Tokenizer(file).encode(sample, true) == tokenizer.encode(sample, true)) return;
+  if (Tokenizer(file).encode(sample, false) == tokenizer.encode(sample, false)) return;
   throw InputError(
       "this model's tokenizer has steps that a GGUF file cannot describe, so llama.cpp would read "
       "text differently");

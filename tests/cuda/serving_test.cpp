@@ -145,7 +145,8 @@ class Serving : public testing::Test {
 };
 
 TEST_F(Serving, GivesTheSameBitsOnAQueueThatRunsNothingUntilSynced) {
-  for (const WeightFormat format : {WeightFormat::f32, WeightFormat::q8, WeightFormat::q4}) {
+  // Not q4, which only the host calibrates.
+  for (const WeightFormat format : {WeightFormat::f32, WeightFormat::q8}) {
     int64_t repeats = 0;
     expect_what_the_cpu_serves(*deferred(open_cpu_device({}), repeats), format, 0);
     EXPECT_GT(repeats, 0);
@@ -173,7 +174,10 @@ TEST_F(Serving, QuantizedWeightsLoseNoMoreOnTheCudaKernelsThanOnTheCpu) {
     return error;
   };
   for (const WeightFormat format : {WeightFormat::q8, WeightFormat::q4}) {
-    EXPECT_LT(error_on(*open_stand_in_gpu(), format), 1.25 * error_on(*open_cpu_device({}), format))
+    // It has the CPU's kernels, and the weights of a device that does not calibrate.
+    int64_t repeats = 0;
+    const auto cpu = deferred(open_cpu_device({}), repeats);
+    EXPECT_LT(error_on(*open_stand_in_gpu(), format), 1.25 * error_on(*cpu, format))
         << name_of(format);
   }
 }

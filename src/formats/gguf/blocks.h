@@ -15,7 +15,11 @@ void dequantize(Type type, const std::byte* blocks, std::span<float> values);
 
 // For the float types, Q8_0, Q5_0, Q6_K and Q4_K. Unless the type is F32 or BF16, no value is
 // beyond the range of f16.
-void quantize(Type type, std::span<const float> values, std::byte* blocks);
+//
+// `dither` is empty, or has a number from -0.5 to 0.5 for each value, which moves it by that part of
+// a step before a quantized type rounds it.
+void quantize(Type type, std::span<const float> values, std::span<const float> dither,
+              std::byte* blocks);
 
 // A block of one of the IQ2 or IQ3 types, with its codebook looked up. A weight is
 // `scale * (2 * factor + 1) * levels[code]`, exactly as in the file.

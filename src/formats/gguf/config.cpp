@@ -52,6 +52,7 @@ class ConfigReader {
   }
 
   Json read() {
+    refuse_ollamas_layout();
     refuse_unimplemented();
     read_outer();
     const std::string_view name = architecture_.name;
@@ -84,6 +85,20 @@ class ConfigReader {
   void require(std::string_view key, double ours) const {
     if (number_or(key, ours) == ours) return;
     metadata_.refuse(own(key), fmt::format("only {} is implemented", ours));
+  }
+
+  // For some families Ollama has a converter of its own, whose files leave out settings that it
+  // knows by itself.
+  void refuse_ollamas_layout() const {
+    const auto is_ollamas = [](const auto& named) {
+      return named.first.starts_with("v.") || named.first.starts_with("mtp.");
+    };
+    if (metadata_.has(own("rope.global.freq_base")) || std::ranges::any_of(file_.tensors(), is_ollamas)) {
+      throw InputError(
+          "{}: has Ollama's own layout for this family, which is not supported; use a file that "
+          "llama.cpp's converter made, as those on the hub are",
+          file_.path().string());
+    }
   }
 
   void refuse_unimplemented() const {
@@ -119,6 +134,8 @@ class ConfigReader {
                {"dtype", element.value_or(DType::bf16) == DType::bf16 ? "bfloat16" : "float32"},
                {"vocab_size", embedding->shape.front()},
                {"tie_word_embeddings", file_.find("output.weight") == nullptr}};
+    const auto is_quantized = [](const auto& named) { return !traits_of(named.second.type).element; };
+    if (std::ranges::any_of(file_.tensors(), is_quantized)) config_[from_quantized_key] = true;
     for (const auto& [key, name] : {std::pair{"bos_token_id", "bos"}, {"eos_token_id", "eos"}}) {
       const auto id = metadata_.find<int64_t>(fmt::format("tokenizer.ggml.{}_token_id", name));
       config_[key] = id && *id < embedding->shape.front() ? Json(*id) : Json();
@@ -154,7 +171,7 @@ class ConfigReader {
          {"head_dim", head_dim},
          {"rms_norm_eps", metadata_.get<double>(own("attention.layer_norm_rms_epsilon"))},
          {"rope_parameters", read_rope(head_dim)}});
-    if (metadata_.is_set(own("feed_forward_length"))) {
+    if (!architecture_.name.ends_with("moe")) {
       config_["intermediate_size"] = size("feed_forward_length");
     }
     if (has_tensor(".attn_output.bias")) config_["attention_bias"] = true;

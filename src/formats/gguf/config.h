@@ -7,6 +7,9 @@
 
 namespace shardlm::gguf {
 
+// Set in the config of a quantized file, and so in that of any model that is tuned from one.
+constexpr std::string_view from_quantized_key = "shardlm_from_quantized";
+
 // Throws InputError for an architecture that we lack, or a key that would change the result and is
 // not implemented.
 Json read_config(const ModelFile& file);

@@ -24,7 +24,7 @@ struct Grid {
     return std::min(std::max(exact, static_cast<float>(lowest)), static_cast<float>(highest)) +
            rounder - rounder;
   }
-  int level(float value) const { return static_cast<int>(nearest(value)); }
+  int level(float value, float dither = 0) const { return static_cast<int>(nearest(value + (dither * step))); }
 };
 
 template <size_t Count>
@@ -127,28 +127,28 @@ float put_half(float value, uint8_t* target) {
   return float_from_f16(bits);
 }
 
-void quantize_q8_0(const float* values, uint8_t* block) {
+void quantize_q8_0(const float* values, const float* dither, uint8_t* block) {
   float largest = 0;
   for (int column = 0; column < 32; ++column) {
     largest = std::max(largest, std::abs(values[column]));
   }
   const Grid grid{put_half(largest / 127, block), 0, -127, 127};
   for (int column = 0; column < 32; ++column) {
-    block[2 + column] = static_cast<uint8_t>(grid.level(values[column]));
+    block[2 + column] = static_cast<uint8_t>(grid.level(values[column], dither[column]));
   }
 }
 
-void quantize_q5_0(const float* values, uint8_t* block) {
+void quantize_q5_0(const float* values, const float* dither, uint8_t* block) {
   Grid grid = Group<32>(values).symmetric_grid(-16, 15);
   grid.step = put_half(grid.step, block);
   for (int column = 0; column < 32; ++column) {
-    const int code = grid.level(values[column]) + 16;
+    const int code = grid.level(values[column], dither[column]) + 16;
     block[2 + (column / 8)] |= (code >> 4) << (column % 8);
     block[6 + (column % 16)] |= (code & 15) << (column / 16 * 4);
   }
 }
 
-void quantize_q6_k(const float* values, uint8_t* block) {
+void quantize_q6_k(const float* values, const float* dither, uint8_t* block) {
   std::array<float, 16> steps{};
   for (size_t group = 0; group < steps.size(); ++group) {
     steps[group] = Group<16>(values + (16 * group)).symmetric_grid(-32, 31).step;
@@ -160,7 +160,7 @@ void quantize_q6_k(const float* values, uint8_t* block) {
     block[192 + group] = static_cast<uint8_t>(factors.level(steps[group]));
     const Grid grid{factors.step * factors.nearest(steps[group]), 0, -32, 31};
     for (int column = 16 * group; column < 16 * (group + 1); ++column) {
-      const int code = grid.level(values[column]) + 32;
+      const int code = grid.level(values[column], dither[column]) + 32;
       block[(column / 128 * 64) + (column % 64)] |= (code & 15) << (column / 64 % 2 * 4);
       block[128 + (column / 128 * 32) + (column % 32)] |= (code >> 4) << (column / 32 % 4 * 2);
     }
@@ -173,7 +173,7 @@ void put_six_bits(int factor, int is_minimum, int group, uint8_t* block) {
   if (group >= 4) block[8 + group] |= (factor & 15) << (4 * is_minimum);
 }
 
-void quantize_q4_k(const float* values, uint8_t* block) {
+void quantize_q4_k(const float* values, const float* dither, uint8_t* block) {
   std::array<Grid, 8> fitted;
   for (size_t group = 0; group < fitted.size(); ++group) {
     fitted[group] = Group<32>(values + (32 * group)).shifted_grid(15);
@@ -181,7 +181,7 @@ void quantize_q4_k(const float* values, uint8_t* block) {
   const Grid steps{put_half(std::ranges::max(fitted, {}, &Grid::step).step / 63, block), 0, 0, 63};
   const Grid bases{put_half(std::ranges::min(fitted, {}, &Grid::base).base / -63, block + 2), 0, 0,
                    63};
-  for (int group = 0; group < 8; ++group, values += 32) {
+  for (int group = 0; group < 8; ++group, values += 32, dither += 32) {
     const auto grid_of = [&](int step, int base) {
       return Grid{steps.step * static_cast<float>(step), -bases.step * static_cast<float>(base), 0,
                   15};
@@ -204,14 +204,14 @@ void quantize_q4_k(const float* values, uint8_t* block) {
     put_six_bits(best.second, 1, group, block);
     const Grid grid = grid_of(best.first, best.second);
     for (int column = 0; column < 32; ++column) {
-      block[16 + (group / 2 * 32) + column] |= grid.level(values[column]) << (group % 2 * 4);
+      block[16 + (group / 2 * 32) + column] |= grid.level(values[column], dither[column]) << (group % 2 * 4);
     }
   }
 }
 
 }  // namespace
 
-void quantize(Type type, std::span<const float> values, std::byte* blocks) {
+void quantize(Type type, std::span<const float> values, std::span<const float> dither, std::byte* blocks) {
   const TypeTraits& traits = traits_of(type);
   if (type == Type::f32) {
     std::ranges::copy(std::as_bytes(values), blocks);
@@ -225,22 +225,24 @@ void quantize(Type type, std::span<const float> values, std::byte* blocks) {
     }
     return;
   }
+  static constexpr std::array<float, 256> none{};
   auto* block = reinterpret_cast<uint8_t*>(blocks);
   std::fill_n(block, traits.row_bytes(std::ssize(values)), 0);
   for (size_t first = 0; first < values.size(); first += traits.block_columns) {
+    const float* own = dither.empty() ? none.data() : &dither[first];
     switch (type) {
       case Type::q8_0:
-        quantize_q8_0(&values[first], block);
+        quantize_q8_0(&values[first], own, block);
         break;
       case Type::q5_0:
-        quantize_q5_0(&values[first], block);
+        quantize_q5_0(&values[first], own, block);
         break;
       case Type::q6_k:
-        quantize_q6_k(&values[first], block);
+        quantize_q6_k(&values[first], own, block);
         break;
       default:
         invariant(type == Type::q4_k, "an export writes only some types");
-        quantize_q4_k(&values[first], block);
+        quantize_q4_k(&values[first], own, block);
     }
     block += traits.block_bytes;
   }

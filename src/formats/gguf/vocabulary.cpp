@@ -34,6 +34,13 @@ class Vocabulary {
     if (types_.size() != tokens_.size()) {
       metadata_.fail("tokenizer.ggml.token_type", "does not have an entry for each token");
     }
+    // Some files have these as plain pieces, and llama.cpp mends that. Some vocabularies really
+    // have such a piece as </s>.
+    for (int64_t id = 0; id < size(); ++id) {
+      if (is_usual_end(tokens_[id]) && (tokens_[id] != "</s>" || id == find("eos"))) {
+        types_[id] = static_cast<double>(TokenType::control);
+      }
+    }
   }
 
   int64_t size() const { return std::ssize(tokens_); }
@@ -117,6 +124,15 @@ const PreTokenizer& find_pre_tokenizer(const JsonObject& metadata) {
                            : "that way of cutting text into words is not supported");
 }
 
+bool is_byte_level(const JsonObject& metadata) {
+  return metadata.find<std::string>(model_key) == "gpt2" &&
+         metadata.find<std::string>("tokenizer.ggml.pre") != "gemma4";
+}
+
+bool usually_adds_bos(const JsonObject& metadata) {
+  return !is_byte_level(metadata) || find_pre_tokenizer(metadata).adds_bos;
+}
+
 Json byte_level_step(bool cuts_words) {
   return {{"type", "ByteLevel"},
           {"add_prefix_space", false},
@@ -156,8 +172,7 @@ Json sentence_piece_steps(bool adds_space) {
 }
 
 // What goes around a plain prompt.
-Json post_processor(const JsonObject& metadata, const Vocabulary& vocabulary,
-                    bool usually_adds_bos) {
+Json post_processor(const JsonObject& metadata, const Vocabulary& vocabulary) {
   Json single = Json::array();
   Json specials = Json::object();
   const auto add = [&](std::string_view role, bool usually) {
@@ -168,7 +183,7 @@ Json post_processor(const JsonObject& metadata, const Vocabulary& vocabulary,
     single.push_back({{"SpecialToken", {{"id", token}, {"type_id", 0}}}});
     specials[token] = {{"id", token}, {"ids", {*id}}, {"tokens", {token}}};
   };
-  add("bos", usually_adds_bos);
+  add("bos", usually_adds_bos(metadata));
   single.push_back({{"Sequence", {{"id", "A"}, {"type_id", 0}}}});
   add("eos", false);
   Json pair = single;
@@ -228,8 +243,7 @@ std::string read_tokenizer(const Header& header) {
       bpe_model(vocabulary, has_scores ? merges_by_score(header, vocabulary) : read_merges(header));
 
   Json steps;
-  bool adds_bos = true;
-  if (kind != "gpt2" || metadata.find<std::string>("tokenizer.ggml.pre") == "gemma4") {
+  if (!is_byte_level(metadata)) {
     steps = sentence_piece_steps(
         metadata.find<bool>("tokenizer.ggml.add_space_prefix").value_or(has_scores));
     model["byte_fallback"] = true;
@@ -238,9 +252,8 @@ std::string read_tokenizer(const Header& header) {
     const PreTokenizer& way = find_pre_tokenizer(metadata);
     steps = byte_level_steps(way);
     model["ignore_merges"] = way.ignores_merges;
-    adds_bos = way.adds_bos;
   }
-  steps["post_processor"] = post_processor(metadata, vocabulary, adds_bos);
+  steps["post_processor"] = post_processor(metadata, vocabulary);
   steps["added_tokens"] = added_tokens(vocabulary);
   return fmt::format(R"({{"version":"1.0","model":{},{})",
                      model.dump(-1, ' ', false, Json::error_handler_t::replace),
@@ -259,6 +272,21 @@ Json read_tokenizer_config(const Header& header) {
     config[key] = id ? Json(vocabulary[*id]) : Json();
   }
   return config;
+}
+
+bool mentions_bos(std::string_view chat_template, std::string_view bos) {
+  return chat_template.find("bos_token") != std::string::npos ||
+         chat_template.find(bos) != std::string::npos;
+}
+
+std::string read_template(const Header& header) {
+  const JsonObject& metadata = header.metadata();
+  const auto text = metadata.get<std::string>(template_key);
+  const Vocabulary vocabulary(header);
+  const auto bos = vocabulary.find("bos");
+  if (!bos || mentions_bos(text, vocabulary[*bos])) return text;
+  const auto adds_bos = metadata.find<bool>("tokenizer.ggml.add_bos_token");
+  return (adds_bos ? *adds_bos : usually_adds_bos(metadata)) ? "{{ bos_token }}" + text : text;
 }
 
 Json read_generation_config(const Header& header) {

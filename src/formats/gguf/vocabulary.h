@@ -11,6 +11,8 @@ namespace shardlm::gguf {
 // By their numbers in a file.
 enum class TokenType : uint8_t { normal = 1, unknown, control, user_defined, unused, byte };
 
+constexpr std::string_view template_key = "tokenizer.chat_template";
+
 // SentencePiece's stand-in for a space.
 constexpr std::string_view word_mark = "\xE2\x96\x81";
 
@@ -23,5 +25,10 @@ bool has_vocabulary(const Header& header);
 std::string read_tokenizer(const Header& header);
 Json read_tokenizer_config(const Header& header);
 Json read_generation_config(const Header& header);
+
+// llama.cpp gives a chat the BOS that it gives a plain prompt, so some files' templates leave that
+// out. Here a chat's tokens come from its template alone, so this puts it in.
+std::string read_template(const Header& header);
+bool mentions_bos(std::string_view chat_template, std::string_view bos);
 
 }  // namespace shardlm::gguf

@@ -8,6 +8,7 @@
 
 #include "formats/gguf/blocks.h"
 #include "model/parameters/float_rows.h"
+#include "model/parameters/random_bits.h"
 
 namespace shardlm {
 namespace {
@@ -46,9 +47,19 @@ void pad_after(int64_t bytes, DurableFile& file) {
   file.write(std::vector<std::byte>(round_up(bytes, gguf::default_alignment) - bytes));
 }
 
+std::vector<float> dither_for(const Parameter& parameter, int64_t row) {
+  const uint64_t seed = random_bits(hash_name(parameter.name), parameter.first_row + row);
+  std::vector<float> dither(parameter.columns);
+  for (int64_t column = 0; column < parameter.columns; ++column) {
+    dither[column] = (static_cast<float>(random_bits(seed, column) >> 40) * 0x1p-24F) - 0.5F;
+  }
+  return dither;
+}
+
 // Returns its bytes.
-int64_t write_part(const GgufTensor::Part& part, gguf::Type type, const ParameterSource& source,
+int64_t write_part(const GgufTensor& tensor, const GgufTensor::Part& part, const ParameterSource& source,
                    ThreadTeam& team, DurableFile& file) {
+  const gguf::Type type = tensor.type;
   const Parameter& parameter = *part.parameter;
   const GgufPlace& place = part.place;
   const int64_t columns = parameter.columns;
@@ -74,7 +85,8 @@ int64_t write_part(const GgufTensor::Part& part, gguf::Type type, const Paramete
             place.is_negated_exponential ? -std::exp(value) : value + parameter.offset;
       }
       if (std::ranges::all_of(own, [&](float value) { return std::abs(value) <= most; })) {
-        quantize(type, own, &blocks[(place.row_order(first + row) - first) * row_bytes]);
+        const auto dither = tensor.rounds_stochastically ? dither_for(parameter, first + row) : std::vector<float>();
+        quantize(type, own, dither, &blocks[(place.row_order(first + row) - first) * row_bytes]);
       } else {
         fits = false;
       }
@@ -132,7 +144,7 @@ void write_gguf_tensor(const GgufTensor& tensor, const ParameterSource& source, 
                        DurableFile& file) {
   int64_t bytes = 0;
   for (const GgufTensor::Part& part : tensor.parts) {
-    bytes += write_part(part, tensor.type, source, team, file);
+    bytes += write_part(tensor, part, source, team, file);
   }
   pad_after(bytes, file);
 }

@@ -26,6 +26,8 @@ struct GgufTensor {
   gguf::Type type = gguf::Type::f32;
   // One below another: the experts of a stack, or the slices of a fused matrix.
   std::vector<Part> parts;
+  // Up or down at random, with the odds that keep a weight's mean.
+  bool rounds_stochastically = false;
 
   const std::string& name() const { return parts.front().place.tensor; }
   std::vector<int64_t> shape() const { return parts.front().place.shape(*parts.front().parameter); }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "formats/chat_template_file.h"
+#include "formats/gguf/model_file.h"
 #include "formats/json/json_member.h"
 #include "text/bridge_call.h"
 #include "text/tokenizer/settings.h"
@@ -22,9 +23,9 @@ bool has_string(const Json& object, const char* key, std::string_view value) {
 std::filesystem::path own_template(const std::filesystem::path& folder) {
   if (const auto file = find_chat_template(folder)) return *file;
   throw InputError(
-      "{}: this model has no chat template, in chat_template.jinja or tokenizer_config.json. "
+      "{}: this model has no chat template, in {}. "
       "Give it a plain prompt, or use a model that was tuned for chat",
-      folder.string());
+      folder.string(), gguf::is_model_file(folder) ? "its metadata" : "chat_template.jinja or tokenizer_config.json");
 }
 
 std::string join_text_parts(const Json& parts, std::string_view where) {

@@ -6,11 +6,12 @@ import shutil
 import gguf
 import numpy
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
-from tokenizers import Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 import llama_cpp
-from gguf_models import MODELS, TEXTS, dequantized, export, save, tensors_of
+from gguf_models import MODELS, TEXTS, dequantized, export, rewrite, save, tensors_of
 from program import flags, generate, run, write_json_lines
 from test_reference import load, logits_of
 from text_support import ask
@@ -158,12 +159,53 @@ def test_a_failed_export_leaves_the_earlier_file(gguf_model, tmp_path):
     assert (list(output.parent.iterdir()), output.read_bytes()) == ([output], before)
 
 
-def test_an_adapter_is_not_rounded_back_onto_its_bases_grid(gguf_model, tmp_path):
+@pytest.mark.parametrize(("base", "kind"), [("Q4_K_M", "q4_k_m"), ("Q4_0", "q4_k_m"), ("Q8_0", "q8_0")])
+def test_tuning_is_not_rounded_back_onto_a_quantized_bases_grid(base, kind, gguf_model, tmp_path):
     model = gguf_model("qwen3")
-    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=0.05, target_modules=["q_proj"], init_lora_weights=False)
     get_peft_model(load(model.folder), config).save_pretrained(tmp_path / "adapter")
-    values = {"model": model.quantized("Q8_0"), "adapter": tmp_path / "adapter"}
-    assert "would erase most of the adapter" in refusal(
-        output=tmp_path / "a.gguf", type="q8_0", **values
-    )
-    export(tmp_path / "a.gguf", **values)
+    tuned = {"model": model.quantized(base), "adapter": tmp_path / "adapter"}
+    assert run("merge", *flags(output=tmp_path / "merged", **tuned)).returncode == 0
+    result = run("export", *flags(output=tmp_path / "exact.gguf", type="f32", **tuned))
+    assert "llama-quantize would round most of the tuning away" in result.stderr
+
+    def queries(tensors):
+        return numpy.stack([each for name, each in tensors.items() if "attn_q.weight" in name])
+
+    before = queries(dequantized(model.quantized(base)))
+    change = queries(tensors_of(tmp_path / "exact.gguf")) - before
+    for index, source in enumerate([tuned, {"model": tmp_path / "merged"}]):
+        after = queries(dequantized(export(tmp_path / f"{index}.gguf", type=kind, **source)))
+        assert ((after - before) * change).sum() / (change * change).sum() == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_chat_has_the_same_tokens_in_both_programs(start, gguf_model, tmp_path):
+    folder = shutil.copytree(gguf_model("gemma3").folder, tmp_path / "model")
+    turns = "{% for m in messages %}<start_of_turn>{{ m.content }}<end_of_turn>{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", bos_token="<bos>", chat_template=start + turns)
+    exported = export(tmp_path / "model.gguf", model=folder)
+    # As some tools save it: the BOS is left to llama.cpp, and the end of a turn is a plain piece.
+    fields = gguf.GGUFReader(exported).fields
+    types = fields["tokenizer.ggml.token_type"].contents()
+    types[fields["tokenizer.ggml.tokens"].contents().index("<end_of_turn>")] = 1
+    changes = {"tokenizer__chat_template": turns, "tokenizer__ggml__token_type": types}
+    changes["tokenizer__ggml__add_bos_token"] = bool(start)
+    messages = [{"role": "user", "content": "The ranks"}]
+    options = {"chat": True, "prompt": "The ranks", "max_tokens": 1}
+    expected = generate(folder, **options)[0]["prompt_ids"]
+    for file in (exported, rewrite(exported, tmp_path / "other.gguf", **changes)):
+        with llama_cpp.serving(file) as server:
+            theirs = server.ids_of(server.post("/apply-template", messages=messages)["prompt"])
+        assert generate(file, **options)[0]["prompt_ids"] == theirs == expected
+
+
+def test_llama_cpp_prints_an_added_run_of_spaces_as_spaces(gguf_model, tmp_path):
+    folder = shutil.copytree(gguf_model("gemma3").folder, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([AddedToken("▁" * 7, normalized=True)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with llama_cpp.serving(export(tmp_path / "model.gguf", model=folder)) as server:
+        printed = server.post("/detokenize", tokens=[tokenizer.token_to_id("▁" * 7)])
+    assert printed["content"] == " " * 7

@@ -91,6 +91,8 @@ def test_a_truncated_file_is_refused(kept, gguf_model, tmp_path):
         ({"qwen3__final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"qwen3__expert_count": 8}, "expert_count"),
         ({"tensors": {"blk.0.attn_q.scale": numpy.ones(1, numpy.float32)}}, "attn_q.scale"),
+        ({"tensors": {"v.post_ln.weight": numpy.ones(1, numpy.float32)}}, "Ollama's own layout"),
+        ({"qwen3__feed_forward_length": None}, "feed_forward_length is missing"),
         ({"tokenizer__ggml__pre": "falcon"}, '"falcon", but that way of cutting'),
         ({"tokenizer__ggml__pre": None}, "convert the model again"),
         ({"tokenizer__ggml__model": "t5"}, "tokenizer.ggml.model"),

@@ -1,14 +1,18 @@
-"""q8 and q4 against GGUF's Q8_0 and Q4_0, as simulated in PyTorch from those formats' rules."""
+"""q8, q6 and q4 against GGUF's types: simulated in PyTorch, and made by llama-quantize."""
 
 import copy
 import functools
 
+import gguf
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from program import ROOT, flags, report, run
+import llama_cpp
+from gguf_models import export
+from program import ROOT, flags, generate, report, run
 from test_reference import TEXT, load, logits_of, mean_divergence, our_logits
 
 BYTES_PER_WEIGHT = {"q8": 34 / 32, "q6": 210 / 256, "q4": 18 / 32}
@@ -72,6 +76,48 @@ def test_a_format_takes_no_more_bytes_than_ggufs(name, weights, request):
             least += OUR_BITS[kind] / 8 * parameter.numel()
     [rank] = report("plan", model=folder, weights=weights)["ranks"]
     assert least / 2**20 < rank["weights_mb"] <= round(limit / 2**20, 3)
+
+
+@pytest.mark.parametrize(("weights", "kind"), [("q4", "Q4_K_M"), ("q6", "Q6_K")])
+def test_a_calibrated_format_is_smaller_and_closer_than_its_rival(weights, kind, gpt2, tmp_path):
+    _, ids, expected = exact(gpt2)
+    whole = export(tmp_path / "whole.gguf", model=gpt2, type="f32")
+    file = llama_cpp.quantize(whole, tmp_path / "rounded.gguf", kind)
+    theirs = mean_divergence(expected, our_logits(file, "own", ids, tmp_path))
+    assert mean_divergence(expected, our_logits(gpt2, weights, ids, tmp_path)) <= 0.85 * theirs
+    [rank] = report("plan", model=gpt2, weights=weights)["ranks"]
+    assert rank["weights_mb"] * 2**20 <= sum(each.n_bytes for each in gguf.GGUFReader(file).tensors)
+
+
+def test_calibrated_q4_loses_far_less_than_q4_0(smollm2, tmp_path):
+    """With guessed column scales, it loses over half as much."""
+    model, ids, expected = exact(smollm2)
+    theirs = mean_divergence(expected, logits_of(as_gguf(model, "q4"), ids))
+    assert mean_divergence(expected, our_logits(smollm2, "q4", ids, tmp_path)) <= 0.4 * theirs
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
+def test_calibrated_weights_depend_on_the_model_alone(name, tiny_model, tmp_path):
+    model = tiny_model(name)
+    options = {"weights": "q4", "kv": "bf16", "prompt_ids": [5, 6, 7], "max_tokens": 6}
+    expected = generate(model, **options)
+    cache = tmp_path / "cache"
+    # This one was packed for another type of cache, and then loses one rank's file.
+    generate(model, **options | {"kv": "f32"}, ranks=3, weight_cache=cache)
+    sorted(cache.iterdir())[1].unlink()
+    for changes in ({"ranks": 3, "weight_cache": cache}, {"ranks": 3, "stages": 2}, {"draft": "off"}):
+        assert generate(model, **options | changes) == expected, changes
+
+
+def test_an_adapter_does_not_change_how_its_base_is_rounded(tiny_model, tmp_path):
+    """The keys and queries of a prompt's only token have no effect on what follows it."""
+    model = tiny_model("llama")
+    config = LoraConfig(r=2, target_modules=["q_proj", "k_proj"], init_lora_weights=False)
+    get_peft_model(load(model), config).save_pretrained(tmp_path)
+    options = {"weights": "q4", "prompt_ids": [5], "max_tokens": 2}
+    [plain], [tuned] = generate(model, **options), generate(model, adapter=tmp_path, **options)
+    assert tuned["logprobs"][0] == plain["logprobs"][0]
+    assert tuned["logprobs"][1] != plain["logprobs"][1]
 
 
 def test_a_merged_model_cannot_be_saved_quantized(tiny_model, tmp_path):

@@ -25,11 +25,11 @@ def succeed(command, **values):
 
 
 class Tuned:
-    def __init__(self, base, folder):
+    def __init__(self, base, folder, steps=3):
         self.base = base
         self.text, self.adapter = folder / "tides.txt", folder / "adapter"
         self.text.write_text(TEXT)
-        succeed("train", model=base, data=self.text, lora_rank=8, steps=3, output=self.adapter)
+        succeed("train", model=base, data=self.text, lora_rank=8, steps=steps, output=self.adapter)
 
         ids = AutoTokenizer.from_pretrained(base)(TEXT, return_tensors="pt").input_ids
         plain = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
@@ -37,14 +37,10 @@ class Tuned:
             before = plain(ids, labels=ids).loss.item()
             after = PeftModel.from_pretrained(plain, self.adapter)(ids, labels=ids).loss.item()
         self.gain_in_peft = before - after
-        assert 0.01 < self.gain_in_peft < 0.2
         self.loss = functools.cache(self._loss)
 
     def _loss(self, **values):
-        # This is about rounded weights. An 8-bit cache alone moves so short a text's loss by up to
-        # half the gain.
-        kv = "bf16" if values["weights"] == "q4" else None
-        return report("perplexity", text=self.text, kv=kv, **values)["loss"]
+        return report("perplexity", text=self.text, **values)["loss"]
 
     def share_kept(self, weights=None, **values):
         gain = self.loss(model=self.base, weights=weights) - self.loss(weights=weights, **values)
@@ -53,12 +49,14 @@ class Tuned:
 
 @pytest.fixture(scope="module")
 def tuned(smollm2, tmp_path_factory):
-    return Tuned(smollm2, tmp_path_factory.mktemp("tuned"))
+    light = Tuned(smollm2, tmp_path_factory.mktemp("tuned"))
+    assert 0.01 < light.gain_in_peft < 0.2
+    return light
 
 
 def test_an_adapter_keeps_its_gain_on_rounded_weights(tuned):
     assert tuned.share_kept(adapter=tuned.adapter) >= 0.95
-    for weights in ("q8", "q4"):
+    for weights in ("q8", "q6", "q4"):
         assert tuned.share_kept(weights, adapter=tuned.adapter) >= QUANTIZED_SHARE
 
 
@@ -67,5 +65,12 @@ def test_a_merged_model_keeps_the_gain(tuned, tmp_path):
     succeed("merge", adapter=tuned.adapter, output=merged)
     assert tuned.share_kept(model=merged) >= 0.95
     assert tuned.share_kept("bf16", model=merged) >= 0.9
-    for weights in ("q8", "q4"):
-        assert tuned.share_kept(weights, model=merged) >= QUANTIZED_SHARE
+    assert tuned.share_kept("q8", model=merged) >= QUANTIZED_SHARE
+
+
+def test_a_merged_model_keeps_the_gain_once_it_is_calibrated(smollm2, tmp_path):
+    """It is rounded afresh, which moves so short a text's loss by more than three steps gain."""
+    longer = Tuned(smollm2, tmp_path, steps=30)
+    succeed("merge", adapter=longer.adapter, output=tmp_path / "merged")
+    for weights in ("q6", "q4"):
+        assert longer.share_kept(weights, model=tmp_path / "merged") >= QUANTIZED_SHARE

@@ -57,7 +57,8 @@ TEST(MemoryPlan, SaysWhatWouldFit) {
   EXPECT_THAT([] { pages_within(1060, {}); }, refuses_with("on fewer ranks"));
   EXPECT_THAT([] { pages_within(1200, {}, WeightFormat::f32); }, refuses_with("--weights bf16"));
   EXPECT_THAT([] { pages_within(700, {}, WeightFormat::f32); }, refuses_with("--weights q8"));
-  EXPECT_THAT([] { pages_within(600, {}); }, refuses_with("--weights q4"));
+  EXPECT_THAT([] { pages_within(600, {}); }, refuses_with("--weights q6"));
+  EXPECT_THAT([] { pages_within(450, {}); }, refuses_with("--weights q4"));
   EXPECT_THAT([] { pages_within(190, {}); },
               refuses_with("171 million parameters would fit in q4"));
   EXPECT_THAT([] { pages_within(50, {}); }, refuses_with("the test's limit allows 50 MiB"));

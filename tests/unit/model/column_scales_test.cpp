@@ -60,5 +60,24 @@ TEST(ColumnScales, IsEvenWhenTheWeightsTellNothing) {
   EXPECT_THAT(column_scales_of({1, std::numeric_limits<float>::quiet_NaN(), 3}, 50), Each(1.0F));
 }
 
+std::vector<float> column_scales_for(const std::vector<float>& row, std::vector<float> inputs) {
+  ModelSpec spec;
+  spec.parameters.push_back({.rows = 50, .columns = std::ssize(row)});
+  return column_scales_of_inputs(ScaledRows(row), spec, std::array<ParameterId, 1>{0}, std::move(inputs));
+}
+
+TEST(ColumnScales, ItsSquareIsTheInputsSizeOverTheWeights) {
+  // With three tenths of the median, the inputs' squares are 1.3, 1.3 and 16 times that.
+  const std::vector<float> scales = column_scales_for({1, -4, 1}, {1, 1, 20.5});
+  EXPECT_NEAR(scales[1] / scales[0], 0.5, 1e-5);
+  EXPECT_NEAR(scales[2] / scales[0], 2, 1e-5);
+}
+
+TEST(ColumnScales, StaysPositiveForColumnsWithNoInputOrNoWeights) {
+  const auto is_usable = testing::AllOf(testing::Gt(0.01F), testing::Lt(100.0F));
+  EXPECT_THAT(column_scales_for({1, 0, 1}, {0, 0, 9}), Each(is_usable));
+  EXPECT_THAT(column_scales_for({0, 0, 0}, {0, 0, 0}), Each(1.0F));
+}
+
 }  // namespace
 }  // namespace shardlm
