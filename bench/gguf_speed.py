@@ -22,7 +22,7 @@ from engines import Rates, Workload, compare, output_of, print_header, print_row
 from first_token import first_line_of, read_into_page_cache
 from trials import take_turns
 
-WORKLOAD = Workload(input_length=512, output_length=33, warm_up=0, iterations=1)
+WORKLOAD = Workload(input_length=512, output_length=33, warm_up=1, iterations=1)
 
 
 def time_shardlm(given: argparse.Namespace, file: Path, threads: int) -> list[Rates]:

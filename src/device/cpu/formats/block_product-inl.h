@@ -79,7 +79,7 @@ struct SignLender {
   }
 
   // Zen is fastest if each operation is done for both vectors before the next.
-  HWY_INLINE void add_products(SignedBytes levels, Integers* dots) const {
+  HWY_INLINE void add_products(SignedBytes levels, Integers* dots, bool is_first = false) const {
     SignedBytes turned[Vectors];
     Shorts pairs[Vectors];
     Integers terms[Vectors];
@@ -92,6 +92,8 @@ struct SignLender {
         settle(pairs[at] = pair_products(sizes[at], turned[at]));
       } else if (step < 3 * Vectors) {
         settle(terms[at] = hn::WidenMulPairwiseAdd(integers, pairs[at], hn::Set(shorts, 1)));
+      } else if (is_first) {
+        dots[at] = terms[at];
       } else {
         add_in_place(dots[at], terms[at]);
       }

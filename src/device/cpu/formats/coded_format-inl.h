@@ -198,6 +198,13 @@ class CodedFormat {
         codes = hn::Xor(codes, each_byte(128));
       }
     }
+    if constexpr (lends_signs<kind, Dots>) {
+#pragma GCC unroll 8
+      for (int quad = 0; quad < stretch_quads; ++quad) {
+        stretch.sizes[quad] =
+            hn::BitCast(integers, hn::Abs(hn::BitCast(signed_bytes, stretch.codes[quad])));
+      }
+    }
     return stretch;
   }
 
@@ -237,6 +244,7 @@ class CodedFormat {
 #pragma GCC unroll 8
       for (int quad = 0; quad < stretch_quads; ++quad) {
         target.codes[quad] = stretch.codes[quad];
+        if constexpr (lends_signs<kind, Dots>) target.sizes[quad] = stretch.sizes[quad];
       }
 #pragma GCC unroll 2
       for (int part = 0; part < stretch_columns / kind.columns; ++part) {

@@ -48,9 +48,14 @@ struct GroupOperand {
 // With the scales and offsets of its groups, for a row in each lane.
 struct Stretch {
   Integers codes[stretch_quads];
+  // Only where the codes lend their signs to the input: their magnitudes.
+  Integers sizes[stretch_quads];
   Vector scales[2];
   Vector offsets[2];
 };
+
+template <GroupKind Kind, bool Dots>
+constexpr bool lends_signs = !Dots && Kind.highest_code == any_byte;
 
 // The functions below keep a tile in registers, which GCC does not manage through lambdas.
 
@@ -58,21 +63,24 @@ struct Stretch {
 template <GroupKind Kind, bool Dots, int Rows, int Vectors>
 HWY_INLINE void add_group_quad(const Stretch* own, int quad, const int8_t* levels,
                                Shorts (&pairs)[Rows][Vectors], Integers (&dots)[Rows][Vectors]) {
-  constexpr bool lends_signs = !Dots && Kind.highest_code == any_byte;
   Integers codes[Vectors];
   SignLender<Vectors> lender;
 #pragma GCC unroll 4
   for (int vector = 0; vector < Vectors; ++vector) {
     codes[vector] = own[vector].codes[quad];
     if constexpr (Rows > 1) settle(codes[vector]);
-    if constexpr (lends_signs) lender.set(vector, codes[vector]);
+    if constexpr (lends_signs<Kind, Dots>) {
+      lender.weights[vector] = hn::BitCast(signed_bytes, codes[vector]);
+      lender.sizes[vector] = own[vector].sizes[quad];
+      if constexpr (Rows > 1) settle(lender.sizes[vector]);
+    }
   }
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
     const auto input = hn::BitCast(
         signed_bytes, splat_lane(levels + (row * sizeof(GroupOperand)) + (quad * lane_bytes)));
-    if constexpr (lends_signs) {
-      lender.add_products(input, dots[row]);
+    if constexpr (lends_signs<Kind, Dots>) {
+      lender.add_products(input, dots[row], /*is_first=*/quad % Kind.quads() == 0);
       continue;
     }
 #pragma GCC unroll 4
@@ -80,7 +88,7 @@ HWY_INLINE void add_group_quad(const Stretch* own, int quad, const int8_t* level
       Integers& dot = dots[row][vector];
       if constexpr (Dots) {
         settle(dot = add_dots(dot, codes[vector], input));
-      } else if constexpr (!lends_signs) {
+      } else if constexpr (!lends_signs<Kind, Dots>) {
         constexpr int run = Kind.quads_in_shorts();
         Shorts& sum = pairs[row][vector];
         const Shorts products = pair_products(codes[vector], input);
@@ -107,7 +115,7 @@ HWY_INLINE void add_stretch(const Stretch* own, const GroupOperand* operands, in
     Shorts pairs[Rows][Vectors];
 #pragma GCC unroll 16
     for (int index = 0; index < Rows * Vectors; ++index) {
-      constexpr bool starts_at_zero = Kind.has_offset || (!Dots && Kind.highest_code == any_byte);
+      constexpr bool starts_at_zero = Kind.has_offset || lends_signs<Kind, Dots>;
       dots[index / Vectors][index % Vectors] =
           starts_at_zero ? hn::Zero(integers)
                          : hn::Set(integers, operands[index / Vectors].terms[group]);
