@@ -69,19 +69,20 @@ Json json_at(ValueType type, std::string_view bytes) {
   return is_whole ? Json(static_cast<int64_t>(value)) : Json(value);
 }
 
-// Reads the file's start into `bytes` as far as it is asked for. No count is trusted beyond the
-// bytes that the file really has.
+// Reads through a window, as a tokenizer's megabytes are mostly skipped. No count is trusted beyond
+// the bytes that the file really has.
 class HeaderCursor {
  public:
-  HeaderCursor(const BinaryFile& file, std::string& bytes) : file_(file), bytes_(bytes) {}
+  explicit HeaderCursor(const BinaryFile& file, int64_t offset = 0)
+      : file_(file), offset_(offset), window_end_(offset) {}
 
   int64_t offset() const { return offset_; }
 
   // It lasts until the next call.
   std::string_view take(int64_t count) {
-    if (offset_ + count > std::ssize(bytes_)) read_up_to(offset_ + count);
+    if (offset_ + count > window_end_) move_window(count);
     offset_ += count;
-    return std::string_view(bytes_).substr(offset_ - count, count);
+    return {window_.data() + (std::ssize(window_) - (window_end_ - offset_) - count), static_cast<size_t>(count)};
   }
 
   template <class Number>
@@ -105,20 +106,22 @@ class HeaderCursor {
   }
 
  private:
-  void read_up_to(int64_t end) {
+  void move_window(int64_t count) {
+    const int64_t end = offset_ + count;
     if (end > most_header_bytes) fail("it is longer than the limit of 100 MB");
     if (end > file_.size_bytes()) {
       throw TruncatedHeader("{}: is truncated, within its header; download it again",
                             file_.path().string());
     }
-    const int64_t present = std::ssize(bytes_);
-    bytes_.resize(std::min(file_.size_bytes(), round_up(end, mebibyte / 4)));
-    file_.read(present, std::as_writable_bytes(std::span(bytes_)).subspan(present));
+    window_end_ = std::min(file_.size_bytes(), std::max(end, offset_ + (mebibyte / 16)));
+    window_.resize(window_end_ - offset_);
+    file_.read(offset_, std::as_writable_bytes(std::span(window_)));
   }
 
   const BinaryFile& file_;
-  std::string& bytes_;
-  int64_t offset_ = 0;
+  int64_t offset_;
+  std::string window_;
+  int64_t window_end_;
 };
 
 void check_start(HeaderCursor& cursor, const std::filesystem::path& path, int64_t size_bytes) {
@@ -212,10 +215,9 @@ void check_places(const TensorEntries& tensors, int64_t alignment, const HeaderC
 
 }  // namespace
 
-Header::Header(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const BinaryFile>(path);
-  HeaderCursor cursor(*file, bytes_);
-  check_start(cursor, path, file->size_bytes());
+Header::Header(const std::filesystem::path& path) : file_(std::make_shared<const BinaryFile>(path)) {
+  HeaderCursor cursor(*file_);
+  check_start(cursor, path, file_->size_bytes());
   const int64_t tensor_count = cursor.count<uint64_t>(most_tensors, "the number of tensors");
   const int64_t key_count = cursor.count<uint64_t>(most_keys, "the number of keys");
 
@@ -239,22 +241,21 @@ Header::Header(const std::filesystem::path& path) {
   check_places(tensors_, alignment, cursor);
   const int64_t start = round_up(cursor.offset(), alignment);
   for (auto& [name, entry] : tensors_) {
-    entry.file = file;
+    entry.file = file_;
     entry.bytes = {start + entry.bytes.begin, start + entry.bytes.end};
   }
 }
 
-std::vector<std::string_view> Header::strings(std::string_view key) const {
+std::vector<std::string> Header::strings(std::string_view key) const {
   if (!metadata_.has(key)) return {};
   const auto list = lists_.find(key);
   if (list == lists_.end() || list->second.type != ValueType::text) {
     metadata_.fail(key, "must be a list of strings");
   }
-  std::vector<std::string_view> items(list->second.count);
-  std::string_view rest = std::string_view(bytes_).substr(list->second.offset);
-  for (std::string_view& item : items) {
-    item = rest.substr(sizeof(uint64_t), number_at<uint64_t>(rest));
-    rest.remove_prefix(sizeof(uint64_t) + item.size());
+  std::vector<std::string> items(list->second.count);
+  HeaderCursor cursor(*file_, list->second.offset);
+  for (std::string& item : items) {
+    item = cursor.text(most_text_bytes, "a string's length");
   }
   return items;
 }
@@ -267,10 +268,10 @@ std::vector<double> Header::numbers(std::string_view key) const {
   }
   const auto [type, count, offset] = list->second;
   std::vector<double> items(count);
-  for (int64_t index = 0; index < count; ++index) {
-    const int64_t place = offset + (index * value_bytes.at(static_cast<size_t>(type)));
-    items[index] = value_at(type, std::string_view(bytes_).substr(place));
-    if (!std::isfinite(items[index])) metadata_.fail(key, "has a number that is not finite");
+  HeaderCursor cursor(*file_, offset);
+  for (double& item : items) {
+    item = value_at(type, cursor.take(value_bytes.at(static_cast<size_t>(type))));
+    if (!std::isfinite(item)) metadata_.fail(key, "has a number that is not finite");
   }
   return items;
 }

@@ -51,8 +51,8 @@ class Header {
   const std::vector<std::string>& keys() const { return keys_; }
   const TensorEntries& tensors() const { return tensors_; }
 
-  // Each is empty if there is no such key. The strings last as long as this header.
-  std::vector<std::string_view> strings(std::string_view key) const;
+  // Each is empty if there is no such key. They are read only when asked for.
+  std::vector<std::string> strings(std::string_view key) const;
   std::vector<double> numbers(std::string_view key) const;
 
   struct List {
@@ -62,7 +62,7 @@ class Header {
   };
 
  private:
-  std::string bytes_;
+  std::shared_ptr<const BinaryFile> file_;
   std::vector<std::string> keys_;
   std::map<std::string, List, std::less<>> lists_;
   JsonObject metadata_ = JsonObject::parse("{}", "");

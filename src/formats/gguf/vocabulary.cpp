@@ -65,16 +65,16 @@ class Vocabulary {
 
  private:
   const JsonObject& metadata_;
-  std::vector<std::string_view> tokens_;
+  std::vector<std::string> tokens_;
   std::vector<double> types_;
 };
 
-using Merge = std::array<std::string_view, 2>;
+using Merge = std::array<std::string, 2>;
 
 std::vector<Merge> read_merges(const Header& header) {
   constexpr std::string_view key = "tokenizer.ggml.merges";
   std::vector<Merge> merges;
-  for (const std::string_view merge : header.strings(key)) {
+  for (const std::string& merge : header.strings(key)) {
     const size_t space = merge.find(' ', 1);
     if (space == std::string::npos) header.metadata().fail(key, "has an entry that is not a pair");
     merges.push_back({merge.substr(0, space), merge.substr(space + 1)});
@@ -105,8 +105,9 @@ std::vector<Merge> merges_by_score(const Header& header, const Vocabulary& vocab
     const std::string_view piece = vocabulary[id];
     // Of equal scores the leftmost wins, which within a run of one character has the longer start.
     for (size_t cut = piece.size(); cut-- > 1;) {
-      const Merge merge{piece.substr(0, cut), piece.substr(cut)};
-      if (ids.contains(merge[0]) && ids.contains(merge[1])) merges.push_back(merge);
+      const std::string_view start = piece.substr(0, cut);
+      const std::string_view rest = piece.substr(cut);
+      if (ids.contains(start) && ids.contains(rest)) merges.push_back({std::string(start), std::string(rest)});
     }
   }
   return merges;
