@@ -123,8 +123,7 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
   const CacheSize cache = calibration_cache(spec);
   WeightLayout layout = lay_out_weights(spec, format, place.partition, weights);
   MeasuringQueue queue(place.queue, layout);
-  ModelShard shard(place.device, queue, place.link, spec,
-                   ResidentWeights(std::move(layout)),
+  ModelShard shard(place.device, queue, place.link, spec, ResidentWeights(std::move(layout)),
                    {.partition = place.partition,
                     .limits = limits,
                     .cache = cache,

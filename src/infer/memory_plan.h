@@ -28,7 +28,8 @@ CacheCost cache_cost(const WeightLayout& weights);
 
 struct RankMemory {
   int64_t weights_bytes = 0;
-  // One step's activations, or what calibration takes if that is more, and an allowance for the kernels' scratch.
+  // One step's activations, or what calibration takes if that is more, and an allowance for the
+  // kernels' scratch.
   int64_t working_bytes = 0;
   CacheCost cache;
 

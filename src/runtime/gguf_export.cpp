@@ -3,6 +3,7 @@
 #include <chrono>
 #include <system_error>
 
+#include "base/shell_word.h"
 #include "formats/gguf/config.h"
 #include "formats/model_config.h"
 #include "formats/weights/weight_files.h"
@@ -12,17 +13,23 @@
 #include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
 #include "text/gguf_text.h"
+#include "text/modelfile.h"
 
 namespace shardlm {
 namespace {
+
+std::filesystem::path modelfile_beside(std::filesystem::path output) {
+  return output.replace_extension(".Modelfile");
+}
 
 void check_gguf_output(const std::filesystem::path& output, bool overwrite) {
   std::error_code ignored;
   if (output.extension() != ".gguf" || is_directory(output, ignored)) {
     throw InputError("--output: {} must name a file that ends in .gguf", output.string());
   }
-  if (!overwrite && has_entry(output)) {
-    throw InputError("--output: {} exists; name another file, or add --overwrite", output.string());
+  for (const std::filesystem::path& file : {output, modelfile_beside(output)}) {
+    if (overwrite || !has_entry(file)) continue;
+    throw InputError("--output: {} exists; name another file, or add --overwrite", file.string());
   }
 }
 
@@ -44,8 +51,8 @@ void note_gguf_limits(const OpenedModel& model, const ReplyDefaults& defaults,
   if (defaults.end_of_turn) texts.push_back(*defaults.end_of_turn);
   for (const std::string& text : texts) {
     console.note(
-        "a reply ends at the text \"{}\", which a GGUF file cannot say; give it to the other "
-        "program as a stop string",
+        "a reply ends at the text \"{}\", which a GGUF file cannot say; give it to "
+        "llama.cpp as a stop string",
         printable(text));
   }
   model.note_skipped_parts(console);
@@ -57,8 +64,9 @@ std::unique_ptr<ParameterSource> open_exported(const OpenedModel& model,
   if (settings.adapter) source = merge_adapter(std::move(source), model.spec, *settings.adapter);
   const bool has_small_changes = (settings.adapter && model.spec.stored_dtype != DType::f32) ||
                                  needs_stochastic_rounding(model.folder);
-  if (type == GgufFileType::bf16 && has_small_changes)
+  if (type == GgufFileType::bf16 && has_small_changes) {
     return rounded_stochastically(std::move(source));
+  }
   return source;
 }
 
@@ -83,6 +91,9 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   }
   const Tokenizer tokenizer = model.text.open_tokenizer();
   const ReplyDefaults defaults = read_reply_defaults(model.text, tokenizer);
+
+  const auto modelfile =
+      make_modelfile(output.filename().native(), model.text, tokenizer, defaults);
 
   gguf::HeaderWriter header;
   add_gguf_architecture(model.spec, header);
@@ -122,6 +133,13 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   file.publish();
   console.log(fmt::format("Saved {}, as {}: {} MiB\n", output.string(), name_of(chosen),
                           divide_up(static_cast<int64_t>(file_size(output)), mebibyte)));
+  if (modelfile) {
+    write_durably(modelfile_beside(output), *modelfile);
+    console.log(fmt::format("For Ollama: ollama create NAME -f {}\n",
+                            shell_word(modelfile_beside(output).string())));
+  } else if (model.text.find_template()) {
+    console.note("the chat template has no form for Ollama; write a Modelfile with its TEMPLATE");
+  }
 }
 
 }  // namespace shardlm

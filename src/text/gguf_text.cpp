@@ -73,7 +73,9 @@ class VocabularyWriter {
     const bool adds_bos = inner.begin() != whole.begin();
     // llama.cpp would add it to a chat too, where the model has not learned it.
     const bool chats_have_bos =
-        !chat_template || gguf::mentions_bos(*chat_template, tokenizer_.decode_with_special_tokens(std::span(whole).first(adds_bos ? 1 : 0)));
+        !chat_template ||
+        gguf::mentions_bos(*chat_template, tokenizer_.decode_with_special_tokens(
+                                               std::span(whole).first(adds_bos ? 1 : 0)));
     header.add_flag("tokenizer.ggml.add_bos_token", adds_bos && chats_have_bos);
     header.add_flag("tokenizer.ggml.add_eos_token", inner.end() != whole.end());
     add_id(header, "bos", adds_bos ? whole.front() : named_id("bos_token"));

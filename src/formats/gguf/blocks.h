@@ -16,8 +16,8 @@ void dequantize(Type type, const std::byte* blocks, std::span<float> values);
 // For the float types, Q8_0, Q5_0, Q6_K and Q4_K. Unless the type is F32 or BF16, no value is
 // beyond the range of f16.
 //
-// `dither` is empty, or has a number from -0.5 to 0.5 for each value, which moves it by that part of
-// a step before a quantized type rounds it.
+// `dither` is empty, or has a number from -0.5 to 0.5 for each value, which moves it by that part
+// of a step before a quantized type rounds it.
 void quantize(Type type, std::span<const float> values, std::span<const float> dither,
               std::byte* blocks);
 

@@ -93,7 +93,8 @@ class ConfigReader {
     const auto is_ollamas = [](const auto& named) {
       return named.first.starts_with("v.") || named.first.starts_with("mtp.");
     };
-    if (metadata_.has(own("rope.global.freq_base")) || std::ranges::any_of(file_.tensors(), is_ollamas)) {
+    if (metadata_.has(own("rope.global.freq_base")) ||
+        std::ranges::any_of(file_.tensors(), is_ollamas)) {
       throw InputError(
           "{}: has Ollama's own layout for this family, which is not supported; use a file that "
           "llama.cpp's converter made, as those on the hub are",
@@ -134,7 +135,9 @@ class ConfigReader {
                {"dtype", element.value_or(DType::bf16) == DType::bf16 ? "bfloat16" : "float32"},
                {"vocab_size", embedding->shape.front()},
                {"tie_word_embeddings", file_.find("output.weight") == nullptr}};
-    const auto is_quantized = [](const auto& named) { return !traits_of(named.second.type).element; };
+    const auto is_quantized = [](const auto& named) {
+      return !traits_of(named.second.type).element;
+    };
     if (std::ranges::any_of(file_.tensors(), is_quantized)) config_[from_quantized_key] = true;
     for (const auto& [key, name] : {std::pair{"bos_token_id", "bos"}, {"eos_token_id", "eos"}}) {
       const auto id = metadata_.find<int64_t>(fmt::format("tokenizer.ggml.{}_token_id", name));

@@ -82,7 +82,8 @@ class HeaderCursor {
   std::string_view take(int64_t count) {
     if (offset_ + count > window_end_) move_window(count);
     offset_ += count;
-    return {window_.data() + (std::ssize(window_) - (window_end_ - offset_) - count), static_cast<size_t>(count)};
+    return {window_.data() + (std::ssize(window_) - (window_end_ - offset_) - count),
+            static_cast<size_t>(count)};
   }
 
   template <class Number>
@@ -215,7 +216,8 @@ void check_places(const TensorEntries& tensors, int64_t alignment, const HeaderC
 
 }  // namespace
 
-Header::Header(const std::filesystem::path& path) : file_(std::make_shared<const BinaryFile>(path)) {
+Header::Header(const std::filesystem::path& path)
+    : file_(std::make_shared<const BinaryFile>(path)) {
   HeaderCursor cursor(*file_);
   check_start(cursor, path, file_->size_bytes());
   const int64_t tensor_count = cursor.count<uint64_t>(most_tensors, "the number of tensors");

@@ -24,7 +24,9 @@ struct Grid {
     return std::min(std::max(exact, static_cast<float>(lowest)), static_cast<float>(highest)) +
            rounder - rounder;
   }
-  int level(float value, float dither = 0) const { return static_cast<int>(nearest(value + (dither * step))); }
+  int level(float value, float dither = 0) const {
+    return static_cast<int>(nearest(value + (dither * step)));
+  }
 };
 
 template <size_t Count>
@@ -204,14 +206,16 @@ void quantize_q4_k(const float* values, const float* dither, uint8_t* block) {
     put_six_bits(best.second, 1, group, block);
     const Grid grid = grid_of(best.first, best.second);
     for (int column = 0; column < 32; ++column) {
-      block[16 + (group / 2 * 32) + column] |= grid.level(values[column], dither[column]) << (group % 2 * 4);
+      block[16 + (group / 2 * 32) + column] |= grid.level(values[column], dither[column])
+                                               << (group % 2 * 4);
     }
   }
 }
 
 }  // namespace
 
-void quantize(Type type, std::span<const float> values, std::span<const float> dither, std::byte* blocks) {
+void quantize(Type type, std::span<const float> values, std::span<const float> dither,
+              std::byte* blocks) {
   const TypeTraits& traits = traits_of(type);
   if (type == Type::f32) {
     std::ranges::copy(std::as_bytes(values), blocks);

@@ -107,7 +107,8 @@ std::vector<Merge> merges_by_score(const Header& header, const Vocabulary& vocab
     for (size_t cut = piece.size(); cut-- > 1;) {
       const std::string_view start = piece.substr(0, cut);
       const std::string_view rest = piece.substr(cut);
-      if (ids.contains(start) && ids.contains(rest)) merges.push_back({std::string(start), std::string(rest)});
+      if (ids.contains(start) && ids.contains(rest))
+        merges.push_back({std::string(start), std::string(rest)});
     }
   }
   return merges;

@@ -57,8 +57,8 @@ std::vector<float> dither_for(const Parameter& parameter, int64_t row) {
 }
 
 // Returns its bytes.
-int64_t write_part(const GgufTensor& tensor, const GgufTensor::Part& part, const ParameterSource& source,
-                   ThreadTeam& team, DurableFile& file) {
+int64_t write_part(const GgufTensor& tensor, const GgufTensor::Part& part,
+                   const ParameterSource& source, ThreadTeam& team, DurableFile& file) {
   const gguf::Type type = tensor.type;
   const Parameter& parameter = *part.parameter;
   const GgufPlace& place = part.place;
@@ -85,7 +85,8 @@ int64_t write_part(const GgufTensor& tensor, const GgufTensor::Part& part, const
             place.is_negated_exponential ? -std::exp(value) : value + parameter.offset;
       }
       if (std::ranges::all_of(own, [&](float value) { return std::abs(value) <= most; })) {
-        const auto dither = tensor.rounds_stochastically ? dither_for(parameter, first + row) : std::vector<float>();
+        const auto dither = tensor.rounds_stochastically ? dither_for(parameter, first + row)
+                                                         : std::vector<float>();
         quantize(type, own, dither, &blocks[(place.row_order(first + row) - first) * row_bytes]);
       } else {
         fits = false;

@@ -25,7 +25,9 @@ std::filesystem::path own_template(const std::filesystem::path& folder) {
   throw InputError(
       "{}: this model has no chat template, in {}. "
       "Give it a plain prompt, or use a model that was tuned for chat",
-      folder.string(), gguf::is_model_file(folder) ? "its metadata" : "chat_template.jinja or tokenizer_config.json");
+      folder.string(),
+      gguf::is_model_file(folder) ? "its metadata"
+                                  : "chat_template.jinja or tokenizer_config.json");
 }
 
 std::string join_text_parts(const Json& parts, std::string_view where) {

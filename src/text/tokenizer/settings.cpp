@@ -147,7 +147,9 @@ Json special_token(std::string_view content) {
 TokenizerSettings::TokenizerSettings(const std::filesystem::path& folder)
     : origin(folder / "tokenizer_config.json"),
       config(read_optional_object(origin)),
-      tokenizer_class(gguf::is_model_file(folder) ? TokenizerClass::generic : choose_class(read_optional_object(folder / "config.json"), config)) {
+      tokenizer_class(gguf::is_model_file(folder)
+                          ? TokenizerClass::generic
+                          : choose_class(read_optional_object(folder / "config.json"), config)) {
   for (const char* name : standard_names) {
     named_tokens[name] = nullptr;
   }

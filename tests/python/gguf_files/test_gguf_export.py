@@ -159,7 +159,9 @@ def test_a_failed_export_leaves_the_earlier_file(gguf_model, tmp_path):
     assert (list(output.parent.iterdir()), output.read_bytes()) == ([output], before)
 
 
-@pytest.mark.parametrize(("base", "kind"), [("Q4_K_M", "q4_k_m"), ("Q4_0", "q4_k_m"), ("Q8_0", "q8_0")])
+@pytest.mark.parametrize(
+    ("base", "kind"), [("Q4_K_M", "q4_k_m"), ("Q4_0", "q4_k_m"), ("Q8_0", "q8_0")]
+)
 def test_tuning_is_not_rounded_back_onto_a_quantized_bases_grid(base, kind, gguf_model, tmp_path):
     model = gguf_model("qwen3")
     torch.manual_seed(0)
@@ -177,7 +179,9 @@ def test_tuning_is_not_rounded_back_onto_a_quantized_bases_grid(base, kind, gguf
     change = queries(tensors_of(tmp_path / "exact.gguf")) - before
     for index, source in enumerate([tuned, {"model": tmp_path / "merged"}]):
         after = queries(dequantized(export(tmp_path / f"{index}.gguf", type=kind, **source)))
-        assert ((after - before) * change).sum() / (change * change).sum() == pytest.approx(1, abs=0.2)
+        assert ((after - before) * change).sum() / (change * change).sum() == pytest.approx(
+            1, abs=0.2
+        )
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])

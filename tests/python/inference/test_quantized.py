@@ -105,7 +105,11 @@ def test_calibrated_weights_depend_on_the_model_alone(name, tiny_model, tmp_path
     # This one was packed for another type of cache, and then loses one rank's file.
     generate(model, **options | {"kv": "f32"}, ranks=3, weight_cache=cache)
     sorted(cache.iterdir())[1].unlink()
-    for changes in ({"ranks": 3, "weight_cache": cache}, {"ranks": 3, "stages": 2}, {"draft": "off"}):
+    for changes in (
+        {"ranks": 3, "weight_cache": cache},
+        {"ranks": 3, "stages": 2},
+        {"draft": "off"},
+    ):
         assert generate(model, **options | changes) == expected, changes
 
 

@@ -63,7 +63,8 @@ TEST(ColumnScales, IsEvenWhenTheWeightsTellNothing) {
 std::vector<float> column_scales_for(const std::vector<float>& row, std::vector<float> inputs) {
   ModelSpec spec;
   spec.parameters.push_back({.rows = 50, .columns = std::ssize(row)});
-  return column_scales_of_inputs(ScaledRows(row), spec, std::array<ParameterId, 1>{0}, std::move(inputs));
+  return column_scales_of_inputs(ScaledRows(row), spec, std::array<ParameterId, 1>{0},
+                                 std::move(inputs));
 }
 
 TEST(ColumnScales, ItsSquareIsTheInputsSizeOverTheWeights) {
