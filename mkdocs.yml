@@ -48,6 +48,7 @@ nav:
   - Quick start: quickstart.md
   - Running:
       - Models: models.md
+      - GGUF files: gguf.md
       - Serving: serving.md
       - Speculation: speculation.md
       - Clusters and Slurm: clusters.md

@@ -7,6 +7,7 @@ the same tokens by the same formula.
 import argparse
 import json
 import math
+import os
 import re
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from engines import output_of, print_header, print_row
-from quality import FIRST_SCORED, SCORED, WINDOW, added_bos
+from quality import FIRST_SCORED, SCORED, WINDOW
 
 
 def their_ids(programs: Path, file: Path, text: Path) -> list[int]:
@@ -39,11 +40,10 @@ def their_perplexity(given: argparse.Namespace, file: Path) -> float:
 
 def our_perplexity(given: argparse.Namespace, file: Path, ids: list[int]) -> float:
     losses = []
-    bos = added_bos(file)
+    bos = their_ids(given.llama, file, Path(os.devnull))
     with tempfile.NamedTemporaryFile() as output:
         for tokens in np.array(ids[: given.windows * WINDOW]).reshape(-1, WINDOW):
-            if bos is not None:
-                tokens[0] = bos
+            tokens[: len(bos)] = bos
             listed = ",".join(map(str, tokens))
             output_of(given.programs / "infer_tool", file, "own", listed, output.name)
             logits = np.memmap(output.name, np.float32, "r").reshape(WINDOW, -1)[FIRST_SCORED:-1]

@@ -23,11 +23,12 @@ enum class WeightFormat { f32, bf16, q8, q4, q6 };
 enum class KvType { f32, bf16, q8 };
 
 struct DecoderSettings {
-  // A Hugging Face folder, or a hub id, which is downloaded if need be. Empty: the adapter's base.
+  // A Hugging Face folder, a GGUF file, or a hub id, which is downloaded if need be. Empty: the
+  // adapter's base.
   std::string model{};
   // The folder of a LoRA adapter, whose own tokenizer and template are used. Empty: none.
   std::filesystem::path adapter{};
-  // Unset: bf16 for a bf16 checkpoint, else f32.
+  // Unset: a GGUF file's own types, bf16 for a bf16 checkpoint, else f32.
   std::optional<WeightFormat> weights{};
   RankSettings ranks{};
   // Consecutive ranks form this many groups, each with a range of the layers.

@@ -4,8 +4,8 @@
 #include <bit>
 #include <charconv>
 #include <cmath>
-#include <cstring>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <utility>
 
 namespace shardlm::gguf {
@@ -26,9 +26,9 @@ constexpr std::array<int64_t, 13> value_bytes{1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8
 
 template <class Number>
 Number number_at(std::string_view bytes) {
-  Number number{};
-  std::memcpy(&number, bytes.data(), sizeof(number));
-  return number;
+  std::array<char, sizeof(Number)> own{};
+  bytes.copy(own.data(), own.size());
+  return std::bit_cast<Number>(own);
 }
 
 double value_at(ValueType type, std::string_view bytes) {
@@ -176,10 +176,10 @@ std::pair<std::string, TensorEntry> read_entry(HeaderCursor& cursor,
   TensorEntry entry;
   entry.shape.resize(cursor.count<uint32_t>(most_dimensions, "a tensor's number of dimensions"));
   int64_t elements = 1;
-  for (auto extent = entry.shape.rbegin(); extent != entry.shape.rend(); ++extent) {
-    *extent = cursor.count<uint64_t>(most_elements / elements, "a tensor's extent");
-    if (*extent == 0) cursor.fail(printable(name) + " is empty");
-    elements *= *extent;
+  for (int64_t& extent : std::views::reverse(entry.shape)) {
+    extent = cursor.count<uint64_t>(most_elements / elements, "a tensor's extent");
+    if (extent == 0) cursor.fail(printable(name) + " is empty");
+    elements *= extent;
   }
   const auto number = number_at<uint32_t>(cursor.take(4));
   const TypeTraits* traits = find_type(number);

@@ -283,12 +283,13 @@ bool mentions_bos(std::string_view chat_template, std::string_view bos) {
 
 std::string read_template(const Header& header) {
   const JsonObject& metadata = header.metadata();
-  const auto text = metadata.get<std::string>(template_key);
+  auto text = metadata.get<std::string>(template_key);
   const Vocabulary vocabulary(header);
   const auto bos = vocabulary.find("bos");
   if (!bos || mentions_bos(text, vocabulary[*bos])) return text;
   const auto adds_bos = metadata.find<bool>("tokenizer.ggml.add_bos_token");
-  return (adds_bos ? *adds_bos : usually_adds_bos(metadata)) ? "{{ bos_token }}" + text : text;
+  if (adds_bos ? *adds_bos : usually_adds_bos(metadata)) text.insert(0, "{{ bos_token }}");
+  return text;
 }
 
 Json read_generation_config(const Header& header) {

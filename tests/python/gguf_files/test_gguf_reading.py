@@ -39,10 +39,17 @@ BLOCKS = {
 # Another type for each kind of matrix, so that those which share an input differ.
 MIXED = tuple(
     word
-    for choice in (
-        "attn_q=q5_k attn_k=iq4_xs attn_v=q8_0 attn_output=q3_k attn_gate=q5_1 ssm_out=q4_k "
-        "ffn_gate=q4_1 ffn_up=iq4_nl ffn_down=q6_k"
-    ).split()
+    for choice in [
+        "attn_q=q5_k",
+        "attn_k=iq4_xs",
+        "attn_v=q8_0",
+        "attn_output=q3_k",
+        "attn_gate=q5_1",
+        "ssm_out=q4_k",
+        "ffn_gate=q4_1",
+        "ffn_up=iq4_nl",
+        "ffn_down=q6_k",
+    ]
     for word in ("--tensor-type", choice)
 )
 SAMPLING = {"temperature": 1, "top_k": 0, "seed": 11, "ignore_eos": True, "max_tokens": 8}

@@ -1,4 +1,4 @@
-"""Tiny models of each family with a tokenizer and rows of whole GGUF blocks, and GGUF files' parts."""
+"""Tiny models of each family, with a tokenizer and rows of whole blocks, and their GGUF files."""
 
 import functools
 import json
