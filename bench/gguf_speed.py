@@ -30,7 +30,7 @@ def time_shardlm(given: argparse.Namespace, file: Path, threads: int) -> list[Ra
         json.dump(vars(WORKLOAD), settings)
         settings.flush()
         flags = ["--model", file, "--threads", threads, "--input-config", settings.name, "--json"]
-        flags += ["--isa", given.isa] * bool(given.isa)
+        flags += ["--isa", given.isa] * bool(given.isa) + ["--kv", given.kv] * bool(given.kv)
         [result] = json.loads(first_line_of(given.program, "bench", *flags)[1])["results"]
     return [Rates(result["context_tokens_per_s"], result["generate_tokens_per_s"])]
 
@@ -87,6 +87,7 @@ def main() -> None:
     add("--llama", type=Path, help="the folder of llama.cpp's llama-batched-bench")
     add("--ik", type=Path, help="the same for ik_llama.cpp; with neither, starts are timed")
     add("--isa", help="shardlm's instruction set; give peers that were built for the same")
+    add("--kv", help="shardlm's KV cache, where the peer's best setting has 8 bits")
     add("--all-settings", action="store_true", help="also the peers' settings that seldom win")
     add("--rounds", type=int, default=3)
     given = parser.parse_args()
