@@ -33,11 +33,15 @@ def read_all(cache: Path) -> None:
         read_into_page_cache(path)
 
 
+def evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # Pages that have yet to be written would stay.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def evict_all(cache: Path) -> None:
     for path in files_in(cache):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())  # Pages that have yet to be written would stay.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict(path)
 
 
 PREPARATIONS = {"In the page cache": read_all, "Evicted": evict_all}

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import peers
 import ratios
-from cached_start import LEAST_WORK
+from cached_start import LEAST_WORK, evict
 from compare import physical_cores
 from engines import Rates, Workload, compare, output_of, print_header, print_row
 from first_token import first_line_of, read_into_page_cache
@@ -53,12 +53,6 @@ def compare_rates(given: argparse.Namespace, threads: int) -> None:
                 generation.by_engine[engine].append(rates.generation)
         rows += [prompt, generation]
     ratios.print_table(rows)
-
-
-def evict(file: Path) -> None:
-    with file.open("rb") as opened:
-        os.fsync(opened.fileno())
-        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def compare_starts(given: argparse.Namespace) -> None:

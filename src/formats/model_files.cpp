@@ -13,11 +13,11 @@ bool is_in_gguf(const std::filesystem::path& path) {
   return gguf::is_model_file(path.parent_path());
 }
 
+}  // namespace
+
 std::string as_file_text(const Json& value) {
   return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
-
-}  // namespace
 
 bool has_model_file(const std::filesystem::path& path) {
   if (!is_in_gguf(path)) return has_entry(path);

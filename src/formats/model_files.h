@@ -9,6 +9,9 @@
 
 namespace shardlm {
 
+// As a model's JSON files are saved.
+std::string as_file_text(const Json& value);
+
 // As has_entry, read_text_file, read_json_file and JsonObject::read, which any other path gets.
 bool has_model_file(const std::filesystem::path& path);
 std::string read_model_text(const std::filesystem::path& path);

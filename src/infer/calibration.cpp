@@ -119,20 +119,19 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
   // Neither the cache's type nor the way of drafting may change the weights.
   spec.kv_dtype = sample_kv_dtype;
   spec.prediction_head.reset();
-  const StepLimits limits = sample_limits;
   const CacheSize cache = calibration_cache(spec);
   WeightLayout layout = lay_out_weights(spec, format, place.partition, weights);
   MeasuringQueue queue(place.queue, layout);
   ModelShard shard(place.device, queue, place.link, spec, ResidentWeights(std::move(layout)),
                    {.partition = place.partition,
-                    .limits = limits,
+                    .limits = sample_limits,
                     .cache = cache,
                     .context = page_tokens,
                     .rounds_gathered_inputs = false});
   LogitSummary summary(place.device, queue, place.stage, shard.logits(), shard.logit_columns());
 
   // Every rank plans the same steps.
-  Scheduler scheduler(limits, {cache_shape_of(spec), cache, {}});
+  Scheduler scheduler(sample_limits, {cache_shape_of(spec), cache, {}});
   const auto common_token = [&](int64_t sequence) {
     return static_cast<int32_t>(random_bits(0, sequence) % std::min(common_ids, spec.vocabulary));
   };

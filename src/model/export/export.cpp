@@ -59,10 +59,6 @@ bool is_export_name(std::string_view name) {
          std::ranges::count(tokenizer_settings_names, name) > 0;
 }
 
-std::string json_text(const Json& value) {
-  return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
-}
-
 void add_copy_if_any(const fs::path& folder, std::string_view name, PreparedExport& prepared) {
   const fs::path path = folder / name;
   if (prepared.texts.contains(name) || !has_model_file(path)) return;
@@ -92,7 +88,7 @@ void add_tokenizer(const ExportSettings& settings, std::string_view implied_clas
   if (config.is_object() && !implied_class.empty()) {
     config.emplace("tokenizer_class", implied_class);
   }
-  if (config != original) prepared.texts.emplace(tokenizer_config_name, json_text(config));
+  if (config != original) prepared.texts.emplace(tokenizer_config_name, as_file_text(config));
   for (const std::string_view name : tokenizer_settings_names) {
     add_copy_if_any(settings_folder, name, prepared);
   }
@@ -106,7 +102,7 @@ void replace_eos_ids(const std::vector<int32_t>& ids, PreparedExport& prepared) 
   const std::string name(prepared.texts.contains(generation_name) ? generation_name : config_name);
   Json config = parse_json(prepared.texts.at(name), name);
   config["eos_token_id"] = ids;
-  prepared.texts.at(name) = json_text(config);
+  prepared.texts.at(name) = as_file_text(config);
 }
 
 PreparedExport empty_export(const ExportSettings& settings) {
@@ -244,7 +240,7 @@ void add_shards(ExportFiles& files, const std::vector<std::span<const SavedTenso
     }
   }
   const Json index{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", file_of}};
-  files.add_text(index_name, json_text(index));
+  files.add_text(index_name, as_file_text(index));
 }
 
 // A folder's name has to lead to it from wherever the adapter is loaded.
@@ -341,7 +337,8 @@ int64_t PreparedExport::size_bytes() const {
 PreparedExport prepare_model_export(const ExportSettings& settings, const ModelSpec& spec,
                                     DType dtype) {
   PreparedExport prepared = empty_export(settings);
-  prepared.texts.emplace(config_name, json_text(model_config(settings.base_folder, spec, dtype)));
+  prepared.texts.emplace(config_name,
+                         as_file_text(model_config(settings.base_folder, spec, dtype)));
   add_copy_if_any(settings.generation_folder.value_or(settings.base_folder), generation_name,
                   prepared);
   if (!settings.eos_ids.empty()) replace_eos_ids(settings.eos_ids, prepared);
@@ -364,7 +361,7 @@ PreparedExport prepare_adapter_export(const ExportSettings& settings, const Mode
   prepared.tensors = lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix);
   Json config = adapter_config(settings, spec, lora, modules);
   if (is_multimodal(settings.base_folder)) nest_in_multimodal(config, prepared.tensors);
-  prepared.texts.emplace(adapter_config_name, json_text(config));
+  prepared.texts.emplace(adapter_config_name, as_file_text(config));
   add_tokenizer(settings, implied_tokenizer_class(spec), prepared);
   return prepared;
 }
