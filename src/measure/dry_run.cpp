@@ -36,6 +36,7 @@ DataSurvey survey_of(std::span<const std::filesystem::path> files, const Trainin
   DataCheck check(files, console.on_notice());
   DataSurvey survey{.name = check.name(),
                     .data = check.open(job.model_folder, spec, job.settings.rows)};
+  check_batch_settings(*survey.data, job.settings.batches);
   survey.rows.reserve(survey.data->size());
   for (int64_t record = 0; record < survey.data->size(); ++record) {
     check.show_progress(record, survey.data->size());
@@ -51,6 +52,7 @@ DataSurvey survey_of(std::span<const std::filesystem::path> files, const Trainin
 // The members of an object.
 void write_json_members(const DataSurvey& survey, const TextSink& write) {
   const DataTotals& totals = survey.totals;
+  if (survey.data->has_preferences()) write(fmt::format(R"("pairs":{},)", survey.data->size()));
   write(fmt::format(
       R"("rows":{},"tokens":{},"targets":{},"cut_rows":{},"rows_without_targets":{},"data":[)",
       totals.rows, totals.tokens, totals.targets, totals.cut_rows, totals.rows_without_targets));
@@ -135,9 +137,15 @@ void write_first_rows(const DataSurvey& survey, const RowFormatter& formatter,
   for (int64_t record = 0; record < survey.data->size() && shown < rows_shown; ++record) {
     for (const TokenRow& row : survey.data->rows(record)) {
       const RowSummary& summary = row.summary;
-      write(fmt::format("\n--- Row {}: {} tokens, {} trained{}{}\n{}", ++shown, summary.tokens,
+      ++shown;
+      const bool is_pair = summary.source == RowSource::pair;
+      const std::string title = is_pair
+                                    ? fmt::format("Pair {}, {}", record + 1,
+                                                  summary.continues_record ? "rejected" : "chosen")
+                                    : fmt::format("Row {}", shown);
+      write(fmt::format("\n--- {}: {} tokens, {} trained{}{}\n{}", title, summary.tokens,
                         summary.targets, summary.was_cut ? ", cut" : "",
-                        summary.continues_record ? ", of the same conversation" : "",
+                        summary.continues_record && !is_pair ? ", of the same conversation" : "",
                         formatter.format(row)));
     }
   }
@@ -149,8 +157,9 @@ std::string total_line(std::string_view name, int64_t value) {
 
 std::string describe_totals(const DataSurvey& survey) {
   const DataTotals& totals = survey.totals;
-  return fmt::format("\n{}\n", escaped(survey.name)) + total_line("Rows", totals.rows) +
-         total_line("Tokens", totals.tokens) +
+  return fmt::format("\n{}\n", escaped(survey.name)) +
+         (survey.data->has_preferences() ? total_line("Pairs", survey.data->size()) : "") +
+         total_line("Rows", totals.rows) + total_line("Tokens", totals.tokens) +
          total_line("Targets (trained tokens)", totals.targets) +
          total_line(fmt::format("Rows cut to {} tokens", survey.data->max_length()),
                     totals.cut_rows) +
@@ -167,6 +176,7 @@ void write_dry_run(const TrainingJob& job, DryRunStyle style, const TextSink& wr
   std::optional<DataSurvey> evaluation;
   if (!settings.eval_data.empty()) {
     evaluation = survey_of(settings.eval_data, job, spec, console);
+    require_same_kind(*training.data, *evaluation->data);
   }
   const int64_t max_length = training.data->max_length();
   const int64_t steps = BatchOrder(training.rows, settings.batches, max_length).steps_per_epoch();

@@ -87,6 +87,7 @@ class Trainer {
     if (!settings_.eval_data.empty()) {
       eval_data_.emplace(strategy, job, base_.spec, settings_.eval_data,
                          BatchSettings{.batch_size = 256, .shuffle = false}, hooks.on_notice);
+      strategy.agree([&] { require_same_kind(data_.dataset(), eval_data_->dataset()); });
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
     }
     model_ = strategy.wrap_model(base_.spec, layout_, longest_example);

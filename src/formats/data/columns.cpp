@@ -35,7 +35,7 @@ enum class Meaning : uint8_t {
 constexpr auto readable_columns = std::to_array<std::string_view>(
     {"text", "prompt", "completion", "messages", "conversations", "instruction", "input", "output",
      "history", "system", "tools", "input_ids", "labels", "attention_mask", "completion_mask",
-     "assistant_masks", "loss_mask"});
+     "assistant_masks", "loss_mask", "chosen", "rejected"});
 
 std::optional<Meaning> meaning_of(std::string_view name) {
   using enum Meaning;
@@ -93,6 +93,14 @@ void collect_texts(const Json& value, bool replies_only, std::vector<std::string
       if (key != "role" && key != "from") collect_texts(member, replies_only, texts);
     }
   }
+}
+
+bool is_among(const Json& value, bool replies_only, std::span<const std::string> known) {
+  const std::string all = fmt::format("{}", fmt::join(known, "\n"));
+  std::vector<std::string> texts;
+  collect_texts(value, replies_only, texts);
+  return std::ranges::all_of(
+      texts, [&](const std::string& text) { return all.find(text) != std::string::npos; });
 }
 
 bool counts_from_zero(const Json& list) {
@@ -155,11 +163,7 @@ class UnreadColumns {
       if (replies_only && !is_chat && meaning_of(name) == Meaning::question) continue;
       collect_texts(member_or_null(row_, name), replies_only, known);
     }
-    const std::string all = fmt::format("{}", fmt::join(known, "\n"));
-    std::vector<std::string> texts;
-    collect_texts(value, replies_only, texts);
-    return std::ranges::all_of(
-        texts, [&](const std::string& text) { return all.find(text) != std::string::npos; });
+    return is_among(value, replies_only, known);
   }
 
   // Data sets often have each row once more as one text. But beside a bare instruction or prompt, a
@@ -192,10 +196,15 @@ class UnreadColumns {
           "--columns prompt=text,completion={0}",
           name);
     }
+    if (meaning == label && kind_ == "chosen") {
+      return fmt::format(R"("{}" grades this pair, but "chosen" is always learned as the better)",
+                         name);
+    }
     if (meaning == label || meaning == preference) {
       return fmt::format(
           R"("{}" grades or ranks this row, but every reply is learned as a good one. Keep only )"
-          "the rows and replies to imitate",
+          R"(the rows and replies to imitate, or name a pair's "chosen" and "rejected" with )"
+          "--columns",
           name);
     }
     if (meaning == weight) {
@@ -271,6 +280,12 @@ Json select_columns(const Json& object, const ColumnChoices& choices) {
     row.erase(alias);
   }
   return row;
+}
+
+bool is_copy_of(const Json& value, const Json& known) {
+  std::vector<std::string> texts;
+  collect_texts(known, /*replies_only=*/false, texts);
+  return is_among(value, /*replies_only=*/false, texts);
 }
 
 void refuse_unread_columns(const Json& row, std::span<const std::string_view> read) {

@@ -35,6 +35,9 @@ bool has_meaning(std::string_view name);
 // The columns that have a meaning and a value, under our names. Throws InputError.
 Json select_columns(const Json& object, const ColumnChoices& choices);
 
+// Whether `known` says all that `value` does. Either may be a text or messages.
+bool is_copy_of(const Json& value, const Json& known);
+
 // Throws InputError if the row says something outside the columns that were `read`, the first of
 // which names its kind. A copy of what those hold says nothing.
 void refuse_unread_columns(const Json& row, std::span<const std::string_view> read);

@@ -67,8 +67,12 @@ bool is_python_messages(std::string_view cell) {
   return trim_start(cell).starts_with("[{'") && has("'role':") && has("'content':");
 }
 
+bool is_completion(std::string_view name) {
+  return name == "completion" || name == "chosen" || name == "rejected";
+}
+
 Json value_of(const std::string& name, std::string cell) {
-  const bool may_be_messages = name == "prompt" || name == "completion";
+  const bool may_be_messages = name == "prompt" || is_completion(name);
   if (may_be_messages && is_python_messages(cell)) {
     throw InputError(
         "\"{}\" is a list of messages in Python's notation, not JSON. Write the column with "
@@ -135,7 +139,7 @@ Json CsvTable::parse(std::string_view row) const {
     const std::string& name = names_[column];
     const std::string& ours = read_as_[column];
     // An empty reply is still a reply.
-    if (is_blank(cell) && ours != "completion" && ours != "output") continue;
+    if (is_blank(cell) && !is_completion(ours) && ours != "output") continue;
     if (object.contains(name) && has_meaning(ours)) {
       throw InputError("two columns are named \"{}\"; rename one", name);
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <initializer_list>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -151,29 +152,133 @@ std::string system_prefix(const Json& row) {
   return system.empty() ? "" : system + "\n\n";
 }
 
+std::string after_system(const Json& row, const std::string& prompt) {
+  const std::string system = system_prefix(row);
+  // A prompt that was rendered beforehand has it already.
+  const bool has_system = prompt.find(trim(system)) != std::string::npos && prompt.starts_with('<');
+  return has_system || prompt.starts_with(system) ? prompt : system + prompt;
+}
+
+// Only a chat template has a place for tools.
+bool needs_template(const Json& row, std::initializer_list<std::string_view> keys) {
+  const auto has_messages = [&](std::string_view key) {
+    return member_or_null(row, key).is_structured();
+  };
+  return std::ranges::any_of(keys, has_messages) || !list_in(row, "tools").empty();
+}
+
+// A string is a message of that `role`.
+Json turns_in(const Json& row, std::string_view key, std::string_view role,
+              const ColumnChoices& choices) {
+  const Json& value = row.at(key);
+  if (value.is_array()) return messages_in(row, key, choices);
+  if (value.contains("role") || value.contains("from")) {
+    return Json::array({read_message(value, choices, key)});
+  }
+  return Json::array({message_of(role, string_in(row, key))});
+}
+
+bool is_assistants(const Json& message) {
+  return message.at("role") == "assistant";
+}
+
+ChatRow completed_chat(const Json& row, Json messages, const Json& completion) {
+  for (Json& message : messages) {
+    if (is_assistants(message)) message["weight"] = 0;
+  }
+  messages.insert(messages.end(), completion.begin(), completion.end());
+  return chat_of(row, std::move(messages));
+}
+
 DataRow read_completion(const Json& row, const ColumnChoices& choices) {
-  // Only a chat template has a place for tools.
-  if (!row.at("prompt").is_array() && !row.at("completion").is_array() &&
-      list_in(row, "tools").empty()) {
-    const std::string prompt = string_in(row, "prompt");
-    const std::string system = system_prefix(row);
-    // A prompt that was rendered beforehand has it already.
-    const bool has_system =
-        prompt.find(trim(system)) != std::string::npos && prompt.starts_with('<');
-    return TextRow{.prompt = has_system || prompt.starts_with(system) ? prompt : system + prompt,
+  if (!needs_template(row, {"prompt", "completion"})) {
+    return TextRow{.prompt = after_system(row, string_in(row, "prompt")),
                    .completion = string_in(row, "completion")};
   }
-  const auto turns = [&](std::string_view key, std::string_view role) {
-    if (row.at(key).is_array()) return messages_in(row, key, choices);
-    return Json::array({message_of(role, string_in(row, key))});
-  };
-  Json messages = turns("prompt", "user");
-  for (Json& message : messages) {
-    if (message.at("role") == "assistant") message["weight"] = 0;
+  Json prompt = turns_in(row, "prompt", "user", choices);
+  return completed_chat(row, std::move(prompt), turns_in(row, "completion", "assistant", choices));
+}
+
+constexpr std::array<std::string_view, 2> pair_columns{"chosen", "rejected"};
+
+// As in TRL, the prompt is what both sides start with, and leaves each at least a character.
+TextPair read_text_pair(const Json& row) {
+  TextPair pair{.prompt = string_in(row, "prompt"),
+                .completions = {string_in(row, "chosen"), string_in(row, "rejected")}};
+  auto& [chosen, rejected] = pair.completions;
+  const size_t shorter = std::min(chosen.size(), rejected.size());
+  if (!row.contains("prompt") && shorter > 0) {
+    const size_t shared = common_start(chosen, rejected);
+    size_t size = character_start(chosen, std::min(shared, shorter - 1));
+    if (shared < shorter && size > 0 && chosen[size - 1] == ' ') --size;
+    pair.prompt = chosen.substr(0, size);
+    chosen.erase(0, size);
+    rejected.erase(0, size);
   }
-  for (Json& message : turns("completion", "assistant"))
-    messages.push_back(std::move(message));
-  return chat_of(row, std::move(messages));
+  pair.prompt = after_system(row, pair.prompt);
+  return pair;
+}
+
+// Whatever the order of their fields.
+bool is_same_message(const Json& one, const Json& other) {
+  return nlohmann::json(one) == nlohmann::json(other);
+}
+
+// Takes the prompt out of the sides, if they have it.
+Json take_prompt(const Json& row, std::array<Json, 2>& sides, const ColumnChoices& choices) {
+  const auto take = [&](ptrdiff_t count) {
+    Json taken(sides[0].begin(), sides[0].begin() + count);
+    for (Json& side : sides)
+      side.erase(side.begin(), side.begin() + count);
+    return taken;
+  };
+  const auto shared_with = [](const Json& one, const Json& other) {
+    return std::mismatch(one.begin(), one.end(), other.begin(), other.end(), is_same_message)
+               .first -
+           one.begin();
+  };
+  const ptrdiff_t shared = std::min(
+      {shared_with(sides[0], sides[1]), std::ssize(sides[0]) - 1, std::ssize(sides[1]) - 1});
+  const bool has_own_prompt = !is_assistants(sides[0].front()) || !is_assistants(sides[1].front());
+  const Json& given = member_or_null(row, "prompt");
+  if (!given.is_null() && (!has_own_prompt || given.is_structured())) {
+    Json prompt = turns_in(row, "prompt", "user", choices);
+    const ptrdiff_t size = std::ssize(prompt);
+    return size <= shared && shared_with(prompt, sides[0]) == size ? take(size) : prompt;
+  }
+  if (shared == 0) {
+    throw InputError(
+        R"("chosen" and "rejected" must answer one prompt. Start both with the same messages, or )"
+        R"(give only their replies beside a "prompt")");
+  }
+  // Published sets often have the question once more, as a string.
+  if (!is_copy_of(given, sides[0])) {
+    throw InputError(
+        R"("prompt" differs from the one that "chosen" and "rejected" start with; keep one. To )"
+        "learn the row without it, add --ignore-columns prompt");
+  }
+  return take(shared);
+}
+
+DataRow read_pair(const Json& row, const ColumnChoices& choices) {
+  if (!needs_template(row, {"prompt", "chosen", "rejected"})) return read_text_pair(row);
+  std::array sides{turns_in(row, "chosen", "assistant", choices),
+                   turns_in(row, "rejected", "assistant", choices)};
+  const Json prompt = take_prompt(row, sides, choices);
+  ChatPair pair;
+  for (size_t index = 0; index < sides.size(); ++index) {
+    const auto is_left_out = [](const Json& message) {
+      return is_assistants(message) && member_or_null(message, "weight") == 0;
+    };
+    const Json& side = sides.at(index);
+    if (std::ranges::none_of(side, is_assistants) || std::ranges::any_of(side, is_left_out)) {
+      throw InputError(R"("{}" must have a reply after the prompt, and none with a "weight" of 0)",
+                       pair_columns.at(index));
+    }
+    pair.sides.at(index) = completed_chat(row, prompt, side);
+    pair.prompt_messages = pair.sides.at(index).messages->size() - side.size();
+  }
+  return pair;
 }
 
 DataRow read_alpaca(const Json& row, const ColumnChoices& /*choices*/) {
@@ -217,6 +322,7 @@ struct Kind {
 // A row that has the columns of several kinds is of the first.
 constexpr std::array kinds{
     Kind{{"input_ids", "input_ids"}, {"labels", "attention_mask"}, read_ids},
+    Kind{pair_columns, {"prompt", "system", "tools"}, read_pair},
     Kind{{"messages", "messages"}, {"system", "tools"}, read_messages},
     Kind{{"conversations", "conversations"}, {"system", "tools"}, read_conversations},
     Kind{{"prompt", "completion"}, {"system", "tools"}, read_completion},

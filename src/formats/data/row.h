@@ -1,6 +1,8 @@
 // The kinds of row that training data comes in, told apart by their columns.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -40,7 +42,25 @@ struct ChatRow {
   std::optional<TextRow> as_text;
 };
 
-using DataRow = std::variant<IdsRow, TextRow, ChatRow>;
+// A prompt with a better and a worse completion.
+struct TextPair {
+  std::string prompt;
+  // The chosen one, then the rejected.
+  std::array<std::string, 2> completions;
+};
+
+struct ChatPair {
+  // The chosen conversation, then the rejected. Both start with the prompt.
+  std::array<ChatRow, 2> sides;
+  // At least 1.
+  size_t prompt_messages = 0;
+};
+
+using DataRow = std::variant<IdsRow, TextRow, ChatRow, TextPair, ChatPair>;
+
+inline bool is_pair(const DataRow& row) {
+  return std::holds_alternative<TextPair>(row) || std::holds_alternative<ChatPair>(row);
+}
 
 // Throws InputError, which does not name the file.
 DataRow read_data_row(const Json& object, const ColumnChoices& choices = {});
@@ -49,7 +69,7 @@ bool names_a_kind_of_row(std::span<const std::string> columns);
 
 constexpr std::string_view kinds_of_row =
     R"("text", "prompt" and "completion", "messages", "conversations", "instruction" and )"
-    R"("output", or "input_ids")";
+    R"("output", "chosen" and "rejected", or "input_ids")";
 constexpr std::string_view other_names_advice =
     "Columns of other names need a flag like --columns prompt=question,completion=answer";
 

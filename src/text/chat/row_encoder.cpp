@@ -72,6 +72,19 @@ size_t bytes_of_first(const Tokenizer& tokenizer, std::string_view text, size_t 
   return tokens.size() < more ? std::string_view::npos : tokens.back().end;
 }
 
+void learn_after_prompt(std::span<const TrainingToken> prompt, std::array<EncodedRow, 2>& rows) {
+  size_t shared = prompt.size();
+  for (const EncodedRow& row : rows) {
+    const auto differs =
+        std::ranges::mismatch(prompt, row.tokens, {}, &TrainingToken::id, &TrainingToken::id);
+    shared = std::min<size_t>(shared, differs.in1 - prompt.begin());
+  }
+  for (EncodedRow& row : rows) {
+    for (size_t index = 0; index < row.tokens.size(); ++index)
+      row.tokens[index].is_learned = index >= shared;
+  }
+}
+
 }  // namespace
 
 RowEncoder::RowEncoder(const std::filesystem::path& folder,
@@ -113,6 +126,16 @@ std::vector<uint32_t> RowEncoder::literal_in(const TextRow& row, std::string_vie
   return literal;
 }
 
+// A text that was rendered beforehand may spell out its own BOS.
+void RowEncoder::drop_repeated_bos(std::vector<TrainingToken>& tokens) const {
+  const auto leading = std::ssize(leading_ids_);
+  const auto after_leading = std::span(tokens).subspan(std::min(leading, std::ssize(tokens)));
+  if (std::ranges::equal(after_leading.first(std::min(leading, std::ssize(after_leading))),
+                         leading_ids_, {}, &TrainingToken::id)) {
+    tokens.erase(tokens.begin(), tokens.begin() + leading);
+  }
+}
+
 EncodedRow RowEncoder::encode(const TextRow& row, size_t count, bool is_raw) const {
   const std::string text = row.prompt + row.completion;
   const Range completion{std::ssize(row.prompt), std::ssize(text)};
@@ -120,14 +143,7 @@ EncodedRow RowEncoder::encode(const TextRow& row, size_t count, bool is_raw) con
   std::vector<TrainingToken> tokens = learn_spans(
       tokenizer_.locate(text, /*add_special_tokens=*/true, count + leading_ids_.size(), literal),
       std::span(&completion, 1));
-
-  // A text that was rendered beforehand may spell out its own BOS and EOS.
-  const auto leading = std::ssize(leading_ids_);
-  const auto after_leading = std::span(tokens).subspan(std::min(leading, std::ssize(tokens)));
-  if (std::ranges::equal(after_leading.first(std::min(leading, std::ssize(after_leading))),
-                         leading_ids_, {}, &TrainingToken::id)) {
-    tokens.erase(tokens.begin(), tokens.begin() + leading);
-  }
+  drop_repeated_bos(tokens);
   if (tokens.empty() || tokens.back().id != eos_id()) tokens.push_back({.id = eos_id()});
   tokens.back().is_learned = true;
   tokens.resize(std::min(count, tokens.size()));
@@ -178,6 +194,43 @@ std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, size_t count) con
     rows.push_back({learn_spans(tokens, spans), !literal.empty()});
     start += disguised.size();
   }
+  return rows;
+}
+
+std::array<EncodedRow, 2> RowEncoder::encode(const TextPair& pair, size_t count) const {
+  const bool is_rendered = is_raw(pair.prompt);
+  const TextRow chosen{pair.prompt, pair.completions[0]};
+  std::array rows{encode(chosen, count, is_rendered),
+                  encode(TextRow{pair.prompt, pair.completions[1]}, count, is_rendered)};
+
+  std::vector<uint32_t> literal;
+  if (!is_rendered) literal = literal_in(chosen, chosen.prompt + chosen.completion);
+  literal.erase(std::ranges::lower_bound(literal, pair.prompt.size()), literal.end());
+  std::vector<TrainingToken> prompt =
+      learn_spans(tokenizer_.locate(pair.prompt, /*add_special_tokens=*/true,
+                                    count + leading_ids_.size(), literal),
+                  {});
+  drop_repeated_bos(prompt);
+  learn_after_prompt(prompt, rows);
+  return rows;
+}
+
+std::array<EncodedRow, 2> RowEncoder::encode(const ChatPair& pair, size_t count) const {
+  // The last row of a conversation has all of its turns.
+  std::array rows{encode(pair.sides[0], count).back(), encode(pair.sides[1], count).back()};
+
+  const ChatRow& chosen = pair.sides[0];
+  Json given = {{"messages", writer_->fit(first_messages(*chosen.messages, pair.prompt_messages))}};
+  if (chosen.tools) given["tools"] = *chosen.tools;
+  const GuardedText prompt = controls_.guard(given, [&](const Json& variables) {
+    return writer_->chat_template().render(
+        variables["messages"],
+        RenderOptions{.add_generation_prompt = true, .tools = find_member(variables, "tools")});
+  });
+  learn_after_prompt(
+      learn_spans(
+          tokenizer_.locate(prompt.text, /*add_special_tokens=*/false, count, prompt.literal), {}),
+      rows);
   return rows;
 }
 

@@ -1,6 +1,7 @@
 // Turns rows of text and conversations into tokens, and says which of those are to be learned.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -39,6 +40,11 @@ class RowEncoder {
   EncodedRow encode(const TextRow& row, size_t count, bool is_raw) const;
   std::vector<EncodedRow> encode(const ChatRow& row, size_t count) const;
 
+  // The chosen row, then the rejected. As in TRL, every token is learned from where either row
+  // leaves the tokens that the prompt has by itself.
+  std::array<EncodedRow, 2> encode(const TextPair& pair, size_t count) const;
+  std::array<EncodedRow, 2> encode(const ChatPair& pair, size_t count) const;
+
   // Whether a text that starts so may spell control tokens. One that starts with such a token was
   // rendered beforehand, unless that token can only end a text.
   bool is_raw(std::string_view start) const;
@@ -51,6 +57,7 @@ class RowEncoder {
 
  private:
   std::vector<uint32_t> literal_in(const TextRow& row, std::string_view text) const;
+  void drop_repeated_bos(std::vector<TrainingToken>& tokens) const;
   std::string eos_text() const;
 
   std::filesystem::path folder_;

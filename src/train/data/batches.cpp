@@ -64,6 +64,12 @@ std::optional<std::vector<MicroBatch>> spread(const MicroBatch& hand, int64_t co
 
 }  // namespace
 
+void check_batch_settings(const Dataset& data, const BatchSettings& settings) {
+  if (settings.pack && data.has_preferences()) {
+    throw InputError(R"(rows of "chosen" and "rejected" cannot be packed; leave out --pack)");
+  }
+}
+
 BatchOrder::BatchOrder(std::span<const RowSummary> rows, const BatchSettings& settings,
                        int64_t max_length)
     : settings_(settings) {
@@ -72,8 +78,10 @@ BatchOrder::BatchOrder(std::span<const RowSummary> rows, const BatchSettings& se
   for (int64_t index = 0; index < std::ssize(rows); ++index) {
     const RowSummary& row = rows[index];
     if (row.targets == 0) continue;
-    const bool joins =
-        settings.pack && !examples_.empty() && examples_.back().tokens + row.tokens <= max_length;
+    const bool joins = row.source == RowSource::pair
+                           ? row.continues_record
+                           : settings.pack && !examples_.empty() &&
+                                 examples_.back().tokens + row.tokens <= max_length;
     Example& example = joins ? examples_.back() : examples_.emplace_back(Range{index, index});
     example.rows.end = index + 1;
     example.tokens += row.tokens;

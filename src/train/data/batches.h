@@ -11,12 +11,15 @@
 
 namespace shardlm {
 
-// A row of the data set, or a pack of consecutive rows.
+// A row of the data set, a pack of consecutive rows, or a chosen row and its rejected one.
 struct Example {
   Range rows;
   int64_t tokens = 0;
   int64_t targets = 0;
 };
+
+// Throws InputError if the settings cannot be used on that data.
+void check_batch_settings(const Dataset& data, const BatchSettings& settings);
 
 // The order depends on the rows and the settings alone, never on the ranks or the host. Rows
 // without targets are left out, though a pack's range may have them.

@@ -51,6 +51,7 @@ Corpus::Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec
       order_(scan(strategy, batches)) {}
 
 BatchOrder Corpus::scan(Strategy& strategy, const BatchSettings& batches) {
+  strategy.agree([&] { check_batch_settings(*dataset_, batches); });
   // In rounds, so that a bad row is reported soon, and no rank waits long for another.
   const int64_t round_records = int64_t{256} * strategy.world_size();
   std::vector<RowSummary> rows;
@@ -87,7 +88,7 @@ BatchOrder Corpus::scan(Strategy& strategy, const BatchSettings& batches) {
                        check_.name(), totals.cut_rows > 0 ? " within --max-length" : "");
     }
     // The model's folder may be gone by the time that this rank meets its first text.
-    if (totals.has(RowSource::text)) dataset_->load_tokenizer();
+    if (totals.has(RowSource::text) || has_preferences()) dataset_->load_tokenizer();
     check_.finish();
   });
   return {rows, batches, dataset_->max_length()};

@@ -32,6 +32,10 @@ class Corpus {
   // of these files.
   bool could_have_given(std::string_view first_fingerprint) const;
   int64_t max_length() const { return dataset_->max_length(); }
+  // Then each example is a pair, the one numbered `rows.begin / 2`, and tokens_of() gives its
+  // chosen sequence and then its rejected one.
+  bool has_preferences() const { return dataset_->has_preferences(); }
+  const Dataset& dataset() const { return *dataset_; }
 
   BatchOrder& order() { return order_; }
   TrainingTokens tokens_of(const MicroBatch& examples) const;

@@ -48,7 +48,7 @@ void DataCheck::add(const RowSummary& row) {
   totals_.rows_without_targets += row.targets == 0 ? 1 : 0;
   totals_.tokens += row.tokens;
   totals_.targets += row.targets;
-  totals_.added_rows += row.continues_record ? 1 : 0;
+  totals_.added_rows += row.continues_record && row.source != RowSource::pair ? 1 : 0;
   totals_.spells_control_tokens |= row.spells_control_token;
   totals_.sources.set(static_cast<size_t>(row.source));
 }

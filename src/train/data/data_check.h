@@ -25,7 +25,7 @@ struct DataTotals {
   // Beyond one for each record.
   int64_t added_rows = 0;
   bool spells_control_tokens = false;
-  std::bitset<4> sources;
+  std::bitset<5> sources;
 
   bool has(RowSource source) const { return sources[static_cast<size_t>(source)]; }
 };

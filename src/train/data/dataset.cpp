@@ -1,6 +1,7 @@
 #include "train/data/dataset.h"
 
 #include <algorithm>
+#include <concepts>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -18,6 +19,8 @@ namespace shardlm {
 namespace {
 
 constexpr int64_t longest_default_row = 2048;
+constexpr std::string_view unmixed_advice =
+    "A run learns either from preferences or from other rows, so train on one after the other";
 
 // FNV-1a, a number at a time.
 uint32_t checksum_of(const TokenRow& row) {
@@ -71,6 +74,7 @@ class FileRecords {
       return;
     }
     const DataRow first = file_.row(0);
+    has_pairs_ = is_pair(first);
     const auto* text = std::get_if<TextRow>(&first);
     if (text != nullptr && text->prompt.empty()) first_text_ = text->completion;
   }
@@ -80,11 +84,18 @@ class FileRecords {
                                  : file_.size();
   }
 
+  bool has_pairs() const { return has_pairs_; }
+
   // They have more than the maximum length if the record does.
   std::vector<TokenRow> read(int64_t index) const {
     if (file_.is_plain_text()) return {read_window(index)};
     DataRow saved = file_.row(index);
     try {
+      if (is_pair(saved) != has_pairs_) {
+        throw InputError(R"(this row {} "chosen" and "rejected", but the first {}. {})",
+                         has_pairs_ ? "lacks" : "has", has_pairs_ ? "has them" : "does not",
+                         unmixed_advice);
+      }
       auto rows = std::visit([&](auto& kind) { return tokens_of(std::move(kind)); }, saved);
       for (const TokenRow& row : rows) {
         check_vocabulary(row.ids, "the token id");
@@ -115,6 +126,16 @@ class FileRecords {
     std::vector<TokenRow> rows;
     for (const EncodedRow& encoded : encoder_.get().encode(row, max_length_ + 1)) {
       rows.push_back(token_row_of(encoded));
+    }
+    return rows;
+  }
+
+  template <class Pair>
+    requires std::same_as<Pair, TextPair> || std::same_as<Pair, ChatPair>
+  std::vector<TokenRow> tokens_of(const Pair& pair) const {
+    std::vector<TokenRow> rows;
+    for (const EncodedRow& encoded : encoder_.get().encode(pair, max_length_ + 1)) {
+      rows.emplace_back(token_row_of(encoded)).summary.source = RowSource::pair;
     }
     return rows;
   }
@@ -183,6 +204,7 @@ class FileRecords {
   int64_t vocabulary_;
   int64_t max_length_;
   DataFile file_;
+  bool has_pairs_ = false;
   // That of the first row, if it is a row of `text`.
   std::optional<std::string> first_text_;
 
@@ -207,11 +229,16 @@ class FileDataset final : public Dataset {
     for (const std::filesystem::path& file : files) {
       const FileRecords& records = files_.emplace_back(file, encoder_, spec, settings, on_progress);
       starts_.push_back(starts_.back() + records.size());
+      if (records.has_pairs() == has_preferences()) continue;
+      throw InputError(R"({} has rows of "chosen" and "rejected", but {} has others. {})",
+                       (records.has_pairs() ? file : files.front()).string(),
+                       (records.has_pairs() ? files.front() : file).string(), unmixed_advice);
     }
   }
 
   int64_t size() const override { return starts_.back(); }
   int64_t max_length() const override { return max_length_; }
+  bool has_preferences() const override { return files_.front().has_pairs(); }
   void load_tokenizer() const override { encoder_.get(); }
 
   std::vector<TokenRow> rows(int64_t record) const override {
@@ -220,6 +247,13 @@ class FileDataset final : public Dataset {
     for (TokenRow& row : rows) {
       cut_and_summarize(row);
       row.summary.continues_record = &row != &rows.front();
+    }
+    const auto has_no_targets = [](const TokenRow& row) { return row.summary.targets == 0; };
+    if (has_preferences() && std::ranges::any_of(rows, has_no_targets)) {
+      for (TokenRow& row : rows) {
+        std::ranges::fill(row.labels, ignored_label);
+        row.summary.targets = 0;
+      }
     }
     return rows;
   }
@@ -244,6 +278,15 @@ class FileDataset final : public Dataset {
 };
 
 }  // namespace
+
+void require_same_kind(const Dataset& training, const Dataset& evaluation) {
+  if (training.has_preferences() == evaluation.has_preferences()) return;
+  throw InputError(
+      R"({} has rows of "chosen" and "rejected", but {} has others. Evaluate on rows of the kind )"
+      "that is learned",
+      training.has_preferences() ? "--data" : "--eval-data",
+      training.has_preferences() ? "--eval-data" : "--data");
+}
 
 int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings) {
   const int64_t length = settings.max_length.value_or(std::min(spec.context, longest_default_row));

@@ -15,7 +15,7 @@
 
 namespace shardlm {
 
-enum class RowSource : uint8_t { ids, masked_ids, text, plain_text };
+enum class RowSource : uint8_t { ids, masked_ids, text, plain_text, pair };
 
 // What planning needs to know of a row, after it was cut.
 struct RowSummary {
@@ -46,6 +46,8 @@ class Dataset {
   // At least 1.
   virtual int64_t size() const = 0;
   virtual int64_t max_length() const = 0;
+  // Then every record is a pair: a chosen row and a rejected one. Both have targets, or neither.
+  virtual bool has_preferences() const = 0;
 
   // One row, or several for a conversation whose replies need different prompts. A row has at
   // least one token, and its ids and labels are within the vocabulary. Throws an InputError that
@@ -55,6 +57,9 @@ class Dataset {
   // Reads the tokenizer and the template now, rather than when a row first needs them.
   virtual void load_tokenizer() const = 0;
 };
+
+// Throws InputError if only one of them has preferences.
+void require_same_kind(const Dataset& training, const Dataset& evaluation);
 
 // Throws InputError if the settings ask for more than the model's context.
 int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings);

@@ -1,0 +1,52 @@
+"""Calls a test's function where the packages of env/references.txt can be imported."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from program import run
+from small_runs import REFERENCES
+
+CALL = """
+import json, pathlib, runpy, sys
+file, name, result = sys.argv[1:]
+function = runpy.run_path(file)[name]
+pathlib.Path(result).write_text(json.dumps(function(*json.load(sys.stdin))))
+"""
+
+
+def with_references(function, *arguments):
+    """Runs a top-level function, which does its own imports, in another process. Its arguments and
+    its result travel as JSON, and paths as strings."""
+    with tempfile.TemporaryDirectory() as scratch:
+        packages, result = Path(scratch, "packages"), Path(scratch, "result.json")
+        packages.mkdir()
+        for package in REFERENCES.iterdir():
+            # transformers would try to import it.
+            if not package.name.startswith("deepspeed"):
+                (packages / package.name).symlink_to(package)
+        environment = {
+            "PYTHONPATH": os.pathsep.join([str(packages), str(Path(__file__).parent)]),
+            "HF_HOME": scratch,
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        called = run(
+            *("-c", CALL, function.__code__.co_filename, function.__name__, result),
+            program=sys.executable,
+            stdin=json.dumps(arguments, default=str),
+            env=environment,
+            timeout_s=600,
+        )
+        assert called.returncode == 0, called.stderr
+        return json.loads(result.read_text())
+
+
+def dataset_of(rows):
+    """For such a function. With these versions, datasets fails to fingerprint a table in memory."""
+    from datasets import Dataset
+    from pyarrow import Table
+
+    return Dataset(Table.from_pylist(rows), fingerprint="rows")
