@@ -50,6 +50,10 @@ struct Parameter {
   bool stays_unquantized = false;
   // Of the saved adapter that inference runs beside this matrix. 0: it has none.
   int64_t adapter_rank = 0;
+  // That adapter's A is the one of the matrix before, as an expert's up has its gate's.
+  bool shares_adapter = false;
+  // Of the saved adapter that adds to the rows which are looked up in it.
+  int64_t lookup_rank = 0;
 };
 
 struct NormSpec {

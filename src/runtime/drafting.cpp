@@ -33,7 +33,9 @@ void open_own_head(OpenedModel& model) {
     model.head_fault = error.what();
     return;
   }
-  if (spec.parameters.at(spec.embedding).format) keep_gguf_formats(model.folder, spec);
+  if (spec.parameters.at(spec.embedding).format) {
+    keep_gguf_formats(model.folder, spec, /*of_head=*/true);
+  }
   model.spec = std::move(spec);
   model.parameters = with_prediction_head(std::move(model.parameters), std::move(head));
 }

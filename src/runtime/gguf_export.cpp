@@ -58,8 +58,8 @@ void note_gguf_limits(const OpenedModel& model, const ReplyDefaults& defaults,
   model.note_skipped_parts(console);
 }
 
-std::unique_ptr<ParameterSource> open_exported(const OpenedModel& model,
-                                               const ModelSettings& settings, GgufFileType type) {
+std::unique_ptr<ParameterSource> open_exported(OpenedModel& model, const ModelSettings& settings,
+                                               GgufFileType type) {
   std::unique_ptr<ParameterSource> source = open_checkpoint(model.folder, model.spec);
   if (settings.adapter) source = merge_adapter(std::move(source), model.spec, *settings.adapter);
   const bool has_small_changes = (settings.adapter && model.spec.stored_dtype != DType::f32) ||
@@ -75,7 +75,7 @@ std::unique_ptr<ParameterSource> open_exported(const OpenedModel& model,
 void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type,
                  const std::filesystem::path& output, bool overwrite, const Console& console) {
   check_gguf_output(output, overwrite);
-  const OpenedModel model = settings.find(console);
+  OpenedModel model = settings.find(console);
   for (const std::filesystem::path& own : list_weight_files(model.folder)) {
     if (std::error_code ignored; equivalent(own, output, ignored)) {
       throw InputError("--output: {} is the model itself; name another file", output.string());

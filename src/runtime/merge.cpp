@@ -53,7 +53,7 @@ void save_merged_model(const ModelSettings& settings, const std::filesystem::pat
     throw InputError("--output: {} is not empty; name another folder, or add --overwrite",
                      output.string());
   }
-  const OpenedModel model = settings.find(console);
+  OpenedModel model = settings.find(console);
   check_export_folder(model.folder, output);
   // A small change to a weight fits no narrower type.
   const DType dtype = activation_dtype(settings.weights.value_or(WeightFormat::f32));

@@ -251,7 +251,8 @@ OpenedModel ModelSettings::open(const Console& console, bool on_host) const {
     opened.parameters = rounded_stochastically(std::move(opened.parameters));
   }
   if (adapter) {
-    opened.parameters = attach_adapter(std::move(opened.parameters), opened.spec, *adapter);
+    opened.parameters =
+        attach_adapter(std::move(opened.parameters), opened.spec, opened.format, *adapter);
   }
   open_drafters(*this, console, on_host, opened);
   return opened;

@@ -1,149 +1,196 @@
 #include "model/adapters/adapter.h"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <map>
-#include <string>
 #include <utility>
 #include <vector>
 
-#include "base/error.h"
-#include "model/adapters/adapter_factors.h"
-#include "model/adapters/lora.h"
+#include "model/adapters/adapted_matrix.h"
+#include "model/adapters/saved_adapter.h"
+#include "model/export/stochastic_rounding.h"
+#include "model/parameters/checkpoint.h"
+#include "model/parameters/initial_parameters.h"
+#include "model/parameters/overlay.h"
 
 namespace shardlm {
 namespace {
 
-namespace fs = std::filesystem;
-
-// The sums of this many columns stay in registers.
-constexpr int64_t tile_columns = 32;
-using Tile = std::array<float, tile_columns>;
-
-// A's columns in tiles, with each tile's rows together. The last is padded with zeros.
-std::vector<Tile> read_tiles(const StoredFactor& a) {
-  const int64_t rank = a.tensor.shape[0];
-  const int64_t columns = a.tensor.shape[1];
-  const std::vector<float> values = a.read_rows({0, rank});
-  std::vector<Tile> tiles(divide_up(columns, tile_columns) * rank);
-  auto tile = tiles.begin();
-  for (int64_t first = 0; first < columns; first += tile_columns) {
-    for (int64_t row = 0; row < rank; ++row, ++tile) {
-      std::copy_n(&values[(row * columns) + first], std::min(tile_columns, columns - first),
-                  tile->begin());
-    }
-  }
-  return tiles;
-}
-
-// Each element is summed on its own, in the order of the rank.
-void add_product(std::span<const float> b_row, const Tile* a_tiles, std::span<float> row) {
-  for (int64_t first = 0; first < std::ssize(row); first += tile_columns) {
-    Tile sums{};
-    for (const float factor : b_row) {
-      const Tile& tile = *a_tiles++;
-      for (size_t column = 0; column < tile_columns; ++column) {
-        sums[column] += factor * tile[column];
-      }
-    }
-    const int64_t count = std::min(tile_columns, std::ssize(row) - first);
-    for (int64_t column = 0; column < count; ++column) {
-      row[first + column] += sums[column];
-    }
-  }
-}
-
-// The rows of a factor itself.
-void read_own(const StoredFactor& factor, const ParameterSource& /*base*/,
-              const Parameter& /*parameter*/, Range rows, std::span<std::byte> target) {
-  const std::vector<float> values = factor.read_rows(rows);
-  invariant(target.size() == values.size() * sizeof(float), "the target fits the rows");
-  std::ranges::copy(std::as_bytes(std::span(values)), target.begin());
-}
-
-// The rows of a weight, with its adapter merged in.
-void read_own(const ModuleFactors& factors, const ParameterSource& base, const Parameter& parameter,
-              Range rows, std::span<std::byte> target) {
-  const int64_t rank = factors.rank();
-  const int64_t first_row = parameter.first_row + rows.begin;
-  const std::vector<Tile> a = read_tiles(factors.a);
-  const std::vector<float> b = factors.b.read_rows({first_row, first_row + rows.size()});
-
-  // The model's rows go at the target's end, where no merged row reaches one that is still
-  // unread.
-  const DType stored_dtype = base.dtype(parameter);
-  const int64_t stored_row_bytes = parameter.columns * size_of(stored_dtype);
-  std::vector<float> values(parameter.columns);
-  const std::span<const std::byte> merged = std::as_bytes(std::span(values));
-  invariant(target.size() == rows.size() * merged.size(), "the target fits the rows");
-  const std::span<std::byte> stored = target.last(rows.size() * stored_row_bytes);
-  base.read_rows(parameter, rows, stored);
-  for (int64_t row = 0; row < rows.size(); ++row) {
-    widen(stored_dtype, &stored[row * stored_row_bytes], values);
-    add_product(std::span(b).subspan(row * rank, rank), a.data(), values);
-    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-      throw InputError(
-          "{} is not finite with the adapter added; check the model and the adapter's "
-          "lora_alpha",
-          parameter.name);
-    }
-    std::ranges::copy(merged, &target[row * merged.size()]);
-  }
-}
-
-// Has parameters of its own, in f32, and leaves the others to the base.
-template <class Map>
-class Overlay final : public ParameterSource {
+// A tied model's parameters, for a spec whose head has been untied.
+class UntiedParameters final : public ParameterSource {
  public:
-  Overlay(std::unique_ptr<ParameterSource> base, Map own)
-      : base_(std::move(base)), own_(std::move(own)) {}
+  UntiedParameters(std::unique_ptr<ParameterSource> tied, std::string embedding_name)
+      : tied_(std::move(tied)), embedding_name_(std::move(embedding_name)) {}
 
-  DType dtype(const Parameter& parameter) const override {
-    return own_.contains(parameter.name) ? DType::f32 : base_->dtype(parameter);
-  }
+  DType dtype(const Parameter& parameter) const override { return tied_->dtype(own(parameter)); }
 
   void read_rows(const Parameter& parameter, Range rows,
                  std::span<std::byte> target) const override {
-    if (const auto found = own_.find(parameter.name); found != own_.end()) {
-      read_own(found->second, *base_, parameter, rows, target);
-    } else {
-      base_->read_rows(parameter, rows, target);
-    }
+    tied_->read_rows(own(parameter), rows, target);
   }
 
   void read_coded_rows(const Parameter& parameter, Range rows,
                        std::span<std::byte> target) const override {
-    invariant(!own_.contains(parameter.name), "a merged weight has no coded format");
-    base_->read_coded_rows(parameter, rows, target);
+    tied_->read_coded_rows(own(parameter), rows, target);
   }
 
  private:
-  std::unique_ptr<ParameterSource> base_;
-  Map own_;
+  Parameter own(Parameter parameter) const {
+    if (parameter.name == head_name) parameter.name = embedding_name_;
+    return parameter;
+  }
+
+  std::unique_ptr<ParameterSource> tied_;
+  std::string embedding_name_;
 };
+
+RowReader stored_reader(StoredMatrix matrix) {
+  return [stored = std::move(matrix)](Range rows) { return stored.read_rows(rows); };
+}
+
+// `base` was opened when the spec had that head.
+std::unique_ptr<ParameterSource> follow_untying(std::unique_ptr<ParameterSource> base,
+                                                const ModelSpec& spec, ParameterId head) {
+  if (spec.head == head) return base;
+  return std::make_unique<UntiedParameters>(std::move(base), spec.parameters.at(head).name);
+}
+
+struct AdaptedBase {
+  SavedAdapter adapter;
+  // With the values that the adapter replaces.
+  std::unique_ptr<ParameterSource> parameters;
+};
+
+AdaptedBase open_on(std::unique_ptr<ParameterSource> base, ModelSpec& spec,
+                    const std::filesystem::path& folder, AdapterUse use) {
+  const ParameterId head = spec.head;
+  SavedAdapter adapter = open_adapter(folder, spec, use);
+  adapter.check_factors();
+  RowReaders replaced;
+  for (const auto& [name, matrix] : adapter.replaced) {
+    replaced.emplace(name, stored_reader(matrix));
+  }
+  return {std::move(adapter),
+          overlay(follow_untying(std::move(base), spec, head), std::move(replaced))};
+}
+
+// Calls use(id, module, matrix) for each tensor that a module adapts, with the first parameter of
+// it.
+template <class Use>
+void for_each_matrix(const AdaptedBase& base, const ModelSpec& spec, const Use& use) {
+  for (const SavedModule& whole : base.adapter.modules) {
+    ParameterId id = whole.module.weight;
+    for (Range outputs; outputs.end < whole.b.rows(); ++id) {
+      const Parameter& weight = spec.parameters.at(id);
+      outputs = {outputs.end,
+                 outputs.end + (whole.module.is_stacked ? weight.rows : whole.b.rows())};
+      SavedModule part = whole;
+      part.b = whole.b.slice_rows(outputs);
+      use(id, whole.module,
+          std::make_shared<const AdaptedMatrix>(weight.name, reader_of(*base.parameters, weight),
+                                                std::move(part)));
+    }
+  }
+}
+
+using SharedMatrix = std::shared_ptr<const AdaptedMatrix>;
+
+RowReader matrix_reader(SharedMatrix matrix,
+                        std::vector<float> (AdaptedMatrix::*read)(Range) const) {
+  return [own = std::move(matrix), read](Range rows) { return ((*own).*read)(rows); };
+}
+
+// The nearest bf16 would erase most of a small change.
+RowReader rounded_for(const Parameter& parameter, WeightFormat format, RowReader read) {
+  if (parameter.is_vector || parameter.is_filter ||
+      parameter.format.value_or(format) != WeightFormat::bf16) {
+    return read;
+  }
+  return [name = parameter.name, columns = parameter.columns, exact = std::move(read)](Range rows) {
+    std::vector<float> values = exact(rows);
+    round_stochastically(name, rows.begin * columns, std::as_writable_bytes(std::span(values)));
+    return values;
+  };
+}
 
 }  // namespace
 
 std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource> base,
-                                                ModelSpec& spec, const fs::path& folder) {
-  const AdapterFactors factors = open_adapter_factors(spec, folder);
-  std::map<std::string, StoredFactor> by_name;
-  for (Parameter& weight : spec.parameters) {
-    const auto found = factors.find(weight.name);
-    if (found == factors.end()) continue;
-    weight.adapter_rank = found->second.rank();
-    const LoraModule module = lora_module_of(weight, weight.adapter_rank);
-    by_name.emplace(module.a.name, found->second.a);
-    by_name.emplace(module.b.name, found->second.b);
+                                                ModelSpec& spec, WeightFormat format,
+                                                const std::filesystem::path& folder) {
+  AdaptedBase adapted = open_on(std::move(base), spec, folder, AdapterUse::inference);
+  RowReaders own;
+  const auto change = [&](const Parameter& weight, RowReader read) {
+    own.insert_or_assign(weight.name, rounded_for(weight, format, std::move(read)));
+  };
+  for (const Parameter& weight : spec.parameters) {
+    if (adapted.adapter.replaced.contains(weight.name)) {
+      change(weight, reader_of(*adapted.parameters, weight));
+    }
   }
-  return std::make_unique<Overlay<decltype(by_name)>>(std::move(base), std::move(by_name));
+  for_each_matrix(
+      adapted, spec, [&](ParameterId id, const LoraModule& module, const SharedMatrix& matrix) {
+        Parameter& weight = spec.parameters[id];
+        if (id == spec.embedding || id == spec.head) {
+          throw InputError("{}: an adapter on the embedding or the head runs only after merge",
+                           folder.string());
+        }
+        if (id == spec.position_embedding) {
+          return change(weight, matrix_reader(matrix, &AdaptedMatrix::read_merged));
+        }
+        if (adapted.adapter.config.is_dora()) {
+          change(weight, matrix_reader(matrix, &AdaptedMatrix::read_weights));
+        }
+        const LoraModule names = (module.is_lookup ? lookup_module_of : lora_module_of)(weight, 0);
+        own.emplace(names.a.name, matrix_reader(matrix, &AdaptedMatrix::read_a));
+        own.emplace(names.b.name, matrix_reader(matrix, &AdaptedMatrix::read_b));
+        (module.is_lookup ? weight.lookup_rank : weight.adapter_rank) = module.rank();
+        weight.shares_adapter = id != module.weight;
+      });
+  // The other slices of a fused tensor.
+  std::map<std::string_view, int64_t> ranks;
+  for (Parameter& weight : spec.parameters) {
+    if (weight.fused_rows == 0) continue;
+    weight.adapter_rank = ranks.try_emplace(weight.name, weight.adapter_rank).first->second;
+  }
+  return overlay(std::move(adapted.parameters), std::move(own));
 }
 
 std::unique_ptr<ParameterSource> merge_adapter(std::unique_ptr<ParameterSource> base,
-                                               const ModelSpec& spec, const fs::path& folder) {
-  return std::make_unique<Overlay<AdapterFactors>>(std::move(base),
-                                                   open_adapter_factors(spec, folder));
+                                               ModelSpec& spec,
+                                               const std::filesystem::path& folder) {
+  AdaptedBase adapted = open_on(std::move(base), spec, folder, AdapterUse::merging);
+  RowReaders own;
+  for_each_matrix(
+      adapted, spec, [&](ParameterId id, const LoraModule& /*module*/, const SharedMatrix& matrix) {
+        own.emplace(spec.parameters[id].name, matrix_reader(matrix, &AdaptedMatrix::read_merged));
+      });
+  return overlay(std::move(adapted.parameters), std::move(own));
+}
+
+std::unique_ptr<ParameterSource> base_for_adapter(std::unique_ptr<ParameterSource> base,
+                                                  ModelSpec& spec, const LoraSettings& settings) {
+  if (settings.start) {
+    return open_on(std::move(base), spec, *settings.start, AdapterUse::training).parameters;
+  }
+  const ParameterId head = spec.head;
+  fit_to_adapter(spec, settings);
+  return follow_untying(std::move(base), spec, head);
+}
+
+std::unique_ptr<ParameterSource> adapter_starting_values(const ParameterSource& base,
+                                                         const ModelSpec& spec,
+                                                         const LoraSettings& settings,
+                                                         uint64_t seed) {
+  RowReaders own;
+  for (const ParameterId id : plan_adapter(spec, settings).saved) {
+    own.emplace(spec.parameters[id].name, reader_of(base, spec.parameters[id]));
+  }
+  if (ModelSpec fitted = spec; settings.start) {
+    const SavedAdapter start = open_adapter(*settings.start, fitted, AdapterUse::training);
+    for (const SavedModule& each : start.modules) {
+      own.emplace(each.module.a.name, stored_reader(each.a));
+      own.emplace(each.module.b.name, stored_reader(each.b));
+    }
+  }
+  return overlay(initial_adapter_parameters(seed), std::move(own));
 }
 
 }  // namespace shardlm

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <regex>
@@ -26,10 +27,10 @@ constexpr std::string_view unsupported =
 constexpr auto unsupported_unless_off = std::to_array<std::string_view>({
     "alora_invocation_tokens",
     "arrow_config",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
-    "modules_to_save",
-    "target_parameters",
+    "monteclora_config",
     "trainable_token_indices",
 });
 
@@ -44,13 +45,13 @@ void refuse_unsupported(const JsonObject& config, const Json& members) {
     if (config.is_set(key)) config.refuse(key, unsupported);
   }
   for (const auto& [key, value] : members.items()) {
-    // PEFT names each variant of LoRA so, as with use_dora.
-    const bool is_variant = key.starts_with("use_") && key != "use_rslora";
+    // PEFT names each variant of LoRA so, as with use_qalora.
+    const bool is_variant = key.starts_with("use_") && key != "use_rslora" && key != "use_dora";
     if (is_variant && config.is_set(key)) config.refuse(key, unsupported);
 
     // With the others, such as pissa, PEFT rewrites the model's own weights as it loads.
-    const bool keeps_weights =
-        !value.is_string() || value == "gaussian" || value == "eva" || value == "orthogonal";
+    const bool keeps_weights = !value.is_string() || value == "gaussian" || value == "eva" ||
+                               value == "nora" || value == "orthogonal";
     if (key == "init_lora_weights" && !keeps_weights) config.refuse(key, unsupported);
   }
 }
@@ -68,6 +69,17 @@ std::function<bool(const std::string&)> matcher(const JsonObject& patterns,
   }
 }
 
+// The numbers that it starts with: 0, 19 and 1 of "0.19.1.dev0".
+std::array<int, 3> version_numbers(std::string_view version) {
+  std::array<int, 3> numbers{};
+  for (int& number : numbers) {
+    std::from_chars(version.data(), version.data() + version.size(), number);
+    const size_t dot = version.find('.');
+    version.remove_prefix(dot == std::string_view::npos ? version.size() : dot + 1);
+  }
+  return numbers;
+}
+
 std::filesystem::path adapter_config_in(const std::filesystem::path& folder) {
   std::error_code ignored;
   if (!is_directory(folder, ignored)) {
@@ -81,9 +93,9 @@ std::filesystem::path adapter_config_in(const std::filesystem::path& folder) {
 
 AdapterConfig::AdapterConfig(const std::filesystem::path& folder) {
   const std::string path = adapter_config_in(folder);
-  const std::string text = read_text_file(path);
-  const JsonObject config = JsonObject::parse(text, path);
-  const Json members = parse_json(text, path);
+  text_ = read_text_file(path);
+  const JsonObject config = JsonObject::parse(text_, path);
+  const Json members = parse_json(text_, path);
   refuse_unsupported(config, members);
 
   settings_.rank = config.find("r", rank_limits).value_or(8);
@@ -92,6 +104,17 @@ AdapterConfig::AdapterConfig(const std::filesystem::path& folder) {
   if (config.is_list("target_modules")) {
     settings_.targets = config.get<std::vector<std::string>>("target_modules");
   }
+  const auto names = [&](std::string_view key) {
+    return config.find<std::vector<std::string>>(key).value_or(std::vector<std::string>());
+  };
+  settings_.saved_modules = names("modules_to_save");
+  target_parameters_ = names("target_parameters");
+  is_dora_ = config.find<bool>("use_dora").value_or(false);
+  has_dropout_ = config.is_set("lora_dropout");
+  keeps_tying_ = config.find<bool>("ensure_weight_tying").value_or(false);
+  predates_stacked_layout_ =
+      version_numbers(config.find<std::string>("peft_version").value_or("")) <
+      version_numbers(stacked_layout_version);
   skips_some_targets_ = config.has("layers_to_transform") || config.is_set("exclude_modules");
 
   const auto read_overrides = [&](const char* name, auto limits) {
@@ -131,6 +154,20 @@ std::optional<bool> AdapterConfig::targets(const std::string& module) const {
   const bool is_named = std::ranges::any_of(settings_.targets, names_it);
   if (settings_.targets.empty() || (is_named && skips_some_targets_)) return std::nullopt;
   return is_named;
+}
+
+bool AdapterConfig::targets_parameter(const std::string& tensor) const {
+  return std::ranges::any_of(target_parameters_,
+                             [&](const std::string& each) { return names_module(each, tensor); });
+}
+
+std::optional<bool> AdapterConfig::saves(const std::string& tensor) const {
+  if (!find_named_owner(settings_.saved_modules, tensor).empty()) return true;
+  const auto ends_a_module = [&](const std::string& each) {
+    return tensor.find(each + '.') != std::string::npos;
+  };
+  if (std::ranges::any_of(settings_.saved_modules, ends_a_module)) return std::nullopt;
+  return false;
 }
 
 std::optional<std::string> find_base_model(const std::filesystem::path& folder) {

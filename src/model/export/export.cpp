@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <deque>
 #include <fstream>
 #include <map>
@@ -20,7 +19,7 @@
 #include "formats/gguf/model_file.h"
 #include "formats/model_config.h"
 #include "formats/model_files.h"
-#include "formats/weights/tensor_names.h"
+#include "model/export/peft_files.h"
 #include "model/export/stochastic_rounding.h"
 
 namespace shardlm {
@@ -198,6 +197,7 @@ Json model_config(const fs::path& base_folder, const ModelSpec& spec, DType dtyp
   config.erase("quantization_config");
   config["dtype"] = dtype == DType::bf16 ? "bfloat16" : "float32";
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
+  config["vocab_size"] = spec.vocabulary;
   config["tie_word_embeddings"] = spec.head == spec.embedding;
   return config;
 }
@@ -262,41 +262,12 @@ std::string_view implied_tokenizer_class(const ModelSpec& spec) {
   return spec.family.starts_with("qwen") ? "Qwen2Tokenizer" : "";
 }
 
-Json adapter_config(const ExportSettings& settings, const ModelSpec& spec, const LoraSettings& lora,
-                    const std::vector<LoraModule>& modules) {
-  Json config{
-      {"peft_type", "LORA"},
-      {"task_type", "CAUSAL_LM"},
-      {"base_model_name_or_path", base_model_name(settings)},
-      {"r", lora.rank},
-      {"lora_alpha", lora.alpha},
-      {"lora_dropout", 0.0},
-      {"target_modules", lora.targets.empty() ? module_kinds(modules) : lora.targets},
-      {"fan_in_fan_out", std::ranges::any_of(spec.parameters, &Parameter::transposed)},
-      {"bias", "none"},
-      {"inference_mode", true},
-  };
-  // PEFT declares it an integer, and some readers hold it to that.
-  if (const int64_t whole = std::llround(lora.alpha); static_cast<double>(whole) == lora.alpha) {
-    config["lora_alpha"] = whole;
-  }
+void name_base_model(const ExportSettings& settings, Json& config) {
+  config["base_model_name_or_path"] = base_model_name(settings);
+  config.erase("revision");
   const size_t at = settings.base_name.find('@');
   if (at != std::string::npos && !has_entry(settings.base_name)) {
     config["revision"] = settings.base_name.substr(at + 1);
-  }
-  return config;
-}
-
-// PEFT loads the adapter into the whole multimodal model, whose vision tower has projections of the
-// same names.
-void nest_in_multimodal(Json& config, std::vector<SavedTensor>& tensors) {
-  const TextModelNames names = TextModelNames::nested();
-  config["exclude_modules"] = ".*vision_tower.*";
-  for (Json& target : config.at("target_modules")) {
-    target = names.stored(target.get<std::string>());
-  }
-  for (SavedTensor& tensor : tensors) {
-    tensor.header.name = std::string(adapter_tensor_prefix) + names.stored(tensor.parts[0].name);
   }
 }
 
@@ -349,19 +320,16 @@ PreparedExport prepare_model_export(const ExportSettings& settings, const ModelS
 
 PreparedExport prepare_adapter_export(const ExportSettings& settings, const ModelSpec& spec,
                                       const LoraSettings& lora) {
-  const std::vector<LoraModule> modules = find_lora_modules(spec, lora);
-  std::vector<Parameter> parameters;
-  for (const LoraModule& module : modules) {
-    parameters.push_back(module.a);
-    parameters.push_back(module.b);
-  }
-
+  if (lora.start) check_export_folder(*lora.start, settings.output);
   PreparedExport prepared = empty_export(settings);
   prepared.is_adapter = true;
-  prepared.tensors = lay_out_tensors(parameters, DType::f32, adapter_tensor_prefix);
-  Json config = adapter_config(settings, spec, lora, modules);
-  if (is_multimodal(settings.base_folder)) nest_in_multimodal(config, prepared.tensors);
-  prepared.texts.emplace(adapter_config_name, as_file_text(config));
+  PeftFiles files = lay_out_peft_files(spec, lora, is_multimodal(settings.base_folder));
+  prepared.tensors = std::move(files.tensors);
+  name_base_model(settings, files.config);
+  prepared.texts.emplace(adapter_config_name, as_file_text(files.config));
+  if (settings.generation_folder.value_or(settings.base_folder) != settings.base_folder) {
+    add_copy_if_any(*settings.generation_folder, generation_name, prepared);
+  }
   add_tokenizer(settings, implied_tokenizer_class(spec), prepared);
   return prepared;
 }

@@ -29,7 +29,7 @@ struct ExportSettings {
   // Vectors that the source has in f32 are saved so, whatever the type of the rest.
   bool keeps_f32_vectors = false;
 
-  // For a merge, the folders that take the base's place: for the tokenizer's vocabulary, for its
+  // An adapter's folder may take the base's place: for the tokenizer's vocabulary, for its
   // settings, and for the generation config.
   std::optional<std::filesystem::path> tokenizer_folder;
   std::optional<std::filesystem::path> settings_folder;
@@ -68,7 +68,7 @@ struct PreparedExport {
 PreparedExport prepare_model_export(const ExportSettings& settings, const ModelSpec& spec,
                                     DType dtype);
 
-// Of each LoraModule's `a` and `b`, in f32.
+// Of what the AdapterPlan trains, in f32. The spec has been fitted to the adapter.
 PreparedExport prepare_adapter_export(const ExportSettings& settings, const ModelSpec& spec,
                                       const LoraSettings& lora);
 

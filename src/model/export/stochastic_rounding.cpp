@@ -21,16 +21,8 @@ class RoundedParameters final : public ParameterSource {
                  std::span<std::byte> target) const override {
     source_->read_rows(parameter, rows, target);
     if (parameter.is_vector || parameter.is_filter || dtype(parameter) != DType::f32) return;
-    constexpr uint32_t dropped_bits = 0xFFFFU;
-    const uint64_t seed = hash_name(parameter.name);
-    int64_t place = (parameter.first_row + rows.begin) * parameter.columns;
-    for (size_t offset = 0; offset < target.size(); offset += sizeof(uint32_t), ++place) {
-      uint32_t bits = 0;
-      std::memcpy(&bits, &target[offset], sizeof(bits));
-      const uint32_t dither = static_cast<uint32_t>(random_bits(seed, place)) & dropped_bits;
-      bits = (bits + dither) & ~dropped_bits;
-      std::memcpy(&target[offset], &bits, sizeof(bits));
-    }
+    round_stochastically(parameter.name, (parameter.first_row + rows.begin) * parameter.columns,
+                         target);
   }
 
  private:
@@ -38,6 +30,20 @@ class RoundedParameters final : public ParameterSource {
 };
 
 }  // namespace
+
+void round_stochastically(std::string_view tensor, int64_t first_element,
+                          std::span<std::byte> values) {
+  constexpr uint32_t dropped_bits = 0xFFFFU;
+  const uint64_t seed = hash_name(tensor);
+  int64_t place = first_element;
+  for (size_t offset = 0; offset < values.size(); offset += sizeof(uint32_t), ++place) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &values[offset], sizeof(bits));
+    const uint32_t dither = static_cast<uint32_t>(random_bits(seed, place)) & dropped_bits;
+    bits = (bits + dither) & ~dropped_bits;
+    std::memcpy(&values[offset], &bits, sizeof(bits));
+  }
+}
 
 bool needs_stochastic_rounding(const std::filesystem::path& model_folder) {
   return read_text_config(model_folder).is_set(stochastic_rounding_key);

@@ -19,4 +19,8 @@ bool needs_stochastic_rounding(const std::filesystem::path& model_folder);
 // the mean. The choice depends on the value and its place alone.
 std::unique_ptr<ParameterSource> rounded_stochastically(std::unique_ptr<ParameterSource> source);
 
+// Does that to some f32 values of the tensor of that name.
+void round_stochastically(std::string_view tensor, int64_t first_element,
+                          std::span<std::byte> values);
+
 }  // namespace shardlm

@@ -57,6 +57,29 @@ void write_transposed(const SavedTensor& tensor, const ParameterSource& source,
   }
 }
 
+void write_interleaved(const SavedTensor& tensor, const ParameterSource& source,
+                       SafetensorsWriter& writer) {
+  const size_t count = tensor.parts.size();
+  std::vector<float> values(tensor.parts.front().rows * tensor.parts.front().columns);
+  std::vector<float> whole(values.size() * count);
+  for (size_t part = 0; part < count; ++part) {
+    read_float_rows(source, tensor.parts[part], {0, tensor.parts[part].rows}, values);
+    for (size_t index = 0; index < values.size(); ++index) {
+      whole[(index * count) + part] = values[index];
+    }
+  }
+  write_values(whole, tensor.header.dtype, writer);
+}
+
+void write_copy(const StoredTensor& original, SafetensorsWriter& writer) {
+  std::vector<std::byte> piece;
+  for (int64_t offset = 0; offset < original.bytes.size(); offset += mebibyte) {
+    piece.resize(std::min(mebibyte, original.bytes.size() - offset));
+    original.read(offset, piece);
+    writer.write(piece);
+  }
+}
+
 }  // namespace
 
 std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, DType dtype,
@@ -79,6 +102,8 @@ std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, 
 
 void write_tensor(const SavedTensor& tensor, const ParameterSource& source,
                   SafetensorsWriter& writer) {
+  if (tensor.original) return write_copy(*tensor.original, writer);
+  if (tensor.interleaves_columns) return write_interleaved(tensor, source, writer);
   if (tensor.parts.front().transposed && !tensor.parts.front().is_vector) {
     write_transposed(tensor, source, writer);
     return;

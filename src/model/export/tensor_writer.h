@@ -1,10 +1,12 @@
 // Puts parameters back into the tensors that a checkpoint has: fused, and transposed.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "formats/weights/safetensors.h"
 #include "formats/weights/safetensors_writer.h"
 #include "model/parameters/parameter_source.h"
 
@@ -14,6 +16,11 @@ struct SavedTensor {
   TensorHeader header;
   // One parameter, or the slices of a fused tensor in order.
   std::vector<Parameter> parts;
+  // The parts have one shape, and stand side by side: all their first columns, then all their
+  // second ones, and so on.
+  bool interleaves_columns = false;
+  // With no parts, the tensor whose bytes it has.
+  std::optional<StoredTensor> original;
 };
 
 // `dtype` is f32 or bf16, and `prefix` goes before each name.

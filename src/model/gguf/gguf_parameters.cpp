@@ -203,12 +203,15 @@ std::unique_ptr<ParameterSource> open_gguf_parameters(const std::filesystem::pat
   return std::make_unique<GgufParameters>(file, spec, of_head);
 }
 
-WeightFormat keep_gguf_formats(const std::filesystem::path& file, ModelSpec& spec) {
+WeightFormat keep_gguf_formats(const std::filesystem::path& file, ModelSpec& spec, bool of_head) {
   const gguf::ModelFile opened(file);
-  const GgufSources sources = find_sources(opened, spec, [](const Parameter&) { return true; });
+  const auto is_wanted = [&](const Parameter& parameter) {
+    return is_in_prediction_head(parameter.name) == of_head;
+  };
+  const GgufSources sources = find_sources(opened, spec, is_wanted);
   std::map<WeightFormat, int64_t> weights;
   for (Parameter& parameter : spec.parameters) {
-    if (parameter.is_vector || parameter.is_filter) continue;
+    if (parameter.is_vector || parameter.is_filter || !is_wanted(parameter)) continue;
     const GgufSource& source = sources.at(parameter.name);
     const WeightFormat format = format_for(source.entry->type);
     parameter.format = format;

@@ -14,7 +14,8 @@ std::unique_ptr<ParameterSource> open_gguf_parameters(const std::filesystem::pat
                                                       const ModelSpec& spec, bool of_head);
 
 // Gives each matrix the format that holds the file's own values, and returns the one that most
-// weights have. It needs only the header.
-WeightFormat keep_gguf_formats(const std::filesystem::path& file, ModelSpec& spec);
+// weights have. It needs only the header. The matrices are the model's, or its prediction head's.
+WeightFormat keep_gguf_formats(const std::filesystem::path& file, ModelSpec& spec,
+                               bool of_head = false);
 
 }  // namespace shardlm

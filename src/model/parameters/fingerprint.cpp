@@ -93,13 +93,14 @@ std::string describe_model(const ModelSpec& spec, const ParameterSource& base) {
 // Added tokens are an embedding's last rows, and an unfinished copy ends in zeros.
 std::string describe_copy(const ModelSpec& spec, const ParameterSource& parameters) {
   Checksum checksum;
+  const auto add_factors = [&](const LoraModule& module) {
+    checksum.add_row(parameters, module.a, module.a.rows - 1);
+    checksum.add_row(parameters, module.b, module.b.rows - 1);
+  };
   for (const Parameter& parameter : spec.parameters) {
     if (!is_sampled(parameter)) continue;
-    if (parameter.adapter_rank > 0) {
-      const LoraModule module = lora_module_of(parameter, parameter.adapter_rank);
-      checksum.add_row(parameters, module.a, module.a.rows - 1);
-      checksum.add_row(parameters, module.b, module.b.rows - 1);
-    }
+    if (parameter.adapter_rank > 0) add_factors(lora_module_of(parameter, parameter.adapter_rank));
+    if (parameter.lookup_rank > 0) add_factors(lookup_module_of(parameter, parameter.lookup_rank));
     // A row of a transposed matrix takes a read for each element.
     if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
     checksum.add_row(parameters, parameter, parameter.rows - 1);

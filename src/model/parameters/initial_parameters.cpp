@@ -101,11 +101,14 @@ class InitialAdapter final : public SeededRows {
   using SeededRows::SeededRows;
 
  private:
-  // B is zero, so that training starts from the model as it is.
+  // One factor is zero, so that training starts from the model as it is.
   void fill_row(const Parameter& parameter, int64_t /*row*/, uint64_t key,
                 std::span<float> values) const override {
-    if (parameter.name.ends_with(".lora_B.weight")) {
+    const std::string& name = parameter.name;
+    if (name.ends_with(".lora_B.weight") || name.ends_with(".lora_embedding_A")) {
       std::ranges::fill(values, 0.0F);
+    } else if (name.ends_with(".lora_embedding_B")) {
+      fill_normal(key, 1, values);
     } else {
       fill_uniform(key, 1 / std::sqrt(static_cast<double>(parameter.columns)), values);
     }

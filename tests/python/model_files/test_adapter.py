@@ -251,8 +251,6 @@ def test_merging_keeps_the_f32_vectors_of_a_bf16_model(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"lora_bias": True}, "lora_bias"),
         ({"bias": "all"}, "trained biases"),
         ({"target_modules": ["embed_tokens", "q_proj"]}, "the embedding or the head"),

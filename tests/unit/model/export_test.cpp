@@ -211,8 +211,9 @@ TEST_F(Export, FindsLoraTargetsByWholePartsOfTheirNames) {
   EXPECT_THAT(names({}), ElementsAre("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"));
   EXPECT_THAT(names({"c_proj"}), ElementsAre("attn.c_proj", "mlp.c_proj"));
   EXPECT_THAT(names({"mlp.c_proj", "c_attn"}), ElementsAre("attn.c_attn", "mlp.c_proj"));
-  for (const std::string target : {"proj", "wte", "ln_1", ""}) {
-    EXPECT_THAT([&] { names({target}); }, refuses_with("they have c_attn, c_proj, c_fc"));
+  for (const std::string target : {"proj", "wpe", "ln_1", ""}) {
+    EXPECT_THAT([&] { names({target}); },
+                refuses_with("it has wte, lm_head, c_attn, c_proj, c_fc"));
   }
 }
 
