@@ -29,7 +29,8 @@ class MeasuringQueue final : public IdleQueue {
  public:
   MeasuringQueue(Queue& inner, const WeightLayout& layout) : inner_(inner) {
     for (const PlacedRows& placed : layout.placements) {
-      if (placed.part != ParameterPart::adapter_b) continue;
+      if (placed.part != ParameterPart::adapter_b && placed.part != ParameterPart::lookup_b)
+        continue;
       adapter_outputs_.insert(std::get<MatrixRows>(placed.target).matrix.data);
     }
   }

@@ -71,10 +71,16 @@ void InferencePass::begin_part(std::string_view name) {
 
 Value InferencePass::embed(const Projection& table, float scale) {
   const Tensor residual = resources_.activations.residual.slice_rows({0, step_.ids.columns});
-  run(Embed{.table = table.matrices.front(),
-            .first_id = table.outputs.share(resources_.rank).begin,
-            .ids = step_.ids,
-            .output = residual});
+  const int64_t first_id = table.outputs.share(resources_.rank).begin;
+  run(Embed{
+      .table = table.matrices.front(), .first_id = first_id, .ids = step_.ids, .output = residual});
+  // To another rank's token, it adds zeros.
+  if (const LowRankTerm& term = table.lookup_term; !term.empty()) {
+    const Tensor reduced = take_sums(residual.rows, term.a.shape.columns);
+    run(Embed{.table = term.a, .first_id = first_id, .ids = step_.ids, .output = reduced});
+    run(Linear{
+        .input = reduced, .weights = term.parts.front().b, .accumulate = true, .output = residual});
+  }
   resources_.link.merge(residual);
   if (scale != 1) run(Convert{.input = residual, .output = residual, .scale = scale});
   return {residual};

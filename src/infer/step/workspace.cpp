@@ -46,6 +46,13 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
                       /*is_host=*/true},
                      {.ids = nowhere.take(DType::i32, 1, size.tokens),
                       .predicting = nowhere.take(DType::i32, 1, size.logit_rows())});
+  // The embedding and the head take scratch only for an adapter.
+  const OuterWeights& outer = weights.outer;
+  if (!outer.embedding.lookup_term.empty()) pass.embed(outer.embedding, 1);
+  if (!outer.head.term.empty()) {
+    pass.begin_part("head");
+    pass.linear({activations.predicting}, {.matrices = {outer.head.term.a}}, {});
+  }
   Value residual{activations.residual};
   int64_t index = weights.layer_range.begin;
   for (const LayerWeights& layer : weights.layers) {

@@ -128,10 +128,6 @@ std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource>
   for_each_matrix(
       adapted, spec, [&](ParameterId id, const LoraModule& module, const SharedMatrix& matrix) {
         Parameter& weight = spec.parameters[id];
-        if (id == spec.embedding || id == spec.head) {
-          throw InputError("{}: an adapter on the embedding or the head runs only after merge",
-                           folder.string());
-        }
         if (id == spec.position_embedding) {
           return change(weight, matrix_reader(matrix, &AdaptedMatrix::read_merged));
         }

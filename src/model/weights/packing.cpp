@@ -61,8 +61,11 @@ class Loader {
 Parameter parameter_of(const ModelSpec& spec, const PlacedRows& placement) {
   const Parameter& weight = spec.parameters.at(placement.parameter);
   if (placement.part == ParameterPart::values) return weight;
-  const LoraModule module = lora_module_of(weight, weight.adapter_rank);
-  return placement.part == ParameterPart::adapter_a ? module.a : module.b;
+  const ParameterPart part = placement.part;
+  const bool is_lookup = part == ParameterPart::lookup_a || part == ParameterPart::lookup_b;
+  const LoraModule module = is_lookup ? lookup_module_of(weight, weight.lookup_rank)
+                                      : lora_module_of(weight, weight.adapter_rank);
+  return part == ParameterPart::adapter_a || part == ParameterPart::lookup_a ? module.a : module.b;
 }
 
 void load_placed(const ModelSpec& spec, const PlacedRows& placement, Loader& loader) {

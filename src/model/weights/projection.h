@@ -47,6 +47,9 @@ struct Projection {
   // Only in inference. It comes before the gate, so with it, as with several matrices, the gate's
   // rows and the values' are plain rows.
   LowRankTerm term;
+  // Likewise of an embedding. Its `a` has a row to look up for each of this rank's, and its one `b`
+  // is whole.
+  LowRankTerm lookup_term;
   // Where the matrices have each column of the input. The term has them in order.
   Interleaving column_order;
   // Which outputs each rank computes. Empty for outputs that never leave their rank.

@@ -51,6 +51,7 @@ class PackedPlacer final : public WeightPlacer {
     };
     Projection stacked{.bias = place_biases(slices),
                        .term = place_term(slices),
+                       .lookup_term = place_lookup_term(slices[0]),
                        .column_order = weight_of(slices[0]).column_order};
     for (std::span rest = slices; !rest.empty();) {
       const auto last = std::ranges::adjacent_find(rest, differ);
@@ -111,6 +112,18 @@ class PackedPlacer final : public WeightPlacer {
     return term;
   }
 
+  LowRankTerm place_lookup_term(const ProjectionRows& table) {
+    const int64_t rank = weight_of(table).lookup_rank;
+    if (rank == 0 || table.rows.empty()) return {};
+    const Range columns{0, weight_of(table).columns};
+    const Matrix a = take_factor(table.rows.size(), rank);
+    const Matrix b = take_factor(columns.size(), rank);
+    const ParameterId weight = table.projection.weight;
+    layout_.placements.push_back({weight, table.rows, MatrixRows{a}, ParameterPart::lookup_a});
+    layout_.placements.push_back({weight, columns, MatrixRows{b}, ParameterPart::lookup_b});
+    return {a, {{b, {0, rank}, columns}}};
+  }
+
   bool is_adapted(std::span<const ProjectionRows> slices) const {
     return std::ranges::any_of(
         slices, [&](const ProjectionRows& slice) { return weight_of(slice).adapter_rank > 0; });
@@ -135,7 +148,8 @@ class PackedPlacer final : public WeightPlacer {
       const Parameter& weight = weight_of(slice);
       if (weight.adapter_rank > 0 && !slice.rows.empty()) {
         if (groups.empty() || groups.back().outputs.end != row ||
-            weight_of(groups.back().slices.front()).name != weight.name) {
+            (weight_of(groups.back().slices.front()).name != weight.name &&
+             !weight.shares_adapter)) {
           groups.push_back({.outputs = {row, row}});
         }
         groups.back().slices.push_back(slice);

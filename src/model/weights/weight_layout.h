@@ -25,8 +25,8 @@ struct MatrixRows {
   int64_t first_row = 0;
 };
 
-// A parameter itself, or a factor of its adapter.
-enum class ParameterPart { values, adapter_a, adapter_b };
+// A parameter itself, or a factor of one of its adapters.
+enum class ParameterPart { values, adapter_a, adapter_b, lookup_a, lookup_b };
 
 // Rows of a parameter, and their place: in a matrix, or as the columns of an f32 tensor.
 struct PlacedRows {

@@ -253,8 +253,6 @@ def test_merging_keeps_the_f32_vectors_of_a_bf16_model(tiny_model, tmp_path):
     [
         ({"lora_bias": True}, "lora_bias"),
         ({"bias": "all"}, "trained biases"),
-        ({"target_modules": ["embed_tokens", "q_proj"]}, "the embedding or the head"),
-        ({"target_modules": ["lm_head"]}, "the embedding or the head"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"layer_replication": [(0, 2), (1, 2)]}, "layer_replication"),
         ({"trainable_token_indices": [3]}, "trainable_token_indices"),
