@@ -67,6 +67,15 @@ def gguf_model(tmp_path_factory):
 
 
 @pytest.fixture
+def current_peft():
+    """The PEFT of env/references.txt, which stands in for conda-forge's older one in this test."""
+    from peft_versions import using_current_peft
+
+    with using_current_peft() as module:
+        yield module
+
+
+@pytest.fixture
 def small_run(tmp_path):
     from small_runs import SmallRun
 

@@ -9,6 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from peft_versions import edit_adapter
 from program import flags, generate, run, write_json_lines
 from served_models import save_random
 from server import serve
@@ -22,11 +23,6 @@ WEIGHTS = "adapter_model.safetensors"
 
 def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def edit_adapter(folder, edit):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
-    save_file(edit(tensors), folder / WEIGHTS)
 
 
 def save_adapter(model, folder, dtype=torch.float32, **options):
@@ -258,7 +254,7 @@ def test_merging_keeps_the_f32_vectors_of_a_bf16_model(tiny_model, tmp_path):
         ({"trainable_token_indices": [3]}, "trainable_token_indices"),
     ],
 )
-def test_more_than_plain_lora_is_refused_by_name(tiny_model, tmp_path, options, words):
+def test_what_is_not_implemented_is_refused_by_name(tiny_model, tmp_path, options, words):
     model = tiny_model("llama-biases")
     assert words in refusal(model, save_adapter(model, tmp_path, **options))
 
