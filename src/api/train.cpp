@@ -7,10 +7,10 @@
 #include "api/boundary.h"
 #include "comm/exchange.h"
 #include "comm/mpi/mpi_group.h"
+#include "model/families/family.h"
 #include "model/parameters/fingerprint.h"
 #include "runtime/output_folder.h"
 #include "runtime/training.h"
-#include "train/trainable.h"
 
 namespace shardlm::v1 {
 namespace {
@@ -63,7 +63,7 @@ TrainingRequest request_of(const TrainSettings& settings) {
 
 std::string describe(const TrainingJob& job) {
   const shardlm::TrainSettings& settings = job.settings;
-  const ModelSpec spec = read_trainable_spec(job.model_folder);
+  const ModelSpec spec = read_model_spec(job.model_folder);
   return fmt::format(
       "model {}, resume {}, strategy {}, precision {}, steps {}, epochs {}, batch_size {}, "
       "max_length {}, learning_rate {}, seed {}, lora_rank {}, save_every {}, overwrite {}, "

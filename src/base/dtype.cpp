@@ -8,7 +8,7 @@
 namespace shardlm {
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 5> names{"f32", "f16", "bf16", "i32", "i8"};
+  constexpr std::array<std::string_view, 6> names{"f32", "f16", "bf16", "i32", "i8", "f64"};
   return names.at(static_cast<size_t>(dtype));
 }
 
@@ -28,7 +28,7 @@ uint16_t f16_from_float(float value) {
 }
 
 void widen(DType dtype, const std::byte* source, std::span<float> target) {
-  invariant(dtype != DType::i32 && dtype != DType::i8, "only floating-point elements are widened");
+  invariant(dtype <= DType::bf16, "only floating-point elements of up to 32 bits are widened");
   if (target.empty()) return;
   if (dtype == DType::f32) {
     std::memcpy(target.data(), source, target.size_bytes());

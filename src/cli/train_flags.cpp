@@ -84,6 +84,11 @@ void TrainFlags::add_memory_flags(Flags& flags) {
             [this](const std::string& text) {
               settings.execution.overlap = parse_choice(text, {"on", "off"}) == 0;
             });
+  group.add({"--same-bits", "on|off",
+             "Get the same result to the last bit on any ranks (default: on for LoRA on CPUs)"},
+            [this](const std::string& text) {
+              settings.execution.same_bits = parse_choice(text, {"on", "off"}) == 0;
+            });
   flags.adopt_noting(group, given);
 }
 
@@ -112,6 +117,12 @@ void TrainFlags::add_speed_flags(Flags& flags) {
   group.add_switch("--pack", "Join rows up to --max-length; a pack counts as one row",
                    settings.batches.pack);
   group.add_switch("--from-scratch", "Start from random weights", settings.from_scratch);
+  group.add_choice(
+      {"--weights", "f32|bf16|q8|q6|q4", "Format of an adapter's frozen base (default: as stored)"},
+      weights, std::vector(model_formats.begin(), model_formats.end()));
+  group.add_number({"--router-aux-loss-coef", "X",
+                    "Weight of the loss that balances experts (default: as config.json says)"},
+                   router_aux_loss_coef, {0, 1e6});
   flags.adopt_noting(group, given);
 }
 
@@ -139,6 +150,9 @@ void TrainFlags::add_learning_flags(Flags& flags) {
                    {1e-30, 1e6});
   group.add_number({"--lora-alpha", "X", "The adapter counts X / R times (default: 2 x R)"},
                    lora_alpha, {1e-6, 1e6});
+  group.add_number(
+      {"--dpo-beta", "X", "For preferences: higher stays closer to the starting model"},
+      settings.dpo_beta, {1e-6, 1e6});
   group.add_number({"--seed", "N", "Seed of the shuffle and of random weights"},
                    settings.batches.seed, {0, 9e18});
   group.add(

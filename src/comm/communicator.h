@@ -73,8 +73,8 @@ class Communicator {
   // Each element is all zero bits on every rank but at most one. Afterwards all have that one's.
   virtual void merge(const Tensor& tensor) = 0;
 
-  // Afterwards each rank's share of the f32 vector holds the sum over all ranks, added in the same
-  // order each time. The other shares keep their values.
+  // Afterwards each rank's share of the f32 or f64 vector holds the sum over all ranks, added in
+  // the same order each time. The other shares keep their values.
   virtual void reduce_scatter(const Tensor& vector, const Split& columns) = 0;
 
   // Each rank has filled in its share of the columns. Afterwards rank 0 has them all.

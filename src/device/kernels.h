@@ -24,10 +24,12 @@
 namespace shardlm {
 
 using Kernel =
-    std::variant<Activate, ActivateGradient, AdamUpdate, Attention, Clear, ColumnSums, Convert,
-                 CrossEntropy, DeltaRule, Embed, ExpertsDown, ExpertsUp, GatherRows, Linear, Matmul,
-                 Normalize, NormalizeGradient, RopeAngles, Rotate, RoundInput, Route, ScatterRows,
-                 SelectRows, SelfAttention, SelfAttentionGradient, SgdUpdate, SigmoidGate,
-                 SumSquares, TopCandidates>;
+    std::variant<Activate, ActivateGradient, AdamUpdate, AddSquares, Attention, Clear, ColumnSums,
+                 Convert, Convolve, ConvolveGradient, CrossEntropy, DeltaRule, DeltaScan,
+                 DeltaScanGradient, Dequantize, Embed, ExpertsDown, ExpertsUp, GatherRows,
+                 GridMatmul, Linear, Matmul, Normalize, NormalizeGradient, RopeAngles, Rotate,
+                 RoundInput, Route, RouteGradient, ScatterRows, SelectRows, SelfAttention,
+                 SelfAttentionGradient, SgdUpdate, SigmoidGate, SigmoidGateGradient, SumSquares,
+                 TopCandidates, WeighRows, WeighRowsGradient>;
 
 }  // namespace shardlm

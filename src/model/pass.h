@@ -58,6 +58,20 @@ class Pass {
   virtual Value add_normalized(const Value& residual, const Value& input, const Norm& norm) = 0;
   // The input starts with the queries, the keys and the values.
   virtual Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) = 0;
+  // Multiplies this rank's columns by the sigmoid of the last columns of `gates`, and uses them up.
+  virtual Value gate(const Value& value, const Split& columns, const Value& gates) = 0;
+
+  // In these two, the kernel has the weights and the shapes, and the pass fills in the rest.
+  virtual Value delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel,
+                           int64_t layer, const Split& outputs) = 0;
+  virtual Choices route(const Value& scores, Route kernel) = 0;
+
+  // From a row for each token to one for each of the latest route()'s choices, and back.
+  virtual Value grouped_linear(const Value& input, const GroupedProjection& projection,
+                               const Choices& choices, const Fused& fused) = 0;
+  virtual Value add_grouped_linear(const Value& residual, const Value& input,
+                                   const GroupedProjection& projection, const Choices& choices) = 0;
+
   virtual void all_gather(const Value& value, const Split& columns) = 0;
   // Likewise for a value that only `reader` will read, with no norm. The result is good for no
   // other.
@@ -71,29 +85,13 @@ class Pass {
   virtual void predict(const Value& residual, const Norm& norm, const Projection& head) = 0;
 };
 
-// Adds the operations that have no gradient kernel. A layer that uses one says in its traits that
-// it does not train, and so never meets the tape.
+// Adds what only a prediction head does, which drafts and is never trained.
 class ForwardOnlyPass : public Pass {
  public:
-  static ForwardOnlyPass& of(Pass& pass) { return dynamic_cast<ForwardOnlyPass&>(pass); }
-
-  // Multiplies this rank's columns by the sigmoid of the last columns of `gates`.
-  virtual void gate(const Value& value, const Split& columns, const Value& gates) = 0;
-
-  // In these two, the pass fills in the kernel's outputs, and what it takes from the cache.
-  virtual Value delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) = 0;
-  virtual Choices route(Route kernel) = 0;
-
   // The projection of each embedding beside the hidden state before it, each through its norm. It
   // uses the embeddings up, and starts a residual.
   virtual Value join_hidden(const Value& embedded, const Norm& embedding_norm,
                             const Norm& hidden_norm, const Projection& projection) = 0;
-
-  // From a row for each token to one for each choice, and back.
-  virtual Value grouped_linear(const Value& input, const GroupedProjection& projection,
-                               const Choices& choices, const Fused& fused) = 0;
-  virtual Value add_grouped_linear(const Value& residual, const Value& input,
-                                   const GroupedProjection& projection, const Choices& choices) = 0;
 };
 
 }  // namespace shardlm

@@ -46,6 +46,8 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   ParameterId head = 0;
+  // What training multiplies the routers' balancing loss by. 0: the config leaves it out.
+  double balancing_coefficient = 0;
   // Only if it is to draft. Its parameters are the last.
   std::optional<PredictionHeadSpec> prediction_head;
 

@@ -13,6 +13,7 @@
 #include "formats/files/characters.h"
 #include "formats/model_config.h"
 #include "model/adapters/lora.h"
+#include "model/families/family.h"
 #include "runtime/auto_split.h"
 #include "runtime/output_folder.h"
 #include "text/chat/row_encoder.h"
@@ -43,10 +44,27 @@ void check_consistent(const TrainSettings& settings, const ModelSpec& spec,
   require({"--momentum"}, is_sgd, "--optimizer sgd");
   require({"--adam-beta1", "--adam-beta2", "--adam-epsilon"}, !is_sgd, "--optimizer adamw");
   require({"--lora-alpha", "--lora-targets"}, settings.lora.has_value(), "--lora-rank");
+  require({"--weights"}, settings.lora.has_value(),
+          "--lora-rank. A whole model is trained in its --precision");
+  require({"--router-aux-loss-coef"}, spec.has_experts(), "a model with experts");
   require({"--eval-every"}, !settings.eval_data.empty(), "--eval-data");
   require({"--keep-gathered"}, settings.execution.strategy >= StrategyKind::zero3,
           "a strategy that shards parameters: zero3 or fsdp");
   if (settings.lora) find_lora_modules(spec, *settings.lora);
+}
+
+void choose_formats(const TrainingRequest& request, const fs::path& folder, ModelSpec spec,
+                    TrainSettings& settings) {
+  const WeightFormat base = choose_format(request.weights, folder, /*on_host=*/true, spec);
+  if (is_quantized(base) && settings.lora) settings.base_format = base;
+  settings.precision =
+      request.precision.value_or(settings.base_format ? WeightFormat::bf16 : default_format(spec));
+  if (!request.weights || is_quantized(base)) return;
+  if (request.precision.value_or(base) != base) {
+    throw InputError("--weights {} and --precision {} differ; give only one of them", name_of(base),
+                     name_of(settings.precision));
+  }
+  settings.precision = base;
 }
 
 // If a reply in this template is learned without any of the model's EOS tokens, says what follows.
@@ -91,12 +109,13 @@ std::vector<double> training_shares(const Rank& rank, const TrainingJob& job) {
   const int ranks = rank.communicator.size();
   if (!rank.may_move_work || ranks == 1) return rank.shares;
   const bool on_host = rank.device.is_host();
-  TrainSettings settings = job.settings;
+  TrainSettings settings =
+      settle_for_device(job.settings, read_model_spec(job.model_folder), on_host);
   // As the strategy decides it.
   const bool is_local = on_host && is_on_one_host(rank.communicator);
   settings.execution.overlap = settings.execution.overlap.value_or(!is_local);
-  const ModelSpec spec = read_model_spec(job.model_folder);
-  const FlatLayout layout(spec, settings.precision, settings.lora);
+  const ModelSpec spec = read_training_spec(job.model_folder, settings);
+  const FlatLayout layout(spec, settings);
 
   // The rows have not been read yet, so this makes room for the longest that it can.
   std::vector<BytesFor> needs;
@@ -120,14 +139,16 @@ void TrainingRequest::check_output() const {
   if (resume && overwrite) throw InputError("give only one of --resume and --overwrite");
 }
 
-TrainSettings TrainingRequest::settings_for(const ModelSpec& spec, const Change& change) const {
+TrainSettings TrainingRequest::settings_for(const fs::path& folder, const Change& change) const {
+  const ModelSpec spec = read_model_spec(folder);
   TrainSettings chosen = settings;
-  chosen.precision = precision.value_or(default_format(spec));
+  chosen.balancing_coefficient = router_aux_loss_coef.value_or(spec.balancing_coefficient);
   if (lora_rank) {
     chosen.lora = {.rank = *lora_rank,
                    .alpha = lora_alpha.value_or(2.0 * static_cast<double>(*lora_rank)),
                    .targets = lora_targets};
   }
+  choose_formats(*this, folder, spec, chosen);
   if (change) change(chosen);
   check_consistent(chosen, spec, given);
   return chosen;
@@ -135,9 +156,8 @@ TrainSettings TrainingRequest::settings_for(const ModelSpec& spec, const Change&
 
 TrainingJob TrainingRequest::find_job(const Console& console, const Change& change,
                                       ModelFiles files) const {
-  const fs::path folder = model_folder(model, console, files, read_trainable_spec);
-  return {folder, model,  settings_for(read_trainable_spec(folder), change),
-          output, resume, overwrite};
+  const fs::path folder = model_folder(model, console, files, read_model_spec);
+  return {folder, model, settings_for(folder, change), output, resume, overwrite};
 }
 
 void note_training_caveats(const TrainingJob& job, const Console& console) {

@@ -15,10 +15,14 @@ namespace shardlm {
 
 struct TrainingRequest {
   std::string model{default_model};
-  // Its precision and its adapter follow from the next four.
+  // Its precision and its adapter follow from the members below.
   TrainSettings settings;
   // Unset: the model's default format.
   std::optional<WeightFormat> precision;
+  // Of an adapter's base. Unset: as stored.
+  std::optional<WeightFormat> weights;
+  // Unset: as config.json says.
+  std::optional<double> router_aux_loss_coef;
   std::optional<int64_t> lora_rank;
   // Unset: twice the rank.
   std::optional<double> lora_alpha;
@@ -35,7 +39,7 @@ struct TrainingRequest {
   void check_output() const;
 
   // As `change` leaves them. Throws InputError if they contradict each other or the model.
-  TrainSettings settings_for(const ModelSpec& spec, const Change& change = {}) const;
+  TrainSettings settings_for(const std::filesystem::path& folder, const Change& change = {}) const;
 
   // Downloads what is missing, but no weights for a model that we cannot train.
   TrainingJob find_job(const Console& console, const Change& change = {},

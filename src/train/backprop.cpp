@@ -6,18 +6,22 @@
 
 namespace shardlm {
 
-void run_forward(TrainableWeights& weights, int64_t layers, Tape& tape) {
+Value run_blocks(TrainableWeights& weights, int64_t layers, Tape& tape) {
   const Decoder decoder(weights, {0, layers});
   weights.set_backward(false);
   Value residual = decoder.embed(tape);
   for (int64_t layer = 0; layer < layers; ++layer) {
     residual = tape.keep_only_result([&] { return decoder.block(tape, layer, residual); });
   }
-  decoder.head(tape, residual);
+  return residual;
 }
 
-void run_forward_and_backward(TrainableWeights& weights, int64_t layers, Tape& tape,
-                              bool recompute) {
+void run_forward(TrainableWeights& weights, int64_t layers, Tape& tape) {
+  Decoder(weights, {0, layers}).head(tape, run_blocks(weights, layers, tape));
+}
+
+void run_forward_and_backward(TrainableWeights& weights, int64_t layers, Tape& tape, bool recompute,
+                              const std::function<void()>& after_blocks) {
   const Decoder decoder(weights, {0, layers});
   weights.set_backward(false);
   const Tape::Mark start = tape.mark();
@@ -28,6 +32,7 @@ void run_forward_and_backward(TrainableWeights& weights, int64_t layers, Tape& t
     const auto block = [&] { return decoder.block(tape, layer, inputs.back()); };
     inputs.push_back(recompute ? tape.keep_only_result(block) : block());
   }
+  after_blocks();
 
   const Tape::Mark head = tape.mark();
   const Gradients outer_gradients = weights.open_gradients(layers);

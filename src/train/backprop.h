@@ -1,7 +1,7 @@
 // Takes one micro-batch through the decoder and back, a block at a time.
 #pragma once
 
-#include "model/tape.h"
+#include "model/tape/tape.h"
 #include "model/weights/weights.h"
 
 namespace shardlm {
@@ -16,10 +16,14 @@ class TrainableWeights : public WeightStore {
   virtual void close_gradients(int64_t unit) = 0;
 };
 
+// Up to the last block's residual, and keeps nothing for gradients.
+Value run_blocks(TrainableWeights& weights, int64_t layers, Tape& tape);
+
 // Leaves only the losses on the tape.
 void run_forward(TrainableWeights& weights, int64_t layers, Tape& tape);
 
-void run_forward_and_backward(TrainableWeights& weights, int64_t layers, Tape& tape,
-                              bool recompute);
+void run_forward_and_backward(
+    TrainableWeights& weights, int64_t layers, Tape& tape, bool recompute,
+    const std::function<void()>& after_blocks = [] {});
 
 }  // namespace shardlm

@@ -37,6 +37,9 @@ struct ExecutionSettings {
   bool keep_gathered = false;
   // Communicates on a thread of its own. Unset: wherever that does not take a core from compute.
   std::optional<bool> overlap;
+  // Adds gradients on a grid, so that nothing else here, nor the ranks, changes a bit. Unset:
+  // wherever that costs little.
+  std::optional<bool> same_bits;
 };
 
 enum class OptimizerKind { adamw, sgd };
@@ -66,6 +69,13 @@ struct TrainSettings {
   // Starts from random weights, so the model's folder needs none.
   bool from_scratch = false;
   std::optional<LoraSettings> lora;
+  // Of the matrices that an adapter leaves frozen, if they are quantized. A coded format stands for
+  // a GGUF file's own types.
+  std::optional<WeightFormat> base_format;
+  // For rows of preferences.
+  double dpo_beta = 0.1;
+  // What the routers' balancing loss is multiplied by. 0: it is left out.
+  double balancing_coefficient = 0;
 
   // The rows of several files follow each other.
   std::vector<std::filesystem::path> data;

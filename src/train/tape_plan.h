@@ -1,7 +1,7 @@
 // How large a micro-batch may be, and how much memory its tape then takes.
 #pragma once
 
-#include "model/tape.h"
+#include "model/tape/tape.h"
 #include "train/data/batches.h"
 #include "train/settings.h"
 #include "train/sharding/flat_layout.h"

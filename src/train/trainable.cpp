@@ -1,18 +1,57 @@
 #include "train/trainable.h"
 
 #include "base/error.h"
+#include "infer/agreement.h"
+#include "model/adapters/adapter.h"
 #include "model/families/family.h"
+#include "model/gguf/gguf_parameters.h"
+#include "model/parameters/initial_parameters.h"
 
 namespace shardlm {
+namespace {
 
-ModelSpec read_trainable_spec(const std::filesystem::path& folder) {
+bool keeps_file_formats(const TrainSettings& settings) {
+  return settings.base_format && is_coded(*settings.base_format);
+}
+
+ModelSpec read_base_spec(const std::filesystem::path& folder, const TrainSettings& settings) {
   ModelSpec spec = read_model_spec(folder);
-  const std::string parts = spec.layers_without(&LayerTraits::trains);
-  if (parts.empty()) return spec;
-  throw InputError(
-      "this {} model has {}, which cannot be trained. generate, chat, bench and serve run it on "
-      "CPUs; training takes GPT-2, Llama, Mistral, Qwen2, dense Qwen3 and Gemma 3",
-      spec.family, parts);
+  if (keeps_file_formats(settings)) keep_gguf_formats(folder, spec);
+  return spec;
+}
+
+}  // namespace
+
+BaseModel open_base_model(const std::filesystem::path& folder, const TrainSettings& settings) {
+  BaseModel base{.spec = read_base_spec(folder, settings)};
+  base.parameters = settings.from_scratch
+                        ? initial_parameters(folder, base.spec, settings.batches.seed)
+                        : open_checkpoint(folder, base.spec);
+  if (settings.lora) {
+    base.parameters = base_for_adapter(std::move(base.parameters), base.spec, *settings.lora);
+  }
+  return base;
+}
+
+ModelSpec read_training_spec(const std::filesystem::path& folder, const TrainSettings& settings) {
+  ModelSpec spec = read_base_spec(folder, settings);
+  if (settings.lora) fit_to_adapter(spec, *settings.lora);
+  return spec;
+}
+
+TrainSettings settle_for_device(TrainSettings settings, const ModelSpec& spec, bool on_host) {
+  check_device_runs(spec, on_host);
+  std::optional<bool>& same_bits = settings.execution.same_bits;
+  // An adapter's gradients are a small part of the work, and a whole model's are not.
+  same_bits = same_bits.value_or(on_host && settings.lora);
+  if (on_host) return settings;
+  if (*same_bits) throw InputError("--same-bits on is for CPUs; use --device cpu");
+  if (keeps_file_formats(settings)) settings.base_format.reset();
+  if (settings.base_format) {
+    throw InputError("only CPUs train on a base in {}; use --device cpu, or leave out --weights",
+                     name_of(*settings.base_format));
+  }
+  return settings;
 }
 
 }  // namespace shardlm

@@ -11,7 +11,9 @@
 #include "base/stopwatch.h"
 #include "comm/exchange.h"
 #include "comm/profiled.h"
-#include "model/parameters/initial_parameters.h"
+#include "model/adapters/adapter.h"
+#include "model/families/family.h"
+#include "train/batch_runner.h"
 #include "train/checkpoint/run_identity.h"
 #include "train/checkpoint/run_output.h"
 #include "train/checkpoint/save_clock.h"
@@ -28,29 +30,10 @@ constexpr std::string_view restart_advice =
     "It ran on the checkpoint's own weights, so --resume with another --lr cannot help; try "
     "--precision f32, or start again with --overwrite and a lower --lr";
 
-struct BaseModel {
-  ModelSpec spec;
-  std::unique_ptr<ParameterSource> parameters;
-};
-
 BaseModel open_base(Strategy& strategy, const TrainingJob& job) {
   BaseModel base;
-  strategy.agree([&] {
-    base.spec = read_trainable_spec(job.model_folder);
-    base.parameters = job.settings.from_scratch ? initial_parameters(job.model_folder, base.spec,
-                                                                     job.settings.batches.seed)
-                                                : open_checkpoint(job.model_folder, base.spec);
-  });
+  strategy.agree([&] { base = open_base_model(job.model_folder, job.settings); });
   return base;
-}
-
-Example total_of(std::span<const Example> batch) {
-  Example total;
-  for (const Example& example : batch) {
-    total.tokens += example.tokens;
-    total.targets += example.targets;
-  }
-  return total;
 }
 
 bool is_finite(const StepReport& report) {
@@ -80,7 +63,7 @@ class Trainer {
         hooks_(hooks),
         base_(open_base(strategy, job)),
         output_(job.output ? std::make_unique<RunOutput>(job, strategy, base_.spec) : nullptr),
-        layout_(base_.spec, settings_.precision, settings_.lora),
+        layout_(base_.spec, settings_),
         data_(strategy, job, base_.spec, settings_.data, settings_.batches, hooks.on_notice),
         total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())) {
     int64_t longest_example = data_.order().longest_example();
@@ -90,7 +73,10 @@ class Trainer {
       strategy.agree([&] { require_same_kind(data_.dataset(), eval_data_->dataset()); });
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
     }
-    model_ = strategy.wrap_model(base_.spec, layout_, longest_example);
+    model_ = strategy.wrap_model(base_.spec, layout_, longest_example,
+                                 /*keeps_start=*/data_.has_preferences() && settings_.lora);
+    runner_.emplace(strategy, *model_, base_.spec, data_, settings_);
+    if (eval_data_) eval_runner_.emplace(strategy, *model_, base_.spec, *eval_data_, settings_);
     optimizer_ = strategy.wrap_optimizer(*model_);
     std::unique_ptr<SavedCheckpoint> checkpoint;
     if (output_) {
@@ -98,8 +84,7 @@ class Trainer {
                                  data_, total_steps_, optimizer_->own_state(), notices_);
       if (checkpoint) total_steps_ = std::max(total_steps_, checkpoint->state().steps_done);
     }
-    strategy.agree([&] { load(checkpoint.get()); });
-    model_->parameters().publish_all();
+    load(checkpoint.get());
   }
 
   TrainingOutcome run() {
@@ -110,7 +95,9 @@ class Trainer {
       StepReport report = update();
       const bool is_last = report.step == total_steps_;
       if (eval_data_ && (is_last || is_due(settings_.eval_every, report.step))) {
-        report.eval_loss = evaluate(*eval_data_, report);
+        const Scores scores = evaluate(*eval_data_, report);
+        report.eval_loss = scores.loss;
+        report.eval_preferences = scores.preferences;
         check_finite_evaluation(report);
       }
       save_on_error([&] { record(report); });
@@ -124,16 +111,47 @@ class Trainer {
 
  private:
   void load(const SavedCheckpoint* checkpoint) {
-    std::unique_ptr<ParameterSource> trained;
-    if (checkpoint != nullptr) {
-      trained = saved_values(*checkpoint, weights_kind);
-      optimizer_->restore(*checkpoint);
-      steps_loaded_ = checkpoint->state().steps_done;
-      steps_done_ = steps_loaded_;
-    } else if (settings_.lora) {
-      trained = initial_adapter_parameters(settings_.batches.seed);
+    const ParameterSource& base = *base_.parameters;
+    const MeasuredInputs measured = strategy_.calibrate(base_.spec, base);
+    ShardedParameters& parameters = model_->parameters();
+    if (checkpoint != nullptr) steps_done_ = steps_loaded_ = checkpoint->state().steps_done;
+    if (data_.has_preferences() && !settings_.lora) find_references();
+    strategy_.agree([&] {
+      std::unique_ptr<ParameterSource> trained;
+      if (settings_.lora) {
+        trained =
+            adapter_starting_values(base, base_.spec, *settings_.lora, settings_.batches.seed);
+        parameters.load_start(*trained);
+      }
+      if (checkpoint != nullptr) {
+        trained = saved_values(*checkpoint, weights_kind);
+        optimizer_->restore(*checkpoint);
+      }
+      parameters.load(trained ? *trained : base, base);
+      model_->load_quantized(base, measured);
+    });
+    parameters.publish_all();
+  }
+
+  // A whole model is the reference only until its first update, so all that the run will need of
+  // it is found now.
+  void find_references() {
+    strategy_.agree([&] { model_->parameters().load(*base_.parameters, *base_.parameters); });
+    model_->parameters().publish_all();
+    const auto go_through = [&](Corpus& data, BatchRunner& runner, Range steps) {
+      for (int64_t step = steps.begin; step < steps.end; ++step) {
+        const std::vector<Example> examples = data.order().batch(step);
+        if (!runner.objective().lacks_reference(examples)) continue;
+        BatchTokens batch;
+        strategy_.agree([&] { batch = runner.read(examples); });
+        runner.find_references(batch);
+      }
+    };
+    const int64_t epoch = data_.order().steps_per_epoch();
+    go_through(data_, *runner_, {steps_done_, std::min(total_steps_, steps_done_ + (2 * epoch))});
+    if (eval_data_) {
+      go_through(*eval_data_, *eval_runner_, {0, eval_data_->order().steps_per_epoch()});
     }
-    model_->parameters().load(trained ? *trained : *base_.parameters, *base_.parameters);
   }
 
   void notify(const std::string& notice) const {
@@ -156,28 +174,26 @@ class Trainer {
     mark_phase(strategy_.queue(), "training");
     const Stopwatch watch;
     const double communication_before_s = strategy_.communication_seconds();
-    const std::vector<Example> batch = data_.order().batch(steps_done_);
-    const Example total = total_of(batch);
+    BatchTokens batch;
+    save_on_error(
+        [&] { strategy_.agree([&] { batch = runner_->read(data_.order().batch(steps_done_)); }); });
     StepReport report{
         .step = steps_done_ + 1,
         .total_steps = total_steps_,
         .epoch = static_cast<double>(steps_done_ + 1) /
                  static_cast<double>(data_.order().steps_per_epoch()),
         .learning_rate = learning_rate_at(settings_.schedule, steps_done_, total_steps_),
-        .tokens = total.tokens,
-        .targets = total.targets};
+        .tokens = batch.totals.tokens,
+        .targets = batch.totals.targets};
 
-    // Every target weighs the same, whichever rank or micro-batch has it.
-    const double scale = 1 / static_cast<double>(std::max<int64_t>(total.targets, 1));
-    std::vector<TrainingTokens> micro_batches;
-    save_on_error([&] { strategy_.agree([&] { micro_batches = read(data_, batch); }); });
-    find_gradients(micro_batches, scale, report);
+    runner_->find_gradients(batch, report);
     check_finite(report);
     // The state is still that of the step before, and has just shown that a run can go on from it.
     const double saving_s = save_if_due();
     optimizer_->step(steps_done_, report.learning_rate, report.grad_norm);
     ++steps_done_;
-    trial_ = {std::move(micro_batches.front()), scale};
+    batch.parts.resize(1);
+    trial_ = std::move(batch);
 
     strategy_.barrier();
     report.seconds = watch.seconds() - saving_s;
@@ -187,27 +203,6 @@ class Trainer {
     const int64_t peak_bytes = peak_resident_bytes();
     report.peak_resident_bytes = gather_values<int64_t>(strategy_, {&peak_bytes, 1});
     return report;
-  }
-
-  std::vector<TrainingTokens> read(const Corpus& data, std::span<const Example> batch) const {
-    std::vector<TrainingTokens> micro_batches;
-    for (const MicroBatch& micro_batch : strategy_.shard_data(batch)) {
-      micro_batches.push_back(data.tokens_of(micro_batch));
-    }
-    return micro_batches;
-  }
-
-  // Fills in the loss and the gradient's norm.
-  void find_gradients(std::span<const TrainingTokens> micro_batches, double scale,
-                      StepReport& report) {
-    double loss_sum = 0;
-    for (const TrainingTokens& tokens : micro_batches) {
-      loss_sum += model_->accumulate_gradients(
-          tokens, static_cast<float>(scale),
-          {&tokens == &micro_batches.front(), &tokens == &micro_batches.back()});
-    }
-    report.grad_norm = std::sqrt(sum_over_ranks(model_->parameters().finish_gradients()));
-    report.loss = scale * sum_over_ranks(loss_sum);
   }
 
   void check_finite(const StepReport& report) {
@@ -232,7 +227,7 @@ class Trainer {
   void check_last_update() {
     mark_phase(strategy_.queue(), "saving");
     StepReport report;
-    find_gradients({&trial_->tokens, 1}, trial_->scale, report);
+    runner_->find_gradients(*trial_, report);
     if (is_finite(report)) return;
     diverge(fmt::format("after step {} the {} is not finite, so training stopped without saving",
                         steps_done_, std::isfinite(report.loss) ? "gradient" : "loss"));
@@ -247,21 +242,19 @@ class Trainer {
     strategy_.agree([&] { throw std::runtime_error(message); });
   }
 
-  double evaluate(Corpus& data, const StepReport& report) {
+  Scores evaluate(Corpus& data, const StepReport& report) {
     mark_phase(strategy_.queue(), "evaluation");
-    double loss_sum = 0;
-    for (int64_t batch = 0; batch < data.order().steps_per_epoch(); ++batch) {
-      std::vector<TrainingTokens> micro_batches;
+    Tally tally;
+    BatchTotals totals;
+    for (int64_t step = 0; step < data.order().steps_per_epoch(); ++step) {
+      BatchTokens batch;
       save_on_error(
-          [&] { strategy_.agree([&] { micro_batches = read(data, data.order().batch(batch)); }); },
+          [&] { strategy_.agree([&] { batch = eval_runner_->read(data.order().batch(step)); }); },
           &report);
-      for (const TrainingTokens& tokens : micro_batches) {
-        loss_sum += model_->evaluate(tokens);
-        // Ranks that share no weights would otherwise drift apart, past a wait's deadline.
-        strategy_.barrier();
-      }
+      eval_runner_->evaluate(batch, tally);
+      totals.add(batch.examples);
     }
-    return sum_over_ranks(loss_sum) / static_cast<double>(data.summary().targets);
+    return eval_runner_->scores(tally, totals);
   }
 
   void record(const StepReport& report) {
@@ -348,11 +341,6 @@ class Trainer {
     return sum;
   }
 
-  struct Trial {
-    TrainingTokens tokens;
-    double scale = 0;
-  };
-
   const TrainSettings& settings_;
   Strategy& strategy_;
   const TrainingHooks& hooks_;
@@ -366,13 +354,15 @@ class Trainer {
   int64_t steps_loaded_ = 0;
   int64_t steps_done_ = 0;
   // The last update's first micro-batch. Unset until this process has made an update.
-  std::optional<Trial> trial_;
+  std::optional<BatchTokens> trial_;
   Wish wish_ = Wish::go_on;
   Stopwatch running_;
   SaveClock clock_{0};
   std::vector<std::string> notices_;
   std::unique_ptr<ShardedModel> model_;
   std::unique_ptr<Optimizer> optimizer_;
+  std::optional<BatchRunner> runner_;
+  std::optional<BatchRunner> eval_runner_;
 };
 
 }  // namespace
@@ -380,10 +370,15 @@ class Trainer {
 TrainingOutcome train(const TrainingJob& job, Communicator& communicator, Device& device,
                       const std::vector<double>& shares, const TrainingHooks& hooks) {
   check_same_inputs(communicator, job);
+  TrainingJob settled = job;
+  agree(communicator, [&] {
+    settled.settings =
+        settle_for_device(job.settings, read_model_spec(job.model_folder), device.is_host());
+  });
   const std::unique_ptr<Strategy> strategy =
-      make_strategy(job.settings, communicator, device, shares);
+      make_strategy(settled.settings, communicator, device, shares);
   strategy->init();
-  const TrainingOutcome outcome = Trainer(job, *strategy, hooks).run();
+  const TrainingOutcome outcome = Trainer(settled, *strategy, hooks).run();
   strategy->clean_up();
   return outcome;
 }

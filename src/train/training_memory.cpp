@@ -21,25 +21,31 @@ std::vector<std::string> remedies(const TrainingDemand& demand, const TrainingMe
     if (!settings.execution.recompute) found.emplace_back("--recompute");
     found.emplace_back("a smaller --micro-batch-size or --max-length");
   }
-  if (settings.lora && settings.precision == WeightFormat::f32) {
-    found.emplace_back("--precision bf16");
+  if (settings.lora && !settings.base_format) {
+    if (demand.on_host) found.emplace_back("--weights q4");
+    if (settings.precision == WeightFormat::f32) found.emplace_back("--precision bf16");
+  }
+  if (settings.execution.same_bits == true && memory.gradient_bytes > memory.total_bytes() / 5) {
+    found.emplace_back("--same-bits off");
   }
   return found;
 }
 
 }  // namespace
 
-ShardSettings shard_settings(const TrainSettings& settings, const Partition& partition) {
+ShardSettings shard_settings(const TrainingDemand& demand, int rank) {
+  const TrainSettings& settings = demand.settings;
   return {.sharding = sharding_of(settings.execution.strategy),
           .dtype = activation_dtype(settings.precision),
-          .partition = partition,
+          .partition = {rank, demand.shares},
           .keep_gathered = settings.execution.keep_gathered,
-          .overlap = settings.execution.overlap.value_or(false)};
+          .overlap = settings.execution.overlap.value_or(false),
+          .same_bits = settings.execution.same_bits.value_or(false),
+          .keeps_start = demand.keeps_start};
 }
 
 TrainingMemory plan_training_memory(const TrainingDemand& demand, int rank) {
-  const ShardLayout shards =
-      lay_out_shards(demand.layout.units(), shard_settings(demand.settings, {rank, demand.shares}));
+  const ShardLayout shards = lay_out_shards(demand.layout.units(), shard_settings(demand, rank));
   const int64_t kinds = std::ssize(state_kinds(demand.settings.optimizer));
   return {.weight_bytes = shards.weight_bytes,
           .gradient_bytes = shards.gradient_bytes,

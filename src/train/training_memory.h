@@ -29,9 +29,11 @@ struct TrainingDemand {
   const TapePlan& tape;
   const std::vector<double>& shares;
   bool on_host = true;
+  // As in ShardSettings.
+  bool keeps_start = false;
 };
 
-ShardSettings shard_settings(const TrainSettings& settings, const Partition& partition);
+ShardSettings shard_settings(const TrainingDemand& demand, int rank);
 
 TrainingMemory plan_training_memory(const TrainingDemand& demand, int rank);
 

@@ -57,7 +57,7 @@ class Shards : public testing::TestWithParam<std::tuple<Sharding, bool>> {
   // Returns the gradient's norm.
   double update(int64_t steps_done, double learning_rate) {
     double squares = 0;
-    for (const double part : all_gather_values(*world, parameters->finish_gradients())) {
+    for (const double part : all_gather_values(*world, parameters->finish_gradients().total())) {
       squares += part;
     }
     optimizer->step(steps_done, learning_rate, std::sqrt(squares));

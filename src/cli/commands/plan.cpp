@@ -49,8 +49,7 @@ class PlanCommand final : public Command {
     const RankPlan plan(cut_, device_);
     const std::filesystem::path folder = model_folder(
         model_.name.value_or(std::string(default_model)), console(), ModelFiles::config);
-    print_output(trains ? plan_training(plan, read_trainable_spec(folder))
-                        : plan_inference(plan, folder));
+    print_output(trains ? plan_training(plan, folder) : plan_inference(plan, folder));
   }
 
  private:
@@ -70,12 +69,16 @@ class PlanCommand final : public Command {
     flags.adopt_noting(group, estimate_flags_);
   }
 
-  std::string plan_training(const RankPlan& plan, const ModelSpec& spec) const {
-    if (model_.weights) throw InputError("--weights is for inference; use --precision");
+  std::string plan_training(const RankPlan& plan, const std::filesystem::path& folder) const {
     if (model_.kv) throw InputError("--kv is for inference");
     if (cut_.stages > 1) throw InputError("--stages is for inference; use --strategy fsdp");
     if (context_) throw InputError("--max-context is for inference; use --max-length");
-    return plan.describe_training(spec, training_.settings_for(spec), json_);
+    TrainingRequest request = training_;
+    request.weights = model_.weights;
+    if (request.weights) request.given.emplace("--weights");
+    const TrainSettings settings = settle_for_device(
+        request.settings_for(folder), read_model_spec(folder), device_ == DeviceKind::cpu);
+    return plan.describe_training(read_training_spec(folder, settings), settings, json_);
   }
 
   std::string plan_inference(const RankPlan& plan, const std::filesystem::path& folder) const {

@@ -64,7 +64,7 @@ class MessageCollectives final : public Collectives {
   }
 
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
-    constexpr int64_t float_bytes = size_of(DType::f32);
+    const int64_t float_bytes = size_of(vector.dtype);
     const int64_t capacity = buffer_bytes / (size() + 1) / float_bytes * float_bytes;
     const int64_t largest = largest_share_bytes(vector, columns);
     for (int64_t offset = 0; offset < largest; offset += capacity) {
@@ -81,7 +81,8 @@ class MessageCollectives final : public Collectives {
       MPI_Request request = MPI_REQUEST_NULL;
       // Not in place: with uneven counts, MPICH then copies between ranges that overlap.
       std::byte* sums = buffer() + (size() * capacity);
-      check_mpi(MPI_Ireduce_scatter(buffer(), sums, lent_->counts.data(), MPI_FLOAT, MPI_SUM,
+      check_mpi(MPI_Ireduce_scatter(buffer(), sums, lent_->counts.data(),
+                                    vector.dtype == DType::f64 ? MPI_DOUBLE : MPI_FLOAT, MPI_SUM,
                                     group().handle(), &request));
       group().wait(request);
       piece_of(rank()).copy_from(sums);

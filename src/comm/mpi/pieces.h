@@ -65,13 +65,18 @@ class Piece {
 
   // For a tensor of f32.
   void add_from(const std::byte* buffer) const {
-    for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
-      combine(reinterpret_cast<float*>(run), reinterpret_cast<const float*>(buffer + position),
-              bytes / size_of(DType::f32), std::plus{});
-    });
+    tensor_.dtype == DType::f64 ? add_as<double>(buffer) : add_as<float>(buffer);
   }
 
  private:
+  template <class Element>
+  void add_as(const std::byte* buffer) const {
+    for_each_run([buffer](std::byte* run, int64_t position, int64_t bytes) {
+      combine(reinterpret_cast<Element*>(run), reinterpret_cast<const Element*>(buffer + position),
+              bytes / int64_t{sizeof(Element)}, std::plus{});
+    });
+  }
+
   template <class Element, class Operation>
   static void combine(Element* __restrict target, const Element* __restrict source, int64_t count,
                       Operation operation) {

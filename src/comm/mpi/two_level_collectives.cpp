@@ -11,7 +11,7 @@ namespace shardlm {
 namespace {
 
 // Of the copy in which a host adds up a piece of each rank's share.
-constexpr int64_t sum_elements = mebibyte;
+constexpr int64_t sum_bytes = 4 * mebibyte;
 
 class TwoLevelCollectives final : public Collectives {
  public:
@@ -64,18 +64,19 @@ class TwoLevelCollectives final : public Collectives {
 
   // In a copy, as the other shares must keep their values.
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
-    const int64_t capacity = sum_elements / size() * size_of(DType::f32);
+    const int64_t element_bytes = size_of(vector.dtype);
+    const int64_t capacity = sum_bytes / element_bytes / size() * element_bytes;
     const int64_t largest = largest_share_bytes(vector, columns);
-    sums_.resize(sum_elements);
+    sums_.resize(sum_bytes);
     for (int64_t offset = 0; offset < largest; offset += capacity) {
       const auto piece_of = [&](int owner) {
         return Piece(vector.slice_columns(columns.share(owner)), offset, capacity);
       };
       for (int owner = 0; owner < size(); ++owner) {
-        sizes_[owner] = piece_of(owner).size() / size_of(DType::f32);
+        sizes_[owner] = piece_of(owner).size() / element_bytes;
       }
       pieces_.assign_sizes(sizes_);
-      const Tensor sums = Tensor::dense(sums_.data(), DType::f32, 1, pieces_.total());
+      const Tensor sums = Tensor::dense(sums_.data(), vector.dtype, 1, pieces_.total());
       for (int owner = 0; owner < size(); ++owner) {
         piece_of(owner).copy_to(sums.slice_columns(pieces_.share(owner)).data);
       }
@@ -137,7 +138,7 @@ class TwoLevelCollectives final : public Collectives {
   std::vector<int64_t> sizes_;
   Split cut_;
   Split pieces_;
-  std::vector<float> sums_;
+  std::vector<std::byte> sums_;
 };
 
 }  // namespace

@@ -82,7 +82,8 @@ class WindowCollectives final : public Collectives {
 
   // A slot has a cell for each other rank's share.
   void reduce_scatter(const Tensor& vector, const Split& columns) override {
-    const int64_t cell_granule = slot_bytes_ >= size() * line_bytes ? line_bytes : sizeof(float);
+    const int64_t cell_granule =
+        slot_bytes_ >= size() * line_bytes ? line_bytes : size_of(vector.dtype);
     const int64_t cell_bytes = slot_bytes_ / std::max(size() - 1, 1) / cell_granule * cell_granule;
     const auto cell = [&](int writer, int owner) {
       return (owner - writer - 1 + size()) % size() * cell_bytes;

@@ -15,7 +15,10 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/activation/activation-inl.h"
+#include "device/cpu/delta_rule/convolution-inl.h"
 #include "device/cpu/delta_rule/delta_rule-inl.h"
+#include "device/cpu/delta_rule/scan-inl.h"
+#include "device/cpu/experts/weigh_rows-inl.h"
 #include "device/cpu/loss/cross_entropy-inl.h"
 #include "device/cpu/norm/norm-inl.h"
 #include "device/cpu/optimizer/optimizer-inl.h"
@@ -31,7 +34,9 @@ void run_on_cpu(const Attention& kernel, KernelContext& context);
 void run_on_cpu(const SelfAttention& kernel, KernelContext& context);
 void run_on_cpu(const SelfAttentionGradient& kernel, KernelContext& context);
 void run_on_cpu(const RoundInput& kernel, KernelContext& context);
+void run_on_cpu(const Dequantize& kernel, KernelContext& context);
 void run_on_cpu(const Matmul& kernel, KernelContext& context);
+void run_on_cpu(const GridMatmul& kernel, KernelContext& context);
 
 void run_kernel(const Kernel& kernel, KernelContext& context) {
   std::visit([&](const auto& chosen) { run_on_cpu(chosen, context); }, kernel);

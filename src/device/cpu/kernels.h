@@ -12,6 +12,7 @@ const CpuKernels* find_cpu_kernels(Isa isa);
 // Those with no vector code of their own. kernels.cpp has the rest.
 void run_on_cpu(const Linear& kernel, KernelContext& context);
 void run_on_cpu(const Route& kernel, KernelContext& context);
+void run_on_cpu(const RouteGradient& kernel, KernelContext& context);
 void run_on_cpu(const ExpertsUp& kernel, KernelContext& context);
 void run_on_cpu(const ExpertsDown& kernel, KernelContext& context);
 

@@ -23,11 +23,21 @@ struct ActivateGradient {
   Tensor input_gradient;   // narrow; apart from the others
 };
 
-// values *= sigmoid(gate)
+// output = values * sigmoid(gate). Each is f32 or bf16. Only CPUs run it, and its gradient.
 struct SigmoidGate {
   static constexpr const char* name = "gate";
   Tensor gate;
-  Tensor values;  // f32 or bf16
+  Tensor values;
+  Tensor output;  // it may be the values
+};
+
+struct SigmoidGateGradient {
+  static constexpr const char* name = "gate gradient";
+  Tensor gate;
+  Tensor values;
+  Tensor output_gradient;
+  Tensor gate_gradient;
+  Tensor value_gradient;
 };
 
 }  // namespace shardlm

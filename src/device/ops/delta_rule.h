@@ -88,4 +88,52 @@ struct DeltaRule {
   Tensor output;  // f32 or bf16 [tokens, value_heads * value_dim]
 };
 
+// Training takes DeltaRule in parts, on whole sequences that lie end to end. First, the convolution
+// and its activation.
+struct Convolve {
+  static constexpr const char* name = "convolution";
+  Tensor input;    // narrow [tokens, channels]
+  Tensor filters;  // narrow [channels, taps], the last column for the token itself
+  Activation activation = Activation::none;
+  Tensor bounds;  // as in SelfAttention
+  Tensor output;  // narrow
+};
+
+struct ConvolveGradient {
+  static constexpr const char* name = "convolution gradient";
+  Convolve forward;  // its output is not read
+  Tensor output_gradient;
+  Tensor input_gradient;
+  // Or none. In f64 it is on the grid of device/grid.h, with a term for each sequence.
+  Tensor filter_gradient;
+  bool accumulate_filters = false;
+};
+
+// Then the recurrence, up to the norm: output = query . S / sqrt(key_dim).
+struct DeltaScan {
+  static constexpr const char* name = "delta scan";
+  StateShape shape;
+  // Narrow, and as in DeltaRule.
+  Tensor channels;
+  Tensor controls;
+  Tensor log_rates;
+  Tensor step_biases;
+  Tensor bounds;  // as in SelfAttention
+  int64_t longest_sequence = 0;
+  Tensor output;  // narrow [tokens, value_heads * value_dim]
+  Tensor errors;  // like the output, but f32: value - key . S
+};
+
+struct DeltaScanGradient {
+  static constexpr const char* name = "delta scan gradient";
+  DeltaScan forward;  // after it has run
+  Tensor output_gradient;
+  // Narrow, and replaced.
+  Tensor channel_gradient;
+  Tensor control_gradient;
+  // [tokens, 2 * value_heads]: each token's part in the gradients of the log rates, then of the
+  // step biases.
+  Tensor rate_gradients;
+};
+
 }  // namespace shardlm

@@ -1,4 +1,5 @@
-// A mixture of experts: routing, and the two products. Only CPUs run these.
+// A mixture of experts: routing, inference's two products, and what training adds. Only CPUs run
+// these.
 #pragma once
 
 #include <span>
@@ -30,6 +31,33 @@ struct Route {
   // Makes the chosen routed experts' weights add up to one.
   bool normalizes = false;
   Choices choices;  // with room for tokens * (chosen + shared)
+};
+
+// Of a loss that depends on the choices' weights, plus for each token the sum over the routed
+// experts of their cost times their probability, which is the softmax of all their scores.
+struct RouteGradient {
+  static constexpr const char* name = "route gradient";
+  Route forward;           // after it has run
+  Tensor weight_gradient;  // [1, choices]
+  Tensor costs;            // [1, routed experts], or none
+  Tensor token_costs;      // [1, tokens]: each token's sum is added to it, if there are costs
+  Tensor score_gradient;   // like the scores
+};
+
+// output[r] = weights[r] * input[r]
+struct WeighRows {
+  static constexpr const char* name = "weigh rows";
+  Tensor input;    // narrow
+  Tensor weights;  // [1, rows]
+  Tensor output;   // narrow
+};
+
+struct WeighRowsGradient {
+  static constexpr const char* name = "weigh rows gradient";
+  Tensor input;
+  Tensor weights;
+  Tensor gradient;         // narrow: the output's, which becomes the input's
+  Tensor weight_gradient;  // [1, rows]
 };
 
 // A row for each choice: what Linear gives for its token with its expert's matrix. The matrices

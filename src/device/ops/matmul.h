@@ -2,6 +2,8 @@
 // a Matmul are Matmuls with transposed factors.
 #pragma once
 
+#include <span>
+
 #include "device/ops/activation.h"
 #include "device/ops/norm.h"
 #include "device/storage.h"
@@ -60,6 +62,31 @@ struct Matmul {
   Tensor bias;    // narrow [1, n] or none
   Tensor addend;  // in the output's dtype, or none; it may be the output itself
   Tensor output;  // f32 or narrow
+};
+
+constexpr int64_t max_segment_rows = 512;
+
+// A weight's gradient on the grid of device/grid.h. Each segment of the rows gives one term:
+// scale * (sum over its rows k of left[k][m] * right[k][n]). Only CPUs have it.
+struct GridMatmul {
+  static constexpr const char* name = "matmul on the grid";
+  Tensor left;   // narrow
+  Tensor right;  // narrow
+  // Each segment's first row, then the end of the last, all counted from any origin. There is at
+  // least one segment, of 1 to max_segment_rows rows.
+  std::span<const int32_t> bounds;
+  float scale = 1;
+  bool accumulate = false;
+  Tensor output;  // f64
+};
+
+// output[c][r] = the weight at column c of row first_row + r, of a quantized matrix that is not
+// gated. Only CPUs have it.
+struct Dequantize {
+  static constexpr const char* name = "dequantize";
+  Matrix weights;
+  int64_t first_row = 0;  // it starts a strip
+  Tensor output;          // narrow
 };
 
 }  // namespace shardlm

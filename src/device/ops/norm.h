@@ -33,7 +33,8 @@ struct NormalizeGradient {
   // In the input's dtype. It may be `output_gradient` itself, unless it is added to.
   Tensor input_gradient;
   bool accumulate_input = false;
-  // Summed over rows and groups. Each is [1, width], or none if it is not wanted.
+  // Summed over rows and groups. Each is [1, width], or none if it is not wanted. In f64, they
+  // are on the grid of device/grid.h, with a term for each row and group.
   Tensor weight_gradient;
   Tensor bias_gradient;
   bool accumulate_weights = false;

@@ -1,6 +1,7 @@
 // The optimizers, and the sum of squares that clips their gradient.
 #pragma once
 
+#include "base/exact_sum.h"
 #include "device/tensor.h"
 
 namespace shardlm {
@@ -12,10 +13,20 @@ struct SumSquares {
   Tensor output;  // [1, 1]
 };
 
+constexpr int64_t square_block_elements = 32;
+
+// Adds the squares to an ExactSum, in f32 sums of square_block_elements each. So the total is the
+// same however a vector is cut between those blocks. Only CPUs have it.
+struct AddSquares {
+  static constexpr const char* name = "exact sum of squares";
+  Tensor input;  // f64 [1, any], which is read as f32
+  ExactSum* sum = nullptr;
+};
+
 // What both optimizers work on. All are [1, count].
 struct Update {
   Tensor weights;
-  Tensor gradient;
+  Tensor gradient;  // on CPUs it may be f64, which is read as f32
   // The gradient is multiplied by this as it is read.
   float gradient_scale = 1;
   float learning_rate = 0;

@@ -34,16 +34,17 @@ struct GatherRows {
   Tensor output;
 };
 
-// table[indices[r]] += input[r], for each r in order. Indices may repeat.
+// table[indices[r]] += input[r], for each r in order. Indices may repeat. A table of f64 is on
+// the grid of device/grid.h, with a term for each r.
 struct ScatterRows {
   static constexpr const char* name = "scatter rows";
-  Tensor input;
+  Tensor input;    // on CPUs it may be bf16
   Tensor indices;  // i32 [1, input rows]
   Tensor table;
 };
 
 // output = scale * input, or output += that. Each is f32 or bf16; a sum's output is f32. The output
-// may be the input.
+// may be the input. On CPUs both may be f64, with no scale.
 struct Convert {
   static constexpr const char* name = "convert";
   Tensor input;
@@ -59,6 +60,7 @@ struct Clear {
 };
 
 // output[0][c] = sum over r of input[r][c], or with `accumulate` +=. There is at least one row.
+// An output of f64 is on the grid of device/grid.h, with a term for each r.
 struct ColumnSums {
   static constexpr const char* name = "column sums";
   Tensor input;  // narrow

@@ -187,13 +187,17 @@ Value InferencePass::join_hidden(const Value& embedded, const Norm& embedding_no
   return embedded;
 }
 
-void InferencePass::gate(const Value& value, const Split& columns, const Value& gates) {
+Value InferencePass::gate(const Value& value, const Split& columns, const Value& gates) {
   const Tensor own = own_columns(value.tensor, columns);
   const int64_t end = gates.tensor.columns;
-  run(SigmoidGate{gates.tensor.slice_columns({end - own.columns, end}), own});
+  run(SigmoidGate{gates.tensor.slice_columns({end - own.columns, end}), own, own});
+  return value;
 }
 
-Value InferencePass::delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) {
+Value InferencePass::delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel,
+                                int64_t layer, const Split& outputs) {
+  kernel.inputs = inputs.tensor;
+  kernel.controls = controls.tensor;
   const Tensor output = take_operand(kernel.inputs.rows, outputs.total());
   kernel.runs = step_.batch.runs;
   kernel.state_runs = step_.state_runs;
@@ -203,7 +207,8 @@ Value InferencePass::delta_rule(DeltaRule kernel, int64_t layer, const Split& ou
   return {output};
 }
 
-Choices InferencePass::route(Route kernel) {
+Choices InferencePass::route(const Value& scores, Route kernel) {
+  kernel.scores = scores.tensor;
   const int64_t choices = kernel.scores.rows * (kernel.chosen + kernel.shared);
   kernel.choices = {scratch_.take(DType::i32, 1, kernel.scores.columns + 1),
                     scratch_.take(DType::i32, 1, choices), take_sums(1, choices)};

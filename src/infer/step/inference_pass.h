@@ -43,9 +43,10 @@ class InferencePass final : public ForwardOnlyPass {
   Value drop_idle_rows(const Value& residual, int64_t layer) override;
   void predict(const Value& residual, const Norm& norm, const Projection& head) override;
 
-  void gate(const Value& value, const Split& columns, const Value& gates) override;
-  Value delta_rule(DeltaRule kernel, int64_t layer, const Split& outputs) override;
-  Choices route(Route kernel) override;
+  Value gate(const Value& value, const Split& columns, const Value& gates) override;
+  Value delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel, int64_t layer,
+                   const Split& outputs) override;
+  Choices route(const Value& scores, Route kernel) override;
   Value join_hidden(const Value& embedded, const Norm& embedding_norm, const Norm& hidden_norm,
                     const Projection& projection) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,

@@ -144,7 +144,7 @@ std::string RankPlan::describe_training(const ModelSpec& spec, TrainSettings set
   std::optional<bool>& overlap = settings.execution.overlap;
   overlap = shares_.size() > 1 && overlap.value_or(!on_host_);
   const int64_t max_length = choose_max_length(spec, settings.rows);
-  const FlatLayout layout(spec, settings.precision, settings.lora);
+  const FlatLayout layout(spec, settings);
   const auto tape_for = [&](double share) {
     const double part = share / std::reduce(shares_.begin(), shares_.end());
     return plan_tape(spec, layout, settings, part, max_length, on_host_);
@@ -156,6 +156,8 @@ std::string RankPlan::describe_training(const ModelSpec& spec, TrainSettings set
             {"trained_parameters", layout.trained_parameters()},
             {"strategy", name_of(settings.execution.strategy)},
             {"precision", name_of(settings.precision)},
+            {"weights", name_of(settings.base_format.value_or(settings.precision))},
+            {"same_bits", settings.execution.same_bits.value_or(false)},
             {"batch_size", settings.batches.batch_size},
             {"max_length", max_length},
             {"micro_batch_tokens", largest.limits.tokens}};

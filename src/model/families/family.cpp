@@ -115,6 +115,10 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   refuse_unimplemented_keys(config, spec);
   spec.family = family.model_type;
   spec.bos_id = read_bos_id(config, spec.vocabulary);
+  if (spec.has_experts() && config.find<bool>("output_router_logits").value_or(false)) {
+    spec.balancing_coefficient =
+        config.find<double>("router_aux_loss_coef", {0, 1e6}).value_or(0.001);
+  }
   const StoredEmbedding stored = inspect_embedding(folder, spec);
   spec.stored_dtype = stored.dtype ? stored.dtype : read_stored_dtype(config);
   if (stored.has_distinct_head) spec.head = add_head(spec, /*tied=*/false);

@@ -19,8 +19,8 @@ Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
                                    .scale = spec.scale,
                                    .window = spec.window},
                                   outputs);
-  if (spec.gated) ForwardOnlyPass::of(pass).gate(heads, outputs, projected);
-  return branch.add_output(pass, heads, outputs, output);
+  return branch.add_output(pass, spec.gated ? pass.gate(heads, outputs, projected) : heads, outputs,
+                           output);
 }
 
 AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
@@ -54,10 +54,8 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
 }
 
 LayerTraits AttentionSpec::traits() const {
-  return {.name = gated ? "gated attention" : "attention",
-          .trains = !gated,
-          .runs_on_gpus = !gated,
-          .window = window};
+  return {
+      .name = gated ? "gated attention" : "attention", .runs_on_gpus = !gated, .window = window};
 }
 
 std::string AttentionSpec::describe() const {

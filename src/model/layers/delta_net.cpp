@@ -8,17 +8,17 @@ namespace shardlm {
 Value DeltaNetWeights::forward(Pass& pass, const Branch& branch) const {
   pass.begin_part("DeltaNet");
   const int64_t group_size = spec.value_heads / spec.key_heads;
-  const DeltaRule rule{
-      .inputs = pass.linear(branch.residual, inputs, {branch.input_norm}).tensor,
-      .controls = pass.linear(branch.residual, controls, {branch.input_norm}).tensor,
-      .filters = filters,
-      .activation = spec.activation,
-      .log_rates = log_rates,
-      .step_biases = step_biases,
-      .group_size = group_size,
-      .group_offset = value_heads.begin % group_size,
-      .norm = norm};
-  const Value heads = ForwardOnlyPass::of(pass).delta_rule(rule, branch.layer, outputs);
+  const Value projected = pass.linear(branch.residual, inputs, {branch.input_norm});
+  const Value steering = pass.linear(branch.residual, controls, {branch.input_norm});
+  const DeltaRule rule{.filters = filters,
+                       .activation = spec.activation,
+                       .log_rates = log_rates,
+                       .step_biases = step_biases,
+                       .group_size = group_size,
+                       .group_offset = value_heads.begin % group_size,
+                       .norm = norm,
+                       .states = {state().recurrent}};
+  const Value heads = pass.delta_rule(projected, steering, rule, branch.layer, outputs);
   return branch.add_output(pass, heads, outputs, output);
 }
 
@@ -37,6 +37,7 @@ DeltaNetWeights DeltaNetSpec::arrange(const Arranger& arranger) const {
           .inputs = arranger.stack(
               {{qkv, channels[0]}, {qkv, channels[1]}, {qkv, channels[2]}, {gate, values}}),
           .controls = arranger.stack({{strength, own_values}, {step, own_values}}),
+          .taps = arranger.columns_of(filters),
           .filters = arranger.placer().place_rows(filters, channels),
           .log_rates = arranger.placer().place_rows(log_rates, std::array{own_values}),
           .step_biases = arranger.placer().place_rows(step_biases, std::array{own_values}),

@@ -27,8 +27,7 @@ struct DeltaNetSpec {
   ProjectionSpec output;
 
   static LayerTraits traits() {
-    return {
-        .name = "recurrent layers", .trains = false, .runs_on_gpus = false, .is_recurrent = true};
+    return {.name = "recurrent layers", .runs_on_gpus = false, .is_recurrent = true};
   }
   std::string describe() const;
   DeltaNetWeights arrange(const Arranger& arranger) const;
@@ -44,6 +43,7 @@ struct DeltaNetWeights {
   // As in DeltaRule, for this rank's heads.
   Projection inputs;
   Projection controls;
+  int64_t taps = 1;
   Tensor filters;
   Tensor log_rates;
   Tensor step_biases;
@@ -51,8 +51,8 @@ struct DeltaNetWeights {
   Projection output;
 
   MixerState state() const {
-    return {.recurrent = {key_heads.size(), value_heads.size(), spec.key_dim, spec.value_dim,
-                          filters.rows}};
+    return {
+        .recurrent = {key_heads.size(), value_heads.size(), spec.key_dim, spec.value_dim, taps}};
   }
   Value forward(Pass& pass, const Branch& branch) const;
 };

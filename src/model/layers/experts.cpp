@@ -6,11 +6,15 @@
 namespace shardlm {
 namespace {
 
-void add_expert(GroupedProjection& group, Projection expert) {
-  if (!expert.term.empty()) group.terms.emplace(group.experts.end, std::move(expert.term));
+void add_expert(const Arranger& arranger, GroupedProjection& group, Projection expert) {
+  const int64_t index = group.experts.end++;
+  if (arranger.placer().is_for_training()) {
+    group.whole.push_back(std::move(expert));
+    return;
+  }
+  if (!expert.term.empty()) group.terms.emplace(index, std::move(expert.term));
   group.matrices.push_back(expert.matrices.front());
   if (expert.matrices.size() > 1) group.values.push_back(expert.matrices.back());
-  ++group.experts.end;
 }
 
 ExpertBank arrange_bank(const Arranger& arranger, std::span<const DenseMlpSpec> experts,
@@ -28,10 +32,11 @@ ExpertBank arrange_bank(const Arranger& arranger, std::span<const DenseMlpSpec> 
     pairs.push_back({expert.up, arranger.own(bank.up.outputs)});
   }
   for (Projection& up : arranger.placer().stack_pairs(pairs)) {
-    add_expert(bank.up, std::move(up));
+    add_expert(arranger, bank.up, std::move(up));
   }
   for (const DenseMlpSpec& expert : experts) {
-    add_expert(bank.down, arranger.stack({{expert.down, arranger.own(bank.down.outputs)}}));
+    add_expert(arranger, bank.down,
+               arranger.stack({{expert.down, arranger.own(bank.down.outputs)}}));
   }
   return bank;
 }
@@ -42,20 +47,20 @@ Value ExpertsWeights::forward(Pass& pass, const Branch& branch) const {
   Value residual = branch.residual;
   if (residual.tensor.empty()) return residual;
   pass.begin_part("experts");
-  ForwardOnlyPass& experts = ForwardOnlyPass::of(pass);
   const Value scores = pass.linear(residual, router, {branch.input_norm});
-  const Choices choices = experts.route({scores.tensor, shared, chosen, normalizes});
+  const Choices choices =
+      pass.route(scores, {.shared = shared, .chosen = chosen, .normalizes = normalizes});
 
   // Every bank reads the residual before any adds to it.
   std::array<Value, 2> values;
   for (size_t index = 0; index < banks.size(); ++index) {
     const ExpertBank& bank = banks[index];
     values.at(index) =
-        experts.grouped_linear(residual, bank.up, choices, {branch.input_norm, bank.activation});
+        pass.grouped_linear(residual, bank.up, choices, {branch.input_norm, bank.activation});
     pass.all_gather(values.at(index), bank.up.outputs);
   }
   for (size_t index = 0; index < banks.size(); ++index) {
-    residual = experts.add_grouped_linear(residual, values.at(index), banks[index].down, choices);
+    residual = pass.add_grouped_linear(residual, values.at(index), banks[index].down, choices);
   }
   pass.all_gather(residual, banks.front().down.outputs);
   return residual;

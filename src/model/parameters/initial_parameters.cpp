@@ -79,8 +79,13 @@ class InitialModel final : public SeededRows {
  private:
   void fill_row(const Parameter& parameter, int64_t row, uint64_t key,
                 std::span<float> values) const override {
-    if (parameter.is_vector) {
-      values[0] = parameter.name.ends_with(".weight") ? 1 - parameter.offset : 0;
+    if (parameter.name.ends_with(".A_log")) {
+      // DeltaNet's rates of decay are uniform from 0.01 to 16.
+      values[0] = static_cast<float>(std::log(0.01 + (15.99 * uniform(key >> 32))));
+    } else if (parameter.is_vector) {
+      const bool is_one =
+          parameter.name.ends_with(".weight") || parameter.name.ends_with(".dt_bias");
+      values[0] = is_one ? 1 - parameter.offset : 0;
     } else if (row == padding_row_ && parameter.name == embedding_name_) {
       std::ranges::fill(values, 0.0F);
     } else {

@@ -20,6 +20,8 @@ class WeightPlacer {
  public:
   virtual ~WeightPlacer() = default;
 
+  virtual bool is_for_training() const { return false; }
+
   virtual Tensor place_vector(ParameterId parameter) = 0;
   // What is still to be added to the values of a placed vector: its Parameter::offset, or nothing.
   virtual float offset_left(ParameterId parameter) const = 0;
@@ -42,6 +44,7 @@ class Arranger {
   const Partition& partition() const { return partition_; }
   WeightPlacer& placer() const { return placer_; }
   int64_t rows_of(ParameterId parameter) const { return parameters_[parameter].rows; }
+  int64_t columns_of(ParameterId parameter) const { return parameters_[parameter].columns; }
   Range own(const Split& items) const { return items.share(partition_.rank); }
 
   Norm norm(const NormSpec& spec) const;

@@ -78,14 +78,17 @@ void load_placed(const ModelSpec& spec, const PlacedRows& placement, Loader& loa
 }  // namespace
 
 void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
-                  const WeightLayout& layout) {
+                  const WeightLayout& layout, const InputSizes& inputs) {
   Loader loader(queue, source);
   for (const auto& [matrices, target] : layout.column_scales) {
     const std::optional<ParameterId> norm = spec.final_norm.weight;
-    loader.load(matrices.front() == spec.head && norm
-                    ? column_scales_after_norm(source, spec.parameters.at(*norm))
-                    : column_scales_of_weights(source, spec, matrices),
-                target);
+    if (const auto measured = inputs.find(target.row<float>(0)); measured != inputs.end()) {
+      loader.load(column_scales_of_inputs(source, spec, matrices, measured->second), target);
+    } else if (matrices.front() == spec.head && norm) {
+      loader.load(column_scales_after_norm(source, spec.parameters.at(*norm)), target);
+    } else {
+      loader.load(column_scales_of_weights(source, spec, matrices), target);
+    }
   }
   for (const PlacedRows& placement : layout.placements) {
     load_placed(spec, placement, loader);
@@ -95,19 +98,15 @@ void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& so
 
 void repack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
                     const WeightLayout& layout, const InputSizes& inputs) {
-  Loader loader(queue, source);
-  for (const auto& [matrices, target] : layout.column_scales) {
-    const auto measured = inputs.find(target.row<float>(0));
-    if (measured == inputs.end()) continue;
-    loader.load(column_scales_of_inputs(source, spec, matrices, measured->second), target);
-  }
-  for (const PlacedRows& placement : layout.placements) {
-    const auto* rows = std::get_if<MatrixRows>(&placement.target);
-    if (rows != nullptr && inputs.contains(rows->matrix.column_scales)) {
-      load_placed(spec, placement, loader);
-    }
-  }
-  queue.sync();
+  WeightLayout measured{.placements = layout.placements, .column_scales = layout.column_scales};
+  std::erase_if(measured.column_scales, [&](const PlacedColumnScales& placed) {
+    return !inputs.contains(placed.target.row<float>(0));
+  });
+  std::erase_if(measured.placements, [&](const PlacedRows& placed) {
+    const auto* rows = std::get_if<MatrixRows>(&placed.target);
+    return rows == nullptr || !inputs.contains(rows->matrix.column_scales);
+  });
+  pack_weights(queue, spec, source, measured, inputs);
 }
 
 }  // namespace shardlm

@@ -7,9 +7,9 @@
 
 namespace shardlm {
 
-// With column scales that are guessed from the weights.
+// Column scales are guessed from the weights, unless their inputs have been measured.
 void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
-                  const WeightLayout& layout);
+                  const WeightLayout& layout, const InputSizes& inputs = {});
 
 // Packs the matrices whose inputs have been measured again, with column scales to suit those.
 void repack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,

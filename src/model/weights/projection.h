@@ -11,12 +11,27 @@
 
 namespace shardlm {
 
-// Adds scale * b * a * input to some of a projection's outputs.
+// Adds scale * b * (its rows of A) * input to some of a projection's outputs.
 struct Adapter {
-  Tensor a;
   Tensor b;
   float scale = 1;
+  // Among the rows of A, and among those of the matrices.
+  Range inputs;
   Range outputs;
+};
+
+// What a projection has only in training. There a matrix is plain, dense rows unless it is
+// quantized, and is never gated.
+struct TrainingParts {
+  // One for each matrix, which may be none.
+  std::vector<Tensor> biases;
+  // Each adapter's A, one below another. An embedding's has a row for each token.
+  Tensor a;
+  std::vector<Adapter> adapters;
+  // The first half of the outputs gates the second.
+  bool gated = false;
+  // The matrices' rows in the order of the outputs. Empty: as they stand.
+  std::vector<Range> output_order;
 };
 
 // What saved adapters add to this rank's rows of a matrix: B (A x). It is kept apart from the
@@ -37,13 +52,11 @@ struct LowRankTerm {
   bool empty() const { return parts.empty(); }
 };
 
-// For inference the device lays a matrix out; for training it is plain, dense rows.
 struct Projection {
   // One below another. Parameters that read the same input share a matrix if they share a format.
   std::vector<Matrix> matrices;
   Tensor bias;
-  // Only in training.
-  std::vector<Adapter> adapters;
+  TrainingParts training;
   // Only in inference. It comes before the gate, so with it, as with several matrices, the gate's
   // rows and the values' are plain rows.
   LowRankTerm term;
@@ -67,6 +80,8 @@ struct GroupedProjection {
   std::vector<Matrix> values;
   // By expert.
   std::map<int64_t, LowRankTerm> terms;
+  // In training, each expert's projection stands for the three members above.
+  std::vector<Projection> whole;
   Split outputs;
 };
 

@@ -17,8 +17,9 @@ struct SliceGroup {
 
 class PackedPlacer final : public WeightPlacer {
  public:
-  PackedPlacer(const ModelSpec& spec, WeightFormat format, Arena& arena, WeightLayout& layout)
-      : spec_(spec), format_(format), arena_(arena), layout_(layout) {}
+  PackedPlacer(const ModelSpec& spec, WeightFormat format, Arena& arena, WeightLayout& layout,
+               bool fuses_gates)
+      : spec_(spec), format_(format), arena_(arena), layout_(layout), fuses_gates_(fuses_gates) {}
 
   Tensor place_vector(ParameterId parameter) override {
     const Tensor vector = arena_.take(DType::f32, 1, spec_.parameters.at(parameter).rows);
@@ -56,7 +57,7 @@ class PackedPlacer final : public WeightPlacer {
     for (std::span rest = slices; !rest.empty();) {
       const auto last = std::ranges::adjacent_find(rest, differ);
       const std::span run = last == rest.end() ? rest : std::span(rest.begin(), last + 1);
-      const bool fuses_gate = gated && run.size() == slices.size() && !is_adapted(slices);
+      const bool fuses_gate = gated && run.size() == slices.size() && can_fuse_gate(slices);
       stacked.matrices.push_back(place_matrix(run, fuses_gate, place_column_scales(run)));
       rest = rest.subspan(run.size());
     }
@@ -73,7 +74,7 @@ class PackedPlacer final : public WeightPlacer {
       are_alike &= format_of(slices[first].projection.weight) ==
                    format_of(slices[first + 1].projection.weight);
     }
-    const bool gated = !is_adapted(slices);
+    const bool gated = can_fuse_gate(slices);
     std::vector<Projection> pairs;
     for (size_t first = 0; first < slices.size(); first += 2) {
       const std::span pair = slices.subspan(first, 2);
@@ -124,9 +125,10 @@ class PackedPlacer final : public WeightPlacer {
     return {a, {{b, {0, rank}, columns}}};
   }
 
-  bool is_adapted(std::span<const ProjectionRows> slices) const {
-    return std::ranges::any_of(
-        slices, [&](const ProjectionRows& slice) { return weight_of(slice).adapter_rank > 0; });
+  bool can_fuse_gate(std::span<const ProjectionRows> slices) const {
+    return fuses_gates_ && std::ranges::none_of(slices, [&](const ProjectionRows& slice) {
+             return weight_of(slice).adapter_rank > 0;
+           });
   }
 
   const Parameter& weight_of(const ProjectionRows& slice) const {
@@ -233,22 +235,32 @@ class PackedPlacer final : public WeightPlacer {
   }
 
   WeightFormat format_of(ParameterId matrix) const {
-    if (const auto own = spec_.parameters.at(matrix).format) return *own;
-    // These lose the most by quantization.
-    if (is_quantized(format_) &&
-        (matrix == spec_.position_embedding || spec_.parameters.at(matrix).stays_unquantized)) {
-      return WeightFormat::bf16;
-    }
-    return matrix == spec_.head && code_bits(format_) < 6 ? WeightFormat::q6 : format_;
+    return format_in_model(spec_, format_, matrix);
   }
 
   const ModelSpec& spec_;
   WeightFormat format_;
   Arena& arena_;
   WeightLayout& layout_;
+  bool fuses_gates_;
 };
 
 }  // namespace
+
+WeightFormat format_in_model(const ModelSpec& spec, WeightFormat format, ParameterId matrix) {
+  if (const auto own = spec.parameters.at(matrix).format) return *own;
+  // These lose the most by quantization.
+  if (is_quantized(format) &&
+      (matrix == spec.position_embedding || spec.parameters.at(matrix).stays_unquantized)) {
+    return WeightFormat::bf16;
+  }
+  return matrix == spec.head && code_bits(format) < 6 ? WeightFormat::q6 : format;
+}
+
+std::unique_ptr<WeightPlacer> ungated_placer(const ModelSpec& spec, WeightFormat format,
+                                             Arena& arena, WeightLayout& layout) {
+  return std::make_unique<PackedPlacer>(spec, format, arena, layout, /*fuses_gates=*/false);
+}
 
 const AttentionWeights* WeightLayout::first_attention() const {
   for (const LayerWeights& layer : layers) {
@@ -265,7 +277,7 @@ WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const P
       .rank = partition.rank,
       .layer_range = partition.of_layers(std::ssize(spec.layers)).share(partition.stage)};
   Arena arena(memory);
-  PackedPlacer placer(spec, format, arena, layout);
+  PackedPlacer placer(spec, format, arena, layout, /*fuses_gates=*/true);
   const Arranger arranger(spec.parameters, partition, placer);
   if (partition.stage == 0) layout.outer = arrange_outer(spec, arranger);
   for (int64_t layer = layout.layer_range.begin; layer < layout.layer_range.end; ++layer) {

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "device/arena.h"
 #include "model/partition.h"
 #include "model/weights/weights.h"
 
@@ -61,6 +62,14 @@ struct WeightLayout {
   // Null if the stage has none.
   const AttentionWeights* first_attention() const;
 };
+
+// What a matrix is held in, in a model of that format.
+WeightFormat format_in_model(const ModelSpec& spec, WeightFormat format, ParameterId matrix);
+
+// Places weights as lay_out_weights does, and lists them in `layout`, but fuses no gate. Training
+// needs a gate's rows apart.
+std::unique_ptr<WeightPlacer> ungated_placer(const ModelSpec& spec, WeightFormat format,
+                                             Arena& arena, WeightLayout& layout);
 
 // With null `memory` the views point nowhere, which is enough to learn shapes and sizes.
 WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const Partition& partition,

@@ -13,7 +13,7 @@ namespace {
 
 constexpr auto adjustable = std::to_array<std::string_view>(
     {"--adam-beta1", "--adam-beta2", "--adam-epsilon", "--max-grad-norm", "--momentum",
-     "--precision", "--schedule", "--weight-decay"});
+     "--precision", "--router-aux-loss-coef", "--dpo-beta", "--schedule", "--weight-decay"});
 
 constexpr const char* reading_key = "data reading";
 
@@ -47,6 +47,7 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
   const OptimizerSettings& optimizer = settings.optimizer;
   const bool has_momentum = optimizer.kind == OptimizerKind::sgd && optimizer.momentum != 0;
   const std::optional<LoraSettings>& lora = settings.lora;
+  const bool is_requantized = settings.base_format && !is_coded(*settings.base_format);
   return {
       {"--model", describe_model(spec, base)},
       {"--data", data.fingerprint()},
@@ -58,6 +59,9 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
       {"--lora-rank", lora ? fmt::to_string(lora->rank) : "off"},
       {"--lora-alpha", lora ? fmt::to_string(lora->alpha) : "off"},
       {"--lora-targets", lora ? describe_targets(spec, *lora) : "off"},
+      {"--weights", is_requantized ? std::string(name_of(*settings.base_format)) : "as stored"},
+      {"--dpo-beta", data.has_preferences() ? fmt::to_string(settings.dpo_beta) : "off"},
+      {"--router-aux-loss-coef", fmt::to_string(settings.balancing_coefficient)},
       {"--optimizer",
        fmt::format("{}{}", name_of(optimizer.kind), has_momentum ? " with momentum" : "")},
       {"--adam-beta1", fmt::to_string(optimizer.beta1)},

@@ -24,15 +24,14 @@ std::unique_ptr<Dataset> open_together(Strategy& strategy, const TrainingJob& jo
   return dataset;
 }
 
-// Tokens after the last one that predicts have no effect on the loss, and are left out.
-void append_row(const TokenRow& row, TrainingTokens& tokens) {
+void append_row(const TokenRow& row, bool keeps_end, TrainingTokens& tokens) {
   const auto start = static_cast<int32_t>(tokens.ids.size());
   int32_t length = 0;
   for (int32_t position = 1; position < std::ssize(row.labels); ++position) {
     if (row.labels[position] == ignored_label) continue;
     tokens.predicting.push_back(start + position - 1);
     tokens.targets.push_back(row.labels[position]);
-    length = position;
+    length = keeps_end ? static_cast<int32_t>(row.ids.size()) : position;
   }
   for (int32_t position = 0; position < length; ++position) {
     tokens.ids.push_back(row.ids[position]);
@@ -115,14 +114,14 @@ bool Corpus::could_have_given(std::string_view first_fingerprint) const {
          (totals.has(RowSource::masked_ids) && tokens == totals.tokens);
 }
 
-TrainingTokens Corpus::tokens_of(const MicroBatch& examples) const {
+TrainingTokens Corpus::tokens_of(const MicroBatch& examples, bool keeps_ends) const {
   TrainingTokens tokens;
   for (const Example& example : examples) {
     for (int64_t row = example.rows.begin; row < example.rows.end;) {
       const auto first = std::ranges::upper_bound(first_rows_, row) - 1;
       const std::vector<TokenRow> rows = dataset_->rows(first - first_rows_.begin());
       do {
-        append_row(rows.at(row - *first), tokens);
+        append_row(rows.at(row - *first), keeps_ends, tokens);
       } while (++row < std::min(example.rows.end, *first + std::ssize(rows)));
     }
   }

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "model/tape.h"
+#include "model/tape/tape.h"
 #include "train/data/batches.h"
 #include "train/data/data_check.h"
 #include "train/sharding/strategy.h"
@@ -38,7 +38,8 @@ class Corpus {
   const Dataset& dataset() const { return *dataset_; }
 
   BatchOrder& order() { return order_; }
-  TrainingTokens tokens_of(const MicroBatch& examples) const;
+  // Tokens after a row's last one that predicts change no target's loss, and are usually left out.
+  TrainingTokens tokens_of(const MicroBatch& examples, bool keeps_ends) const;
 
  private:
   // Sets the members that come before order_.

@@ -10,9 +10,9 @@
 #include "base/error.h"
 #include "comm/exchange.h"
 #include "formats/chat_template_file.h"
+#include "model/families/family.h"
 #include "model/parameters/fingerprint.h"
 #include "model/parameters/initial_parameters.h"
-#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -60,7 +60,7 @@ std::optional<fs::path> if_present(const fs::path& path) {
 std::vector<Input> describe_inputs(const TrainingJob& job) {
   const TrainSettings& settings = job.settings;
   const fs::path& folder = job.model_folder;
-  const ModelSpec spec = read_trainable_spec(folder);
+  const ModelSpec spec = read_model_spec(folder);
   const auto base = settings.from_scratch ? initial_parameters(folder, spec, settings.batches.seed)
                                           : open_checkpoint(folder, spec);
   const std::optional<fs::path>& own_template = settings.rows.chat_template;

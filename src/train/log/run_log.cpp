@@ -35,6 +35,20 @@ std::vector<double> peak_mebibytes(const StepReport& report) {
   return peaks;
 }
 
+// Under the names that TRL gives them.
+std::vector<std::pair<std::string, double>> further_metrics(
+    std::optional<double> aux_loss, const std::optional<PreferenceScores>& pairs) {
+  std::vector<std::pair<std::string, double>> metrics;
+  if (pairs) {
+    metrics = {
+        {"rewards/chosen", pairs->chosen_reward}, {"rewards/rejected", pairs->rejected_reward},
+        {"rewards/accuracies", pairs->accuracy},  {"rewards/margins", pairs->margin()},
+        {"logps/chosen", pairs->chosen_log_prob}, {"logps/rejected", pairs->rejected_log_prob}};
+  }
+  if (aux_loss) metrics.emplace_back("aux_loss", *aux_loss);
+  return metrics;
+}
+
 // Nothing for a line that a crash tore.
 std::optional<int64_t> step_of(std::string_view line) {
   try {
@@ -74,7 +88,13 @@ class FileLog final : public RunLog {
                                 {"train/grad_norm", report.grad_norm},
                                 {"train/learning_rate", report.learning_rate},
                                 {"train/epoch", report.epoch}};
+    for (const auto& [name, value] : further_metrics(report.aux_loss, report.preferences)) {
+      scalars.push_back({"train/" + name, value});
+    }
     if (report.eval_loss) scalars.push_back({"eval/loss", *report.eval_loss});
+    for (const auto& [name, value] : further_metrics({}, report.eval_preferences)) {
+      scalars.push_back({"eval/" + name, value});
+    }
     scalars.push_back({"system/tokens_per_s", tokens_per_s(report)});
     scalars.push_back(
         {"system/communication_share", report.communication_seconds / report.seconds});
@@ -106,7 +126,13 @@ std::string metrics_line(const StepReport& report) {
       report.tokens, as_json(tokens_per_s(report)), fmt::join(peak_mebibytes(report), ", "),
       report.total_steps, as_json(report.epoch), report.targets, as_json(report.seconds),
       as_json(report.communication_seconds / report.seconds));
+  for (const auto& [name, value] : further_metrics(report.aux_loss, report.preferences)) {
+    line += fmt::format(R"(, "{}": {})", name, as_json(value));
+  }
   if (report.eval_loss) line += R"(, "eval_loss": )" + as_json(*report.eval_loss);
+  for (const auto& [name, value] : further_metrics({}, report.eval_preferences)) {
+    line += fmt::format(R"(, "eval_{}": {})", name, as_json(value));
+  }
   return line + "}\n";
 }
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "model/adapters/lora.h"
-#include "model/weights/weights.h"
+#include "model/weights/weight_layout.h"
+#include "train/settings.h"
 
 namespace shardlm {
 
@@ -26,22 +26,25 @@ struct FlatShape {
   void append(const Parameter& parameter) { entries.push_back({parameter, size()}); }
 };
 
-// Either half may be empty. With LoRA the adapters are trained, and the model itself is frozen.
-template <class Half>
+// Any part may be empty. With LoRA the adapter is trained, and the model itself is frozen.
+template <class Part>
 struct Unit {
-  Half trained;
-  Half frozen;
+  Part trained;
+  Part frozen;
+  // Frozen matrices as inference packs them, counted in words of i32.
+  Part quantized;
 };
 
 struct ModelViews {
   std::vector<LayerWeights> layers;
   OuterWeights outer;
+  // For each unit, the placements in its quantized part.
+  std::vector<WeightLayout> quantized;
 };
 
 class FlatLayout {
  public:
-  FlatLayout(const ModelSpec& spec, WeightFormat precision,
-             const std::optional<LoraSettings>& lora);
+  FlatLayout(const ModelSpec& spec, const TrainSettings& settings);
 
   const std::vector<Unit<FlatShape>>& units() const { return units_; }
   int64_t trained_parameters() const;
@@ -55,7 +58,8 @@ class FlatLayout {
 
   const ModelSpec& spec_;
   WeightFormat precision_;
-  std::optional<LoraSettings> lora_;
+  std::optional<WeightFormat> base_format_;
+  std::optional<AdapterPlan> adapter_;
   std::vector<Unit<FlatShape>> units_;
 };
 

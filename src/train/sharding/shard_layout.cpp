@@ -7,13 +7,18 @@
 namespace shardlm {
 namespace {
 
-// Shares of any size start on cache lines.
-constexpr int64_t share_granule = 32;
-
-using Half = FlatBuffer Unit<FlatBuffer>::*;
+using Part = FlatBuffer Unit<FlatBuffer>::*;
 
 FlatBuffer cut(const FlatShape& shape, Sharding sharding, const Partition& partition) {
-  const Split shares = Split::weighted(shape.size(), partition.shares, share_granule);
+  // Shares start on cache lines, and on the blocks whose squares are summed.
+  const Split blocks =
+      Split::weighted(divide_up(shape.size(), square_block_elements), partition.shares);
+  std::vector<int64_t> sizes;
+  for (int rank = 0; rank < blocks.parts(); ++rank) {
+    const Range whole = blocks.share(rank).scaled(square_block_elements);
+    sizes.push_back(std::min(whole.end, shape.size()) - std::min(whole.begin, shape.size()));
+  }
+  const Split shares = Split::of_sizes(sizes);
   const Range own = shares.share(partition.rank);
   return {shape, sharding, shares, own,
           sharding == Sharding::nothing ? Range{0, shape.size()} : own};
@@ -21,11 +26,11 @@ FlatBuffer cut(const FlatShape& shape, Sharding sharding, const Partition& parti
 
 // Gives each buffer a whole tensor: in turn from `count` slots if it is sharded as far as `level`,
 // and otherwise one of its own.
-void place_whole(std::span<Unit<FlatBuffer>> units, Half half, Tensor FlatBuffer::* whole,
+void place_whole(std::span<Unit<FlatBuffer>> units, Part part, Tensor FlatBuffer::* whole,
                  Sharding level, int64_t count, DType dtype, Arena& arena) {
   std::vector<int64_t> slot_sizes(count);
   for (int64_t index = 0; index < std::ssize(units); ++index) {
-    const FlatBuffer& buffer = units[index].*half;
+    const FlatBuffer& buffer = units[index].*part;
     int64_t& size = slot_sizes[index % count];
     if (buffer.sharding >= level) size = std::max(size, buffer.shape.size());
   }
@@ -33,7 +38,7 @@ void place_whole(std::span<Unit<FlatBuffer>> units, Half half, Tensor FlatBuffer
   std::ranges::transform(slot_sizes, slots.begin(),
                          [&](int64_t size) { return arena.take(size * size_of(dtype)); });
   for (int64_t index = 0; index < std::ssize(units); ++index) {
-    FlatBuffer& buffer = units[index].*half;
+    FlatBuffer& buffer = units[index].*part;
     const int64_t size = buffer.shape.size();
     buffer.*whole = buffer.sharding >= level ? Tensor::dense(slots[index % count], dtype, 1, size)
                                              : arena.take(dtype, 1, size);
@@ -63,11 +68,12 @@ Sharding sharding_of(StrategyKind strategy) {
   return Sharding::parameters;
 }
 
-std::vector<Unit<std::byte*>> ShardLayout::weight_addresses() const {
+std::vector<Unit<std::byte*>> ShardLayout::weight_addresses(Tensor FlatBuffer::* trained) const {
   std::vector<Unit<std::byte*>> addresses;
   addresses.reserve(units.size());
-  for (const auto& [trained, frozen] : units) {
-    addresses.push_back({trained.weights.data, frozen.weights.data});
+  for (const Unit<FlatBuffer>& unit : units) {
+    addresses.push_back(
+        {(unit.trained.*trained).data, unit.frozen.weights.data, unit.quantized.weights.data});
   }
   return addresses;
 }
@@ -83,26 +89,31 @@ ShardLayout lay_out_shards(std::span<const Unit<FlatShape>> shapes, const ShardS
     // A frozen buffer has nothing but its parameters to shard.
     const Sharding frozen = sharding == Sharding::parameters ? sharding : Sharding::nothing;
     layout.units.push_back({cut(shape.trained, sharding, settings.partition),
-                            cut(shape.frozen, frozen, settings.partition)});
+                            cut(shape.frozen, frozen, settings.partition),
+                            cut(shape.quantized, frozen, settings.partition)});
   }
 
   Arena arena(memory);
-  for (const Half half : {&Unit<FlatBuffer>::trained, &Unit<FlatBuffer>::frozen}) {
-    place_whole(layout.units, half, &FlatBuffer::weights, Sharding::parameters, layout.weight_slots,
-                settings.dtype, arena);
+  for (const Part part :
+       {&Unit<FlatBuffer>::trained, &Unit<FlatBuffer>::frozen, &Unit<FlatBuffer>::quantized}) {
+    place_whole(layout.units, part, &FlatBuffer::weights, Sharding::parameters, layout.weight_slots,
+                part == &Unit<FlatBuffer>::quantized ? DType::i32 : settings.dtype, arena);
   }
-  for (auto& [trained, frozen] : layout.units) {
+  for (auto& [trained, frozen, quantized] : layout.units) {
     place_master(trained, DType::f32, arena);
     place_master(frozen, settings.dtype, arena);
+    place_master(quantized, DType::i32, arena);
+    if (settings.keeps_start) trained.start = arena.take(settings.dtype, 1, trained.shape.size());
     layout.kept_elements += trained.kept.size();
   }
   layout.weight_bytes = arena.used_bytes();
 
+  const DType sums = settings.same_bits ? DType::f64 : DType::f32;
   place_whole(layout.units, &Unit<FlatBuffer>::trained, &FlatBuffer::whole_gradient,
-              Sharding::gradients, layout.gradient_slots, DType::f32, arena);
-  for (auto& [trained, frozen] : layout.units) {
+              Sharding::gradients, layout.gradient_slots, sums, arena);
+  for (auto& [trained, frozen, quantized] : layout.units) {
     trained.gradient = trained.sharding >= Sharding::gradients
-                           ? arena.take(DType::f32, 1, trained.kept.size())
+                           ? arena.take(sums, 1, trained.kept.size())
                            : trained.whole_gradient.slice_columns(trained.kept);
   }
   layout.gradient_bytes = arena.used_bytes() - layout.weight_bytes;

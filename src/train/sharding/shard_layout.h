@@ -23,6 +23,10 @@ struct ShardSettings {
   bool keep_gathered = false;
   // One layer's gradients travel while the next one's are computed.
   bool overlap = false;
+  // Gradients are on the grid of device/grid.h.
+  bool same_bits = false;
+  // Every rank keeps the starting values of all that is trained.
+  bool keeps_start = false;
 };
 
 // All tensors are [1, elements].
@@ -39,6 +43,8 @@ struct FlatBuffer {
   Tensor weights;
   // The kept elements: f32 if they are trained. It is part of `weights` where the two would agree.
   Tensor master;
+  // Like `weights`, but never shared or changed. None unless the start is kept.
+  Tensor start;
   // What the tape writes. With sharded gradients, other layers take turns in this memory.
   Tensor whole_gradient;
   // The kept elements. It is part of `whole_gradient` unless gradients are sharded.
@@ -59,7 +65,8 @@ struct ShardLayout {
   int64_t gradient_bytes = 0;
 
   int64_t bytes() const { return weight_bytes + gradient_bytes; }
-  std::vector<Unit<std::byte*>> weight_addresses() const;
+  std::vector<Unit<std::byte*>> weight_addresses(
+      Tensor FlatBuffer::* trained = &FlatBuffer::weights) const;
 };
 
 // The last unit, with the embedding and head, is in use at both ends of every pass. So at most its

@@ -1,6 +1,6 @@
 #include "train/sharding/sharded_model.h"
 
-#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -15,36 +15,58 @@ ShardedModel::ShardedModel(Device& device, Queue& queue, CommStream& stream, con
       plan_(plan),
       parameters_(device, queue, stream, layout.units(), shards),
       views_(std::make_shared<ModelViews>(layout.view(parameters_.layout().weight_addresses()))),
-      tape_memory_(device.allocate(plan.bytes, MemoryUse::dense)) {}
+      start_views_(shards.keeps_start
+                       ? std::make_shared<ModelViews>(
+                             layout.view(parameters_.layout().weight_addresses(&FlatBuffer::start)))
+                       : views_),
+      tape_memory_(device.allocate(plan.bytes, MemoryUse::dense)),
+      arena_(tape_memory_.get()) {}
 
-double ShardedModel::accumulate_gradients(const TrainingTokens& tokens, float loss_scale,
-                                          Accumulation accumulation) {
+void ShardedModel::load_quantized(const ParameterSource& base, const MeasuredInputs& measured) {
+  for (int64_t unit = 0; unit <= layers(); ++unit) {
+    shardlm::load_quantized(queue_, parameters_.layout().units[unit].quantized,
+                            views_->quantized[unit], spec_, base, measured);
+  }
+}
+
+PassLosses ShardedModel::accumulate_gradients(const TrainingTokens& tokens, const PassGoal& goal,
+                                              Accumulation accumulation) {
   accumulation_ = accumulation;
-  return run(tokens, loss_scale);
+  Tape tape = start_tape(tokens, &goal);
+  run_forward_and_backward(*this, layers(), tape, plan_.recompute, [&] {
+    if (goal.expert_costs) tape.set_expert_costs(goal.expert_costs(tape.expert_loads()));
+  });
+  return {tape.losses(), tape.token_costs()};
 }
 
-double ShardedModel::evaluate(const TrainingTokens& tokens) {
-  return run(tokens, std::nullopt);
+std::vector<float> ShardedModel::evaluate(const TrainingTokens& tokens) {
+  Tape tape = start_tape(tokens);
+  run_forward(*this, layers(), tape);
+  return tape.losses();
 }
 
-double ShardedModel::run(const TrainingTokens& tokens, std::optional<float> loss_scale) {
+std::vector<float> ShardedModel::evaluate_start(const TrainingTokens& tokens) {
+  std::swap(views_, start_views_);
+  std::vector<float> losses = evaluate(tokens);
+  std::swap(views_, start_views_);
+  return losses;
+}
+
+std::vector<int64_t> ShardedModel::count_expert_loads(const TrainingTokens& tokens) {
+  Tape tape = start_tape(tokens);
+  run_blocks(*this, layers(), tape);
+  return tape.expert_loads();
+}
+
+Tape ShardedModel::start_tape(const TrainingTokens& tokens, const PassGoal* goal) {
   invariant(std::ssize(tokens.ids) <= plan_.limits.tokens, "a micro-batch is within its limit");
   TapeSettings settings = plan_.tape;
-  settings.loss_scale = loss_scale;
-  Arena memory(tape_memory_.get());
-  Tape tape(queue_, memory, spec_, tokens, settings);
-  if (loss_scale) {
-    run_forward_and_backward(*this, layers(), tape, plan_.recompute);
-  } else {
-    run_forward(*this, layers(), tape);
+  if (goal != nullptr) {
+    settings.loss_scale = goal->loss_scale;
+    settings.weigh = goal->weigh;
   }
-
-  std::vector<float> losses(tokens.targets.size());
-  if (!losses.empty()) {
-    queue_.download(tape.losses(), Tensor::dense(losses.data(), DType::f32, 1, std::ssize(losses)));
-  }
-  queue_.sync();
-  return std::accumulate(losses.begin(), losses.end(), 0.0);
+  arena_.rewind(0);
+  return {queue_, arena_, spec_, tokens, settings};
 }
 
 std::shared_ptr<const OuterWeights> ShardedModel::outer() {

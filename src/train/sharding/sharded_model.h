@@ -4,10 +4,25 @@
 #include <memory>
 
 #include "train/backprop.h"
+#include "train/sharding/quantized_base.h"
 #include "train/sharding/sharded_parameters.h"
 #include "train/tape_plan.h"
 
 namespace shardlm {
+
+// What a pass finds the gradient of.
+struct PassGoal {
+  // As in TapeSettings.
+  float loss_scale = 1;
+  SequenceWeights weigh;
+  // If set, it is asked between the two directions, by every rank, for Tape::set_expert_costs.
+  std::function<std::vector<float>(std::span<const int64_t> expert_loads)> expert_costs;
+};
+
+struct PassLosses {
+  std::vector<float> targets;
+  std::vector<float> token_costs;
+};
 
 class ShardedModel final : private TrainableWeights {
  public:
@@ -16,10 +31,17 @@ class ShardedModel final : private TrainableWeights {
 
   ShardedParameters& parameters() { return parameters_; }
 
-  // Both are collective, and return the sum of this rank's losses. There may be no tokens.
-  double accumulate_gradients(const TrainingTokens& tokens, float loss_scale,
-                              Accumulation accumulation);
-  double evaluate(const TrainingTokens& tokens);
+  // Like ShardedParameters::load, for the quantized matrices.
+  void load_quantized(const ParameterSource& base, const MeasuredInputs& measured);
+
+  // These are collective. There may be no tokens.
+  PassLosses accumulate_gradients(const TrainingTokens& tokens, const PassGoal& goal,
+                                  Accumulation accumulation);
+  // Each target's loss.
+  std::vector<float> evaluate(const TrainingTokens& tokens);
+  // With the starting values, if the shards keep them, and otherwise with those that are loaded.
+  std::vector<float> evaluate_start(const TrainingTokens& tokens);
+  std::vector<int64_t> count_expert_loads(const TrainingTokens& tokens);
 
  private:
   std::shared_ptr<const OuterWeights> outer() override;
@@ -28,7 +50,7 @@ class ShardedModel final : private TrainableWeights {
   Gradients open_gradients(int64_t unit) override;
   void close_gradients(int64_t unit) override { parameters_.close_gradients(unit, accumulation_); }
 
-  double run(const TrainingTokens& tokens, std::optional<float> loss_scale);
+  Tape start_tape(const TrainingTokens& tokens, const PassGoal* goal = nullptr);
   int64_t layers() const { return std::ssize(spec_.layers); }
 
   Queue& queue_;
@@ -36,7 +58,9 @@ class ShardedModel final : private TrainableWeights {
   TapePlan plan_;
   ShardedParameters parameters_;
   std::shared_ptr<const ModelViews> views_;
+  std::shared_ptr<const ModelViews> start_views_;
   Buffer tape_memory_;
+  Arena arena_;
   Accumulation accumulation_;
   bool is_backward_ = false;
 };

@@ -1,6 +1,5 @@
 #include "train/sharding/sharded_parameters.h"
 
-#include <numeric>
 #include <utility>
 
 #include "train/sharding/flat_values.h"
@@ -38,6 +37,14 @@ void ShardedParameters::load(const ParameterSource& trained, const ParameterSour
   queue_.sync();
 }
 
+void ShardedParameters::load_start(const ParameterSource& trained) {
+  for (const Unit<FlatBuffer>& unit : layout_.units) {
+    FlatBuffer whole = unit.trained;
+    whole.kept = {0, whole.start.columns};
+    load_kept(queue_, whole, trained, whole.start);
+  }
+}
+
 void ShardedParameters::publish_all() {
   for (int64_t unit = 0; unit < std::ssize(layout_.units); ++unit) {
     publish(unit);
@@ -54,12 +61,12 @@ void ShardedParameters::publish(int64_t unit) {
 }
 
 void ShardedParameters::prefetch(int64_t unit) {
-  const auto& [trained, frozen] = layout_.units.at(unit);
+  const auto& [trained, frozen, quantized] = layout_.units.at(unit);
   std::optional<int64_t>& occupant = gathered_units_[unit % layout_.weight_slots];
   if (trained.sharding != Sharding::parameters || occupant == unit) return;
   if (occupant) stream_.wait(gathers_[*occupant]);
   occupant = unit;
-  for (const FlatBuffer* buffer : {&trained, &frozen}) {
+  for (const FlatBuffer* buffer : {&trained, &frozen, &quantized}) {
     copy_from_master(*buffer);
     gather(unit, *buffer);
   }
@@ -93,7 +100,7 @@ void ShardedParameters::close_gradients(int64_t unit, Accumulation accumulation)
   }
 }
 
-double ShardedParameters::finish_gradients() {
+ExactSum ShardedParameters::finish_gradients() {
   for (const FlatBuffer* buffer : std::exchange(postponed_, {})) {
     reduce(*buffer);
   }
@@ -102,17 +109,26 @@ double ShardedParameters::finish_gradients() {
   }
   stream_.drain();
 
+  ExactSum sum;
   const int64_t units = std::ssize(layout_.units);
   const Tensor squares = Tensor::dense(squares_memory_.get(), DType::f32, 1, units);
   for (int64_t unit = 0; unit < units; ++unit) {
     const FlatBuffer& buffer = layout_.units[unit].trained;
-    queue_.run(SumSquares{buffer.gradient.slice_columns(buffer.own_among_kept()),
-                          squares.slice_columns({unit, unit + 1})});
+    const Tensor own = buffer.gradient.slice_columns(buffer.own_among_kept());
+    if (own.dtype == DType::f64) {
+      queue_.run(AddSquares{own, &sum});
+    } else {
+      queue_.run(SumSquares{own, squares.slice_columns({unit, unit + 1})});
+    }
   }
-  std::vector<float> sums(units);
-  queue_.download(squares, Tensor::dense(sums.data(), DType::f32, 1, units));
+  // On the grid, these stay zeros.
+  std::vector<float> parts(units);
+  queue_.download(squares, Tensor::dense(parts.data(), DType::f32, 1, units));
   queue_.sync();
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  for (const float part : parts) {
+    sum.add(part);
+  }
+  return sum;
 }
 
 void ShardedParameters::gather(int64_t unit, const FlatBuffer& buffer) {
@@ -132,7 +148,11 @@ CommStream::Ticket ShardedParameters::reduce(const FlatBuffer& buffer) {
 
 void ShardedParameters::copy_from_master(const FlatBuffer& buffer) {
   const Tensor target = buffer.weights.slice_columns(buffer.kept);
-  if (target.data != buffer.master.data) {
+  if (target.empty() || target.data == buffer.master.data) return;
+  // Only the host has quantized matrices.
+  if (target.dtype == DType::i32) {
+    queue_.upload(buffer.master, target);
+  } else {
     queue_.run(Convert{.input = buffer.master, .output = target});
   }
 }

@@ -8,7 +8,7 @@
 
 #include "comm/comm_stream.h"
 #include "model/parameters/parameter_source.h"
-#include "model/tape.h"
+#include "model/tape/tape.h"
 #include "train/sharding/shard_layout.h"
 
 namespace shardlm {
@@ -32,6 +32,8 @@ class ShardedParameters {
   // Each rank reads only what it keeps. Calls no collective, so publish_all() must follow.
   void load(const ParameterSource& trained, const ParameterSource& frozen);
   void publish_all();
+  // Fills in FlatBuffer::start.
+  void load_start(const ParameterSource& trained);
   // After a unit's master weights have changed, and its resident weights have followed them.
   void publish(int64_t unit);
 
@@ -46,7 +48,7 @@ class ShardedParameters {
 
   // Once the last micro-batch is closed, makes the kept gradients final. Returns the sum of the
   // squares of this rank's shares.
-  double finish_gradients();
+  ExactSum finish_gradients();
 
  private:
   // A reduction whose result has yet to be moved out of its slot.

@@ -41,7 +41,7 @@ class ShardingStrategy final : public Strategy {
   int local_rank() const override { return local_rank_of(communicator_); }
 
   std::unique_ptr<ShardedModel> wrap_model(const ModelSpec& spec, const FlatLayout& layout,
-                                           int64_t longest_example) override {
+                                           int64_t longest_example, bool keeps_start) override {
     // All ranks must deal batches by the same limits.
     const std::vector<double>& shares = partition_.shares;
     const double largest_part =
@@ -49,9 +49,17 @@ class ShardingStrategy final : public Strategy {
     const TapePlan plan =
         plan_tape(spec, layout, settings_, largest_part, longest_example, device_.is_host());
     limits_ = plan.limits;
-    check_memory(layout, plan);
+    const TrainingDemand demand{layout, settings_, plan, shares, device_.is_host(), keeps_start};
+    check_memory_limits(idle_communicator(), device_,
+                        std::bind_front(check_training_fits, std::cref(demand)));
     return std::make_unique<ShardedModel>(device_, *queue_, *stream_, spec, layout,
-                                          shard_settings(settings_, partition_), plan);
+                                          shard_settings(demand, rank()), plan);
+  }
+
+  MeasuredInputs calibrate(const ModelSpec& spec, const ParameterSource& base) override {
+    if (!settings_.base_format) return {};
+    return calibrate_base(idle_communicator(), device_, *queue_, partition_, spec,
+                          *settings_.base_format, base);
   }
 
   std::unique_ptr<Optimizer> wrap_optimizer(ShardedModel& model) override {
@@ -90,12 +98,6 @@ class ShardingStrategy final : public Strategy {
   Communicator& idle_communicator() {
     stream_->drain();
     return communicator_;
-  }
-
-  void check_memory(const FlatLayout& layout, const TapePlan& plan) {
-    const TrainingDemand demand{layout, settings_, plan, partition_.shares, device_.is_host()};
-    check_memory_limits(idle_communicator(), device_,
-                        std::bind_front(check_training_fits, std::cref(demand)));
   }
 
   TrainSettings settings_;

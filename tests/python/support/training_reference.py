@@ -76,7 +76,7 @@ def mean_loss(model, rows):
     return total / max(targets, 1)
 
 
-def train_with_pytorch(model, rows, recipe, autocast=False):
+def train_with_pytorch(model, rows, recipe, autocast=False, find_loss=mean_loss):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
@@ -95,7 +95,7 @@ def train_with_pytorch(model, rows, recipe, autocast=False):
     for step in range(recipe.steps):
         batch = batches[step % len(batches)]
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            loss = mean_loss(model, batch)
+            loss = find_loss(model, batch)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, recipe.max_grad_norm or float("inf"))
         metrics.append(

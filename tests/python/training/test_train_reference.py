@@ -54,10 +54,11 @@ def assert_matches(folder, recipe, ours, theirs=None):
 
 
 @each_optimizer
-@pytest.mark.parametrize("family", tiny_models.FAMILIES)
-def test_each_family_matches(tiny_model, train, family, recipe):
+@pytest.mark.parametrize("family", tiny_models.FAMILIES + tiny_models.CPU_FAMILIES)
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_each_family_matches(tiny_model, train, family, recipe, ranks):
     folder = tiny_model(family)
-    assert_matches(folder, recipe, train(folder, recipe, strategy="fsdp", ranks=2))
+    assert_matches(folder, recipe, train(folder, recipe, strategy="fsdp", ranks=ranks))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,10 @@ def test_each_family_matches(tiny_model, train, family, recipe):
         "llama-f16",
         "qwen3-window",
         "qwen3-yarn",
+        "qwen3_moe-options",
+        "qwen3_5-options",
+        "qwen3_5-yarn",
+        "qwen3_5_moe-wide-shared",
     ],
 )
 def test_each_option_of_a_family_matches(tiny_model, train, variant):
@@ -87,8 +92,9 @@ def test_each_strategy_matches_on_any_ranks(tiny_model, train, strategy, ranks, 
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3"])
-def test_each_strategy_matches_with_a_scaled_embedding_and_more_norms(tiny_model, train, strategy):
-    folder = tiny_model("gemma3")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_each_strategy_matches_with_other_kinds_of_layer(tiny_model, train, family, strategy):
+    folder = tiny_model(family)
     values = {"ranks": 3, "micro_batch_size": 1, "recompute": strategy.endswith(("1", "3"))}
     assert_matches(folder, SGD, train(folder, SGD, strategy=strategy, **values))
 
@@ -157,6 +163,33 @@ def test_logits_in_several_chunks_match(tiny_model, train):
     assert_matches(folder, recipe, train(folder, recipe, rows, micro_batch_size=3), theirs)
 
 
+def balanced_loss(model, rows):
+    """transformers' own loss of the padded batch."""
+    pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    ids = [torch.tensor(row["input_ids"]) for row in rows]
+    labels = pad([torch.tensor(row["labels"]) for row in rows], padding_value=IGNORED)
+    mask = pad([torch.ones_like(row) for row in ids])
+    return model(pad(ids), attention_mask=mask, labels=labels, use_cache=False).loss
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_moe-options", "qwen3_5_moe"])
+def test_the_routers_balancing_loss_is_that_of_the_whole_batch(tiny_model, train, tmp_path, family):
+    folder = shutil.copytree(tiny_model(family), tmp_path / "balanced")
+    tiny_models.edit_json(
+        folder / "config.json", output_router_logits=True, router_aux_loss_coef=0.3
+    )
+    theirs = train_with_pytorch(load_model(folder), ROWS, SGD, find_loss=balanced_loss)
+    alone = train(folder, SGD)
+    assert_matches(folder, SGD, alone, theirs)
+    plain = mean_loss(load_model(folder), ROWS[:5]).item()
+    first = alone.metrics[0]
+    assert first["loss"] - 0.3 * first["aux_loss"] == pytest.approx(plain, rel=1e-5)
+
+    cut = {"strategy": "fsdp", "ranks": 3, "micro_batch_size": 1, "recompute": True}
+    by_flag = train(tiny_model(family), SGD, output="cut", router_aux_loss_coef=0.3, **cut)
+    assert_matches(folder, SGD, by_flag, theirs)
+
+
 def test_the_padding_row_is_not_looked_up_into_a_gradient(tiny_model, train, tmp_path):
     folder = shutil.copytree(tiny_model("llama"), tmp_path / "padded")
     tiny_models.edit_json(folder / "config.json", pad_token_id=7)
@@ -199,7 +232,7 @@ def test_lora_matches_peft(tiny_model, train, tmp_path, family, recipe, values):
     assert update_error(start, ours.weights, peft.get_peft_model_state_dict(model)) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3", "qwen3_5"])
 def test_bf16_is_about_as_close_to_f32_as_autocast(tiny_model, train, family):
     folder = tiny_model(family)
     exact = pytorch_outcome(folder, SGD)

@@ -247,9 +247,8 @@ TEST_P(HostKernels, SigmoidGateIsRight) {
     const DType dtype = any_narrow(random);
     const Values gate = random.values(random.between(1, 9), awkward_size(200, random), 6);
     const Values values = rounded(random.values(gate.rows, gate.columns), dtype);
-    const SigmoidGate kernel{
-        rig().input(gate, DType::f32, any_layout(random)),
-        rig().output(values, gate.rows, gate.columns, dtype, any_layout(random))};
+    const Tensor gated = rig().output(values, gate.rows, gate.columns, dtype, any_layout(random));
+    const SigmoidGate kernel{rig().input(gate, DType::f32, any_layout(random)), gated, gated};
     rig().queue().run(kernel);
 
     Estimates expected(gate.rows, gate.columns);

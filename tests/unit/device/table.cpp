@@ -34,6 +34,9 @@ double nearest_bf16(double value) {
 
 void encode(double value, DType dtype, std::byte* element) {
   switch (dtype) {
+    case DType::f64:
+      store(value, element);
+      break;
     case DType::f32:
       store(static_cast<float>(value), element);
       break;
@@ -54,6 +57,7 @@ void encode(double value, DType dtype, std::byte* element) {
 
 double decode(const std::byte* element, DType dtype) {
   if (dtype == DType::f32) return load<float>(element);
+  if (dtype == DType::f64) return load<double>(element);
   if (dtype == DType::i32) return load<int32_t>(element);
   if (dtype == DType::i8) return load<int8_t>(element);
   const auto bits = load<uint16_t>(element);

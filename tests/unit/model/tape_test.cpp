@@ -1,4 +1,4 @@
-#include "model/tape.h"
+#include "model/tape/tape.h"
 
 #include <gtest/gtest.h>
 

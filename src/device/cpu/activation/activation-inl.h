@@ -1,4 +1,4 @@
-// Activate, its gradient, and the gate of gated attention.
+// Activate and the gate of gated attention, with their gradients.
 #include "device/cpu/activation/functions-inl.h"
 #include "device/cpu/kernel_context.h"
 
@@ -55,15 +55,31 @@ void run_on_cpu(const ActivateGradient& kernel, KernelContext& context) {
 
 void gate_row(const SigmoidGate& kernel, int64_t row) {
   const Row values(kernel.values, row);
-  const float* gate = kernel.gate.row<float>(row);
+  const Row gate(kernel.gate, row);
+  const Row output(kernel.output, row);
   for (int64_t index = 0; index < kernel.values.columns; index += lanes) {
     const int64_t left = kernel.values.columns - index;
-    values.set(times_sigmoid(values.get(index, left), load(gate + index, left)), index, left);
+    output.set(times_sigmoid(values.get(index, left), gate.get(index, left)), index, left);
   }
 }
 
 void run_on_cpu(const SigmoidGate& kernel, KernelContext& context) {
   context.for_each_row(kernel.values, [&](int64_t row) { gate_row(kernel, row); });
+}
+
+void differentiate_gate_row(const SigmoidGateGradient& kernel, int64_t row) {
+  for (int64_t index = 0; index < kernel.values.columns; index += lanes) {
+    const int64_t left = kernel.values.columns - index;
+    const Vector gate = Row(kernel.gate, row).get(index, left);
+    const Vector passed = times_sigmoid(Row(kernel.output_gradient, row).get(index, left), gate);
+    Row(kernel.value_gradient, row).set(passed, index, left);
+    const Vector product = hn::Mul(passed, Row(kernel.values, row).get(index, left));
+    Row(kernel.gate_gradient, row).set(times_sigmoid(product, hn::Neg(gate)), index, left);
+  }
+}
+
+void run_on_cpu(const SigmoidGateGradient& kernel, KernelContext& context) {
+  context.for_each_row(kernel.values, [&](int64_t row) { differentiate_gate_row(kernel, row); });
 }
 
 }  // namespace

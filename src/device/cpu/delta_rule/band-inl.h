@@ -1,4 +1,14 @@
-// The recurrence of DeltaRule on a band of one head's matrix.
+// The recurrence of DeltaRule on a band of one head's matrix, and how its inputs are prepared.
+#if defined(SHARDLM_CPU_DELTA_RULE_BAND_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDLM_CPU_DELTA_RULE_BAND_INL_H
+#undef SHARDLM_CPU_DELTA_RULE_BAND_INL_H
+#else
+#define SHARDLM_CPU_DELTA_RULE_BAND_INL_H
+#endif
+
+#include <algorithm>
+#include <cmath>
+
 #include "device/cpu/matmul/lookahead.h"
 #include "device/cpu/vectors-inl.h"
 #include "device/ops/delta_rule.h"
@@ -13,6 +23,31 @@ struct Control {
   float kept;
   float strength;
 };
+
+inline double log_kept(double step, double rate) {
+  return -rate * (std::max(step, 0.0) + std::log1p(std::exp(-std::abs(step))));
+}
+
+// In f64, so that hosts with unlike C libraries round to the same f32. The step has its bias.
+inline Control control_of(double strength, double step, double rate) {
+  // What is less would soon leave subnormal numbers in the state, which are slow.
+  const double exponent = log_kept(step, rate);
+  return {.kept = exponent < -40 ? 0 : static_cast<float>(std::exp(exponent)),
+          .strength = static_cast<float>(1 / (1 + std::exp(-strength)))};
+}
+
+// Returns what they were multiplied by. `count` is whole vectors.
+inline float scale_to_length(float length, float* values, int64_t count) {
+  Vector squares = splat(0);
+  for (int64_t index = 0; index < count; index += lanes) {
+    squares = hn::MulAdd(load(values + index), load(values + index), squares);
+  }
+  const float factor = length / std::sqrt(hn::ReduceSum(floats, squares) + 1e-6F);
+  for (int64_t index = 0; index < count; index += lanes) {
+    store(hn::Mul(load(values + index), splat(factor)), values + index);
+  }
+  return factor;
+}
 
 struct BandWork {
   // A row of band_columns for each of the key's elements.
@@ -89,3 +124,5 @@ inline void advance_band(const BandWork& work) {
 
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#endif

@@ -113,29 +113,6 @@ void convolve(const DeltaRule& kernel, const Sequence& sequence, Range tokens, R
   }
 }
 
-// `count` is whole vectors.
-void scale_to_length(float length, float* values, int64_t count) {
-  Vector squares = splat(0);
-  for (int64_t index = 0; index < count; index += lanes) {
-    squares = hn::MulAdd(load(values + index), load(values + index), squares);
-  }
-  const Vector factor = splat(length / std::sqrt(hn::ReduceSum(floats, squares) + 1e-6F));
-  for (int64_t index = 0; index < count; index += lanes) {
-    store(hn::Mul(load(values + index), factor), values + index);
-  }
-}
-
-// In f64, so that hosts with unlike C libraries round to the same f32.
-Control control_of(const DeltaRule& kernel, const float* controls, int64_t head, double rate) {
-  const double step = double{controls[kernel.states.shape.value_heads + head]} +
-                      kernel.step_biases.row<float>(0)[head];
-  const double softplus = std::max(step, 0.0) + std::log1p(std::exp(-std::abs(step)));
-  // What is less would soon leave subnormal numbers in the state, which are slow.
-  const double exponent = -rate * softplus;
-  return {.kept = exponent < -40 ? 0 : static_cast<float>(std::exp(exponent)),
-          .strength = static_cast<float>(1 / (1 + std::exp(-double{controls[head]})))};
-}
-
 void write_outputs(const DeltaRule& kernel, int64_t token, int64_t head, float* values) {
   const StateShape& shape = kernel.states.shape;
   const int64_t first = head * shape.value_dim;
@@ -181,7 +158,9 @@ void advance(const DeltaRule& kernel, const Sequence& sequence, int64_t head, Ra
   for (int64_t token = 0; token < tokens.size(); ++token) {
     scale_to_length(query_length, queries + (token * key_stride), key_stride);
     scale_to_length(1, keys + (token * key_stride), key_stride);
-    controls[token] = control_of(kernel, sequence.controls(tokens.begin + token), head, rate);
+    const float* own = sequence.controls(tokens.begin + token) + head;
+    controls[token] = control_of(
+        own[0], double{own[shape.value_heads]} + kernel.step_biases.row<float>(0)[head], rate);
   }
 
   for (int64_t column = 0; column < value_stride; column += band_columns) {

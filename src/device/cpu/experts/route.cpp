@@ -1,4 +1,4 @@
-// Chooses each token's experts, and lists the choices by expert.
+// Chooses each token's experts, and lists the choices by expert. Also the gradient of that.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -62,7 +62,65 @@ void choose(const Route& kernel, int64_t token, std::span<Choice> choices) {
   }
 }
 
+// On entry, the token's row has each choice's weight times that weight's gradient. `shares` has
+// the weights, with zeros for the experts that were not chosen.
+void differentiate_token(const RouteGradient& kernel, int64_t token, std::span<float> shares) {
+  const std::span scores(kernel.forward.scores.row<const float>(token), shares.size());
+  const std::span gradient(kernel.score_gradient.row<float>(token), shares.size());
+  const auto pull_towards = [&](double mean) {
+    for (size_t expert = 0; expert < shares.size(); ++expert) {
+      gradient[expert] = static_cast<float>(gradient[expert] - (shares[expert] * mean));
+    }
+  };
+  const double mean = std::accumulate(gradient.begin(), gradient.end(), 0.0);
+  if (kernel.forward.normalizes) pull_towards(mean);
+  if (kernel.forward.normalizes && kernel.costs.empty()) return;
+
+  const double highest = std::ranges::max(scores);
+  std::ranges::transform(scores, shares.begin(),
+                         [&](float score) { return std::exp(score - highest); });
+  const double sum = std::accumulate(shares.begin(), shares.end(), 0.0);
+  for (float& share : shares) {
+    share = static_cast<float>(share / sum);
+  }
+  if (!kernel.forward.normalizes) pull_towards(mean);
+  if (kernel.costs.empty()) return;
+
+  const float* costs = kernel.costs.row<float>(0);
+  const double cost = std::inner_product(shares.begin(), shares.end(), costs, 0.0);
+  kernel.token_costs.row<float>(0)[token] += static_cast<float>(cost);
+  for (size_t expert = 0; expert < shares.size(); ++expert) {
+    gradient[expert] += static_cast<float>(shares[expert] * (costs[expert] - cost));
+  }
+}
+
 }  // namespace
+
+void run_on_cpu(const RouteGradient& kernel, KernelContext& context) {
+  const Tensor& gradient = kernel.score_gradient;
+  if (gradient.empty()) return;
+  const int64_t routed = gradient.columns - kernel.forward.shared;
+  const Tensor shares =
+      Tensor::dense(context.shared_scratch(gradient.rows * routed * size_of(DType::f32)),
+                    DType::f32, gradient.rows, routed);
+  context.run(Clear{shares});
+  context.run(Clear{gradient});
+
+  const Choices& choices = kernel.forward.choices;
+  const int32_t* bounds = choices.bounds.row<int32_t>(0);
+  for (int64_t expert = 0; expert < gradient.columns; ++expert) {
+    for (int32_t choice = bounds[expert]; choice < bounds[expert + 1]; ++choice) {
+      const int32_t token = choices.tokens.row<int32_t>(0)[choice];
+      const float weight = choices.weights.row<float>(0)[choice];
+      const float product = weight * kernel.weight_gradient.row<float>(0)[choice];
+      gradient.row<float>(token)[expert] = expert < routed ? product : product * (1 - weight);
+      if (expert < routed) shares.row<float>(token)[expert] = weight;
+    }
+  }
+  context.for_each_row(gradient, [&](int64_t token) {
+    differentiate_token(kernel, token, {shares.row<float>(token), static_cast<size_t>(routed)});
+  });
+}
 
 void run_on_cpu(const Route& kernel, KernelContext& context) {
   const int64_t each = kernel.chosen + kernel.shared;

@@ -30,6 +30,20 @@ HWY_INLINE void store_codes(Vector values, Vector factor, int zero, int64_t colu
                   reinterpret_cast<uint8_t*>(block.quads.data()) + column);
 }
 
+HWY_INLINE Integers signed_codes(Integers codes, int zero) {
+  return hn::BitCast(integers, hn::Sub(hn::BitCast(unsigned_bytes, codes),
+                                       hn::Set(unsigned_bytes, static_cast<uint8_t>(zero))));
+}
+
+// Stores scale * code + offset for the four signed bytes of each lane, in a line for each.
+HWY_INLINE void store_quad(Integers codes, Vector scale, Vector offset, float* lines) {
+#pragma GCC unroll 4
+  for (int byte = 0; byte < 4; ++byte) {
+    const Integers code = hn::ShiftRight<24>(hn::ShiftLeftSame(codes, 24 - (8 * byte)));
+    store(hn::MulAdd(hn::ConvertTo(floats, code), scale, offset), lines + (byte * strip_rows));
+  }
+}
+
 // With fewer, fetching their operands costs more than it saves.
 constexpr int64_t least_fetched_tokens = 3;
 
@@ -49,6 +63,8 @@ using SumParts = void(OperandBlock& block, int64_t parts);
 void pack_blocks(const Tensor& rows, const Matrix& matrix, int64_t first_row,
                  StoreBlock* store_block);
 void add_block_row(const Matrix& matrix, int64_t row, float* target, ReadLevels* read_levels);
+// Turns a block's mixed weights, with a line of 16 rows for each column, into the weights.
+void unmix_lines(const Matrix& matrix, int64_t block, float* lines);
 int64_t block_operand_bytes(const MatrixShape& shape);
 // Each block's start cancels `code_offset`. `sum_parts` may be null.
 void make_block_operands(const Linear& kernel, Range tokens, Operands operands, int code_offset,
@@ -76,6 +92,7 @@ class BlockFormat {
   static FormatKernels kernels() {
     return {.pack = pack,
             .add_row = add_row,
+            .unpack_block = unpack_block,
             .operand_bytes = block_operand_bytes,
             .make_operands = Codec::make_operands,
             .tokens_per_task = rounded_tokens_per_task,
@@ -97,6 +114,15 @@ class BlockFormat {
   }
 
   static HWY_INLINE int32_t start_of(const OperandBlock& operands) { return operands.start; }
+
+  // A quad's codes as signed bytes, with their zero taken off.
+  static HWY_INLINE Integers load_signed_codes(const std::byte* part, int quad) {
+    return signed_codes(Codec::load_codes(part, quad), zero_code(Format));
+  }
+
+  static HWY_INLINE Vector load_factors(const std::byte* /*block*/, int64_t /*part*/) {
+    return splat(1);
+  }
 
   template <int Rows, int Vectors>
   static HWY_INLINE void add_part(const PartPlace& at, const OperandBlock* operands,
@@ -178,6 +204,25 @@ class BlockFormat {
 
   static void add_row(const Matrix& matrix, int64_t row, float* target) {
     add_block_row(matrix, row, target, read_levels);
+  }
+
+  static void unpack_block(const Matrix& matrix, const std::byte* strip, int64_t block,
+                           float* lines) {
+    const int64_t parts = parts_in_block(matrix.shape, block);
+    for (int64_t lane = 0; lane < strip_rows; lane += lanes) {
+      const std::byte* header = strip + (block * block_bytes(Format)) + (lane * lane_bytes);
+      const std::byte* codes = header + header_bytes(Format, parts);
+      float* target = lines + lane;
+      for (int64_t part = 0; part < parts; ++part, codes += part_lines(Format) * line_bytes) {
+        const Vector scale =
+            hn::Mul(hn::BitCast(floats, load_line(header, 0)), Codec::load_factors(header, part));
+#pragma GCC unroll 4
+        for (int quad = 0; quad < part_quads; ++quad, target += 4 * strip_rows) {
+          store_quad(Codec::load_signed_codes(codes, quad), scale, splat(0), target);
+        }
+      }
+    }
+    unmix_lines(matrix, block, lines);
   }
 
   static void project(const Linear& kernel, Operands operands, const LinearPiece& piece) {

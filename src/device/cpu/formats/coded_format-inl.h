@@ -166,6 +166,7 @@ class CodedFormat {
   static FormatKernels kernels() {
     return {.pack = pack_words,
             .add_row = add_row,
+            .unpack_block = unpack_block,
             .operand_bytes = group_operand_bytes,
             .make_operands = make_operands,
             .tokens_per_task = rounded_tokens_per_task,
@@ -280,6 +281,25 @@ class CodedFormat {
           const int level = raises_bytes ? static_cast<uint8_t>(code) - 128 : code - Decoder::zero;
           *target++ += (scale * static_cast<float>(level)) + offset;
         }
+      }
+    }
+  }
+
+  static void unpack_block(const Matrix& matrix, const std::byte* strip, int64_t index,
+                           float* lines) {
+    const int64_t stretches = stretches_in(matrix.shape, index);
+    for (int64_t lane = 0; lane < strip_rows; lane += lanes) {
+      DecodedBlock block;
+      Lookahead nothing;
+      decode_block(strip + (index * full_bytes) + (lane * lane_bytes), stretches, block, 0,
+                   nothing);
+      for (int64_t quad = 0; quad < stretches * stretch_quads; ++quad) {
+        const Stretch& stretch = block[quad / stretch_quads][0];
+        const int64_t part = quad % stretch_quads / kind.quads();
+        store_quad(
+            signed_codes(stretch.codes[quad % stretch_quads], raises_bytes ? 128 : Decoder::zero),
+            stretch.scales[part], kind.has_offset ? stretch.offsets[part] : splat(0),
+            lines + (quad * 4 * strip_rows) + lane);
       }
     }
   }

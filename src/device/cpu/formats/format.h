@@ -45,6 +45,9 @@ struct FormatKernels {
   void (*pack)(const Tensor& rows, const Matrix& matrix, int64_t first_row);
   // Unpacks a row, and adds it to `target`.
   void (*add_row)(const Matrix& matrix, int64_t row, float* target);
+  // Only of a quantized format. Unpacks one block of a strip, as a line of 16 rows for each column.
+  void (*unpack_block)(const Matrix& matrix, const std::byte* strip, int64_t block,
+                       float* lines) = nullptr;
 
   // For each token, in whole cache lines.
   int64_t (*operand_bytes)(const MatrixShape& shape);

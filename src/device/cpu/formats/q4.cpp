@@ -102,6 +102,15 @@ struct Q4 : BlockFormat<Q4<Dots>, WeightFormat::q4, Dots> {
     return (byte(quad % 2) >> (quad / 2 * 4)) & 15;
   }
 
+  static HWY_INLINE Integers load_codes(const std::byte* part, int quad) {
+    return load_nibbles(part, quad);
+  }
+
+  static HWY_INLINE Vector load_factors(const std::byte* block, int64_t part) {
+    const Integers pairs = hn::BitCast(integers, factor_pairs(load_factor_bits(block, part)));
+    return hn::ConvertTo(floats, hn::ShiftRight<16>(pairs));
+  }
+
   static void round(float* mixed, int64_t columns, float size, RoundedBlock& block) {
     std::fill(mixed + columns, mixed + block_columns, 0.0F);
     const float first_scale = size / q4_extreme_level;

@@ -29,6 +29,9 @@ struct Q8 : BlockFormat<Q8<Dots>, WeightFormat::q8, Dots> {
     return hn::BitCast(integers, hn::Sub(hn::BitCast(signed_bytes, load_line(part, quad)),
                                          hn::Set(signed_bytes, zero_code(WeightFormat::q8))));
   }
+  static HWY_INLINE Integers load_signed_codes(const std::byte* part, int quad) {
+    return signed_codes(load_line(part, quad), zero_code(WeightFormat::q8));
+  }
   static HWY_INLINE int32_t start_of(const OperandBlock& operands) {
     return is_signed ? 0 : operands.start;
   }

@@ -10,33 +10,14 @@
 #define HWY_TARGET_INCLUDE "device/cpu/matmul/matmul.cpp"
 #include <hwy/foreach_target.h>
 
-#include "device/cpu/matmul/matmul_panel-inl.h"
+#include "device/cpu/matmul/grid_region-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 namespace {
 
-// Whole tiles, and whole squares to transpose.
-constexpr int64_t row_granule = 48;
-constexpr int64_t max_block_rows = 11 * row_granule;
-constexpr int64_t max_block_units = 512;
 // Where the depth takes several blocks, their sums wait in scratch memory.
 constexpr int64_t max_waiting_columns = 12 * panel_columns;
-
-// A range in nearly equal parts of at most `longest`, which is a multiple of the granule.
-struct Cut {
-  Cut(Range range, int64_t granule_size, int64_t longest)
-      : whole(range), granule(granule_size), parts(divide_up(range.size(), longest)) {}
-
-  Range operator[](int64_t index) const {
-    const Range part = part_of(whole.size(), granule, parts, index);
-    return {whole.begin + part.begin, whole.begin + part.end};
-  }
-
-  Range whole;
-  int64_t granule;
-  int64_t parts;
-};
 
 // One thread's part of the output.
 template <class Packed>
@@ -176,9 +157,9 @@ Grid grid_for(const Tensor& output, int64_t threads) {
   return grid;
 }
 
-template <class Packed>
-void multiply_as(const Matmul& kernel, KernelContext& context) {
-  using Scratch = Region<Packed>::Scratch;
+template <class Part, class Arguments>
+void multiply_as(const Arguments& kernel, KernelContext& context) {
+  using Scratch = Part::Scratch;
   const Tensor& output = kernel.output;
   const Grid grid = grid_for(output, context.team().size());
   context.for_each_with<Scratch>(grid.row_parts * grid.column_parts, [&](int64_t task,
@@ -186,7 +167,7 @@ void multiply_as(const Matmul& kernel, KernelContext& context) {
     const Range rows = part_of(output.rows, tile_rows, grid.row_parts, task / grid.column_parts);
     const Range columns =
         part_of(output.columns, panel_columns, grid.column_parts, task % grid.column_parts);
-    Region<Packed>(kernel, rows, columns, scratch).run();
+    Part(kernel, rows, columns, scratch).run();
   });
 }
 
@@ -208,9 +189,22 @@ void run_on_cpu(const Matmul& kernel, KernelContext& context) {
                 kernel.left.tensor.dtype == kernel.right.tensor.dtype,
             "a product's factors fit each other and its output");
   if (kernel.left.tensor.dtype == DType::f32) {
-    multiply_as<float>(kernel, context);
+    multiply_as<Region<float>>(kernel, context);
   } else {
-    multiply_as<Operand<Bf16>>(kernel, context);
+    multiply_as<Region<Operand<Bf16>>>(kernel, context);
+  }
+}
+
+void run_on_cpu(const GridMatmul& kernel, KernelContext& context) {
+  if (kernel.output.empty()) return;
+  invariant(kernel.left.columns == kernel.output.rows &&
+                kernel.right.columns == kernel.output.columns && kernel.bounds.size() > 1 &&
+                kernel.bounds.back() - kernel.bounds.front() == kernel.left.rows,
+            "a product's factors fit its segments and its output");
+  if (kernel.left.dtype == DType::f32) {
+    multiply_as<GridRegion<float>>(kernel, context);
+  } else {
+    multiply_as<GridRegion<Operand<Bf16>>>(kernel, context);
   }
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <span>
 
+#include "device/cpu/kernel_context.h"
 #include "device/cpu/matmul/packing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -9,6 +10,25 @@ namespace shardlm::HWY_NAMESPACE {
 
 constexpr int64_t panel_columns = panel_rows;
 constexpr int tile_strips = tile_vectors / tile_rows / strip_vectors;
+// Whole tiles, and whole squares to transpose.
+constexpr int64_t row_granule = 48;
+constexpr int64_t max_block_rows = 11 * row_granule;
+constexpr int64_t max_block_units = 512;
+
+// A range in nearly equal parts of at most `longest`, which is a multiple of the granule.
+struct Cut {
+  Cut(Range range, int64_t granule_size, int64_t longest)
+      : whole(range), granule(granule_size), parts(divide_up(range.size(), longest)) {}
+
+  Range operator[](int64_t index) const {
+    const Range part = part_of(whole.size(), granule, parts, index);
+    return {whole.begin + part.begin, whole.begin + part.end};
+  }
+
+  Range whole;
+  int64_t granule;
+  int64_t parts;
+};
 
 // Walks through the cache lines of a tensor, a share at a time. A product fetches them while it
 // computes, for the work that comes after it.

@@ -194,15 +194,22 @@ struct Side {
 template <class Packed, int64_t Rows, int64_t Depth>
 class PackingSpace {
  public:
-  Side<Packed> operands(const Factor& factor) {
-    const int64_t stride = packed_stride<Packed>(factor.columns());
-    pack(factor, false, {units_, stride / per_lane<Packed>, strip_rows});
+  Side<Packed> operands(const Factor& factor) { return operands(factor, 0, factor.columns()); }
+  Side<Packed> strips(const Factor& factor) { return strips(factor, 0, factor.columns()); }
+
+  // These two put the factor at `first`, a multiple of 16 units, in a side of that whole depth.
+  Side<Packed> operands(const Factor& factor, int64_t first, int64_t depth) {
+    const int64_t stride = packed_stride<Packed>(depth);
+    pack(factor, false,
+         {units_ + (first / per_lane<Packed>), stride / per_lane<Packed>, strip_rows});
     return {reinterpret_cast<const Packed*>(units_), stride};
   }
 
-  Side<Packed> strips(const Factor& factor) {
-    const int64_t stride = packed_stride<Packed>(factor.columns());
-    pack(factor, true, {units_, strip_rows, stride / per_lane<Packed> * strip_rows});
+  Side<Packed> strips(const Factor& factor, int64_t first, int64_t depth) {
+    const int64_t stride = packed_stride<Packed>(depth);
+    pack(factor, true,
+         {units_ + (first / per_lane<Packed> * strip_rows), strip_rows,
+          stride / per_lane<Packed> * strip_rows});
     return {reinterpret_cast<const Packed*>(units_), stride};
   }
 

@@ -1,6 +1,7 @@
 // Normalize and its gradient.
 #include <algorithm>
 
+#include "device/cpu/grid-inl.h"
 #include "device/cpu/kernel_context.h"
 #include "device/cpu/norm/standardize-inl.h"
 
@@ -59,10 +60,18 @@ void run_on_cpu(const Normalize& kernel, KernelContext& context) {
   }
 }
 
+HWY_INLINE void add_product(Vector left, Vector right, float* sums) {
+  store(hn::MulAdd(left, right, load(sums)), sums);
+}
+
+HWY_INLINE void add_product(Vector left, Vector right, double* sums) {
+  put_term</*Adds=*/true>(hn::Mul(left, right), sums);
+}
+
 // The two sums are padded to whole vectors.
-template <class Input, class Narrow>
+template <class Input, class Narrow, class Sum>
 void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t first,
-                         float* weight_sums, float* bias_sums) {
+                         Sum* weight_sums, Sum* bias_sums) {
   const int64_t width = kernel.norm.weight.columns;
   const Input* input = kernel.input.row<Input>(row) + first;
   const Gain<Narrow> gain(kernel.norm);
@@ -80,10 +89,8 @@ void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t f
     const Vector weighted = hn::Mul(gradient, gain(index, left));
     sum = hn::Add(sum, weighted);
     alignment = hn::MulAdd(weighted, standard, alignment);
-    if (wants_weight) {
-      store(hn::MulAdd(gradient, standard, load(weight_sums + index)), weight_sums + index);
-    }
-    if (wants_bias) store(hn::Add(gradient, load(bias_sums + index)), bias_sums + index);
+    if (wants_weight) add_product(gradient, standard, weight_sums + index);
+    if (wants_bias) add_product(gradient, splat(1), bias_sums + index);
   }
 
   const auto count = static_cast<float>(width);
@@ -104,21 +111,21 @@ void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t f
   }
 }
 
-void run_on_cpu(const NormalizeGradient& kernel, KernelContext& context) {
-  if (kernel.input.empty()) return;
-  auto* differentiate = differentiate_group<float, float>;
+template <class Sum>
+void differentiate_norm(const NormalizeGradient& kernel, DType sum_dtype, KernelContext& context) {
+  auto* differentiate = differentiate_group<float, float, Sum>;
   if (kernel.output_gradient.dtype == DType::bf16) {
-    differentiate = kernel.input.dtype == DType::f32 ? differentiate_group<float, Bf16>
-                                                     : differentiate_group<Bf16, Bf16>;
+    differentiate = kernel.input.dtype == DType::f32 ? differentiate_group<float, Bf16, Sum>
+                                                     : differentiate_group<Bf16, Bf16, Sum>;
   }
   const int64_t width = kernel.norm.weight.columns;
   const int64_t padded = round_up(width, strip_rows);
   const int64_t blocks = divide_up(kernel.input.rows, norm_block_rows);
-  const Tensor sums = Tensor::dense(context.shared_scratch(blocks * 2 * padded * sizeof(float)),
-                                    DType::f32, blocks, 2 * padded);
+  const Tensor sums = Tensor::dense(context.shared_scratch(blocks * 2 * padded * sizeof(Sum)),
+                                    sum_dtype, blocks, 2 * padded);
   context.team().for_ranges(kernel.input.rows, norm_block_rows, [&](Range rows) {
-    auto* block_sums = sums.row<float>(rows.begin / norm_block_rows);
-    std::fill_n(block_sums, sums.columns, 0.0F);
+    auto* block_sums = sums.row<Sum>(rows.begin / norm_block_rows);
+    std::fill_n(block_sums, sums.columns, Sum{});
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       for (int64_t first = 0; first < kernel.input.columns; first += width) {
         differentiate(kernel, row, first, block_sums, block_sums + padded);
@@ -129,6 +136,15 @@ void run_on_cpu(const NormalizeGradient& kernel, KernelContext& context) {
   context.run(ColumnSums{sums.slice_columns({0, width}), accumulate, kernel.weight_gradient});
   context.run(
       ColumnSums{sums.slice_columns({padded, padded + width}), accumulate, kernel.bias_gradient});
+}
+
+void run_on_cpu(const NormalizeGradient& kernel, KernelContext& context) {
+  if (kernel.input.empty()) return;
+  if (kernel.weight_gradient.dtype == DType::f64 || kernel.bias_gradient.dtype == DType::f64) {
+    differentiate_norm<double>(kernel, DType::f64, context);
+  } else {
+    differentiate_norm<float>(kernel, DType::f32, context);
+  }
 }
 
 }  // namespace

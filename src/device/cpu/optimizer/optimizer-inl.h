@@ -2,10 +2,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <memory>
 #include <numeric>
+#include <span>
 
+#include "device/cpu/grid-inl.h"
 #include "device/cpu/kernel_context.h"
-#include "device/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
@@ -40,6 +42,35 @@ void run_on_cpu(const SumSquares& kernel, KernelContext& context) {
   *kernel.output.row<float>(0) = static_cast<float>(std::accumulate(sums, sums + tasks, 0.0));
 }
 
+void add_squares(const double* values, int64_t count, ExactSum& total) {
+  for (int64_t first = 0; first < count; first += square_block_elements) {
+    Vector sum = splat(0);
+    for (int64_t index = first; index < std::min(count, first + square_block_elements);
+         index += lanes) {
+      const Vector value = load_sums(values + index, count - index);
+      sum = hn::MulAdd(value, value, sum);
+    }
+    total.add(hn::ReduceSum(floats, sum));
+  }
+}
+
+void run_on_cpu(const AddSquares& kernel, KernelContext& context) {
+  if (kernel.input.empty()) return;
+  const int64_t count = kernel.input.columns;
+  ThreadTeam& team = context.team();
+  const std::span sums(
+      reinterpret_cast<ExactSum*>(context.shared_scratch(team.size() * sizeof(ExactSum))),
+      team.size());
+  std::ranges::uninitialized_value_construct(sums);
+  team.for_each_by_member(divide_up(count, task_terms), [&](int64_t task, int member) {
+    const Range terms = block_of({0, count}, task_terms, task);
+    add_squares(kernel.input.row<double>(0) + terms.begin, terms.size(), sums[member]);
+  });
+  for (const ExactSum& sum : sums) {
+    *kernel.sum += sum;
+  }
+}
+
 // A moment that gets no more gradient would decay into the subnormal numbers, which are slow, and
 // rounding would keep it there.
 HWY_INLINE Vector flushed(Vector moment) {
@@ -52,6 +83,8 @@ template <class Direction>
 HWY_INLINE void descend(const Update& update, Range range, float rate, const Direction& direction) {
   auto* weights = update.weights.row<float>(0);
   const float* gradients = update.gradient.row<float>(0);
+  const double* sums =
+      update.gradient.dtype == DType::f64 ? update.gradient.row<double>(0) : nullptr;
   Bf16* rounded = update.rounded.empty() ? nullptr : update.rounded.row<Bf16>(0);
   const Vector scale = splat(update.gradient_scale);
   const Vector coupled = splat(update.coupled_decay);
@@ -60,8 +93,9 @@ HWY_INLINE void descend(const Update& update, Range range, float rate, const Dir
   for (int64_t index = range.begin; index < range.end; index += lanes) {
     const int64_t left = range.end - index;
     Vector weight = load(weights + index, left);
-    const Vector gradient =
-        hn::MulAdd(weight, coupled, hn::Mul(load(gradients + index, left), scale));
+    const Vector unscaled =
+        sums == nullptr ? load(gradients + index, left) : load_sums(sums + index, left);
+    const Vector gradient = hn::MulAdd(weight, coupled, hn::Mul(unscaled, scale));
     weight = hn::NegMulAdd(direction(gradient, index, left), splat(rate), hn::Mul(weight, kept));
     store(weight, weights + index, left);
     if (rounded != nullptr) store(weight, rounded + index, left);

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "device/cpu/grid-inl.h"
 #include "device/cpu/kernel_context.h"
-#include "device/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
@@ -42,14 +42,24 @@ void run_on_cpu(const GatherRows& kernel, KernelContext& context) {
 void run_on_cpu(const ScatterRows& kernel, KernelContext& context) {
   context.team().for_ranges(kernel.input.columns, columns_per_task, [&](Range columns) {
     for (int64_t row = 0; row < kernel.input.rows; ++row) {
-      Row(kernel.table, kernel.indices.row<int32_t>(0)[row], columns.begin)
-          .take(Row(kernel.input, row, columns.begin), columns.size(), true);
+      const int32_t index = kernel.indices.row<int32_t>(0)[row];
+      const Row terms(kernel.input, row, columns.begin);
+      if (kernel.table.dtype == DType::f64) {
+        add_terms_to(kernel.table.row<double>(index) + columns.begin, terms, columns.size());
+      } else {
+        Row(kernel.table, index, columns.begin).take(terms, columns.size(), true);
+      }
     }
   });
 }
 
 void run_on_cpu(const Convert& kernel, KernelContext& context) {
   context.for_each_piece(kernel.output, [&](int64_t row, Range columns) {
+    if (kernel.output.dtype == DType::f64) {
+      take_sums(kernel.output.row<double>(row) + columns.begin,
+                kernel.input.row<double>(row) + columns.begin, columns.size(), kernel.accumulate);
+      return;
+    }
     Row(kernel.output, row, columns.begin)
         .take(Row(kernel.input, row, columns.begin), columns.size(), kernel.accumulate,
               kernel.scale);
@@ -63,9 +73,23 @@ void run_on_cpu(const Clear& kernel, KernelContext& context) {
   });
 }
 
+// NormalizeGradient's partial sums are on the grid already.
+void sum_columns_on_grid(const ColumnSums& kernel, Range columns) {
+  double* sums = kernel.output.row<double>(0) + columns.begin;
+  if (!kernel.accumulate) std::fill_n(sums, columns.size(), 0.0);
+  for (int64_t row = 0; row < kernel.input.rows; ++row) {
+    if (kernel.input.dtype == DType::f64) {
+      take_sums(sums, kernel.input.row<double>(row) + columns.begin, columns.size(), true);
+    } else {
+      add_terms_to(sums, Row(kernel.input, row, columns.begin), columns.size());
+    }
+  }
+}
+
 void run_on_cpu(const ColumnSums& kernel, KernelContext& context) {
   if (kernel.output.empty()) return;
   context.team().for_ranges(kernel.output.columns, columns_per_task, [&](Range columns) {
+    if (kernel.output.dtype == DType::f64) return sum_columns_on_grid(kernel, columns);
     HWY_ALIGN float memory[columns_per_task];
     const Row sums(Tensor::dense(memory, DType::f32, 1, columns_per_task), 0);
     for (int64_t row = 0; row < kernel.input.rows; ++row) {

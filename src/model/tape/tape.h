@@ -3,11 +3,11 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <vector>
 
-#include "device/arena.h"
-#include "device/device.h"
 #include "model/spec.h"
+#include "model/tape/products.h"
 
 namespace shardlm {
 
@@ -17,21 +17,16 @@ struct TrainingTokens {
   std::vector<int32_t> positions;
   // As in SelfAttention.
   std::vector<int32_t> bounds{0};
-  // The tokens that predict, which include each sequence's last, and what each should predict.
+  // The tokens that predict, of which each sequence has one at least, and what each should predict.
   std::vector<int32_t> predicting;
   std::vector<int32_t> targets;
+
+  // Each sequence's first target, then the count of them.
+  std::vector<int32_t> target_bounds() const;
 };
 
-// Where gradients go: `values` has an element for each of the flat `weights`.
-struct Gradients {
-  Tensor weights;
-  Tensor values;
-  // Otherwise each parameter's gradient is replaced, which suits only those that are used once.
-  bool accumulate = false;
-
-  // None for a parameter outside `weights`, which is frozen.
-  Tensor of(const Tensor& parameter) const;
-};
+// From each target's loss, what each sequence's losses are multiplied by.
+using SequenceWeights = std::function<std::vector<float>(std::span<const float> losses)>;
 
 struct TapeSettings {
   // The type of the weights, and of activations other than the residual.
@@ -40,6 +35,8 @@ struct TapeSettings {
   int64_t logit_rows = 1;
   // What each target's loss is multiplied by. Unset: only the losses are wanted.
   std::optional<float> loss_scale;
+  // If set, it takes the scale's place. Every target is then scored before any has a gradient.
+  SequenceWeights weigh;
 };
 
 class Tape final : public Pass {
@@ -50,7 +47,8 @@ class Tape final : public Pass {
     int64_t values = 0;
   };
 
-  // Uploads the tokens. A weight must be at the same address when its step is unwound.
+  // The tokens must outlive it. A projection, and each weight, must be at the same address when its
+  // step is unwound.
   Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTokens& tokens,
        const TapeSettings& settings);
 
@@ -69,6 +67,14 @@ class Tape final : public Pass {
                    const Projection& projection) override;
   Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
   Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) override;
+  Value gate(const Value& value, const Split& columns, const Value& gates) override;
+  Value delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel, int64_t layer,
+                   const Split& outputs) override;
+  Choices route(const Value& scores, Route kernel) override;
+  Value grouped_linear(const Value& input, const GroupedProjection& projection,
+                       const Choices& choices, const Fused& fused) override;
+  Value add_grouped_linear(const Value& residual, const Value& input,
+                           const GroupedProjection& projection, const Choices& choices) override;
   Value drop_idle_rows(const Value& residual, int64_t /*layer*/) override { return residual; }
   void predict(const Value& residual, const Norm& norm, const Projection& head) override;
 
@@ -80,17 +86,31 @@ class Tape final : public Pass {
   Value keep_only_result(const std::function<Value()>& work);
 
   // One for each target. With a loss scale, they are known once the head is unwound.
-  Tensor losses() const { return losses_; }
+  std::vector<float> losses() const { return download(losses_); }
+
+  // How often each routed expert has been chosen so far, in all layers together.
+  const std::vector<int64_t>& expert_loads() const { return expert_loads_; }
+  // Adds RouteGradient's costs to the loss of the layers that are yet to be unwound.
+  void set_expert_costs(std::vector<float> costs) { expert_costs_ = std::move(costs); }
+  // What that has added for each token.
+  std::vector<float> token_costs() const { return download(token_costs_); }
 
  private:
   using Step = std::function<void(const Gradients&)>;
 
   Tensor upload(const std::vector<int32_t>& values);
+  std::vector<float> download(const Tensor& vector) const;
   Tensor narrow(int64_t columns) { return memory_.take(settings_.dtype, ids_.columns, columns); }
   Tensor wide(int64_t columns) { return memory_.take(DType::f32, ids_.columns, columns); }
+  Tensor narrow_like(const Tensor& other) {
+    return memory_.take(settings_.dtype, other.rows, other.columns);
+  }
   void forget(Mark mark);
 
   Value new_value(const Tensor& tensor);
+  Value next_residual(const Value& residual);
+  // To be written, for a value whose readers each have columns of their own.
+  Tensor gradient_columns(const Value& value, Range columns);
   // Adds to a value's gradient one that nothing else uses.
   void add_gradient(const Value& value, const Tensor& gradient);
   // The sum of what was added, in the narrow type. It must not be written to.
@@ -101,35 +121,65 @@ class Tape final : public Pass {
   Value activate(const Value& input, Activation activation, int64_t columns);
   void multiply(const Value& input, const Projection& projection, const Tensor& addend,
                 const Value& output);
+  Value reorder(const Value& input, std::span<const Range> order);
 
   Tensor normalized(const Tensor& input, const Norm& norm);
   void normalize_gradient(const Value& input, const Norm& norm, const Tensor& output_gradient,
                           const Gradients& gradients);
   void run_with_weights(NormalizeGradient kernel, const Gradients& gradients);
-  // Adds the residual's gradient to those rows of the table's.
-  void scatter(const Value& residual, const Tensor& indices, const Tensor& table,
+
+  // In outer.cpp.
+  void look_up(const Matrix& table, const Tensor& indices, bool accumulate, const Tensor& output);
+  // Adds `gradient` to those rows of the table's.
+  void scatter(const Tensor& gradient, const Tensor& indices, const Tensor& table,
                std::optional<int64_t> spared_row, const Gradients& gradients);
-  void multiply_gradient(const Tensor& input, const Tensor& weights, const Tensor& output_gradient,
-                         float scale, const Gradients& gradients);
-  // Returns the gradient of `input`, if there is a loss scale.
-  Tensor score(const Tensor& input, const Projection& head, const Gradients& gradients);
+  void adapt_embedding(const Value& residual, const TrainingParts& parts);
+  // Returns the gradient of `input`.
+  Tensor differentiate_head(const Tensor& input, const Projection& head,
+                            const Gradients& gradients);
+  // Without `weights`, which are by sequence, it finds only the losses.
+  void score(const Tensor& input, const Projection& head, std::span<const float> weights,
+             const Gradients& gradients, const Tensor& input_gradient);
+
+  // In experts.cpp. Calls `visit` for each expert, with its part of the group's choices.
+  struct ExpertPart;
+  void for_each_expert(const GroupedProjection& group, const Choices& choices,
+                       const std::function<void(const ExpertPart&)>& visit);
+  void differentiate_expert(const ExpertPart& part, const ProductInput& input,
+                            const Tensor& output_gradient, const Tensor& input_gradient,
+                            const Gradients& gradients);
 
   Queue& queue_;
   Arena& memory_;
   TapeSettings settings_;
   const ModelSpec& spec_;
+  const TrainingTokens& tokens_;
+  Products products_;
+  std::vector<int32_t> segments_;
   Tensor ids_;
   Tensor positions_;
   Tensor bounds_;
   Tensor predicting_;
   Tensor targets_;
   Tensor losses_;
+  Tensor token_costs_;
   int64_t longest_sequence_ = 0;
   std::vector<Tensor> rotations_;
   std::vector<Step> steps_;
   // By Value::id, and none until something is added. A residual keeps its id from sum to sum, as
   // its gradient passes through each unchanged.
   std::vector<Tensor> gradients_;
+
+  // The projections of one branch read the residual through one norm.
+  struct Normalized {
+    int64_t input_id = 0;
+    Value output;
+  };
+  std::optional<Normalized> normalized_;
+  // The weights of the latest route()'s choices.
+  Value choice_weights_;
+  std::vector<int64_t> expert_loads_;
+  std::vector<float> expert_costs_;
 };
 
 }  // namespace shardlm

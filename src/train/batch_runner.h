@@ -1,0 +1,54 @@
+// Takes the batches of one corpus through the model, and scores them by its objective.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "train/data/corpus.h"
+#include "train/objectives/objective.h"
+
+namespace shardlm {
+
+// This rank's part of a batch.
+struct BatchTokens {
+  std::vector<Example> examples;
+  BatchTotals totals;
+  std::vector<MicroBatchTokens> parts;
+};
+
+// All but read() are collective.
+class BatchRunner {
+ public:
+  BatchRunner(Strategy& strategy, ShardedModel& model, const ModelSpec& spec, const Corpus& data,
+              const TrainSettings& settings);
+
+  Objective& objective() { return *objective_; }
+
+  // Throws InputError if the files have changed.
+  BatchTokens read(std::vector<Example> batch) const;
+
+  // Gives the objective the starting model's losses, if it needs them.
+  void find_references(const BatchTokens& batch);
+
+  // Leaves the gradients finished, and fills in the losses and the gradient's norm.
+  void find_gradients(const BatchTokens& batch, StepReport& report);
+
+  // The first adds to this rank's tally, and the second takes that in from all ranks.
+  void evaluate(const BatchTokens& batch, Tally& own);
+  Scores scores(const Tally& own, const BatchTotals& totals);
+
+ private:
+  // RouteGradient's, for a batch in which this rank's tokens made those choices.
+  std::vector<float> expert_costs(std::span<const int64_t> own_loads);
+  Tally sum_over_ranks(const Tally& own);
+
+  Strategy& strategy_;
+  ShardedModel& model_;
+  const ModelSpec& spec_;
+  const Corpus& data_;
+  double balancing_coefficient_;
+  std::unique_ptr<Objective> objective_;
+};
+
+}  // namespace shardlm
