@@ -70,6 +70,12 @@ struct TrainSettings {
   std::map<std::string, std::string> columns{};
   // Columns, or fields of messages, to leave out on purpose.
   std::vector<std::string> ignore_columns{};
+  // With lora_rank: the modules to adapt (empty: the layers' projections), and those to train
+  // whole.
+  std::vector<std::string> lora_targets{};
+  std::vector<std::string> lora_save_modules{};
+  // The folder of an adapter to go on training. `model` may then be empty, for the adapter's base.
+  std::filesystem::path adapter{};
 };
 
 // Collective. It works on a copy of `communicator`, so the caller's own messages are safe.

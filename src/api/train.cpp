@@ -26,14 +26,13 @@ void check_numbers(const TrainSettings& settings) {
 }
 
 TrainingRequest request_of(const TrainSettings& settings) {
-  if (settings.model.empty())
+  if (settings.model.empty() && settings.adapter.empty())
     throw shardlm::InputError("model is empty; name a folder or a hub id");
   if (settings.data.empty()) throw shardlm::InputError("data is empty; name a file of rows");
   if (settings.output.empty()) throw shardlm::InputError("output is empty; name a folder");
   check_numbers(settings);
 
   TrainingRequest request{
-      .model = settings.model,
       .settings = {.data = {settings.data},
                    .rows = {.max_length = settings.max_length},
                    .batches = {.batch_size = settings.batch_size, .seed = settings.seed},
@@ -43,10 +42,16 @@ TrainingRequest request_of(const TrainSettings& settings) {
                    .execution = {.strategy = choose("strategy", settings.strategy, all_strategies)},
                    .save_every = settings.save_every},
       .lora_rank = settings.lora_rank,
+      .lora_targets = settings.lora_targets,
+      .lora_saved_modules = settings.lora_save_modules,
       .output = settings.output,
       .resume = settings.resume,
       .overwrite = settings.overwrite};
   request.check_output();
+  if (!settings.model.empty()) request.model = settings.model;
+  if (!settings.adapter.empty()) request.adapter = settings.adapter;
+  if (!settings.lora_targets.empty()) request.given.insert("--lora-targets");
+  if (!settings.lora_save_modules.empty()) request.given.insert("--lora-save-modules");
   if (settings.precision) {
     request.precision = choose("precision", *settings.precision,
                                std::array{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16});
@@ -64,16 +69,17 @@ TrainingRequest request_of(const TrainSettings& settings) {
 std::string describe(const TrainingJob& job) {
   const shardlm::TrainSettings& settings = job.settings;
   const ModelSpec spec = read_model_spec(job.model_folder);
+  const LoraSettings lora = settings.lora.value_or(LoraSettings());
   return fmt::format(
       "model {}, resume {}, strategy {}, precision {}, steps {}, epochs {}, batch_size {}, "
       "max_length {}, learning_rate {}, seed {}, lora_rank {}, save_every {}, overwrite {}, "
-      "columns {}, ignore_columns {}",
+      "columns {}, ignore_columns {}, lora_targets {}, lora_save_modules {}, adapter {}",
       describe_model(spec, *open_checkpoint(job.model_folder, spec)), job.resume,
       name_of(settings.execution.strategy), name_of(settings.precision), settings.steps.value_or(0),
       settings.epochs, settings.batches.batch_size, settings.rows.max_length.value_or(0),
-      settings.schedule.learning_rate, settings.batches.seed,
-      settings.lora ? settings.lora->rank : 0, settings.save_every, job.overwrite,
-      settings.rows.columns.renamed, settings.rows.columns.ignored);
+      settings.schedule.learning_rate, settings.batches.seed, lora.rank, settings.save_every,
+      job.overwrite, settings.rows.columns.renamed, settings.rows.columns.ignored, lora.targets,
+      lora.saved_modules, describe_starting_adapter(spec, lora));
 }
 
 // Communicating while computing takes a second thread into MPI.

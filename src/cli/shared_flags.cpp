@@ -16,14 +16,18 @@ void add_model_flag(Flags& flags, std::string& model) {
   flags.add_text({"--model", "M", std::string(model_help)}, model);
 }
 
+void add_model_flag(Flags& flags, std::optional<std::string>& model) {
+  flags.add_text({"--model", "M", fmt::format("{} (default: {})", model_help, default_model)},
+                 model);
+}
+
 void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_out) {
   std::string formats;
   for (const WeightFormat format : model_formats) {
     formats += fmt::format("{}{}", formats.empty() ? "" : "|", name_of(format));
   }
   Flags group;
-  group.add_text({"--model", "M", fmt::format("{} (default: {})", model_help, default_model)},
-                 model.name);
+  add_model_flag(group, model.name);
   group.add_choice(
       {"--weights", formats,
        "Format of the weights in memory (default: as stored, but f32 for f16 safetensors)"},

@@ -15,6 +15,7 @@ struct ReplySettings;
 
 // Also sets `model` to the default.
 void add_model_flag(Flags& flags, std::string& model);
+void add_model_flag(Flags& flags, std::optional<std::string>& model);
 // --model and --weights, and those of --kv, --adapter and --weight-cache that are not `left_out`.
 void add_model_flags(Flags& flags, ModelSettings& model, const FlagNames& left_out = {});
 // Also sets the draft to "auto".

@@ -65,15 +65,21 @@ void TrainFlags::add_memory_flags(Flags& flags) {
   group.add_number({"--momentum", "X", "SGD's momentum"}, settings.optimizer.momentum, decay_rates);
   group.add_number({"--lora-rank", "R", "Train a LoRA adapter of this rank, not the whole model"},
                    lora_rank, {1, 65536});
-  group.add(
-      {"--lora-targets", "A,B,...",
-       "Modules to adapt, such as q_proj,v_proj (default: the layers' projections)"},
-      [this](const std::string& text) {
-        for (std::string& name : parse_names(text)) {
-          if (std::ranges::count(lora_targets, name) == 0) lora_targets.push_back(std::move(name));
-        }
-      },
-      Flags::Takes::many_values);
+  const auto name_adder = [](std::vector<std::string>& names) {
+    return [&names](const std::string& text) {
+      for (std::string& name : parse_names(text)) {
+        if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
+      }
+    };
+  };
+  group.add({"--lora-targets", "A,B,...",
+             "Modules to adapt, such as q_proj,lm_head (default: the layers' projections)"},
+            name_adder(lora_targets), Flags::Takes::many_values);
+  group.add({"--lora-save-modules", "A,B,...", "Modules to train whole, beside the adapter"},
+            name_adder(lora_saved_modules), Flags::Takes::many_values);
+  group.add_text(
+      {"--adapter", "DIR", "Go on training this adapter; without --model, on its own base"},
+      adapter);
   group.add_switch("--recompute", "Save memory by running each block again for its gradients",
                    execution.recompute);
   group.add_switch("--keep-gathered",

@@ -11,7 +11,8 @@ struct TrainFlags : TrainingRequest {
   // --strategy.
   void add_strategy_flag(Flags& flags);
   // What else decides memory: --precision, --batch-size, --micro-batch-size, --max-length,
-  // --optimizer, --momentum, --lora-rank, --lora-targets, --recompute, --keep-gathered and
+  // --optimizer, --momentum, --lora-rank, --lora-targets, --lora-save-modules, --adapter,
+  // --recompute, --keep-gathered and
   // --overlap.
   void add_memory_flags(Flags& flags);
   // What else decides speed: --data and how it is read, --chat-template, --pack and --from-scratch.

@@ -11,11 +11,11 @@
 #include <vector>
 
 #include "formats/files/characters.h"
-#include "model/families/family.h"
 #include "text/tokenizer/tokenizer.h"
 #include "train/data/batches.h"
 #include "train/data/data_check.h"
 #include "train/data/dataset.h"
+#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -171,7 +171,7 @@ std::string describe_totals(const DataSurvey& survey) {
 void write_dry_run(const TrainingJob& job, DryRunStyle style, const TextSink& write,
                    const Console& console) {
   const TrainSettings& settings = job.settings;
-  const ModelSpec spec = read_model_spec(job.model_folder);
+  const ModelSpec spec = read_training_spec(job.model_folder, settings);
   const DataSurvey training = survey_of(settings.data, job, spec, console);
   std::optional<DataSurvey> evaluation;
   if (!settings.eval_data.empty()) {
@@ -192,7 +192,8 @@ void write_dry_run(const TrainingJob& job, DryRunStyle style, const TextSink& wr
     write("}\n");
     return;
   }
-  write_first_rows(training, RowFormatter(job.model_folder, style == DryRunStyle::colored), write);
+  write_first_rows(training,
+                   RowFormatter(job.text().tokenizer_folder, style == DryRunStyle::colored), write);
   write(describe_totals(training) + total_line("Steps in an epoch", steps));
   if (evaluation) write(describe_totals(*evaluation));
 }

@@ -26,17 +26,10 @@ std::vector<int32_t> eos_ids_if_more(const TextFiles& text) {
 }
 
 ExportSettings export_settings(const OpenedModel& model, const std::filesystem::path& output) {
-  const TextFiles& text = model.text;
-  const bool has_models_settings = text.settings_folder == model.folder;
-  return {.base_folder = model.folder,
-          .base_name = model.name,
-          .chat_template = has_models_settings ? text.chat_template : text.find_template(),
-          .output = output,
-          .keeps_f32_vectors = model.spec.stored_dtype != DType::f32,
-          .tokenizer_folder = text.tokenizer_folder,
-          .settings_folder = text.settings_folder,
-          .generation_folder = text.generation_folder,
-          .eos_ids = eos_ids_if_more(text)};
+  ExportSettings settings = export_settings_for(model.text, model.name, output);
+  settings.keeps_f32_vectors = model.spec.stored_dtype != DType::f32;
+  settings.eos_ids = eos_ids_if_more(model.text);
+  return settings;
 }
 
 }  // namespace

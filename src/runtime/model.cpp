@@ -87,6 +87,22 @@ std::filesystem::path model_folder(const std::string& model, const Console& cons
   return folder;
 }
 
+NamedFolder find_base_folder(const std::optional<std::string>& name,
+                             const std::optional<std::string>& adapter, const Console& console,
+                             ModelFiles files) {
+  const bool is_adapters_base = adapter && !name;
+  const std::string model =
+      is_adapters_base ? base_of(*adapter) : name.value_or(std::string(default_model));
+  try {
+    return {model, model_folder(model, console, files)};
+  } catch (const InputError& error) {
+    if (!is_adapters_base) throw;
+    throw InputError(
+        "the base that the adapter {} names: {}. If it is elsewhere, give it as --model", *adapter,
+        error.what());
+  }
+}
+
 WeightFormat default_format(const ModelSpec& spec) {
   return spec.stored_dtype == DType::bf16 ? WeightFormat::bf16 : WeightFormat::f32;
 }
@@ -197,19 +213,10 @@ TpDecoder OpenedModel::load_when_ready(const Rank& rank, DecoderSettings setting
 
 OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
   if (weight_cache) check_cache_folder(*weight_cache);
-  const bool is_adapters_base = adapter && !name;
+  const NamedFolder base = find_base_folder(name, adapter, console,
+                                            random_weights ? ModelFiles::config : ModelFiles::all);
   OpenedModel opened{
-      .name = is_adapters_base ? base_of(*adapter) : name.value_or(std::string(default_model)),
-      .has_random_weights = random_weights};
-  try {
-    opened.folder =
-        model_folder(opened.name, console, random_weights ? ModelFiles::config : ModelFiles::all);
-  } catch (const InputError& error) {
-    if (!is_adapters_base) throw;
-    throw InputError(
-        "the base that the adapter {} names: {}. If it is elsewhere, give it as --model", *adapter,
-        error.what());
-  }
+      .name = base.name, .folder = base.folder, .has_random_weights = random_weights};
   if (weight_cache) {
     opened.weight_cache = {.folder = *weight_cache,
                            .label = last_part(opened.name),

@@ -23,6 +23,16 @@ std::filesystem::path model_folder(
     const std::string& model, const Console& console, ModelFiles files = ModelFiles::all,
     ModelSpec (*vet)(const std::filesystem::path&) = read_model_spec);
 
+struct NamedFolder {
+  std::string name;
+  std::filesystem::path folder;
+};
+
+// Likewise for the model of that name, or else the adapter's base, or else the default model.
+NamedFolder find_base_folder(const std::optional<std::string>& name,
+                             const std::optional<std::string>& adapter, const Console& console,
+                             ModelFiles files = ModelFiles::all);
+
 // bf16 for a bf16 checkpoint, and f32 for any other.
 WeightFormat default_format(const ModelSpec& spec);
 

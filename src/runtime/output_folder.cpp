@@ -141,6 +141,8 @@ std::unique_ptr<FolderLock> claim_output(const TrainingJob& job, const Console& 
                                          const std::optional<fs::path>& deepspeed_file) {
   const fs::path& folder = *job.output;
   check_export_folder(job.model_folder, folder);
+  if (const auto& lora = job.settings.lora; lora && lora->start)
+    check_export_folder(*lora->start, folder);
   const auto protect = [&](std::string_view flag, const std::optional<fs::path>& file) {
     if (!file || !is_at_risk(*file, folder)) return;
     throw InputError("{} {} is a file that a run in --output replaces. Move it elsewhere first",

@@ -12,7 +12,7 @@
 #include "comm/exchange.h"
 #include "formats/files/characters.h"
 #include "formats/model_config.h"
-#include "model/adapters/lora.h"
+#include "model/adapters/adapter_config.h"
 #include "model/families/family.h"
 #include "runtime/auto_split.h"
 #include "runtime/output_folder.h"
@@ -38,19 +38,25 @@ void check_consistent(const TrainSettings& settings, const ModelSpec& spec,
     throw InputError("give only one of --steps and --epochs");
   }
   if (settings.lora && settings.from_scratch) {
-    throw InputError("--lora-rank adapts trained weights, so it cannot go with --from-scratch");
+    throw InputError("{} adapts trained weights, so it cannot go with --from-scratch",
+                     settings.lora->start ? "--adapter" : "--lora-rank");
   }
   const bool is_sgd = settings.optimizer.kind == OptimizerKind::sgd;
   require({"--momentum"}, is_sgd, "--optimizer sgd");
   require({"--adam-beta1", "--adam-beta2", "--adam-epsilon"}, !is_sgd, "--optimizer adamw");
-  require({"--lora-alpha", "--lora-targets"}, settings.lora.has_value(), "--lora-rank");
+  require({"--lora-alpha", "--lora-targets", "--lora-save-modules"}, settings.lora.has_value(),
+          "--lora-rank");
   require({"--weights"}, settings.lora.has_value(),
           "--lora-rank. A whole model is trained in its --precision");
   require({"--router-aux-loss-coef"}, spec.has_experts(), "a model with experts");
   require({"--eval-every"}, !settings.eval_data.empty(), "--eval-data");
   require({"--keep-gathered"}, settings.execution.strategy >= StrategyKind::zero3,
           "a strategy that shards parameters: zero3 or fsdp");
-  if (settings.lora) find_lora_modules(spec, *settings.lora);
+  if (const auto& lora = settings.lora) {
+    ModelSpec fitted = spec;
+    fit_to_adapter(fitted, *lora);
+    plan_adapter(fitted, *lora);
+  }
 }
 
 void choose_formats(const TrainingRequest& request, const fs::path& folder, ModelSpec spec,
@@ -69,14 +75,15 @@ void choose_formats(const TrainingRequest& request, const fs::path& folder, Mode
 
 // If a reply in this template is learned without any of the model's EOS tokens, says what follows.
 std::optional<std::string> notice_on_end_of_turn(const fs::path& model_folder,
+                                                 const std::optional<fs::path>& adapter,
                                                  const fs::path& template_file) {
   try {
-    TextFiles files = find_text_files(model_folder);
+    TextFiles files = find_text_files(model_folder, adapter);
     const Tokenizer tokenizer = files.open_tokenizer();
     const std::vector<int32_t> model_eos_ids = read_reply_defaults(files, tokenizer).eos_ids;
     const DataRow sample = read_data_row({{"instruction", "Hello"}, {"output", "Hi"}});
     const std::vector<TrainingToken> tokens =
-        RowEncoder(model_folder, template_file)
+        RowEncoder(model_folder, template_file, /*is_raw=*/false, adapter)
             .encode(std::get<ChatRow>(sample), std::numeric_limits<int32_t>::max())
             .back()
             .tokens;
@@ -143,10 +150,19 @@ TrainSettings TrainingRequest::settings_for(const fs::path& folder, const Change
   const ModelSpec spec = read_model_spec(folder);
   TrainSettings chosen = settings;
   chosen.balancing_coefficient = router_aux_loss_coef.value_or(spec.balancing_coefficient);
-  if (lora_rank) {
+  if (adapter) {
+    if (lora_rank || lora_alpha || !lora_targets.empty() || !lora_saved_modules.empty()) {
+      throw InputError(
+          "--adapter has its own ranks, scales and modules, so it cannot go with --lora-rank, "
+          "--lora-alpha, --lora-targets or --lora-save-modules");
+    }
+    chosen.lora = AdapterConfig(*adapter).settings();
+    chosen.lora->start = chosen.rows.adapter_folder = *adapter;
+  } else if (lora_rank) {
     chosen.lora = {.rank = *lora_rank,
                    .alpha = lora_alpha.value_or(2.0 * static_cast<double>(*lora_rank)),
-                   .targets = lora_targets};
+                   .targets = lora_targets,
+                   .saved_modules = lora_saved_modules};
   }
   choose_formats(*this, folder, spec, chosen);
   if (change) change(chosen);
@@ -156,8 +172,8 @@ TrainSettings TrainingRequest::settings_for(const fs::path& folder, const Change
 
 TrainingJob TrainingRequest::find_job(const Console& console, const Change& change,
                                       ModelFiles files) const {
-  const fs::path folder = model_folder(model, console, files, read_model_spec);
-  return {folder, model, settings_for(folder, change), output, resume, overwrite};
+  const auto [name, folder] = find_base_folder(model, adapter, console, files);
+  return {folder, name, settings_for(folder, change), output, resume, overwrite};
 }
 
 void note_training_caveats(const TrainingJob& job, const Console& console) {
@@ -171,8 +187,13 @@ void note_training_caveats(const TrainingJob& job, const Console& console) {
   if (!keys.empty()) {
     console.note("training is without dropout, though config.json sets {}", fmt::join(keys, ", "));
   }
+  const std::optional<fs::path>& adapter = job.settings.rows.adapter_folder;
+  if (adapter && AdapterConfig(*adapter).has_dropout()) {
+    console.note("training is without dropout, though {} sets lora_dropout", adapter_config_name);
+  }
   if (const auto& file = job.settings.rows.chat_template) {
-    if (const auto text = notice_on_end_of_turn(job.model_folder, *file)) console.note("{}", *text);
+    if (const auto text = notice_on_end_of_turn(job.model_folder, adapter, *file))
+      console.note("{}", *text);
   }
 }
 

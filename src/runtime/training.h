@@ -14,7 +14,8 @@
 namespace shardlm {
 
 struct TrainingRequest {
-  std::string model{default_model};
+  // Unset: the adapter's base, or else the default model.
+  std::optional<std::string> model;
   // Its precision and its adapter follow from the members below.
   TrainSettings settings;
   // Unset: the model's default format.
@@ -27,6 +28,9 @@ struct TrainingRequest {
   // Unset: twice the rank.
   std::optional<double> lora_alpha;
   std::vector<std::string> lora_targets;
+  std::vector<std::string> lora_saved_modules;
+  // One to go on training, in place of a new one.
+  std::optional<std::string> adapter;
   std::optional<std::filesystem::path> output;
   bool resume = false;
   bool overwrite = false;

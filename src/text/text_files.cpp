@@ -41,13 +41,14 @@ std::optional<fs::path> TextFiles::find_template() const {
   return chat_template ? chat_template : find_chat_template(model_folder);
 }
 
-ChatTemplate TextFiles::open_template() const {
+ChatTemplate TextFiles::open_template(TemplateClock clock) const {
   const std::optional<fs::path> file = find_template();
-  return ChatTemplate(file ? settings_folder : model_folder, file);
+  return ChatTemplate(file ? settings_folder : model_folder, file, clock);
 }
 
 TextFiles find_text_files(const fs::path& model_folder,
-                          const std::optional<fs::path>& adapter_folder) {
+                          const std::optional<fs::path>& adapter_folder,
+                          const std::optional<fs::path>& template_file) {
   TextFiles files{model_folder, model_folder, model_folder, model_folder};
   if (adapter_folder) {
     const fs::path& adapter = *adapter_folder;
@@ -56,6 +57,7 @@ TextFiles find_text_files(const fs::path& model_folder,
     if (has_entry(adapter / "generation_config.json")) files.generation_folder = adapter;
     files.chat_template = find_chat_template(adapter);
   }
+  if (template_file) files.chat_template = template_file;
   return files;
 }
 

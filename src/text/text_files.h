@@ -26,10 +26,12 @@ struct TextFiles {
 
   // Each throws InputError if there is none, or one that is damaged.
   Tokenizer open_tokenizer() const;
-  ChatTemplate open_template() const;
+  ChatTemplate open_template(TemplateClock clock = TemplateClock::running) const;
 };
 
+// `template_file` comes before the adapter's and the model's.
 TextFiles find_text_files(const std::filesystem::path& model_folder,
-                          const std::optional<std::filesystem::path>& adapter_folder = {});
+                          const std::optional<std::filesystem::path>& adapter_folder = {},
+                          const std::optional<std::filesystem::path>& template_file = {});
 
 }  // namespace shardlm

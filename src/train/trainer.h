@@ -10,6 +10,7 @@
 
 #include "comm/communicator.h"
 #include "device/device.h"
+#include "text/text_files.h"
 #include "train/settings.h"
 #include "train/step_report.h"
 
@@ -26,6 +27,10 @@ struct TrainingJob {
   bool resume = false;
   // Replaces the output's earlier run, each part of it once this run has such a part of its own.
   bool overwrite = false;
+
+  TextFiles text() const {
+    return find_text_files(model_folder, settings.rows.adapter_folder, settings.rows.chat_template);
+  }
 };
 
 struct RunSummary {

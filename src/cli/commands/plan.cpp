@@ -6,6 +6,7 @@
 #include "cli/train_flags.h"
 #include "launch/output.h"
 #include "measure/plan/rank_plan.h"
+#include "model/adapters/adapter.h"
 #include "train/trainable.h"
 
 namespace shardlm {
@@ -34,6 +35,7 @@ class PlanCommand final : public Command {
                         "Sequences at a time (default: 1), or rows of an update (default: 8)"});
     flags.replace_help(
         {"--strategy", "NAME", "Plan for training: ddp, zero1, zero2, zero3 or fsdp"});
+    flags.replace_help({"--adapter", "DIR", "A LoRA adapter to run, or to go on training"});
     add_estimate_flags(flags);
     add_json_flag(flags, json_);
   }
@@ -47,8 +49,8 @@ class PlanCommand final : public Command {
       throw InputError("--estimate is for inference on CPUs");
     }
     const RankPlan plan(cut_, device_);
-    const std::filesystem::path folder = model_folder(
-        model_.name.value_or(std::string(default_model)), console(), ModelFiles::config);
+    const std::filesystem::path folder =
+        find_base_folder(model_.name, training_.adapter, console(), ModelFiles::config).folder;
     print_output(trains ? plan_training(plan, folder) : plan_inference(plan, folder));
   }
 
@@ -85,12 +87,16 @@ class PlanCommand final : public Command {
     ModelSpec spec = read_model_spec(folder);
     int64_t batch_size = 1;
     for (const std::string& flag : training_.given) {
+      if (flag == "--adapter") continue;
       if (flag != "--batch-size") throw InputError("{} is for training; add --strategy", flag);
       batch_size = training_.settings.batches.batch_size;
     }
     const bool on_host = device_ == DeviceKind::cpu;
     const WeightFormat format = choose_format(model_.weights, folder, on_host, spec);
     spec.kv_dtype = choose_kv_dtype(model_.kv, format, on_host);
+    if (const auto& adapter = training_.adapter) {
+      attach_adapter(random_parameters(DType::f32), spec, format, *adapter);
+    }
     return plan.describe_inference(spec, format, batch_size, context_,
                                    estimates_ ? std::optional(estimate_) : std::nullopt, json_);
   }

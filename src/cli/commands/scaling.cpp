@@ -19,8 +19,8 @@
 #include "measure/scaling/figures.h"
 #include "measure/scaling/study_folder.h"
 #include "measure/scaling/timed_job.h"
-#include "model/families/family.h"
 #include "runtime/host_cpus.h"
+#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -212,7 +212,7 @@ class ScalingCommand final : public JobCommand {
         console(),
         [&](TrainSettings& settings) { settings.execution.strategy = *strategies_.rbegin(); },
         needs_only_config ? ModelFiles::config : ModelFiles::all);
-    const ModelSpec spec = read_model_spec(training.model_folder);
+    const ModelSpec spec = read_training_spec(training.model_folder, training.settings);
     training.settings.steps = warm_up_ + steps_;
     std::optional<int64_t>& length = training.settings.rows.max_length;
     if (!has_data && !length) length = std::min(default_row_length, spec.context);

@@ -139,7 +139,7 @@ DryRunStyle dry_run_style(bool json) {
 bool can_chat(const TrainingJob& job) {
   if (job.settings.rows.chat_template) return true;
   try {
-    const ChatTemplate usable(job.model_folder);
+    job.text().open_template();
     return true;
   } catch (const InputError&) {
     return false;

@@ -53,8 +53,12 @@ std::string describe_data(const TrainingJob& training, const ModelSpec& spec) {
 
 std::string describe_trained(const std::optional<LoraSettings>& lora) {
   if (!lora) return "all parameters";
-  if (lora->targets.empty()) return fmt::format("LoRA of rank {}", lora->rank);
-  return fmt::format("LoRA of rank {} on {}", lora->rank, fmt::join(lora->targets, ", "));
+  const auto listed = [](std::string_view lead, const std::vector<std::string>& names) {
+    return names.empty() ? "" : fmt::format("{} {}", lead, fmt::join(names, ", "));
+  };
+  return fmt::format("LoRA of rank {}{}{}{}", lora->rank, listed(" on", lora->targets),
+                     listed(", and all of", lora->saved_modules),
+                     lora->start ? ", from an adapter" : "");
 }
 
 std::string on_or_off(bool is_on) {

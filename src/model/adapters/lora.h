@@ -98,9 +98,4 @@ void fit_to_adapter(ModelSpec& spec, const LoraSettings& settings);
 // adapter to start from that cannot be trained. It reads that adapter's header each time.
 AdapterPlan plan_adapter(const ModelSpec& spec, const LoraSettings& settings);
 
-inline std::vector<LoraModule> find_lora_modules(const ModelSpec& spec,
-                                                 const LoraSettings& settings) {
-  return plan_adapter(spec, settings).modules;
-}
-
 }  // namespace shardlm

@@ -273,6 +273,17 @@ void name_base_model(const ExportSettings& settings, Json& config) {
 
 }  // namespace
 
+ExportSettings export_settings_for(const TextFiles& text, std::string base_name, fs::path output) {
+  const bool has_models_settings = text.settings_folder == text.model_folder;
+  return {.base_folder = text.model_folder,
+          .base_name = std::move(base_name),
+          .chat_template = has_models_settings ? text.chat_template : text.find_template(),
+          .output = std::move(output),
+          .tokenizer_folder = text.tokenizer_folder,
+          .settings_folder = text.settings_folder,
+          .generation_folder = text.generation_folder};
+}
+
 void check_export_folder(const fs::path& base_folder, const fs::path& output) {
   std::error_code ignored;
   if (equivalent(base_folder, output, ignored)) {

@@ -13,6 +13,7 @@
 #include "model/adapters/lora.h"
 #include "model/export/tensor_writer.h"
 #include "model/parameters/parameter_source.h"
+#include "text/text_files.h"
 
 namespace shardlm {
 
@@ -37,6 +38,10 @@ struct ExportSettings {
   // If there are any, they replace the model's.
   std::vector<int32_t> eos_ids;
 };
+
+// With the tokenizer and the template that those files name.
+ExportSettings export_settings_for(const TextFiles& text, std::string base_name,
+                                   std::filesystem::path output);
 
 // Throws InputError if the export would replace the files of the model that it comes from.
 void check_export_folder(const std::filesystem::path& base_folder,

@@ -1,11 +1,13 @@
 #include "model/parameters/fingerprint.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include "model/adapters/lora.h"
+#include "base/checksum.h"
+#include "model/adapters/saved_adapter.h"
 
 namespace shardlm {
 namespace {
@@ -107,6 +109,31 @@ std::string describe_copy(const ModelSpec& spec, const ParameterSource& paramete
   }
   return fmt::format("{} and {:016x}, context {}", describe_model(spec, parameters),
                      checksum.value(), spec.context);
+}
+
+std::string describe_starting_adapter(ModelSpec spec, const LoraSettings& lora) {
+  if (!lora.start) return "none";
+  const SavedAdapter adapter = open_adapter(*lora.start, spec, AdapterUse::training);
+  uint64_t checksum = 0;
+  const auto add = [&](const auto& values) {
+    checksum = checksum_of(std::as_bytes(std::span(values)), checksum);
+  };
+  const auto add_matrix = [&](const std::string& name, const StoredMatrix& matrix) {
+    add(name);
+    const int64_t piece_rows = divide_up(mebibyte, matrix.columns());
+    for (int64_t first = 0; first < matrix.rows(); first += piece_rows) {
+      add(matrix.read_rows({first, std::min(matrix.rows(), first + piece_rows)}));
+    }
+  };
+  for (const SavedModule& each : adapter.modules) {
+    add(std::vector{each.module.scale});
+    add_matrix(each.module.a.name, each.a);
+    add_matrix(each.module.b.name, each.b);
+  }
+  for (const auto& [name, matrix] : adapter.replaced) {
+    add_matrix(name, matrix);
+  }
+  return fmt::format("checksum {:016x}", checksum);
 }
 
 }  // namespace shardlm

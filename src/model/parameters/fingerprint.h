@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "model/adapters/lora.h"
 #include "model/parameters/parameter_source.h"
 
 namespace shardlm {
@@ -14,5 +15,8 @@ std::string describe_model(const ModelSpec& spec, const ParameterSource& base);
 // The same with a few more rows of each parameter and of its adapter, for ranks to compare their
 // copies.
 std::string describe_copy(const ModelSpec& spec, const ParameterSource& parameters);
+
+// A checksum of the scales and all the values of the adapter to start from, or "none".
+std::string describe_starting_adapter(ModelSpec spec, const LoraSettings& lora);
 
 }  // namespace shardlm

@@ -23,11 +23,18 @@ namespace {
 // A word that is a token of its own in any vocabulary.
 constexpr std::string_view any_word = "a";
 
-std::optional<int32_t> find_eos_id(const std::filesystem::path& folder,
-                                   const Tokenizer& tokenizer) {
-  if (const auto eos = find_tokenizer_eos(folder, tokenizer)) return eos;
-  const std::vector<int32_t> ids = read_generation_config(folder).eos_ids;
+std::optional<int32_t> find_eos_id(const TextFiles& files, const Tokenizer& tokenizer) {
+  if (const auto eos = find_tokenizer_eos(files.settings_folder, tokenizer)) return eos;
+  const std::vector<int32_t> ids = read_generation_config(files.generation_folder).eos_ids;
   return ids.empty() ? std::nullopt : std::optional(ids.front());
+}
+
+// An adapter's folder usually has a copy of the model's.
+bool has_other_template(const std::filesystem::path& adapter, const std::filesystem::path& model) {
+  const auto own = find_chat_template(adapter);
+  if (!own) return false;
+  const auto models = find_chat_template(model);
+  return !models || read_chat_template(*own) != read_chat_template(*models);
 }
 
 bool is_eos_also_bos(const std::filesystem::path& folder) {
@@ -88,17 +95,22 @@ void learn_after_prompt(std::span<const TrainingToken> prompt, std::array<Encode
 }  // namespace
 
 RowEncoder::RowEncoder(const std::filesystem::path& folder,
-                       const std::optional<std::filesystem::path>& template_file, bool is_raw)
-    : folder_(folder),
-      tokenizer_(folder),
+                       const std::optional<std::filesystem::path>& template_file, bool is_raw,
+                       const std::optional<std::filesystem::path>& adapter_folder)
+    : RowEncoder(find_text_files(folder, adapter_folder, template_file),
+                 template_file || (adapter_folder && has_other_template(*adapter_folder, folder)),
+                 is_raw) {}
+
+RowEncoder::RowEncoder(const TextFiles& files, bool has_new_template, bool is_raw)
+    : folder_(files.settings_folder),
+      tokenizer_(files.open_tokenizer()),
       is_raw_(is_raw),
-      has_new_template_(template_file.has_value()),
-      is_eos_also_bos_(is_eos_also_bos(folder)),
-      eos_id_(find_eos_id(folder, tokenizer_)),
+      has_new_template_(has_new_template),
+      is_eos_also_bos_(is_eos_also_bos(files.settings_folder)),
+      eos_id_(find_eos_id(files, tokenizer_)),
       leading_ids_(find_leading_ids(tokenizer_)) {
-  if (template_file || find_chat_template(folder)) {
-    writer_.emplace(tokenizer_, ChatTemplate(folder, template_file, TemplateClock::stopped));
-  }
+  if (files.find_template())
+    writer_.emplace(tokenizer_, files.open_template(TemplateClock::stopped));
   controls_ = writer_ ? writer_->controls() : ControlTokens(tokenizer_, nullptr);
 }
 

@@ -12,6 +12,7 @@
 #include "formats/data/row.h"
 #include "text/chat/chat_writer.h"
 #include "text/chat/control_tokens.h"
+#include "text/text_files.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace shardlm {
@@ -31,9 +32,10 @@ struct EncodedRow {
 class RowEncoder {
  public:
   // `template_file` replaces the model's chat template. With `is_raw`, every text that goes through
-  // no template may spell control tokens.
+  // no template may spell control tokens. An adapter's files replace the model's.
   RowEncoder(const std::filesystem::path& folder,
-             const std::optional<std::filesystem::path>& template_file, bool is_raw = false);
+             const std::optional<std::filesystem::path>& template_file, bool is_raw = false,
+             const std::optional<std::filesystem::path>& adapter_folder = {});
 
   // A row has no more than its first `count` tokens. A conversation gives several if its template
   // rewrites earlier turns.
@@ -56,6 +58,8 @@ class RowEncoder {
   int32_t eos_id() const;
 
  private:
+  RowEncoder(const TextFiles& files, bool has_new_template, bool is_raw);
+
   std::vector<uint32_t> literal_in(const TextRow& row, std::string_view text) const;
   void drop_repeated_bos(std::vector<TrainingToken>& tokens) const;
   std::string eos_text() const;

@@ -1,9 +1,11 @@
 #include "train/checkpoint/run_identity.h"
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <array>
 #include <string_view>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "formats/json/json_object.h"
 #include "model/parameters/fingerprint.h"
@@ -27,17 +29,17 @@ std::string on_or_off(bool flag) {
 }
 
 std::string describe_targets(const ModelSpec& spec, const LoraSettings& lora) {
-  const std::vector<LoraModule> modules = find_lora_modules(spec, lora);
-  std::vector<std::string> names;
-  for (const LoraModule& module : modules) {
-    const std::string name = module.name.substr(module.name.rfind('.') + 1);
-    if (std::ranges::find(names, name) == names.end()) names.push_back(name);
-  }
-  std::string text = fmt::format("{} modules:", modules.size());
-  for (const std::string& name : names) {
-    text += ' ' + name;
-  }
-  return text;
+  const AdapterPlan plan = plan_adapter(spec, lora);
+  std::string text = fmt::format("{} modules: {}", plan.modules.size(),
+                                 fmt::join(module_kinds(plan.modules), " "));
+  if (plan.saved.empty()) return text;
+  return fmt::format("{}; --lora-save-modules: {}, checksum {:016x}", text, plan.saved.size(),
+                     checksum_of(std::as_bytes(std::span(plan.saved))));
+}
+
+// Checkpoints from before --adapter lack its key, and notice it by this one.
+std::string describe_rank(const LoraSettings& lora) {
+  return lora.start ? "that of --adapter" : fmt::to_string(lora.rank);
 }
 
 }  // namespace
@@ -56,7 +58,8 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
       {"--seed", fmt::to_string(settings.batches.seed)},
       {"--no-shuffle", on_or_off(!settings.batches.shuffle)},
       {"--pack", settings.batches.pack ? fmt::format("to {} tokens", data.max_length()) : "off"},
-      {"--lora-rank", lora ? fmt::to_string(lora->rank) : "off"},
+      {"--adapter", lora ? describe_starting_adapter(spec, *lora) : "none"},
+      {"--lora-rank", lora ? describe_rank(*lora) : "off"},
       {"--lora-alpha", lora ? fmt::to_string(lora->alpha) : "off"},
       {"--lora-targets", lora ? describe_targets(spec, *lora) : "off"},
       {"--weights", is_requantized ? std::string(name_of(*settings.base_format)) : "as stored"},

@@ -68,10 +68,7 @@ RunOutput::RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec
     : job_(job), folder_(*job.output), strategy_(strategy), replaces_run_(job.overwrite) {
   on_main_worker(strategy_, [&] {
     const TrainSettings& settings = job.settings;
-    const ExportSettings target{.base_folder = job.model_folder,
-                                .base_name = job.model_name,
-                                .chat_template = settings.rows.chat_template,
-                                .output = folder_};
+    const ExportSettings target = export_settings_for(job.text(), job.model_name, folder_);
     export_ = settings.lora
                   ? prepare_adapter_export(target, spec, *settings.lora)
                   : prepare_model_export(target, spec, activation_dtype(settings.precision));

@@ -17,6 +17,8 @@ struct RowSettings {
   ColumnChoices columns;
   // Text that goes through no chat template may spell control tokens.
   bool is_raw_text = false;
+  // An adapter that is trained on, whose tokenizer and template replace the model's.
+  std::optional<std::filesystem::path> adapter_folder;
 };
 
 struct BatchSettings {

@@ -40,7 +40,9 @@ class LazyEncoder {
 
   const RowEncoder& get() const {
     const std::scoped_lock lock(mutex_);
-    if (!encoder_) encoder_.emplace(model_folder_, settings_.chat_template, settings_.is_raw_text);
+    if (!encoder_)
+      encoder_.emplace(model_folder_, settings_.chat_template, settings_.is_raw_text,
+                       settings_.adapter_folder);
     return *encoder_;
   }
 

@@ -9,7 +9,6 @@
 
 #include "base/error.h"
 #include "comm/exchange.h"
-#include "formats/chat_template_file.h"
 #include "model/families/family.h"
 #include "model/parameters/fingerprint.h"
 #include "model/parameters/initial_parameters.h"
@@ -63,13 +62,14 @@ std::vector<Input> describe_inputs(const TrainingJob& job) {
   const ModelSpec spec = read_model_spec(folder);
   const auto base = settings.from_scratch ? initial_parameters(folder, spec, settings.batches.seed)
                                           : open_checkpoint(folder, spec);
-  const std::optional<fs::path>& own_template = settings.rows.chat_template;
+  const TextFiles text = job.text();
   return {
       {"--model", describe_copy(spec, *base)},
       describe_files("--data", settings.data),
       describe_files("--eval-data", settings.eval_data),
-      describe_file("the model's tokenizer", if_present(folder / "tokenizer.json")),
-      describe_file("the chat template", own_template ? own_template : find_chat_template(folder))};
+      describe_file("the model's tokenizer", if_present(text.tokenizer_folder / "tokenizer.json")),
+      {"--adapter", settings.lora ? describe_starting_adapter(spec, *settings.lora) : "none"},
+      describe_file("the chat template", text.find_template())};
 }
 
 // Of the ranks that read the same files on one host, only the first has to look at them.

@@ -116,7 +116,7 @@ def test_the_version_tells_the_factors_of_square_stacks_apart(request, tmp_path,
     ],
 )
 def test_no_cut_or_cache_changes_a_bit(current_peft, tiny_model, tmp_path, kind, weights):
-    model, reference = save_kind(current_peft, tiny_model, kind, tmp_path / "adapter")
+    model, _ = save_kind(current_peft, tiny_model, kind, tmp_path / "adapter")
     rows = [{"prompt_ids": ids} for ids in (PROMPT, prompt_ids(300))]
     batch = {"input": write_json_lines(tmp_path / "prompts.jsonl", rows), "max_tokens": 6}
     common = {"adapter": tmp_path / "adapter", "weights": weights}

@@ -182,7 +182,7 @@ TEST_F(Export, WritesAnAdapterThatMergesToTheSameBitsInAnyPieces) {
   write_export(prepare_adapter_export(settings, spec, lora), *source);
   const auto merged = merge_adapter(random_parameters(DType::f32), spec, output.path());
   const Parameter& key = spec.parameters[std::get<0>(spec.layers[0].mixer).key.weight];
-  const LoraModule module = find_lora_modules(spec, lora).front();
+  const LoraModule module = plan_adapter(spec, lora).modules.front();
   const std::vector<float> weight = values_of(*source, key);
   const std::vector<float> a = values_of(*source, module.a);
   const std::vector<float> b = values_of(*source, module.b, {36, 72});
@@ -203,7 +203,7 @@ TEST_F(Export, WritesAnAdapterThatMergesToTheSameBitsInAnyPieces) {
 TEST_F(Export, FindsLoraTargetsByWholePartsOfTheirNames) {
   const auto names = [&](const std::vector<std::string>& targets) {
     std::vector<std::string> found;
-    for (const LoraModule& module : find_lora_modules(spec, {.rank = 1, .targets = targets})) {
+    for (const LoraModule& module : plan_adapter(spec, {.rank = 1, .targets = targets}).modules) {
       found.push_back(module.name.substr(std::string_view("transformer.h.0.").size()));
     }
     return found;
