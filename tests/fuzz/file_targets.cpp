@@ -52,6 +52,8 @@ void read_adapter_config(const TempDir& folder, std::string_view text) {
   const std::string module = "model.layers.0.self_attn.q_proj";
   config.targets(module);
   config.scale(module);
+  config.saves(module + ".weight");
+  config.targets_parameter(module + ".weight");
   invariant(config.rank(module) > 0, "an adapter has a rank");
 }
 
@@ -98,6 +100,7 @@ FuzzTarget configs_target() {
          "weight_block_size": [128, 128]}})",
        R"(adapter|{"peft_type": "LORA", "r": 4, "lora_alpha": 8, "use_rslora": true, "bias": "none",
          "target_modules": ["q_proj", "v_proj"], "rank_pattern": {"q_proj": 2},
+         "modules_to_save": ["norm"], "target_parameters": ["down_proj"], "peft_version": "0.19.1",
          "alpha_pattern": {"layers.0.self_attn.q_proj": 3}})",
        R"(deepspeed|{"train_batch_size": 12, "train_micro_batch_size_per_gpu": 2,
          "gradient_accumulation_steps": "auto", "gradient_clipping": 1, "bf16": {"enabled": true},
