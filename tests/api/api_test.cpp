@@ -335,6 +335,27 @@ TEST(Train, ResumesAndLeavesAnAdapterThatLoads) {
   expect_same(on_its_base.generate(prompts, {.max_tokens = 1}), replies);
 }
 
+TEST(Train, GoesOnFromAnAdapterWithWholeModules) {
+  TrainSettings first = short_run("first adapter");
+  first.lora_rank = 2;
+  first.lora_targets = {"q_proj", "embed_tokens"};
+  first.lora_save_modules = {"lm_head"};
+  first.learning_rate = 0.1;
+  train(MPI_COMM_WORLD, first);
+
+  TrainSettings idle = short_run("further adapter");
+  idle.model.clear();
+  idle.adapter = first.output;
+  idle.learning_rate = 0;
+  train(MPI_COMM_WORLD, idle);
+  const auto reply = [&](const std::filesystem::path& adapter) {
+    TpDecoder decoder(MPI_COMM_WORLD, {.model = model, .adapter = adapter});
+    return decoder.generate(prompts, {.max_tokens = 4}).at(0).logprobs;
+  };
+  EXPECT_EQ(reply(idle.output), reply(first.output));
+  EXPECT_NE(reply(idle.output), reply({}));
+}
+
 TEST(Generate, EndsWhereAnAdaptersOwnTemplateEndsATurn) {
   TrainSettings settings = short_run("chat adapter");
   settings.lora_rank = 2;
