@@ -1,5 +1,5 @@
-// A C interface to the Rust crates tokenizers, minijinja and llguidance. Text is UTF-8 and carries
-// its size.
+// A C interface to the Rust crates tokenizers, minijinja, llguidance, flate2, zstd and parquet.
+// Text is UTF-8 and carries its size.
 #pragma once
 
 #include <stdbool.h>
@@ -14,6 +14,7 @@ struct BridgeTokenizer;
 struct BridgeTemplate;
 struct BridgeGrammarCompiler;
 struct BridgeMatcher;
+struct BridgeUnpacker;
 
 // Borrowed for the length of a call. `data` may be null if `size` is 0.
 struct BridgeText {
@@ -105,6 +106,19 @@ size_t bridge_matcher_forced(struct BridgeMatcher* matcher, uint32_t* first);
 
 // Whether only the end can come next.
 bool bridge_matcher_complete(const struct BridgeMatcher* matcher);
+
+// Each reads a file that is open at its start, through a copy of the descriptor.
+struct BridgeResult bridge_gzip_new(int descriptor, struct BridgeUnpacker** unpacker);
+struct BridgeResult bridge_zstd_new(int descriptor, struct BridgeUnpacker** unpacker);
+// The first outputs a JSON list of names. The second takes such a list, and unpacks those columns
+// as JSON Lines, a row to a piece.
+struct BridgeResult bridge_parquet_columns(int descriptor);
+struct BridgeResult bridge_parquet_new(int descriptor, struct BridgeText columns,
+                                       struct BridgeUnpacker** unpacker);
+void bridge_unpacker_free(struct BridgeUnpacker* unpacker);
+
+// Outputs the next piece, which need not be UTF-8, or nothing at the end.
+struct BridgeResult bridge_unpacker_next(struct BridgeUnpacker* unpacker);
 
 #ifdef __cplusplus
 }

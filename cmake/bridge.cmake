@@ -21,7 +21,7 @@ block()
     COMMAND ${CMAKE_COMMAND} -E copy ${target_dir}/release/libshardlm_bridge.a ${library}
     DEPENDS ${source_dir}/Cargo.toml ${sources}
     WORKING_DIRECTORY ${source_dir}
-    COMMENT "Building the tokenizer, template and grammar crates"
+    COMMENT "Building the crates for tokenizers, templates, grammars and data files"
     USES_TERMINAL VERBATIM)
   add_custom_target(shardlm_bridge_build DEPENDS ${library})
 

@@ -5,18 +5,24 @@
 
 mod grammar;
 mod literal;
+mod parquet_rows;
 mod python;
 mod template;
 mod tokenizer;
+mod unpack;
 
+use std::fs::File;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 use std::{ptr, slice, str};
 
 use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
+use parquet_rows::ParquetRows;
 use template::Template;
 use tokenizers::{AddedToken, Model, Result, Tokenizer};
+use unpack::Unpacker;
 
 #[repr(C)]
 struct BridgeText {
@@ -277,4 +283,59 @@ extern "C" fn bridge_matcher_forced(handle: &mut Matcher, first: &mut u32) -> us
 #[unsafe(no_mangle)]
 extern "C" fn bridge_matcher_complete(handle: &Matcher) -> bool {
     handle.is_stopped() && !handle.is_error()
+}
+
+/// The copy shares the caller's position in the file.
+unsafe fn copy_of(descriptor: RawFd) -> Result<File> {
+    let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    Ok(borrowed.try_clone_to_owned()?.into())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_gzip_new(
+    descriptor: RawFd,
+    handle: &mut Option<Box<Unpacker>>,
+) -> BridgeResult {
+    guarded(|| {
+        *handle = Some(Box::new(Unpacker::gzip(unsafe { copy_of(descriptor) }?)));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_zstd_new(
+    descriptor: RawFd,
+    handle: &mut Option<Box<Unpacker>>,
+) -> BridgeResult {
+    guarded(|| {
+        *handle = Some(Box::new(Unpacker::zstd(unsafe { copy_of(descriptor) }?)?));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_parquet_columns(descriptor: RawFd) -> BridgeResult {
+    guarded(|| Ok(parquet_rows::column_names(unsafe { copy_of(descriptor) }?)?.to_string()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn bridge_parquet_new(
+    descriptor: RawFd,
+    columns: BridgeText,
+    handle: &mut Option<Box<Unpacker>>,
+) -> BridgeResult {
+    guarded(|| {
+        let names: Vec<String> = serde_json::from_str(unsafe { columns.as_str() }?)?;
+        let rows = ParquetRows::new(unsafe { copy_of(descriptor) }?, &names)?;
+        *handle = Some(Box::new(Unpacker::Table(Box::new(rows))));
+        Ok("")
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_unpacker_free(_handle: Option<Box<Unpacker>>) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn bridge_unpacker_next(handle: &mut Unpacker) -> BridgeResult {
+    guarded(|| handle.next_piece())
 }

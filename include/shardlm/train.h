@@ -35,7 +35,7 @@ struct StepReport {
 struct TrainSettings {
   // A Hugging Face folder, or a hub id, which is downloaded if need be.
   std::string model{};
-  // Rows of text, JSON Lines, JSON or CSV.
+  // Rows of text, JSON Lines, JSON, CSV or Parquet: a file, a folder of shards, or a pattern.
   std::filesystem::path data{};
   // For the result, the checkpoint and the metrics. It must be new or empty, unless `resume` or
   // `overwrite` is set. It is locked against a second run.

@@ -100,9 +100,9 @@ void TrainFlags::add_memory_flags(Flags& flags) {
 
 void TrainFlags::add_speed_flags(Flags& flags) {
   Flags group;
-  group.add(
-      {"--data", "FILE", "Rows to train on: text, JSON Lines, JSON or CSV; may be given again"},
-      path_adder(settings.data), Flags::Takes::many_values);
+  group.add({"--data", "PATH",
+             "Rows to train on: text, JSON, CSV, Parquet, or a folder of such; may be given again"},
+            path_adder(settings.data), Flags::Takes::many_values);
   group.add(
       {"--columns", "OURS=THEIRS,...",
        "What the data's columns are, as in prompt=question,completion=answer"},
@@ -165,7 +165,7 @@ void TrainFlags::add_learning_flags(Flags& flags) {
       {"--no-shuffle", "", "Take the rows in the file's order"},
       [this](const std::string& /*text*/) { settings.batches.shuffle = false; },
       Flags::Takes::nothing);
-  group.add({"--eval-data", "FILE",
+  group.add({"--eval-data", "PATH",
              "Rows whose loss is reported, and not trained on; may be given again"},
             path_adder(settings.eval_data), Flags::Takes::many_values);
   group.add_number({"--eval-every", "N", "Steps between evaluations; 0 is only at the end"},

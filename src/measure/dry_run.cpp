@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -24,41 +23,17 @@ constexpr int64_t rows_shown = 3;
 constexpr std::string_view trained_begin = "⟦";
 constexpr std::string_view trained_end = "⟧";
 
-struct DataSurvey {
-  std::string name;
-  std::unique_ptr<Dataset> data;
-  std::vector<RowSummary> rows;
-  DataTotals totals;
-};
-
-DataSurvey survey_of(std::span<const std::filesystem::path> files, const TrainingJob& job,
-                     const ModelSpec& spec, const Console& console) {
-  DataCheck check(files, console.on_notice());
-  DataSurvey survey{.name = check.name(),
-                    .data = check.open(job.model_folder, spec, job.settings.rows)};
-  check_batch_settings(*survey.data, job.settings.batches);
-  survey.rows.reserve(survey.data->size());
-  for (int64_t record = 0; record < survey.data->size(); ++record) {
-    check.show_progress(record, survey.data->size());
-    for (const TokenRow& row : survey.data->rows(record)) {
-      check.add(survey.rows.emplace_back(row.summary));
-    }
-  }
-  check.finish();
-  survey.totals = check.totals();
-  return survey;
-}
-
 // The members of an object.
-void write_json_members(const DataSurvey& survey, const TextSink& write) {
+void write_json_members(const CheckedData& survey, const TextSink& write) {
   const DataTotals& totals = survey.totals;
-  if (survey.data->has_preferences()) write(fmt::format(R"("pairs":{},)", survey.data->size()));
+  if (survey.dataset->has_preferences())
+    write(fmt::format(R"("pairs":{},)", survey.dataset->size()));
   write(fmt::format(
       R"("rows":{},"tokens":{},"targets":{},"cut_rows":{},"rows_without_targets":{},"data":[)",
       totals.rows, totals.tokens, totals.targets, totals.cut_rows, totals.rows_without_targets));
   std::string_view separator;
-  for (int64_t record = 0; record < survey.data->size(); ++record) {
-    for (const TokenRow& row : survey.data->rows(record)) {
+  for (int64_t record = 0; record < survey.dataset->size(); ++record) {
+    for (const TokenRow& row : survey.dataset->rows(record)) {
       write(fmt::format(R"({}{{"input_ids":[{}],"labels":[{}]}})", separator,
                         fmt::join(row.ids, ","), fmt::join(row.labels, ",")));
       separator = ",";
@@ -130,12 +105,12 @@ class RowFormatter {
   bool has_color_;
 };
 
-void write_first_rows(const DataSurvey& survey, const RowFormatter& formatter,
+void write_first_rows(const CheckedData& survey, const RowFormatter& formatter,
                       const TextSink& write) {
   write(fmt::format("The loss falls on the tokens {}.\n", formatter.marked("in brackets")));
   int64_t shown = 0;
-  for (int64_t record = 0; record < survey.data->size() && shown < rows_shown; ++record) {
-    for (const TokenRow& row : survey.data->rows(record)) {
+  for (int64_t record = 0; record < survey.dataset->size() && shown < rows_shown; ++record) {
+    for (const TokenRow& row : survey.dataset->rows(record)) {
       const RowSummary& summary = row.summary;
       ++shown;
       const bool is_pair = summary.source == RowSource::pair;
@@ -155,13 +130,13 @@ std::string total_line(std::string_view name, int64_t value) {
   return fmt::format("  {:<28}{:>12}\n", name, value);
 }
 
-std::string describe_totals(const DataSurvey& survey) {
+std::string describe_totals(const CheckedData& survey) {
   const DataTotals& totals = survey.totals;
   return fmt::format("\n{}\n", escaped(survey.name)) +
-         (survey.data->has_preferences() ? total_line("Pairs", survey.data->size()) : "") +
+         (survey.dataset->has_preferences() ? total_line("Pairs", survey.dataset->size()) : "") +
          total_line("Rows", totals.rows) + total_line("Tokens", totals.tokens) +
          total_line("Targets (trained tokens)", totals.targets) +
-         total_line(fmt::format("Rows cut to {} tokens", survey.data->max_length()),
+         total_line(fmt::format("Rows cut to {} tokens", survey.dataset->max_length()),
                     totals.cut_rows) +
          total_line("Rows with no targets", totals.rows_without_targets);
 }
@@ -172,14 +147,16 @@ void write_dry_run(const TrainingJob& job, DryRunStyle style, const TextSink& wr
                    const Console& console) {
   const TrainSettings& settings = job.settings;
   const ModelSpec spec = read_training_spec(job.model_folder, settings);
-  const DataSurvey training = survey_of(settings.data, job, spec, console);
-  std::optional<DataSurvey> evaluation;
+  const CheckedData training =
+      check_data(job, spec, DataUse::training, nullptr, console.on_notice());
+  std::optional<CheckedData> evaluation;
   if (!settings.eval_data.empty()) {
-    evaluation = survey_of(settings.eval_data, job, spec, console);
-    require_same_kind(*training.data, *evaluation->data);
+    evaluation = check_data(job, spec, DataUse::evaluation, nullptr, console.on_notice());
+    require_same_kind(*training.dataset, *evaluation->dataset);
   }
-  const int64_t max_length = training.data->max_length();
-  const int64_t steps = BatchOrder(training.rows, settings.batches, max_length).steps_per_epoch();
+  const int64_t max_length = training.dataset->max_length();
+  const int64_t steps =
+      BatchOrder(training.summary.rows, settings.batches, max_length).steps_per_epoch();
 
   if (style == DryRunStyle::json) {
     write(fmt::format(R"({{"max_length":{},"steps_per_epoch":{},)", max_length, steps));

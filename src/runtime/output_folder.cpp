@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "comm/exchange.h"
+#include "formats/data/data_paths.h"
 #include "model/export/export.h"
 #include "train/checkpoint/checkpoint.h"
 #include "train/log/run_log.h"
@@ -148,12 +149,17 @@ std::unique_ptr<FolderLock> claim_output(const TrainingJob& job, const Console& 
     throw InputError("{} {} is a file that a run in --output replaces. Move it elsewhere first",
                      flag, file->string());
   };
-  for (const fs::path& file : job.settings.data) {
-    protect("--data", file);
-  }
-  for (const fs::path& file : job.settings.eval_data) {
-    protect("--eval-data", file);
-  }
+  const auto protect_data = [&](std::string_view flag, const auto& paths, DataUse use) {
+    for (const fs::path& path : paths) {
+      if (!is_same(path, folder) || !is_directory(path)) continue;
+      throw InputError("{} {} is also --output, whose files would be read as data. Pick another",
+                       flag, path.string());
+    }
+    for (const DataPaths::File& file : find_data_files(paths, use).files)
+      protect(flag, file.path);
+  };
+  protect_data("--data", job.settings.data, DataUse::training);
+  protect_data("--eval-data", job.settings.eval_data, DataUse::evaluation);
   protect("--chat-template", job.settings.rows.chat_template);
   protect("--deepspeed", deepspeed_file);
 

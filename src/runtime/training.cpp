@@ -15,6 +15,7 @@
 #include "model/adapters/adapter_config.h"
 #include "model/families/family.h"
 #include "runtime/auto_split.h"
+#include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
 #include "text/chat/row_encoder.h"
 #include "text/tokenizer/end_tokens.h"
@@ -197,9 +198,20 @@ void note_training_caveats(const TrainingJob& job, const Console& console) {
   }
 }
 
+CpuSettings threads_on_own_cores(std::optional<int> threads, int parts) {
+  const std::vector allowed(parts, HostCpus().allowed_cores());
+  return {.threads = place_rank(allowed, 0, cpu_quota(), threads).threads};
+}
+
 TrainingOutcome run_training(const Rank& rank, const TrainingJob& job, const TrainingHooks& hooks) {
   if (job.output) check_shared_output(rank.communicator, *job.output);
-  return train(job, rank.communicator, rank.device, training_shares(rank, job), hooks);
+  TrainingJob placed = job;
+  // A GPU's rank has been given no cores.
+  const auto neighbours = static_cast<int>(ranks_on_own_host(rank.communicator).size());
+  placed.checking_threads = rank.device.is_host()
+                                ? CpuSettings{rank.placement.threads, rank.placement.cores}
+                                : threads_on_own_cores(std::nullopt, neighbours);
+  return train(placed, rank.communicator, rank.device, training_shares(rank, job), hooks);
 }
 
 }  // namespace shardlm

@@ -53,6 +53,9 @@ struct TrainingRequest {
 // Tells what a user should know before the job starts, though it does not stop it.
 void note_training_caveats(const TrainingJob& job, const Console& console);
 
+// Unbound threads for a part of the cores that this process may use: all, or one in `parts`.
+CpuSettings threads_on_own_cores(std::optional<int> threads, int parts = 1);
+
 // Collective. If the job has an output, rank 0's host must hold it, from claim_output().
 TrainingOutcome run_training(const Rank& rank, const TrainingJob& job, const TrainingHooks& hooks);
 

@@ -64,12 +64,11 @@ class Trainer {
         base_(open_base(strategy, job)),
         output_(job.output ? std::make_unique<RunOutput>(job, strategy, base_.spec) : nullptr),
         layout_(base_.spec, settings_),
-        data_(strategy, job, base_.spec, settings_.data, settings_.batches, hooks.on_notice),
+        data_(strategy, job, base_.spec, DataUse::training, hooks.on_notice),
         total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())) {
     int64_t longest_example = data_.order().longest_example();
     if (!settings_.eval_data.empty()) {
-      eval_data_.emplace(strategy, job, base_.spec, settings_.eval_data,
-                         BatchSettings{.batch_size = 256, .shuffle = false}, hooks.on_notice);
+      eval_data_.emplace(strategy, job, base_.spec, DataUse::evaluation, hooks.on_notice);
       strategy.agree([&] { require_same_kind(data_.dataset(), eval_data_->dataset()); });
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
     }
@@ -89,6 +88,8 @@ class Trainer {
 
   TrainingOutcome run() {
     on_main_worker(strategy_, [&] { announce(); });
+    data_.keep_summary();
+    if (eval_data_) eval_data_->keep_summary();
     clock_ = SaveClock(output_ ? output_->interim_bytes() : 0);
     running_.lap();
     while (steps_done_ < total_steps_ && wish_ != Wish::stop) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "device/cpu/cpu_device.h"
 #include "device/device.h"
 #include "text/text_files.h"
 #include "train/settings.h"
@@ -27,6 +28,8 @@ struct TrainingJob {
   bool resume = false;
   // Replaces the output's earlier run, each part of it once this run has such a part of its own.
   bool overwrite = false;
+  // Those of this process that check the data.
+  CpuSettings checking_threads{};
 
   TextFiles text() const {
     return find_text_files(model_folder, settings.rows.adapter_folder, settings.rows.chat_template);

@@ -121,6 +121,18 @@ FuzzTarget configs_target() {
       }};
 }
 
+void read_every_row(const std::filesystem::path& path) {
+  const DataFile file(path);
+  for (int64_t index = 0; index < file.size(); ++index) {
+    file.where(index);
+    if (file.is_plain_text()) {
+      file.passage(index);
+    } else {
+      file.row(index);
+    }
+  }
+}
+
 FuzzTarget data_sets_target() {
   return {{R"(jsonl|{"text": "a"}
 {"prompt": "a", "completion": "b"}
@@ -128,22 +140,17 @@ FuzzTarget data_sets_target() {
            R"(json|[{"instruction": "a", "input": "b", "output": "c"},
  {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
  {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}])",
+           R"(jsonl|{"chosen": "a b", "rejected": "a c"}
+{"prompt": "a", "chosen": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}],
+ "rejected": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "c"}]})",
            "csv|prompt,completion\r\n\"a \"\"b\"\"\nc\",d\r\n\r\ne,f\r\n",
            "csv|id;input_ids\n1;[1, 2]\n2;[3, 4]\n", "tsv|text\tid\na b\t1\n",
            "txt|One line.\r\n\r\nAnother, caf\xC3\xA9.\n"},
           [folder = std::make_shared<TempDir>()](std::string_view input) {
             constexpr std::array<std::string_view, 4> kinds{"json", "csv", "tsv", "txt"};
             const auto* kind = std::ranges::find(kinds, take_part(input));
-            const DataFile file(folder->write(
+            read_every_row(folder->write(
                 fmt::format("data.{}", kind == kinds.end() ? "jsonl" : *kind), input));
-            for (int64_t index = 0; index < file.size(); ++index) {
-              file.where(index);
-              if (file.is_plain_text()) {
-                file.passage(index);
-              } else {
-                file.row(index);
-              }
-            }
           }};
 }
 

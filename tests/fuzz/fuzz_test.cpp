@@ -81,6 +81,10 @@ TEST(Fuzz, DataSets) {
   fuzz(data_sets_target());
 }
 
+TEST(Fuzz, PackedData) {
+  fuzz(packed_data_target());
+}
+
 TEST(Fuzz, Checkpoints) {
   fuzz(checkpoints_target());
 }

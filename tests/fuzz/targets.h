@@ -1,6 +1,7 @@
 // The parsers of users' bytes, each behind one function.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -15,10 +16,13 @@ struct FuzzTarget {
   std::function<void(std::string_view)> read;
 };
 
+void read_every_row(const std::filesystem::path& path);
+
 FuzzTarget safetensors_target();
 FuzzTarget gguf_target();
 FuzzTarget configs_target();
 FuzzTarget data_sets_target();
+FuzzTarget packed_data_target();
 FuzzTarget checkpoints_target();
 FuzzTarget requests_target();
 

@@ -227,7 +227,8 @@ class TrainCommand final : public JobCommand {
     const int ranks = launcher.outside_ranks() ? *launcher.outside_ranks()
                                                : job.hosts.rank_count(job.cut.rank_count());
     std::vector<std::string> notices;
-    const TrainingJob training = find_job(deepspeed_text, ranks, notices);
+    TrainingJob training = find_job(deepspeed_text, ranks, notices);
+    if (dry_run_) training.checking_threads = threads_on_own_cores(job.threads);
 
     std::unique_ptr<FolderLock> lock;
     if (launcher.is_first_process()) {

@@ -4,7 +4,6 @@
 #include <array>
 #include <functional>
 #include <nlohmann/json.hpp>
-#include <system_error>
 #include <utility>
 
 #include "base/error.h"
@@ -21,34 +20,23 @@ constexpr size_t passage_bytes = 4096;
 // A spreadsheet may have a title and notes above its header.
 constexpr int lines_above_header = 20;
 
-std::filesystem::path require_file(const std::filesystem::path& path) {
-  std::error_code unreadable;
-  if (is_directory(path, unreadable)) {
-    throw InputError("{}: is a folder. Name each of its data files, by giving the flag again",
-                     path.string());
-  }
-  if (is_other(path, unreadable)) {
-    throw InputError("{}: is a pipe or a device, but rows are read many times. Save it as a file",
-                     path.string());
-  }
-  return path;
-}
-
 void refuse_other_formats(const std::filesystem::path& path, std::string_view start) {
   struct Format {
     std::string_view magic;
     std::string_view advice;
   };
   constexpr std::string_view utf16 = "UTF-16 text; save it as UTF-8";
-  constexpr std::string_view arrow = "an Arrow file; export it as JSON Lines";
+  constexpr std::string_view arrow = "an Arrow file; export it as Parquet or JSON Lines";
+  constexpr std::string_view packed_twice = "packed twice; unpack it once";
   constexpr std::array formats{
       Format{"\xFF\xFE", utf16},
       Format{"\xFE\xFF", utf16},
-      Format{"\x1F\x8B", "compressed with gzip; unpack it first"},
-      Format{"\x28\xB5\x2F\xFD", "compressed with zstd; unpack it first"},
+      Format{"\x1F\x8B", packed_twice},
+      Format{"\x28\xB5\x2F\xFD", packed_twice},
+      Format{"PAR1\x15", packed_twice},
+      Format{"BZh91AY&SY", "compressed with bzip2; unpack it first"},
       Format{"\xFD\x37zXZ", "compressed with xz; unpack it first"},
       Format{"PK\x03\x04", "a ZIP archive or an office file; unpack it, or save it as CSV or text"},
-      Format{"PAR1\x15", "a Parquet file; export it as JSON Lines"},
       Format{"ARROW1\0"sv, arrow},
       Format{"\xFF\xFF\xFF\xFF", arrow},
       Format{"%PDF-", "a PDF file; save its text as UTF-8"},
@@ -56,6 +44,10 @@ void refuse_other_formats(const std::filesystem::path& path, std::string_view st
   };
   for (const auto& [magic, advice] : formats) {
     if (start.starts_with(magic)) throw InputError("{}: is {}", path.string(), advice);
+  }
+  constexpr size_t tar_magic_offset = 257;
+  if (start.find('\0') < tar_magic_offset && start.find("ustar") == tar_magic_offset) {
+    throw InputError("{}: is a tar archive; unpack it, and name its folder", path.string());
   }
   if (start.substr(0, 256).find('\0') != std::string_view::npos) {
     throw InputError("{}: is binary or UTF-16; save it as JSON Lines, CSV or text, in UTF-8",
@@ -83,21 +75,23 @@ ScannedSpan scan_passage(std::string_view rest) {
 
 }  // namespace
 
-DataFile::DataFile(const std::filesystem::path& path, ColumnChoices choices)
-    : file_(require_file(path)), choices_(std::move(choices)) {
+DataFile::DataFile(const std::filesystem::path& path, ColumnChoices choices,
+                   const Unpacking& unpacking, bool may_be_empty)
+    : choices_(std::move(choices)), file_(path, choices_, unpacking) {
   std::string start = file_.read_text(0, scanner_lookahead);
   refuse_other_formats(path, start);
   const size_t offset = start.starts_with(utf8_byte_order_mark) ? utf8_byte_order_mark.size() : 0;
   start.erase(0, offset);
   if (trim(start).empty() && file_.size_bytes() <= static_cast<int64_t>(scanner_lookahead)) {
+    if (may_be_empty) return;
     throw InputError("{}: is empty", path.string());
   }
 
-  const std::string extension = lower_case(path.extension().string());
+  const std::string extension = data_extension(path);
   const bool is_named_json =
       extension == ".json" || extension == ".jsonl" || extension == ".ndjson";
   const bool is_named_csv = extension == ".csv" || extension == ".tsv";
-  if (is_named_json || starts_like_json_rows(start)) {
+  if (file_.is_parquet() || is_named_json || starts_like_json_rows(start)) {
     JsonRowScanner scanner;
     index_.emplace(file_, offset, std::ref(scanner));
     if (scanner.is_inside_array() && size() > 0) {
@@ -122,7 +116,11 @@ DataFile::DataFile(const std::filesystem::path& path, ColumnChoices choices)
     is_plain_text_ = true;
     index_.emplace(file_, offset, scan_passage);
   }
-  if (size() == 0) throw InputError("{}: has no rows", path.string());
+  if (size() == 0 && !may_be_empty) throw InputError("{}: has no rows", path.string());
+}
+
+uint64_t DataFile::checksum() const {
+  return index_->checksum() + (is_plain_text_ ? 1 : 0) + (table_ ? 2 : 0);
 }
 
 DataRow DataFile::row(int64_t index) const {
@@ -157,7 +155,7 @@ std::string DataFile::passage(int64_t index) const {
 }
 
 std::string DataFile::where(int64_t index, int64_t lines_on) const {
-  return fmt::format("{}:{}", file_.path().string(), index_->position(index).line + lines_on);
+  return file_.name_of_line(index_->position(index).line + lines_on);
 }
 
 }  // namespace shardlm

@@ -215,6 +215,11 @@ TextPair read_text_pair(const Json& row) {
     chosen.erase(0, size);
     rejected.erase(0, size);
   }
+  if (!row.contains("prompt") && pair.prompt.empty()) {
+    throw InputError(
+        R"("chosen" and "rejected" need a "prompt", or to start with the same text. A prompt )"
+        "under another name needs a flag like --columns prompt=question");
+  }
   pair.prompt = after_system(row, pair.prompt);
   return pair;
 }

@@ -1,7 +1,9 @@
 #include "formats/data/row_index.h"
 
 #include <algorithm>
+#include <span>
 
+#include "base/checksum.h"
 #include "base/error.h"
 
 namespace shardlm {
@@ -9,14 +11,13 @@ namespace {
 
 constexpr size_t window_bytes = mebibyte;
 
-// Never stored, so it may differ between standard libraries.
-uint32_t checksum_of(std::string_view bytes) {
-  return static_cast<uint32_t>(std::hash<std::string_view>{}(bytes));
+uint64_t checksum_of_span(std::string_view bytes) {
+  return checksum_of(std::as_bytes(std::span(bytes)));
 }
 
 }  // namespace
 
-RowIndex::RowIndex(const BinaryFile& file, int64_t offset, const Scanner& scan) : file_(file) {
+RowIndex::RowIndex(const DataText& file, int64_t offset, const Scanner& scan) : file_(file) {
   std::string window;
   std::string_view rest;
   size_t needed = scanner_lookahead;
@@ -35,17 +36,19 @@ RowIndex::RowIndex(const BinaryFile& file, int64_t offset, const Scanner& scan) 
             "that it leaves open");
       }
     } catch (const InputError& error) {
-      throw InputError("{}:{}: {}", file.path().string(), position_of(offset).line, error.what());
+      throw InputError("{}: {}", file.name_of_line(position_of(offset).line), error.what());
     }
     invariant(span.size > 0, "a scanner moves on");
     if (span.size == rest.size() && !reaches_end()) {
       needed = std::min<size_t>(4 * rest.size(), max_row_bytes + 1);
       continue;
     }
+    const uint64_t checksum = checksum_of_span(rest.substr(0, span.size));
+    checksum_ = checksum_of(std::as_bytes(std::span(&checksum, 1)), checksum_);
     if (span.is_row) {
       rows_.push_back({.offset = offset,
                        .size = static_cast<uint32_t>(span.size),
-                       .checksum = checksum_of(rest.substr(0, span.size))});
+                       .checksum = static_cast<uint32_t>(checksum)});
     }
     offset += static_cast<int64_t>(span.size);
     rest.remove_prefix(span.size);
@@ -56,7 +59,7 @@ RowIndex::RowIndex(const BinaryFile& file, int64_t offset, const Scanner& scan) 
 std::string RowIndex::read(int64_t row) const {
   const Entry& entry = rows_.at(row);
   std::string bytes = file_.read_text(entry.offset, entry.size);
-  if (checksum_of(bytes) != entry.checksum) {
+  if (static_cast<uint32_t>(checksum_of_span(bytes)) != entry.checksum) {
     throw InputError("{}: has changed since it was opened. Put it back as it was, or start again",
                      file_.path().string());
   }

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "base/integers.h"
-#include "formats/files/binary_file.h"
+#include "formats/data/data_text.h"
 
 namespace shardlm {
 
@@ -37,9 +37,11 @@ struct TextPosition {
 class RowIndex {
  public:
   // Scans `file`, which must outlive the index, from `offset` on. Errors name the line.
-  RowIndex(const BinaryFile& file, int64_t offset, const Scanner& scan);
+  RowIndex(const DataText& file, int64_t offset, const Scanner& scan);
 
   int64_t size() const { return std::ssize(rows_); }
+  // Of all that was scanned.
+  uint64_t checksum() const { return checksum_; }
 
   // Throws InputError if the bytes are no longer those that were scanned.
   std::string read(int64_t row) const;
@@ -56,7 +58,8 @@ class RowIndex {
 
   TextPosition position_of(int64_t offset) const;
 
-  const BinaryFile& file_;
+  const DataText& file_;
+  uint64_t checksum_ = 0;
   // A vector would need three times the memory while it grows.
   std::deque<Entry> rows_;
 };

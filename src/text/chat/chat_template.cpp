@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "formats/bridge_call.h"
 #include "formats/chat_template_file.h"
 #include "formats/gguf/model_file.h"
 #include "formats/json/json_member.h"
-#include "text/bridge_call.h"
 #include "text/tokenizer/settings.h"
 #include "text/utf8.h"
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "text/bridge_call.h"
+#include "formats/bridge_call.h"
 #include "text/grammar/reply_grammar.h"
 #include "text/reply/reply_text.h"
 

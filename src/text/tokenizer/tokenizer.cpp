@@ -12,11 +12,11 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/bridge_call.h"
 #include "formats/files/characters.h"
 #include "formats/gguf/model_file.h"
 #include "formats/json/json_file.h"
 #include "formats/model_files.h"
-#include "text/bridge_call.h"
 #include "text/tokenizer/settings.h"
 #include "text/utf8.h"
 

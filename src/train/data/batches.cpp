@@ -74,16 +74,19 @@ BatchOrder::BatchOrder(std::span<const RowSummary> rows, const BatchSettings& se
                        int64_t max_length)
     : settings_(settings) {
   invariant(settings.batch_size > 0, "a batch has room");
+  if (!std::in_range<uint32_t>(rows.size())) {
+    throw InputError("the data has {} rows, and there must be fewer than 2^32", rows.size());
+  }
   if (!settings.pack) examples_.reserve(rows.size());
-  for (int64_t index = 0; index < std::ssize(rows); ++index) {
+  for (uint32_t index = 0; index < rows.size(); ++index) {
     const RowSummary& row = rows[index];
     if (row.targets == 0) continue;
     const bool joins = row.source == RowSource::pair
                            ? row.continues_record
                            : settings.pack && !examples_.empty() &&
                                  examples_.back().tokens + row.tokens <= max_length;
-    Example& example = joins ? examples_.back() : examples_.emplace_back(Range{index, index});
-    example.rows.end = index + 1;
+    Entry& example = joins ? examples_.back() : examples_.emplace_back(Entry{.begin = index});
+    example.end = index + 1;
     example.tokens += row.tokens;
     example.targets += row.targets;
   }
@@ -95,7 +98,7 @@ int64_t BatchOrder::steps_per_epoch() const {
 }
 
 int64_t BatchOrder::longest_example() const {
-  return std::ranges::max(examples_, {}, &Example::tokens).tokens;
+  return std::ranges::max(examples_, {}, &Entry::tokens).tokens;
 }
 
 std::vector<Example> BatchOrder::batch(int64_t steps_done) {
@@ -103,7 +106,8 @@ std::vector<Example> BatchOrder::batch(int64_t steps_done) {
   const int64_t first = (steps_done % steps_per_epoch()) * settings_.batch_size;
   std::vector<Example> examples(std::min(settings_.batch_size, std::ssize(order_) - first));
   for (size_t index = 0; index < examples.size(); ++index) {
-    examples[index] = examples_[order_[first + index]];
+    const Entry& entry = examples_[order_[first + index]];
+    examples[index] = {{entry.begin, entry.end}, entry.tokens, entry.targets};
   }
   return examples;
 }

@@ -35,12 +35,20 @@ class BatchOrder {
   std::vector<Example> batch(int64_t steps_done);
 
  private:
+  // Half the size of an Example, as every rank has one for each.
+  struct Entry {
+    uint32_t begin = 0;
+    uint32_t end = 0;
+    int32_t tokens = 0;
+    int32_t targets = 0;
+  };
+
   void order_epoch(int64_t epoch);
 
   BatchSettings settings_;
-  std::vector<Example> examples_;
+  std::vector<Entry> examples_;
   // The examples' numbers, as shuffled for one epoch.
-  std::vector<int64_t> order_;
+  std::vector<uint32_t> order_;
   int64_t ordered_epoch_ = -1;
 };
 

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
-#include <span>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,11 +17,13 @@ namespace shardlm {
 
 class Corpus {
  public:
-  // Collective: each rank checks a share of the rows. The first bad row throws on every rank, and
-  // so do files with nothing to predict. On rank 0, `notify` is told how the check is going.
-  Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec,
-         std::span<const std::filesystem::path> files, const BatchSettings& batches,
-         const DataCheck::Notify& notify);
+  // Collective, as check_data(). Files with nothing to predict throw on every rank too.
+  Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec, DataUse use,
+         const Notify& notify);
+
+  // For a run that is sure to start. It frees what was known of each row. After a long check, rank
+  // 0 first leaves that in the job's output.
+  void keep_summary();
 
   // With the fields that describe the data filled in.
   const RunSummary& summary() const { return summary_; }
@@ -31,24 +32,23 @@ class Corpus {
   // Whether shardlm 0.1, which read text and masks by other rules, may have made that fingerprint
   // of these files.
   bool could_have_given(std::string_view first_fingerprint) const;
-  int64_t max_length() const { return dataset_->max_length(); }
+  int64_t max_length() const { return dataset().max_length(); }
   // Then each example is a pair, the one numbered `rows.begin / 2`, and tokens_of() gives its
   // chosen sequence and then its rejected one.
-  bool has_preferences() const { return dataset_->has_preferences(); }
-  const Dataset& dataset() const { return *dataset_; }
+  bool has_preferences() const { return dataset().has_preferences(); }
+  const Dataset& dataset() const { return *checked_.dataset; }
 
   BatchOrder& order() { return order_; }
   // Tokens after a row's last one that predicts change no target's loss, and are usually left out.
   TrainingTokens tokens_of(const MicroBatch& examples, bool keeps_ends) const;
 
  private:
-  // Sets the members that come before order_.
-  BatchOrder scan(Strategy& strategy, const BatchSettings& batches);
-
-  DataCheck check_;
-  std::unique_ptr<Dataset> dataset_;
+  CheckedData checked_;
+  // Unset if the summary is not this rank's to write.
+  std::optional<std::filesystem::path> summary_file_;
+  Notify notify_;
   // Of each record.
-  std::vector<int64_t> first_rows_;
+  std::vector<uint32_t> first_rows_;
   RunSummary summary_;
   uint64_t checksum_ = 0;
   BatchOrder order_;

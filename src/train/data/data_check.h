@@ -1,18 +1,16 @@
-// Follows the check of every row that comes before a run: its progress, totals and notices.
+// The check of every row that comes before a run, on all ranks and threads.
 #pragma once
 
 #include <bitset>
-#include <chrono>
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <memory>
-#include <span>
 #include <string>
-#include <string_view>
-#include <vector>
 
+#include "train/data/data_summary.h"
 #include "train/data/dataset.h"
+#include "train/sharding/strategy.h"
+#include "train/trainer.h"
 
 namespace shardlm {
 
@@ -22,43 +20,32 @@ struct DataTotals {
   int64_t rows_without_targets = 0;
   int64_t tokens = 0;
   int64_t targets = 0;
-  // Beyond one for each record.
+  // Beyond one for each record, or two for a pair.
   int64_t added_rows = 0;
   bool spells_control_tokens = false;
   std::bitset<5> sources;
 
+  void add(const RowSummary& row);
   bool has(RowSource source) const { return sources[static_cast<size_t>(source)]; }
 };
 
-class DataCheck {
- public:
-  // May be empty.
-  using Notify = std::function<void(const std::string&)>;
-
-  DataCheck(std::span<const std::filesystem::path> files, Notify notify);
-
-  // Of the files, for messages.
-  std::string name() const;
-
-  std::unique_ptr<Dataset> open(const std::filesystem::path& model_folder, const ModelSpec& spec,
-                                const RowSettings& settings);
-
-  // Tells at the start of a long check, and every few seconds of any.
-  void show_progress(int64_t done, int64_t total, std::string_view unit = "rows");
-  void add(const RowSummary& row);
-  // Tells where the rows are not what the files would suggest.
-  void finish() const;
-
-  const DataTotals& totals() const { return totals_; }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  std::vector<std::filesystem::path> files_;
-  Notify notify_;
-  Clock::time_point start_ = Clock::now();
-  Clock::time_point last_shown_ = start_;
-  DataTotals totals_;
+struct CheckedData {
+  // Of the paths, for messages.
+  std::string name;
+  std::shared_ptr<const Dataset> dataset;
+  DataSummary summary;
+  DataTotals totals;
+  // The summary is one that an earlier run left in the output.
+  bool is_recalled = false;
 };
+
+// May be empty.
+using Notify = std::function<void(const std::string&)>;
+
+// Of the job's data or its eval data. It is collective unless `strategy` is null, and the first bad
+// row throws on every rank. On rank 0, `notify` is told how the check is going, and where the rows
+// are not what the files would suggest.
+CheckedData check_data(const TrainingJob& job, const ModelSpec& spec, DataUse use,
+                       Strategy* strategy, const Notify& notify);
 
 }  // namespace shardlm

@@ -10,6 +10,7 @@
 #include <utility>
 #include <variant>
 
+#include "base/checksum.h"
 #include "base/error.h"
 #include "formats/data/data_file.h"
 #include "text/chat/row_encoder.h"
@@ -23,7 +24,7 @@ constexpr std::string_view unmixed_advice =
     "A run learns either from preferences or from other rows, so train on one after the other";
 
 // FNV-1a, a number at a time.
-uint32_t checksum_of(const TokenRow& row) {
+uint32_t checksum_of_row(const TokenRow& row) {
   uint32_t sum = 2166136261U;
   for (const auto* numbers : {&row.ids, &row.labels}) {
     for (const int32_t number : *numbers)
@@ -63,16 +64,43 @@ TokenRow token_row_of(const EncodedRow& encoded) {
   return row;
 }
 
+// Neighbouring windows of plain text share a passage, and each thread has neighbours of its own.
+class PassageCache {
+ public:
+  using Key = std::pair<const DataFile*, int64_t>;
+
+  std::shared_ptr<const TokenRow> find(Key key) const {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find(recent_, key, &Entry::first);
+    return found == recent_.end() ? nullptr : found->second;
+  }
+
+  std::shared_ptr<const TokenRow> add(Key key, TokenRow passage) {
+    const std::scoped_lock lock(mutex_);
+    if (recent_.size() == capacity) recent_.pop_back();
+    return recent_.emplace_front(key, std::make_shared<TokenRow>(std::move(passage))).second;
+  }
+
+ private:
+  using Entry = std::pair<Key, std::shared_ptr<const TokenRow>>;
+  static constexpr size_t capacity = 256;
+
+  mutable std::mutex mutex_;
+  std::deque<Entry> recent_;
+};
+
 class FileRecords {
  public:
-  FileRecords(const std::filesystem::path& file, const LazyEncoder& encoder, const ModelSpec& spec,
-              const RowSettings& settings, const PassageProgress& on_progress)
+  FileRecords(const DataPaths::File& file, const LazyEncoder& encoder, PassageCache& passages,
+              const ModelSpec& spec, const RowSettings& settings, const Unpacking& unpacking)
       : encoder_(encoder),
+        passages_(passages),
         vocabulary_(spec.vocabulary),
         max_length_(choose_max_length(spec, settings)),
-        file_(file, settings.columns) {
+        file_(file.path, settings.columns, unpacking, file.is_shard) {
+    if (is_empty()) return;
     if (file_.is_plain_text()) {
-      count_passages(on_progress);
+      is_raw_ = encoder_.get().is_raw(file_.passage(0));
       return;
     }
     const DataRow first = file_.row(0);
@@ -86,7 +114,20 @@ class FileRecords {
                                  : file_.size();
   }
 
+  bool is_empty() const { return file_.size() == 0; }
   bool has_pairs() const { return has_pairs_; }
+  uint64_t checksum() const { return file_.checksum(); }
+
+  int64_t passage_count() const { return file_.is_plain_text() ? file_.size() : 0; }
+
+  int32_t count_passage(int64_t index) const {
+    return static_cast<int32_t>(read_passage(index).ids.size());
+  }
+
+  void set_passage_tokens(std::span<const int32_t> counts) {
+    for (const int32_t count : counts)
+      passage_starts_.push_back(passage_starts_.back() + count);
+  }
 
   // They have more than the maximum length if the record does.
   std::vector<TokenRow> read(int64_t index) const {
@@ -157,15 +198,6 @@ class FileRecords {
     return std::max<int64_t>(1, max_length_ - std::ssize(encoder_.get().leading_ids()));
   }
 
-  void count_passages(const PassageProgress& on_progress) {
-    is_raw_ = encoder_.get().is_raw(file_.passage(0));
-    passage_starts_.push_back(0);
-    for (int64_t index = 0; index < file_.size(); ++index) {
-      if (on_progress) on_progress(index, file_.size());
-      passage_starts_.push_back(passage_starts_.back() + std::ssize(read_passage(index).ids));
-    }
-  }
-
   TokenRow read_passage(int64_t index) const {
     const std::string text = file_.passage(index);
     const RowEncoder& encoder = encoder_.get();
@@ -189,13 +221,14 @@ class FileRecords {
     int64_t passage =
         std::ranges::upper_bound(passage_starts_, begin) - passage_starts_.begin() - 1;
     RowSummary summary{.source = RowSource::plain_text};
-    const std::scoped_lock lock(passage_mutex_);
     for (; passage_starts_[passage] < end; ++passage) {
-      if (passage != last_passage_) last_passage_tokens_ = read_passage(passage);
-      last_passage_ = passage;
-      summary.spells_control_token |= last_passage_tokens_.summary.spells_control_token;
+      std::shared_ptr<const TokenRow> tokens = passages_.find({&file_, passage});
+      if (!tokens) tokens = passages_.add({&file_, passage}, read_passage(passage));
+      summary.spells_control_token |= tokens->summary.spells_control_token;
       const int64_t start = passage_starts_[passage];
-      const auto first = last_passage_tokens_.ids.begin();
+      invariant(std::ssize(tokens->ids) == passage_starts_[passage + 1] - start,
+                "a passage has the tokens that were counted");
+      const auto first = tokens->ids.begin();
       ids.insert(ids.end(), first + (std::max(begin, start) - start),
                  first + (std::min(end, passage_starts_[passage + 1]) - start));
     }
@@ -203,6 +236,7 @@ class FileRecords {
   }
 
   const LazyEncoder& encoder_;
+  PassageCache& passages_;
   int64_t vocabulary_;
   int64_t max_length_;
   DataFile file_;
@@ -212,29 +246,58 @@ class FileRecords {
 
   bool is_raw_ = false;
   // The tokens before each passage, and then those of the whole text.
-  std::vector<int64_t> passage_starts_;
-  // Neighbouring rows share a passage.
-  mutable std::mutex passage_mutex_;
-  mutable int64_t last_passage_ = -1;
-  mutable TokenRow last_passage_tokens_;
+  std::vector<int64_t> passage_starts_{0};
 };
 
 class FileDataset final : public Dataset {
  public:
-  FileDataset(std::span<const std::filesystem::path> files,
-              const std::filesystem::path& model_folder, const ModelSpec& spec,
-              const RowSettings& settings, const PassageProgress& on_progress)
+  FileDataset(const DataPaths& paths, const std::filesystem::path& model_folder,
+              const ModelSpec& spec, const RowSettings& settings, const Unpacking& unpacking)
       : max_length_(choose_max_length(spec, settings)), encoder_(model_folder, settings) {
     // The export keeps the template, so it must be sound even if no row needs it.
     if (settings.chat_template)
       static_cast<void>(ChatTemplate(model_folder, settings.chat_template));
-    for (const std::filesystem::path& file : files) {
-      const FileRecords& records = files_.emplace_back(file, encoder_, spec, settings, on_progress);
-      starts_.push_back(starts_.back() + records.size());
+    std::string first_name;
+    for (const DataPaths::File& file : paths.files) {
+      const FileRecords& records =
+          files_.emplace_back(file, encoder_, passages_, spec, settings, unpacking);
+      if (records.is_empty()) {
+        files_.pop_back();
+        continue;
+      }
+      first_passages_.push_back(first_passages_.back() + records.passage_count());
+      const std::string name = file.path;
+      if (files_.size() == 1) first_name = name;
       if (records.has_pairs() == has_preferences()) continue;
       throw InputError(R"({} has rows of "chosen" and "rejected", but {} has others. {})",
-                       (records.has_pairs() ? file : files.front()).string(),
-                       (records.has_pairs() ? files.front() : file).string(), unmixed_advice);
+                       records.has_pairs() ? name : first_name,
+                       records.has_pairs() ? first_name : name, unmixed_advice);
+    }
+    if (files_.empty()) {
+      throw InputError("{}: has no rows, nor has any other shard", paths.files.at(0).path.string());
+    }
+  }
+
+  uint64_t checksum() const override {
+    std::vector<uint64_t> checksums(files_.size());
+    std::ranges::transform(files_, checksums.begin(), &FileRecords::checksum);
+    return checksum_of(std::as_bytes(std::span(checksums)));
+  }
+
+  int64_t passage_count() const override { return first_passages_.back(); }
+
+  int32_t count_passage(int64_t passage) const override {
+    const auto file =
+        std::ranges::upper_bound(first_passages_, passage) - first_passages_.begin() - 1;
+    return files_.at(file).count_passage(passage - first_passages_[file]);
+  }
+
+  void set_passage_tokens(std::span<const int32_t> counts) override {
+    invariant(std::ssize(counts) == passage_count() && size() == 0, "each passage is counted once");
+    for (size_t file = 0; file < files_.size(); ++file) {
+      files_[file].set_passage_tokens(
+          counts.subspan(first_passages_[file], files_[file].passage_count()));
+      starts_.push_back(starts_.back() + files_[file].size());
     }
   }
 
@@ -269,13 +332,15 @@ class FileDataset final : public Dataset {
     const auto ignored = std::ranges::count(row.labels, ignored_label);
     row.summary.tokens = static_cast<int32_t>(row.ids.size());
     row.summary.targets = static_cast<int32_t>(std::ssize(row.ids) - ignored);
-    row.summary.checksum = checksum_of(row);
+    row.summary.checksum = checksum_of_row(row);
   }
 
   int64_t max_length_;
   LazyEncoder encoder_;
+  PassageCache passages_;
   std::deque<FileRecords> files_;
-  // The records before each file, and then those of all.
+  // The passages and the records before each file, and then those of all.
+  std::vector<int64_t> first_passages_{0};
   std::vector<int64_t> starts_{0};
 };
 
@@ -299,11 +364,23 @@ int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings) {
   return length;
 }
 
-std::unique_ptr<Dataset> open_dataset(std::span<const std::filesystem::path> files,
+std::unique_ptr<Dataset> index_dataset(const DataPaths& paths,
+                                       const std::filesystem::path& model_folder,
+                                       const ModelSpec& spec, const RowSettings& settings,
+                                       const Unpacking& unpacking) {
+  return std::make_unique<FileDataset>(paths, model_folder, spec, settings, unpacking);
+}
+
+std::unique_ptr<Dataset> open_dataset(std::span<const std::filesystem::path> paths,
                                       const std::filesystem::path& model_folder,
-                                      const ModelSpec& spec, const RowSettings& settings,
-                                      const PassageProgress& on_progress) {
-  return std::make_unique<FileDataset>(files, model_folder, spec, settings, on_progress);
+                                      const ModelSpec& spec, const RowSettings& settings) {
+  std::unique_ptr<Dataset> data =
+      index_dataset(find_data_files(paths, DataUse::training), model_folder, spec, settings, {});
+  std::vector<int32_t> counts(data->passage_count());
+  for (int64_t passage = 0; passage < data->passage_count(); ++passage)
+    counts[passage] = data->count_passage(passage);
+  data->set_passage_tokens(counts);
+  return data;
 }
 
 }  // namespace shardlm

@@ -4,11 +4,12 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "formats/data/data_paths.h"
+#include "formats/data/data_text.h"
 #include "formats/data/row.h"
 #include "model/spec.h"
 #include "train/data/data_settings.h"
@@ -38,10 +39,19 @@ struct TokenRow {
   RowSummary summary;
 };
 
-// A record is a row of a file, or a window of plain text.
+// A record is a row of a file, or a window of plain text. Const members are safe to use from
+// several threads.
 class Dataset {
  public:
   virtual ~Dataset() = default;
+
+  // Of the files' text.
+  virtual uint64_t checksum() const = 0;
+
+  // Plain text has records only once the tokens of each of its passages have been counted and set.
+  virtual int64_t passage_count() const = 0;
+  virtual int32_t count_passage(int64_t passage) const = 0;
+  virtual void set_passage_tokens(std::span<const int32_t> counts) = 0;
 
   // At least 1.
   virtual int64_t size() const = 0;
@@ -64,14 +74,16 @@ void require_same_kind(const Dataset& training, const Dataset& evaluation);
 // Throws InputError if the settings ask for more than the model's context.
 int64_t choose_max_length(const ModelSpec& spec, const RowSettings& settings);
 
-// Told how many of a file's passages of plain text have been tokenized, and how many there are.
-using PassageProgress = std::function<void(int64_t done, int64_t total)>;
-
 // Indexes the files, whose records follow each other. The tokenizer and template in `model_folder`
 // are read only if a row needs them.
-std::unique_ptr<Dataset> open_dataset(std::span<const std::filesystem::path> files,
+std::unique_ptr<Dataset> index_dataset(const DataPaths& paths,
+                                       const std::filesystem::path& model_folder,
+                                       const ModelSpec& spec, const RowSettings& settings,
+                                       const Unpacking& unpacking);
+
+// Finds and indexes the files of training data, and counts their passages on this thread.
+std::unique_ptr<Dataset> open_dataset(std::span<const std::filesystem::path> paths,
                                       const std::filesystem::path& model_folder,
-                                      const ModelSpec& spec, const RowSettings& settings,
-                                      const PassageProgress& on_progress = {});
+                                      const ModelSpec& spec, const RowSettings& settings);
 
 }  // namespace shardlm

@@ -2,13 +2,11 @@
 
 #include <fmt/format.h>
 #include <algorithm>
-#include <bit>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 
 #include "base/error.h"
 #include "comm/exchange.h"
+#include "formats/data/data_paths.h"
+#include "formats/files/file_checksum.h"
 #include "model/families/family.h"
 #include "model/parameters/fingerprint.h"
 #include "model/parameters/initial_parameters.h"
@@ -30,24 +28,25 @@ Input describe_file(const std::string& name, const std::optional<fs::path>& path
     throw InputError("{} {}: {}. Every host needs that file, as a copy or on a shared file system",
                      name, fs::absolute(*path).string(), error ? error.message() : "not a file");
   }
-  std::ifstream file(*path, std::ios::binary);
-  if (!file) throw InputError("{} {}: {}", name, path->string(), std::strerror(errno));
-  uint64_t checksum = 0;
-  std::vector<uint64_t> words(mebibyte / sizeof(uint64_t));
-  while (file) {
-    std::ranges::fill(words, 0);
-    file.read(reinterpret_cast<char*>(words.data()), mebibyte);
-    for (const uint64_t word : words) {
-      checksum = std::rotl((checksum ^ word) * 0x100000001B3U, 29);
-    }
+  try {
+    const BinaryFile file(*path);
+    return {name,
+            fmt::format("{} bytes, checksum {:016x}", file.size_bytes(), checksum_of_file(file))};
+  } catch (const InputError& unreadable) {
+    throw InputError("{} {}", name, unreadable.what());
   }
-  return {name, fmt::format("{} bytes, checksum {:016x}", fs::file_size(*path), checksum)};
 }
 
-Input describe_files(const std::string& name, const std::vector<fs::path>& paths) {
+Input describe_files(const std::string& name, const std::vector<fs::path>& paths, DataUse use) {
+  constexpr size_t most_listed = 4;
+  const DataPaths data = find_data_files(paths, use);
   std::string contents;
-  for (const fs::path& path : paths) {
-    contents += (contents.empty() ? "" : "; ") + describe_file(name, path).contents;
+  for (const DataPaths::File& file : data.files) {
+    contents += (contents.empty() ? "" : "; ") + describe_file(name, file.path).contents;
+  }
+  if (data.files.size() > most_listed) {
+    contents = fmt::format("{} files, checksum {:016x}", data.files.size(),
+                           checksum_of(std::as_bytes(std::span(contents))));
   }
   return {name, paths.empty() ? "none" : contents};
 }
@@ -65,8 +64,8 @@ std::vector<Input> describe_inputs(const TrainingJob& job) {
   const TextFiles text = job.text();
   return {
       {"--model", describe_copy(spec, *base)},
-      describe_files("--data", settings.data),
-      describe_files("--eval-data", settings.eval_data),
+      describe_files("--data", settings.data, DataUse::training),
+      describe_files("--eval-data", settings.eval_data, DataUse::evaluation),
       describe_file("the model's tokenizer", if_present(text.tokenizer_folder / "tokenizer.json")),
       {"--adapter", settings.lora ? describe_starting_adapter(spec, *settings.lora) : "none"},
       describe_file("the chat template", text.find_template())};

@@ -44,6 +44,16 @@ def with_references(function, *arguments):
         return json.loads(result.read_text())
 
 
+def import_pyarrow():
+    """With its Parquet and its codecs. Nothing else in the tests' process looks for it."""
+    sys.path.append(str(REFERENCES))
+    try:
+        import pyarrow.parquet
+    finally:
+        sys.path.remove(str(REFERENCES))
+    return pyarrow
+
+
 def dataset_of(rows):
     """For such a function. With these versions, datasets fails to fingerprint a table in memory."""
     from datasets import Dataset

@@ -171,10 +171,12 @@ REFUSED = [
     ([PAIR], {"pack": True}, "leave out --pack"),
     ([{"chosen": [GOOD], "rejected": [BAD]}], {}, "must answer one prompt"),
     ([WHOLE | {"rejected": [user("Ebb?"), BAD]}], {}, "must answer one prompt"),
+    ([{"prompt": None, "chosen": "Six.", "rejected": "No."}], {}, 'need a "prompt"'),
     ([WHOLE | {"prompt": "Ebb?"}], {}, "--ignore-columns prompt"),
     ([PAIR | {"rejected": [ASK]}], {}, '"rejected" must have a reply'),
     ([PAIR | {"chosen": [GOOD | {"weight": 0}]}], {}, '"chosen" must have a reply'),
-    ([{"question": "Tide?", "chosen": "Six.", "rejected": "No."}], {}, 'no place for "question"'),
+    ([{"question": "Tide?", "chosen": "Six.", "rejected": "No."}], {}, "prompt=question"),
+    ([PAIR | {"context": "Port Vell"}], {}, 'no place for "context"'),
     ([PAIR | {"label": 0}], {}, '"label" grades this pair'),
 ]
 

@@ -169,7 +169,7 @@ TEST(DataFile, SaysWhatAFileIsThatHoldsNoRows) {
   EXPECT_THAT(reading("d.parquet", "PAR1\x15\x04"), refuses_with("Parquet"));
 
   const TempDir folder;
-  EXPECT_THAT([&] { DataFile{folder.path()}; }, refuses_with("is a folder"));
+  EXPECT_THAT([&] { DataFile{folder.path()}; }, refuses_with("is not a regular file"));
   ASSERT_EQ(mkfifo((folder.path() / "pipe").c_str(), 0600), 0);
   EXPECT_THAT([&] { DataFile{folder.path() / "pipe"}; }, refuses_with("is a pipe"));
 }
