@@ -1,1 +1,1 @@
-shardlm_layer(train PUBLIC shardlm_model shardlm_comm shardlm_text)
+shardlm_layer(train PUBLIC shardlm_infer shardlm_model shardlm_comm shardlm_text)

@@ -154,17 +154,23 @@ class Ranks : public testing::TestWithParam<Layout> {
   // Small integers add up exactly, in any order.
   template <class Link>
   void check_reduce_scatter(Link& link, const Split& columns) {
+    check_sums<float>(link, columns, DType::f32);
+    check_sums<double>(link, columns, DType::f64);
+  }
+
+  template <class Element, class Link>
+  void check_sums(Link& link, const Split& columns, DType dtype) {
     const auto term = [](int from, int64_t column) { return (from + 1) * (column % 251); };
-    std::vector<float> own(columns.total());
-    std::vector<float> expected(columns.total());
+    std::vector<Element> own(columns.total());
+    std::vector<Element> expected(columns.total());
     for (int64_t column = 0; column < columns.total(); ++column) {
-      own[column] = static_cast<float>(term(rank, column));
+      own[column] = static_cast<Element>(term(rank, column));
       for (int from = 0; from < size; ++from) {
         if (from != rank && !columns.share(rank).contains(column)) continue;
-        expected[column] += static_cast<float>(term(from, column));
+        expected[column] += static_cast<Element>(term(from, column));
       }
     }
-    link.reduce_scatter(Tensor::dense(own.data(), DType::f32, 1, columns.total()), columns);
+    link.reduce_scatter(Tensor::dense(own.data(), dtype, 1, columns.total()), columns);
     EXPECT_TRUE(own == expected) << columns.total() << " elements on rank " << rank;
   }
 

@@ -238,7 +238,8 @@ def test_bf16_is_about_as_close_to_f32_as_autocast(tiny_model, train, family):
     exact = pytorch_outcome(folder, SGD)
     theirs = train_with_pytorch(load_model(folder), ROWS, SGD, autocast=True)
     ours = train(folder, SGD, precision="bf16", strategy="fsdp", ranks=2)
-    assert_same_metrics(ours, exact, loss=5e-3, grad_norm=3e-2)
+    # The recurrence magnifies rounding, so that autocast's own norms are 9% off.
+    assert_same_metrics(ours, exact, loss=5e-3, grad_norm=0.1 if family == "qwen3_5" else 3e-2)
     start = weights_of(load_model(folder))
     rounded = {name: weight.bfloat16().float() for name, weight in theirs.weights.items()}
     their_error = update_error(start, rounded, exact.weights)
