@@ -160,7 +160,9 @@ std::vector<LoraModule> list_lora_modules(const ModelSpec& spec) {
 }
 
 bool names_module(std::string_view target, std::string_view module) {
-  return module == target || module.ends_with(fmt::format(".{}", target));
+  if (!module.ends_with(target)) return false;
+  module.remove_suffix(target.size());
+  return module.empty() || module.ends_with('.');
 }
 
 std::string_view find_named_owner(const std::vector<std::string>& targets,

@@ -174,8 +174,10 @@ PeftFiles lay_out_peft_files(const ModelSpec& spec, const LoraSettings& lora, bo
     start = open_adapter(*lora.start, fitted, AdapterUse::training);
   }
   const AdapterPlan plan = start ? start->plan() : plan_adapter(spec, lora);
+  // AutoModelForCausalLM loads all of a multimodal Gemma, but only the text model of a Qwen.
+  const bool is_nested = is_multimodal && spec.family == "gemma3_text";
   const TextModelNames own_names =
-      is_multimodal ? TextModelNames::nested() : TextModelNames::found_in({});
+      is_nested ? TextModelNames::nested() : TextModelNames::found_in({});
   const TextModelNames& names = start ? start->names : own_names;
 
   PeftFiles files{.config = start ? parse_json(start->config.text(), adapter_config_name)
@@ -186,7 +188,7 @@ PeftFiles lay_out_peft_files(const ModelSpec& spec, const LoraSettings& lora, bo
   }
   if (start) add_untrained(start->untrained, files.tensors);
   // Its vision tower has projections of the same names.
-  if (!start && is_multimodal) files.config["exclude_modules"] = ".*vision_tower.*";
+  if (!start && is_nested) files.config["exclude_modules"] = ".*vision_tower.*";
   // Where the shapes are square, only this tells which factor is which.
   if (std::ranges::any_of(plan.modules, &LoraModule::is_stacked)) {
     files.config["peft_version"] = stacked_layout_version;

@@ -17,7 +17,7 @@ struct PeftFiles {
 };
 
 // An adapter that was trained on from another keeps that one's config, and the tensors that it did
-// not train. PEFT loads a new one into the whole of a multimodal model.
+// not train. A new one has the names of the model that AutoModelForCausalLM loads.
 PeftFiles lay_out_peft_files(const ModelSpec& spec, const LoraSettings& lora, bool is_multimodal);
 
 }  // namespace shardlm

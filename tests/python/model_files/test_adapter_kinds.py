@@ -173,6 +173,14 @@ def test_it_runs_on_a_gguf_file_and_exports_to_one(
     assert_runs_as(reference, export(tmp_path / "a.gguf", model=file, adapter=adapter, type="f32"))
 
 
+def test_saved_weights_round_to_bf16_as_a_merge_does(tiny_model, tmp_path):
+    model, adapter, merged = tiny_model("llama-bf16"), tmp_path / "adapter", tmp_path / "merged"
+    save_tuned(older_peft, load_model(model), adapter, modules_to_save=["lm_head", "mlp"])
+    edit_adapter(adapter, lambda old: {n: 0 * t if ".lora_" in n else t for n, t in old.items()})
+    assert merge(model=model, adapter=adapter, output=merged, weights="bf16").returncode == 0
+    assert reply(model, adapter=adapter) == reply(merged)
+
+
 def test_new_tokens_without_their_rows_are_refused(tiny_model, tmp_path):
     model = tiny_model("mistral")
     save_tuned(older_peft, load_base(model, MORE), tmp_path, target_modules=["embed_tokens"])

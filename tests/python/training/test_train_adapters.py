@@ -15,6 +15,7 @@ from small_runs import contents_of
 from test_adapter import WEIGHTS
 from test_adapter_files import CUE, END, ids_by, pair  # noqa: F401
 from test_adapter_kinds import assert_runs_as, save_kind
+from test_checkpoint_forms import assert_runs_like, save_multimodal
 from test_train_export import assert_same_distribution
 from training_reference import (
     ADAMW,
@@ -94,13 +95,16 @@ def test_a_new_adapter_follows_peft(current_peft, tiny_model, data, tmp_path, ki
     variant, values = NEW[kind]
     model = tiny_model(variant)
 
-    def train(name, recipe=ADAMW, **cut):
+    # The gradient of GPT-2's keys' bias is zero but for rounding, which Adam would magnify.
+    usual = SGD if variant == "gpt2" else ADAMW
+
+    def train(name, recipe=usual, **cut):
         options = values | cut | {"lora_rank": 3, "lora_alpha": 5}
         return tmp_path / name, train_with_shardlm(model, data, tmp_path / name, recipe, **options)
 
     start, _ = train("start", IDLE)
     assert_runs_as(load_model(model), model, adapter=start)
-    assert_trains_as_in_peft(current_peft, model, start, train, ADAMW)
+    assert_trains_as_in_peft(current_peft, model, start, train, usual)
 
 
 @pytest.mark.parametrize("kind", CONTINUED)
@@ -156,6 +160,41 @@ def test_the_adapters_tokenizer_reads_the_rows_and_is_kept(pair, tmp_path):  # n
     assert (output / "chat_template.jinja").read_text() == (
         pair[0] / "chat_template.jinja"
     ).read_text()
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5_moe"])
+def test_peft_loads_what_is_trained_on_a_multimodal_model(current_peft, data, tmp_path, model_type):
+    base, output = tmp_path / "base", tmp_path / "out"
+    save_multimodal(base, model_type)
+    options = {"lora_rank": 2, "lora_save_modules": "lm_head,norm"}
+    train_with_shardlm(base, data, output, Recipe(lr=1e-2, steps=4), **options)
+    tuned = current_peft.AutoPeftModelForCausalLM.from_pretrained(output, dtype=torch.float32)
+    assert_runs_like(tuned, base, adapter=output)
+
+
+@pytest.mark.parametrize("base", ["q4", "Q4_K_M"])
+def test_a_quantized_base_has_the_loss_that_it_has_in_inference(gguf_model, tmp_path, base):
+    model, start = gguf_model("llama"), tmp_path / "start"
+    options = {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}
+    save_tuned(older_peft, load_model(model.folder), start, lora_alpha=30, **options)
+    chosen = (
+        {"model": model.folder, "weights": base}
+        if base == "q4"
+        else {"model": model.quantized(base)}
+    )
+    (tmp_path / "text").write_text("The ranks add their rows in one order.")
+    ids = ids_by(model.folder, (tmp_path / "text").read_text())
+    data = write_json_lines(tmp_path / "rows.jsonl", [{"input_ids": ids}])
+    job = flags(
+        adapter=start, data=data, output=tmp_path / "out", steps=3, lr=1e-3, json=True, **chosen
+    )
+    steps = [json.loads(line) for line in run("train", *job).stdout.splitlines()]
+    plain, before, after = (
+        report("perplexity", adapter=each, text=tmp_path / "text", **chosen)["loss"]
+        for each in (None, start, tmp_path / "out")
+    )
+    assert abs(steps[0]["loss"] - before) < abs(plain - before) / 5
+    assert after < steps[-1]["loss"] < before
 
 
 def refusal(**values):
