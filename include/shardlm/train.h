@@ -29,6 +29,8 @@ struct StepReport {
   // Before clipping.
   double grad_norm = 0;
   double learning_rate = 0;
+  // After the update, on the steps that evaluate.
+  std::optional<double> eval_loss{};
 };
 
 // The defaults, and all that has no member here, are those of `shardlm train`.
@@ -76,6 +78,16 @@ struct TrainSettings {
   std::vector<std::string> lora_save_modules{};
   // The folder of an adapter to go on training. `model` may then be empty, for the adapter's base.
   std::filesystem::path adapter{};
+
+  // Rows to evaluate on, or else a part of `data` to hold out for that.
+  std::filesystem::path eval_data{};
+  std::optional<double> eval_fraction{};
+  // Steps between evaluations. 0: only at the end.
+  std::optional<int64_t> eval_every{};
+  // Exports the step with the lowest eval loss, not the last.
+  bool keep_best = false;
+  // Ends the run after so many evaluations with no improvement.
+  std::optional<int64_t> patience{};
 };
 
 // Collective. It works on a copy of `communicator`, so the caller's own messages are safe.

@@ -23,6 +23,20 @@ void check_numbers(const TrainSettings& settings) {
   check_range("learning_rate", settings.learning_rate, 0, 1e6);
   check_range("lora_rank", settings.lora_rank.value_or(1), 1, 65536);
   check_range("save_every", settings.save_every, 0, 1e12);
+  check_range("eval_fraction", settings.eval_fraction.value_or(0.5), 1e-9, 0.99);
+  check_range("eval_every", settings.eval_every.value_or(0), 0, 1e12);
+  check_range("patience", settings.patience.value_or(1), 1, 1e12);
+}
+
+void add_evaluation(const TrainSettings& settings, TrainingRequest& request) {
+  if (!settings.eval_data.empty()) request.settings.eval_data = {settings.eval_data};
+  request.settings.eval_fraction = settings.eval_fraction;
+  request.settings.eval_every = settings.eval_every;
+  request.settings.keeps_best = settings.keep_best;
+  request.settings.patience = settings.patience;
+  if (settings.eval_every) request.given.insert("--eval-every");
+  if (settings.keep_best) request.given.insert("--keep-best");
+  if (settings.patience) request.given.insert("--patience");
 }
 
 TrainingRequest request_of(const TrainSettings& settings) {
@@ -48,6 +62,7 @@ TrainingRequest request_of(const TrainSettings& settings) {
       .resume = settings.resume,
       .overwrite = settings.overwrite};
   request.check_output();
+  add_evaluation(settings, request);
   if (!settings.model.empty()) request.model = settings.model;
   if (!settings.adapter.empty()) request.adapter = settings.adapter;
   if (!settings.lora_targets.empty()) request.given.insert("--lora-targets");
@@ -73,13 +88,16 @@ std::string describe(const TrainingJob& job) {
   return fmt::format(
       "model {}, resume {}, strategy {}, precision {}, steps {}, epochs {}, batch_size {}, "
       "max_length {}, learning_rate {}, seed {}, lora_rank {}, save_every {}, overwrite {}, "
-      "columns {}, ignore_columns {}, lora_targets {}, lora_save_modules {}, adapter {}",
+      "columns {}, ignore_columns {}, lora_targets {}, lora_save_modules {}, adapter {}, "
+      "eval_data {}, eval_fraction {}, eval_every {}, keep_best {}, patience {}",
       describe_model(spec, *open_checkpoint(job.model_folder, spec)), job.resume,
       name_of(settings.execution.strategy), name_of(settings.precision), settings.steps.value_or(0),
       settings.epochs, settings.batches.batch_size, settings.rows.max_length.value_or(0),
       settings.schedule.learning_rate, settings.batches.seed, lora.rank, settings.save_every,
       job.overwrite, settings.rows.columns.renamed, settings.rows.columns.ignored, lora.targets,
-      lora.saved_modules, describe_starting_adapter(spec, lora));
+      lora.saved_modules, describe_starting_adapter(spec, lora), !settings.eval_data.empty(),
+      settings.eval_fraction.value_or(0), settings.eval_every.value_or(-1), settings.keeps_best,
+      settings.patience.value_or(0));
 }
 
 // Communicating while computing takes a second thread into MPI.
@@ -111,8 +129,8 @@ void train_on(Communicator& communicator, const TrainSettings& settings) {
   const auto on_step = [&](const shardlm::StepReport& report) {
     if (!settings.on_step) return;
     call_back("on_step", [&] {
-      settings.on_step(
-          {report.step, report.total_steps, report.loss, report.grad_norm, report.learning_rate});
+      settings.on_step({report.step, report.total_steps, report.loss, report.grad_norm,
+                        report.learning_rate, report.eval_loss});
     });
   };
   run_training(opened.rank, job, {.on_notice = console.on_notice(), .on_step = on_step});

@@ -168,8 +168,16 @@ void TrainFlags::add_learning_flags(Flags& flags) {
   group.add({"--eval-data", "PATH",
              "Rows whose loss is reported, and not trained on; may be given again"},
             path_adder(settings.eval_data), Flags::Takes::many_values);
-  group.add_number({"--eval-every", "N", "Steps between evaluations; 0 is only at the end"},
+  group.add_number({"--eval-fraction", "X", "Hold this part of --data out, and evaluate on it"},
+                   settings.eval_fraction, {1e-9, 0.99});
+  group.add_number({"--eval-every", "N",
+                    "Steps between evaluations; 0 is only at the end (default: about a tenth of "
+                    "the run with --eval-fraction, --keep-best or --patience, else 0)"},
                    settings.eval_every, step_counts);
+  group.add_switch("--keep-best", "Export the step with the lowest eval loss, not the last",
+                   settings.keeps_best);
+  group.add_number({"--patience", "N", "End the run after N evaluations with no improvement"},
+                   settings.patience, {1, step_counts.most});
   group.add({"--save-every", "N",
              "Steps between checkpoints, besides those saved by the clock; 0 is only at the end"},
             [this](const std::string& text) {

@@ -12,8 +12,8 @@
 #include "formats/files/characters.h"
 #include "text/tokenizer/tokenizer.h"
 #include "train/data/batches.h"
-#include "train/data/data_check.h"
 #include "train/data/dataset.h"
+#include "train/data/run_data.h"
 #include "train/trainable.h"
 
 namespace shardlm {
@@ -23,22 +23,33 @@ constexpr int64_t rows_shown = 3;
 constexpr std::string_view trained_begin = "⟦";
 constexpr std::string_view trained_end = "⟧";
 
+// Calls `visit` with the number of each record of this part of the data, until it returns false.
+template <class Visit>
+void for_each_record(const CheckedData& survey, const Visit& visit) {
+  int64_t record = -1;
+  for (int64_t row = 0; row < std::ssize(survey.summary.rows); ++row) {
+    if (survey.summary.rows[row].continues_record) continue;
+    ++record;
+    if (survey.has_row(row) && !visit(record)) return;
+  }
+}
+
 // The members of an object.
 void write_json_members(const CheckedData& survey, const TextSink& write) {
   const DataTotals& totals = survey.totals;
-  if (survey.dataset->has_preferences())
-    write(fmt::format(R"("pairs":{},)", survey.dataset->size()));
+  if (survey.dataset->has_preferences()) write(fmt::format(R"("pairs":{},)", totals.rows / 2));
   write(fmt::format(
       R"("rows":{},"tokens":{},"targets":{},"cut_rows":{},"rows_without_targets":{},"data":[)",
       totals.rows, totals.tokens, totals.targets, totals.cut_rows, totals.rows_without_targets));
   std::string_view separator;
-  for (int64_t record = 0; record < survey.dataset->size(); ++record) {
+  for_each_record(survey, [&](int64_t record) {
     for (const TokenRow& row : survey.dataset->rows(record)) {
       write(fmt::format(R"({}{{"input_ids":[{}],"labels":[{}]}})", separator,
                         fmt::join(row.ids, ","), fmt::join(row.labels, ",")));
       separator = ",";
     }
-  }
+    return true;
+  });
   write("]");
 }
 
@@ -109,7 +120,7 @@ void write_first_rows(const CheckedData& survey, const RowFormatter& formatter,
                       const TextSink& write) {
   write(fmt::format("The loss falls on the tokens {}.\n", formatter.marked("in brackets")));
   int64_t shown = 0;
-  for (int64_t record = 0; record < survey.dataset->size() && shown < rows_shown; ++record) {
+  for_each_record(survey, [&](int64_t record) {
     for (const TokenRow& row : survey.dataset->rows(record)) {
       const RowSummary& summary = row.summary;
       ++shown;
@@ -123,7 +134,8 @@ void write_first_rows(const CheckedData& survey, const RowFormatter& formatter,
                         summary.continues_record && !is_pair ? ", of the same conversation" : "",
                         formatter.format(row)));
     }
-  }
+    return shown < rows_shown;
+  });
 }
 
 std::string total_line(std::string_view name, int64_t value) {
@@ -133,7 +145,7 @@ std::string total_line(std::string_view name, int64_t value) {
 std::string describe_totals(const CheckedData& survey) {
   const DataTotals& totals = survey.totals;
   return fmt::format("\n{}\n", escaped(survey.name)) +
-         (survey.dataset->has_preferences() ? total_line("Pairs", survey.dataset->size()) : "") +
+         (survey.dataset->has_preferences() ? total_line("Pairs", totals.rows / 2) : "") +
          total_line("Rows", totals.rows) + total_line("Tokens", totals.tokens) +
          total_line("Targets (trained tokens)", totals.targets) +
          total_line(fmt::format("Rows cut to {} tokens", survey.dataset->max_length()),
@@ -147,16 +159,11 @@ void write_dry_run(const TrainingJob& job, DryRunStyle style, const TextSink& wr
                    const Console& console) {
   const TrainSettings& settings = job.settings;
   const ModelSpec spec = read_training_spec(job.model_folder, settings);
-  const CheckedData training =
-      check_data(job, spec, DataUse::training, nullptr, console.on_notice());
-  std::optional<CheckedData> evaluation;
-  if (!settings.eval_data.empty()) {
-    evaluation = check_data(job, spec, DataUse::evaluation, nullptr, console.on_notice());
-    require_same_kind(*training.dataset, *evaluation->dataset);
-  }
+  const auto [training, evaluation] = check_run_data(job, spec, nullptr, console.on_notice());
   const int64_t max_length = training.dataset->max_length();
   const int64_t steps =
-      BatchOrder(training.summary.rows, settings.batches, max_length).steps_per_epoch();
+      BatchOrder(training.summary.rows, settings.batches, max_length, training.is_left_out)
+          .steps_per_epoch();
 
   if (style == DryRunStyle::json) {
     write(fmt::format(R"({{"max_length":{},"steps_per_epoch":{},)", max_length, steps));

@@ -50,7 +50,13 @@ void check_consistent(const TrainSettings& settings, const ModelSpec& spec,
   require({"--weights"}, settings.lora.has_value(),
           "--lora-rank. A whole model is trained in its --precision");
   require({"--router-aux-loss-coef"}, spec.has_experts(), "a model with experts");
-  require({"--eval-every"}, !settings.eval_data.empty(), "--eval-data");
+  if (settings.eval_fraction && !settings.eval_data.empty()) {
+    throw InputError("give only one of --eval-data and --eval-fraction");
+  }
+  require({"--eval-every", "--keep-best", "--patience"},
+          !settings.eval_data.empty() || settings.eval_fraction, "--eval-data or --eval-fraction");
+  require({"--keep-best", "--patience"}, settings.eval_every != 0,
+          "evaluations before the end, so --eval-every cannot be 0");
   require({"--keep-gathered"}, settings.execution.strategy >= StrategyKind::zero3,
           "a strategy that shards parameters: zero3 or fsdp");
   if (const auto& lora = settings.lora) {

@@ -80,6 +80,8 @@ struct TrainSettings {
   // The rows of several files follow each other.
   std::vector<std::filesystem::path> data;
   std::vector<std::filesystem::path> eval_data;
+  // In the place of that, this part of the data is held out.
+  std::optional<double> eval_fraction;
   RowSettings rows;
   BatchSettings batches;
 
@@ -92,9 +94,14 @@ struct TrainSettings {
 
   // In steps. Both also happen at the end; 0 means only then.
   int64_t save_every = 0;
-  int64_t eval_every = 0;
+  // Unset: 0, unless rows are held out or the eval loss decides something.
+  std::optional<int64_t> eval_every;
   // Besides those, as often as takes little of the run's time.
   bool saves_by_clock = true;
+  // The export is that of the step with the lowest eval loss.
+  bool keeps_best = false;
+  // The run ends after so many evaluations in a row that are no better than the best.
+  std::optional<int64_t> patience;
 };
 
 }  // namespace shardlm

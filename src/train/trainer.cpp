@@ -19,6 +19,7 @@
 #include "train/checkpoint/save_clock.h"
 #include "train/data/corpus.h"
 #include "train/data/same_inputs.h"
+#include "train/evaluation.h"
 #include "train/sharding/flat_values.h"
 #include "train/trainable.h"
 
@@ -64,53 +65,70 @@ class Trainer {
         base_(open_base(strategy, job)),
         output_(job.output ? std::make_unique<RunOutput>(job, strategy, base_.spec) : nullptr),
         layout_(base_.spec, settings_),
-        data_(strategy, job, base_.spec, DataUse::training, hooks.on_notice),
-        total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())) {
+        data_(strategy, job, base_.spec, hooks.on_notice),
+        eval_data_(data_.evaluation()),
+        total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())),
+        history_{.evaluated = describe_evaluation(eval_data_, settings_),
+                 .keeps_best = settings_.keeps_best} {
     int64_t longest_example = data_.order().longest_example();
-    if (!settings_.eval_data.empty()) {
-      eval_data_.emplace(strategy, job, base_.spec, DataUse::evaluation, hooks.on_notice);
-      strategy.agree([&] { require_same_kind(data_.dataset(), eval_data_->dataset()); });
+    if (eval_data_ != nullptr) {
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
     }
     model_ = strategy.wrap_model(base_.spec, layout_, longest_example,
                                  /*keeps_start=*/data_.has_preferences() && settings_.lora);
     runner_.emplace(strategy, *model_, base_.spec, data_, settings_);
-    if (eval_data_) eval_runner_.emplace(strategy, *model_, base_.spec, *eval_data_, settings_);
+    if (eval_data_ != nullptr)
+      eval_runner_.emplace(strategy, *model_, base_.spec, *eval_data_, settings_);
     optimizer_ = strategy.wrap_optimizer(*model_);
     std::unique_ptr<SavedCheckpoint> checkpoint;
     if (output_) {
       checkpoint = output_->open(identify_run(settings_, base_.spec, *base_.parameters, data_),
-                                 data_, total_steps_, optimizer_->own_state(), notices_);
+                                 data_, total_steps_, optimizer_->own_state(), history_, notices_);
       if (checkpoint) total_steps_ = std::max(total_steps_, checkpoint->state().steps_done);
     }
+    eval_every_ = choose_eval_every(settings_, data_.summary(), eval_data_,
+                                    data_.order().steps_per_epoch(), total_steps_);
     load(checkpoint.get());
   }
 
   TrainingOutcome run() {
     on_main_worker(strategy_, [&] { announce(); });
     data_.keep_summary();
-    if (eval_data_) eval_data_->keep_summary();
+    if (eval_data_ != nullptr && !history_.first_eval && !is_complete()) evaluate_start();
     clock_ = SaveClock(output_ ? output_->interim_bytes() : 0);
     running_.lap();
-    while (steps_done_ < total_steps_ && wish_ != Wish::stop) {
+    while (!is_complete() && wish_ != Wish::stop) {
       StepReport report = update();
+      history_.add_update({report.step, report.loss});
       const bool is_last = report.step == total_steps_;
-      if (eval_data_ && (is_last || is_due(settings_.eval_every, report.step))) {
+      if (eval_data_ != nullptr && (is_last || is_due(eval_every_, report.step))) {
         const Scores scores = evaluate(*eval_data_, report);
         report.eval_loss = scores.loss;
         report.eval_preferences = scores.preferences;
         check_finite_evaluation(report);
+        history_.add_evaluation({report.step, scores.loss});
+        // Readers of the log know a run that has ended by this.
+        if (is_complete()) report.total_steps = report.step;
       }
       save_on_error([&] { record(report); });
       const Wish own = own_wish();
       wish_ = std::ranges::max(gather_values<Wish>(strategy_, {&own, 1}));
     }
-    const bool is_complete = steps_done_ == total_steps_;
-    save_last(is_complete ? Occasion::completion : Occasion::stop);
-    return {steps_done_, is_complete};
+    save_last(is_complete() ? Occasion::completion : Occasion::stop);
+    return {steps_done_, is_complete(), history_};
   }
 
  private:
+  bool is_complete() const {
+    return steps_done_ == total_steps_ || history_.has_run_out_of(settings_.patience);
+  }
+
+  // A loss that is not finite is reported by the evaluations that follow.
+  void evaluate_start() {
+    const double loss = evaluate(*eval_data_, {}).loss;
+    if (std::isfinite(loss)) history_.first_eval = {steps_done_, loss};
+  }
+
   void load(const SavedCheckpoint* checkpoint) {
     const ParameterSource& base = *base_.parameters;
     const MeasuredInputs measured = strategy_.calibrate(base_.spec, base);
@@ -150,7 +168,7 @@ class Trainer {
     };
     const int64_t epoch = data_.order().steps_per_epoch();
     go_through(data_, *runner_, {steps_done_, std::min(total_steps_, steps_done_ + (2 * epoch))});
-    if (eval_data_) {
+    if (eval_data_ != nullptr) {
       go_through(*eval_data_, *eval_runner_, {0, eval_data_->order().steps_per_epoch()});
     }
   }
@@ -167,6 +185,7 @@ class Trainer {
     summary.trained_parameters = layout_.trained_parameters();
     summary.steps_done = steps_done_;
     summary.total_steps = total_steps_;
+    summary.eval_every = eval_every_;
     if (hooks_.on_start) hooks_.on_start(summary);
     if (output_) output_->start();
   }
@@ -276,7 +295,8 @@ class Trainer {
 
   // Returns the seconds that it took.
   double save_if_due() {
-    const bool is_asked = is_due(settings_.save_every, steps_done_);
+    const bool is_asked =
+        is_due(settings_.save_every, steps_done_) || history_.kept_step() == steps_done_;
     if (!output_ || !trial_ || (!is_asked && wish_ != Wish::save)) return 0;
     const Stopwatch watch;
     mark_phase(strategy_.queue(), "saving");
@@ -293,7 +313,9 @@ class Trainer {
     return watch.seconds();
   }
 
-  void save(Occasion occasion) { output_->save(steps_done_, optimizer_->own_state(), occasion); }
+  void save(Occasion occasion) {
+    output_->save(steps_done_, history_, optimizer_->own_state(), occasion);
+  }
 
   void save_last(Occasion occasion) {
     if (!output_) return;
@@ -350,8 +372,11 @@ class Trainer {
   std::unique_ptr<RunOutput> output_;
   FlatLayout layout_;
   Corpus data_;
-  std::optional<Corpus> eval_data_;
+  // May be null.
+  Corpus* eval_data_;
   int64_t total_steps_;
+  RunHistory history_;
+  int64_t eval_every_ = 0;
   int64_t steps_loaded_ = 0;
   int64_t steps_done_ = 0;
   // The last update's first micro-batch. Unset until this process has made an update.

@@ -12,6 +12,7 @@
 #include "device/cpu/cpu_device.h"
 #include "device/device.h"
 #include "text/text_files.h"
+#include "train/run_history.h"
 #include "train/settings.h"
 #include "train/step_report.h"
 
@@ -43,6 +44,11 @@ struct RunSummary {
   // In one epoch.
   int64_t tokens = 0;
   int64_t targets = 0;
+  // Each is two of the rows.
+  bool has_pairs = false;
+  int64_t eval_rows = 0;
+  // In steps. 0: only at the end.
+  int64_t eval_every = 0;
   int64_t trained_parameters = 0;
   // Not 0 after a resume.
   int64_t steps_done = 0;
@@ -60,8 +66,9 @@ struct TrainingHooks {
 
 struct TrainingOutcome {
   int64_t steps_done = 0;
-  // False if the run was stopped, and so has a checkpoint and an export of that step.
+  // False if the run was stopped from outside. It has a checkpoint and an export either way.
   bool is_complete = false;
+  RunHistory history;
 };
 
 // Collective. `shares` has each rank's part of the work. Bad data, or too little memory or disk,

@@ -313,6 +313,25 @@ TEST(Train, ReadsColumnsUnderOtherNamesAndLeavesOutThoseIgnored) {
   EXPECT_EQ(losses("renamed", row, settings), expected);
 }
 
+TEST(Train, EndsWhenTheHeldOutLossStopsFalling) {
+  TrainSettings settings = short_run("patient");
+  settings.patience = 2;
+  EXPECT_THAT([&] { train(MPI_COMM_WORLD, settings); }, refuses_with("needs"));
+  settings.steps = 20;
+  settings.learning_rate = 0;
+  settings.eval_fraction = 0.25;
+  settings.eval_every = 2;
+  settings.keep_best = true;
+  std::vector<int64_t> evaluated;
+  settings.on_step = [&](const StepReport& report) {
+    if (report.eval_loss) evaluated.push_back(report.step);
+  };
+  train(MPI_COMM_WORLD, settings);
+  if (rank == 0) {
+    EXPECT_THAT(evaluated, testing::ElementsAre(2, 4, 6));
+  }
+}
+
 TEST(Train, ResumesAndLeavesAnAdapterThatLoads) {
   std::vector<int64_t> steps;
   TrainSettings settings = short_run("adapter");

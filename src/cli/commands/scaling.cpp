@@ -195,7 +195,8 @@ class ScalingCommand final : public JobCommand {
     training_.add_speed_flags(training);
     training_.add_memory_flags(training);
     training_.add_learning_flags(training);
-    flags.adopt(training, {"--steps", "--epochs", "--eval-data", "--eval-every", "--save-every"});
+    flags.adopt(training, {"--steps", "--epochs", "--eval-data", "--eval-fraction", "--eval-every",
+                           "--keep-best", "--patience", "--save-every"});
     // Were the cores divided among the ranks, as elsewhere, more ranks would add nothing.
     job.threads = 1;
     flags.add_number({"--threads", "T", "Threads of each rank (default: 1)"}, job.threads,

@@ -12,19 +12,17 @@
 #include <system_error>
 
 #include "base/error.h"
-#include "base/shell_word.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/train_flags.h"
+#include "cli/train_summary.h"
 #include "comm/exchange.h"
 #include "formats/json/json_file.h"
 #include "launch/failure.h"
 #include "launch/output.h"
 #include "launch/signals.h"
 #include "measure/dry_run.h"
-#include "measure/table.h"
 #include "runtime/output_folder.h"
-#include "text/chat/chat_template.h"
 #include "train/log/run_log.h"
 
 namespace shardlm {
@@ -134,42 +132,6 @@ DryRunStyle dry_run_style(bool json) {
   const char* no_color = std::getenv("NO_COLOR");
   const bool has_color = isatty(STDOUT_FILENO) == 1 && (no_color == nullptr || *no_color == '\0');
   return has_color ? DryRunStyle::colored : DryRunStyle::plain;
-}
-
-bool can_chat(const TrainingJob& job) {
-  if (job.settings.rows.chat_template) return true;
-  try {
-    job.text().open_template();
-    return true;
-  } catch (const InputError&) {
-    return false;
-  }
-}
-
-std::string describe_start(const RunSummary& run, const TrainSettings& settings, int ranks) {
-  const std::string idle_rows = run.rows_without_targets > 0
-                                    ? fmt::format(", {} with no targets", run.rows_without_targets)
-                                    : "";
-  return fmt::format(
-      "Training {} parameters in {} with {} on {}\n"
-      "{} rows ({} cut{}), {} tokens, {} targets; {} steps with a batch of {}{}",
-      format_count(run.trained_parameters), name_of(settings.precision),
-      name_of(settings.execution.strategy), counted(ranks, "rank"), run.rows, run.cut_rows,
-      idle_rows, run.tokens, run.targets, run.total_steps, settings.batches.batch_size,
-      run.steps_done > 0 ? fmt::format("\nResuming after step {}", run.steps_done) : "");
-}
-
-std::string describe_end(const TrainingJob& job, const TrainingOutcome& outcome, bool chats) {
-  const std::string output = shell_word(job.output->string());
-  const std::string model = job.settings.lora
-                                ? fmt::format("{} --adapter {}", shell_word(job.model_name), output)
-                                : output;
-  const std::string stop =
-      fmt::format("Stopped after step {}, with a checkpoint in {}. Continue it with --resume\n",
-                  outcome.steps_done, output);
-  return fmt::format("{}Saved the {}{}. Try: shardlm generate --model {} {}--prompt Hello\n",
-                     outcome.is_complete ? "" : stop, job.settings.lora ? "adapter" : "model",
-                     outcome.is_complete ? "" : " so far", model, chats ? "--chat " : "");
 }
 
 // False if the reader has gone. A signal for a whole pipeline or terminal takes it along.

@@ -19,6 +19,7 @@
 #include "formats/json/json_object.h"
 #include "formats/weights/safetensors_writer.h"
 #include "train/checkpoint/checkpoint_shards.h"
+#include "train/checkpoint/saved_history.h"
 
 namespace shardlm {
 namespace {
@@ -122,6 +123,9 @@ StateFile read_state_file(const fs::path& file) {
   read.ranks = static_cast<int>(saved.get<int64_t>("ranks", {1, most}));
   if (read.format == 1) return read;
   read.state.has_interim_export = saved.get<bool>("interim_export");
+  if (const auto history = saved.find<JsonObject>("history")) {
+    read.state.history = read_history(*history);
+  }
   read.shard_sums = saved.get<std::vector<std::string>>("shard_checksums");
   if (std::ssize(read.shard_sums) != read.ranks ||
       saved.get<std::string>("checksum") != checksum_of_state(read.state, read.shard_sums)) {
@@ -230,7 +234,8 @@ void commit_checkpoint(const fs::path& output, const RunState& state,
                      {"identity", state.identity},
                      {"interim_export", state.has_interim_export},
                      {"shard_checksums", shard_sums},
-                     {"checksum", checksum_of_state(state, shard_sums)}};
+                     {"checksum", checksum_of_state(state, shard_sums)},
+                     {"history", history_as_json(state.history)}};
     write_durably(folder / state_file_name,
                   saved.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
     rename_durably(folder, checkpoints_in(output) / saved_name(serial, state.steps_done));

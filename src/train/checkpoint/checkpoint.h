@@ -12,6 +12,7 @@
 #include <string>
 
 #include "device/device.h"
+#include "train/run_history.h"
 
 namespace shardlm {
 
@@ -30,6 +31,8 @@ struct RunState {
   std::map<std::string, std::string> identity;
   // The run had not ended, so the export beside this checkpoint is not a finished model.
   bool has_interim_export = false;
+  // Empty in the checkpoints of earlier versions.
+  RunHistory history;
 };
 
 // At most what write_checkpoint_shard() takes of the disk.

@@ -34,8 +34,8 @@ std::string as_mebibytes(int64_t bytes) {
 int64_t DiskDemand::peak_bytes() const {
   int64_t held = checkpoint_bytes - old_checkpoint_bytes;
   int64_t peak = std::max(checkpoint_bytes, held + export_bytes);
-  if (saves_meanwhile) {
-    if (exports_meanwhile) held += export_bytes - old_export_bytes;
+  if (saves_meanwhile || keeps_best) {
+    if (exports_meanwhile || keeps_best) held += export_bytes - old_export_bytes;
     peak = std::max(peak, held + std::max(checkpoint_bytes, export_bytes));
   }
   return peak + log_bytes;

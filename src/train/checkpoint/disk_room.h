@@ -17,6 +17,8 @@ struct DiskDemand {
   // Before the run's end, too.
   bool saves_meanwhile = false;
   bool exports_meanwhile = false;
+  // Then it does both whatever --save-every says.
+  bool keeps_best = false;
 
   // The most that the folder ever holds beyond what it holds now.
   int64_t peak_bytes() const;

@@ -18,6 +18,7 @@ constexpr auto adjustable = std::to_array<std::string_view>(
      "--precision", "--router-aux-loss-coef", "--dpo-beta", "--schedule", "--weight-decay"});
 
 constexpr const char* reading_key = "data reading";
+constexpr const char* fraction_key = "--eval-fraction";
 
 std::string_view other_causes(std::string_view flag) {
   if (flag == "--data") return ", which --max-length and --chat-template change too";
@@ -54,6 +55,7 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
       {"--model", describe_model(spec, base)},
       {"--data", data.fingerprint()},
       {reading_key, "2"},
+      {fraction_key, settings.eval_fraction ? fmt::to_string(*settings.eval_fraction) : "off"},
       {"--batch-size", fmt::to_string(settings.batches.batch_size)},
       {"--seed", fmt::to_string(settings.batches.seed)},
       {"--no-shuffle", on_or_off(!settings.batches.shuffle)},
@@ -84,7 +86,7 @@ bool has_first_reading(const RunIdentity& saved) {
   return !saved.contains(reading_key);
 }
 
-std::vector<std::string> compare_runs(const RunIdentity& saved, const RunIdentity& present,
+std::vector<std::string> compare_runs(RunIdentity saved, const RunIdentity& present,
                                       const Corpus& data) {
   std::vector<std::string> notices;
   if (has_first_reading(saved) && data.summary().rows_without_targets > 0) {
@@ -92,6 +94,8 @@ std::vector<std::string> compare_runs(const RunIdentity& saved, const RunIdentit
         "the checkpoint's version kept rows without targets in its batches. They are left out from "
         "here on, which changes the order of the others");
   }
+  // Versions without the flag trained on every row.
+  saved.emplace(fraction_key, "off");
   std::string conflicts;
   for (const auto& [flag, value] : present) {
     const auto found = saved.find(flag);

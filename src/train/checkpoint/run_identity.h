@@ -19,7 +19,7 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
 
 // Throws InputError for a change that the saved state cannot follow. Returns a notice for each of
 // the others, such as a new learning rate.
-std::vector<std::string> compare_runs(const RunIdentity& saved, const RunIdentity& present,
+std::vector<std::string> compare_runs(RunIdentity saved, const RunIdentity& present,
                                       const Corpus& data);
 
 // Whether shardlm 0.1 saved it, which read text and masks by other rules, and kept rows without

@@ -78,13 +78,20 @@ RunOutput::RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec
 std::unique_ptr<SavedCheckpoint> RunOutput::open(RunIdentity identity, const Corpus& data,
                                                  int64_t total_steps,
                                                  std::span<const StateSlice> own_state,
+                                                 RunHistory& history,
                                                  std::vector<std::string>& notices) {
   state_.identity = std::move(identity);
   total_steps_ = total_steps;
   std::unique_ptr<SavedCheckpoint> checkpoint =
       job_.resume ? find_resume_point(data, notices) : nullptr;
-  exports_meanwhile_ =
-      !holds_export(folder_) || (checkpoint && checkpoint->state().has_interim_export);
+  bool has_export = holds_export(folder_);
+  strategy_.broadcast(std::as_writable_bytes(std::span(&has_export, 1)));
+  exports_meanwhile_ = !has_export || (checkpoint && checkpoint->state().has_interim_export);
+  strategy_.agree([&] {
+    if (checkpoint)
+      history.resume(checkpoint->state().history, state_.steps_done, has_export, notices);
+  });
+  state_.history = history;
   check_room(own_state);
   return checkpoint;
 }
@@ -144,7 +151,8 @@ void RunOutput::check_room(std::span<const StateSlice> own_state) {
         .old_export_bytes = export_bytes_in(folder_),
         .log_bytes = std::min(steps_left * step_log_bytes, most_log_bytes),
         .saves_meanwhile = steps_left > 1 && (settings.saves_by_clock || settings.save_every > 0),
-        .exports_meanwhile = exports_meanwhile_ && settings.saves_by_clock};
+        .exports_meanwhile = exports_meanwhile_ && settings.saves_by_clock,
+        .keeps_best = steps_left > 1 && settings.keeps_best};
     // What a killed save left is of no use, and may be all that stands in the way.
     if (!has_disk_room(folder_, demand)) {
       discard_unfinished_checkpoint(folder_);
@@ -160,6 +168,8 @@ void RunOutput::start() {
   if (replaces_run_) return;
   bring_run_back(folder_);
   log_ = open_run_log(folder_, state_.steps_done);
+  // The last process may have been killed between that checkpoint and its export.
+  if (state_.history.kept_step() == state_.steps_done) export_checkpoint();
 }
 
 void RunOutput::record(const StepReport& report) {
@@ -174,24 +184,33 @@ int64_t RunOutput::interim_bytes() const {
   return checkpoint_bytes_ + (exports_meanwhile_ ? export_.size_bytes() : 0);
 }
 
-void RunOutput::save(int64_t steps_done, std::span<const StateSlice> own_state, Occasion occasion) {
+void RunOutput::save(int64_t steps_done, const RunHistory& history,
+                     std::span<const StateSlice> own_state, Occasion occasion) {
   const bool is_final = occasion >= Occasion::stop;
-  const bool spares_origin = occasion <= Occasion::clock && is_on_probation(steps_done);
+  const bool is_best = history.kept_step() == steps_done;
+  // There is no going back behind the best step's export.
+  const bool spares_origin = occasion <= Occasion::clock && !is_best && is_on_probation(steps_done);
   if (steps_done != state_.steps_done) {
     RunState state = state_;
     state.steps_done = steps_done;
+    state.history = history;
     state.has_interim_export = is_final ? occasion == Occasion::stop : exports_meanwhile_;
     save_checkpoint(state, own_state, spares_origin);
     state_ = std::move(state);
   }
   on_main_worker(strategy_, [&] {
     const bool follows = exports_meanwhile_ && occasion != Occasion::steps && !spares_origin;
-    if (!is_final && !follows) return;
-    // From the checkpoint, so that no rank has to gather the model.
-    const std::unique_ptr<SavedCheckpoint> checkpoint = find_checkpoint(folder_);
-    invariant(checkpoint != nullptr, "a run that has saved has a checkpoint");
-    write_export(export_, *saved_values(*checkpoint, weights_kind));
+    if (history.kept_step() ? is_best : is_final || follows) export_checkpoint();
   });
+}
+
+// From the checkpoint, so that no rank has to gather the model.
+void RunOutput::export_checkpoint() {
+  if (exported_step_ == state_.steps_done) return;
+  const std::unique_ptr<SavedCheckpoint> checkpoint = find_checkpoint(folder_);
+  invariant(checkpoint != nullptr, "a run that has saved has a checkpoint");
+  write_export(export_, *saved_values(*checkpoint, weights_kind));
+  exported_step_ = state_.steps_done;
 }
 
 void RunOutput::save_checkpoint(const RunState& state, std::span<const StateSlice> own_state,

@@ -28,10 +28,11 @@ class RunOutput {
   RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec& spec);
 
   // Returns the checkpoint to resume from, if any, and adds a notice for each changed setting.
-  // Throws InputError if that is damaged or another run's, or if the saves will not fit.
+  // `history` goes on from its own. Throws InputError if that is damaged or another run's, or if
+  // the saves will not fit.
   std::unique_ptr<SavedCheckpoint> open(RunIdentity identity, const Corpus& data,
                                         int64_t total_steps, std::span<const StateSlice> own_state,
-                                        std::vector<std::string>& notices);
+                                        RunHistory& history, std::vector<std::string>& notices);
 
   // These three are for the main worker alone.
   void start();
@@ -42,8 +43,10 @@ class RunOutput {
   // Neither by this run, nor by one that it replaces. It does not communicate.
   bool has_nothing_saved() const { return state_.steps_done == 0 && !replaces_run_; }
 
-  // Only for a state that is known to work, as it replaces the last.
-  void save(int64_t steps_done, std::span<const StateSlice> own_state, Occasion occasion);
+  // Only for a state that is known to work, as it replaces the last. A run that keeps its best
+  // step must save each new one, and exports no other after the first.
+  void save(int64_t steps_done, const RunHistory& history, std::span<const StateSlice> own_state,
+            Occasion occasion);
 
   // For a run that has diverged. If it was resumed with new settings only a few steps ago, the
   // checkpoint that it started from is the current one again.
@@ -61,6 +64,7 @@ class RunOutput {
   bool is_on_probation(int64_t steps_done) const;
   void save_checkpoint(const RunState& state, std::span<const StateSlice> own_state,
                        bool spares_origin);
+  void export_checkpoint();
   std::string describe_run() const;
 
   const TrainingJob& job_;
@@ -74,6 +78,8 @@ class RunOutput {
   int64_t checkpoint_bytes_ = 0;
   // The folder has no finished model, so the export may follow the run.
   bool exports_meanwhile_ = false;
+  // By this process.
+  std::optional<int64_t> exported_step_;
   bool replaces_run_ = false;
   // The checkpoint of other settings that the run resumed from.
   std::optional<Origin> origin_;

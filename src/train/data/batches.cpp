@@ -71,7 +71,7 @@ void check_batch_settings(const Dataset& data, const BatchSettings& settings) {
 }
 
 BatchOrder::BatchOrder(std::span<const RowSummary> rows, const BatchSettings& settings,
-                       int64_t max_length)
+                       int64_t max_length, const std::vector<bool>& is_left_out)
     : settings_(settings) {
   invariant(settings.batch_size > 0, "a batch has room");
   if (!std::in_range<uint32_t>(rows.size())) {
@@ -80,7 +80,7 @@ BatchOrder::BatchOrder(std::span<const RowSummary> rows, const BatchSettings& se
   if (!settings.pack) examples_.reserve(rows.size());
   for (uint32_t index = 0; index < rows.size(); ++index) {
     const RowSummary& row = rows[index];
-    if (row.targets == 0) continue;
+    if (row.targets == 0 || (!is_left_out.empty() && is_left_out[index])) continue;
     const bool joins = row.source == RowSource::pair
                            ? row.continues_record
                            : settings.pack && !examples_.empty() &&

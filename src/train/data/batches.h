@@ -22,10 +22,11 @@ struct Example {
 void check_batch_settings(const Dataset& data, const BatchSettings& settings);
 
 // The order depends on the rows and the settings alone, never on the ranks or the host. Rows
-// without targets are left out, though a pack's range may have them.
+// without targets are left out, as are those marked so, though a pack's range may have them.
 class BatchOrder {
  public:
-  BatchOrder(std::span<const RowSummary> rows, const BatchSettings& settings, int64_t max_length);
+  BatchOrder(std::span<const RowSummary> rows, const BatchSettings& settings, int64_t max_length,
+             const std::vector<bool>& is_left_out = {});
 
   // A short last batch counts. If there is none at all, nothing else may be asked.
   int64_t steps_per_epoch() const;

@@ -34,18 +34,28 @@ void append_row(const TokenRow& row, bool keeps_end, TrainingTokens& tokens) {
 
 }  // namespace
 
-Corpus::Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec, DataUse use,
+Corpus::Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec,
                const Notify& notify)
-    : checked_(check_data(job, spec, use, &strategy, notify)),
-      notify_(notify),
+    : Corpus(strategy, job, check_run_data(job, spec, &strategy, notify), DataUse::training,
+             notify) {}
+
+Corpus::Corpus(Strategy& strategy, const TrainingJob& job, RunData data, DataUse use, Notify notify)
+    : checked_(std::move(data.training)),
+      notify_(std::move(notify)),
       order_(checked_.summary.rows,
-             use == DataUse::training ? job.settings.batches : evaluation_batches, max_length()) {
+             use == DataUse::training ? job.settings.batches : evaluation_batches, max_length(),
+             checked_.is_left_out) {
   const std::vector<RowSummary>& rows = checked_.summary.rows;
   first_rows_.reserve(dataset().size());
+  int64_t all_tokens = 0;
+  uint64_t checksum = 0;
   for (uint32_t index = 0; index < rows.size(); ++index) {
     if (!rows[index].continues_record) first_rows_.push_back(index);
-    checksum_ = (checksum_ ^ rows[index].checksum) * 0x100000001B3U;
+    all_tokens += rows[index].tokens;
+    checksum = (checksum ^ rows[index].checksum) * 0x100000001B3U;
   }
+  fingerprint_ =
+      fmt::format("{} rows of {} tokens, checksum {:016x}", rows.size(), all_tokens, checksum);
 
   const DataTotals& totals = checked_.totals;
   summary_.rows = totals.rows;
@@ -53,8 +63,9 @@ Corpus::Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec
   summary_.rows_without_targets = totals.rows_without_targets;
   summary_.tokens = totals.tokens;
   summary_.targets = totals.targets;
-  if (strategy.is_main_worker() && job.output && !checked_.is_recalled &&
-      totals.tokens >= least_tokens_to_keep_summary) {
+  summary_.has_pairs = has_preferences();
+  if (strategy.is_main_worker() && job.output && !checked_.is_saved &&
+      all_tokens >= least_tokens_to_keep_summary) {
     summary_file_ = summary_file_in(*job.output, use);
   }
   strategy.agree([&] {
@@ -65,9 +76,14 @@ Corpus::Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec
     // The model's folder may be gone by the time that this rank meets its first text.
     if (totals.has(RowSource::text) || has_preferences()) dataset().load_tokenizer();
   });
+  if (!data.evaluation) return;
+  evaluation_ = std::make_unique<Corpus>(strategy, job, RunData{std::move(*data.evaluation)},
+                                         DataUse::evaluation, notify_);
+  summary_.eval_rows = evaluation_->summary().rows;
 }
 
 void Corpus::keep_summary() {
+  if (evaluation_) evaluation_->keep_summary();
   const DataSummary summary = std::exchange(checked_.summary, {});
   if (!summary_file_) return;
   try {
@@ -75,11 +91,6 @@ void Corpus::keep_summary() {
   } catch (const WriteError& error) {
     if (notify_) notify_(fmt::format("{}. A resumed run will check its data again", error.what()));
   }
-}
-
-std::string Corpus::fingerprint() const {
-  return fmt::format("{} rows of {} tokens, checksum {:016x}", summary_.rows, summary_.tokens,
-                     checksum_);
 }
 
 bool Corpus::could_have_given(std::string_view first_fingerprint) const {
@@ -102,6 +113,10 @@ TrainingTokens Corpus::tokens_of(const MicroBatch& examples, bool keeps_ends) co
   TrainingTokens tokens;
   for (const Example& example : examples) {
     for (int64_t row = example.rows.begin; row < example.rows.end;) {
+      if (!checked_.has_row(row)) {
+        ++row;
+        continue;
+      }
       const auto first = std::ranges::upper_bound(first_rows_, static_cast<uint32_t>(row)) - 1;
       const std::vector<TokenRow> rows = dataset().rows(first - first_rows_.begin());
       do {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,7 +10,7 @@
 
 #include "model/tape/tape.h"
 #include "train/data/batches.h"
-#include "train/data/data_check.h"
+#include "train/data/run_data.h"
 #include "train/sharding/strategy.h"
 #include "train/trainer.h"
 
@@ -17,9 +18,14 @@ namespace shardlm {
 
 class Corpus {
  public:
-  // Collective, as check_data(). Files with nothing to predict throw on every rank too.
-  Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec, DataUse use,
-         const Notify& notify);
+  // Of the rows to train on. Collective, as check_run_data(). Files with nothing to predict throw
+  // on every rank too.
+  Corpus(Strategy& strategy, const TrainingJob& job, const ModelSpec& spec, const Notify& notify);
+  // The same for data that has been checked, whose first part is for that `use`.
+  Corpus(Strategy& strategy, const TrainingJob& job, RunData data, DataUse use, Notify notify);
+
+  // The rows to evaluate on, or null.
+  Corpus* evaluation() { return evaluation_.get(); }
 
   // For a run that is sure to start. It frees what was known of each row. After a long check, rank
   // 0 first leaves that in the job's output.
@@ -27,8 +33,8 @@ class Corpus {
 
   // With the fields that describe the data filled in.
   const RunSummary& summary() const { return summary_; }
-  // Equal for two files if their rows give the same tokens.
-  std::string fingerprint() const;
+  // Equal for two files if their rows give the same tokens. It covers a held-out part too.
+  const std::string& fingerprint() const { return fingerprint_; }
   // Whether shardlm 0.1, which read text and masks by other rules, may have made that fingerprint
   // of these files.
   bool could_have_given(std::string_view first_fingerprint) const;
@@ -50,8 +56,9 @@ class Corpus {
   // Of each record.
   std::vector<uint32_t> first_rows_;
   RunSummary summary_;
-  uint64_t checksum_ = 0;
+  std::string fingerprint_;
   BatchOrder order_;
+  std::unique_ptr<Corpus> evaluation_;
 };
 
 }  // namespace shardlm

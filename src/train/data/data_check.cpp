@@ -46,14 +46,14 @@ class DataCheck {
     const std::shared_ptr<Dataset> data = open(spec);
     CheckedData checked{.name = name_, .dataset = data};
     DataSummary& summary = checked.summary;
-    checked.is_recalled = recall(*data, spec, summary);
-    if (!checked.is_recalled) {
+    checked.is_saved = recall(*data, spec, summary);
+    if (!checked.is_saved) {
       summary.passage_tokens = share_out<int32_t>(
           data->passage_count(), "passages",
           [&](int64_t passage, auto& counts) { counts.push_back(data->count_passage(passage)); });
     }
     together([&] { data->set_passage_tokens(summary.passage_tokens); });
-    if (!checked.is_recalled) {
+    if (!checked.is_saved) {
       summary.rows = share_out<RowSummary>(data->size(), "rows", [&](int64_t record, auto& rows) {
         for (const TokenRow& row : data->rows(record))
           rows.push_back(row.summary);
@@ -68,13 +68,7 @@ class DataCheck {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void together(const std::function<void()>& work) const {
-    if (strategy_ == nullptr) {
-      work();
-    } else {
-      strategy_->agree(work);
-    }
-  }
+  void together(const std::function<void()>& work) const { agree_if_ranks(strategy_, work); }
 
   template <class Value>
   std::vector<Value> gather(std::vector<Value> own) const {
@@ -232,6 +226,14 @@ void DataTotals::add(const RowSummary& row) {
   added_rows += row.continues_record && row.source != RowSource::pair ? 1 : 0;
   spells_control_tokens |= row.spells_control_token;
   sources.set(static_cast<size_t>(row.source));
+}
+
+void agree_if_ranks(Strategy* strategy, const std::function<void()>& work) {
+  if (strategy == nullptr) {
+    work();
+  } else {
+    strategy->agree(work);
+  }
 }
 
 CheckedData check_data(const TrainingJob& job, const ModelSpec& spec, DataUse use,

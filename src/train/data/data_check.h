@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "train/data/data_summary.h"
 #include "train/data/dataset.h"
@@ -34,13 +35,21 @@ struct CheckedData {
   std::string name;
   std::shared_ptr<const Dataset> dataset;
   DataSummary summary;
+  // The job's output has the summary already, or is given it by the other part of the data.
+  bool is_saved = false;
+  // By row, where a part of the data is held out: those of the other part. Else empty.
+  std::vector<bool> is_left_out;
+  // Of the rest.
   DataTotals totals;
-  // The summary is one that an earlier run left in the output.
-  bool is_recalled = false;
+
+  bool has_row(int64_t row) const { return is_left_out.empty() || !is_left_out[row]; }
 };
 
 // May be empty.
 using Notify = std::function<void(const std::string&)>;
+
+// Strategy::agree(), or just the work if `strategy` is null.
+void agree_if_ranks(Strategy* strategy, const std::function<void()>& work);
 
 // Of the job's data or its eval data. It is collective unless `strategy` is null, and the first bad
 // row throws on every rank. On rank 0, `notify` is told how the check is going, and where the rows
