@@ -118,7 +118,10 @@ def test_the_quick_start_runs_as_written(tmp_path):
     assert "Madrid" in reply
     assert "Ahoy" not in reply
     assert "rank" in plan.lower()
-    assert tuned.splitlines()[1].startswith("Ahoy!")
+    losses, saved, answer, *_ = tuned.splitlines()
+    assert losses.startswith("Training loss: ")
+    assert saved.startswith("Saved the adapter.")
+    assert answer.startswith("Ahoy!")
     assert '"object":"chat.completion"' in served
 
     for name in ("bin/shardlm", "lib/libshardlm.so"):
