@@ -20,7 +20,8 @@ void for_each_learned_record(std::span<const RowSummary> rows, const Visit& visi
     bool has_targets = false;
     do {
       has_targets = has_targets || rows[record.end].targets > 0;
-    } while (++record.end < std::ssize(rows) && rows[record.end].continues_record);
+      ++record.end;
+    } while (record.end < std::ssize(rows) && rows[record.end].continues_record);
     if (has_targets) visit(record);
   }
 }
