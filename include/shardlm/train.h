@@ -4,6 +4,7 @@
 #include <mpi.h>
 
 #include <shardlm/export.h>
+#include <shardlm/generate.h>
 #include <shardlm/ranks.h>
 
 #include <cstdint>
@@ -24,7 +25,7 @@ struct StepReport {
   // From 1.
   int64_t step = 0;
   int64_t total_steps = 0;
-  // The mean over the update's targets, before the update.
+  // The mean over the update's targets or pairs, before the update.
   double loss = 0;
   // Before clipping.
   double grad_norm = 0;
@@ -88,6 +89,13 @@ struct TrainSettings {
   bool keep_best = false;
   // Ends the run after so many evaluations with no improvement.
   std::optional<int64_t> patience{};
+
+  // Of an adapter's frozen base. Unset: as stored.
+  std::optional<WeightFormat> weights{};
+  // The same result to the last bit on any ranks. Unset: on for an adapter on CPUs.
+  std::optional<bool> same_bits{};
+  // For rows with "chosen" and "rejected". Unset: 0.1.
+  std::optional<double> dpo_beta{};
 };
 
 // Collective. It works on a copy of `communicator`, so the caller's own messages are safe.

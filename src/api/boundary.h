@@ -10,6 +10,7 @@
 #include <shardlm/error.h>
 #include <shardlm/ranks.h>
 
+#include <array>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -36,6 +37,11 @@ std::exception_ptr public_error(const Communicator* ranks);
 void call_back(std::string_view name, const std::function<void()>& callback);
 
 void check_range(std::string_view name, double value, double least, double most);
+
+// In the order of the public WeightFormat.
+constexpr std::array public_formats{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16,
+                                    shardlm::WeightFormat::q8, shardlm::WeightFormat::q4,
+                                    shardlm::WeightFormat::q6};
 
 // The engine's value for a public enum's, which lists them in the same order as `choices`.
 template <class Enum, class Choices>

@@ -14,9 +14,6 @@
 namespace shardlm::v1 {
 namespace {
 
-constexpr std::array formats{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16,
-                             shardlm::WeightFormat::q8, shardlm::WeightFormat::q4,
-                             shardlm::WeightFormat::q6};
 constexpr std::array kv_types{shardlm::KvType::f32, shardlm::KvType::bf16, shardlm::KvType::q8};
 
 ModelSettings model_settings(const DecoderSettings& settings) {
@@ -25,7 +22,7 @@ ModelSettings model_settings(const DecoderSettings& settings) {
   }
   ModelSettings model;
   if (!settings.model.empty()) model.name = settings.model;
-  if (settings.weights) model.weights = choose("weights", *settings.weights, formats);
+  if (settings.weights) model.weights = choose("weights", *settings.weights, public_formats);
   if (!settings.adapter.empty()) model.adapter = settings.adapter;
   if (!settings.weight_cache.empty()) model.weight_cache = settings.weight_cache;
   if (settings.kv) model.kv = choose("kv", *settings.kv, kv_types);

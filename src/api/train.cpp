@@ -25,6 +25,7 @@ void check_numbers(const TrainSettings& settings) {
   check_range("save_every", settings.save_every, 0, 1e12);
   check_range("eval_fraction", settings.eval_fraction.value_or(0.5), 1e-9, 0.99);
   check_range("eval_every", settings.eval_every.value_or(0), 0, 1e12);
+  check_range("dpo_beta", settings.dpo_beta.value_or(1), 1e-6, 1e6);
   check_range("patience", settings.patience.value_or(1), 1, 1e12);
 }
 
@@ -67,6 +68,12 @@ TrainingRequest request_of(const TrainSettings& settings) {
   if (!settings.adapter.empty()) request.adapter = settings.adapter;
   if (!settings.lora_targets.empty()) request.given.insert("--lora-targets");
   if (!settings.lora_save_modules.empty()) request.given.insert("--lora-save-modules");
+  request.settings.execution.same_bits = settings.same_bits;
+  request.settings.dpo_beta = settings.dpo_beta;
+  if (settings.weights) {
+    request.weights = choose("weights", *settings.weights, public_formats);
+    request.given.insert("--weights");
+  }
   if (settings.precision) {
     request.precision = choose("precision", *settings.precision,
                                std::array{shardlm::WeightFormat::f32, shardlm::WeightFormat::bf16});
@@ -89,7 +96,8 @@ std::string describe(const TrainingJob& job) {
       "model {}, resume {}, strategy {}, precision {}, steps {}, epochs {}, batch_size {}, "
       "max_length {}, learning_rate {}, seed {}, lora_rank {}, save_every {}, overwrite {}, "
       "columns {}, ignore_columns {}, lora_targets {}, lora_save_modules {}, adapter {}, "
-      "eval_data {}, eval_fraction {}, eval_every {}, keep_best {}, patience {}",
+      "eval_data {}, eval_fraction {}, eval_every {}, keep_best {}, patience {}, "
+      "weights {}, same_bits {}, dpo_beta {}",
       describe_model(spec, *open_checkpoint(job.model_folder, spec)), job.resume,
       name_of(settings.execution.strategy), name_of(settings.precision), settings.steps.value_or(0),
       settings.epochs, settings.batches.batch_size, settings.rows.max_length.value_or(0),
@@ -97,7 +105,9 @@ std::string describe(const TrainingJob& job) {
       job.overwrite, settings.rows.columns.renamed, settings.rows.columns.ignored, lora.targets,
       lora.saved_modules, describe_starting_adapter(spec, lora), !settings.eval_data.empty(),
       settings.eval_fraction.value_or(0), settings.eval_every.value_or(-1), settings.keeps_best,
-      settings.patience.value_or(0));
+      settings.patience.value_or(0), name_of(settings.base_format.value_or(settings.precision)),
+      settings.execution.same_bits.value_or(settings.lora.has_value()),
+      settings.dpo_beta.value_or(0));
 }
 
 // Communicating while computing takes a second thread into MPI.

@@ -157,7 +157,7 @@ void TrainFlags::add_learning_flags(Flags& flags) {
   group.add_number({"--lora-alpha", "X", "The adapter counts X / R times (default: 2 x R)"},
                    lora_alpha, {1e-6, 1e6});
   group.add_number(
-      {"--dpo-beta", "X", "For preferences: higher stays closer to the starting model"},
+      {"--dpo-beta", "X", "For pairs: higher stays closer to the starting model (default: 0.1)"},
       settings.dpo_beta, {1e-6, 1e6});
   group.add_number({"--seed", "N", "Seed of the shuffle and of random weights"},
                    settings.batches.seed, {0, 9e18});

@@ -70,10 +70,12 @@ std::string describe_start(const RunSummary& run, const TrainSettings& settings,
   const std::string idle_rows = run.rows_without_targets > 0
                                     ? fmt::format(", {} with no targets", run.rows_without_targets)
                                     : "";
+  const std::string base =
+      settings.base_format ? fmt::format(", on a base in {},", name_of(*settings.base_format)) : "";
   std::string text = fmt::format(
-      "Training {} parameters in {} with {} on {}\n"
+      "Training {} parameters in {}{} with {} on {}\n"
       "{} ({} cut{}), {} tokens, {} targets; {} steps with a batch of {}",
-      format_count(run.trained_parameters), name_of(settings.precision),
+      format_count(run.trained_parameters), name_of(settings.precision), base,
       name_of(settings.execution.strategy), counted(ranks, "rank"),
       describe_rows(run.rows, run.has_pairs), run.cut_rows, idle_rows, run.tokens, run.targets,
       run.total_steps, settings.batches.batch_size);

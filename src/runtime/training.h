@@ -45,7 +45,7 @@ struct TrainingRequest {
   // As `change` leaves them. Throws InputError if they contradict each other or the model.
   TrainSettings settings_for(const std::filesystem::path& folder, const Change& change = {}) const;
 
-  // Downloads what is missing, but no weights for a model that we cannot train.
+  // Downloads what is missing, but no weights for a model that we cannot read.
   TrainingJob find_job(const Console& console, const Change& change = {},
                        ModelFiles files = ModelFiles::all) const;
 };

@@ -33,7 +33,7 @@ BatchRunner::BatchRunner(Strategy& strategy, ShardedModel& model, const ModelSpe
       data_(data),
       balancing_coefficient_(settings.balancing_coefficient) {
   if (data.has_preferences()) {
-    objective_ = std::make_unique<Preferences>(settings.dpo_beta);
+    objective_ = std::make_unique<Preferences>(settings.dpo_beta.value_or(default_dpo_beta));
   } else {
     objective_ = std::make_unique<NextToken>();
   }

@@ -22,7 +22,9 @@ int64_t choose_eval_every(const TrainSettings& settings, const RunSummary& train
 std::string describe_evaluation(const Corpus* evaluation, const TrainSettings& settings) {
   if (evaluation == nullptr) return "";
   return evaluation->fingerprint() +
-         (evaluation->has_preferences() ? fmt::format(", beta {}", settings.dpo_beta) : "");
+         (evaluation->has_preferences()
+              ? fmt::format(", beta {}", settings.dpo_beta.value_or(default_dpo_beta))
+              : "");
 }
 
 }  // namespace shardlm

@@ -63,6 +63,8 @@ struct OptimizerSettings {
   double max_grad_norm = 1;
 };
 
+constexpr double default_dpo_beta = 0.1;
+
 struct TrainSettings {
   // The precision of the products. Master weights, gradients and optimizer state are always f32.
   WeightFormat precision = WeightFormat::f32;
@@ -72,8 +74,8 @@ struct TrainSettings {
   // Of the matrices that an adapter leaves frozen, if they are quantized. A coded format stands for
   // a GGUF file's own types.
   std::optional<WeightFormat> base_format;
-  // For rows of preferences.
-  double dpo_beta = 0.1;
+  // Only for rows of preferences. Unset: default_dpo_beta.
+  std::optional<double> dpo_beta;
   // What the routers' balancing loss is multiplied by. 0: it is left out.
   double balancing_coefficient = 0;
 

@@ -13,6 +13,7 @@
 #include "comm/profiled.h"
 #include "model/adapters/adapter.h"
 #include "model/families/family.h"
+#include "model/parameters/fingerprint.h"
 #include "train/batch_runner.h"
 #include "train/checkpoint/run_identity.h"
 #include "train/checkpoint/run_output.h"
@@ -20,6 +21,7 @@
 #include "train/data/corpus.h"
 #include "train/data/same_inputs.h"
 #include "train/evaluation.h"
+#include "train/objectives/start_losses.h"
 #include "train/sharding/flat_values.h"
 #include "train/trainable.h"
 
@@ -70,6 +72,10 @@ class Trainer {
         total_steps_(settings_.steps.value_or(settings_.epochs * data_.order().steps_per_epoch())),
         history_{.evaluated = describe_evaluation(eval_data_, settings_),
                  .keeps_best = settings_.keeps_best} {
+    strategy.agree([&] {
+      if (!settings_.dpo_beta || data_.has_preferences()) return;
+      throw InputError("--dpo-beta needs rows with chosen and rejected");
+    });
     int64_t longest_example = data_.order().longest_example();
     if (eval_data_ != nullptr) {
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
@@ -88,6 +94,8 @@ class Trainer {
     }
     eval_every_ = choose_eval_every(settings_, data_.summary(), eval_data_,
                                     data_.order().steps_per_epoch(), total_steps_);
+    if (checkpoint) steps_done_ = steps_loaded_ = checkpoint->state().steps_done;
+    if (data_.has_preferences() && !settings_.lora) find_references(job);
     load(checkpoint.get());
   }
 
@@ -133,8 +141,6 @@ class Trainer {
     const ParameterSource& base = *base_.parameters;
     const MeasuredInputs measured = strategy_.calibrate(base_.spec, base);
     ShardedParameters& parameters = model_->parameters();
-    if (checkpoint != nullptr) steps_done_ = steps_loaded_ = checkpoint->state().steps_done;
-    if (data_.has_preferences() && !settings_.lora) find_references();
     strategy_.agree([&] {
       std::unique_ptr<ParameterSource> trained;
       if (settings_.lora) {
@@ -152,25 +158,22 @@ class Trainer {
     parameters.publish_all();
   }
 
-  // A whole model is the reference only until its first update, so all that the run will need of
-  // it is found now.
-  void find_references() {
-    strategy_.agree([&] { model_->parameters().load(*base_.parameters, *base_.parameters); });
-    model_->parameters().publish_all();
-    const auto go_through = [&](Corpus& data, BatchRunner& runner, Range steps) {
-      for (int64_t step = steps.begin; step < steps.end; ++step) {
-        const std::vector<Example> examples = data.order().batch(step);
-        if (!runner.objective().lacks_reference(examples)) continue;
-        BatchTokens batch;
-        strategy_.agree([&] { batch = runner.read(examples); });
-        runner.find_references(batch);
-      }
-    };
+  void find_references(const TrainingJob& job) {
     const int64_t epoch = data_.order().steps_per_epoch();
-    go_through(data_, *runner_, {steps_done_, std::min(total_steps_, steps_done_ + (2 * epoch))});
+    // By the end of the next whole epoch, every pair has come up.
+    const Range steps{steps_done_, std::min(total_steps_, round_up(steps_done_, epoch) + epoch)};
+    std::vector<UpcomingBatches> work{{data_, *runner_, steps}};
     if (eval_data_ != nullptr) {
-      go_through(*eval_data_, *eval_runner_, {0, eval_data_->order().steps_per_epoch()});
+      work.push_back({*eval_data_, *eval_runner_, {0, eval_data_->order().steps_per_epoch()}});
     }
+    const ParameterSource& base = *base_.parameters;
+    const StartModel start{
+        fmt::format("{} in {}", describe_model(base_.spec, base), name_of(settings_.precision)),
+        [&] {
+          strategy_.agree([&] { model_->parameters().load(base, base); });
+          model_->parameters().publish_all();
+        }};
+    find_start_losses(strategy_, work, start, job.output, std::bind_front(&Trainer::notify, this));
   }
 
   void notify(const std::string& notice) const {

@@ -422,6 +422,22 @@ TEST(Train, ThrowsOnEveryRankAlike) {
   EXPECT_THAT(training([](auto& run) { run.resume = true; }), refuses_with("would replace"));
 }
 
+TEST(Train, HasTheSameBitsAloneOnAQuantizedBase) {
+  const auto last_loss = [](MPI_Comm communicator, const std::string& name) {
+    double loss = 0;
+    TrainSettings settings = short_run(name);
+    settings.lora_rank = 2;
+    settings.weights = WeightFormat::q4;
+    settings.on_step = [&](const StepReport& report) { loss = report.loss; };
+    train(communicator, settings);
+    return loss;
+  };
+  const double together = last_loss(MPI_COMM_WORLD, "quantized");
+  if (rank == 0) {
+    EXPECT_EQ(last_loss(MPI_COMM_SELF, "quantized-alone"), together);
+  }
+}
+
 TEST(Train, SavesBeforeItThrowsWhatOnStepThrew) {
   std::vector<int64_t> steps;
   TrainSettings settings = short_run("given-up");
@@ -433,15 +449,6 @@ TEST(Train, SavesBeforeItThrowsWhatOnStepThrew) {
   settings.resume = true;
   train(MPI_COMM_WORLD, settings);
   EXPECT_EQ(steps, (rank == 0 ? std::vector<int64_t>{1, 2} : std::vector<int64_t>{}));
-}
-
-TEST(Train, RefusesExpertsByName) {
-  const fs::path folder = scratch / ("experts-" + std::to_string(rank));
-  fs::create_directories(folder);
-  std::ofstream(folder / "config.json") << R"({"model_type": "qwen3_moe", "num_hidden_layers": 1})";
-  TrainSettings settings = short_run("experts");
-  settings.model = folder;
-  EXPECT_THAT([&] { train(MPI_COMM_WORLD, settings); }, refuses_with("has experts"));
 }
 
 }  // namespace

@@ -61,6 +61,11 @@ std::string format_duration(double seconds) {
   return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
 }
 
+std::string describe_loss(double loss, const std::optional<PreferenceScores>& pairs) {
+  if (!pairs) return fmt::format("loss {:.4f}", loss);
+  return fmt::format("loss {:.4f}  accuracy {:.2f}", loss, pairs->accuracy);
+}
+
 // Shows a run on standard error: a bar on a terminal, and elsewhere a line now and then.
 class TrainProgress {
  public:
@@ -79,7 +84,8 @@ class TrainProgress {
     recent_tokens_ = smoothing * recent_tokens_ + static_cast<double>(report.tokens);
     recent_seconds_ = smoothing * recent_seconds_ + report.seconds;
     if (report.eval_loss) {
-      print_line(fmt::format("{}  eval loss {:.4f}", describe(report), *report.eval_loss));
+      print_line(fmt::format("{}  eval {}", describe(report),
+                             describe_loss(*report.eval_loss, report.eval_preferences)));
       return;
     }
     if (Clock::now() < next_update_ && report.step < report.total_steps) return;
@@ -113,8 +119,9 @@ class TrainProgress {
     const double left_s = elapsed_s * steps_left / static_cast<double>(report.step - first_step_);
     const std::string time =
         steps_left > 0 ? format_duration(left_s) + " left" : "took " + format_duration(elapsed_s);
-    return fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s  {}", report.step,
-                       report.total_steps, report.loss, recent_tokens_ / recent_seconds_, time);
+    return fmt::format("step {}/{}  {}  {:.0f} tokens/s  {}", report.step, report.total_steps,
+                       describe_loss(report.loss, report.preferences),
+                       recent_tokens_ / recent_seconds_, time);
   }
 
   bool draws_bar_;

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
+
 namespace shardlm {
 namespace {
 
@@ -170,9 +172,12 @@ Tensor Tape::normalized(const Tensor& input, const Norm& norm) {
 
 Value Tape::normalize(const Value& input, const Norm& norm) {
   if (norm.kind == NormKind::none) return input;
-  if (normalized_ && normalized_->input_id == input.id) return normalized_->output;
+  if (normalized_ && normalized_->input_id == input.id) {
+    invariant(normalized_->weight == norm.weight.data, "a branch reads a value through one norm");
+    return normalized_->output;
+  }
   const Value output = new_value(normalized(input.tensor, norm));
-  normalized_ = {input.id, output};
+  normalized_ = {input.id, norm.weight.data, output};
   steps_.emplace_back([=, this](const Gradients& gradients) {
     normalize_gradient(input, norm, gradient_of(output), gradients);
   });

@@ -173,6 +173,7 @@ class Tape final : public Pass {
   // The projections of one branch read the residual through one norm.
   struct Normalized {
     int64_t input_id = 0;
+    const std::byte* weight = nullptr;
     Value output;
   };
   std::optional<Normalized> normalized_;

@@ -65,7 +65,9 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
       {"--lora-alpha", lora ? fmt::to_string(lora->alpha) : "off"},
       {"--lora-targets", lora ? describe_targets(spec, *lora) : "off"},
       {"--weights", is_requantized ? std::string(name_of(*settings.base_format)) : "as stored"},
-      {"--dpo-beta", data.has_preferences() ? fmt::to_string(settings.dpo_beta) : "off"},
+      {"--dpo-beta", data.has_preferences()
+                         ? fmt::to_string(settings.dpo_beta.value_or(default_dpo_beta))
+                         : "off"},
       {"--router-aux-loss-coef", fmt::to_string(settings.balancing_coefficient)},
       {"--optimizer",
        fmt::format("{}{}", name_of(optimizer.kind), has_momentum ? " with momentum" : "")},

@@ -65,6 +65,8 @@ class Objective {
     double loss = 0;
   };
   virtual void add_references(std::span<const SequenceLoss> /*losses*/) {}
+  // Those that are known.
+  virtual std::vector<SequenceLoss> references() const { return {}; }
 
   // It may point to `part`.
   virtual PassGoal goal(const MicroBatchTokens& part, const BatchTotals& totals) const = 0;

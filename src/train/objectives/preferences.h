@@ -16,8 +16,7 @@ class Preferences final : public Objective {
 
   bool lacks_reference(std::span<const Example> batch) const override;
   void add_references(std::span<const SequenceLoss> losses) override;
-  // Those that are known.
-  std::vector<SequenceLoss> references() const;
+  std::vector<SequenceLoss> references() const override;
 
   PassGoal goal(const MicroBatchTokens& part, const BatchTotals& totals) const override;
   void tally(const MicroBatchTokens& part, std::span<const float> losses,

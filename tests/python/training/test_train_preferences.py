@@ -143,6 +143,28 @@ def test_the_reference_is_still_the_start_after_a_resume(place, tmp_path, values
     assert resumed.metrics[-1]["eval_loss"] == unbroken.metrics[-1]["eval_loss"]
 
 
+def test_a_whole_models_pairs_are_scored_once_unless_that_is_lost(place, tmp_path):
+    values = {"model": place / "model", "data": place / "pairs.jsonl", "batch_size": 2}
+    values |= {"output": tmp_path, "resume": True, "lr": 1e-3, "schedule": "constant"}
+
+    def resume(steps):
+        result = run("train", *flags(steps=steps, json=True, **values))
+        assert result.returncode == 0, result.stderr
+        return "scoring the pairs" in result.stderr, json.loads(result.stdout.splitlines()[-1])
+
+    assert resume(4)[0]
+    shutil.copytree(tmp_path, tmp_path.with_suffix(".copy"))
+    has_scored, expected = resume(5)
+    assert not has_scored
+
+    values["output"] = tmp_path.with_suffix(".copy")
+    file = values["output"] / "checkpoints" / "data.start-losses"
+    file.write_bytes(file.read_bytes()[:-8] + bytes(8))
+    has_scored, last = resume(5)
+    assert has_scored
+    assert last["loss"] == expected["loss"]
+
+
 def test_beta_without_preferences_is_refused(place, tmp_path):
     values = {"model": place / "model", "data": place / "chats.jsonl", "dpo_beta": 0.5}
     result = run("train", *flags(output=tmp_path / "out", **values))

@@ -30,10 +30,13 @@ class BranchingBlock {
     const DType dtype = activation_dtype(format);
     const Tensor flat = arena.take(dtype, 1, weight_count);
     queue_->run(Convert{.input = as_tensor(weights), .output = flat});
-    const auto matrix = [&](int64_t index) {
+    std::vector<Projection> projections;
+    for (int64_t index = 0; index < matrices; ++index) {
       std::byte* data = flat.data + (index * width * width * size_of(dtype));
-      return Projection{.matrices = {{{width, width, format}, data}}};
-    };
+      projections.push_back(
+          {.matrices = {{{width, width, format}, data}}, .training = {.biases = {Tensor{}}}});
+    }
+    const auto matrix = [&](int64_t index) -> const Projection& { return projections[index]; };
     const Norm norm{NormKind::rms, 1e-5F, flat.slice_columns({weight_count - width, weight_count})};
 
     Tape tape(*queue_, arena, spec_, tokens_, {.dtype = dtype, .logit_rows = 4, .loss_scale = 1});
@@ -49,8 +52,8 @@ class BranchingBlock {
 
     gradient.assign(weight_count, 0);
     tape.unwind(start, {flat, as_tensor(gradient), /*accumulate=*/true});
-    const float* losses = tape.losses().row<float>(0);
-    return std::accumulate(losses, losses + tokens_.targets.size(), 0.0);
+    const std::vector<float> losses = tape.losses();
+    return std::accumulate(losses.begin(), losses.end(), 0.0);
   }
 
   std::vector<float> weights = std::vector<float>(weight_count);
