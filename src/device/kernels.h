@@ -26,10 +26,10 @@ namespace shardlm {
 using Kernel =
     std::variant<Activate, ActivateGradient, AdamUpdate, AddSquares, Attention, Clear, ColumnSums,
                  Convert, Convolve, ConvolveGradient, CrossEntropy, DeltaRule, DeltaScan,
-                 DeltaScanGradient, Dequantize, Embed, ExpertsDown, ExpertsUp, GatherRows,
-                 GridMatmul, Linear, Matmul, Normalize, NormalizeGradient, RopeAngles, Rotate,
-                 RoundInput, Route, RouteGradient, ScatterRows, SelectRows, SelfAttention,
-                 SelfAttentionGradient, SgdUpdate, SigmoidGate, SigmoidGateGradient, SumSquares,
-                 TopCandidates, WeighRows, WeighRowsGradient>;
+                 DeltaScanGradient, Embed, ExpertsDown, ExpertsUp, GatherRows, GridMatmul, Linear,
+                 Matmul, Normalize, NormalizeGradient, RopeAngles, Rotate, RoundInput, Route,
+                 RouteGradient, ScatterRows, SelectRows, SelfAttention, SelfAttentionGradient,
+                 SgdUpdate, SigmoidGate, SigmoidGateGradient, SumSquares, TopCandidates,
+                 TransposeWeights, WeighRows, WeighRowsGradient>;
 
 }  // namespace shardlm

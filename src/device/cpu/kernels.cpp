@@ -29,12 +29,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 
-// Built by attention/attention.cpp, formats/blocks.cpp and matmul/matmul.cpp.
+// Built by attention/attention.cpp, formats/ and matmul/matmul.cpp.
 void run_on_cpu(const Attention& kernel, KernelContext& context);
 void run_on_cpu(const SelfAttention& kernel, KernelContext& context);
 void run_on_cpu(const SelfAttentionGradient& kernel, KernelContext& context);
 void run_on_cpu(const RoundInput& kernel, KernelContext& context);
-void run_on_cpu(const Dequantize& kernel, KernelContext& context);
+void run_on_cpu(const TransposeWeights& kernel, KernelContext& context);
 void run_on_cpu(const Matmul& kernel, KernelContext& context);
 void run_on_cpu(const GridMatmul& kernel, KernelContext& context);
 

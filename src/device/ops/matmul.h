@@ -80,13 +80,15 @@ struct GridMatmul {
   Tensor output;  // f64
 };
 
-// output[c][r] = the weight at column c of row first_row + r, of a quantized matrix that is not
-// gated. Only CPUs have it.
-struct Dequantize {
-  static constexpr const char* name = "dequantize";
+// Rounds the transpose of some rows of a quantized matrix to q8, so that Linear can take a gradient
+// back through them. Neither matrix is gated. Only CPUs have it.
+struct TransposeWeights {
+  static constexpr const char* name = "transpose weights";
   Matrix weights;
   int64_t first_row = 0;  // it starts a strip
-  Tensor output;          // narrow
+  // With an output for each of the weights' columns, and a column for each of those rows, which
+  // end with a strip or with the matrix. It may hold anything before, and has no column scales.
+  Matrix output;
 };
 
 }  // namespace shardlm

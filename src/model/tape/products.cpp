@@ -7,8 +7,8 @@
 namespace shardlm {
 namespace {
 
-// A quantized matrix is widened so many rows at a time, which is a whole depth of Matmul's.
-constexpr int64_t widened_rows = 1024;
+// A quantized matrix is transposed so many rows at a time.
+constexpr int64_t transposed_rows = 2048;
 
 }  // namespace
 
@@ -165,27 +165,29 @@ void Products::pass_back(const Projection& projection, const Tensor& output_grad
   }
   const int64_t columns = input_gradient.columns;
   const Tensor sum = memory_.take(DType::f32, input_gradient.rows, columns);
+  const int64_t start = memory_.used_bytes();
   Range rows;
-  const auto add_part = [&](const Factor& weights) {
-    rows = {rows.end, rows.end + weights.columns()};
-    queue_.run(Matmul{.left = {output_gradient.slice_columns(rows)},
-                      .right = weights,
-                      .addend = rows.begin == 0 ? Tensor{} : sum,
-                      .output = sum});
-  };
-  // Rows of an odd count of cache lines spread over the cache's sets.
-  const Tensor widened =
-      memory_.take(narrow_, columns, std::min(widened_rows, output_gradient.columns) + 32);
   for (const Matrix& matrix : projection.matrices) {
+    const int64_t outputs = matrix.shape.outputs;
     if (!is_quantized(matrix.shape.format)) {
-      add_part({plain_rows_of(matrix), true});
+      rows = {rows.end, rows.end + outputs};
+      queue_.run(Matmul{.left = {output_gradient.slice_columns(rows)},
+                        .right = {plain_rows_of(matrix), true},
+                        .addend = rows.begin == 0 ? Tensor{} : sum,
+                        .output = sum});
       continue;
     }
-    for (int64_t first = 0; first < matrix.shape.outputs; first += widened_rows) {
-      const Tensor part =
-          widened.slice_columns({0, std::min(widened_rows, matrix.shape.outputs - first)});
-      queue_.run(Dequantize{matrix, first, part});
-      add_part({part});
+    // In 8 bits like the way there, whose products are twice as fast as bf16's.
+    for (int64_t first = 0; first < outputs; first += transposed_rows) {
+      rows = {rows.end, rows.end + std::min(transposed_rows, outputs - first)};
+      const MatrixShape shape{columns, rows.size(), WeightFormat::q8};
+      const Matrix transposed{shape, memory_.take(shape.bytes())};
+      queue_.run(TransposeWeights{matrix, first, transposed});
+      queue_.run(Linear{.input = output_gradient.slice_columns(rows),
+                        .weights = transposed,
+                        .accumulate = rows.begin > 0,
+                        .output = sum});
+      memory_.rewind(start);
     }
   }
   interleave(projection.column_order, input_gradient, sum, /*goes_back=*/true);

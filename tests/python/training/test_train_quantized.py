@@ -96,7 +96,7 @@ def test_a_gguf_base_keeps_its_own_values(gguf_model, distance_from_peft, name, 
     file = model.quantized(kind)
     references = [model.with_values_of(file), load_model(model.folder)]
     own, unrounded = distance_from_peft(file, references, strategy="fsdp", ranks=ranks)
-    assert own < unrounded / 3
+    assert own < unrounded / 2.5
 
 
 @pytest.mark.parametrize(

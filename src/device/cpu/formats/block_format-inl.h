@@ -63,14 +63,16 @@ using SumParts = void(OperandBlock& block, int64_t parts);
 void pack_blocks(const Tensor& rows, const Matrix& matrix, int64_t first_row,
                  StoreBlock* store_block);
 void add_block_row(const Matrix& matrix, int64_t row, float* target, ReadLevels* read_levels);
-// Turns a block's mixed weights, with a line of 16 rows for each column, into the weights.
-void unmix_lines(const Matrix& matrix, int64_t block, float* lines);
 int64_t block_operand_bytes(const MatrixShape& shape);
 // Each block's start cancels `code_offset`. `sum_parts` may be null.
 void make_block_operands(const Linear& kernel, Range tokens, Operands operands, int code_offset,
                          SumParts* sum_parts);
 void gather_block_operands(const MatrixShape& shape, Operands source, const int32_t* tokens,
                            Operands target);
+
+// In transpose.cpp. Turns a block's mixed weights, with a line of 16 rows for each column, into the
+// weights.
+void unmix_lines(const Matrix& matrix, int64_t block, float* lines);
 
 // A format's `Codec` derives from this, and says how a part's four quads are packed:
 //

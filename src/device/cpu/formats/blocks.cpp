@@ -1,5 +1,5 @@
 // What the formats with mixed blocks share: mixing rows of weights, restoring them, and
-// normalizing, mixing and rounding a Linear's input. Also Dequantize, for every quantized format.
+// normalizing, mixing and rounding a Linear's input.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -17,14 +17,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
 namespace {
-
-HWY_ALIGN constexpr auto column_signs = [] {
-  std::array<float, block_columns> signs{};
-  for (uint32_t column = 0; column < signs.size(); ++column) {
-    signs[column] = flips_sign(column) ? -1 : 1;
-  }
-  return signs;
-}();
 
 template <int Groups>
 HWY_INLINE void mix_groups(float* block) {
@@ -60,48 +52,6 @@ HWY_INLINE void transform(int64_t columns, float* block) {
   }
   if (mixing_order(columns) == 2 * group_columns) mix_groups<2>(block);
   if (mixing_order(columns) == 4 * group_columns) mix_groups<4>(block);
-}
-
-// The stages of that product among each `Count` lines that are `distance` apart, for a block with a
-// line for each column.
-template <int Count>
-HWY_INLINE void mix_lines(float* lines, int64_t columns, int64_t distance) {
-  const int64_t step = distance * strip_rows;
-  for (float* group = lines; group < lines + (columns * strip_rows); group += Count * step) {
-    for (float* first = group; first < group + step; first += lanes) {
-      Vector vectors[Count];
-#pragma GCC unroll 8
-      for (int index = 0; index < Count; ++index) {
-        vectors[index] = load(first + (index * step));
-      }
-      mix_vectors(vectors);
-#pragma GCC unroll 8
-      for (int index = 0; index < Count; ++index) {
-        store(vectors[index], first + (index * step));
-      }
-    }
-  }
-}
-
-// Two strips fill whole cache lines of the output.
-constexpr int64_t dequantized_rows = 2 * strip_rows;
-
-template <class Narrow>
-void dequantize_block(const Dequantize& kernel, const FormatKernels& format, Range rows,
-                      int64_t block) {
-  HWY_ALIGN float lines[dequantized_rows / strip_rows][block_columns * strip_rows];
-  for (int64_t row = 0; row < rows.size(); row += strip_rows) {
-    const RowPlace place = find_row(kernel.weights, kernel.first_row + rows.begin + row);
-    format.unpack_block(kernel.weights, place.strip, block, lines[row / strip_rows]);
-  }
-  const Tensor output = kernel.output.slice_columns(rows).slice_rows(
-      block_of({0, kernel.output.rows}, block_columns, block));
-  for (int64_t column = 0; column < output.rows; ++column) {
-    for (int64_t row = 0; row < output.columns; row += lanes) {
-      store(load(&lines[row / strip_rows][(column * strip_rows) + (row % strip_rows)]),
-            output.row<Narrow>(column) + row, output.columns - row);
-    }
-  }
 }
 
 // Fills a block of `columns` with the `count` values that `read(column, left)` gives, and mixes it.
@@ -247,43 +197,6 @@ void add_block_row(const Matrix& matrix, int64_t row, float* target, ReadLevels*
       target[first + column] += block[column] * column_signs[column] * scale / column_scale;
     }
   }
-}
-
-void unmix_lines(const Matrix& matrix, int64_t block, float* lines) {
-  const int64_t columns = columns_in_block(matrix.shape, block);
-  const int64_t order = mixing_order(columns);
-  mix_lines<8>(lines, columns, 1);
-  mix_lines<8>(lines, columns, 8);
-  if (order == 2 * group_columns) mix_lines<2>(lines, columns, group_columns);
-  if (order == 4 * group_columns) mix_lines<4>(lines, columns, group_columns);
-
-  const int64_t first = block * block_columns;
-  const int64_t count = std::min(columns, matrix.shape.columns - first);
-  HWY_ALIGN float factors[block_columns];
-  for (int64_t column = 0; column < count; column += lanes) {
-    Vector factor = hn::Mul(load(&column_signs[column]), splat(1 / static_cast<float>(order)));
-    if (matrix.column_scales != nullptr) {
-      factor = hn::Div(factor, hn::LoadNOr(splat(1), floats, matrix.column_scales + first + column,
-                                           count - column));
-    }
-    store(factor, factors + column);
-  }
-  for (int64_t index = 0; index < count * strip_rows; index += lanes) {
-    store(hn::Mul(load(lines + index), splat(factors[index / strip_rows])), lines + index);
-  }
-}
-
-void run_on_cpu(const Dequantize& kernel, KernelContext& context) {
-  if (kernel.output.empty()) return;
-  const FormatKernels format = context.format_of(kernel.weights);
-  const int64_t blocks = block_count(kernel.weights.shape);
-  const int64_t tasks = blocks * divide_up(kernel.output.columns, dequantized_rows);
-  context.team().for_each(tasks, [&](int64_t task) {
-    const Range rows = block_of({0, kernel.output.columns}, dequantized_rows, task / blocks);
-    (kernel.output.dtype == DType::f32
-         ? dequantize_block<float>
-         : dequantize_block<Bf16>)(kernel, format, rows, task % blocks);
-  });
 }
 
 int64_t block_operand_bytes(const MatrixShape& shape) {

@@ -6,10 +6,21 @@
 #define SHARDLM_CPU_FORMATS_HADAMARD_INL_H
 #endif
 
+#include <array>
+
 #include "device/cpu/integers-inl.h"
+#include "device/quantization.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
+
+HWY_ALIGN inline constexpr auto column_signs = [] {
+  std::array<float, block_columns> signs{};
+  for (uint32_t column = 0; column < signs.size(); ++column) {
+    signs[column] = flips_sign(column) ? -1 : 1;
+  }
+  return signs;
+}();
 
 // A stage at a time for all the vectors, as each stage waits for the one before.
 template <int Distance = 1, int Count>
