@@ -9,11 +9,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-# shardlm does not use AMX, so the comparison is without it. PyTorch reads these as it loads.
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
-os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX512_E3"
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-
 import engines
 import torch
 import torch_engine
@@ -24,37 +19,45 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from trainers import Step
 
 WARM_UP = 2
-PEERS = {"ddp": "DDP", "fsdp": "FSDP2"}
+PEERS = {"ddp": "DDP", "zero1": "DDP", "fsdp": "FSDP2"}
 
 
-def wrap(model: Any, strategy: str, ranks: int) -> Any:
-    if strategy == "ddp":
+def wrap(model: Any, strategy: str, arguments: argparse.Namespace) -> Any:
+    if PEERS[strategy] == "DDP":
         return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    mesh = init_device_mesh("cpu", (ranks,))
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    mesh = init_device_mesh("cpu", (arguments.ranks,))
+    dtype = torch_engine.DTYPES[arguments.peer_precision]
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     return model
 
 
-def run_rank(rank: int, ranks: int, strategy: str, batch: Any, steps: int, folder: Path) -> None:
+def run_rank(
+    rank: int, strategy: str, batch: Any, folder: Path, arguments: argparse.Namespace
+) -> None:
+    steps, ranks = WARM_UP + arguments.steps, arguments.ranks
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[rank % len(cores)]})
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
         "gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=ranks
     )
-    model = wrap(trainers.load_for_training(folder.parent, "cpu"), strategy, ranks)
-    done = trainers.train_pytorch(model, batch[rank::ranks], steps, autocast=strategy == "ddp")
+    model = wrap(trainers.load_for_training(folder.parent, "cpu"), strategy, arguments)
+    autocast = PEERS[strategy] == "DDP" and arguments.peer_precision == "bf16"
+    done = trainers.train_pytorch(model, batch[rank::ranks], steps, autocast)
     (folder / f"{rank}.json").write_text(json.dumps([vars(step) for step in done]))
     torch.distributed.destroy_process_group()
 
 
-def train_on_gloo(model: Path, batch: Any, steps: int, strategy: str, ranks: int) -> list[Step]:
+def train_on_gloo(
+    model: Path, batch: Any, strategy: str, arguments: argparse.Namespace
+) -> list[Step]:
+    ranks = arguments.ranks
     with tempfile.TemporaryDirectory(dir=model) as directory:
         folder = Path(directory)
         spawn: Any = torch.multiprocessing.spawn
-        spawn(run_rank, (ranks, strategy, batch, steps, folder), ranks)
+        spawn(run_rank, (strategy, batch, folder, arguments), ranks)
         by_rank = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     return [
         Step(
@@ -69,10 +72,13 @@ def train_on_gloo(model: Path, batch: Any, steps: int, strategy: str, ranks: int
 def compare(strategy: str, model: Path, batch: Any, arguments: argparse.Namespace) -> None:
     steps, ranks = WARM_UP + arguments.steps, arguments.ranks
     flags = ("--strategy", strategy, "--ranks", str(ranks), "--threads", "1")
+    isa = ("--isa", arguments.isa) if arguments.isa else ()
     runs = defaultdict(list)
     for _ in range(arguments.rounds):
-        runs["ours"].append(trainers.train_shardlm(arguments.program, model, batch, steps, *flags))
-        runs["theirs"].append(train_on_gloo(model, batch, steps, strategy, ranks))
+        runs["ours"].append(
+            trainers.train_shardlm(arguments.program, model, batch, steps, *flags, *isa)
+        )
+        runs["theirs"].append(train_on_gloo(model, batch, strategy, arguments))
     rates = [[trainers.tokens_per_s(batch, run[WARM_UP:]) for run in runs[side]] for side in runs]
     ours_mb, theirs_mb = (statistics.median(run[-1].peak_mb for run in runs[side]) for side in runs)
     engines.print_row(
@@ -95,8 +101,11 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--steps", type=int, default=3, help="timed, in each round")
     parser.add_argument("--rounds", type=int, default=3)
+    trainers.add_arithmetic_flags(parser)
     arguments = parser.parse_args()
 
+    # For the ranks, which are new processes.
+    os.environ.update(trainers.PEER_LIMITS[arguments.isa], GLOO_SOCKET_IFNAME="lo")
     torch.manual_seed(0)
     shape = SHAPES[arguments.shape]
     batch = torch.randint(shape["vocab_size"], (arguments.rows, arguments.length))

@@ -3,6 +3,7 @@
 Both multiply in bf16, keep f32 master weights, clip the gradient and use AdamW.
 """
 
+import argparse
 import contextlib
 import itertools
 import json
@@ -19,6 +20,16 @@ import torch_engine
 import transformers
 
 LEARNING_RATE = 1e-4
+# shardlm does not use AMX, so the comparison is without it. PyTorch reads these as it loads.
+# They go by shardlm's --isa.
+PEER_LIMITS = {
+    None: {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16", "MKL_ENABLE_INSTRUCTIONS": "AVX512_E3"},
+    "avx2": {
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -29,20 +40,32 @@ class Step:
     peak_mb: float
 
 
+def add_arithmetic_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--isa", choices=["avx2"], help="holds both sides to it")
+    parser.add_argument("--peer-precision", choices=["bf16", "f32"], default="bf16")
+
+
 def tokens_per_s(batch: Any, steps: list[Step]) -> float:
     return float(batch.numel() / statistics.median(step.seconds for step in steps))
 
 
 def train_shardlm(program: Path, model: Path, batch: Any, steps: int, *flags: str) -> list[Step]:
+    rows = [{"input_ids": row} for row in batch.tolist()]
+    return train_on_rows(program, model, rows, len(rows), steps, *flags)
+
+
+def train_on_rows(
+    program: Path, model: Path, rows: list[dict[str, Any]], batch_size: int, steps: int, *flags: str
+) -> list[Step]:
     with tempfile.TemporaryDirectory() as directory:
         data = Path(directory) / "rows.jsonl"
-        data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in batch.tolist()))
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         values = {
             "model": model,
             "data": data,
             "output": Path(directory) / "output",
             "precision": "bf16",
-            "batch-size": len(batch),
+            "batch-size": batch_size,
             "lr": LEARNING_RATE,
             "schedule": "constant",
             # It is killed long before, so that it saves nothing.
@@ -74,14 +97,15 @@ def load_for_training(folder: Path, device: str) -> Any:
 
 def train_pytorch(model: Any, batch: Any, steps: int, autocast: bool = True) -> list[Step]:
     device = batch.device.type
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)
     losses = []
 
     def step() -> None:
         with torch.autocast(device, torch.bfloat16) if autocast else contextlib.nullcontext():
             loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        torch.nn.utils.clip_grad_norm_(trained, 1)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
