@@ -54,6 +54,7 @@ nav:
       - Clusters and Slurm: clusters.md
       - GPUs: gpu.md
   - Fine-tuning:
+      - A walk through: walkthrough.md
       - Training: training.md
       - Data: data.md
       - Checkpoints and adapters: checkpoints.md

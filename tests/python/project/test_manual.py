@@ -8,9 +8,9 @@ from urllib.parse import unquote, urldefrag, urlsplit
 
 import pytest
 
+from manual import DOCS, code_blocks
 from program import ROOT, run
 
-DOCS = ROOT / "docs"
 ADDRESS = "https://example.org/manual"
 
 
@@ -39,10 +39,6 @@ def build_site(site, *options, address=""):
     pages = {path.name: Page(path) for path in site.glob("*.html") if path.name != "404.html"}
     assert set(pages) == {f"{path.stem}.html" for path in DOCS.glob("*.md")}
     return pages
-
-
-def code_blocks(name, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / name).read_text(), re.M | re.S)
 
 
 def test_the_site_is_whole_and_loads_nothing_from_other_hosts(tmp_path):

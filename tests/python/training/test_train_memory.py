@@ -40,6 +40,8 @@ def planned_mb(key="total_mb", **values):
         {"strategy": "fsdp", "split": [2, 1]},
         {"strategy": "fsdp", "ranks": 3, "recompute": True},
         {"strategy": "fsdp", "ranks": 2, "lora_rank": 8},
+        {"strategy": "fsdp", "ranks": 2, "lora_rank": 8, "weights": "q4"},
+        {"strategy": "zero1", "ranks": 2, "same_bits": "on"},
     ],
     ids=lambda values: "-".join(map(str, values.values())),
 )
