@@ -4,16 +4,13 @@ It reads a job as JSON, and prints each step's seconds, loss and peak memory. Th
 env/references.txt must be on PYTHONPATH.
 """
 
+import importlib
 import json
 import resource
 import sys
 import time
 from typing import Any
 
-# transformers would try to import the DeepSpeed that lies beside them.
-sys.modules["deepspeed"] = None  # type: ignore[assignment]
-
-import peft
 import torch
 import trainers
 import transformers
@@ -22,7 +19,14 @@ from trainers import Step
 Job = dict[str, Any]
 
 
+def reference(name: str) -> Any:
+    # transformers would try to import the DeepSpeed that lies beside it.
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]
+    return importlib.import_module(name)
+
+
 def load(job: Job) -> Any:
+    peft = reference("peft")
     is_narrow = job["precision"] == "bf16" and job["lora_rank"]
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         job["model"],
@@ -48,13 +52,10 @@ def load(job: Job) -> Any:
 
 
 def train_on_pairs(model: Any, job: Job) -> list[Step]:
-    import datasets
-    import pyarrow
-    import trl
-
+    datasets, pyarrow, trl = map(reference, ["datasets", "pyarrow", "trl"])
     steps = []
 
-    class Timer(transformers.TrainerCallback):
+    class Timer(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, *_arguments: Any, **_named: Any) -> None:
             self.start = time.perf_counter()
 

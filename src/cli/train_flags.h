@@ -10,12 +10,10 @@ namespace shardlm {
 struct TrainFlags : TrainingRequest {
   // --strategy.
   void add_strategy_flag(Flags& flags);
-  // What else decides memory: --precision, --batch-size, --micro-batch-size, --max-length,
-  // --optimizer, --momentum, --lora-rank, --lora-targets, --lora-save-modules, --adapter,
-  // --recompute, --keep-gathered and
-  // --overlap.
+  // What else decides memory: the precision, the batch, the optimizer, the adapter, and how the
+  // work is done.
   void add_memory_flags(Flags& flags);
-  // What else decides speed: --data and how it is read, --chat-template, --pack and --from-scratch.
+  // What else decides speed: the data and how it is read, the base, and the balancing loss.
   void add_speed_flags(Flags& flags);
   // The rest: the run's length, the schedule, the optimizer's constants, evaluation and saving.
   void add_learning_flags(Flags& flags);

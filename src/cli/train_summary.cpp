@@ -70,8 +70,11 @@ std::string describe_start(const RunSummary& run, const TrainSettings& settings,
   const std::string idle_rows = run.rows_without_targets > 0
                                     ? fmt::format(", {} with no targets", run.rows_without_targets)
                                     : "";
-  const std::string base =
-      settings.base_format ? fmt::format(", on a base in {},", name_of(*settings.base_format)) : "";
+  std::string base;
+  if (const auto format = settings.base_format) {
+    base =
+        fmt::format(", on a base in {},", is_coded(*format) ? "its own types" : name_of(*format));
+  }
   std::string text = fmt::format(
       "Training {} parameters in {}{} with {} on {}\n"
       "{} ({} cut{}), {} tokens, {} targets; {} steps with a batch of {}",
@@ -80,10 +83,11 @@ std::string describe_start(const RunSummary& run, const TrainSettings& settings,
       describe_rows(run.rows, run.has_pairs), run.cut_rows, idle_rows, run.tokens, run.targets,
       run.total_steps, settings.batches.batch_size);
   if (run.eval_rows > 0) {
-    text += fmt::format(
-        "\nEvaluating on {}, at the start{} and at the end",
-        describe_rows(run.eval_rows, run.has_pairs),
-        run.eval_every > 0 ? fmt::format(", every {}", counted(run.eval_every, "step")) : "");
+    text += fmt::format("\nEvaluating on {}, at the start{} and at the end",
+                        describe_rows(run.eval_rows, run.has_pairs),
+                        0 < run.eval_every && run.eval_every < run.total_steps
+                            ? fmt::format(", every {}", counted(run.eval_every, "step"))
+                            : "");
   }
   return text + (run.steps_done > 0 ? fmt::format("\nResuming after step {}", run.steps_done) : "");
 }

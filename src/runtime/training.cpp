@@ -70,14 +70,9 @@ void choose_formats(const TrainingRequest& request, const fs::path& folder, Mode
                     TrainSettings& settings) {
   const WeightFormat base = choose_format(request.weights, folder, /*on_host=*/true, spec);
   if (is_quantized(base) && settings.lora) settings.base_format = base;
+  const WeightFormat usual = settings.base_format ? WeightFormat::bf16 : default_format(spec);
   settings.precision =
-      request.precision.value_or(settings.base_format ? WeightFormat::bf16 : default_format(spec));
-  if (!request.weights || is_quantized(base)) return;
-  if (request.precision.value_or(base) != base) {
-    throw InputError("--weights {} and --precision {} differ; give only one of them", name_of(base),
-                     name_of(settings.precision));
-  }
-  settings.precision = base;
+      request.precision.value_or(request.weights && !is_quantized(base) ? base : usual);
 }
 
 // If a reply in this template is learned without any of the model's EOS tokens, says what follows.
@@ -174,6 +169,10 @@ TrainSettings TrainingRequest::settings_for(const fs::path& folder, const Change
   choose_formats(*this, folder, spec, chosen);
   if (change) change(chosen);
   check_consistent(chosen, spec, given);
+  if (weights && !is_quantized(*weights) && *weights != chosen.precision) {
+    throw InputError("--weights is {}, but the run's precision is {}; give only one of them",
+                     name_of(*weights), name_of(chosen.precision));
+  }
   return chosen;
 }
 

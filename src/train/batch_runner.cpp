@@ -52,9 +52,13 @@ BatchTokens BatchRunner::read(std::vector<Example> batch) const {
 void BatchRunner::find_references(const BatchTokens& batch) {
   if (!objective_->lacks_reference(batch.examples)) return;
   for (const MicroBatchTokens& part : batch.parts) {
-    const auto own = sequence_losses(part, model_.evaluate_start(part.tokens));
-    objective_->add_references(gather_values<Objective::SequenceLoss>(strategy_, own));
+    score_start(part);
   }
+}
+
+void BatchRunner::score_start(const MicroBatchTokens& part) {
+  const auto own = sequence_losses(part, model_.evaluate_start(part.tokens));
+  objective_->add_references(gather_values<Objective::SequenceLoss>(strategy_, own));
 }
 
 void BatchRunner::find_gradients(const BatchTokens& batch, StepReport& report) {
@@ -98,13 +102,17 @@ void BatchRunner::find_gradients(const BatchTokens& batch, StepReport& report) {
   if (balances) report.aux_loss = tally.balancing_loss.total() / balancing_coefficient_;
 }
 
-void BatchRunner::evaluate(const BatchTokens& batch, Tally& own) {
-  find_references(batch);
+bool BatchRunner::evaluate(const BatchTokens& batch, Tally& own,
+                           const std::function<bool()>& goes_on) {
+  const bool lacks_reference = objective_->lacks_reference(batch.examples);
   for (const MicroBatchTokens& part : batch.parts) {
+    if (!goes_on()) return false;
+    if (lacks_reference) score_start(part);
     objective_->tally(part, model_.evaluate(part.tokens), own);
     // Ranks that share no weights would otherwise drift apart, past a wait's deadline.
     strategy_.barrier();
   }
+  return true;
 }
 
 Scores BatchRunner::scores(const Tally& own, const BatchTotals& totals) {

@@ -1,6 +1,7 @@
 // Takes the batches of one corpus through the model, and scores them by its objective.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -34,11 +35,13 @@ class BatchRunner {
   // Leaves the gradients finished, and fills in the losses and the gradient's norm.
   void find_gradients(const BatchTokens& batch, StepReport& report);
 
-  // The first adds to this rank's tally, and the second takes that in from all ranks.
-  void evaluate(const BatchTokens& batch, Tally& own);
+  // Adds to this rank's tally. It gives up, and returns false, once the collective `goes_on` does.
+  bool evaluate(const BatchTokens& batch, Tally& own, const std::function<bool()>& goes_on);
+  // Of all ranks' tallies.
   Scores scores(const Tally& own, const BatchTotals& totals);
 
  private:
+  void score_start(const MicroBatchTokens& part);
   // RouteGradient's, for a batch in which this rank's tokens made those choices.
   std::vector<float> expert_costs(std::span<const int64_t> own_loads);
   Tally sum_over_ranks(const Tally& own);

@@ -36,6 +36,12 @@ void RunHistory::resume(const RunHistory& saved, int64_t steps_done, bool has_ex
         "--keep-best again, or move the export's files elsewhere",
         best->step);
   }
+  if (is_past_best && is_best_exported && evaluated != saved.evaluated) {
+    throw InputError(
+        "--resume: the export is that of step {}, the best, and with another evaluation this run "
+        "would replace it. Evaluate as before, or move the export's files elsewhere",
+        best->step);
+  }
   first_loss = saved.first_loss;
   last_loss = saved.last_loss;
   if (evaluated != saved.evaluated) {

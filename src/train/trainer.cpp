@@ -13,7 +13,6 @@
 #include "comm/profiled.h"
 #include "model/adapters/adapter.h"
 #include "model/families/family.h"
-#include "model/parameters/fingerprint.h"
 #include "train/batch_runner.h"
 #include "train/checkpoint/run_identity.h"
 #include "train/checkpoint/run_output.h"
@@ -110,7 +109,7 @@ class Trainer {
       history_.add_update({report.step, report.loss});
       const bool is_last = report.step == total_steps_;
       if (eval_data_ != nullptr && (is_last || is_due(eval_every_, report.step))) {
-        const Scores scores = evaluate(*eval_data_, report);
+        const Scores scores = evaluate(*eval_data_, report, [] { return true; }).value_or(Scores());
         report.eval_loss = scores.loss;
         report.eval_preferences = scores.preferences;
         check_finite_evaluation(report);
@@ -119,8 +118,7 @@ class Trainer {
         if (is_complete()) report.total_steps = report.step;
       }
       save_on_error([&] { record(report); });
-      const Wish own = own_wish();
-      wish_ = std::ranges::max(gather_values<Wish>(strategy_, {&own, 1}));
+      wish_ = agreed_wish();
     }
     save_last(is_complete() ? Occasion::completion : Occasion::stop);
     return {steps_done_, is_complete(), history_};
@@ -131,10 +129,11 @@ class Trainer {
     return steps_done_ == total_steps_ || history_.has_run_out_of(settings_.patience);
   }
 
-  // A loss that is not finite is reported by the evaluations that follow.
+  // A stop does not wait for it. A loss that is not finite is reported by those that follow.
   void evaluate_start() {
-    const double loss = evaluate(*eval_data_, {}).loss;
-    if (std::isfinite(loss)) history_.first_eval = {steps_done_, loss};
+    const auto goes_on = [&] { return agreed_wish() != Wish::stop; };
+    const std::optional<Scores> scores = evaluate(*eval_data_, {}, goes_on);
+    if (scores && std::isfinite(scores->loss)) history_.first_eval = {steps_done_, scores->loss};
   }
 
   void load(const SavedCheckpoint* checkpoint) {
@@ -167,12 +166,10 @@ class Trainer {
       work.push_back({*eval_data_, *eval_runner_, {0, eval_data_->order().steps_per_epoch()}});
     }
     const ParameterSource& base = *base_.parameters;
-    const StartModel start{
-        fmt::format("{} in {}", describe_model(base_.spec, base), name_of(settings_.precision)),
-        [&] {
-          strategy_.agree([&] { model_->parameters().load(base, base); });
-          model_->parameters().publish_all();
-        }};
+    const StartModel start{base_.spec, base, settings_.precision, [&] {
+                             strategy_.agree([&] { model_->parameters().load(base, base); });
+                             model_->parameters().publish_all();
+                           }};
     find_start_losses(strategy_, work, start, job.output, std::bind_front(&Trainer::notify, this));
   }
 
@@ -265,7 +262,8 @@ class Trainer {
     strategy_.agree([&] { throw std::runtime_error(message); });
   }
 
-  Scores evaluate(Corpus& data, const StepReport& report) {
+  std::optional<Scores> evaluate(Corpus& data, const StepReport& report,
+                                 const std::function<bool()>& goes_on) {
     mark_phase(strategy_.queue(), "evaluation");
     Tally tally;
     BatchTotals totals;
@@ -274,7 +272,7 @@ class Trainer {
       save_on_error(
           [&] { strategy_.agree([&] { batch = eval_runner_->read(data.order().batch(step)); }); },
           &report);
-      eval_runner_->evaluate(batch, tally);
+      if (!eval_runner_->evaluate(batch, tally, goes_on)) return std::nullopt;
       totals.add(batch.examples);
     }
     return eval_runner_->scores(tally, totals);
@@ -285,6 +283,11 @@ class Trainer {
       if (output_) output_->record(report);
       if (hooks_.on_step) hooks_.on_step(report);
     });
+  }
+
+  Wish agreed_wish() {
+    const Wish own = own_wish();
+    return std::ranges::max(gather_values<Wish>(strategy_, {&own, 1}));
   }
 
   Wish own_wish() const {

@@ -99,6 +99,15 @@ Measurement describe_machines(const Rank& rank) {
           .shares_cores = std::ranges::max(lacking) == 1};
 }
 
+// Empty by default, so that studies from before these settings go on.
+std::string describe_options(const TrainSettings& settings) {
+  std::string text;
+  if (settings.base_format) text += fmt::format(", on {}", name_of(*settings.base_format));
+  if (settings.balancing_coefficient != 0) text += ", with a balancing loss";
+  const std::optional<bool> same_bits = settings.execution.same_bits;
+  return text + (same_bits ? fmt::format(", same bits {}", on_or_off(*same_bits)) : "");
+}
+
 }  // namespace
 
 ScalingResults TimedJob::describe(const ComputeSettings& compute) const {
@@ -118,7 +127,7 @@ ScalingResults TimedJob::describe(const ComputeSettings& compute) const {
                   {"precision", std::string(name_of(settings.precision))},
                   {"optimizer", fmt::format("{}{}", name_of(optimizer.kind),
                                             optimizer.momentum > 0 ? " with momentum" : "")},
-                  {"trained", describe_trained(settings.lora)},
+                  {"trained", describe_trained(settings.lora) + describe_options(settings)},
                   {"recompute", on_or_off(execution.recompute)},
                   {"keep_gathered", on_or_off(execution.keep_gathered)},
                   {"overlap", execution.overlap ? on_or_off(*execution.overlap) : "automatic"},

@@ -103,10 +103,11 @@ std::vector<ParameterId> choose_saved(const ModelSpec& spec,
   for (const std::string& target : targets) {
     if (!find_named({target}).empty()) continue;
     throw InputError(
-        "--lora-save-modules: the model has no module \"{}\"; name one such as {}, {} or {}",
+        "--lora-save-modules: the model has no module \"{}\"; name one such as {}, {} or {}{}",
         printable(target), last_part_of(owner_of(spec.parameters[spec.embedding].name)),
         last_part_of(owner_of(spec.parameters[spec.final_norm.weight.value_or(0)].name)),
-        owner_of(head_name));
+        owner_of(head_name),
+        spec.has_experts() ? ". A layer's experts are one module, \"experts\"" : "");
   }
   return find_named(targets);
 }

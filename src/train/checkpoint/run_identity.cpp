@@ -13,8 +13,11 @@
 namespace shardlm {
 namespace {
 
+// Its values are the same either way.
+constexpr const char* gguf_key = "a GGUF base";
+
 constexpr auto adjustable = std::to_array<std::string_view>(
-    {"--adam-beta1", "--adam-beta2", "--adam-epsilon", "--max-grad-norm", "--momentum",
+    {gguf_key, "--adam-beta1", "--adam-beta2", "--adam-epsilon", "--max-grad-norm", "--momentum",
      "--precision", "--router-aux-loss-coef", "--dpo-beta", "--schedule", "--weight-decay"});
 
 constexpr const char* reading_key = "data reading";
@@ -65,6 +68,7 @@ RunIdentity identify_run(const TrainSettings& settings, const ModelSpec& spec,
       {"--lora-alpha", lora ? fmt::to_string(lora->alpha) : "off"},
       {"--lora-targets", lora ? describe_targets(spec, *lora) : "off"},
       {"--weights", is_requantized ? std::string(name_of(*settings.base_format)) : "as stored"},
+      {gguf_key, settings.base_format && !is_requantized ? "in its own types" : "widened"},
       {"--dpo-beta", data.has_preferences()
                          ? fmt::to_string(settings.dpo_beta.value_or(default_dpo_beta))
                          : "off"},
@@ -96,8 +100,10 @@ std::vector<std::string> compare_runs(RunIdentity saved, const RunIdentity& pres
         "the checkpoint's version kept rows without targets in its batches. They are left out from "
         "here on, which changes the order of the others");
   }
-  // Versions without the flag trained on every row.
+  // What the versions without these did.
   saved.emplace(fraction_key, "off");
+  saved.emplace("--weights", "as stored");
+  saved.emplace(gguf_key, "widened");
   std::string conflicts;
   for (const auto& [flag, value] : present) {
     const auto found = saved.find(flag);

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
+#include "formats/data/data_paths.h"
 
 namespace shardlm {
 namespace {
@@ -70,6 +72,23 @@ CheckedData hold_out(double fraction, uint64_t seed, CheckedData& training) {
   return held_out;
 }
 
+// As with one folder for both, which turns out to have no test split.
+void note_shared_file(const TrainSettings& settings, const Notify& notify) {
+  std::set<std::filesystem::path> trained;
+  for (const DataPaths::File& file : find_data_files(settings.data, DataUse::training).files) {
+    trained.insert(weakly_canonical(file.path));
+  }
+  for (const DataPaths::File& file :
+       find_data_files(settings.eval_data, DataUse::evaluation).files) {
+    if (!notify || !trained.contains(weakly_canonical(file.path))) continue;
+    notify(fmt::format(
+        "--eval-data: {} is also trained on, so its loss is not a held-out one. --eval-fraction "
+        "holds rows out",
+        file.path.string()));
+    return;
+  }
+}
+
 }  // namespace
 
 RunData check_run_data(const TrainingJob& job, const ModelSpec& spec, Strategy* strategy,
@@ -78,6 +97,7 @@ RunData check_run_data(const TrainingJob& job, const ModelSpec& spec, Strategy* 
   RunData data{check_data(job, spec, DataUse::training, strategy, notify)};
   if (!settings.eval_data.empty()) {
     data.evaluation = check_data(job, spec, DataUse::evaluation, strategy, notify);
+    if (strategy == nullptr || strategy->is_main_worker()) note_shared_file(settings, notify);
   }
   agree_if_ranks(strategy, [&] {
     if (data.evaluation) require_same_kind(*data.training.dataset, *data.evaluation->dataset);

@@ -7,6 +7,7 @@
 #include "base/stopwatch.h"
 #include "formats/files/binary_file.h"
 #include "formats/files/durable_file.h"
+#include "model/parameters/fingerprint.h"
 #include "train/checkpoint/checkpoint.h"
 
 namespace shardlm {
@@ -56,6 +57,23 @@ class StartLossFile {
   uint64_t key_;
 };
 
+// A checkpoint knows its model by a sample, which a light fine-tune may leave as it was.
+uint64_t checksum_of_weights(const StartModel& model) {
+  uint64_t checksum = 0;
+  std::vector<std::byte> bytes;
+  for (const Parameter& parameter : model.spec.parameters) {
+    const int64_t row_bytes = parameter.columns * size_of(model.parameters.dtype(parameter));
+    const int64_t step = divide_up(4 * mebibyte, row_bytes);
+    for (int64_t first = 0; first < parameter.rows; first += step) {
+      const Range rows{first, std::min(parameter.rows, first + step)};
+      bytes.resize(rows.size() * row_bytes);
+      model.parameters.read_rows(parameter, rows, bytes);
+      checksum = checksum_of(bytes, checksum);
+    }
+  }
+  return checksum;
+}
+
 // `before_each` is told how many of the batches are behind it.
 void score_missing(Strategy& strategy, const UpcomingBatches& batches,
                    const std::function<void(int64_t batches)>& before_each) {
@@ -74,7 +92,11 @@ void score_missing(Strategy& strategy, const UpcomingBatches& batches,
 void find_start_losses(Strategy& strategy, std::span<const UpcomingBatches> work,
                        const StartModel& model, const std::optional<std::filesystem::path>& output,
                        const Notify& notify) {
-  std::string description = model.description;
+  std::string description;
+  on_main_worker(strategy, [&] {
+    description = fmt::format("{} {} {}", describe_model(model.spec, model.parameters),
+                              checksum_of_weights(model), name_of(model.precision));
+  });
   int64_t total = 0;
   for (const UpcomingBatches& batches : work) {
     description += ", " + batches.data.fingerprint();

@@ -6,7 +6,6 @@
 #include <functional>
 #include <optional>
 #include <span>
-#include <string>
 
 #include "train/batch_runner.h"
 
@@ -19,8 +18,9 @@ struct UpcomingBatches {
 };
 
 struct StartModel {
-  // Tells it from any other, with its precision.
-  std::string description;
+  const ModelSpec& spec;
+  const ParameterSource& parameters;
+  WeightFormat precision;
   // Collective. It is called only if some loss is missing.
   std::function<void()> load;
 };

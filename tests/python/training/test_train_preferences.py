@@ -7,6 +7,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import tiny_models
 from data_support import assistant, model_folder, user
@@ -163,6 +164,17 @@ def test_a_whole_models_pairs_are_scored_once_unless_that_is_lost(place, tmp_pat
     has_scored, last = resume(5)
     assert has_scored
     assert last["loss"] == expected["loss"]
+
+
+def test_another_models_scores_are_not_taken_over(place, tmp_path):
+    other = shutil.copytree(place / "model", tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    weights["model.embed_tokens.weight"][1:] *= 1.5
+    save_file(weights, other / "model.safetensors", {"format": "pt"})
+    for model in (place / "model", other):
+        values = {"model": model, "data": place / "pairs.jsonl", "output": tmp_path / "out"}
+        [step] = run("train", *flags(overwrite=True, json=True, **values)).stdout.splitlines()
+        assert json.loads(step)["loss"] == pytest.approx(math.log(2))
 
 
 def test_beta_without_preferences_is_refused(place, tmp_path):

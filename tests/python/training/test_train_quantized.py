@@ -128,3 +128,13 @@ def test_a_run_does_not_resume_on_another_rounding(tiny_model, tmp_path):
     result = run("train", *flags(steps=2, resume=True, **values))
     assert result.returncode == 2
     assert "--weights was (q4) and is now (as stored)" in result.stderr
+
+
+def test_a_resumed_run_says_if_its_gguf_base_is_held_otherwise(gguf_model, tmp_path):
+    data = write_json_lines(tmp_path / "rows.jsonl", ROWS)
+    file = gguf_model("llama").quantized("Q4_K_M")
+    values = {"model": file, "data": data, "output": tmp_path / "out", "lora_rank": 2}
+    assert run("train", *flags(steps=1, weights="bf16", **values)).returncode == 0
+    result = run("train", *flags(steps=2, resume=True, **values))
+    assert result.returncode == 0
+    assert "a GGUF base was (widened) and is now (in its own types)" in result.stderr

@@ -173,6 +173,32 @@ def test_a_resume_does_not_lose_the_best_step_or_mix_the_parts_unasked(job):
     assert "the file is damaged" in job.refusal(resume=True, keep_best=True)
 
 
+def test_other_eval_data_does_not_cost_the_best_steps_export(job, tmp_path):
+    held_out = write_json_lines(tmp_path / "held-out.jsonl", [{"input_ids": [3, 1, 4, 1, 5, 9]}])
+    values = {"eval_fraction": None, "keep_best": True}
+    job.train(eval_data=held_out, **values)
+    assert best_step(job) < STEPS
+    before = contents_of(job.output)
+    assert "with another evaluation" in job.refusal(resume=True, eval_data=job.data, **values)
+    assert contents_of(job.output) == before
+
+
+def test_evaluating_on_the_training_rows_is_pointed_out(job):
+    result = job.train(steps=1, eval_fraction=None, eval_data=job.data)
+    assert "is also trained on" in result.stderr
+
+
+def test_a_stop_does_not_wait_for_the_first_evaluation(job, tmp_path):
+    many = write_json_lines(tmp_path / "many.jsonl", [{"input_ids": list(range(14))}] * 20_000)
+    arguments = job.arguments(eval_fraction=None, eval_data=many, micro_batch_size=1)
+    with subprocess.Popen([SHARDLM, *arguments], stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("Evaluating on") for line in process.stderr)
+        process.terminate()
+        process.stderr.read()
+    assert process.returncode == 0
+    assert json.loads(state_file(job).read_text())["history"].get("first_eval") is None
+
+
 def test_a_best_step_that_was_not_kept_or_was_of_other_rows_gives_way(job, tmp_path):
     job.train(steps=STEPS - 4)
     result = job.train(resume=True, keep_best=True)
