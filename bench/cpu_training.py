@@ -8,6 +8,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import engines
 import torch
@@ -57,7 +58,9 @@ def train_on_gloo(
     with tempfile.TemporaryDirectory(dir=model) as directory:
         folder = Path(directory)
         spawn: Any = torch.multiprocessing.spawn
-        spawn(run_rank, (strategy, batch, folder, arguments), ranks)
+        peer = trainers.peer_environment(arguments.isa)
+        with mock.patch.dict(os.environ, peer, GLOO_SOCKET_IFNAME="lo"):
+            spawn(run_rank, (strategy, batch, folder, arguments), ranks)
         by_rank = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     return [
         Step(
@@ -104,8 +107,6 @@ def main() -> None:
     trainers.add_arithmetic_flags(parser)
     arguments = parser.parse_args()
 
-    # For the ranks, which are new processes.
-    os.environ.update(trainers.PEER_LIMITS[arguments.isa], GLOO_SOCKET_IFNAME="lo")
     torch.manual_seed(0)
     shape = SHAPES[arguments.shape]
     batch = torch.randint(shape["vocab_size"], (arguments.rows, arguments.length))

@@ -71,7 +71,7 @@ def run_peer(job: dict[str, Any], isa: str | None) -> list[Step]:
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("peft_engine.py")],
         input=json.dumps(job),
-        env={**os.environ, **trainers.PEER_LIMITS[isa], **references},
+        env={**os.environ, **trainers.peer_environment(isa), **references},
         capture_output=True,
         text=True,
         check=False,

@@ -30,6 +30,17 @@ PEER_LIMITS = {
         "ATEN_CPU_CAPABILITY": "avx2",
     },
 }
+# Left alone, glibc gives each large tensor back to the system, and PyTorch faults it in again at
+# every step.
+PEER_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**36),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+def peer_environment(isa: str | None) -> dict[str, str]:
+    return PEER_LIMITS[isa] | PEER_ALLOCATOR
 
 
 @dataclass(frozen=True)
