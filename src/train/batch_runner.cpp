@@ -43,8 +43,12 @@ BatchTokens BatchRunner::read(std::vector<Example> batch) const {
   BatchTokens tokens{.examples = std::move(batch)};
   tokens.totals.add(tokens.examples);
   for (const MicroBatch& part : strategy_.shard_data(tokens.examples)) {
-    // The routers' loss counts every token, also those after the last target.
-    tokens.parts.push_back({part, data_.tokens_of(part, balancing_coefficient_ != 0)});
+    // The routers' loss counts every token, also a prompt's second time and those after the last
+    // target.
+    const bool keeps_all = balancing_coefficient_ != 0;
+    const TrainingTokens own = data_.tokens_of(part, keeps_all);
+    tokens.parts.push_back(
+        {part, data_.has_preferences() && !keeps_all ? share_prompts(own) : own});
   }
   return tokens;
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "device/idle_queue.h"
 #include "train/backprop.h"
@@ -51,14 +52,19 @@ int64_t logit_rows(int64_t vocabulary, bool on_host) {
 }  // namespace
 
 TapePlan plan_tape(const ModelSpec& spec, const FlatLayout& layout, const TrainSettings& settings,
-                   double part_of_batch, int64_t longest_example, bool on_host) {
+                   double part_of_batch, int64_t longest_example, bool on_host, bool has_pairs) {
   TapePlan plan{.limits = limits_for(settings, part_of_batch, longest_example, on_host),
                 .tape = {.dtype = activation_dtype(settings.precision),
                          .logit_rows = logit_rows(spec.vocabulary, on_host)},
                 .recompute = settings.execution.recompute};
 
   const std::vector<int32_t> zeros(plan.limits.tokens);
-  const TrainingTokens tokens{zeros, zeros, std::vector<int32_t>(zeros.size() + 1), zeros, zeros};
+  // As many sequences as there can be.
+  std::vector<int32_t> bounds(zeros.size() + 1);
+  std::iota(bounds.begin(), bounds.end(), 0);
+  const TrainingTokens tokens{zeros,  zeros,
+                              bounds, {bounds.begin(), bounds.end() - 1},
+                              zeros,  has_pairs ? zeros : std::vector<int32_t>()};
   TapeSettings training = plan.tape;
   training.loss_scale = 1;
   IdleQueue queue;

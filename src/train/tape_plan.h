@@ -19,6 +19,7 @@ struct TapePlan {
 
 // For a rank that takes that part of each batch. No example is longer than `longest_example`.
 TapePlan plan_tape(const ModelSpec& spec, const FlatLayout& layout, const TrainSettings& settings,
-                   double part_of_batch, int64_t longest_example, bool on_host);
+                   double part_of_batch, int64_t longest_example, bool on_host,
+                   bool has_pairs = false);
 
 }  // namespace shardlm

@@ -79,8 +79,7 @@ class Trainer {
     if (eval_data_ != nullptr) {
       longest_example = std::max(longest_example, eval_data_->order().longest_example());
     }
-    model_ = strategy.wrap_model(base_.spec, layout_, longest_example,
-                                 /*keeps_start=*/data_.has_preferences() && settings_.lora);
+    model_ = strategy.wrap_model(base_.spec, layout_, longest_example, data_.has_preferences());
     runner_.emplace(strategy, *model_, base_.spec, data_, settings_);
     if (eval_data_ != nullptr)
       eval_runner_.emplace(strategy, *model_, base_.spec, *eval_data_, settings_);

@@ -1,4 +1,7 @@
 // The tape's operations in which tokens meet: attention, its gate, and the delta rule.
+#include <algorithm>
+#include <numeric>
+
 #include "model/tape/tape.h"
 
 namespace shardlm {
@@ -20,7 +23,81 @@ struct Heads {
 
 }  // namespace
 
-Value Tape::attend(const Value& input, const AttentionHeads& heads, const Split& outputs) {
+void Tape::lay_out_sequences() {
+  const std::vector<int32_t>& own = tokens_.bounds;
+  std::vector<int32_t> bounds{0};
+  std::vector<int32_t> positions;
+  const auto add = [&](Range tokens, bool is_copy) {
+    stretches_.push_back({tokens, shifted({0, tokens.size()}, std::ssize(positions)), is_copy});
+    positions.insert(positions.end(), tokens_.positions.begin() + tokens.begin,
+                     tokens_.positions.begin() + tokens.end);
+  };
+  for (size_t index = 0; index + 1 < own.size(); ++index) {
+    const int64_t shared = tokens_.shared.empty() ? 0 : tokens_.shared[index];
+    if (shared > 0) add(shifted({0, shared}, own[index - 1]), /*is_copy=*/true);
+    add({own[index], own[index + 1]}, /*is_copy=*/false);
+    longest_sequence_ = std::max(longest_sequence_, std::ssize(positions) - bounds.back());
+    bounds.push_back(static_cast<int32_t>(positions.size()));
+  }
+  bounds_ = upload(bounds);
+  const Tensor whole_positions = tokens_.shared.empty() ? positions_ : upload(positions);
+  for (const RopeSpec& rope : spec_.ropes) {
+    const Tensor frequencies = memory_.take(DType::f32, 1, std::ssize(rope.frequencies));
+    queue_.upload(Tensor::dense(const_cast<float*>(rope.frequencies.data()), DType::f32, 1,
+                                frequencies.columns),
+                  frequencies);
+    rotations_.push_back(
+        memory_.take(DType::f32, whole_positions.columns, 2 * frequencies.columns));
+    queue_.run(RopeAngles{whole_positions, frequencies, rope.scale, rotations_.back()});
+  }
+}
+
+Value Tape::spread(const Value& value, Range columns) {
+  if (tokens_.shared.empty()) return value;
+  const Tensor own = value.tensor.slice_columns(columns);
+  const Value whole = new_value(memory_.take(own.dtype, stretches_.back().whole.end, own.columns));
+  for (const Stretch& part : stretches_) {
+    queue_.run(Convert{.input = own.slice_rows(part.tokens),
+                       .output = whole.tensor.slice_rows(part.whole)});
+  }
+  steps_.emplace_back([=, this](const Gradients& /*gradients*/) {
+    const Tensor gradient = gradient_of(whole);
+    const Tensor sum = wide(own.columns);
+    for (const Stretch& part : stretches_) {
+      queue_.run(
+          Convert{gradient.slice_rows(part.whole), part.is_copy, sum.slice_rows(part.tokens)});
+    }
+    queue_.run(Convert{.input = sum, .output = gradient_columns(value, columns)});
+  });
+  return whole;
+}
+
+Value Tape::keep_own_rows(const Value& whole) {
+  if (tokens_.shared.empty()) return whole;
+  const Value own = new_value(narrow(whole.tensor.columns));
+  for (const Stretch& part : stretches_) {
+    if (part.is_copy) continue;
+    queue_.run(Convert{.input = whole.tensor.slice_rows(part.whole),
+                       .output = own.tensor.slice_rows(part.tokens)});
+  }
+  steps_.emplace_back([=, this](const Gradients& /*gradients*/) {
+    const Tensor own_gradient = gradient_of(own);
+    const Tensor gradient = gradient_columns(whole, {0, whole.tensor.columns});
+    for (const Stretch& part : stretches_) {
+      const Tensor rows = gradient.slice_rows(part.whole);
+      if (part.is_copy) {
+        queue_.run(Clear{rows});
+      } else {
+        queue_.run(Convert{.input = own_gradient.slice_rows(part.tokens), .output = rows});
+      }
+    }
+  });
+  return own;
+}
+
+Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) {
+  const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
+  const Value input = spread(projected, {0, columns});
   const Tensor rotation = heads.rope ? rotations_.at(*heads.rope) : Tensor{};
   const auto rotate = [=, this](const Tensor& part, bool reverse) {
     if (!rotation.empty()) queue_.run(Rotate{part, heads.head_dim, rotation, reverse});
@@ -46,7 +123,7 @@ Value Tape::attend(const Value& input, const AttentionHeads& heads, const Split&
       .window = heads.window,
       .bounds = bounds_,
       .longest_sequence = longest_sequence_,
-      .output = narrow(outputs.total()),
+      .output = memory_.take(settings_.dtype, input.tensor.rows, outputs.total()),
       .log_sums = memory_.take(DType::f32, heads.query_heads.size(), input.tensor.rows),
   };
   queue_.run(attention);
@@ -59,7 +136,7 @@ Value Tape::attend(const Value& input, const AttentionHeads& heads, const Split&
     unposition(parts.queries, heads.query_norm, gradient.queries, gradients);
     unposition(parts.keys, heads.key_norm, gradient.keys, gradients);
   });
-  return output;
+  return keep_own_rows(output);
 }
 
 Value Tape::gate(const Value& value, const Split& /*columns*/, const Value& gates) {
@@ -76,14 +153,19 @@ Value Tape::gate(const Value& value, const Split& /*columns*/, const Value& gate
   return output;
 }
 
-Value Tape::delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel,
+Value Tape::delta_rule(const Value& own_inputs, const Value& own_controls, DeltaRule kernel,
                        int64_t /*layer*/, const Split& outputs) {
+  const Value inputs = spread(own_inputs, {0, own_inputs.tensor.columns});
+  const Value controls = spread(own_controls, {0, own_controls.tensor.columns});
+  const auto rows_of = [=, this](int64_t columns, std::optional<DType> dtype = std::nullopt) {
+    return memory_.take(dtype.value_or(settings_.dtype), inputs.tensor.rows, columns);
+  };
   const StateShape shape = kernel.states.shape;
   const int64_t width = outputs.total();
   const Range channels{0, shape.channels()};
   const Range gates{channels.end, channels.end + width};
   const Convolve convolution{inputs.tensor.slice_columns(channels), kernel.filters,
-                             kernel.activation, bounds_, narrow(channels.size())};
+                             kernel.activation, bounds_, rows_of(channels.size())};
   const DeltaScan scan{.shape = shape,
                        .channels = convolution.output,
                        .controls = controls.tensor,
@@ -91,13 +173,13 @@ Value Tape::delta_rule(const Value& inputs, const Value& controls, DeltaRule ker
                        .step_biases = kernel.step_biases,
                        .bounds = bounds_,
                        .longest_sequence = longest_sequence_,
-                       .output = narrow(width),
-                       .errors = wide(width)};
+                       .output = rows_of(width),
+                       .errors = rows_of(width, DType::f32)};
   queue_.run(convolution);
   queue_.run(scan);
 
   // The gates beside the normalized heads, as a gated activation takes them.
-  const Value halves = new_value(narrow(2 * width));
+  const Value halves = new_value(rows_of(2 * width));
   const Range first_half{0, width};
   const Range second_half{width, 2 * width};
   queue_.run(Convert{.input = inputs.tensor.slice_columns(gates),
@@ -108,8 +190,9 @@ Value Tape::delta_rule(const Value& inputs, const Value& controls, DeltaRule ker
     const Tensor gradient = gradient_of(halves);
     queue_.run(Convert{.input = gradient.slice_columns(first_half),
                        .output = gradient_columns(inputs, gates)});
-    const DeltaScanGradient back{scan, narrow(width), narrow(channels.size()),
-                                 narrow(controls.tensor.columns), wide(2 * shape.value_heads)};
+    const DeltaScanGradient back{scan, rows_of(width), rows_of(channels.size()),
+                                 rows_of(controls.tensor.columns),
+                                 rows_of(2 * shape.value_heads, DType::f32)};
     run_with_weights(
         {scan.output, kernel.norm, gradient.slice_columns(second_half), back.output_gradient},
         gradients);
@@ -124,7 +207,7 @@ Value Tape::delta_rule(const Value& inputs, const Value& controls, DeltaRule ker
                                 gradient_columns(inputs, channels),
                                 gradients.of(convolution.filters), gradients.accumulate});
   });
-  return activate(halves, Activation::silu, width);
+  return keep_own_rows(activate(halves, Activation::silu, width));
 }
 
 }  // namespace shardlm

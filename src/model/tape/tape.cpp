@@ -35,22 +35,12 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
       segments_(cut_into_segments(tokens.bounds, max_segment_rows)),
       ids_(upload(tokens.ids)),
       positions_(upload(tokens.positions)),
-      bounds_(upload(tokens.bounds)),
       predicting_(upload(tokens.predicting)),
       targets_(upload(tokens.targets)),
       losses_(memory.take(DType::f32, 1, targets_.columns)),
       token_costs_(memory.take(DType::f32, 1, spec.has_experts() ? ids_.columns : 0)) {
   if (!token_costs_.empty()) queue.run(Clear{token_costs_});
-  for (size_t next = 1; next < tokens.bounds.size(); ++next) {
-    longest_sequence_ =
-        std::max<int64_t>(longest_sequence_, tokens.bounds[next] - tokens.bounds[next - 1]);
-  }
-  for (const RopeSpec& rope : spec.ropes) {
-    const Tensor frequencies = memory.take(DType::f32, 1, std::ssize(rope.frequencies));
-    queue.upload(on_host(rope.frequencies, DType::f32), frequencies);
-    rotations_.push_back(wide(2 * frequencies.columns));
-    queue.run(RopeAngles{positions_, frequencies, rope.scale, rotations_.back()});
-  }
+  lay_out_sequences();
 }
 
 Value Tape::linear(const Value& input, const Projection& projection, const Fused& fused) {
@@ -135,7 +125,7 @@ Value Tape::next_residual(const Value& residual) {
 
 Tensor Tape::gradient_columns(const Value& value, Range columns) {
   Tensor& gradient = gradients_[value.id];
-  if (gradient.empty()) gradient = narrow(value.tensor.columns);
+  if (gradient.empty()) gradient = narrow_like(value.tensor);
   return gradient.slice_columns(columns);
 }
 

@@ -20,6 +20,9 @@ struct TrainingTokens {
   // The tokens that predict, of which each sequence has one at least, and what each should predict.
   std::vector<int32_t> predicting;
   std::vector<int32_t> targets;
+  // Empty, or for each sequence: before its own tokens, it has so many of the first of the sequence
+  // before, which then has none from another.
+  std::vector<int32_t> shared;
 
   // Each sequence's first target, then the count of them.
   std::vector<int32_t> target_bounds() const;
@@ -66,10 +69,10 @@ class Tape final : public Pass {
   Value add_linear(const Value& residual, const Value& input,
                    const Projection& projection) override;
   Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
-  Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) override;
+  Value attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) override;
   Value gate(const Value& value, const Split& columns, const Value& gates) override;
-  Value delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel, int64_t layer,
-                   const Split& outputs) override;
+  Value delta_rule(const Value& own_inputs, const Value& own_controls, DeltaRule kernel,
+                   int64_t layer, const Split& outputs) override;
   Choices route(const Value& scores, Route kernel) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,
                        const Choices& choices, const Fused& fused) override;
@@ -128,6 +131,11 @@ class Tape final : public Pass {
                           const Gradients& gradients);
   void run_with_weights(NormalizeGradient kernel, const Gradients& gradients);
 
+  // In mixers.cpp. A mixer takes every sequence whole, with a copy of the tokens that it shares.
+  void lay_out_sequences();
+  Value spread(const Value& value, Range columns);
+  Value keep_own_rows(const Value& whole);
+
   // In outer.cpp.
   void look_up(const Matrix& table, const Tensor& indices, bool accumulate, const Tensor& output);
   // Adds `gradient` to those rows of the table's.
@@ -158,13 +166,22 @@ class Tape final : public Pass {
   std::vector<int32_t> segments_;
   Tensor ids_;
   Tensor positions_;
-  Tensor bounds_;
   Tensor predicting_;
   Tensor targets_;
   Tensor losses_;
   Tensor token_costs_;
+
+  // These four are of the whole sequences.
+  struct Stretch {
+    Range tokens;
+    Range whole;
+    bool is_copy = false;
+  };
+  std::vector<Stretch> stretches_;
+  Tensor bounds_;
   int64_t longest_sequence_ = 0;
   std::vector<Tensor> rotations_;
+
   std::vector<Step> steps_;
   // By Value::id, and none until something is added. A residual keeps its id from sum to sum, as
   // its gradient passes through each unchanged.

@@ -22,6 +22,32 @@ std::vector<Objective::SequenceLoss> sequence_losses(const MicroBatchTokens& par
   return sums;
 }
 
+TrainingTokens share_prompts(const TrainingTokens& pairs) {
+  const std::vector<int32_t> first_targets = pairs.target_bounds();
+  const auto id_at = [&](int32_t token) { return pairs.ids.begin() + token; };
+  TrainingTokens tokens{.targets = pairs.targets};
+  for (size_t index = 0; index + 1 < pairs.bounds.size(); ++index) {
+    int32_t first = pairs.bounds[index];
+    const int32_t end = pairs.bounds[index + 1];
+    if (index % 2 == 1) {
+      // The tokens that predict stay its own.
+      const auto own = std::mismatch(id_at(first), id_at(pairs.predicting[first_targets[index]]),
+                                     id_at(pairs.bounds[index - 1]), id_at(first))
+                           .first;
+      first = static_cast<int32_t>(own - pairs.ids.begin());
+    }
+    tokens.shared.push_back(first - pairs.bounds[index]);
+    for (int32_t target = first_targets[index]; target < first_targets[index + 1]; ++target) {
+      tokens.predicting.push_back(pairs.predicting[target] - first + tokens.bounds.back());
+    }
+    tokens.ids.insert(tokens.ids.end(), id_at(first), id_at(end));
+    tokens.positions.insert(tokens.positions.end(), pairs.positions.begin() + first,
+                            pairs.positions.begin() + end);
+    tokens.bounds.push_back(tokens.bounds.back() + end - first);
+  }
+  return tokens;
+}
+
 bool Preferences::lacks_reference(std::span<const Example> batch) const {
   return std::ranges::any_of(batch, [&](const Example& pair) {
     return pair.rows.end > std::ssize(references_) || !references_[pair.rows.begin];

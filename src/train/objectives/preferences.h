@@ -10,6 +10,10 @@ namespace shardlm {
 std::vector<Objective::SequenceLoss> sequence_losses(const MicroBatchTokens& part,
                                                      std::span<const float> losses);
 
+// Leaves out of each rejected sequence the start that the chosen one has too, so that a prompt goes
+// through the projections once.
+TrainingTokens share_prompts(const TrainingTokens& pairs);
+
 class Preferences final : public Objective {
  public:
   explicit Preferences(double beta) : beta_(beta) {}

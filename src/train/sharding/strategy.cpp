@@ -41,15 +41,17 @@ class ShardingStrategy final : public Strategy {
   int local_rank() const override { return local_rank_of(communicator_); }
 
   std::unique_ptr<ShardedModel> wrap_model(const ModelSpec& spec, const FlatLayout& layout,
-                                           int64_t longest_example, bool keeps_start) override {
+                                           int64_t longest_example, bool has_pairs) override {
     // All ranks must deal batches by the same limits.
     const std::vector<double>& shares = partition_.shares;
     const double largest_part =
         std::ranges::max(shares) / std::reduce(shares.begin(), shares.end());
-    const TapePlan plan =
-        plan_tape(spec, layout, settings_, largest_part, longest_example, device_.is_host());
+    const TapePlan plan = plan_tape(spec, layout, settings_, largest_part, longest_example,
+                                    device_.is_host(), has_pairs);
     limits_ = plan.limits;
-    const TrainingDemand demand{layout, settings_, plan, shares, device_.is_host(), keeps_start};
+    const TrainingDemand demand{
+        layout, settings_,         plan,
+        shares, device_.is_host(), /*keeps_start=*/has_pairs && settings_.lora};
     check_memory_limits(idle_communicator(), device_,
                         std::bind_front(check_training_fits, std::cref(demand)));
     return std::make_unique<ShardedModel>(device_, *queue_, *stream_, spec, layout,

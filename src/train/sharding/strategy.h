@@ -28,9 +28,9 @@ class Strategy {
   bool is_main_worker() const { return rank() == 0; }
 
   // Throws InputError on every rank if the run will not fit in memory. The parameters are not yet
-  // loaded, and `spec` must outlive the model. `keeps_start` is as in ShardSettings.
+  // loaded, and `spec` must outlive the model.
   virtual std::unique_ptr<ShardedModel> wrap_model(const ModelSpec& spec, const FlatLayout& layout,
-                                                   int64_t longest_example, bool keeps_start) = 0;
+                                                   int64_t longest_example, bool has_pairs) = 0;
   // Of the settings' quantized base, if it has one.
   virtual MeasuredInputs calibrate(const ModelSpec& spec, const ParameterSource& base) = 0;
   virtual std::unique_ptr<Optimizer> wrap_optimizer(ShardedModel& model) = 0;

@@ -46,7 +46,7 @@ def trl_logs(runs, rows, held_out, recipe, beta):
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
-    def logs(folder, adapter):
+    def logs(folder, adapter, balancing=0.0):
         def load():
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             if not adapter:
@@ -56,6 +56,7 @@ def trl_logs(runs, rows, held_out, recipe, beta):
         settings = DPOConfig(
             f"{folder}/trl",
             beta=beta,
+            router_aux_loss_coef=balancing,
             learning_rate=recipe["lr"],
             max_steps=recipe["steps"],
             warmup_steps=recipe["warmup_steps"],
@@ -88,9 +89,10 @@ def place(tmp_path_factory):
     place = tmp_path_factory.mktemp("preferences")
     text = model_folder(place / "text", "qwen", TEMPLATE)
     vocabulary = json.loads((text / "config.json").read_text())["vocab_size"]
-    tiny_models.save(tiny_models.Variant(tiny_models.llama(vocab_size=vocabulary)), place / "model")
-    for file in text.glob("tokenizer*"):
-        shutil.copy(file, place / "model")
+    for name, config in {"model": tiny_models.llama, "hybrid": tiny_models.qwen3_5_moe}.items():
+        tiny_models.save(tiny_models.Variant(config(vocab_size=vocabulary)), place / name)
+        for file in text.glob("tokenizer*"):
+            shutil.copy(file, place / name)
     write_json_lines(place / "pairs.jsonl", ROWS)
     write_json_lines(place / "held_out.jsonl", HELD_OUT)
     chats = write_json_lines(
@@ -100,23 +102,25 @@ def place(tmp_path_factory):
     return place
 
 
-def train(place, output, recipe=RECIPE, **values):
+def train(place, output, recipe=RECIPE, model="model", **values):
     values |= {"dpo_beta": BETA, "eval_data": place / "held_out.jsonl"}
-    return train_with_shardlm(place / "model", place / "pairs.jsonl", output, recipe, **values)
+    return train_with_shardlm(place / model, place / "pairs.jsonl", output, recipe, **values)
 
 
 @pytest.fixture(scope="module")
 def trl(place):
-    runs = [(place / "model", None), (place / "model", place / "tuned")]
+    runs = [(place / "model", None), (place / "model", place / "tuned"), (place / "hybrid", None)]
+    runs.append((place / "hybrid", None, 0.3))
     logs = with_references(trl_logs, runs, ROWS, HELD_OUT, vars(RECIPE), BETA)
-    return dict(zip(["whole", "adapter"], logs, strict=True))
+    return dict(zip(["whole", "adapter", "hybrid", "balanced"], logs, strict=True))
 
 
 @pytest.mark.parametrize("cut", [{}, {"ranks": 3, "strategy": "fsdp"}], ids=["alone", "fsdp"])
-@pytest.mark.parametrize("kind", ["whole", "adapter"])
+@pytest.mark.parametrize("kind", ["whole", "adapter", "hybrid"])
 def test_ten_steps_follow_trl(place, trl, tmp_path, kind, cut):
     adapter = place / "tuned" if kind == "adapter" else None
-    ours = train(place, tmp_path / "out", adapter=adapter, **cut).metrics
+    model = "hybrid" if kind == "hybrid" else "model"
+    ours = train(place, tmp_path / "out", model=model, adapter=adapter, **cut).metrics
     steps, evaluation = trl[kind]
     assert ours[0]["loss"] == pytest.approx(math.log(2))
     assert ours[-1]["rewards/margins"] > 0.1
@@ -129,6 +133,13 @@ def test_ten_steps_follow_trl(place, trl, tmp_path, kind, cut):
         assert found == pytest.approx(expected, rel=1e-4, abs=1e-4), key
     norms = [step["grad_norm"] for step in steps]
     assert [step["grad_norm"] for step in ours] == pytest.approx(norms, rel=1e-3)
+
+
+def test_the_balancing_loss_is_added_as_in_trl(place, trl, tmp_path):
+    ours = train(place, tmp_path / "out", model="hybrid", router_aux_loss_coef=0.3, ranks=2).metrics
+    steps, _ = trl["balanced"]
+    expected = pytest.approx([step["loss"] for step in steps], rel=1e-4)
+    assert [step["loss"] for step in ours] == expected
 
 
 @pytest.mark.parametrize("values", [{"same_bits": "on"}, {"lora_rank": 2}], ids=["whole", "lora"])
