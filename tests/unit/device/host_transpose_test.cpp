@@ -41,7 +41,9 @@ void check_transpose(Rig& rig, WeightFormat format, Random& random) {
   const int64_t columns = is_coded(format)
                               ? random.between(1, 2) * traits_of(format).padding_columns
                               : random.between(1, 400);
-  const int64_t outputs = random.between(1, random.coin() ? 80 : 500);
+  // A coded matrix is all random bits, so it can have no rows of padding, which must be zeros.
+  const int64_t outputs =
+      round_up(random.between(1, random.coin() ? 80 : 500), is_coded(format) ? strip_rows : 1);
   const Matrix matrix = any_quantized_matrix(rig, {outputs, columns, format}, random);
   const Range rows{random.between(0, outputs / 4) / strip_rows * strip_rows, outputs};
   const MatrixShape shape{columns, rows.size(), WeightFormat::q8};
@@ -59,7 +61,7 @@ void check_transpose(Rig& rig, WeightFormat format, Random& random) {
       size += std::pow(expected[row][column], 2);
     }
     // Half a step is a 254th of a block's largest value, which is a few times its usual one.
-    ASSERT_LE(std::sqrt(error), (0.02 * std::sqrt(size)) + 1e-6) << column;
+    ASSERT_LE(std::sqrt(error), (0.015 * std::sqrt(size)) + 1e-6) << column;
   }
 }
 
