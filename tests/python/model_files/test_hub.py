@@ -477,11 +477,11 @@ def test_a_model_we_cannot_use_is_refused_before_its_large_files(hub, user, file
 
 
 def test_a_model_we_cannot_train_is_refused_before_its_weights(hub, user):
-    config = {"model_type": "qwen3_moe", "num_hidden_layers": 1}
+    config = {"model_type": "mamba", "num_hidden_layers": 1}
     hub.publish(FILES | {"config.json": json.dumps(config).encode()})
     command = [SHARDLM, "train", "--model", MODEL, "--data", "rows.jsonl", "--dry-run"]
     result = subprocess.run(command, env=user.env, cwd=user.home, capture_output=True, timeout=60)
-    assert (result.returncode, b"has experts" in result.stderr) == (2, True)
+    assert (result.returncode, b"mamba" in result.stderr) == (2, True)
     assert {request.file for request in hub.downloads()} == {"config.json"}
 
 

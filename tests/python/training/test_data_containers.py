@@ -225,7 +225,8 @@ def test_a_folder_gives_the_shards_of_one_split_in_order(
     assert (numbers_in(shown), numbers_in(shown["eval"])) == (trained, evaluated)
     left_out = [name for number, name in enumerate(names) if number not in trained]
     assert all(name in result.stderr for name in left_out)
-    assert bool(result.stderr) == bool(left_out)
+    assert ("is also trained on" in result.stderr) == (trained == evaluated)
+    assert bool(result.stderr) == bool(left_out or trained == evaluated)
 
 
 UNCLEAR = [

@@ -110,7 +110,7 @@ def test_a_run_too_large_for_memory_is_refused_with_advice(tmp_path, ranks):
     ("values", "words"),
     [
         ({"recompute": True}, "add --strategy"),
-        ({"strategy": "ddp", "weights": "f32"}, "use --precision"),
+        ({"strategy": "ddp", "weights": "f32"}, "--weights needs --lora-rank"),
         ({"strategy": "ddp", "max_length": 513}, "context"),
     ],
 )
