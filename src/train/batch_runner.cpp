@@ -93,13 +93,9 @@ void BatchRunner::find_gradients(const BatchTokens& batch, StepReport& report) {
     }
   }
 
-  const ExactSum own_squares = model_.parameters().finish_gradients();
-  ExactSum squares;
-  for (const ExactSum& part : gather_values<ExactSum>(strategy_, {&own_squares, 1})) {
-    squares += part;
-  }
+  const ExactSum squares = sum_over_ranks(strategy_, model_.parameters().finish_gradients());
   report.grad_norm = std::sqrt(squares.total());
-  const Tally tally = sum_over_ranks(own);
+  const Tally tally = sum_over_ranks(strategy_, own);
   const Scores found = objective_->scores(tally, batch.totals);
   report.loss = found.loss + tally.balancing_loss.total();
   report.preferences = found.preferences;
@@ -120,7 +116,7 @@ bool BatchRunner::evaluate(const BatchTokens& batch, Tally& own,
 }
 
 Scores BatchRunner::scores(const Tally& own, const BatchTotals& totals) {
-  return objective_->scores(sum_over_ranks(own), totals);
+  return objective_->scores(sum_over_ranks(strategy_, own), totals);
 }
 
 // As in transformers, the loss is the count of experts times the sum, over them, of the mean number
@@ -136,14 +132,6 @@ std::vector<float> BatchRunner::expert_costs(std::span<const int64_t> own_loads)
     return static_cast<float>(scale * static_cast<double>(load));
   });
   return costs;
-}
-
-Tally BatchRunner::sum_over_ranks(const Tally& own) {
-  Tally sum;
-  for (const Tally& part : gather_values<Tally>(strategy_, {&own, 1})) {
-    sum += part;
-  }
-  return sum;
 }
 
 }  // namespace shardlm

@@ -44,7 +44,6 @@ class BatchRunner {
   void score_start(const MicroBatchTokens& part);
   // RouteGradient's, for a batch in which this rank's tokens made those choices.
   std::vector<float> expert_costs(std::span<const int64_t> own_loads);
-  Tally sum_over_ranks(const Tally& own);
 
   Strategy& strategy_;
   ShardedModel& model_;

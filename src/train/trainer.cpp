@@ -217,7 +217,7 @@ class Trainer {
     strategy_.barrier();
     report.seconds = watch.seconds() - saving_s;
     report.communication_seconds =
-        sum_over_ranks(strategy_.communication_seconds() - communication_before_s) /
+        sum_over_ranks(strategy_, strategy_.communication_seconds() - communication_before_s) /
         strategy_.world_size();
     const int64_t peak_bytes = peak_resident_bytes();
     report.peak_resident_bytes = gather_values<int64_t>(strategy_, {&peak_bytes, 1});
@@ -358,15 +358,6 @@ class Trainer {
       strategy_.barrier();
     }
     std::rethrow_exception(error);
-  }
-
-  // In rank order, so every rank gets the same bits.
-  double sum_over_ranks(double own) {
-    double sum = 0;
-    for (const double term : gather_values<double>(strategy_, {&own, 1})) {
-      sum += term;
-    }
-    return sum;
   }
 
   const TrainSettings& settings_;

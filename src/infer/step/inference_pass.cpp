@@ -9,14 +9,6 @@
 namespace shardlm {
 namespace {
 
-int64_t count_outputs(const Projection& projection) {
-  int64_t outputs = 0;
-  for (const Matrix& matrix : projection.matrices) {
-    outputs += matrix.shape.outputs;
-  }
-  return outputs;
-}
-
 // An expert's choices, among the step's and among its group's.
 struct ExpertRows {
   Range in_step;

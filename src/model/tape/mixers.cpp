@@ -1,6 +1,5 @@
 // The tape's operations in which tokens meet: attention, its gate, and the delta rule.
 #include <algorithm>
-#include <numeric>
 
 #include "model/tape/tape.h"
 

@@ -156,7 +156,7 @@ Tensor Tape::differentiate_head(const Tensor& input, const Projection& head,
 void Tape::score(const Tensor& input, const Projection& head, std::span<const float> weights,
                  const Gradients& gradients, const Tensor& input_gradient) {
   const Mark start = mark();
-  const int64_t vocabulary = Products::outputs_of(head);
+  const int64_t vocabulary = count_outputs(head);
   const int64_t most_rows = std::min(input.rows, settings_.logit_rows);
   // Aligned rows keep the fast products open to a vocabulary of any size.
   const auto for_vocabulary = [&](DType dtype) {

@@ -52,14 +52,6 @@ Tensor plain_rows_of(const Matrix& matrix) {
   return element ? Tensor::dense(matrix.data, *element, shape.outputs, shape.columns) : Tensor{};
 }
 
-int64_t Products::outputs_of(const Projection& projection) {
-  int64_t outputs = 0;
-  for (const Matrix& matrix : projection.matrices) {
-    outputs += matrix.shape.outputs;
-  }
-  return outputs;
-}
-
 int64_t Products::rank_of(const Projection& projection) {
   const std::vector<Adapter>& adapters = projection.training.adapters;
   return adapters.empty() ? 0 : adapters.back().inputs.end;

@@ -50,7 +50,6 @@ class Products {
   Products(Queue& queue, Arena& memory, DType narrow)
       : queue_(queue), memory_(memory), narrow_(narrow) {}
 
-  static int64_t outputs_of(const Projection& projection);
   static int64_t rank_of(const Projection& projection);
 
   // The addend is in the output's type, or none.

@@ -45,7 +45,7 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
 
 Value Tape::linear(const Value& input, const Projection& projection, const Fused& fused) {
   const TrainingParts& parts = projection.training;
-  const int64_t outputs = Products::outputs_of(projection);
+  const int64_t outputs = count_outputs(projection);
   const Value operand = normalize(input, fused.norm);
   Value sums = new_value(narrow(outputs));
   multiply(operand, projection, {}, sums);

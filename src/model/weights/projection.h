@@ -69,6 +69,14 @@ struct Projection {
   Split outputs;
 };
 
+inline int64_t count_outputs(const Projection& projection) {
+  int64_t outputs = 0;
+  for (const Matrix& matrix : projection.matrices) {
+    outputs += matrix.shape.outputs;
+  }
+  return outputs;
+}
+
 // A matrix of one shape for each of some consecutive experts.
 struct GroupedProjection {
   Range experts;

@@ -18,6 +18,7 @@
 #include "formats/files/binary_file.h"
 #include "formats/files/contested_file.h"
 #include "formats/files/durable_file.h"
+#include "formats/files/file_checksum.h"
 #include "formats/files/mapped_file.h"
 #include "formats/json/json_file.h"
 #include "formats/model_files.h"
@@ -65,15 +66,7 @@ std::string describe_place(const fs::path& folder) {
 
 // All of its bytes, since two builds of one version may pack differently.
 uint64_t identify_program() {
-  const BinaryFile program("/proc/self/exe");
-  std::vector<std::byte> piece;
-  uint64_t checksum = 0;
-  for (int64_t offset = 0; offset < program.size_bytes(); offset += piece_bytes) {
-    piece.resize(std::min(piece_bytes, program.size_bytes() - offset));
-    program.read(offset, piece);
-    checksum = checksum_of(piece, checksum);
-  }
-  return checksum;
+  return checksum_of_file(BinaryFile("/proc/self/exe"));
 }
 
 // By the rows themselves, since shares that differ a little often give the same ones.

@@ -64,6 +64,16 @@ std::vector<Value> gather_values(Strategy& strategy, std::span<const Value> own)
   return values;
 }
 
+// In rank order, so every rank gets the same bits.
+template <class Sum>
+Sum sum_over_ranks(Strategy& strategy, const Sum& own) {
+  Sum sum{};
+  for (const Sum& term : gather_values<Sum>(strategy, {&own, 1})) {
+    sum += term;
+  }
+  return sum;
+}
+
 // Runs `work` on the main worker, for as long as it takes. If it throws, all ranks do.
 void on_main_worker(Strategy& strategy, const std::function<void()>& work);
 
