@@ -9,6 +9,10 @@ namespace shardlm {
 
 constexpr int64_t max_head_dim = 256;
 
+// In a step of up to so many tokens, every device gives a token the bits that it would get if each
+// of the step's runs had one token. So drafts change nothing there.
+constexpr int64_t short_step_tokens = 16;
+
 // Consecutive tokens of one sequence within a step.
 struct Run {
   int32_t first_token = 0;  // among the step's tokens

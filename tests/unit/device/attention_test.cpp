@@ -131,6 +131,19 @@ TEST_P(Kernels, AttentionIsRightInLongContexts) {
   }
 }
 
+TEST_P(Kernels, AttentionIsRightInShortStepsOfSeveralRuns) {
+  with_seeds(8, [&](Random& random) {
+    const int64_t head_dim = random.pick<int64_t>({12, sized(128, 16)});
+    const AttentionShape shape = random_attention_shape(sized(6, 2), head_dim, DType::bf16, random);
+    const AttentionProblem problem = random_problem(shape, {{0, 5}, {121, 135}, {63, 66}}, random);
+    SCOPED_TRACE(problem);
+    AttentionDriver driver(rig(), problem, random);
+    driver.step({4, 10, 2});
+    driver.step({1, 4, 1});
+    EXPECT_TRUE(within(driver.output(), reference(problem)));
+  });
+}
+
 TEST_P(Kernels, AttentionSeesExactlyItsWindow) {
   for (const int64_t window : {1, 2, 17, 63, 64, 65, 128, 150, 1000}) {
     with_seed([&](Random& random) {

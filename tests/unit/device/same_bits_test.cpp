@@ -174,6 +174,43 @@ TEST_P(Kernels, AttentionBitsDoNotDependOnChunkingOrPages) {
   });
 }
 
+// As a token and its draft. The runs cross into a new page, which changes how keys are dealt.
+TEST_P(Kernels, AttentionGivesAShortRunTheBitsOfSingleTokens) {
+  struct Case {
+    DType dtype;
+    int64_t head_dim;
+    int64_t group_size;
+    int64_t window;
+    int64_t pages;
+  };
+  for (const Case& chosen :
+       {Case{DType::bf16, 12, 2, 0, 1}, Case{DType::bf16, sized(64, 16), 4, 0, sized(16, 3)},
+        Case{DType::bf16, sized(128, 72), 4, 0, sized(33, 1)},
+        Case{DType::bf16, sized(128, 8), 1, 5, 2}, Case{DType::bf16, sized(64, 8), 7, 130, 4},
+        Case{DType::bf16, 8, 17, 70, 2},
+        Case{DType::bf16, max_head_dim, sized(2, 1), 0, sized(17, 1)},
+        Case{DType::bf16, max_head_dim, sized(2, 1), 66, 2},
+        Case{DType::f32, sized(64, 8), 2, 0, sized(16, 3)}, Case{DType::f32, 12, 1, 130, 4}}) {
+    with_seed([&](Random& random) {
+      const int64_t heads = sized(3 * chosen.group_size, std::min<int64_t>(chosen.group_size, 2));
+      AttentionShape shape = random_attention_shape(heads, chosen.head_dim, chosen.dtype, random);
+      shape.group_size = chosen.group_size;
+      shape.group_offset = 0;
+      shape.window = chosen.window;
+      const int64_t first = (chosen.pages * page_tokens) - random.between(3, 12);
+      const int64_t longest = sized(short_step_tokens, chosen.head_dim > 16 ? 11 : 16);
+      const AttentionProblem problem =
+          random_problem(shape, {{first, first + 2 + longest}}, random);
+      SCOPED_TRACE(problem);
+      AttentionDriver driver(rig(), problem, random);
+      driver.step({2});
+      driver.step({longest});
+      EXPECT_TRUE(
+          same_bits(driver.output(), solve(rig(), problem, Chunking::token_by_token, random)));
+    });
+  }
+}
+
 TEST_P(Kernels, AttentionBitsDoNotDependOnTheHeadCut) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;
   with_seeds(5, [&](Random& random) {

@@ -1,4 +1,4 @@
-// Launches an Attention. Where every run has one token, no grid depends on the context's length.
+// Launches an Attention. In generation, the grids depend only on the counts of tokens and runs.
 #include "device/cuda/attention/plain_attention.h"
 #include "device/cuda/attention/query_block.h"
 #include "device/cuda/attention/step_attention.h"
@@ -50,12 +50,19 @@ Heads<Element> heads_of(const Attention& attention) {
   return {attention, static_cast<int>(attention.cache.shape.padded_head_dim())};
 }
 
-// How many blocks share a token's keys, so that `sets` of them fill the GPU.
-int blocks_per_set(const Stream& stream, int64_t sets) {
+bool has_short_runs(const Attention& attention) {
+  return attention.batch.longest_run == 1 || attention.qkv.rows <= short_step_tokens;
+}
+
+// How many blocks share a token's keys for each of `heads`, so that they fill the GPU. That decides
+// the order of the sums, so a short run counts as one token.
+int blocks_per_set(const Stream& stream, const Attention& attention, int64_t heads) {
   constexpr int64_t most_blocks = 16;
-  const int64_t wanted =
-      std::min(int64_t{2} * stream.traits().multiprocessors, int64_t{Workspace::counter_count});
-  return static_cast<int>(std::clamp<int64_t>(wanted / sets, 1, most_blocks));
+  // Each token's set of two blocks or more needs a counter.
+  constexpr int64_t most_wanted = 2 * Workspace::counter_count / short_step_tokens;
+  const int64_t wanted = std::min(int64_t{2} * stream.traits().multiprocessors, most_wanted);
+  const int64_t tokens = has_short_runs(attention) ? attention.batch.runs.rows : attention.qkv.rows;
+  return static_cast<int>(std::clamp<int64_t>(wanted / (tokens * heads), 1, most_blocks));
 }
 
 int64_t partials_bytes(const Attention& attention, int blocks) {
@@ -86,7 +93,7 @@ void enqueue_plain(Workspace& workspace, const Attention& attention) {
   using Kernel = PlainAttentionKernel<Element>;
   const Heads<Element> heads = heads_of<Element>(attention);
   const int64_t tokens = attention.qkv.rows;
-  const int blocks = blocks_per_set(workspace.stream(), tokens * attention.query_heads);
+  const int blocks = blocks_per_set(workspace.stream(), attention, attention.query_heads);
   const int64_t bytes = partials_bytes(attention, blocks);
   const Tensor queries = prepare_heads<Element, max_head_dim>(workspace, attention, bytes);
   const KeySplit split{blocks, reinterpret_cast<float*>(queries.data - bytes),
@@ -100,12 +107,12 @@ void enqueue_plain(Workspace& workspace, const Attention& attention) {
 template <int dim>
 void enqueue_step(Workspace& workspace, const Attention& attention) {
   using Kernel = StepAttentionKernel<dim>;
-  const int64_t runs = attention.batch.runs.rows;
+  const int64_t tokens = attention.qkv.rows;
   const int64_t kv_heads = attention.cache.shape.heads;
-  const int blocks = blocks_per_set(workspace.stream(), runs * kv_heads);
+  const int blocks = blocks_per_set(workspace.stream(), attention, kv_heads);
   std::byte* partials = workspace.scratch(partials_bytes(attention, blocks));
   const KeySplit split{blocks, reinterpret_cast<float*>(partials), workspace.counters()};
-  launch(workspace.stream(), {runs, kv_heads, blocks, Kernel::max_threads, Kernel::shared_bytes},
+  launch(workspace.stream(), {tokens, kv_heads, blocks, Kernel::max_threads, Kernel::shared_bytes},
          Kernel{heads_of<Bf16>(attention), split});
 }
 
@@ -124,7 +131,7 @@ void enqueue_prompt(Workspace& workspace, const Attention& attention) {
 
 template <int dim>
 void enqueue_on_tensor_cores(Workspace& workspace, const Attention& attention) {
-  if (attention.batch.longest_run == 1 && attention.group_size <= tile_rows) {
+  if (has_short_runs(attention) && attention.group_size <= tile_rows) {
     enqueue_step<dim>(workspace, attention);
     return;
   }

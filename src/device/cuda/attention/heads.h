@@ -49,6 +49,17 @@ struct Heads {
 
   GPU_FUNCTION Run run(int index) const { return row_of<Run>(attention.batch.runs, 0)[index]; }
 
+  GPU_FUNCTION Run run_of(int token) const {
+    if (attention.batch.runs.rows == attention.qkv.rows) return run(token);
+    int low = 0;
+    auto high = static_cast<int>(attention.batch.runs.rows);
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (run(middle).first_token <= token ? low : high) = middle;
+    }
+    return run(low);
+  }
+
   // The values follow page_elements() later.
   GPU_FUNCTION Element* keys_in(int64_t page, int kv_head) const {
     auto* pages = reinterpret_cast<Element*>(attention.cache.data);

@@ -28,7 +28,7 @@ struct PlainAttentionKernel {
     begin_kernel();
     const int token = block_index().x;
     const int head = block_index().y;
-    const Run run = run_of(token);
+    const Run run = heads.run_of(token);
     const Span visible =
         visible_from(run.position + token - run.first_token, heads.attention.window);
     const KeyShare share = split.share_of(visible);
@@ -64,16 +64,6 @@ struct PlainAttentionKernel {
   };
 
   static GPU_FUNCTION int column_of(int quad) { return 4 * ((quad * warp_lanes) + lane_index()); }
-
-  GPU_FUNCTION Run run_of(int token) const {
-    int low = 0;
-    auto high = static_cast<int>(heads.attention.batch.runs.rows);
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      (heads.run(middle).first_token <= token ? low : high) = middle;
-    }
-    return heads.run(low);
-  }
 
   GPU_FUNCTION float score(const Element* query, const Element* key) const {
     Quad sums{};

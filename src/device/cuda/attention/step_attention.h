@@ -1,4 +1,4 @@
-// A whole Attention for runs of one token each, as in generation, in one kernel.
+// A whole Attention for the short runs of generation, a token and its draft, in one kernel.
 #pragma once
 
 #include "device/cuda/attention/attention_tile.h"
@@ -6,8 +6,8 @@
 
 namespace shardlm::gpu {
 
-// The grid is runs x KV heads x KeySplit. The query heads of a group are the rows of one tile, so
-// each key is read once. Each warp takes 16 keys of every page.
+// The grid is tokens x KV heads x KeySplit. The query heads of a group are the rows of one tile, so
+// a token reads each key once. Each warp takes 16 keys of every page.
 template <int dim>
 struct StepAttentionKernel {
   static constexpr int warp_keys = 16;
@@ -27,9 +27,11 @@ struct StepAttentionKernel {
 
   GPU_FUNCTION void operator()() const {
     const int kv_head = block_index().y;
-    const Run run = heads.run(block_index().x);
-    const int slot = heads.slot_of(run.first_token);
-    const Span visible = visible_from(run.position, heads.attention.window);
+    const int token = block_index().x;
+    const Run run = heads.run_of(token);
+    const int slot = heads.slot_of(token);
+    const Span visible =
+        visible_from(run.position + token - run.first_token, heads.attention.window);
     const KeyShare share = split.share_of(visible);
     if (share.pages.begin == share.pages.end) return;
     if (thread_index() == 0) {
@@ -39,26 +41,33 @@ struct StepAttentionKernel {
     wait_for_earlier_kernels();
     let_next_kernel_start();
 
-    // The last block stores the new key and value, and cannot ask for their page before that.
+    // A block stores the run's keys and values that fall in its pages, and cannot ask for a page
+    // before that. The blocks of a run's tokens store the same bytes, so none waits for another.
     const Pages pages{{}, heads, run, kv_head, visible.end};
-    const int new_page = run.position / page_keys;
-    if (share.pages.begin != new_page) {
+    const Span stored{std::max(run.position, share.pages.begin * page_keys),
+                      std::min(visible.end, share.pages.end * page_keys)};
+    const bool starts_on_old_page = share.pages.begin < run.position / page_keys;
+    if (starts_on_old_page) {
       pages.request(share.pages.begin);
     }
     const Span group = heads.group_of(kv_head);
     const int rows = group.end - group.begin;
     Bf16* queries = Pages::buffer(0) + (2 * Pages::buffer_elements);
-    const int jobs = rows + (share.pages.end > new_page ? 2 : 0);
+    const int jobs = rows + (2 * std::max(stored.end - stored.begin, 0));
     for (int job = warp_index(); job < jobs; job += warps) {
-      const int head = job < rows
-                           ? group.begin + job
-                           : heads.query_heads() + ((job - rows) * heads.kv_heads()) + kv_head;
-      Bf16* target = job < rows ? queries + (job * Pages::stride) : heads.cache_row(slot, head);
-      heads.template prepare<dim>(run.first_token, head, target);
+      int source = token;
+      int head = group.begin + job;
+      Bf16* target = queries + (std::min(job, rows) * Pages::stride);
+      if (job >= rows) {
+        source = run.first_token + stored.begin - run.position + ((job - rows) / 2);
+        head = heads.query_heads() + ((job - rows) % 2 * heads.kv_heads()) + kv_head;
+        target = heads.cache_row(source == token ? slot : heads.slot_of(source), head);
+      }
+      heads.template prepare<dim>(source, head, target);
     }
     sync_block();
-    if (share.pages.begin == new_page) {
-      pages.request(new_page);
+    if (!starts_on_old_page) {
+      pages.request(share.pages.begin);
     }
 
     Tile tile(queries, Pages::stride, rows, heads.width);
@@ -75,8 +84,8 @@ struct StepAttentionKernel {
     write(tile, 0, rows, by_warp);
     write(tile, 1, rows, by_warp);
     sync_block();
-    split.finish<warps>(heads, by_warp, run.first_token, group,
-                        (block_index().x * heads.kv_heads()) + kv_head, share.busy_blocks);
+    split.finish<warps>(heads, by_warp, token, group, (token * heads.kv_heads()) + kv_head,
+                        share.busy_blocks);
   }
 
  private:
