@@ -14,9 +14,12 @@ constexpr std::array gpu_formats{WeightFormat::f32, WeightFormat::bf16, WeightFo
 
 void enqueue(Workspace& workspace, const Activate& kernel);
 void enqueue(Workspace& workspace, const ActivateGradient& kernel);
+void enqueue(Workspace& workspace, const SigmoidGate& kernel);
 void enqueue(Workspace& workspace, const Attention& kernel);
 void enqueue(Workspace& workspace, const SelfAttention& kernel);
 void enqueue(Workspace& workspace, const SelfAttentionGradient& kernel);
+void enqueue(Workspace& workspace, const DeltaRule& kernel);
+void enqueue(Workspace& workspace, const Route& kernel);
 void enqueue(Workspace& workspace, const CrossEntropy& kernel);
 void enqueue(Workspace& workspace, const Linear& kernel);
 void enqueue(Workspace& workspace, const Matmul& kernel);

@@ -37,6 +37,36 @@ struct Team {
   }
 };
 
+// The sum of some threads' counts, and the part of it that is from threads before this one.
+struct Counted {
+  int before;
+  int total;
+};
+
+GPU_FUNCTION Counted count_in_warp(int count) {
+  Counted counted{0, count};
+  GPU_UNROLL
+  for (int mask = 1; mask < warp_lanes; mask *= 2) {
+    const auto other = static_cast<int>(bits_of(shuffle_xor(float_from_bits(counted.total), mask)));
+    counted = {counted.before + ((lane_index() & mask) != 0 ? other : 0), counted.total + other};
+  }
+  return counted;
+}
+
+// It takes its `round` and its shared memory as a Team of the whole block does.
+GPU_FUNCTION Counted count_in_block(int count, int round) {
+  const Counted own = count_in_warp(count);
+  int* by_warp = static_cast<int*>(shared_memory()) + (round * warp_lanes);
+  if (lane_index() == 0) by_warp[warp_index()] = own.total;
+  sync_block();
+  Counted counted{own.before, 0};
+  for (int warp = 0; warp < block_threads() / warp_lanes; ++warp) {
+    counted.before += warp < warp_index() ? by_warp[warp] : 0;
+    counted.total += by_warp[warp];
+  }
+  return counted;
+}
+
 // A power of two that leaves each thread about `own_columns`.
 inline int threads_for(int64_t columns, int64_t own_columns, int most) {
   const auto wanted = static_cast<uint64_t>(divide_up(columns, own_columns));

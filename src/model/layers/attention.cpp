@@ -55,7 +55,7 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
 
 LayerTraits AttentionSpec::traits() const {
   return {
-      .name = gated ? "gated attention" : "attention", .runs_on_gpus = !gated, .window = window};
+      .name = gated ? "gated attention" : "attention", .trains_on_gpus = !gated, .window = window};
 }
 
 std::string AttentionSpec::describe() const {

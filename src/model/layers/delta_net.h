@@ -27,7 +27,7 @@ struct DeltaNetSpec {
   ProjectionSpec output;
 
   static LayerTraits traits() {
-    return {.name = "recurrent layers", .runs_on_gpus = false, .is_recurrent = true};
+    return {.name = "recurrent layers", .trains_on_gpus = false, .is_recurrent = true};
   }
   std::string describe() const;
   DeltaNetWeights arrange(const Arranger& arranger) const;

@@ -42,7 +42,9 @@ struct ExpertsSpec {
   std::vector<DenseMlpSpec> routed;
   std::optional<SharedExpertSpec> shared;
 
-  static LayerTraits traits() { return {.name = "experts", .runs_on_gpus = false}; }
+  static LayerTraits traits() {
+    return {.name = "experts", .runs_on_gpus = false, .trains_on_gpus = false};
+  }
   std::string describe() const;
   ExpertsWeights arrange(const Arranger& arranger) const;
 };

@@ -151,11 +151,11 @@ TEST_P(Kernels, ReplayedAttentionFollowsGrowingAndChangingSequences) {
 }
 
 TEST_P(Kernels, ADeviceRefusesByNameAKernelThatItLacks) {
-  const auto run = [&] { rig().queue().run(DeltaRule{}); };
+  const auto run = [&] { rig().queue().run(TransposeWeights{}); };
   if (rig().device().is_host()) {
     EXPECT_NO_THROW(run());
   } else {
-    EXPECT_THAT(run, testing::ThrowsMessage<InputError>(testing::HasSubstr("delta rule")));
+    EXPECT_THAT(run, testing::ThrowsMessage<InputError>(testing::HasSubstr("transpose weights")));
   }
 }
 

@@ -11,6 +11,10 @@ struct Activated {
   float slope;
 };
 
+GPU_FUNCTION float sigmoid(float x) {
+  return 1.0F / (1.0F + expf(-x));
+}
+
 // The compiler drops the work for a slope that is not used.
 GPU_FUNCTION Activated activate(Activation activation, float x) {
   constexpr float root_half = 0.70710678F;
@@ -32,7 +36,7 @@ GPU_FUNCTION Activated activate(Activation activation, float x) {
       return {x * share, share + (x * share * (1.0F - bend) * inner_slope)};
     }
     case Activation::silu: {
-      const float share = 1.0F / (1.0F + expf(-x));
+      const float share = sigmoid(x);
       return {x * share, share * (1.0F + (x * (1.0F - share)))};
     }
   }

@@ -1,7 +1,7 @@
 // DeltaRule and SigmoidGate against plain double precision.
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <cstring>
 #include <vector>
 
 #include "unit/device/reference.h"
@@ -26,12 +26,13 @@ double sum_of_squares(const double* values, int64_t count) {
 
 // One sequence through one rank's heads.
 struct Problem {
-  Problem(int64_t tokens, Random& random)
+  // With no `dims`, those of the keys and the values are small and awkward.
+  Problem(int64_t tokens, Random& random, std::array<int64_t, 2> dims = {})
       : group_size(random.between(1, 3)),
         group_offset(random.between(0, group_size - 1)),
         shape{.value_heads = random.between(1, 3),
-              .key_dim = awkward_size(40, random),
-              .value_dim = awkward_size(70, random),
+              .key_dim = dims[0] > 0 ? dims[0] : awkward_size(40, random),
+              .value_dim = dims[1] > 0 ? dims[1] : awkward_size(70, random),
               .taps = random.between(1, 5)} {
     shape.key_heads = divide_up(group_offset + shape.value_heads, group_size);
     inputs = random.values(tokens, shape.channels() + width());
@@ -130,41 +131,39 @@ class Stepper {
     StateRun slots;
   };
 
-  Stepper(Rig& rig, const Problem& problem, DType dtype, Layout layout)
+  Stepper(Rig& rig, const Problem& problem, DType dtype, Layout layout, int64_t slots = 4)
       : rig_(rig), problem_(problem), dtype_(dtype), layout_(layout) {
-    const int64_t bytes = 4 * problem.shape.slot_bytes();
-    slots_ = rig.allocate(bytes, MemoryUse::sparse);
-    std::memset(slots_, 0xFF, bytes);
+    slots_ = rig.output(slots, problem.shape.slot_bytes() / 4, DType::f32, Layout::dense).data;
   }
 
   Values step(const std::vector<Piece>& pieces) {
     Values inputs;
     Values controls;
-    std::vector<Run> runs;
-    std::vector<StateRun> state_runs;
+    Values runs;
+    Values state_runs;
     for (const auto& [tokens, slots] : pieces) {
-      runs.push_back({static_cast<int32_t>(inputs.rows), static_cast<int32_t>(tokens.size())});
-      state_runs.push_back(slots);
+      runs.append_rows(row_of({inputs.rows, tokens.size(), 0, 0}));
+      state_runs.append_rows(row_of({slots.source, slots.target, slots.saved, slots.saved_after,
+                                     slots.replayed, slots.tentative}));
       inputs.append_rows(problem_.inputs.slice_rows(tokens));
       controls.append_rows(problem_.controls.slice_rows(tokens));
     }
     const auto input = [&](const Values& values) {
       return rig_.input(values, DType::f32, layout_);
     };
-    const DeltaRule kernel{
-        .inputs = input(inputs),
-        .controls = input(controls),
-        .filters = input(problem_.filters),
-        .activation = Activation::silu,
-        .log_rates = input(problem_.log_rates),
-        .step_biases = input(problem_.step_biases),
-        .group_size = problem_.group_size,
-        .group_offset = problem_.group_offset,
-        .norm = {NormKind::rms, epsilon, input(problem_.norm_weight)},
-        .runs = Tensor::dense(runs.data(), DType::i32, std::ssize(runs), 4),
-        .state_runs = Tensor::dense(state_runs.data(), DType::i32, std::ssize(runs), 6),
-        .states = {problem_.shape, slots_},
-        .output = rig_.output(inputs.rows, problem_.width(), dtype_, layout_)};
+    const DeltaRule kernel{.inputs = input(inputs),
+                           .controls = input(controls),
+                           .filters = input(problem_.filters),
+                           .activation = Activation::silu,
+                           .log_rates = input(problem_.log_rates),
+                           .step_biases = input(problem_.step_biases),
+                           .group_size = problem_.group_size,
+                           .group_offset = problem_.group_offset,
+                           .norm = {NormKind::rms, epsilon, input(problem_.norm_weight)},
+                           .runs = rig_.input(runs, DType::i32, Layout::dense),
+                           .state_runs = rig_.input(state_runs, DType::i32, Layout::dense),
+                           .states = {problem_.shape, slots_},
+                           .output = rig_.output(inputs.rows, problem_.width(), dtype_, layout_)};
     rig_.queue().run(kernel);
     return rig_.read(kernel.output);
   }
@@ -177,7 +176,7 @@ class Stepper {
   std::byte* slots_;
 };
 
-TEST_P(HostKernels, DeltaRuleIsRight) {
+TEST_P(Kernels, DeltaRuleIsRight) {
   with_seeds_twice(24, [&](Random& random) {
     const Problem problem(random.pick<int64_t>({1, 3, 20, 70}), random);
     const DType dtype = any_narrow(random);
@@ -187,9 +186,43 @@ TEST_P(HostKernels, DeltaRuleIsRight) {
   });
 }
 
-TEST_P(HostKernels, DeltaRuleHasTheSameBitsInAnyPiecesAndSlots) {
+TEST_P(Kernels, DeltaRuleIsRightForWideHeads) {
+  for (const auto dims : {std::array<int64_t, 2>{128, 128}, {129, 20}, {24, 200}, {256, 256}}) {
+    with_seed([&](Random& random) {
+      const Problem problem(sized(50, 6), random, dims);
+      Stepper stepper(rig(), problem, DType::f32, any_layout(random));
+      Values outputs = stepper.step({{{0, 1}, {}}});
+      outputs.append_rows(stepper.step({{{1, problem.inputs.rows}, {.source = 0}}}));
+      EXPECT_TRUE(within(outputs, expected_outputs(problem)));
+    });
+  }
+}
+
+TEST_P(Kernels, DeltaRuleGivesEachOfManyRunsTheBitsThatItHasAlone) {
+  with_seeds(4, [&](Random& random) {
+    constexpr int32_t runs = 40;
+    const Problem problem(8, random);
+    Stepper stepper(rig(), problem, DType::f32, any_layout(random), runs);
+    const Values whole = stepper.step({{{0, 8}, {}}});
+    std::vector<Stepper::Piece> first;
+    std::vector<Stepper::Piece> second;
+    Values expected;
+    for (int32_t slot = 0; slot < runs; ++slot) {
+      const int64_t cut = random.between(1, 4);
+      const auto tentative = static_cast<int32_t>(random.between(0, cut - 1));
+      first.push_back({{0, cut}, {.target = slot, .tentative = tentative}});
+      second.push_back({{cut, cut + random.between(1, 4)},
+                        {.source = slot, .target = slot, .replayed = tentative}});
+      expected.append_rows(whole.slice_rows(second.back().tokens));
+    }
+    stepper.step(first);
+    EXPECT_TRUE(same_bits(stepper.step(second), expected));
+  });
+}
+
+TEST_P(Kernels, DeltaRuleHasTheSameBitsInAnyPiecesAndSlots) {
   with_seeds(12, [&](Random& random) {
-    const Problem problem(random.pick<int64_t>({9, 140}), random);
+    const Problem problem(random.pick<int64_t>({9, sized(140, 40)}), random);
     Stepper stepper(rig(), problem, DType::f32, any_layout(random));
     Values outputs;
     int32_t slot = no_slot;
@@ -202,9 +235,9 @@ TEST_P(HostKernels, DeltaRuleHasTheSameBitsInAnyPiecesAndSlots) {
   });
 }
 
-TEST_P(HostKernels, DeltaRuleCarriesOnFromASavedStateThatRunsShare) {
+TEST_P(Kernels, DeltaRuleCarriesOnFromASavedStateThatRunsShare) {
   with_seeds(16, [&](Random& random) {
-    const Problem problem(random.pick<int64_t>({6, 90}), random);
+    const Problem problem(random.pick<int64_t>({6, sized(90, 40)}), random);
     const int64_t tokens = problem.inputs.rows;
     Stepper stepper(rig(), problem, DType::f32, any_layout(random));
     const Values whole = stepper.step({{{0, tokens}, {}}});
@@ -222,7 +255,7 @@ TEST_P(HostKernels, DeltaRuleCarriesOnFromASavedStateThatRunsShare) {
   });
 }
 
-TEST_P(HostKernels, DeltaRuleHasTheSameBitsWhateverTentativeTokensAreTakenBack) {
+TEST_P(Kernels, DeltaRuleHasTheSameBitsWhateverTentativeTokensAreTakenBack) {
   with_seeds(12, [&](Random& random) {
     const Problem problem(60, random);
     Stepper stepper(rig(), problem, DType::f32, any_layout(random));
@@ -242,7 +275,7 @@ TEST_P(HostKernels, DeltaRuleHasTheSameBitsWhateverTentativeTokensAreTakenBack) 
   });
 }
 
-TEST_P(HostKernels, SigmoidGateIsRight) {
+TEST_P(Kernels, SigmoidGateIsRight) {
   with_seeds_twice(12, [&](Random& random) {
     const DType dtype = any_narrow(random);
     const Values gate = random.values(random.between(1, 9), awkward_size(200, random), 6);

@@ -1,0 +1,4 @@
+// The CUDA back end's experts and recurrent layers, compiled for the host.
+#include "device/cuda/activation/gate.cu"
+#include "device/cuda/delta_rule/delta_rule.cu"
+#include "device/cuda/experts/route.cu"

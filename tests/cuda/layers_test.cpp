@@ -1,0 +1,84 @@
+// The engine with experts, recurrent layers and gated attention on the CUDA kernels, against the
+// plain CPU.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "cuda/deferred_device.h"
+#include "cuda/host_stream.h"
+#include "device/cpu/cpu_device.h"
+#include "infer/generator.h"
+#include "model/families/family.h"
+#include "support/temp_dir.h"
+
+namespace shardlm::test {
+namespace {
+
+constexpr const char* recurrent_keys = R"("num_hidden_layers": 2, "full_attention_interval": 2,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12)";
+
+std::string dense_keys() {
+  return std::string(R"("model_type": "qwen3_5_text", )") + recurrent_keys;
+}
+
+ModelSpec spec_with(const std::string& keys) {
+  const TempDir folder;
+  folder.write("config.json", "{" + keys + R"(, "vocab_size": 90, "max_position_embeddings": 128,
+      "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "head_dim": 16,
+      "num_key_value_heads": 1})");
+  return read_model_spec(folder.path());
+}
+
+struct Replies {
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+  int64_t cached_tokens = 0;
+};
+
+// Two requests together, of which one comes in chunks, and then one that starts as that one did.
+Replies replies_on(Device& device, const ModelSpec& spec, WeightFormat format,
+                   const Sampling& sampling = {}) {
+  const auto communicator = single_communicator();
+  TpDecoder decoder(
+      device, *communicator, spec, *random_parameters(DType::f32),
+      {.format = format,
+       .limits = {.tokens = 40, .sequences = 2},
+       .kv = {.least_tokens = 4 * page_tokens, .most_pages = 4, .saved_prefixes = 2}});
+  const auto request_of = [&](int length, int64_t max_tokens) {
+    Request request{.sampling = sampling, .max_tokens = max_tokens};
+    request.prompt.resize(length);
+    std::iota(request.prompt.begin(), request.prompt.end(), 1);
+    return request;
+  };
+  Replies replies;
+  const auto keep = [&](size_t /*index*/, const Completion& done) {
+    replies.tokens.insert(replies.tokens.end(), done.tokens.begin(), done.tokens.end());
+    replies.logprobs.insert(replies.logprobs.end(), done.logprobs.begin(), done.logprobs.end());
+    replies.cached_tokens += done.cached_tokens;
+  };
+  Generator generator(decoder, std::nullopt);
+  generator.generate(std::vector{request_of(66, 5), request_of(3, 8)}, {.on_finish = keep});
+  generator.generate(std::vector{request_of(68, 4)}, {.on_finish = keep});
+  return replies;
+}
+
+void expect_the_replies_of_the_cpu(const std::string& keys) {
+  const ModelSpec spec = spec_with(keys);
+  const Replies expected = replies_on(*open_cpu_device({}), spec, WeightFormat::f32);
+  const Replies actual = replies_on(*open_stand_in_gpu(), spec, WeightFormat::f32);
+  EXPECT_EQ(actual.cached_tokens, page_tokens);
+  EXPECT_EQ(actual.tokens, expected.tokens);
+  EXPECT_THAT(actual.logprobs, testing::Pointwise(testing::FloatNear(1e-5), expected.logprobs));
+}
+
+TEST(Layers, RecurrentLayersAndGatedAttentionGiveTheTokensOfTheCpu) {
+  expect_the_replies_of_the_cpu(dense_keys());
+}
+
+}  // namespace
+}  // namespace shardlm::test
