@@ -148,11 +148,9 @@ bool run_block(Machine& gpu, const gpu::Grid& grid, gpu::BlockIndex block, bool 
 }  // namespace
 
 void run_grid(const gpu::Grid& grid, const std::function<void()>& kernel) {
-  // The least that any supported GPU allows.
-  constexpr int64_t max_shared_bytes = int64_t{99} * 1024;
   invariant(grid.x > 0 && grid.y > 0 && grid.z > 0 && grid.y <= 65535 && grid.z <= 65535 &&
                 grid.threads > 0 && grid.threads <= max_block_threads &&
-                grid.threads % warp_lanes == 0 && grid.shared_bytes <= max_shared_bytes,
+                grid.threads % warp_lanes == 0,
             "a grid is within a GPU's limits");
   Machine& gpu = machine();
   while (std::ssize(gpu.fibers) < grid.threads) {

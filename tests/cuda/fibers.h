@@ -15,6 +15,7 @@ namespace shardlm::test {
 struct PendingCopy {
   void* target;
   gpu::Chunk value;
+  int group;
 };
 
 struct GpuThread {
@@ -23,6 +24,7 @@ struct GpuThread {
   gpu::BlockIndex block;
   void* shared_memory = nullptr;
   std::vector<PendingCopy> copies;
+  int copy_groups = 0;
   bool has_waited = false;
 };
 

@@ -82,7 +82,11 @@ void HostStream::enqueue(std::function<void()> work) {
 
 // So few multiprocessors that small cases fall on both sides of each choice made by their number.
 gpu::GpuTraits HostStream::traits() const {
-  return {.multiprocessors = 3};
+  // The least that any supported GPU allows.
+  constexpr int64_t shared_bytes = int64_t{99} * 1024;
+  return {.multiprocessors = 3,
+          .most_shared_bytes = shared_bytes,
+          .overlapped_shared_bytes = shared_bytes};
 }
 
 Buffer HostStream::allocate(int64_t bytes) {

@@ -70,15 +70,27 @@ void prefetch(const void* start, int bytes) {
 // Until the copy is waited for, its target holds NaN.
 void start_copy(void* target, const void* source, bool is_present) {
   const Chunk value = is_present ? *static_cast<const Chunk*>(source) : Chunk{};
-  test::this_gpu_thread().copies.push_back({target, value});
+  test::this_gpu_thread().copies.push_back({target, value, test::this_gpu_thread().copy_groups});
   static_cast<Chunk*>(target)->fill(0xFFFFFFFFU);
 }
 
 void finish_copies() {
-  for (const test::PendingCopy& copy : test::this_gpu_thread().copies) {
-    *static_cast<Chunk*>(copy.target) = copy.value;
-  }
-  test::this_gpu_thread().copies.clear();
+  end_copy_group();
+  finish_copy_groups(0);
+}
+
+void end_copy_group() {
+  ++test::this_gpu_thread().copy_groups;
+}
+
+void finish_copy_groups(int pending) {
+  invariant(0 <= pending && pending < most_copy_groups, "few groups of copies are under way");
+  test::GpuThread& thread = test::this_gpu_thread();
+  std::erase_if(thread.copies, [&](const test::PendingCopy& copy) {
+    const bool is_due = copy.group < thread.copy_groups - pending;
+    if (is_due) *static_cast<Chunk*>(copy.target) = copy.value;
+    return is_due;
+  });
 }
 
 Chunk load_matrices(const void* row) {

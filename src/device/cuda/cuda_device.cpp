@@ -42,6 +42,18 @@ int count_gpus() {
   return count;
 }
 
+gpu::GpuTraits traits_of(const cudaDeviceProp& properties) {
+  // Every supported GPU has this much, and a matrix's stream needs it.
+  constexpr int64_t least_shared_bytes = 99 * 1024;
+  const auto most = static_cast<int64_t>(properties.sharedMemPerBlockOptin);
+  // The driver takes 1 KiB for each block, and a small third one may be there too.
+  const int64_t half = (static_cast<int64_t>(properties.sharedMemPerMultiprocessor) / 2) - 2048;
+  return {.multiprocessors = properties.multiProcessorCount,
+          .overlaps_kernels = gpu::architecture_in_use() >= 90,
+          .most_shared_bytes = most,
+          .overlapped_shared_bytes = std::max(half, least_shared_bytes)};
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
@@ -53,8 +65,7 @@ class CudaDevice final : public Device {
           description(), properties_.major, properties_.minor);
     }
     gpu::check(cudaSetDevice(ordinal), "opening the GPU");
-    traits_ = {.multiprocessors = properties_.multiProcessorCount,
-               .overlaps_kernels = gpu::architecture_in_use() >= 90};
+    traits_ = traits_of(properties_);
   }
 
   std::string description() const override { return properties_.name; }

@@ -7,6 +7,8 @@
 namespace shardlm::gpu {
 
 constexpr int warp_lanes = 32;
+// Of asynchronous copies, that a thread has under way.
+constexpr int most_copy_groups = 6;
 
 struct BlockIndex {
   int x = 0;

@@ -98,6 +98,7 @@ void GpuQueue::store_rows(const Tensor& host, const Matrix& target, int64_t firs
     const Tensor piece = Tensor::dense(workspace_.scratch(rows.size() * host.row_bytes()),
                                        host.dtype, rows.size(), host.columns);
     upload(host.slice_rows(rows), piece);
+    has_new_weights_ = true;
     if (quantizes) {
       enqueue_quantization(workspace_, piece, target, first_row + row);
     } else {
@@ -107,6 +108,7 @@ void GpuQueue::store_rows(const Tensor& host, const Matrix& target, int64_t firs
 }
 
 void GpuQueue::run(const Kernel& kernel) {
+  if (std::exchange(has_new_weights_, false)) workspace_.stream().sync();
   std::visit(
       [this](const auto& chosen) {
         if constexpr (requires { enqueue(workspace_, chosen); }) {

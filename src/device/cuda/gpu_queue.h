@@ -33,6 +33,8 @@ class GpuQueue final : public Queue {
 
   Workspace workspace_;
   Transfers transfers_;
+  // A kernel of ours may still be writing weights, which products read without waiting.
+  bool has_new_weights_ = false;
 };
 
 }  // namespace shardlm::gpu

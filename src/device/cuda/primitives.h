@@ -120,6 +120,20 @@ GPU_FUNCTION void finish_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// The copies that this thread has started since its last call become a group, which may be empty.
+GPU_FUNCTION void end_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but this thread's latest `pending` groups, which are fewer than most_copy_groups.
+template <int least = 0>
+GPU_FUNCTION void finish_copy_groups(int pending) {
+  if constexpr (least + 1 < most_copy_groups) {
+    if (pending > least) return finish_copy_groups<least + 1>(pending);
+  }
+  asm volatile("cp.async.wait_group %0;" ::"n"(least) : "memory");
+}
+
 // Loads four 8x8 bf16 matrices from shared memory. Lane 8m + r names row r of matrix m. Lane
 // 4r + c gets elements 2c and 2c + 1 of row r of each.
 GPU_FUNCTION Chunk load_matrices(const void* row) {
@@ -191,6 +205,11 @@ GPU_FUNCTION float inverse_root(float value) {
   return rsqrtf(value);
 }
 
+// Likewise, for a divisor below 2^126.
+GPU_FUNCTION float quick_quotient(float dividend, float divisor) {
+  return __fdividef(dividend, divisor);
+}
+
 GPU_FUNCTION int64_t clock_ns() {
   int64_t now = 0;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -210,6 +229,10 @@ void launch(Stream& stream, const Grid& grid, const Kernel& kernel) {
   if (grid.shared_bytes > default_shared_limit) {
     check(cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(grid.shared_bytes)),
+          "reserving shared memory");
+    // A multiprocessor cannot make more room while it runs a block.
+    check(cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
           "reserving shared memory");
   }
   cudaLaunchAttribute overlap{};

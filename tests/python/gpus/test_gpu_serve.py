@@ -67,6 +67,8 @@ def test_requests_that_come_and_go_share_a_prefix_and_match_transformers(server,
 def assert_replies_fit_a_schema(server):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["red", "é"]}}}
     asked = {"messages": [{"role": "user", "content": "Hello"}], "response_format": form}
+    # A random model's thought would never end.
+    asked["chat_template_kwargs"] = {"enable_thinking": False}
     reply = server.json("/v1/chat/completions", asked | {"n": 4, "seed": 1, "max_tokens": 100})
     values = [json.loads(choice["message"]["content"]) for choice in reply["choices"]]
     assert len(values) == 4

@@ -1,8 +1,9 @@
-// The GPU's layout of quantized matrices, and of the inputs that they multiply.
+// The GPU's layout of quantized matrices.
 //
-// Both lie in the order in which a warp hands them to the tensor cores, so each load is one run of
-// memory. Of each group, lane 4r + c takes part c of a strip's rows r and r + 8 (its two sides),
-// and part c of token r. A block of a strip has its scales, in q4 its factors, and then each group:
+// They and their inputs lie in the order in which a warp hands them to the tensor cores, so each
+// load is one run of memory. Of each group, lane 4r + c takes part c of a strip's rows r and r + 8
+// (its two sides), and part c of token r. A block of a strip has its scales, in q4 its factors, and
+// then each group:
 //
 //   q8: for each half of the part, a chunk of signed levels
 //   q4: a chunk with a word for each half and side, whose last four codes are in the high nibbles
@@ -86,6 +87,11 @@ struct StoredMatrix {
             static_cast<int>(block_count(shape))};
   }
 
+  GPU_FUNCTION int groups_of(int block) const {
+    const int groups = (static_cast<int>(matrix.shape.columns) - 1) / int{group_columns} + 1;
+    return std::min(groups - (block * block_groups), int{block_groups});
+  }
+
   GPU_FUNCTION int order_of(int block) const {
     return static_cast<int>(mixing_order(columns_in_block(matrix.shape, block)));
   }
@@ -93,7 +99,7 @@ struct StoredMatrix {
   template <WeightFormat format>
   GPU_FUNCTION StoredBlock<format> block(int64_t strip, int index) const {
     return {matrix.data + (strip * strip_bytes) + (index * StoredBlock<format>::full_bytes),
-            static_cast<int>(columns_in_block(matrix.shape, index)) / int{group_columns}};
+            groups_of(index)};
   }
 };
 
@@ -115,7 +121,7 @@ class Codes {
       const int source = std::min(group, block.groups - 1);
       GPU_UNROLL
       for (int index = 0; index < group_chunks; ++index) {
-        chunks_[(group * group_chunks) + index] = load_once(&block.chunk(source, index, lane));
+        chunks_[(group * group_chunks) + index] = block.chunk(source, index, lane);
       }
       if constexpr (code_width<format> == 6) top_bits_[group] = block.top_bits(source, lane);
       if constexpr (is_factored<format>) {
@@ -168,25 +174,6 @@ class Codes {
   std::array<Chunk, block_groups * group_chunks> chunks_{};
   std::array<Pair<uint32_t>, block_groups> top_bits_{};
   std::array<Pair<uint8_t>, block_groups / 2> factors_{};
-};
-
-// One block of eight tokens, mixed and rounded. Tokens past the last hold anything.
-struct InputTile {
-  static constexpr int tokens = 8;
-
-  std::array<std::array<Chunk, warp_lanes>, block_groups> levels;
-  std::array<Pair<float>, tokens / 2> scales;
-};
-
-struct RoundedInput {
-  InputTile* data;
-  int tokens;
-  // Of each block, with padding.
-  int tiles;
-
-  GPU_FUNCTION InputTile* tile(int block, int token) const {
-    return data + (int64_t{block} * tiles) + (token / InputTile::tokens);
-  }
 };
 
 }  // namespace shardlm::gpu

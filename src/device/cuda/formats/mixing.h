@@ -1,36 +1,17 @@
 // A warp holds one block of a row, to mix and round it as device/quantization.h says.
 #pragma once
 
-#include "device/cuda/common.h"
+#include "device/cuda/slices.h"
 #include "device/quantization.h"
 
 namespace shardlm::gpu {
 
-// The adjacent columns that a lane holds: half of a part.
-constexpr int slice_columns = block_columns / warp_lanes;
-using Slice = std::array<float, slice_columns>;
-
-// Where this lane's slice lies in its block.
+// Where this lane's slice, which is half of a part, lies in its block.
 struct SlicePlace {
   int group = lane_index() / 8;
   int part = lane_index() / 2 % 4;  // of the group
   int half = lane_index() % 2;
 };
-
-GPU_FUNCTION int slice_start(int block) {
-  return (block * int{block_columns}) + (lane_index() * slice_columns);
-}
-
-// Past the row's end it holds `otherwise`.
-template <class Element>
-GPU_FUNCTION Slice read_slice(const Element* row, int first, int64_t columns, float otherwise = 0) {
-  Slice values{};
-  GPU_UNROLL
-  for (int index = 0; index < slice_columns; ++index) {
-    values[index] = first + index < columns ? load(row + first + index) : otherwise;
-  }
-  return values;
-}
 
 GPU_FUNCTION void flip_signs(Slice& values) {
   GPU_UNROLL
@@ -51,7 +32,9 @@ GPU_FUNCTION void transform(Slice& values, int order) {
       values[index | distance] = difference;
     }
   }
-  for (int distance = 1; distance * slice_columns < order; distance *= 2) {
+  GPU_UNROLL
+  for (int distance = 1; distance < warp_lanes; distance *= 2) {
+    if (distance * slice_columns >= order) break;
     const float sign = (lane_index() & distance) != 0 ? -1.0F : 1.0F;
     GPU_UNROLL
     for (float& value : values) {

@@ -1,11 +1,9 @@
-// Quantizes rows of weights and a Linear's input, and restores rows of an embedding. In each kernel
+// Quantizes rows of weights, and restores rows of an embedding. In each kernel
 // a warp takes one block of one row.
 #pragma once
 
 #include "device/cuda/formats/codes.h"
 #include "device/cuda/formats/mixing.h"
-#include "device/cuda/team.h"
-#include "device/ops/matmul.h"
 #include "device/ops/rows.h"
 
 namespace shardlm::gpu {
@@ -221,79 +219,6 @@ struct QuantizedEmbedKernel : Blockwise {
       value *= levels.scales[side] / static_cast<float>(order);
     }
     return values;
-  }
-};
-
-// Normalizes, scales, mixes and rounds. The grid's x is the token, and each block of threads
-// finds the norm's sums for itself.
-struct RoundInputKernel {
-  static constexpr int max_threads = 512;
-  static constexpr int min_resident_blocks = 2;
-
-  Tensor input;
-  Norm norm;
-  StoredMatrix weights;
-  RoundedInput target;
-
-  GPU_FUNCTION void operator()() const {
-    begin_kernel();
-    const int token = block_index().x;
-    const int block = (block_index().y * block_threads() / warp_lanes) + warp_index();
-    const int first = slice_start(block);
-    Slice values = input.dtype == DType::f32
-                       ? read_slice(row_of<float>(input, token), first, input.columns)
-                       : read_slice(row_of<Bf16>(input, token), first, input.columns);
-    if (norm.kind != NormKind::none) normalize(values, first);
-    if (block >= weights.blocks) return;
-    if (weights.matrix.column_scales != nullptr) {
-      const Slice column_scales = read_slice(weights.matrix.column_scales, first, input.columns, 1);
-      GPU_UNROLL
-      for (int index = 0; index < slice_columns; ++index) {
-        values[index] /= column_scales[index];
-      }
-    }
-
-    const int order = weights.order_of(block);
-    const float step = mix(values, order) / top;
-    const SliceBytes levels = round_to_bytes(values, inverse_of(step), -top, top, 0);
-    const SlicePlace own;
-    const int in_tile = token % InputTile::tokens;
-    InputTile& tile = *target.tile(block, token);
-    Chunk& part = tile.levels[own.group][(4 * in_tile) + own.part];
-    part[2 * own.half] = levels[0];
-    part[(2 * own.half) + 1] = levels[1];
-    if (lane_index() == 0) tile.scales[in_tile / 2][in_tile % 2] = step / static_cast<float>(order);
-  }
-
- private:
-  static constexpr int top = traits_of(WeightFormat::q8).highest_code;
-
-  GPU_FUNCTION void normalize(Slice& values, int first) const {
-    const Slice weight = read_slice(row_of<float>(norm.weight, 0), first, input.columns);
-    const Slice bias = read_slice(row_of<float>(norm.bias, 0), first,
-                                  norm.bias.data == nullptr ? 0 : input.columns);
-    const float mean = norm.kind == NormKind::layer ? moment(false, 0) : 0.0F;
-    const float scale = inverse_root(moment(true, mean) + norm.epsilon);
-    GPU_UNROLL
-    for (int index = 0; index < slice_columns; ++index) {
-      values[index] = ((values[index] - mean) * scale * weight[index]) + bias[index];
-    }
-  }
-
-  // The row's mean of (x - center), or of its square.
-  GPU_FUNCTION float moment(bool squared, float center) const {
-    const float* row = row_of<float>(input, block_index().x);
-    float sum = 0;
-    GPU_NO_UNROLL
-    for (int first = thread_index() * slice_columns; first < input.columns;
-         first += block_threads() * slice_columns) {
-      const Slice values = read_slice(row, first, input.columns, center);
-      GPU_UNROLL
-      for (const float value : values) {
-        sum += squared ? (value - center) * (value - center) : value - center;
-      }
-    }
-    return Team{block_threads()}.sum(sum, squared ? 1 : 0) / static_cast<float>(input.columns);
   }
 };
 

@@ -1,10 +1,10 @@
 // Launches the kernels on quantized matrices.
-#include <bit>
 #include <type_traits>
 
 #include "device/cuda/formats/quantize.h"
 #include "device/cuda/formats/quantized_product.h"
 #include "device/cuda/launchers.h"
+#include "device/cuda/matmul/matvec_launch.h"
 
 namespace shardlm::gpu {
 namespace {
@@ -21,27 +21,8 @@ void with_format_of(const Matrix& matrix, const Visit& visit) {
   }
 }
 
-// Into the scratch memory, with room for a multiple of `batch_tokens`.
-RoundedInput round_input(Workspace& workspace, const Linear& linear, int batch_tokens) {
-  const StoredMatrix weights = StoredMatrix::of(linear.weights);
-  const int64_t tokens = linear.input.rows;
-  const int64_t tiles = round_up(tokens, batch_tokens) / InputTile::tokens;
-  const RoundedInput rounded{
-      reinterpret_cast<InputTile*>(workspace.scratch(weights.blocks * tiles * sizeof(InputTile))),
-      static_cast<int>(tokens), static_cast<int>(tiles)};
-  const int warps = std::min<int>(std::bit_ceil(static_cast<uint32_t>(weights.blocks)),
-                                  RoundInputKernel::max_threads / warp_lanes);
-  launch(workspace.stream(),
-         {.x = tokens,
-          .y = divide_up(weights.blocks, warps),
-          .threads = warps * warp_lanes,
-          .shared_bytes = Team::shared_bytes},
-         RoundInputKernel{linear.input, linear.norm, weights, rounded});
-  return rounded;
-}
-
 template <class Kernel>
-Grid product_grid(const Linear& linear) {
+Grid gemm_grid(const Linear& linear) {
   const MatrixShape& shape = linear.weights.shape;
   return {.x = divide_up(linear.input.rows, Kernel::tokens) *
                divide_up(shape.outputs, Kernel::outputs(shape.gated)),
@@ -50,10 +31,20 @@ Grid product_grid(const Linear& linear) {
 }
 
 template <class Kernel>
-void enqueue_product(Workspace& workspace, const Linear& linear) {
-  const RoundedInput input = round_input(workspace, linear, Kernel::tokens);
-  launch(workspace.stream(), product_grid<Kernel>(linear),
-         Kernel{{StoredMatrix::of(linear.weights), input, Epilogue::of(linear)}});
+void enqueue_quantized_gemm(Workspace& workspace, const Linear& linear) {
+  const Matrix& weights = linear.weights;
+  auto input = RoundedInput::of(weights.shape, round_up(linear.input.rows, Kernel::tokens));
+  input.data = workspace.scratch(input.bytes());
+  enqueue_ready_input(workspace.stream(), RawInput::of(linear.input, linear.norm, weights), input);
+  launch(workspace.stream(), gemm_grid<Kernel>(linear),
+         Kernel{StoredMatrix::of(weights), input, Epilogue::of(linear)});
+}
+
+template <class Product>
+void enqueue_quantized_matvec(Workspace& workspace, const Linear& linear) {
+  const auto input = RoundedInput::of(linear.weights.shape, linear.input.rows);
+  enqueue_matvec(workspace, linear, Product{StoredMatrix::of(linear.weights)}, input,
+                 input.bytes());
 }
 
 }  // namespace
@@ -76,13 +67,17 @@ void enqueue_quantized(Workspace& workspace, const Embed& embed) {
 void enqueue_quantized(Workspace& workspace, const Linear& linear) {
   with_format_of(linear.weights, [&](auto format) {
     using Many = QuantizedGemmKernel<format()>;
-    using Few = QuantizedMatVecKernel<format()>;
+    using Few = QuantizedProduct<format(), 2>;
+    using Fewest = QuantizedProduct<format(), 1>;
+    const int64_t tokens = linear.input.rows;
     // Large tiles pay only if there are enough of them to fill the GPU.
-    if (linear.input.rows > Few::tokens &&
-        product_grid<Many>(linear).x >= workspace.stream().traits().multiprocessors) {
-      enqueue_product<Many>(workspace, linear);
+    if (tokens > Few::max_tokens &&
+        gemm_grid<Many>(linear).x >= workspace.stream().traits().multiprocessors) {
+      enqueue_quantized_gemm<Many>(workspace, linear);
+    } else if (tokens > Fewest::max_tokens) {
+      enqueue_quantized_matvec<Few>(workspace, linear);
     } else {
-      enqueue_product<Few>(workspace, linear);
+      enqueue_quantized_matvec<Fewest>(workspace, linear);
     }
   });
 }

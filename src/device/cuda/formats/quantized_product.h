@@ -2,8 +2,8 @@
 // block's dot products as exact integers, which are then scaled and added in f32.
 #pragma once
 
-#include "device/cuda/formats/codes.h"
-#include "device/cuda/matmul/epilogue.h"
+#include "device/cuda/formats/rounded_input.h"
+#include "device/cuda/matmul/matvec.h"
 
 namespace shardlm::gpu {
 
@@ -12,162 +12,104 @@ struct TileShare {
   std::array<Chunk, block_groups> levels{};
   Pair<float> scales{};
 
-  // It loads only the levels of the tile's first `tokens`.
-  GPU_FUNCTION TileShare(const InputTile& tile, int tokens)
-      : scales(tile.scales[lane_index() % 4]) {
+  // It loads only the levels of the tile's first `tokens`, and nothing if there are none.
+  static GPU_FUNCTION TileShare of(const InputTile& tile, int tokens) {
+    TileShare share;
+    if (tokens > 0) share.scales = tile.scales(lane_index() % 4);
     GPU_UNROLL
     for (int group = 0; group < block_groups; ++group) {
-      if (lane_index() < 4 * tokens) levels[group] = tile.levels[group][lane_index()];
+      if (lane_index() < 4 * tokens) share.levels[group] = tile.levels(group, lane_index());
     }
+    return share;
   }
-};
 
-// The sums of a strip and a tile of tokens, spread over a warp.
-struct TileSums {
-  Quad sums{};
-
-  GPU_FUNCTION void add(const Levels& weights, const TileShare& input) {
+  // To the sums of a strip and a tile of tokens, which are spread over a warp.
+  GPU_FUNCTION void add_product(Quad& sums, const Levels& weights) const {
     Dots dots{};
     GPU_UNROLL
     for (int index = 0; index < 2 * block_groups; ++index) {
-      const Chunk& part = input.levels[index / 2];
+      const Chunk& part = levels[index / 2];
       multiply_add(dots, weights.halves[index], part[index % 2 * 2], part[(index % 2 * 2) + 1]);
     }
     GPU_UNROLL
     for (int index = 0; index < 4; ++index) {
-      sums[index] +=
-          static_cast<float>(dots[index]) * (weights.scales[index / 2] * input.scales[index % 2]);
-    }
-  }
-
-  // `target` has a row for each token. A stride of 4 past a multiple of 16 avoids bank conflicts.
-  GPU_FUNCTION void write(float* target, int stride) const {
-    GPU_UNROLL
-    for (int index = 0; index < 4; ++index) {
-      const int token = (lane_index() % 4 * 2) + (index % 2);
-      target[(token * stride) + (lane_index() / 4) + (index / 2 * 8)] = sums[index];
+      sums[index] = fmaf(static_cast<float>(dots[index]),
+                         weights.scales[index / 2] * scales[index % 2], sums[index]);
     }
   }
 };
 
+// For few tokens, as a Product of matvec.h. A piece is a block.
+template <WeightFormat format, int tiles>
 struct QuantizedProduct {
+  using Input = RoundedInput;
+  using Sums = std::array<Quad, tiles>;
+  using Inputs = std::array<TileShare, tiles>;
+
+  static constexpr int max_tokens = tiles * tile_tokens;
+  static constexpr int piece_bytes = StoredBlock<format>::full_bytes;
+
   StoredMatrix weights;
-  RoundedInput input;
-  Epilogue epilogue;
 
-  struct Place {
-    int first_token;
-    int strips_index;
-  };
+  constexpr int pieces() const { return weights.blocks; }
 
-  // Blocks of threads that read the same weights are adjacent, so that they meet in the L2 cache.
-  GPU_FUNCTION Place place(int block_tokens) const {
-    const int batches = (input.tokens + block_tokens - 1) / block_tokens;
-    return {block_index().x % batches * block_tokens, block_index().x / batches};
+  GPU_FUNCTION void request(int strip, int piece, std::byte* slot) const {
+    const StoredBlock<format> block = weights.block<format>(strip, piece);
+    start_warp_copy<piece_bytes>(slot, block.data, block.bytes());
   }
 
-  GPU_FUNCTION void write_output(int token, int column, float sum, float gated_sum) const {
-    if (token >= input.tokens || column >= epilogue.output.columns) return;
-    store(epilogue.output, token, column,
-          epilogue.residual(token, column) + epilogue.apply(column, sum, gated_sum));
-  }
-};
-
-// For few tokens, where the weights' bytes are what costs. A block of threads takes one strip; of a
-// gated matrix, its odd warps take the strip of the second half. A strip's warps take its blocks in
-// turn.
-template <WeightFormat format>
-struct QuantizedMatVecKernel : QuantizedProduct {
-  static constexpr int warps = 8;
-  static constexpr int max_threads = warps * warp_lanes;
-  static constexpr int min_resident_blocks = 3;
-  static constexpr int tiles = 2;
-  static constexpr int tokens = tiles * InputTile::tokens;
-  static constexpr int sums_stride = strip_rows + 4;
-  static constexpr int warp_sums = tokens * sums_stride;
-  static constexpr int64_t shared_bytes = warps * warp_sums * sizeof(float);
-
-  static constexpr int outputs(bool /*gated*/) { return strip_rows; }
-
-  GPU_FUNCTION void operator()() const {
-    const auto [first_token, first_strip] = place(tokens);
-    const int halves = epilogue.gated ? 2 : 1;
-    const int strip = first_strip + (warp_index() % halves * weights.strips);
-    const int first_block = warp_index() / halves;
-    const int turn = warps / halves;
-    fetch_ahead(strip, first_block);
-    fetch_ahead(strip, first_block + turn);
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
-
-    std::array<TileSums, tiles> sums{};
-    GPU_NO_UNROLL
-    for (int block = first_block; block < weights.blocks; block += turn) {
-      const Codes<format> codes(weights.block<format>(strip, block), lane_index());
-      const InputTile* tile = input.tile(block, first_token);
-      const int left = input.tokens - first_token;
-      const TileShare share(tile[0], left);
-      fetch_ahead(strip, block + (2 * turn));
-      const Levels levels = codes.decode();
-      sums[0].add(levels, share);
-      if (left > InputTile::tokens) {
-        sums[1].add(levels, TileShare(tile[1], left - InputTile::tokens));
-      }
-    }
-    finish(sums, first_token, first_strip * int{strip_rows});
-  }
-
- private:
-  GPU_FUNCTION void fetch_ahead(int strip, int block) const {
-    if (lane_index() != 0 || block >= weights.blocks) return;
-    const StoredBlock<format> stored = weights.block<format>(strip, block);
-    prefetch(stored.data, stored.bytes());
-  }
-
-  // Adds the warps' sums in a fixed order, with a thread for each output.
-  GPU_FUNCTION void finish(const std::array<TileSums, tiles>& sums, int first_token,
-                           int first_column) const {
-    auto* by_warp = static_cast<float*>(shared_memory());
+  static GPU_FUNCTION Inputs read(const Input& input, int piece, int first_token, int tokens) {
+    Inputs inputs;
     GPU_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
-      const int offset = (warp_index() * warp_sums) + (tile * InputTile::tokens * sums_stride);
-      sums[tile].write(by_warp + offset, sums_stride);
+      const int first = tile * tile_tokens;
+      inputs[tile] = TileShare::of(input.tile(piece, first_token + first), tokens - first);
     }
-    sync_block();
-    const int token = thread_index() / int{strip_rows};
-    const int row = thread_index() % int{strip_rows};
-    // Of the even warps, and of the odd.
-    std::array<float, 2> totals{};
+    return inputs;
+  }
+
+  GPU_FUNCTION void add(Sums& sums, std::byte* slot, int piece, const Inputs& inputs) const {
+    const Levels levels = Codes<format>({slot, weights.groups_of(piece)}, lane_index()).decode();
     GPU_UNROLL
-    for (int warp = 0; warp < warps; ++warp) {
-      totals[warp % 2] += by_warp[(warp * warp_sums) + (token * sums_stride) + row];
+    for (int tile = 0; tile < tiles; ++tile) {
+      inputs[tile].add_product(sums[tile], levels);
     }
-    write_output(first_token + token, first_column + row,
-                 epilogue.gated ? totals[0] : totals[0] + totals[1], totals[1]);
+  }
+
+  static GPU_FUNCTION void write(const Sums& sums, float* target, int tokens) {
+    write_tiles(sums, target, tokens);
   }
 };
 
 // For many tokens. A block of threads streams 64 of them through shared memory, past two sets of
 // strips: of a gated matrix, one from each half. A warp decodes a strip of each set.
 template <WeightFormat format>
-struct QuantizedGemmKernel : QuantizedProduct {
+struct QuantizedGemmKernel {
   static constexpr int warps = 4;
   static constexpr int max_threads = warps * warp_lanes;
   static constexpr int min_resident_blocks = 2;
   static constexpr int tiles = 8;
-  static constexpr int tokens = tiles * InputTile::tokens;
+  static constexpr int tokens = tiles * tile_tokens;
+  static constexpr int buffer_bytes = tiles * InputTile::bytes(tile_tokens);
   static constexpr int set_rows = warps * strip_rows;
+  // 4 past a multiple of 16 avoids bank conflicts.
   static constexpr int sums_stride = (2 * set_rows) + 4;
   // Two buffers of tiles, and at the end the sums.
   static constexpr int64_t shared_bytes =
-      std::max(sizeof(InputTile) * 2 * tiles, sizeof(float) * tokens * sums_stride);
+      std::max<int64_t>(2 * buffer_bytes, sizeof(float) * tokens * sums_stride);
 
   static constexpr int outputs(bool gated) { return gated ? set_rows : 2 * set_rows; }
 
+  StoredMatrix weights;
+  RoundedInput input;  // with room for a multiple of `tokens`
+  Epilogue epilogue;
+
   GPU_FUNCTION void operator()() const {
     begin_kernel();
-    const auto [first_token, strips_index] = place(tokens);
-    const int first_column = strips_index * outputs(epilogue.gated);
+    // Blocks of threads that read the same weights are adjacent, so that they meet in the L2 cache.
+    const int batches = input.tiles / tiles;
+    const int first_token = block_index().x % batches * tokens;
+    const int first_column = block_index().x / batches * outputs(epilogue.gated);
     // A warp with no strip repeats the last.
     const int last = weights.strips - 1;
     const int strip = std::min((first_column / int{strip_rows}) + warp_index(), last);
@@ -187,19 +129,20 @@ struct QuantizedGemmKernel : QuantizedProduct {
       }
       GPU_UNROLL
       for (int tile = 0; tile < tiles; ++tile) {
-        const TileShare share(buffer(block)[tile], InputTile::tokens);
-        sums[tile][0].add(levels[0], share);
-        sums[tile][1].add(levels[1], share);
+        const InputTile held{buffer(block) + (tile * InputTile::bytes(tile_tokens)), tile_tokens};
+        const TileShare share = TileShare::of(held, tile_tokens);
+        share.add_product(sums[tile][0], levels[0]);
+        share.add_product(sums[tile][1], levels[1]);
       }
     }
     finish(sums, first_token, first_column);
   }
 
  private:
-  using Sums = std::array<std::array<TileSums, 2>, tiles>;
+  using Sums = std::array<std::array<Quad, 2>, tiles>;
 
-  static GPU_FUNCTION InputTile* buffer(int block) {
-    return static_cast<InputTile*>(shared_memory()) + (block % 2 * tiles);
+  static GPU_FUNCTION std::byte* buffer(int block) {
+    return static_cast<std::byte*>(shared_memory()) + (block % 2 * buffer_bytes);
   }
 
   GPU_FUNCTION Codes<format> read(int strip, int block) const {
@@ -207,8 +150,8 @@ struct QuantizedGemmKernel : QuantizedProduct {
   }
 
   GPU_FUNCTION void request(int block, int first_token) const {
-    constexpr int chunks = tiles * sizeof(InputTile) / sizeof(Chunk);
-    const auto* source = reinterpret_cast<const Chunk*>(input.tile(block, first_token));
+    constexpr int chunks = buffer_bytes / sizeof(Chunk);
+    const auto* source = reinterpret_cast<const Chunk*>(input.tile(block, first_token).data);
     auto* target = reinterpret_cast<Chunk*>(buffer(block));
     GPU_UNROLL
     for (int first = 0; first < chunks; first += max_threads) {
@@ -217,15 +160,23 @@ struct QuantizedGemmKernel : QuantizedProduct {
     }
   }
 
+  GPU_FUNCTION void write_output(int token, int column, float sum, float gated_sum) const {
+    if (token >= epilogue.output.rows || column >= epilogue.output.columns) return;
+    store(epilogue.output, token, column,
+          epilogue.residual(token, column) + epilogue.apply(column, sum, gated_sum));
+  }
+
   // By way of shared memory, so that adjacent threads write adjacent outputs.
   GPU_FUNCTION void finish(const Sums& sums, int first_token, int first_column) const {
     auto* by_token = static_cast<float*>(shared_memory());
     sync_block();
     GPU_UNROLL
-    for (int index = 0; index < 2 * tiles; ++index) {
-      const int offset = (index / 2 * InputTile::tokens * sums_stride) + (index % 2 * set_rows) +
-                         (warp_index() * int{strip_rows});
-      sums[index / 2][index % 2].write(by_token + offset, sums_stride);
+    for (int index = 0; index < 8 * tiles; ++index) {
+      const int tile = index / 8;
+      const int set = index / 4 % 2;
+      const int token = (tile * tile_tokens) + (lane_index() % 4 * 2) + (index % 2);
+      const int row = (warp_index() * int{strip_rows}) + (lane_index() / 4) + (index / 2 % 2 * 8);
+      by_token[(token * sums_stride) + (set * set_rows) + row] = sums[tile][set][index % 4];
     }
     sync_block();
     const int columns = outputs(epilogue.gated);

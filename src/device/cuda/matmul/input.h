@@ -1,156 +1,152 @@
-// Readies a Linear's input: normalized, in the weights' type, aligned, and padded with zeros.
+// Readies a Linear's input: normalized, and in the form that its weights multiply.
+//
+// A form has `data`, a pointer to bytes, and `write(token, block, slice)`, which a whole warp
+// calls.
 #pragma once
 
-#include "device/cuda/common.h"
+#include "device/cuda/slices.h"
 #include "device/cuda/team.h"
 #include "device/ops/matmul.h"
 
 namespace shardlm::gpu {
 
-// An aligned f32 input whose rows are short enough for a team to hold in its registers.
-struct HeldInput {
-  static constexpr int thread_quads = 4;
+// The form for floats: aligned rows of the weights' type, padded with zeros.
+template <class Element>
+struct FloatInput {
+  std::byte* data;
+  int columns;
+  int64_t stride;
+
+  GPU_FUNCTION Element* row(int token) const {
+    return reinterpret_cast<Element*>(data) + (token * stride);
+  }
+
+  GPU_FUNCTION void write(int token, int block, const Slice& values) const {
+    const int first = slice_start(block);
+    if (first >= columns) return;
+    store(row(token) + first, Quad{{values[0], values[1], values[2], values[3]}});
+    store(row(token) + first + 4, Quad{{values[4], values[5], values[6], values[7]}});
+  }
+};
+
+// A block of threads holds a stretch of one token's row in its registers. A token's sums have one
+// order, whichever kernel readies it.
+struct RawInput {
+  static constexpr int warps = 8;
+  static constexpr int threads = warps * warp_lanes;
+  static constexpr int held_slices = 2;
+  static constexpr int stretch_blocks = warps * held_slices;
 
   Tensor input;
   Norm norm;
-  float inverse_columns;
+  const float* column_scales;
+  int blocks;
 
-  static HeldInput of(const Linear& linear) {
-    return {linear.input, linear.norm, 1.0F / static_cast<float>(linear.input.columns)};
+  static RawInput of(const Tensor& input, const Norm& norm, const Matrix& weights) {
+    return {input, norm, weights.column_scales,
+            static_cast<int>(divide_up(input.columns, block_columns))};
   }
 
-  static bool fits(const Linear& linear, int team_threads) {
-    const Tensor& input = linear.input;
-    return input.dtype == DType::f32 && input.columns <= 4 * thread_quads * team_threads &&
-           input.columns == linear.weights.shape.padded_columns() && holds_quads(input) &&
-           holds_quads(linear.norm.weight) && holds_quads(linear.norm.bias);
-  }
+  constexpr int stretches() const { return (blocks + stretch_blocks - 1) / stretch_blocks; }
 
-  GPU_FUNCTION void prefetch_weight() const {
-    if (norm.kind != NormKind::none) {
-      prefetch(norm.weight.data, static_cast<int>(input.columns * sizeof(float)));
-    }
-  }
-
-  // A team whose token is past the last writes nothing.
-  template <class Element>
-  GPU_FUNCTION void write_row(Team team, int token, Element* target) const {
-    const int columns = token < input.rows ? static_cast<int>(input.columns) : 0;
-    Quads values = read(team, row_of<float>(input, columns > 0 ? token : 0), columns);
-    if (norm.kind != NormKind::none) normalize(team, values, columns);
+  // It waits for earlier kernels, and uses a Team's shared memory.
+  template <class Form>
+  GPU_FUNCTION void ready(int token, int stretch, const Form& target) const {
+    const Held divisors = read(column_scales, stretch, 1);
+    const Held weights = read(row_of<float>(norm.weight, 0), stretch, 1);
+    wait_for_earlier_kernels();
+    Held values = input.dtype == DType::f32 ? read(row_of<float>(input, token), stretch, 0)
+                                            : read(row_of<Bf16>(input, token), stretch, 0);
+    if (norm.kind != NormKind::none) normalize(values, weights, token, stretch);
     GPU_UNROLL
-    for (int quad = 0; quad < thread_quads; ++quad) {
-      const int column = column_of(team, quad);
-      if (column < columns) store(target + column, values[quad]);
+    for (int slice = 0; slice < held_slices; ++slice) {
+      if (block_of(stretch, slice) >= blocks) break;
+      if (column_scales != nullptr) {
+        GPU_UNROLL
+        for (int index = 0; index < slice_columns; ++index) {
+          values[slice][index] = quick_quotient(values[slice][index], divisors[slice][index]);
+        }
+      }
+      target.write(token, block_of(stretch, slice), values[slice]);
     }
   }
 
  private:
-  using Quads = std::array<Quad, thread_quads>;
-  static constexpr int thread_values = 4 * thread_quads;
+  using Held = std::array<Slice, held_slices>;
 
-  static GPU_FUNCTION int column_of(Team team, int quad) {
-    return 4 * (team.member() + (quad * team.threads));
+  static GPU_FUNCTION int block_of(int stretch, int slice) {
+    return (stretch * stretch_blocks) + (slice * warps) + warp_index();
   }
 
-  static GPU_FUNCTION Quads read(Team team, const float* row, int columns) {
-    Quads values{};
+  // A row that is null is not read.
+  template <class Element>
+  GPU_FUNCTION Held read(const Element* row, int stretch, float otherwise) const {
+    Held values{};
+    if (row == nullptr) return values;
     GPU_UNROLL
-    for (int quad = 0; quad < thread_quads; ++quad) {
-      const int column = column_of(team, quad);
-      if (column < columns) values[quad] = load_quad(row + column);
+    for (int slice = 0; slice < held_slices; ++slice) {
+      values[slice] =
+          read_slice(row, slice_start(block_of(stretch, slice)), input.columns, otherwise);
     }
     return values;
   }
 
-  GPU_FUNCTION void center(Team team, Quads& values, int columns) const {
-    float sum = 0;
-    GPU_UNROLL
-    for (int index = 0; index < thread_values; ++index) {
-      sum += values[index / 4][index % 4];
-    }
-    const float mean = team.sum(sum, 0) * inverse_columns;
-    GPU_UNROLL
-    for (int index = 0; index < thread_values; ++index) {
-      if (column_of(team, index / 4) < columns) values[index / 4][index % 4] -= mean;
-    }
+  GPU_FUNCTION void normalize(Held& values, const Held& weights, int token, int stretch) const {
+    const float mean = norm.kind == NormKind::layer ? moment<false>(values, token, 0) : 0.0F;
+    const float scale = inverse_root(moment<true>(values, token, mean) + norm.epsilon);
+    const Held biases = read(row_of<float>(norm.bias, 0), stretch, 0);
+    for_each_inside(stretch, [&](int slice, int index) {
+      float& value = values[slice][index];
+      value = ((value - mean) * scale * weights[slice][index]) + biases[slice][index];
+    });
   }
 
-  GPU_FUNCTION void normalize(Team team, Quads& values, int columns) const {
-    const Quads weights = read(team, row_of<float>(norm.weight, 0), columns);
-    if (norm.kind == NormKind::layer) center(team, values, columns);
-    float squares = 0;
-    GPU_UNROLL
-    for (int index = 0; index < thread_values; ++index) {
-      squares += values[index / 4][index % 4] * values[index / 4][index % 4];
-    }
-    const float scale = inverse_root((team.sum(squares, 1) * inverse_columns) + norm.epsilon);
-    GPU_UNROLL
-    for (int index = 0; index < thread_values; ++index) {
-      values[index / 4][index % 4] *= scale * weights[index / 4][index % 4];
-    }
-    if (norm.bias.data == nullptr) return;
-    const Quads biases = read(team, row_of<float>(norm.bias, 0), columns);
-    GPU_UNROLL
-    for (int index = 0; index < thread_values; ++index) {
-      values[index / 4][index % 4] += biases[index / 4][index % 4];
-    }
-  }
-};
-
-// A block for each token.
-template <class Element>
-struct HeldNormKernel {
-  static constexpr int max_threads = 1024;
-  static constexpr int min_resident_blocks = 1;
-
-  HeldInput source;
-  Tensor target;
-
-  GPU_FUNCTION void operator()() const {
-    const int token = block_index().x;
-    if (token == 0 && thread_index() == 0) source.prefetch_weight();
-    begin_kernel();
-    source.write_row(Team{block_threads()}, token, row_of<Element>(target, token));
-  }
-};
-
-// A block for each token, of any input.
-struct PlainNormKernel {
-  static constexpr int max_threads = 256;
-  static constexpr int min_resident_blocks = 1;
-
-  Tensor input;
-  Norm norm;
-  Tensor target;
-
-  GPU_FUNCTION void operator()() const {
-    begin_kernel();
-    const int token = block_index().x;
-    const bool is_normed = norm.kind != NormKind::none;
-    const float mean = norm.kind == NormKind::layer ? moment(false, 0) : 0.0F;
-    const float scale = is_normed ? inverse_root(moment(true, mean) + norm.epsilon) : 1.0F;
-    for (int column = thread_index(); column < target.columns; column += max_threads) {
-      float value = 0;
-      if (column < input.columns) {
-        value = (load(input, token, column) - mean) * scale;
-        if (is_normed) value *= row_of<float>(norm.weight, 0)[column];
-        if (is_normed && norm.bias.data != nullptr) value += row_of<float>(norm.bias, 0)[column];
-      }
-      store(target, token, column, value);
-    }
-  }
-
- private:
   // The row's mean of (x - center), or of its square.
-  GPU_FUNCTION float moment(bool squared, float center) const {
+  template <bool squared>
+  GPU_FUNCTION float moment(Held values, int token, float center) const {
     float sum = 0;
-    for (int column = thread_index(); column < input.columns; column += max_threads) {
-      const float offset = load(input, block_index().x, column) - center;
-      sum += squared ? offset * offset : offset;
+    GPU_NO_UNROLL
+    for (int stretch = 0; stretch < stretches(); ++stretch) {
+      if (stretches() > 1) values = read(row_of<float>(input, token), stretch, 0);
+      for_each_inside(stretch, [&](int slice, int index) {
+        const float offset = values[slice][index] - center;
+        sum = squared ? fmaf(offset, offset, sum) : sum + offset;
+      });
     }
-    return Team{max_threads}.sum(sum, squared ? 1 : 0) / static_cast<float>(input.columns);
+    return Team{threads}.sum(sum, squared ? 1 : 0) / static_cast<float>(input.columns);
+  }
+
+  template <class Visit>
+  GPU_FUNCTION void for_each_inside(int stretch, Visit visit) const {
+    GPU_UNROLL
+    for (int slice = 0; slice < held_slices; ++slice) {
+      const int inside = static_cast<int>(input.columns) - slice_start(block_of(stretch, slice));
+      GPU_UNROLL
+      for (int index = 0; index < slice_columns; ++index) {
+        if (index < inside) visit(slice, index);
+      }
+    }
   }
 };
+
+template <class Form>
+struct ReadyInputKernel {
+  static constexpr int max_threads = RawInput::threads;
+  static constexpr int min_resident_blocks = 3;
+
+  RawInput source;
+  Form target;
+
+  GPU_FUNCTION void operator()() const {
+    let_next_kernel_start();
+    source.ready(block_index().x, block_index().y, target);
+  }
+};
+
+template <class Form>
+void enqueue_ready_input(Stream& stream, const RawInput& source, const Form& target) {
+  launch(stream, {source.input.rows, source.stretches(), 1, RawInput::threads, Team::shared_bytes},
+         ReadyInputKernel<Form>{source, target});
+}
 
 }  // namespace shardlm::gpu

@@ -1,10 +1,9 @@
 // Launches a Linear: one kernel of ours for a few tokens, and a GEMM between two for more.
-#include <bit>
-
 #include "device/cuda/launchers.h"
 #include "device/cuda/matmul/epilogue.h"
-#include "device/cuda/matmul/input.h"
-#include "device/cuda/matmul/matvec.h"
+#include "device/cuda/matmul/float_products.h"
+#include "device/cuda/matmul/matvec_launch.h"
+#include "device/cuda/packs.h"
 
 namespace shardlm::gpu {
 namespace {
@@ -20,65 +19,30 @@ int64_t ready_input_bytes(const Linear& linear) {
   return linear.input.rows * shape.padded_columns() * size_of(element_of(linear.weights));
 }
 
+template <class Element>
+FloatInput<Element> form_of(const Tensor& rows) {
+  return {rows.data, static_cast<int>(rows.columns), rows.stride};
+}
+
+Tensor ready_input_at(std::byte* memory, const Linear& linear) {
+  return Tensor::dense(memory, element_of(linear.weights), linear.input.rows,
+                       linear.weights.shape.padded_columns());
+}
+
 Tensor make_input_ready(Stream& stream, const Linear& linear, std::byte* memory) {
-  const MatrixShape& shape = linear.weights.shape;
-  const Tensor ready =
-      Tensor::dense(memory, element_of(linear.weights), linear.input.rows, shape.padded_columns());
-  Grid grid{.x = ready.rows, .threads = warp_lanes, .shared_bytes = Team::shared_bytes};
-  if (!HeldInput::fits(linear, HeldNormKernel<float>::max_threads)) {
-    grid.threads = PlainNormKernel::max_threads;
-    launch(stream, grid, PlainNormKernel{linear.input, linear.norm, ready});
-    return ready;
-  }
-  while (!HeldInput::fits(linear, grid.threads)) {
-    grid.threads *= 2;
-  }
-  if (ready.dtype == DType::f32) {
-    launch(stream, grid, HeldNormKernel<float>{HeldInput::of(linear), ready});
-  } else {
-    launch(stream, grid, HeldNormKernel<Bf16>{HeldInput::of(linear), ready});
-  }
+  const Tensor ready = ready_input_at(memory, linear);
+  with_element(ready.dtype, [&]<class Element>(Element) {
+    enqueue_ready_input(stream, RawInput::of(linear.input, linear.norm, linear.weights),
+                        form_of<Element>(ready));
+  });
   return ready;
 }
 
-void enqueue_matvec(Workspace& workspace, const Linear& linear) {
-  Stream& stream = workspace.stream();
-  const MatrixShape& shape = linear.weights.shape;
-  const int64_t tokens = linear.input.rows;
-  const int64_t halves = shape.gated ? 2 : 1;
-  const int64_t strips = divide_up(shape.outputs, strip_rows);
-  // Few blocks need more warps each to keep enough loads in flight.
-  const int warps = (strips <= stream.traits().multiprocessors ? 2 : 1) * MatVec::min_warps;
-  Grid grid{.x = strips,
-            .threads = warps * warp_lanes,
-            .shared_bytes = MatVec::input_offset(warps, tokens)};
-
-  const Tensor weights = stored_rows(linear.weights);
-  MatVec arguments{.weights = weights,
-                   .source = HeldInput::of(linear),
-                   .team_threads = 0,
-                   .prefetch_bytes = static_cast<int>(
-                       std::min<int64_t>(weights.row_bytes(), 256 * warps / halves)),
-                   .epilogue = Epilogue::of(linear)};
-  if (!has_ready_input(linear)) {
-    const int64_t bytes = ready_input_bytes(linear);
-    const int team_threads =
-        grid.threads / static_cast<int>(std::bit_ceil(static_cast<uint32_t>(tokens)));
-    if (team_threads >= warp_lanes && HeldInput::fits(linear, team_threads)) {
-      arguments.team_threads = team_threads;
-      grid.shared_bytes += bytes;
-    } else {
-      arguments.source = {.input = make_input_ready(stream, linear, workspace.scratch(bytes))};
-    }
-  }
-
-  if (element_of(linear.weights) == DType::f32) {
-    launch(stream, grid, MatVecKernel<F32Product<4>>{arguments});
-  } else if (tokens <= Bf16Product<1>::max_tokens) {
-    launch(stream, grid, MatVecKernel<Bf16Product<1>>{arguments});
-  } else {
-    launch(stream, grid, MatVecKernel<Bf16Product<2>>{arguments});
-  }
+template <class Product>
+void enqueue_float_matvec(Workspace& workspace, const Linear& linear) {
+  const Tensor input = has_ready_input(linear) ? linear.input : ready_input_at(nullptr, linear);
+  enqueue_matvec(workspace, linear, Product{{stored_rows(linear.weights)}},
+                 form_of<typename Product::Element>(input), ready_input_bytes(linear));
 }
 
 // Whether the GEMM's own result is the output.
@@ -119,10 +83,12 @@ void enqueue(Workspace& workspace, const Linear& kernel) {
   const MatrixShape& shape = kernel.weights.shape;
   if (is_quantized(shape.format)) return enqueue_quantized(workspace, kernel);
   const int64_t tokens = kernel.input.rows;
-  const bool is_f32 = element_of(kernel.weights) == DType::f32;
-  if (tokens <= (is_f32 ? F32Product<4>::max_tokens : Bf16Product<2>::max_tokens)) {
-    enqueue_matvec(workspace, kernel);
-    return;
+  if (element_of(kernel.weights) == DType::f32) {
+    if (tokens <= F32Product::max_tokens) return enqueue_float_matvec<F32Product>(workspace, kernel);
+  } else if (tokens <= Bf16Product<1>::max_tokens) {
+    return enqueue_float_matvec<Bf16Product<1>>(workspace, kernel);
+  } else if (tokens <= Bf16Product<2>::max_tokens) {
+    return enqueue_float_matvec<Bf16Product<2>>(workspace, kernel);
   }
   const int64_t sums_bytes = tokens * shape.padded_rows() * size_of(DType::f32);
   const int64_t slabs = needs_no_epilogue(kernel) ? 1 : divide_up(sums_bytes, most_sums_bytes);

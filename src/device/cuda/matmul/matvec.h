@@ -1,231 +1,240 @@
 // A whole Linear for a few tokens, at the speed at which memory delivers the weights.
 //
-// A block takes one strip of 16 rows; of a gated matrix, its odd warps take the strip of the second
-// half. A strip's warps take turns along the columns. In each step of a turn, lane 4r + c loads
-// chunk c of rows r and r + 8.
+// Each multiprocessor has one block, which takes its share of the strips, a few in each round. A
+// strip's warps take its pieces in turn. The weights pass through shared memory, which fills while
+// earlier kernels still run, so memory stays busy between one product and the next. How a sum is
+// cut does not depend on the tokens, and so neither do a token's bits.
+//
+// A Product is one format's part in this:
+//
+//   Input                                    the form of input.h that it multiplies
+//   max_tokens, piece_bytes, pieces()        a piece is some columns of a strip
+//   request(strip, piece, slot)              a warp starts to copy a piece
+//   read(input, piece, first_token, tokens)  a lane's Inputs for a piece
+//   add(sums, slot, piece, inputs)           to a lane's Sums
+//   write(sums, target, tokens)              as [tokens, strip_rows]
 #pragma once
 
-#include "device/cuda/common.h"
 #include "device/cuda/matmul/epilogue.h"
 #include "device/cuda/matmul/input.h"
+#include "device/cuda/matmul/piece_ring.h"
 
 namespace shardlm::gpu {
 
-// A strip times up to 8 * tiles tokens, on tensor cores. A sum may take its terms in any order, so
-// a chunk's pairs go to the instruction as they lie, and the inputs' pairs likewise.
-template <int tiles>
-struct Bf16Product {
-  using Element = Bf16;
-  static constexpr int max_tokens = 8 * tiles;
-  using Inputs = std::array<Chunk, tiles>;
-
-  std::array<Quad, tiles> sums{};
-
-  static GPU_FUNCTION int token_of(int input) { return (8 * input) + (lane_index() / 4); }
-
-  GPU_FUNCTION void add(const Chunk& upper, const Chunk& lower, const Inputs& inputs) {
-    GPU_UNROLL
-    for (int tile = 0; tile < tiles; ++tile) {
-      const Chunk& input = inputs[tile];
-      multiply_add(sums[tile], {{upper[0], lower[0], upper[1], lower[1]}}, input[0], input[1]);
-      multiply_add(sums[tile], {{upper[2], lower[2], upper[3], lower[3]}}, input[2], input[3]);
-    }
+// A Product's `write` for sums as tensor cores leave them, with eight tokens in a tile.
+template <size_t tiles>
+GPU_FUNCTION void write_tiles(const std::array<Quad, tiles>& sums, float* target, int tokens) {
+  GPU_UNROLL
+  for (int index = 0; index < 4 * int{tiles}; ++index) {
+    const int token = (index / 4 * 8) + (lane_index() % 4 * 2) + (index % 2);
+    const int row = (lane_index() / 4) + (index % 4 / 2 * 8);
+    if (token < tokens) target[(token * strip_rows) + row] = sums[index / 4][index % 4];
   }
+}
 
-  // `target` is [tokens, strip_rows].
-  GPU_FUNCTION void write(float* target, int tokens) const {
-    GPU_UNROLL
-    for (int index = 0; index < 4 * tiles; ++index) {
-      const int token = (index / 4 * 8) + (lane_index() % 4 * 2) + (index % 2);
-      const int row = (lane_index() / 4) + (index % 4 / 2 * 8);
-      if (token < tokens) {
-        target[(token * strip_rows) + row] = sums[index / 4][index % 4];
-      }
-    }
-  }
-};
-
-template <int most_tokens>
-struct F32Product {
-  using Element = float;
-  static constexpr int max_tokens = most_tokens;
-  using Inputs = std::array<Chunk, max_tokens>;
-
-  std::array<std::array<float, 2>, max_tokens> sums{};
-
-  static GPU_FUNCTION int token_of(int input) { return input; }
-
-  GPU_FUNCTION void add(const Chunk& upper, const Chunk& lower, const Inputs& inputs) {
-    GPU_UNROLL
-    for (int index = 0; index < 4 * max_tokens; ++index) {
-      const float input = float_from_bits(inputs[index / 4][index % 4]);
-      sums[index / 4][0] += float_from_bits(upper[index % 4]) * input;
-      sums[index / 4][1] += float_from_bits(lower[index % 4]) * input;
-    }
-  }
-
-  GPU_FUNCTION void write(float* target, int tokens) const {
-    GPU_UNROLL
-    for (int index = 0; index < 2 * max_tokens; ++index) {
-      const int token = index / 2;
-      const float sum = warp_sum<4>(sums[token][index % 2]);
-      if (token < tokens && lane_index() % 4 == 0) {
-        target[(token * strip_rows) + (lane_index() / 4) + (index % 2 * 8)] = sum;
-      }
-    }
-  }
+// Where a block finds its ready input.
+enum class InputPlace {
+  global,
+  copied,  // into its shared memory
+  made,    // there, by the block itself
 };
 
 struct MatVec {
-  // A block has a multiple of this many.
-  static constexpr int min_warps = 8;
+  static constexpr int warps = RawInput::warps;
+  static constexpr int max_threads = RawInput::threads;
+  static constexpr int min_resident_blocks = 2;
 
-  Tensor weights;  // with their padding
-  HeldInput source;
-  // If not 0, each block readies the input in its shared memory, with this many threads a token.
-  // Otherwise the input is ready as it is.
-  int team_threads;
-  // How much of each row to ask for while earlier kernels finish.
-  int prefetch_bytes;
+  RawInput source;
   Epilogue epilogue;
+  int strips;  // of each half
+  int blocks;
+  int strip_warps;
+  InputPlace input_place;
+  // Shared memory holds a Team's sums, each warp's sums, the input, and then the warps' rings.
+  int input_offset;
+  int rings_offset;
+  int ring_depth;
 
-  // Shared memory holds the Team's sums, then each warp's sums, then the readied input.
-  static constexpr int64_t input_offset(int64_t warps, int64_t tokens) {
-    return Team::shared_bytes + (warps * tokens * strip_rows * int64_t{sizeof(float)});
-  }
+  constexpr int halves() const { return epilogue.gated ? 2 : 1; }
+  constexpr int round_strips() const { return warps / (strip_warps * halves()); }
 };
 
+// The grid's y runs over batches of tokens.
 template <class Product>
 struct MatVecKernel : MatVec {
-  static constexpr int max_threads = 512;
-  static constexpr int min_resident_blocks = sizeof(typename Product::Element) == 2 ? 2 : 1;
+  using Input = typename Product::Input;
 
-  using Element = typename Product::Element;
+  Product product;
+  Input ready;
 
   GPU_FUNCTION void operator()() const {
-    const int row = strip_warp() + (lane_index() * strip_warps());
-    if (row < strip_rows) prefetch(strip_row(row), prefetch_bytes);
-    if (block_index().x == 0 && thread_index() == 0) source.prefetch_weight();
-    wait_for_earlier_kernels();
     let_next_kernel_start();
-
-    auto* shared = static_cast<std::byte*>(shared_memory());
-    const Element* input = row_of<Element>(source.input, 0);
-    int64_t stride = source.input.stride;
-    if (team_threads > 0) {
-      auto* ready = reinterpret_cast<Element*>(shared + input_offset(warps(), tokens()));
-      const int token = std::min(thread_index() / team_threads, tokens());
-      source.write_row(Team{team_threads}, token, ready + (token * weights.columns));
-      sync_block();
-      input = ready;
-      stride = weights.columns;
+    const Work work(*this);
+    Ring ring(shared(rings_offset), ring_depth);
+    Cursor requested{work.first_strip + work.own_strip, work.first_piece};
+    GPU_NO_UNROLL
+    for (int slot = 0; slot < ring_depth; ++slot) {
+      request(ring, work, requested);
     }
-    const Product product = multiply(input, stride);
-    finish(product, reinterpret_cast<float*>(shared + Team::shared_bytes));
+    const Input input = find_input();
+
+    // Inputs may come from far, so they are read two pieces ahead.
+    const auto read = [&](int piece) {
+      return product.read(input, piece, work.first_token, piece < work.pieces ? work.tokens : 0);
+    };
+    GPU_NO_UNROLL
+    for (int first = work.first_strip; first < work.end_strip; first += work.round_strips) {
+      const float residual = residual_of(output_of(work, first, thread_index()));
+      typename Product::Sums sums{};
+      const auto take = [&](int piece, typename Product::Inputs& inputs) {
+        product.add(sums, ring.receive(), piece, inputs);
+        inputs = read(piece + (2 * strip_warps));
+        request(ring, work, requested);
+      };
+      if (first + work.own_strip < work.end_strip) {
+        auto even = read(work.first_piece);
+        auto odd = read(work.first_piece + strip_warps);
+        GPU_NO_UNROLL
+        for (int piece = work.first_piece; piece < work.pieces; piece += 2 * strip_warps) {
+          take(piece, even);
+          if (piece + strip_warps < work.pieces) take(piece + strip_warps, odd);
+        }
+      }
+      if (first > work.first_strip) sync_block();
+      product.write(sums, sums_of(work, warp_index()), work.tokens);
+      sync_block();
+      finish(work, first, residual);
+    }
   }
 
  private:
-  static constexpr int chunk_columns = sizeof(Chunk) / sizeof(Element);
-  static constexpr int step_columns = 4 * chunk_columns;
-  static constexpr int steps = 4;
-  static constexpr int turn_columns = steps * step_columns;
+  using Ring = PieceRing<Product::piece_bytes>;
 
-  // Where this lane's chunks of the first step are. A token past the last has none.
-  struct Sources {
-    const Element* upper;
-    const Element* lower;
-    std::array<const Element*, std::tuple_size_v<typename Product::Inputs>> inputs;
+  // Warps are in the order of a round's strips, then of a strip's halves, then of its pieces.
+  struct Work {
+    int first_strip;
+    int end_strip;
+    int round_strips;
+    int own_strip;  // in a round
+    int half_offset;
+    int first_piece;
+    int pieces;
+    int first_token;
+    int tokens;
+
+    GPU_FUNCTION explicit Work(const MatVecKernel& kernel)
+        : first_strip(kernel.strips * block_index().x / kernel.blocks),
+          end_strip(kernel.strips * (block_index().x + 1) / kernel.blocks),
+          round_strips(kernel.round_strips()),
+          own_strip(warp_index() / (kernel.strip_warps * kernel.halves())),
+          half_offset(warp_index() / kernel.strip_warps % kernel.halves() * kernel.strips),
+          first_piece(warp_index() % kernel.strip_warps),
+          pieces(kernel.product.pieces()),
+          first_token(block_index().y * Product::max_tokens),
+          tokens(std::min(static_cast<int>(kernel.source.input.rows) - first_token,
+                          int{Product::max_tokens})) {}
   };
 
-  static GPU_FUNCTION int warps() { return block_threads() / warp_lanes; }
-  GPU_FUNCTION int tokens() const { return static_cast<int>(source.input.rows); }
+  struct Cursor {
+    int strip;
+    int piece;
+  };
 
-  // Of the warps that share this warp's strip: how many there are, and which one it is.
-  GPU_FUNCTION int strip_warps() const { return epilogue.gated ? warps() / 2 : warps(); }
-  GPU_FUNCTION int strip_warp() const { return epilogue.gated ? warp_index() / 2 : warp_index(); }
+  struct Output {
+    bool exists;
+    int strip;  // in its round
+    int token;  // among all
+    int column;
+  };
 
-  GPU_FUNCTION const Element* strip_row(int row) const {
-    const int64_t half = epilogue.gated && warp_index() % 2 == 1 ? weights.rows / 2 : 0;
-    return row_of<Element>(weights, half + (block_index().x * strip_rows) + row);
+  static GPU_FUNCTION std::byte* shared(int offset) {
+    return static_cast<std::byte*>(shared_memory()) + offset;
   }
 
-  GPU_FUNCTION Product multiply(const Element* input, int64_t stride) const {
-    const int own_column = lane_index() % 4 * chunk_columns;
-    Sources sources{strip_row(lane_index() / 4) + own_column,
-                    strip_row((lane_index() / 4) + 8) + own_column,
-                    {}};
-    GPU_UNROLL
-    for (size_t index = 0; index < sources.inputs.size(); ++index) {
-      const int token = Product::token_of(index);
-      if (token < tokens()) sources.inputs[index] = input + (token * stride) + own_column;
-    }
-
-    const auto columns = static_cast<int>(weights.columns);
-    const int round_columns = strip_warps() * turn_columns;
-    Product product;
-    int first = strip_warp() * turn_columns;
-    GPU_NO_UNROLL
-    for (; first + turn_columns <= columns; first += round_columns) {
-      take_steps<steps>(product, sources, first, true);
-    }
-    GPU_NO_UNROLL
-    for (; first < columns; first += step_columns) {
-      take_steps<1>(product, sources, first, first + own_column < columns);
-    }
-    return product;
+  static GPU_FUNCTION float* sums_of(const Work& work, int warp) {
+    return reinterpret_cast<float*>(shared(Team::shared_bytes)) +
+           (warp * work.tokens * int{strip_rows});
   }
 
-  // All their loads are in flight at once.
-  template <int count>
-  static GPU_FUNCTION void take_steps(Product& product, const Sources& sources, int first,
-                                      bool is_inside) {
-    std::array<Chunk, count> upper{};
-    std::array<Chunk, count> lower{};
-    std::array<typename Product::Inputs, count> inputs{};
-    GPU_UNROLL
-    for (int step = 0; step < count; ++step) {
-      if (is_inside) {
-        upper[step] = load_once(sources.upper + first + (step * step_columns));
-        lower[step] = load_once(sources.lower + first + (step * step_columns));
+  GPU_FUNCTION void request(Ring& ring, const Work& work, Cursor& next) const {
+    ring.request([&](std::byte* slot) {
+      if (next.strip < work.end_strip && next.piece < work.pieces) {
+        product.request(work.half_offset + next.strip, next.piece, slot);
       }
-    }
-    GPU_UNROLL
-    for (int step = 0; step < count; ++step) {
-      GPU_UNROLL
-      for (size_t index = 0; index < sources.inputs.size(); ++index) {
-        const Element* row = sources.inputs[index];
-        if (is_inside && row != nullptr) {
-          inputs[step][index] =
-              *reinterpret_cast<const Chunk*>(row + first + (step * step_columns));
-        }
-      }
-      product.add(upper[step], lower[step], inputs[step]);
-    }
+    });
+    next.piece += strip_warps;
+    if (next.piece >= work.pieces) next = {next.strip + work.round_strips, work.first_piece};
   }
 
-  // Adds the warps' sums in a fixed order, with a thread for each output.
-  GPU_FUNCTION void finish(const Product& product, float* by_warp) const {
-    constexpr int rows = strip_rows;
-    const int count = tokens() * rows;
-    const int token = thread_index() / rows;
-    const int column = (block_index().x * rows) + (thread_index() % rows);
-    const bool has_output = token < tokens() && column < epilogue.output.columns;
-    const float residual = has_output ? epilogue.residual(token, column) : 0.0F;
-    product.write(by_warp + (warp_index() * count), tokens());
+  // It waits for earlier kernels.
+  GPU_FUNCTION Input find_input() const {
+    Input input = ready;
+    if (input_place != InputPlace::global) input.data = shared(input_offset);
+    if (input_place == InputPlace::made) {
+      source.ready(0, 0, input);
+    } else {
+      wait_for_earlier_kernels();
+      copy_input();
+    }
     sync_block();
-    if (!has_output) return;
+    return input;
+  }
 
-    // Of the even warps, and of the odd.
-    std::array<float, 2> sums{};
+  GPU_FUNCTION void copy_input() const {
+    constexpr int batch = 4;
+    const int chunks = (rings_offset - input_offset) / int{sizeof(Chunk)};
     GPU_NO_UNROLL
-    for (int first = 0; first < warps(); first += min_warps) {
+    for (int first = thread_index(); first < chunks; first += batch * max_threads) {
+      std::array<Chunk, batch> values{};
       GPU_UNROLL
-      for (int warp = 0; warp < min_warps; ++warp) {
-        sums[warp % 2] += by_warp[((first + warp) * count) + thread_index()];
+      for (int index = 0; index < batch; ++index) {
+        const int chunk = first + (index * max_threads);
+        if (chunk < chunks) values[index] = reinterpret_cast<const Chunk*>(ready.data)[chunk];
+      }
+      GPU_UNROLL
+      for (int index = 0; index < batch; ++index) {
+        const int chunk = first + (index * max_threads);
+        if (chunk < chunks) reinterpret_cast<Chunk*>(shared(input_offset))[chunk] = values[index];
       }
     }
-    const float sum = epilogue.gated ? sums[0] : sums[0] + sums[1];
-    store(epilogue.output, token, column, residual + epilogue.apply(column, sum, sums[1]));
+  }
+
+  GPU_FUNCTION Output output_of(const Work& work, int first_strip, int index) const {
+    const int line = index / int{strip_rows};
+    const int strip = line & (work.round_strips - 1);
+    const int token = line / work.round_strips;
+    const int column = ((first_strip + strip) * int{strip_rows}) + (index % int{strip_rows});
+    return {token < work.tokens && first_strip + strip < work.end_strip &&
+                column < epilogue.output.columns,
+            strip, work.first_token + token, column};
+  }
+
+  GPU_FUNCTION float residual_of(const Output& output) const {
+    return output.exists ? epilogue.residual(output.token, output.column) : 0.0F;
+  }
+
+  // Adds the warps' sums in a fixed order. `residual` is that of this thread's first output.
+  GPU_FUNCTION void finish(const Work& work, int first_strip, float residual) const {
+    const int count = work.round_strips * work.tokens * int{strip_rows};
+    GPU_NO_UNROLL
+    for (int index = thread_index(); index < count; index += max_threads) {
+      const Output output = output_of(work, first_strip, index);
+      if (!output.exists) continue;
+      if (index >= max_threads) residual = residual_of(output);
+      const int offset =
+          ((output.token - work.first_token) * int{strip_rows}) + (index % int{strip_rows});
+      const int first_warp = output.strip * halves() * strip_warps;
+      std::array<float, 2> sums{};
+      GPU_UNROLL
+      for (int warp = 0; warp < warps; ++warp) {
+        if (warp >= halves() * strip_warps) break;
+        const float sum = sums_of(work, first_warp + warp)[offset];
+        sums[0] += warp < strip_warps ? sum : 0.0F;
+        sums[1] += warp < strip_warps ? 0.0F : sum;
+      }
+      store(epilogue.output, output.token, output.column,
+            residual + epilogue.apply(output.column, sums[0], sums[1]));
+    }
   }
 };
 

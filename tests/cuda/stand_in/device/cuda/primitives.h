@@ -67,6 +67,10 @@ inline float inverse_root(float value) {
   return 1 / std::sqrt(value);
 }
 
+inline float quick_quotient(float dividend, float divisor) {
+  return dividend / divisor;
+}
+
 inline int64_t clock_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -87,6 +91,8 @@ bool is_last_to_arrive(uint32_t* counter, int blocks);
 void prefetch(const void* start, int bytes);
 void start_copy(void* target, const void* source, bool is_present);
 void finish_copies();
+void end_copy_group();
+void finish_copy_groups(int pending);
 Chunk load_matrices(const void* row);
 Chunk load_matrices_transposed(const void* row);
 void multiply_add(Quad& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
@@ -95,6 +101,7 @@ void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
 template <class Kernel>
 void launch(Stream& stream, const Grid& grid, const Kernel& kernel) {
   invariant(grid.threads <= Kernel::max_threads, "a block is within its kernel's bounds");
+  invariant(grid.shared_bytes <= stream.traits().most_shared_bytes, "the shared memory is there");
   dynamic_cast<test::HostStream&>(stream).enqueue([grid, kernel] { test::run_grid(grid, kernel); });
 }
 

@@ -1,0 +1,146 @@
+// The products of matvec.h for matrices of f32 and bf16, which are stored row by row.
+#pragma once
+
+#include "device/cuda/matmul/matvec.h"
+
+namespace shardlm::gpu {
+
+// A piece has 16 chunks of each row. Lane 4r + c takes one in each step, of rows r and r + 8.
+template <class StoredElement>
+struct FloatStrips {
+  using Element = StoredElement;
+  using Input = FloatInput<Element>;
+
+  static constexpr int steps = 4;
+  static constexpr int chunk_columns = sizeof(Chunk) / sizeof(Element);
+  static constexpr int row_chunks = 4 * steps;
+  static constexpr int piece_columns = row_chunks * chunk_columns;
+  // With one chunk of padding, the lanes of a step meet in no bank.
+  static constexpr int row_stride = row_chunks + 1;
+  static constexpr int piece_bytes = strip_rows * row_stride * sizeof(Chunk);
+
+  Tensor weights;  // with their padding
+
+  constexpr int pieces() const {
+    return static_cast<int>(divide_up(weights.columns, piece_columns));
+  }
+
+  GPU_FUNCTION void request(int strip, int piece, std::byte* slot) const {
+    constexpr int rows_at_once = warp_lanes / row_chunks;
+    const int row = lane_index() / row_chunks;
+    const int chunk = lane_index() % row_chunks;
+    const int column = (piece * piece_columns) + (chunk * chunk_columns);
+    const bool is_inside = column < weights.columns;
+    const Element* source =
+        row_of<Element>(weights, (strip * strip_rows) + row) + (is_inside ? column : 0);
+    Chunk* target = reinterpret_cast<Chunk*>(slot) + (row * row_stride) + chunk;
+    GPU_UNROLL
+    for (int offset = 0; offset < strip_rows; offset += rows_at_once) {
+      start_copy(target + (offset * row_stride), source + (offset * weights.stride), is_inside);
+    }
+  }
+
+  static GPU_FUNCTION int chunk_of(int step) {
+    return (step / 2 * 8) + (lane_index() % 4 * 2) + (step % 2);
+  }
+
+  static GPU_FUNCTION Chunk weights_of(const std::byte* slot, int side, int step) {
+    const int row = (lane_index() / 4) + (8 * side);
+    return reinterpret_cast<const Chunk*>(slot)[(row * row_stride) + chunk_of(step)];
+  }
+
+  static GPU_FUNCTION Chunk input_of(const Input& input, int token, int piece, int step) {
+    const int column = (piece * piece_columns) + (chunk_of(step) * chunk_columns);
+    return column < input.columns ? *reinterpret_cast<const Chunk*>(input.row(token) + column)
+                                  : Chunk{};
+  }
+};
+
+// A strip times up to 8 * tiles tokens, on tensor cores. A sum may take its terms in any order, so
+// a chunk's pairs go to the instruction as they lie, and the inputs' pairs likewise.
+template <int tiles>
+struct Bf16Product : FloatStrips<Bf16> {
+  static constexpr int max_tokens = 8 * tiles;
+  using Sums = std::array<Quad, tiles>;
+  using Inputs = std::array<std::array<Chunk, steps>, tiles>;
+
+  static GPU_FUNCTION Inputs read(const Input& input, int piece, int first_token, int tokens) {
+    Inputs inputs{};
+    GPU_UNROLL
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int token = (8 * tile) + (lane_index() / 4);
+      GPU_UNROLL
+      for (int step = 0; step < steps; ++step) {
+        if (token < tokens) inputs[tile][step] = input_of(input, first_token + token, piece, step);
+      }
+    }
+    return inputs;
+  }
+
+  static GPU_FUNCTION void add(Sums& sums, const std::byte* slot, int /*piece*/,
+                               const Inputs& inputs) {
+    GPU_UNROLL
+    for (int step = 0; step < steps; ++step) {
+      const Chunk upper = weights_of(slot, 0, step);
+      const Chunk lower = weights_of(slot, 1, step);
+      GPU_UNROLL
+      for (int tile = 0; tile < tiles; ++tile) {
+        const Chunk& input = inputs[tile][step];
+        multiply_add(sums[tile], {{upper[0], lower[0], upper[1], lower[1]}}, input[0], input[1]);
+        multiply_add(sums[tile], {{upper[2], lower[2], upper[3], lower[3]}}, input[2], input[3]);
+      }
+    }
+  }
+
+  static GPU_FUNCTION void write(const Sums& sums, float* target, int tokens) {
+    write_tiles(sums, target, tokens);
+  }
+};
+
+struct F32Product : FloatStrips<float> {
+  static constexpr int max_tokens = 16;
+  using Sums = std::array<std::array<float, 2>, max_tokens>;
+
+  // The values would not fit the registers, so they are read as they are used.
+  struct Inputs {
+    Input input;
+    int first_token;
+    int tokens;
+  };
+
+  static GPU_FUNCTION Inputs read(const Input& input, int /*piece*/, int first_token, int tokens) {
+    return {input, first_token, tokens};
+  }
+
+  static GPU_FUNCTION void add(Sums& sums, const std::byte* slot, int piece, const Inputs& inputs) {
+    GPU_NO_UNROLL
+    for (int step = 0; step < steps; ++step) {
+      const std::array sides{weights_of(slot, 0, step), weights_of(slot, 1, step)};
+      GPU_UNROLL
+      for (int token = 0; token < max_tokens; ++token) {
+        if (token >= inputs.tokens) break;
+        const Chunk input = input_of(inputs.input, inputs.first_token + token, piece, step);
+        GPU_UNROLL
+        for (int index = 0; index < 2 * chunk_columns; ++index) {
+          float& sum = sums[token][index % 2];
+          sum = fmaf(float_from_bits(sides[index % 2][index / 2]),
+                     float_from_bits(input[index / 2]), sum);
+        }
+      }
+    }
+  }
+
+  static GPU_FUNCTION void write(const Sums& sums, float* target, int tokens) {
+    GPU_UNROLL
+    for (int index = 0; index < 2 * max_tokens; ++index) {
+      const int token = index / 2;
+      if (token >= tokens) break;
+      const float sum = warp_sum<4>(sums[token][index % 2]);
+      if (lane_index() % 4 == 0) {
+        target[(token * strip_rows) + (lane_index() / 4) + (index % 2 * 8)] = sum;
+      }
+    }
+  }
+};
+
+}  // namespace shardlm::gpu
