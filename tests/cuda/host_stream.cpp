@@ -82,11 +82,7 @@ void HostStream::enqueue(std::function<void()> work) {
 
 // So few multiprocessors that small cases fall on both sides of each choice made by their number.
 gpu::GpuTraits HostStream::traits() const {
-  // The least that any supported GPU allows.
-  constexpr int64_t shared_bytes = int64_t{99} * 1024;
-  return {.multiprocessors = 3,
-          .most_shared_bytes = shared_bytes,
-          .overlapped_shared_bytes = shared_bytes};
+  return {.multiprocessors = 3, .has_warpgroups = true, .overlapped_shared_bytes = 99 * 1024};
 }
 
 Buffer HostStream::allocate(int64_t bytes) {

@@ -1,6 +1,8 @@
 // The GPU's instructions for warps, tensor cores and asynchronous copies, as PTX defines them.
 #include "device/cuda/primitives.h"
 
+#include "device/cuda/warpgroup.h"
+
 namespace shardlm::gpu {
 namespace {
 
@@ -121,6 +123,30 @@ void multiply_add(Quad& sums, const Chunk& a, uint32_t b_low, uint32_t b_high) {
 
 void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high) {
   multiply_fragments<dot_of_bytes>(sums, a, b_low, b_high);
+}
+
+void multiply_panels(std::span<Quad> sums, const Chunk& a, const std::byte* b, bool transposed,
+                     int panel_bytes) {
+  const auto* shared = static_cast<const std::byte*>(shared_memory());
+  const auto right = [&](int column, int depth) {
+    const int64_t place =
+        (b - shared) + (transposed ? (column / 64 * panel_bytes) + (depth * 128) + (column % 64 * 2)
+                                   : (column * 128) + (depth * 2));
+    return float_from_bf16(
+        *reinterpret_cast<const uint16_t*>(shared + (place ^ (place / 8 & 0x70))));
+  };
+  const test::WarpOffers& lanes = test::meet_warp({a});
+  const int own = lane();
+  for (int depth = 0; depth < 16; ++depth) {
+    const Chunk& left = lanes[(own / 4 * 4) + (depth % 8 / 2)].chunk;
+    const float upper = float_from_bf16(element_of(left, (depth / 8 * 4) + (depth % 2)));
+    const float lower = float_from_bf16(element_of(left, (depth / 8 * 4) + (depth % 2) + 2));
+    for (int index = 0; index < 2 * std::ssize(sums); ++index) {
+      const float value = right((index / 2 * 8) + (own % 4 * 2) + (index % 2), depth);
+      sums[index / 2][index % 2] += upper * value;
+      sums[index / 2][2 + (index % 2)] += lower * value;
+    }
+  }
 }
 
 }  // namespace shardlm::gpu

@@ -45,12 +45,12 @@ int count_gpus() {
 gpu::GpuTraits traits_of(const cudaDeviceProp& properties) {
   // Every supported GPU has this much, and a matrix's stream needs it.
   constexpr int64_t least_shared_bytes = 99 * 1024;
-  const auto most = static_cast<int64_t>(properties.sharedMemPerBlockOptin);
   // The driver takes 1 KiB for each block, and a small third one may be there too.
   const int64_t half = (static_cast<int64_t>(properties.sharedMemPerMultiprocessor) / 2) - 2048;
+  const gpu::Architecture architecture = gpu::architecture_in_use();
   return {.multiprocessors = properties.multiProcessorCount,
-          .overlaps_kernels = gpu::architecture_in_use() >= 90,
-          .most_shared_bytes = most,
+          .overlaps_kernels = architecture.version >= 90,
+          .has_warpgroups = architecture.has_warpgroups,
           .overlapped_shared_bytes = std::max(half, least_shared_bytes)};
 }
 

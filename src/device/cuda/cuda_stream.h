@@ -13,8 +13,13 @@ Buffer allocate_on(int ordinal, int64_t bytes);
 
 std::unique_ptr<Stream> create_cuda_stream(int ordinal, GpuTraits traits);
 
-// The architecture whose code the current GPU runs, as in 80 for sm_80. A newer GPU runs older
-// code if the build has nothing better. Throws InputError if it can run none.
-int architecture_in_use();
+struct Architecture {
+  int version;  // as in 80 for sm_80
+  bool has_warpgroups;
+};
+
+// That of the code which the current GPU runs. A newer GPU runs older code if the build has nothing
+// better. Throws InputError if it can run none.
+Architecture architecture_in_use();
 
 }  // namespace shardlm::gpu

@@ -31,9 +31,9 @@ GPU_FUNCTION BlockIndex block_index() {
   return {static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z)};
 }
 
-// The block's Grid::shared_bytes, aligned to 16.
+// The block's Grid::shared_bytes, aligned to 1,024.
 GPU_FUNCTION void* shared_memory() {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(1024) uint4 memory[];
   return memory;
 }
 

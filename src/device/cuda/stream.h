@@ -14,9 +14,9 @@ struct GpuTraits {
   int multiprocessors = 0;
   // Whether a kernel can start before the one before it has ended: compute capability 9.0 and up.
   bool overlaps_kernels = false;
-  // For one block.
-  int64_t most_shared_bytes = 0;
-  // As much as leaves room for a block of the next kernel, on a GPU that has enough for two.
+  // Whether the code that it runs has warpgroup.h.
+  bool has_warpgroups = false;
+  // What leaves room for a block of the next kernel, on a GPU that has enough for two.
   int64_t overlapped_shared_bytes = 0;
 };
 

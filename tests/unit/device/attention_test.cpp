@@ -100,7 +100,23 @@ TEST_P(Kernels, AttentionIsRightForALongRunOfManyHeads) {
       const int64_t heads = GetParam().needs_gpu ? 160 : 3;
       AttentionShape shape = random_attention_shape(heads, head_dim, DType::bf16, random);
       shape.window = window;
-      check(rig(), shape, {{9, 150}}, Chunking::whole, random);
+      check(rig(), shape, {{9, 130}, {0, 20}}, Chunking::whole, random);
+    });
+  }
+}
+
+// From 128 tokens on, Hopper has a kernel of its own, whose keys go round three buffers.
+TEST_P(Kernels, AttentionIsRightForLongRunsInLongContexts) {
+  for (const auto& [head_dim, window] :
+       {std::pair{12, 0}, std::pair{64, 200}, std::pair{72, 70}, std::pair{128, 0}, {256, 300}}) {
+    with_seed([&](Random& random) {
+      if (small_cases_only() && head_dim > 72) return;
+      AttentionShape shape = random_attention_shape(sized(2, 1), head_dim, DType::bf16, random);
+      shape.window = window;
+      shape.sharpness = random.pick({0.25, 4.0});
+      const int64_t first = random.between(270, sized(700, 330));
+      check(rig(), shape, {{first, first + random.between(128, sized(300, 140))}, {0, 3}},
+            Chunking::whole, random);
     });
   }
 }

@@ -128,6 +128,28 @@ TEST_P(Kernels, LinearBitsDoNotDependOnBatchNeighbours) {
   });
 }
 
+// Drafts count on this, on every device.
+TEST_P(Kernels, LinearGivesATokenTheSameBitsInAnyShortStep) {
+  with_seeds(24, [&](Random& random) {
+    // Rows that one block of a GPU's threads holds, and longer ones.
+    const int64_t columns = random.pick({random.between(30, 600), random.between(4100, 4400)});
+    const WeightFormat format = random.coin()
+                                    ? random.pick(quantized_formats)
+                                    : random.pick({WeightFormat::f32, WeightFormat::bf16});
+    const int64_t outputs = random.between(1, columns > 600 ? 20 : 150);
+    const LinearProblem problem = random_problem(
+        random_linear_shape(short_step_tokens, outputs, columns, format, random), random);
+    SCOPED_TRACE(problem.shape);
+    const Values whole = solve(rig(), problem, random);
+    for (const int64_t size : {int64_t{1}, random.between(2, 8)}) {
+      const int64_t first = random.between(0, short_step_tokens - size);
+      const Range tokens{first, first + size};
+      const Values part = solve(rig(), cut(problem, tokens, {0, outputs}, random), random);
+      EXPECT_TRUE(same_bits(part, whole.slice_rows(tokens))) << size << " tokens";
+    }
+  });
+}
+
 // The number of tokens decides how a quantized block is multiplied.
 TEST_P(Kernels, QuantizedLinearBitsDoNotDependOnTheNumberOfTokens) {
   if (!rig().device().is_host()) GTEST_SKIP() << host_only;

@@ -2,6 +2,7 @@
 #include "device/cuda/attention/plain_attention.h"
 #include "device/cuda/attention/query_block.h"
 #include "device/cuda/attention/step_attention.h"
+#include "device/cuda/attention/warpgroup_attention.h"
 #include "device/cuda/launchers.h"
 
 namespace shardlm::gpu {
@@ -13,8 +14,10 @@ struct PromptAttentionKernel {
   using Block = QueryBlock<dim, tiles>;
   static constexpr int max_threads = Block::threads;
   static constexpr int min_resident_blocks = 1;
+  static constexpr int tokens = Block::tokens;
 
   using Pages = PageStream<dim, max_threads>;
+  static constexpr int64_t shared_bytes = Pages::shared_bytes;
 
   Heads<Bf16> heads;
   Tensor queries;  // from PrepareHeadsKernel
@@ -30,16 +33,7 @@ struct PromptAttentionKernel {
     QueryTiles<dim, tiles> state(row_of<Bf16>(queries, block.token()) + (head * heads.width),
                                  queries.stride, block.rows(), heads.width);
     block.attend(state, pages, heads.attention.scale);
-
-    GPU_UNROLL
-    for (int side = 0; side < Block::Tiles::sides; ++side) {
-      const float factor = 1.0F / warp_sum<4>(state.weight[side]);
-      const int row = Block::Tiles::row_of_side(side);
-      if (row >= block.rows()) continue;
-      Bf16* output = row_of<Bf16>(heads.attention.output, block.token() + row);
-      Block::Tiles::write(state.sums, side, factor, output + (head * heads.head_dim()),
-                          heads.head_dim(), stores_pairs);
-    }
+    block.write(heads, head, state.sums, state.weight, stores_pairs);
   }
 };
 
@@ -88,14 +82,13 @@ Tensor prepare_heads(Workspace& workspace, const Attention& attention, int64_t r
   return queries;
 }
 
-template <class Element>
 void enqueue_plain(Workspace& workspace, const Attention& attention) {
-  using Kernel = PlainAttentionKernel<Element>;
-  const Heads<Element> heads = heads_of<Element>(attention);
+  using Kernel = PlainAttentionKernel;
+  const Heads<float> heads = heads_of<float>(attention);
   const int64_t tokens = attention.qkv.rows;
   const int blocks = blocks_per_set(workspace.stream(), attention, attention.query_heads);
   const int64_t bytes = partials_bytes(attention, blocks);
-  const Tensor queries = prepare_heads<Element, max_head_dim>(workspace, attention, bytes);
+  const Tensor queries = prepare_heads<float, max_head_dim>(workspace, attention, bytes);
   const KeySplit split{blocks, reinterpret_cast<float*>(queries.data - bytes),
                        workspace.counters()};
   launch(workspace.stream(),
@@ -116,16 +109,15 @@ void enqueue_step(Workspace& workspace, const Attention& attention) {
          Kernel{heads_of<Bf16>(attention), split});
 }
 
-template <int dim, int tiles>
+template <int dim, class Kernel>
 void enqueue_prompt(Workspace& workspace, const Attention& attention) {
-  using Kernel = PromptAttentionKernel<dim, tiles>;
   const Tensor queries = prepare_heads<Bf16, dim>(workspace, attention, 0);
   const bool stores_pairs =
       attention.cache.shape.head_dim % 2 == 0 && is_aligned(attention.output, sizeof(uint32_t));
   launch(workspace.stream(),
          {attention.query_heads, attention.batch.runs.rows,
-          divide_up(attention.batch.longest_run, Kernel::Block::tokens), Kernel::max_threads,
-          Kernel::Pages::shared_bytes},
+          divide_up(attention.batch.longest_run, Kernel::tokens), Kernel::max_threads,
+          Kernel::shared_bytes},
          Kernel{heads_of<Bf16>(attention), queries, stores_pairs});
 }
 
@@ -135,14 +127,20 @@ void enqueue_on_tensor_cores(Workspace& workspace, const Attention& attention) {
     enqueue_step<dim>(workspace, attention);
     return;
   }
-  // Two tiles a warp halve the reads of shared memory, but leave half as many blocks.
-  const int64_t large_blocks =
-      attention.query_heads * divide_up(attention.qkv.rows, QueryBlock<dim, 2>::tokens);
-  if (large_blocks >= 2 * workspace.stream().traits().multiprocessors) {
-    enqueue_prompt<dim, 2>(workspace, attention);
-  } else {
-    enqueue_prompt<dim, 1>(workspace, attention);
+  if constexpr (dim <= 128) {
+    const GpuTraits gpu = workspace.stream().traits();
+    using Long = WarpgroupAttentionKernel<dim>;
+    if (gpu.has_warpgroups && attention.batch.longest_run >= Long::tokens && attention.scale > 0) {
+      return enqueue_prompt<dim, Long>(workspace, attention);
+    }
+    // Two tiles a warp halve the reads of shared memory, but leave half as many blocks.
+    using Large = PromptAttentionKernel<dim, 2>;
+    if (attention.query_heads * divide_up(attention.qkv.rows, Large::tokens) >=
+        2 * gpu.multiprocessors) {
+      return enqueue_prompt<dim, Large>(workspace, attention);
+    }
   }
+  enqueue_prompt<dim, PromptAttentionKernel<dim, 1>>(workspace, attention);
 }
 
 }  // namespace
@@ -151,13 +149,13 @@ void enqueue(Workspace& workspace, const Attention& kernel) {
   if (kernel.output.empty()) return;
   const KvShape& shape = kernel.cache.shape;
   if (shape.dtype == DType::f32) {
-    enqueue_plain<float>(workspace, kernel);
+    enqueue_plain(workspace, kernel);
   } else if (shape.head_dim <= 64) {
     enqueue_on_tensor_cores<64>(workspace, kernel);
   } else if (shape.head_dim <= 128) {
     enqueue_on_tensor_cores<128>(workspace, kernel);
   } else {
-    enqueue_plain<Bf16>(workspace, kernel);
+    enqueue_on_tensor_cores<max_head_dim>(workspace, kernel);
   }
 }
 

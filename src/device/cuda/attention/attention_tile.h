@@ -9,6 +9,12 @@ namespace shardlm::gpu {
 
 constexpr int tile_rows = 16;
 
+// Sums for 16 columns of a tile, rounded to be the left factor of another product.
+GPU_FUNCTION Chunk as_rows(const Quad& low, const Quad& high) {
+  return {{bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]), bf16_pair(high[0], high[1]),
+           bf16_pair(high[2], high[3])}};
+}
+
 // A warp's tiles of 16 rows, which share each load from a stream's buffer. Lane 4r + c holds
 // columns 2c and 2c + 1 of every 8, for the rows r, r + 8 and so on, which are called its sides.
 template <int dim, int tiles>
@@ -109,10 +115,7 @@ struct WarpTiles {
       std::array<Chunk, tiles> rounded;
       GPU_UNROLL
       for (int tile = 0; tile < tiles; ++tile) {
-        const Quad& low = weights[tile][2 * group];
-        const Quad& high = weights[tile][(2 * group) + 1];
-        rounded[tile] = {{bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]),
-                          bf16_pair(high[0], high[1]), bf16_pair(high[2], high[3])}};
+        rounded[tile] = as_rows(weights[tile][2 * group], weights[tile][(2 * group) + 1]);
       }
       GPU_UNROLL
       for (int step = 0; step < dim / 16; ++step) {
@@ -136,17 +139,20 @@ struct WarpTiles {
     for (int index = 0; index < sides * count / 4; ++index) {
       value_at(scores, index % sides, index / sides) *= scale * log2_e;
     }
-    if (is_masked) {
+    if (is_masked) mask<count>(scores, seen_by);
+    return scores;
+  }
+
+  template <int count, class SeenBy>
+  static GPU_FUNCTION void mask(Fragments<count>& scores, SeenBy seen_by) {
+    GPU_UNROLL
+    for (int side = 0; side < sides; ++side) {
+      const Span seen = seen_by(side);
       GPU_UNROLL
-      for (int side = 0; side < sides; ++side) {
-        const Span seen = seen_by(side);
-        GPU_UNROLL
-        for (int index = 0; index < count / 4; ++index) {
-          if (!seen.contains(column_of(index))) value_at(scores, side, index) = -infinity;
-        }
+      for (int index = 0; index < count / 4; ++index) {
+        if (!seen.contains(column_of(index))) value_at(scores, side, index) = -infinity;
       }
     }
-    return scores;
   }
 };
 

@@ -1,4 +1,4 @@
-// Attention without tensor cores: for f32, and for heads too wide for the other kernels.
+// Attention in f32, without tensor cores.
 #pragma once
 
 #include "device/cuda/attention/heads.h"
@@ -9,13 +9,12 @@ namespace shardlm::gpu {
 
 // The grid is tokens x query heads x KeySplit. A warp takes 32 keys at a time: each lane scores
 // one key, and then each sums some columns of the values.
-template <class Element>
 struct PlainAttentionKernel {
   static constexpr int warps = 4;
   static constexpr int max_threads = warps * warp_lanes;
   static constexpr int min_resident_blocks = 1;
 
-  Heads<Element> heads;
+  Heads<float> heads;
   Tensor queries;  // from PrepareHeadsKernel
   KeySplit split;
 
@@ -36,13 +35,13 @@ struct PlainAttentionKernel {
       return;
     }
 
-    const Element* query = row_of<Element>(queries, token) + (int64_t{head} * heads.width);
+    const float* query = row_of<float>(queries, token) + (int64_t{head} * heads.width);
     const int end = std::min(share.pages.end * page_keys, visible.end);
     State state;
     for (int first = (share.pages.begin * page_keys) + (warp_index() * warp_lanes); first < end;
          first += max_threads) {
-      const Element* keys = heads.keys_of(run, first / page_keys, heads.kv_head_of(head)) +
-                            (first % page_keys * heads.width);
+      const float* keys = heads.keys_of(run, first / page_keys, heads.kv_head_of(head)) +
+                          (first % page_keys * heads.width);
       attend(state, query, keys,
              {std::max(visible.begin - first, 0), std::min(end - first, int{warp_lanes})});
     }
@@ -65,7 +64,7 @@ struct PlainAttentionKernel {
 
   static GPU_FUNCTION int column_of(int quad) { return 4 * ((quad * warp_lanes) + lane_index()); }
 
-  GPU_FUNCTION float score(const Element* query, const Element* key) const {
+  GPU_FUNCTION float score(const float* query, const float* key) const {
     Quad sums{};
     for (int first = 0; first < heads.width; first += 16) {
       GPU_UNROLL
@@ -82,8 +81,7 @@ struct PlainAttentionKernel {
   }
 
   // Takes in the rows `seen` of the 32 at `keys`.
-  GPU_FUNCTION void attend(State& state, const Element* query, const Element* keys,
-                           Span seen) const {
+  GPU_FUNCTION void attend(State& state, const float* query, const float* keys, Span seen) const {
     const int lane = lane_index();
     const bool is_seen = seen.begin <= lane && lane < seen.end;
     const float own_score = is_seen ? score(query, keys + (lane * heads.width)) : -infinity;
@@ -99,14 +97,14 @@ struct PlainAttentionKernel {
     GPU_UNROLL
     for (int quad = 0; quad < lane_quads; ++quad) {
       if (column_of(quad) < heads.width) {
-        const Element* values = keys + heads.page_elements() + column_of(quad);
+        const float* values = keys + heads.page_elements() + column_of(quad);
         add_values(state.sums[quad], decay, values, weights, seen);
       }
     }
     sync_warp();
   }
 
-  GPU_FUNCTION void add_values(Quad& sums, float decay, const Element* values, const float* weights,
+  GPU_FUNCTION void add_values(Quad& sums, float decay, const float* values, const float* weights,
                                Span seen) const {
     GPU_UNROLL
     for (int index = 0; index < 4; ++index) {

@@ -7,16 +7,18 @@
 
 namespace shardlm::gpu {
 
-// Two buffers, so that one page arrives while the block works on the other.
+// Two buffers, so that one page arrives while the block works on the other. The widest heads have
+// room for one, and count on a second block to fill the wait.
 template <int dim>
 struct StreamBuffers {
   // The padding puts eight consecutive rows in different banks.
   static constexpr int stride = dim + 8;
   static constexpr int buffer_elements = 2 * page_keys * stride;
-  static constexpr int64_t shared_bytes = 2 * buffer_elements * sizeof(Bf16);
+  static constexpr int buffers = dim > 128 ? 1 : 2;
+  static constexpr int64_t shared_bytes = buffers * buffer_elements * sizeof(Bf16);
 
   static GPU_FUNCTION Bf16* buffer(int turn) {
-    return static_cast<Bf16*>(shared_memory()) + (turn % 2 * buffer_elements);
+    return static_cast<Bf16*>(shared_memory()) + (turn % buffers * buffer_elements);
   }
 
   template <class Element>
@@ -42,14 +44,16 @@ struct StreamBuffers {
   }
 };
 
-// Waits for the turn that was requested, and requests the next if it is before `end_turn`.
+// Waits for each of the turns in order. The first must have been requested.
 template <class Rows>
-GPU_FUNCTION const Bf16* receive(const Rows& rows, int turn, int end_turn) {
+GPU_FUNCTION const Bf16* receive(const Rows& rows, int turn, Span turns) {
+  if (Rows::buffers == 1 && turn > turns.begin) {
+    sync_block();
+    rows.request(turn);
+  }
   finish_copies();
   sync_block();
-  if (turn + 1 < end_turn) {
-    rows.request(turn + 1);
-  }
+  if (Rows::buffers == 2 && turn + 1 < turns.end) rows.request(turn + 1);
   return Rows::buffer(turn);
 }
 

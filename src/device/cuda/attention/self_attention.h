@@ -207,7 +207,7 @@ struct KeyGradientKernel : SequenceGradients {
         Tiles::read(head_of(attention.values, token, kv_head), attention.values.stride, rows,
                     head_dim)};
     for (int turn = 0; turn < stream.turns(); ++turn) {
-      const Bf16* queries = receive(stream, turn, stream.turns());
+      const Bf16* queries = receive(stream, turn, {0, stream.turns()});
       const int start = stream.position_of(turn);
       GPU_NO_UNROLL
       for (int first = 0; rows > 0 && first < page_keys; first += count) {

@@ -33,13 +33,14 @@ struct StepAttentionKernel {
     const Span visible =
         visible_from(run.position + token - run.first_token, heads.attention.window);
     const KeyShare share = split.share_of(visible);
-    if (share.pages.begin == share.pages.end) return;
-    if (thread_index() == 0) {
+    const bool is_idle = share.pages.begin == share.pages.end;
+    if (!is_idle && thread_index() == 0) {
       prefetch(heads.keys_of(run, share.pages.begin, kv_head),
                2 * heads.page_elements() * static_cast<int>(sizeof(Bf16)));
     }
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
+    // Even an idle block waits, or two blocks of the next kernel would share its multiprocessor.
+    begin_kernel();
+    if (is_idle) return;
 
     // A block stores the run's keys and values that fall in its pages, and cannot ask for a page
     // before that. The blocks of a run's tokens store the same bytes, so none waits for another.
@@ -52,7 +53,7 @@ struct StepAttentionKernel {
     }
     const Span group = heads.group_of(kv_head);
     const int rows = group.end - group.begin;
-    Bf16* queries = Pages::buffer(0) + (2 * Pages::buffer_elements);
+    Bf16* queries = Pages::buffer(0) + (Pages::buffers * Pages::buffer_elements);
     const int jobs = rows + (2 * std::max(stored.end - stored.begin, 0));
     for (int job = warp_index(); job < jobs; job += warps) {
       int source = token;
@@ -73,7 +74,7 @@ struct StepAttentionKernel {
     Tile tile(queries, Pages::stride, rows, heads.width);
     for (int page = share.pages.begin; page < share.pages.end; ++page) {
       const int first_key = warp_index() * warp_keys;
-      const Bf16* keys = receive(pages, page, share.pages.end) + (first_key * Pages::stride);
+      const Bf16* keys = receive(pages, page, share.pages) + (first_key * Pages::stride);
       const int start = (page * page_keys) + first_key;
       const Span seen{visible.begin - start, visible.end - start};
       tile.template attend<warp_keys>(keys, heads.attention.scale, true, [&](int) { return seen; });

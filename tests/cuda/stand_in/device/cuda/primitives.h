@@ -101,7 +101,9 @@ void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
 template <class Kernel>
 void launch(Stream& stream, const Grid& grid, const Kernel& kernel) {
   invariant(grid.threads <= Kernel::max_threads, "a block is within its kernel's bounds");
-  invariant(grid.shared_bytes <= stream.traits().most_shared_bytes, "the shared memory is there");
+  constexpr bool is_for_hopper = requires { Kernel::needs_warpgroups; };
+  invariant(grid.shared_bytes <= (is_for_hopper ? 227 : 99) * 1024,
+            "every GPU that runs a kernel has its shared memory");
   dynamic_cast<test::HostStream&>(stream).enqueue([grid, kernel] { test::run_grid(grid, kernel); });
 }
 
