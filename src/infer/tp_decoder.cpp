@@ -9,7 +9,9 @@
 namespace shardlm {
 
 StepLimits default_step_limits(bool on_host) {
-  return {.tokens = on_host ? 512 : 2048};
+  if (on_host) return {.tokens = 512};
+  // Rows for a draft even with no drafter, as they bear on how tokens are batched.
+  return {.tokens = 2048, .spare_rows = short_step_tokens - 1};
 }
 
 TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
@@ -145,7 +147,7 @@ bool TpDecoder::follow() {
   const bool is_release = message_.kind == StepMessage::Kind::release;
   const int next = first_rank_of_stage(1);
   if (is_first_of_stage && !(is_release && next == 0)) {
-    if (next == 0 && !spec_.prediction_head) message_.plan.clear();
+    if (next == 0 && !spec_.keeps_all_rows()) message_.plan.clear();
     // Rank 0 may be waiting for its output to be read, with the whole ring held up behind it.
     broadcast_.send_when_ready(communicator_, message_, next);
   }

@@ -50,6 +50,8 @@ struct ModelSpec {
   double balancing_coefficient = 0;
   // Only if it is to draft. Its parameters are the last.
   std::optional<PredictionHeadSpec> prediction_head;
+  // Steps are to multiply as many rows as they would beside that head, even without it.
+  bool rounds_as_with_head = false;
 
   std::vector<Parameter> parameters;
 
@@ -59,6 +61,8 @@ struct ModelSpec {
   // empty.
   std::string layers_without(bool LayerTraits::* trait) const;
   bool has_experts() const;
+  // Whether the last MLP also takes the tokens that predict nothing, as a prediction head needs.
+  bool keeps_all_rows() const { return prediction_head || rounds_as_with_head; }
 };
 
 }  // namespace shardlm

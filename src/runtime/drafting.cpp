@@ -10,6 +10,7 @@
 #include "infer/agreement.h"
 #include "infer/speculate/draft_model.h"
 #include "infer/speculate/head_drafter.h"
+#include "model/families/family.h"
 #include "model/gguf/gguf_parameters.h"
 
 namespace shardlm {
@@ -17,6 +18,8 @@ namespace {
 
 // With more replies than this, a step has little time to spare for drafts.
 constexpr int64_t most_drafted_replies = 16;
+
+static_assert(max_draft_tokens == short_step_tokens - 1, "drafts do not change a GPU's limits");
 
 void open_own_head(OpenedModel& model) {
   if (model.has_random_weights ||
@@ -91,8 +94,11 @@ void open_drafters(const ModelSettings& settings, const Console& console, bool o
   if (settings.draft.empty()) {
     throw InputError("the draft is empty; give auto, off, lookup or a model");
   }
-  // A GPU's rounding depends on the size of a step, so drafts could change a reply there.
-  model.speculates = settings.draft != "off" && (on_host || settings.draft != "auto");
+  // A GPU's rounding follows a product's rows, and loading the head must change no reply.
+  model.spec.rounds_as_with_head =
+      !on_host && !model.has_random_weights &&
+      add_prediction_head(model.folder, model.spec).prediction_head.has_value();
+  model.speculates = settings.draft != "off";
   if (!model.speculates || settings.draft == "lookup") return;
   if (settings.draft == "auto") return open_own_head(model);
   open_draft_model(settings, console, on_host, model);

@@ -11,7 +11,8 @@ add_executable(cuda_on_host_tests
   ${back_end}/gpu_queue.cpp ${back_end}/matmul/matmul.cpp ${back_end}/transfers.cpp
   ${back_end}/workspace.cpp
   deferred_device.cpp devices.cpp fibers.cpp host_stream.cpp kernels.cpp primitives.cpp
-  layer_kernels.cpp more_kernels.cpp engine_test.cpp exchange_test.cpp layers_test.cpp serving_test.cpp)
+  layer_kernels.cpp more_kernels.cpp engine_test.cpp exchange_test.cpp layers_test.cpp
+  serving_test.cpp speculation_test.cpp)
 target_include_directories(cuda_on_host_tests BEFORE PRIVATE stand_in ..)
 # Kernels view memory as whichever type suits each instruction.
 set_source_files_properties(kernels.cpp layer_kernels.cpp more_kernels.cpp PROPERTIES

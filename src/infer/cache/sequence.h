@@ -59,6 +59,8 @@ struct Sequence {
   // Guesses at the tokens that follow, and how many of those the cache has taken in too.
   std::vector<int32_t> draft;
   int64_t cached_drafts = 0;
+  // Until the next step is planned: its last token was drafted, and so is in the cache already.
+  bool ends_in_draft = false;
   std::vector<int32_t> pages;
   // How many of the pages others can share.
   int64_t published = 0;

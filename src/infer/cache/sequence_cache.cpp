@@ -130,6 +130,7 @@ void SequenceCache::release(Sequence& sequence) {
   sequence.pages.clear();
   sequence.cached = 0;
   sequence.cached_drafts = 0;
+  sequence.ends_in_draft = false;
   sequence.published = 0;
 }
 

@@ -1,6 +1,7 @@
 #include "infer/schedule/scheduler.h"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
 #include <utility>
 
@@ -39,7 +40,8 @@ void Scheduler::append(SequenceId id, int32_t token) {
   Sequence& sequence = sequences_.at(id);
   sequence.next_scored = std::max(sequence.next_scored, std::ssize(sequence.tokens));
   sequence.tokens.push_back(token);
-  if (sequence.cached_drafts == 0 || sequence.draft.front() != token) {
+  sequence.ends_in_draft = sequence.cached_drafts > 0 && sequence.draft.front() == token;
+  if (!sequence.ends_in_draft) {
     drop_draft(id);
     sequence.awaits_token = false;
     return;
@@ -60,6 +62,14 @@ void Scheduler::drop_draft(SequenceId id) {
   Sequence& sequence = sequences_.at(id);
   sequence.draft.clear();
   sequence.cached_drafts = 0;
+}
+
+int64_t Scheduler::draft_room(const Sequence& sequence) const {
+  if (!confines_drafts_) return std::numeric_limits<int64_t>::max();
+  const int64_t length = std::ssize(sequence.tokens);
+  if (!allows_drafts() || sequence.cached + 1 < length) return 0;
+  // A new page may evict a prefix, and a full one may be swapped for an older copy.
+  return std::min(short_step_tokens - 1, (sequence.needed_pages() * page_tokens) - length);
 }
 
 void Scheduler::restart(SequenceId id) {
@@ -83,8 +93,11 @@ std::span<const TokenCounts::Count> Scheduler::count_tokens(SequenceId id) {
 
 void Scheduler::remove(SequenceId id) {
   line_.clear();
-  cache_.publish(sequences_.at(id));
-  cache_.release(sequences_.at(id));
+  Sequence& sequence = sequences_.at(id);
+  // Without a draft its last token would be unread, and leave less for others to share.
+  if (sequence.ends_in_draft) --sequence.cached;
+  cache_.publish(sequence);
+  cache_.release(sequence);
   sequences_.erase(id);
 }
 
@@ -104,6 +117,7 @@ void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, in
   plan.first_logit_row = static_cast<int32_t>(predicted.size());
   // Not any sooner, since no run may read what another run of its step writes.
   for (auto& [id, sequence] : sequences_) {
+    sequence.ends_in_draft = false;
     // A draft that is under way may yet prove not to be finite.
     if (!sequence.awaits_token || sequence.cached_drafts == 0) cache_.publish(sequence);
   }
@@ -229,7 +243,8 @@ void Scheduler::add_drafts(Budget budget, StepPlan& plan) {
     Sequence& sequence = *turn.sequence;
     if (turn.unread() > 0 || sequence.draft.empty()) continue;
     const int64_t begin = turn.end + sequence.cached_drafts;
-    const int64_t wanted = std::min(turn.end + std::ssize(sequence.draft), begin + room);
+    const int64_t length = std::min(std::ssize(sequence.draft), draft_room(sequence));
+    const int64_t wanted = std::min(turn.end + length, begin + room);
     turn.end = std::max(begin, cache_.stretch(sequence, wanted, plan));
     room -= turn.end - begin;
   }

@@ -38,6 +38,13 @@ class Scheduler {
   // Adds to the draft. A step reads as much of it as it has room for, and predicts at each token.
   void propose(SequenceId id, int32_t token);
   void drop_draft(SequenceId id);
+  // For a device whose rounding follows what else is in a step, and which steps filled a page.
+  // From now on a draft is read only where it can change neither.
+  void confine_drafts() { confines_drafts_ = true; }
+  // Beside another sequence, even one that waits, a draft would change which tokens share a step.
+  bool allows_drafts() const { return !confines_drafts_ || sequences_.size() == 1; }
+  // The longest draft that the next step could read, as things stand.
+  int64_t draft_room(const Sequence& sequence) const;
   std::span<const TokenCounts::Count> count_tokens(SequenceId id);
 
   // Its full pages and saved states stay, for any later sequence that starts with the same tokens.
@@ -99,6 +106,7 @@ class Scheduler {
 
   StepLimits limits_;
   SequenceCache cache_;
+  bool confines_drafts_ = false;
   Sequences sequences_;
   // Emptied when a sequence comes or goes, and made again for the next step.
   std::vector<Sequences::value_type*> line_;

@@ -6,7 +6,7 @@
 namespace shardlm {
 namespace {
 
-// A GPU's queue replays steps by their size, whichever model's they are.
+// A GPU's queue replays steps by their shape, whichever model's they are.
 DecoderSettings on_threads_of(const TpDecoder& target, DecoderSettings settings) {
   if (target.device().is_host()) settings.queue = &target.queue();
   return settings;

@@ -33,9 +33,8 @@ ReplyDrafter::ReplyDrafter(const Request& request, int64_t max_tokens, int64_t v
   if (request.grammar) grammar_ = *request.grammar;
 }
 
-void ReplyDrafter::follow(int32_t token) {
-  // Lookup learns from every token, drafted or not.
-  if (const auto guess = lookup_.guess(lookup_.trail())) {
+void ReplyDrafter::follow(int32_t token, bool tries_lookup) {
+  if (const auto guess = tries_lookup ? lookup_.guess(lookup_.trail()) : std::nullopt) {
     acceptance_.learn(acceptance_.rate(*guess, bias_), guess->token == token, bias_);
   }
   if (!guesses_.empty()) {
@@ -47,12 +46,12 @@ void ReplyDrafter::follow(int32_t token) {
   follow_grammar(grammar_, token);
 }
 
-void ReplyDrafter::start_draft() {
+void ReplyDrafter::start_draft(int64_t room) {
   draft_.clear();
   chances_.clear();
   guesses_.clear();
   // A reply's last token is never read.
-  room_ = std::min(max_draft_tokens, end_ - 1 - std::ssize(lookup_.tokens()));
+  room_ = std::min({room, max_draft_tokens, end_ - 1 - std::ssize(lookup_.tokens())});
   trail_ = lookup_.trail();
   scout_ = grammar_;
   find_free_guess();

@@ -20,10 +20,12 @@ class ReplyDrafter {
   ReplyDrafter(const Request& request, int64_t max_tokens, int64_t vocabulary,
                const ReplyHistory& history, Acceptance& acceptance);
 
-  // Takes the reply's true next token, and learns from what had been guessed there.
-  void follow(int32_t token);
+  // Takes the reply's true next token, and learns from what had been guessed there. With
+  // `tries_lookup` it also learns from what lookup would have guessed, which is most of the work.
+  void follow(int32_t token, bool tries_lookup);
 
-  void start_draft();
+  // Of at most `room` tokens.
+  void start_draft(int64_t room);
   std::span<const int32_t> draft() const { return draft_; }
   // For each token, that it and all before it are right.
   std::span<const double> chances() const { return chances_; }

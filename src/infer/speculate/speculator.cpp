@@ -22,7 +22,11 @@ Speculator::Speculator(TpDecoder& decoder, std::unique_ptr<DraftNetwork> network
     : decoder_(decoder),
       network_(std::move(network)),
       fixed_length_(fixed_length),
-      network_chance_(usual_network_chance) {}
+      model_costs_(decoder.device().is_host()),
+      network_costs_(decoder.device().is_host()),
+      network_chance_(usual_network_chance) {
+  if (!decoder.device().is_host()) decoder.scheduler().confine_drafts();
+}
 
 void Speculator::begin(SequenceId id, const Request& request, int64_t max_tokens) {
   // The first token comes with the prompt, and the last is never read.
@@ -33,8 +37,10 @@ void Speculator::begin(SequenceId id, const Request& request, int64_t max_tokens
 void Speculator::follow(SequenceId id, int32_t token) {
   const auto entry = drafters_.find(id);
   if (entry == drafters_.end()) return;
-  entry->second.follow(token);
-  followed_.insert(id);
+  // A GPU's batches get no drafts, and should not pay for them.
+  const bool may_draft = decoder_.scheduler().allows_drafts();
+  entry->second.follow(token, /*tries_lookup=*/may_draft);
+  if (may_draft) followed_.insert(id);
 }
 
 void Speculator::end(SequenceId id) {
@@ -50,12 +56,18 @@ void Speculator::draft() {
   const std::optional<StepRecord> step = decoder_.take_ended_step();
   if (!step) return;
   const double step_s = step->since_start.seconds();
-  if (!step->reads_prompt) model_costs_.record(step->tokens, step_s);
+  // On a GPU a batch never has drafts, and costs more than a draft of its size.
+  const bool is_typical = decoder_.device().is_host() || step->runs.size() == 1;
+  if (!step->reads_prompt && is_typical) model_costs_.record(step->tokens, step_s);
   Stopwatch stopwatch;
   find_ready();
-  debt_s_ += stopwatch.lap();
+  const double finding_s = stopwatch.lap();
   spent_s_ = 0;
   if (network_) draft_with_network(*step);
+  if (ready_.empty()) {
+    debt_s_ = std::max(0.0, debt_s_ - (step_s * idle_share));
+    return;
+  }
   stopwatch.lap();
   for (const Reply& reply : ready_) {
     while (can_extend(reply) && reply.drafter->free_guess()) {
@@ -63,7 +75,7 @@ void Speculator::draft() {
     }
   }
   const double worth_s = step_s * (idle_share + (propose() / 2));
-  debt_s_ = std::max(0.0, debt_s_ + stopwatch.lap() - worth_s);
+  debt_s_ = std::max(0.0, debt_s_ + finding_s + stopwatch.lap() - worth_s);
 }
 
 void Speculator::find_ready() {
@@ -73,10 +85,12 @@ void Speculator::find_ready() {
   // ahead in a large grammar may cost more than it finds.
   if (!fixed_length_ && (scheduler.is_reading_prompt() || debt_s_ > 0)) followed_.clear();
   for (const SequenceId id : std::exchange(followed_, {})) {
-    // It gave up its room while its step was under way.
-    if (scheduler.sequence(id).pages.empty()) continue;
+    const Sequence& sequence = scheduler.sequence(id);
+    const int64_t room = scheduler.draft_room(sequence);
+    // With no pages, it gave them up while its step was under way.
+    if (room == 0 || sequence.pages.empty()) continue;
     ready_.push_back({id, &drafters_.at(id)});
-    ready_.back().drafter->start_draft();
+    ready_.back().drafter->start_draft(room);
   }
 }
 

@@ -19,12 +19,14 @@ constexpr double greatest_surprise = 2.5;
 
 }  // namespace
 
-StepCosts::StepCosts() {
+// A GPU launches a new size kernel by kernel, then records it, and only then replays it.
+StepCosts::StepCosts(bool on_host) : warm_up_steps_(on_host ? 0 : 2) {
+  // Memory bounds a step of fewer tokens than about this, and arithmetic one of more.
+  const double knee = on_host ? 6 : 60;
   prior_.mean[0] = std::log(1e-9);
   prior_.covariance[0][0] = 1;
   for (size_t row = 1; row < sizes.size(); ++row) {
-    // Memory bounds a step of few tokens, and arithmetic one of many.
-    prior_.mean[row] = sizes[row] / (sizes[row] + 6.0);
+    prior_.mean[row] = sizes[row] / (sizes[row] + knee);
     for (size_t column = 1; column < sizes.size(); ++column) {
       const double closeness =
           1.0 * std::min(sizes[row], sizes[column]) / std::max(sizes[row], sizes[column]);
@@ -57,6 +59,10 @@ void StepCosts::drift() {
 }
 
 void StepCosts::record(int64_t tokens, double seconds) {
+  if (warm_up_steps_ > 0 && warmed_up_[tokens] < warm_up_steps_) {
+    ++warmed_up_[tokens];
+    return;
+  }
   const Terms shares = shares_of(tokens);
   const auto total = [&](const Terms& terms) {
     return std::inner_product(terms.begin(), terms.end(), shares.begin(), 0.0);

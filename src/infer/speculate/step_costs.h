@@ -8,12 +8,13 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 
 namespace shardlm {
 
 class StepCosts {
  public:
-  StepCosts();
+  explicit StepCosts(bool on_host = true);
 
   void record(int64_t tokens, double seconds);
 
@@ -37,6 +38,9 @@ class StepCosts {
   Belief prior_;
   Belief belief_;
   bool has_level_ = false;
+  // So many of the first steps of each size are not typical, and how many of those have run.
+  int warm_up_steps_;
+  std::map<int64_t, int> warmed_up_;
 };
 
 }  // namespace shardlm

@@ -59,9 +59,8 @@ class InferencePass final : public ForwardOnlyPass {
  private:
   void run(const Kernel& kernel);
 
-  // A prediction head reads every token's hidden state.
   bool keeps_all_rows() const {
-    return resources_.spec.prediction_head && step_.hidden_rows.empty();
+    return resources_.spec.keeps_all_rows() && step_.hidden_rows.empty();
   }
   Tensor select_predicting(const Tensor& rows);
 

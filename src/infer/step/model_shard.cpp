@@ -1,10 +1,28 @@
 #include "infer/step/model_shard.h"
 
+#include <optional>
+
 #include "base/error.h"
 #include "comm/profiled.h"
 #include "infer/sample/logit_summary.h"
 
 namespace shardlm {
+namespace {
+
+// For the shapes of step that come again and again: a token for each sequence, or one short run.
+// Steps with one key differ only in what is on the device.
+std::optional<int64_t> replay_key(const StepPlan& plan) {
+  const int64_t tokens = std::ssize(plan.tokens);
+  const int64_t runs = std::ssize(plan.runs);
+  const int64_t predictions = std::ssize(plan.predicting);
+  const bool recurs = runs == 1 ? tokens <= short_step_tokens
+                                : tokens == runs && (predictions == tokens || predictions == 0);
+  if (!recurs || plan.first_logit_row != 0) return std::nullopt;
+  const int64_t is_of_head = plan.hidden_rows.empty() ? 0 : 1;
+  return (is_of_head << 60) | (tokens << 40) | (runs << 20) | predictions;
+}
+
+}  // namespace
 
 ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
                        ResidentWeights weights, const Settings& settings)
@@ -32,18 +50,10 @@ ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const Mod
 
 void ModelShard::run(const StepPlan& plan) {
   const StepTensors step = begin_step(plan);
-  const auto forward = [this, &step] {
+  run_or_replay(plan, [this, &step] {
     InferencePass pass = pass_over(step);
     decoder().forward(pass);
-  };
-  // Steps of one new token for each sequence differ only in what is on the device.
-  const size_t tokens = plan.tokens.size();
-  const bool generates = tokens == plan.runs.size() && tokens == plan.predicting.size();
-  if (generates && plan.first_logit_row == 0 && link_.is_replayable()) {
-    queue_.replay(std::ssize(plan.tokens), forward);
-  } else {
-    forward();
-  }
+  });
 }
 
 void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) {
@@ -61,7 +71,7 @@ void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) 
 }
 
 void ModelShard::run_head(const StepPlan& plan, std::vector<float>& residual) {
-  const bool has_all_rows = spec_.prediction_head.has_value();
+  const bool has_all_rows = spec_.keeps_all_rows();
   InferencePass pass =
       pass_over(has_all_rows ? input_.upload(queue_, plan)
                              : StepTensors{.first_logit_row = plan.first_logit_row});
@@ -70,11 +80,23 @@ void ModelShard::run_head(const StepPlan& plan, std::vector<float>& residual) {
 }
 
 void ModelShard::run_prediction_head(const StepPlan& plan) {
-  const PredictionHeadWeights& head = weights_.layout().prediction_head.value();
-  InferencePass pass = pass_over(input_.upload(queue_, plan));
-  const Value residual = head.forward(pass, decoder().embed(pass));
-  pass.begin_part("head");
-  pass.predict(residual, head.final_norm, weights_.layout().outer.head);
+  const StepTensors step = input_.upload(queue_, plan);
+  run_or_replay(plan, [this, &step] {
+    const PredictionHeadWeights& head = weights_.layout().prediction_head.value();
+    InferencePass pass = pass_over(step);
+    const Value residual = head.forward(pass, decoder().embed(pass));
+    pass.begin_part("head");
+    pass.predict(residual, head.final_norm, weights_.layout().outer.head);
+  });
+}
+
+void ModelShard::run_or_replay(const StepPlan& plan, const std::function<void()>& work) {
+  const std::optional<int64_t> key = replay_key(plan);
+  if (key && link_.is_replayable()) {
+    queue_.replay(*key, work);
+  } else {
+    work();
+  }
 }
 
 StepTensors ModelShard::begin_step(const StepPlan& plan) {

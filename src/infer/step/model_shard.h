@@ -2,6 +2,7 @@
 // room for a step. Running it is collective over the ranks of the stage.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "comm/tensor_link.h"
@@ -31,7 +32,7 @@ class ModelShard {
 
   // Takes `residual` through the stage's layers, on the host's side. The first stage starts from
   // the tokens instead. After the model's last layer, only the tokens that predict have a row,
-  // unless there is a prediction head.
+  // unless the model keeps all rows.
   void run_layers(const StepPlan& plan, std::vector<float>& residual);
 
   // The first stage turns what the last one gave into logits.
@@ -47,6 +48,7 @@ class ModelShard {
 
  private:
   StepTensors begin_step(const StepPlan& plan);
+  void run_or_replay(const StepPlan& plan, const std::function<void()>& work);
   void wipe_page(int32_t page, bool of_local_layers);
   void wipe_begun_window_pages(const StepPlan& plan);
   InferencePass pass_over(const StepTensors& step);

@@ -149,6 +149,48 @@ TEST(Scheduler, TheYoungestGivesUpItsPagesAndReadsAgainOnlyThoseThatWereTaken) {
   EXPECT_EQ(scheduler.sequence(younger).reused, 0);
 }
 
+// Reads the prompt, gives it the next token in its count, and drafts those that follow.
+SequenceId add_with_draft(Scheduler& scheduler, int32_t prompt_length, int32_t draft_length) {
+  const SequenceId id = scheduler.add(counting(prompt_length));
+  const Step prompt(scheduler);
+  scheduler.append(id, prompt_length);
+  for (const int32_t token : counting(draft_length, prompt_length + 1)) {
+    scheduler.propose(id, token);
+  }
+  return id;
+}
+
+TEST(Scheduler, AConfinedDraftKeepsToAShortStepAndToItsPage) {
+  for (const auto& [prompt_length, read] : {std::pair{10, 16}, {60, 4}, {63, 1}, {64, 16}}) {
+    Scheduler scheduler = with_pages(4);
+    scheduler.confine_drafts();
+    add_with_draft(scheduler, prompt_length, 20);
+    EXPECT_EQ(Step(scheduler).plan.tokens, counting(read, prompt_length));
+  }
+}
+
+TEST(Scheduler, AConfinedDraftIsNotReadOnceAnotherSequenceHasComeEvenIfThatWaits) {
+  for (const auto& [pages, tokens] : {std::pair{2, 3}, {1, 1}}) {
+    Scheduler scheduler = with_pages(pages);
+    scheduler.confine_drafts();
+    add_with_draft(scheduler, 10, 5);
+    scheduler.add(counting(2, 500));
+    const Step step(scheduler);
+    EXPECT_EQ(step.plan.drafts, 0);
+    EXPECT_EQ(std::ssize(step.plan.tokens), tokens);
+  }
+}
+
+TEST(Scheduler, AReplyThatEndsOnADraftedTokenLeavesNoMoreToShareThanWithoutIt) {
+  Scheduler scheduler = with_pages(4);
+  const SequenceId id = add_with_draft(scheduler, 62, 1);
+  EXPECT_EQ(Step(scheduler).plan.drafts, 1);
+  scheduler.append(id, 63);
+  scheduler.remove(id);
+  scheduler.add(counting(70));
+  EXPECT_EQ(Step(scheduler).plan.tokens, counting(70));
+}
+
 TEST(Scheduler, ForgettingProgressReadsTheWholePromptAgain) {
   Scheduler scheduler = with_pages(2);
   const SequenceId id = scheduler.add(counting(70));

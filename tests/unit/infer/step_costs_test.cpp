@@ -42,6 +42,17 @@ TEST(StepCosts, ExpectADraftToCostLittleAloneAndMuchUnderLoad) {
   EXPECT_GT(32 * ((costs.seconds(32, 1) / costs.seconds(32)) - 1), 0.7);
 }
 
+TEST(StepCosts, OnAGpuExpectCheapDraftsAndIgnoreStepsThatAreNotYetReplayed) {
+  StepCosts costs(/*on_host=*/false);
+  for (const double seconds : {0.1, 0.01, 0.002}) {
+    costs.record(1, seconds);
+  }
+  costs.record(8, 0.004);
+  costs.record(8, 0.004);
+  EXPECT_NEAR(costs.seconds(1), 0.002, 1e-6);
+  EXPECT_LT(costs.seconds(1, 7), 0.0024);
+}
+
 TEST(StepCosts, GiveDraftsAnotherChanceLongAfterTheyWereDear) {
   StepCosts costs;
   for (int step = 0; step < 100; ++step) {
