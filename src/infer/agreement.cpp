@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <array>
 #include <string>
 
 #include "comm/exchange.h"
@@ -30,6 +31,19 @@ ModelSpec without_own_formats(ModelSpec spec) {
   return spec;
 }
 
+bool adapts_experts(const ModelSpec& spec) {
+  const auto is_adapted = [&](const DenseMlpSpec& mlp) {
+    return std::ranges::any_of(
+        std::array{mlp.gate.value(), mlp.up, mlp.down},
+        [&](const auto& one) { return spec.parameters.at(one.weight).adapter_rank > 0; });
+  };
+  return std::ranges::any_of(spec.layers, [&](const LayerSpec& layer) {
+    const auto* experts = std::get_if<ExpertsSpec>(&layer.mlp);
+    return experts != nullptr && (std::ranges::any_of(experts->routed, is_adapted) ||
+                                  (experts->shared && is_adapted(experts->shared->mlp)));
+  });
+}
+
 void check_all_have(Communicator& communicator, const std::string& own, std::string_view what,
                     std::string_view remedy) {
   const std::vector<std::string> all = all_gather_sequences(communicator, own);
@@ -42,10 +56,9 @@ void check_all_have(Communicator& communicator, const std::string& own, std::str
 }  // namespace
 
 void check_device_runs(const ModelSpec& spec, bool on_host) {
-  const std::string lacking = spec.layers_without(&LayerTraits::runs_on_gpus);
-  if (on_host || lacking.empty()) return;
-  throw AgreedInputError("this {} model has {}, which only CPUs run; use --device cpu", spec.family,
-                         lacking);
+  if (on_host || !adapts_experts(spec)) return;
+  throw AgreedInputError(
+      "only CPUs run an adapter on experts. Merge it into the model, or use --device cpu");
 }
 
 CacheSize agree_on_cache(const Device& device, Communicator& communicator, const ModelSpec& spec,

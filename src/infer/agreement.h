@@ -5,7 +5,7 @@
 
 namespace shardlm {
 
-// Throws InputError if that kind of device cannot run the model's layers.
+// Throws InputError if that kind of device cannot run the model with its adapter.
 void check_device_runs(const ModelSpec& spec, bool on_host);
 
 // These two are collective, and throw InputError on every rank alike.

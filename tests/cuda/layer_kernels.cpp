@@ -1,4 +1,5 @@
 // The CUDA back end's experts and recurrent layers, compiled for the host.
 #include "device/cuda/activation/gate.cu"
 #include "device/cuda/delta_rule/delta_rule.cu"
+#include "device/cuda/experts/experts.cu"
 #include "device/cuda/experts/route.cu"

@@ -26,6 +26,19 @@ std::string dense_keys() {
   return std::string(R"("model_type": "qwen3_5_text", )") + recurrent_keys;
 }
 
+std::string mixture_keys() {
+  return R"("model_type": "qwen3_moe", "num_hidden_layers": 1, "num_experts": 5,
+      "num_experts_per_tok": 2, "moe_intermediate_size": 24)";
+}
+
+// Its shared expert has a width of its own.
+std::string hybrid_keys() {
+  return std::string(R"("model_type": "qwen3_5_moe_text", "num_experts": 3,
+      "num_experts_per_tok": 2, "moe_intermediate_size": 16,
+      "shared_expert_intermediate_size": 20, )") +
+         recurrent_keys;
+}
+
 ModelSpec spec_with(const std::string& keys) {
   const TempDir folder;
   folder.write("config.json", "{" + keys + R"(, "vocab_size": 90, "max_position_embeddings": 128,
@@ -78,6 +91,41 @@ void expect_the_replies_of_the_cpu(const std::string& keys) {
 
 TEST(Layers, RecurrentLayersAndGatedAttentionGiveTheTokensOfTheCpu) {
   expect_the_replies_of_the_cpu(dense_keys());
+}
+
+TEST(Layers, ExpertsGiveTheTokensOfTheCpu) {
+  expect_the_replies_of_the_cpu(mixture_keys());
+  expect_the_replies_of_the_cpu(hybrid_keys());
+}
+
+TEST(Layers, NarrowExpertsLoseNoMoreThanOnTheCpu) {
+  const ModelSpec spec = spec_with(mixture_keys());
+  // A bias settles the replies, so that every format scores the same tokens.
+  const Sampling forced{.logit_bias = {{5, 100}}};
+  const Replies exact = replies_on(*open_cpu_device({}), spec, WeightFormat::f32, forced);
+  const auto error_on = [&](Device& device, WeightFormat format) {
+    const Replies replies = replies_on(device, spec, format, forced);
+    double error = 0;
+    for (size_t index = 0; index < exact.logprobs.size(); ++index) {
+      error = std::hypot(error, replies.logprobs.at(index) - exact.logprobs[index]);
+    }
+    return error;
+  };
+  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::q4}) {
+    // It has the CPU's kernels, and the weights of a device that does not calibrate.
+    int64_t repeats = 0;
+    const auto cpu = deferred(open_cpu_device({}), repeats);
+    EXPECT_LT(error_on(*open_stand_in_gpu(), format), 1.25 * error_on(*cpu, format))
+        << name_of(format);
+  }
+}
+
+TEST(Layers, AnAdapterOnExpertsIsRefusedBeforeLoading) {
+  ModelSpec spec = spec_with(mixture_keys());
+  const auto& experts = std::get<ExpertsSpec>(spec.layers[0].mlp);
+  spec.parameters[experts.routed.back().down.weight].adapter_rank = 2;
+  EXPECT_THAT([&] { replies_on(*open_stand_in_gpu(), spec, WeightFormat::f32); },
+              testing::ThrowsMessage<InputError>(testing::HasSubstr("an adapter on experts")));
 }
 
 }  // namespace

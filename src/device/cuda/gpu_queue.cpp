@@ -43,6 +43,12 @@ void require_support(const Attention& kernel) {
   }
 }
 
+void require_support(const ExpertsUp& kernel) {
+  if (kernel.input.dtype != DType::f32 && kernel.norm.kind != NormKind::none) {
+    refuse("experts that normalize a bf16 input");
+  }
+}
+
 void require_support(const TopCandidates& kernel) {
   invariant(kernel.ids.columns <= max_candidates, "at most max_candidates are asked for");
 }

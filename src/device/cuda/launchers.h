@@ -20,6 +20,8 @@ void enqueue(Workspace& workspace, const SelfAttention& kernel);
 void enqueue(Workspace& workspace, const SelfAttentionGradient& kernel);
 void enqueue(Workspace& workspace, const DeltaRule& kernel);
 void enqueue(Workspace& workspace, const Route& kernel);
+void enqueue(Workspace& workspace, const ExpertsUp& kernel);
+void enqueue(Workspace& workspace, const ExpertsDown& kernel);
 void enqueue(Workspace& workspace, const CrossEntropy& kernel);
 void enqueue(Workspace& workspace, const Linear& kernel);
 void enqueue(Workspace& workspace, const Matmul& kernel);

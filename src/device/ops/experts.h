@@ -1,5 +1,5 @@
-// A mixture of experts: routing, inference's two products, and what training adds. Only CPUs run
-// these.
+// A mixture of experts: routing, inference's two products, and what training adds. Only CPUs have
+// training's kernels.
 #pragma once
 
 #include <span>
@@ -64,7 +64,7 @@ struct WeighRowsGradient {
 // have one size. They may differ in format, and those of one format share their column scales.
 struct ExpertsUp {
   static constexpr const char* name = "experts and activation";
-  Tensor input;  // f32 or bf16 [tokens, columns]
+  Tensor input;  // f32 or bf16 [tokens, columns]; a GPU refuses to normalize bf16
   Norm norm;
   std::span<const Matrix> weights;
   Activation activation = Activation::none;

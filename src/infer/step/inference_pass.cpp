@@ -15,8 +15,8 @@ struct ExpertRows {
   Range in_group;
 };
 
-// Only the host runs experts, and there a step's choices can be read at once. In a rehearsal there
-// are none to read, and every token may choose the expert.
+// Only the host runs adapters on experts, and there a step's choices can be read at once. In a
+// rehearsal there are none to read, and every token may choose the expert.
 ExpertRows rows_of_expert(const Choices& choices, const GroupedProjection& group, int64_t expert,
                           int64_t tokens) {
   if (choices.bounds.data == nullptr) return {{0, tokens}, {0, tokens}};

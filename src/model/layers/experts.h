@@ -42,9 +42,7 @@ struct ExpertsSpec {
   std::vector<DenseMlpSpec> routed;
   std::optional<SharedExpertSpec> shared;
 
-  static LayerTraits traits() {
-    return {.name = "experts", .runs_on_gpus = false, .trains_on_gpus = false};
-  }
+  static LayerTraits traits() { return {.name = "experts", .trains_on_gpus = false}; }
   std::string describe() const;
   ExpertsWeights arrange(const Arranger& arranger) const;
 };

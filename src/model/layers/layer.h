@@ -17,7 +17,6 @@ namespace shardlm {
 struct LayerTraits {
   // For errors, as in "this model has experts".
   std::string_view name;
-  bool runs_on_gpus = true;
   bool trains_on_gpus = true;
   // As in Attention::window.
   int64_t window = 0;

@@ -33,11 +33,8 @@ inline Choices run_route(Rig& rig, Route route, const Values& scores, Layout lay
 
 // Some consecutive experts of a mixture, and the choices that fell on them.
 struct Bank {
-  Bank(Rig& rig, Random& random) : tokens(random.pick<int64_t>({1, 2, 9, 30, 300})) {
-    const int64_t experts = random.between(1, 6);
-    const Choices all = run_route(rig, random_route(experts, random),
-                                  random.values(tokens, experts), Layout::dense);
-    const Range own{random.between(0, experts - 1), experts};
+  Bank(Rig& rig, const Route& route, const Values& scores, Range own) : tokens(scores.rows) {
+    const Choices all = run_route(rig, route, scores, Layout::dense);
     choices = all.of(own);
     const Values bounds = rig.read(all.bounds);
     const Values chosen = rig.read(all.tokens);
@@ -50,16 +47,11 @@ struct Bank {
     }
   }
 
-  // All in one format, or with some changes of format from expert to expert.
-  std::vector<Matrix> matrices(Rig& rig, MatrixShape shape, Random& random) const {
-    const bool mixes = random.coin();
-    std::vector<Matrix> made;
-    for (int64_t expert = 1; expert < choices.bounds.columns; ++expert) {
-      if (made.empty() || (mixes && random.coin())) shape.format = any_format(random);
-      made.push_back(
-          rig.matrix(shape, random.values(shape.rows(), shape.columns, 0.1), DType::f32, random));
-    }
-    return made;
+  // It may be that no choice falls on them.
+  static Bank at_random(Rig& rig, int64_t tokens, int64_t experts, Random& random) {
+    const Route route = random_route(experts, random);
+    const Values scores = random.values(tokens, experts);
+    return {rig, route, scores, {random.between(0, experts - 1), experts}};
   }
 
   int64_t tokens;

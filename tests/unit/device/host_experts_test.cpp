@@ -6,11 +6,28 @@
 namespace shardlm::test {
 namespace {
 
+Bank random_bank(Rig& rig, Random& random) {
+  const auto tokens = random.pick<int64_t>({1, 2, 9, 30, 300});
+  return Bank::at_random(rig, tokens, random.between(1, 6), random);
+}
+
+// All in one format, or with some changes of format from expert to expert.
+std::vector<Matrix> random_matrices(Rig& rig, const Bank& bank, MatrixShape shape, Random& random) {
+  const bool mixes = random.coin();
+  std::vector<Matrix> made;
+  for (int64_t expert = 1; expert < bank.choices.bounds.columns; ++expert) {
+    if (made.empty() || (mixes && random.coin())) shape.format = any_format(random);
+    made.push_back(
+        rig.matrix(shape, random.values(shape.rows(), shape.columns, 0.1), DType::f32, random));
+  }
+  return made;
+}
+
 TEST_P(HostKernels, ExpertsUpGivesEachChoiceTheBitsOfLinear) {
   with_seeds_twice(48, [&](Random& random) {
-    const Bank bank(rig(), random);
+    const Bank bank = random_bank(rig(), random);
     const MatrixShape shape{awkward_size(150, random), awkward_size(300, random), {}, true};
-    const std::vector<Matrix> matrices = bank.matrices(rig(), shape, random);
+    const std::vector<Matrix> matrices = random_matrices(rig(), bank, shape, random);
     const Layout layout = any_layout(random);
     const DType output_dtype = any_narrow(random);
     const auto output = [&] {
@@ -41,9 +58,9 @@ TEST_P(HostKernels, ExpertsUpGivesEachChoiceTheBitsOfLinear) {
 
 TEST_P(HostKernels, ExpertsDownAddsTheBitsOfLinearInTheOrderOfTheExperts) {
   with_seeds_twice(48, [&](Random& random) {
-    const Bank bank(rig(), random);
+    const Bank bank = random_bank(rig(), random);
     const MatrixShape shape{random.pick<int64_t>({5, 70, 530}), awkward_size(70, random)};
-    const std::vector<Matrix> matrices = bank.matrices(rig(), shape, random);
+    const std::vector<Matrix> matrices = random_matrices(rig(), bank, shape, random);
     const Layout layout = any_layout(random);
     const int64_t rows = std::ssize(bank.list);
     const DType output_dtype = any_narrow(random);

@@ -108,8 +108,12 @@ struct QuantizedGemmKernel {
     begin_kernel();
     // Blocks of threads that read the same weights are adjacent, so that they meet in the L2 cache.
     const int batches = input.tiles / tiles;
-    const int first_token = block_index().x % batches * tokens;
-    const int first_column = block_index().x / batches * outputs(epilogue.gated);
+    multiply(block_index().x % batches * tokens,
+             block_index().x / batches * outputs(epilogue.gated));
+  }
+
+  // The work of one block of threads.
+  GPU_FUNCTION void multiply(int first_token, int first_column) const {
     // A warp with no strip repeats the last.
     const int last = weights.strips - 1;
     const int strip = std::min((first_column / int{strip_rows}) + warp_index(), last);
