@@ -27,9 +27,10 @@ namespace {
 constexpr const char* drafted_llama = R"("model_type": "llama", "num_hidden_layers": 1)";
 constexpr const char* drafted_gemma = R"("model_type": "gemma3_text", "num_hidden_layers": 2,
     "sliding_window": 23, "sliding_window_pattern": 2)";
-constexpr const char* drafted_qwen = R"("model_type": "qwen3_5_text", "num_hidden_layers": 2,
+constexpr const char* drafted_qwen = R"("model_type": "qwen3_5_moe_text", "num_hidden_layers": 2,
     "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
-    "linear_key_head_dim": 8, "linear_value_head_dim": 8)";
+    "linear_key_head_dim": 8, "linear_value_head_dim": 8, "num_experts": 3,
+    "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16)";
 
 ModelSpec drafted_spec(const std::string& keys, bool with_head = false) {
   const TempDir folder;
@@ -131,7 +132,7 @@ TEST_F(Drafts, FromADraftModelChangeNoBit) {
 }
 
 TEST_F(Drafts, FromAPredictionHeadChangeNoBit) {
-  expect_same_replies(*open_stand_in_gpu(), drafted_qwen, WeightFormat::f32, own_head,
+  expect_same_replies(*open_stand_in_gpu(), drafted_qwen, WeightFormat::bf16, own_head,
                       /*with_head=*/true);
 }
 

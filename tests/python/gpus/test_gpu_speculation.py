@@ -110,6 +110,8 @@ def test_a_draft_model_is_mostly_right_and_changes_nothing(tiny_model, tmp_path)
     [
         ("qwen3_5", {"weights": "f32"}),
         ("qwen3_5", {"weights": "bf16", "ranks": 3, "stages": 2}),
+        ("qwen3_5_moe", {"weights": "bf16"}),
+        ("qwen3_5_moe", {"weights": "q4"}),
     ],
     ids=spell,
 )
