@@ -45,7 +45,8 @@ enum class InputRounding {
   // Mixes each block and rounds it to 8 bits, as device/quantization.h says.
   mixed_blocks,
   // Rounds it to 8 bits, on a scale for each 32 columns, or for each block if rows are padded to
-  // blocks. llama.cpp does the same.
+  // blocks. llama.cpp does the same. For many tokens, a GPU instead rounds both it and the weights
+  // to bf16.
   plain_groups,
 };
 

@@ -108,20 +108,9 @@ WeightFormat default_format(const ModelSpec& spec) {
 }
 
 WeightFormat choose_format(std::optional<WeightFormat> asked, const std::filesystem::path& folder,
-                           bool on_host, ModelSpec& spec) {
+                           ModelSpec& spec) {
   if (asked || !gguf::is_model_file(folder)) return asked.value_or(default_format(spec));
-  const WeightFormat commonest = keep_gguf_formats(folder, spec);
-  if (on_host) return commonest;
-  for (Parameter& parameter : spec.parameters) {
-    if (parameter.format && is_coded(*parameter.format)) {
-      throw InputError(
-          "{}: has weights in {}, which only CPUs run as they are. For a GPU, convert them as they "
-          "load with --weights bf16 or q8",
-          folder.string(), name_of(*parameter.format));
-    }
-    parameter.format.reset();
-  }
-  return commonest == WeightFormat::bf16 ? commonest : WeightFormat::f32;
+  return keep_gguf_formats(folder, spec);
 }
 
 std::string_view name_of(KvType type) {
@@ -230,11 +219,11 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
   }
   std::optional<WeightFormat> asked = weights;
   if (random_weights) asked = weights.value_or(default_format(opened.spec));
-  if (keeps_quantized_file && on_host) {
+  if (keeps_quantized_file) {
     ModelSpec own = opened.spec;
-    if (is_coded(choose_format({}, opened.folder, on_host, own))) asked.reset();
+    if (is_coded(choose_format({}, opened.folder, own))) asked.reset();
   }
-  opened.format = choose_format(asked, opened.folder, on_host, opened.spec);
+  opened.format = choose_format(asked, opened.folder, opened.spec);
   opened.spec.kv_dtype = choose_kv_dtype(kv, opened.format, on_host);
   opened.text = find_text_files(opened.folder, adapter);
   return opened;

@@ -37,9 +37,9 @@ NamedFolder find_base_folder(const std::optional<std::string>& name,
 WeightFormat default_format(const ModelSpec& spec);
 
 // What was asked for. Otherwise a GGUF file's matrices keep their own formats, which this enters in
-// `spec`, and it returns the commonest. Throws InputError if the device lacks one.
+// `spec`, and it returns the commonest.
 WeightFormat choose_format(std::optional<WeightFormat> asked, const std::filesystem::path& folder,
-                           bool on_host, ModelSpec& spec);
+                           ModelSpec& spec);
 
 enum class KvType { f32, bf16, q8 };
 

@@ -68,7 +68,7 @@ void check_consistent(const TrainSettings& settings, const ModelSpec& spec,
 
 void choose_formats(const TrainingRequest& request, const fs::path& folder, ModelSpec spec,
                     TrainSettings& settings) {
-  const WeightFormat base = choose_format(request.weights, folder, /*on_host=*/true, spec);
+  const WeightFormat base = choose_format(request.weights, folder, spec);
   if (is_quantized(base) && settings.lora) settings.base_format = base;
   const WeightFormat usual = settings.base_format ? WeightFormat::bf16 : default_format(spec);
   settings.precision =

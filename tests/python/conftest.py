@@ -15,7 +15,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 # Beside other tests, the threads of PyTorch would spend their time waiting for one another.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
-pytest.register_assert_rewrite("gguf_models", "jobs", "program", "small_runs")
+pytest.register_assert_rewrite("gguf_folders", "gguf_models", "jobs", "program", "small_runs")
 
 
 def hub_folder(model_id):
@@ -60,7 +60,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gguf_model(tmp_path_factory):
-    """gguf_model(name) is one of gguf_models.MODELS, saved and exported on first use."""
+    """gguf_model(name) is one of gguf_folders.MODELS, saved and exported on first use."""
     import gguf_models
 
     return functools.cache(lambda name: gguf_models.Exported(name, tmp_path_factory.mktemp(name)))

@@ -92,7 +92,7 @@ class PlanCommand final : public Command {
       batch_size = training_.settings.batches.batch_size;
     }
     const bool on_host = device_ == DeviceKind::cpu;
-    const WeightFormat format = choose_format(model_.weights, folder, on_host, spec);
+    const WeightFormat format = choose_format(model_.weights, folder, spec);
     spec.kv_dtype = choose_kv_dtype(model_.kv, format, on_host);
     if (const auto& adapter = training_.adapter) {
       attach_adapter(random_parameters(DType::f32), spec, format, *adapter);

@@ -16,7 +16,8 @@ namespace {
 
 constexpr int64_t pinned_bytes = 16 * mebibyte;
 // For a queue's scratch memory and graphs, and for what cuBLASLt and NCCL load and allocate.
-constexpr int64_t reserved_bytes = gpu::most_sums_bytes + (512 * mebibyte);
+constexpr int64_t reserved_bytes =
+    gpu::most_sums_bytes + gpu::most_widened_bytes + (512 * mebibyte);
 
 int count_gpus() {
   int driver = 0;

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <utility>
 #include <variant>
+#include <vector>
 
 #include "base/error.h"
 #include "device/cuda/launchers.h"
@@ -16,6 +17,7 @@ namespace {
 }
 
 void require_support(const Matrix& matrix) {
+  if (is_coded(matrix.shape.format)) return;
   if (std::ranges::find(gpu_formats, matrix.shape.format) == gpu_formats.end()) {
     refuse(fmt::format("the weight format {}", name_of(matrix.shape.format)));
   }
@@ -73,6 +75,7 @@ void GpuQueue::upload_rows(const Tensor& host, const Matrix& target, int64_t fir
   const MatrixShape& shape = target.shape;
   invariant(host.columns == shape.columns && first_row + host.rows <= shape.rows(),
             "uploaded rows fit their matrix");
+  invariant(!is_coded(shape.format), "a coded format's rows come ready");
   require_support(target);
   const int64_t in_first_half = std::clamp<int64_t>(shape.outputs - first_row, 0, host.rows);
   store_rows(host.slice_rows({0, in_first_half}), target, first_row);
@@ -80,10 +83,28 @@ void GpuQueue::upload_rows(const Tensor& host, const Matrix& target, int64_t fir
              first_row + in_first_half - shape.outputs + (shape.padded_rows() / 2));
 }
 
-// It refuses them all.
-void GpuQueue::upload_coded_rows(const ReadCodedRows& /*read*/, Range /*rows*/,
-                                 const Matrix& target, int64_t /*first_row*/) {
-  require_support(target);
+void GpuQueue::upload_coded_rows(const ReadCodedRows& read, Range rows, const Matrix& target,
+                                 int64_t first_row) {
+  const MatrixShape& shape = target.shape;
+  invariant(is_coded(shape.format) && first_row + rows.size() <= shape.rows(),
+            "coded rows fit their matrix");
+  const int64_t row_bytes = shape.row_bytes();
+  const int64_t piece_rows = std::min(divide_up(4 * mebibyte, row_bytes), rows.size());
+  std::vector<std::byte> staging(piece_rows * row_bytes);
+  std::byte* scratch = workspace_.scratch(std::ssize(staging));
+  for (int64_t done = 0; done < rows.size();) {
+    // No piece crosses into the second half of a gated matrix.
+    const int64_t half = (first_row + done) / shape.outputs;
+    const int64_t row = (first_row + done) % shape.outputs;
+    const int64_t count = std::min({piece_rows, rows.size() - done, shape.outputs - row});
+    read({rows.begin + done, rows.begin + done + count},
+         std::span(staging).first(count * row_bytes));
+    const Tensor words = Tensor::dense(scratch, DType::i32, count, row_bytes / 4);
+    upload(Tensor::dense(staging.data(), DType::i32, count, words.columns), words);
+    has_new_weights_ = true;
+    enqueue_coded_rows(workspace_, words, target, (half * shape.padded_rows() / 2) + row);
+    done += count;
+  }
 }
 
 void GpuQueue::store_rows(const Tensor& host, const Matrix& target, int64_t first_row) {

@@ -9,8 +9,9 @@
 
 namespace shardlm::gpu {
 
+// Beside the coded ones.
 constexpr std::array gpu_formats{WeightFormat::f32, WeightFormat::bf16, WeightFormat::q8,
-                                 WeightFormat::q6, WeightFormat::q4};
+                                 WeightFormat::q6,  WeightFormat::q4,   WeightFormat::f16};
 
 void enqueue(Workspace& workspace, const Activate& kernel);
 void enqueue(Workspace& workspace, const ActivateGradient& kernel);
@@ -45,7 +46,20 @@ void enqueue(Workspace& workspace, const TopCandidates& kernel);
 void enqueue_quantized(Workspace& workspace, const Embed& embed);
 void enqueue_quantized(Workspace& workspace, const Linear& linear);
 
-// From any floating-point dtype to f32 or bf16.
+// And for one of GGUF's quantized types. Past this many tokens a Linear widens it for a GEMM, which
+// moves about seven times the bytes of a matrix of 4 bits.
+constexpr int64_t most_coded_tokens = 48;
+void enqueue_coded(Workspace& workspace, const Embed& embed);
+void enqueue_coded(Workspace& workspace, const Linear& linear);
+
+// `words` is i32. In both, `first_row` counts the padding of a gated matrix's first half.
+void enqueue_coded_rows(Workspace& workspace, const Tensor& words, const Matrix& target,
+                        int64_t first_row);
+// To f32 or bf16 rows with their padding, which are aligned.
+void enqueue_decoding(Workspace& workspace, const Matrix& source, int64_t first_row,
+                      const Tensor& target);
+
+// From any floating-point dtype to f32, f16 or bf16.
 void enqueue_conversion(Workspace& workspace, const Tensor& source, const Tensor& target);
 // From any floating-point dtype. `first_row` counts the padding of a gated matrix's first half.
 void enqueue_quantization(Workspace& workspace, const Tensor& rows, const Matrix& target,
@@ -53,6 +67,8 @@ void enqueue_quantization(Workspace& workspace, const Tensor& rows, const Matrix
 
 // A Linear takes its tokens in slabs if their sums would need more scratch memory than this.
 constexpr int64_t most_sums_bytes = 256 * mebibyte;
+// And a matrix that it must widen in slabs of this much, or of 128 rows.
+constexpr int64_t most_widened_bytes = 128 * mebibyte;
 
 // Of a matrix that is not quantized.
 inline DType element_of(const Matrix& matrix) {

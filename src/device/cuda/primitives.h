@@ -172,6 +172,14 @@ GPU_FUNCTION void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
+// And for a depth of 16, with a word of a[r], of a[r + 8] and of b[r].
+GPU_FUNCTION void multiply_add(Dots& sums, uint32_t a_upper, uint32_t a_lower, uint32_t b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a_upper), "r"(a_lower), "r"(b));
+}
+
 // Rounds both to nearest even.
 GPU_FUNCTION uint32_t bf16_pair(float first, float second) {
   uint32_t pair = 0;
@@ -183,6 +191,18 @@ GPU_FUNCTION float widen_f16(uint16_t bits) {
   float value = 0;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+// Rounds to nearest even.
+GPU_FUNCTION uint16_t narrow_to_f16(float value) {
+  uint16_t bits = 0;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// Nibble i of `choices`, which is below 8, says which of the two words' bytes becomes byte i.
+GPU_FUNCTION uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  return __byte_perm(low, high, choices);
 }
 
 GPU_FUNCTION float float_from_bits(uint32_t bits) {

@@ -11,7 +11,8 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 import llama_cpp
-from gguf_models import MODELS, TEXTS, dequantized, export, rewrite, save, tensors_of
+from gguf_folders import MODELS, export, save
+from gguf_models import TEXTS, dequantized, rewrite, tensors_of
 from program import flags, generate, run, write_json_lines
 from test_reference import load, logits_of
 from text_support import ask

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from transformers import AutoTokenizer
 
-from gguf_models import export
+from gguf_folders import export
 from program import ROOT, flags, generate, run
 from tiny_models import edit_json
 

@@ -8,7 +8,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load_file
 
 import llama_cpp
-from gguf_models import MODELS, dequantized, export, rewrite, tensors_of
+from gguf_folders import MODELS, export
+from gguf_models import dequantized, rewrite, tensors_of
 from program import BIN, flags, generate, generate_with_counts, report, run, write_json_lines
 from test_reference import load, logits_of, mean_divergence, our_logits
 from test_speculation import add_head
@@ -98,6 +99,8 @@ def test_weights_take_about_the_files_size_and_a_plan_needs_only_its_header(
     assert plan["weights"] == kind.lower()
     stored_mb = sum(tensor.n_bytes for tensor in reader.tensors) / 2**20
     assert plan["ranks"][0]["weights_mb"] == pytest.approx(stored_mb, rel=0.02)
+    on_gpu = report("plan", model=tmp_path / "header.gguf", device="cuda")
+    assert on_gpu["ranks"][0]["weights_mb"] == plan["ranks"][0]["weights_mb"]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3_5_moe"])

@@ -103,9 +103,3 @@ def test_a_truncated_file_is_refused(kept, gguf_model, tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(changes, words, gguf_model, tmp_path):
     file = rewrite(gguf_model("qwen3").file, tmp_path / "model.gguf", **changes)
     assert words in refusal(file)
-
-
-def test_a_gpu_is_told_how_to_take_a_quantized_file(gguf_model):
-    options = flags(model=gguf_model("qwen3").quantized("Q8_0"), device="cuda")
-    assert "--weights bf16 or q8" in run("plan", *options).stderr
-    assert run("plan", *options, "--weights", "q8").returncode == 0

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 import llama_cpp
-from gguf_models import export
+from gguf_folders import export
 from program import ROOT, flags, generate, report, run
 from test_reference import TEXT, load, logits_of, mean_divergence, our_logits
 

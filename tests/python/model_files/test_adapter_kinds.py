@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import tiny_models
-from gguf_models import export
+from gguf_folders import export
 from peft_versions import STACKS, TABLES, edit_adapter, load_base, save_tuned
 from program import generate, write_json_lines
 from test_adapter import PROMPT, WEIGHTS, logprobs_of, merge, refusal, reply

@@ -6,15 +6,20 @@ namespace shardlm::test {
 
 Linear upload(Rig& rig, const LinearProblem& problem, Random& random) {
   const LinearShape& shape = problem.shape;
-  const Linear kernel{
-      .input = rig.input(problem.input, shape.input_dtype, shape.input_layout),
-      .norm = rig.input(problem.norm, shape.input_layout),
-      .weights = rig.matrix(shape.matrix, problem.weights, shape.source_dtype, random),
-      .bias = rig.input(problem.bias, DType::f32, shape.output_layout),
-      .activation = shape.activation,
-      .accumulate = shape.accumulate,
-      .output =
-          rig.output(shape.tokens, shape.matrix.outputs, shape.output_dtype, shape.output_layout)};
+  return upload(rig, problem,
+                rig.matrix(shape.matrix, problem.weights, shape.source_dtype, random));
+}
+
+Linear upload(Rig& rig, const LinearProblem& problem, const Matrix& weights) {
+  const LinearShape& shape = problem.shape;
+  const Linear kernel{.input = rig.input(problem.input, shape.input_dtype, shape.input_layout),
+                      .norm = rig.input(problem.norm, shape.input_layout),
+                      .weights = weights,
+                      .bias = rig.input(problem.bias, DType::f32, shape.output_layout),
+                      .activation = shape.activation,
+                      .accumulate = shape.accumulate,
+                      .output = rig.output(shape.tokens, shape.matrix.outputs, shape.output_dtype,
+                                           shape.output_layout)};
   if (shape.accumulate) rig.write(kernel.output, problem.previous);
   return kernel;
 }

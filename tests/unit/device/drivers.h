@@ -11,6 +11,8 @@
 namespace shardlm::test {
 
 Linear upload(Rig& rig, const LinearProblem& problem, Random& random);
+// With weights that are there already.
+Linear upload(Rig& rig, const LinearProblem& problem, const Matrix& weights);
 Values solve(Rig& rig, const LinearProblem& problem, Random& random);
 
 // Takes a problem's sequences through a cache of shuffled pages that are full of stale data.

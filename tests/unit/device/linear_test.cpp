@@ -126,6 +126,20 @@ TEST_P(Kernels, LinearIsRightForLongRaggedRows) {
   });
 }
 
+TEST_P(Kernels, LinearIsRightForF16Weights) {
+  with_seeds(32, [&](Random& random) {
+    const int64_t tokens = random.pick({1, 3, 4, 7, 16, 19});
+    const int64_t outputs = awkward_size(sized(140, 40), random);
+    const int64_t columns = awkward_size(sized(2100, 300), random);
+    LinearShape shape = random_linear_shape(tokens, outputs, columns, WeightFormat::f16, random);
+    shape.source_dtype = random.pick({DType::f32, DType::f16});
+    SCOPED_TRACE(shape);
+    LinearProblem problem = random_problem(shape, random);
+    problem.weights = rounded(problem.weights, DType::f16);
+    EXPECT_TRUE(within_any(solve(rig(), problem, random), reference(problem)));
+  });
+}
+
 TEST_P(Kernels, ActivationsAreRightWhereTheirExponentialsOverflow) {
   for (const Activation activation : activations) {
     with_seeds(4, [&](Random& random) {

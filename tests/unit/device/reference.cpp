@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <span>
 
 namespace shardlm::test {
 namespace {
@@ -36,6 +37,29 @@ Estimates widened(Estimates estimates, double share) {
     estimate.error += share * (std::abs(estimate.value) + estimate.error);
   }
   return estimates;
+}
+
+// Covers the roundings to 8 bits of all that the estimates cover, as InputRounding::plain_groups.
+Estimates in_plain_groups(Estimates input, WeightFormat format) {
+  const int64_t length = traits_of(format).padding_columns == block_columns ? block_columns : 32;
+  for (auto rest = std::span(input.cells); !rest.empty(); rest = rest.subspan(length)) {
+    double step = 0;
+    double step_error = 0;
+    for (const auto [value, error] : rest.first(length)) {
+      step = std::max(step, std::abs(value) / 127);
+      step_error = std::max(step_error, error / 127);
+    }
+    for (auto& [value, error] : rest.first(length)) {
+      const double level = value / step;
+      const double doubt =
+          ((error + (std::abs(level) * step_error)) / step) + (127 * f32_error / 10);
+      const double low = std::round(level - doubt);
+      const double high = std::round(level + doubt);
+      value = (low + high) / 2 * step;
+      error = ((high - low) / 2 * step) + (std::abs(level) * step_error);
+    }
+  }
+  return input;
 }
 
 Estimate dot(const Estimate* input, const double* weights, int64_t width) {
@@ -222,6 +246,10 @@ std::vector<Estimates> reference(const LinearProblem& problem) {
   std::vector<Estimates> answers{linear(problem, weights, input)};
   if (dtype == DType::bf16 && problem.shape.input_dtype == DType::f32) {
     answers.push_back(linear(problem, weights, rounded_to(dtype, input)));
+  }
+  if (is_coded(problem.shape.matrix.format)) {
+    answers.push_back(
+        linear(problem, problem.weights, in_plain_groups(input, problem.shape.matrix.format)));
   }
   return answers;
 }

@@ -1,4 +1,4 @@
-// The products of matvec.h for matrices of f32 and bf16, which are stored row by row.
+// The products of matvec.h for matrices of f32, f16 and bf16, which are stored row by row.
 #pragma once
 
 #include "device/cuda/matmul/matvec.h"
@@ -6,13 +6,13 @@
 namespace shardlm::gpu {
 
 // A piece has 16 chunks of each row. Lane 4r + c takes one in each step, of rows r and r + 8.
-template <class StoredElement>
+template <class Stored, class InputElement = Stored>
 struct FloatStrips {
-  using Element = StoredElement;
+  using Element = InputElement;
   using Input = FloatInput<Element>;
 
   static constexpr int steps = 4;
-  static constexpr int chunk_columns = sizeof(Chunk) / sizeof(Element);
+  static constexpr int chunk_columns = sizeof(Chunk) / sizeof(Stored);
   static constexpr int row_chunks = 4 * steps;
   static constexpr int piece_columns = row_chunks * chunk_columns;
   // With one chunk of padding, the lanes of a step meet in no bank.
@@ -31,8 +31,8 @@ struct FloatStrips {
     const int chunk = lane_index() % row_chunks;
     const int column = (piece * piece_columns) + (chunk * chunk_columns);
     const bool is_inside = column < weights.columns;
-    const Element* source =
-        row_of<Element>(weights, (strip * strip_rows) + row) + (is_inside ? column : 0);
+    const Stored* source =
+        row_of<Stored>(weights, (strip * strip_rows) + row) + (is_inside ? column : 0);
     Chunk* target = reinterpret_cast<Chunk*>(slot) + (row * row_stride) + chunk;
     GPU_UNROLL
     for (int offset = 0; offset < strip_rows; offset += rows_at_once) {
@@ -49,9 +49,11 @@ struct FloatStrips {
     return reinterpret_cast<const Chunk*>(slot)[(row * row_stride) + chunk_of(step)];
   }
 
-  static GPU_FUNCTION Chunk input_of(const Input& input, int token, int piece, int step) {
+  // A wider input has two chunks for each of the weights'.
+  static GPU_FUNCTION Chunk input_of(const Input& input, int token, int piece, int step,
+                                     int part = 0) {
     const int column = (piece * piece_columns) + (chunk_of(step) * chunk_columns);
-    return column < input.columns ? *reinterpret_cast<const Chunk*>(input.row(token) + column)
+    return column < input.columns ? reinterpret_cast<const Chunk*>(input.row(token) + column)[part]
                                   : Chunk{};
   }
 };
@@ -97,7 +99,12 @@ struct Bf16Product : FloatStrips<Bf16> {
   }
 };
 
-struct F32Product : FloatStrips<float> {
+// For an input of f32.
+template <class Stored>
+struct WideProduct : FloatStrips<Stored, float> {
+  using Strips = FloatStrips<Stored, float>;
+  using Input = FloatInput<float>;
+
   static constexpr int max_tokens = 16;
   using Sums = std::array<std::array<float, 2>, max_tokens>;
 
@@ -114,17 +121,20 @@ struct F32Product : FloatStrips<float> {
 
   static GPU_FUNCTION void add(Sums& sums, const std::byte* slot, int piece, const Inputs& inputs) {
     GPU_NO_UNROLL
-    for (int step = 0; step < steps; ++step) {
-      const std::array sides{weights_of(slot, 0, step), weights_of(slot, 1, step)};
+    for (int turn = 0; turn < Strips::steps * parts; ++turn) {
+      const int step = turn / parts;
+      const int part = turn % parts;
+      const std::array sides{widened(Strips::weights_of(slot, 0, step), part),
+                             widened(Strips::weights_of(slot, 1, step), part)};
       GPU_UNROLL
       for (int token = 0; token < max_tokens; ++token) {
         if (token >= inputs.tokens) break;
-        const Chunk input = input_of(inputs.input, inputs.first_token + token, piece, step);
+        const Chunk input =
+            Strips::input_of(inputs.input, inputs.first_token + token, piece, step, part);
         GPU_UNROLL
-        for (int index = 0; index < 2 * chunk_columns; ++index) {
+        for (int index = 0; index < 8; ++index) {
           float& sum = sums[token][index % 2];
-          sum = fmaf(float_from_bits(sides[index % 2][index / 2]),
-                     float_from_bits(input[index / 2]), sum);
+          sum = fmaf(sides[index % 2][index / 2], float_from_bits(input[index / 2]), sum);
         }
       }
     }
@@ -141,6 +151,26 @@ struct F32Product : FloatStrips<float> {
       }
     }
   }
+
+ private:
+  static constexpr int parts = sizeof(float) / sizeof(Stored);
+
+  static GPU_FUNCTION Quad widened(const Chunk& chunk, int part) {
+    Quad values{};
+    GPU_UNROLL
+    for (int index = 0; index < 4; ++index) {
+      if constexpr (parts == 1) {
+        values[index] = float_from_bits(chunk[index]);
+      } else {
+        const uint32_t pair = part == 0 ? chunk[index / 2] : chunk[2 + (index / 2)];
+        values[index] = widen_f16(static_cast<uint16_t>(pair >> (index % 2 * 16)));
+      }
+    }
+    return values;
+  }
 };
+
+using F32Product = WideProduct<float>;
+using F16Product = WideProduct<uint16_t>;
 
 }  // namespace shardlm::gpu

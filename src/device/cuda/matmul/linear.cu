@@ -3,20 +3,25 @@
 #include "device/cuda/matmul/epilogue.h"
 #include "device/cuda/matmul/float_products.h"
 #include "device/cuda/matmul/matvec_launch.h"
+#include "device/cuda/matmul/widened.h"
 #include "device/cuda/packs.h"
 
 namespace shardlm::gpu {
 namespace {
 
+DType ready_dtype(const Linear& linear) {
+  return activation_dtype(linear.weights.shape.format);
+}
+
 bool has_ready_input(const Linear& linear) {
-  return linear.norm.kind == NormKind::none && linear.input.dtype == element_of(linear.weights) &&
+  return linear.norm.kind == NormKind::none && linear.input.dtype == ready_dtype(linear) &&
          linear.input.columns == linear.weights.shape.padded_columns() &&
          is_aligned(linear.input, sizeof(Chunk));
 }
 
 int64_t ready_input_bytes(const Linear& linear) {
   const MatrixShape& shape = linear.weights.shape;
-  return linear.input.rows * shape.padded_columns() * size_of(element_of(linear.weights));
+  return linear.input.rows * shape.padded_columns() * size_of(ready_dtype(linear));
 }
 
 template <class Element>
@@ -25,7 +30,7 @@ FloatInput<Element> form_of(const Tensor& rows) {
 }
 
 Tensor ready_input_at(std::byte* memory, const Linear& linear) {
-  return Tensor::dense(memory, element_of(linear.weights), linear.input.rows,
+  return Tensor::dense(memory, ready_dtype(linear), linear.input.rows,
                        linear.weights.shape.padded_columns());
 }
 
@@ -55,23 +60,25 @@ bool needs_no_epilogue(const Linear& linear) {
 void enqueue_gemm(Workspace& workspace, const Linear& linear) {
   Stream& stream = workspace.stream();
   const int64_t tokens = linear.input.rows;
-  const Tensor weights = stored_rows(linear.weights);
+  const MatrixShape& shape = linear.weights.shape;
+  const int64_t rows = shape.padded_rows();
   const bool is_ready = has_ready_input(linear);
   const bool is_direct = needs_no_epilogue(linear);
   const int64_t input_bytes = is_ready ? 0 : round_up(ready_input_bytes(linear), 256);
-  const int64_t sums_bytes = is_direct ? 0 : tokens * weights.rows * size_of(DType::f32);
-  std::byte* scratch = workspace.scratch(input_bytes + sums_bytes);
+  const int64_t sums_bytes = is_direct ? 0 : round_up(tokens * rows * size_of(DType::f32), 256);
+  std::byte* scratch =
+      workspace.scratch(input_bytes + sums_bytes + widened_bytes(workspace, shape));
+  std::byte* widened = scratch + input_bytes + sums_bytes;
 
   const Tensor input = is_ready ? linear.input : make_input_ready(stream, linear, scratch);
   if (is_direct) {
-    stream.multiply({.left = {input},
-                     .right = {weights.slice_rows({0, linear.output.columns})},
-                     .addend = linear.accumulate ? linear.output : Tensor{},
-                     .output = linear.output});
+    const Tensor addend = linear.accumulate ? linear.output : Tensor{};
+    multiply_weights(workspace, linear.weights,
+                     {.left = {input}, .addend = addend, .output = linear.output}, widened);
     return;
   }
-  const Tensor sums = Tensor::dense(scratch + input_bytes, DType::f32, tokens, weights.rows);
-  stream.multiply({.left = {input}, .right = {weights}, .output = sums});
+  const Tensor sums = Tensor::dense(scratch + input_bytes, DType::f32, tokens, rows);
+  multiply_weights(workspace, linear.weights, {.left = {input}, .output = sums}, widened);
   launch(stream, Elementwise::grid(tokens, divide_up(linear.output.columns, 4)),
          EpilogueKernel{{}, sums, Epilogue::of(linear), holds_quads(linear.output)});
 }
@@ -81,10 +88,17 @@ void enqueue_gemm(Workspace& workspace, const Linear& linear) {
 void enqueue(Workspace& workspace, const Linear& kernel) {
   if (kernel.output.empty()) return;
   const MatrixShape& shape = kernel.weights.shape;
-  if (is_quantized(shape.format)) return enqueue_quantized(workspace, kernel);
   const int64_t tokens = kernel.input.rows;
-  if (element_of(kernel.weights) == DType::f32) {
-    if (tokens <= F32Product::max_tokens) return enqueue_float_matvec<F32Product>(workspace, kernel);
+  if (is_coded(shape.format)) {
+    if (tokens <= most_coded_tokens) return enqueue_coded(workspace, kernel);
+  } else if (is_quantized(shape.format)) {
+    return enqueue_quantized(workspace, kernel);
+  } else if (shape.format == WeightFormat::f16) {
+    if (tokens <= F16Product::max_tokens)
+      return enqueue_float_matvec<F16Product>(workspace, kernel);
+  } else if (shape.format == WeightFormat::f32) {
+    if (tokens <= F32Product::max_tokens)
+      return enqueue_float_matvec<F32Product>(workspace, kernel);
   } else if (tokens <= Bf16Product<1>::max_tokens) {
     return enqueue_float_matvec<Bf16Product<1>>(workspace, kernel);
   } else if (tokens <= Bf16Product<2>::max_tokens) {

@@ -42,8 +42,12 @@ struct ConvertKernel : Elementwise {
   GPU_FUNCTION void operator()() const {
     begin_kernel();
     const auto [row, column] = place(source.columns);
-    if (column < source.columns) {
-      store(target, row, column, load(source, row, column));
+    if (column >= source.columns) return;
+    const float value = load(source, row, column);
+    if (target.dtype == DType::f16) {
+      row_of<uint16_t>(target, row)[column] = narrow_to_f16(value);
+    } else {
+      store(target, row, column, value);
     }
   }
 };
@@ -147,6 +151,7 @@ void enqueue_copy(Workspace& workspace, const GatherRows& kernel, float scale) {
 
 void enqueue(Workspace& workspace, const Embed& kernel) {
   if (kernel.output.empty()) return;
+  if (is_coded(kernel.table.shape.format)) return enqueue_coded(workspace, kernel);
   if (is_quantized(kernel.table.shape.format)) return enqueue_quantized(workspace, kernel);
   const Tensor table = stored_rows(kernel.table).slice_rows({0, kernel.table.shape.outputs});
   launch(workspace.stream(), Elementwise::grid(kernel.output.rows, kernel.output.columns),

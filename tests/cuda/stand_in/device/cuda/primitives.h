@@ -59,6 +59,19 @@ inline float widen_f16(uint16_t bits) {
   return float_from_f16(bits);
 }
 
+inline uint16_t narrow_to_f16(float value) {
+  return f16_from_float(value);
+}
+
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  const uint64_t both = low | (uint64_t{high} << 32);
+  uint32_t picked = 0;
+  for (int byte = 0; byte < 4; ++byte) {
+    picked |= ((both >> (8 * ((choices >> (4 * byte)) & 7))) & 0xFFU) << (8 * byte);
+  }
+  return picked;
+}
+
 inline float power_of_two(float exponent) {
   return std::exp2(exponent);
 }
@@ -97,6 +110,10 @@ Chunk load_matrices(const void* row);
 Chunk load_matrices_transposed(const void* row);
 void multiply_add(Quad& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
 void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
+
+inline void multiply_add(Dots& sums, uint32_t a_upper, uint32_t a_lower, uint32_t b) {
+  multiply_add(sums, {{a_upper, a_lower, 0, 0}}, b, 0);
+}
 
 template <class Kernel>
 void launch(Stream& stream, const Grid& grid, const Kernel& kernel) {
