@@ -3,7 +3,7 @@
 # needs to check it. Unpack the archive anywhere and run shardlm-gpu/check.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-archive=$(realpath -m "${1:-$root/build/shardlm-gpu.tar.gz}")
+archive=$(realpath -m "${1:-$root/build/shardlm-gpu.tar.xz}")
 most_bytes=60000000
 programs=(shardlm device_tests nccl_tests infer_tool)
 
@@ -25,9 +25,9 @@ ldd "${programs[@]/#/build/cuda/bin/}" "$toolchain"/bin/{mpiexec,hydra_pmi_proxy
   while read -r name path; do
     [[ $(realpath "$path") != "$toolchain"/* ]] || cp "$path" "$bundle/lib/$name"
   done
-"$toolchain/bin/$(uname -m)-conda-linux-gnu-strip" --strip-debug "$bundle"/{bin,lib}/*
+"$toolchain/bin/$(uname -m)-conda-linux-gnu-strip" --strip-unneeded "$bundle"/{bin,lib}/*
 
-tar -C "$staging" -czf "$archive" shardlm-gpu
+XZ_OPT=-T0 tar -C "$staging" -cJf "$archive" shardlm-gpu
 bytes=$(stat -c %s "$archive")
 echo "$archive: $((bytes / 1000000)) MB"
 ((bytes < most_bytes)) || { echo "gpu_bundle: that is over $((most_bytes / 1000000)) MB" >&2 && exit 1; }
