@@ -225,7 +225,12 @@ GPU_FUNCTION float inverse_root(float value) {
   return rsqrtf(value);
 }
 
-// Likewise, for a divisor below 2^126.
+// Rounded by itself, where the compiler might have fused it with an addition.
+GPU_FUNCTION float product_of(float left, float right) {
+  return __fmul_rn(left, right);
+}
+
+// Within two units in the last place, for a divisor below 2^126.
 GPU_FUNCTION float quick_quotient(float dividend, float divisor) {
   return __fdividef(dividend, divisor);
 }

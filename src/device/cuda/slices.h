@@ -13,18 +13,25 @@ GPU_FUNCTION int slice_start(int block) {
   return (block * int{block_columns}) + (lane_index() * slice_columns);
 }
 
+// It needs an address that is a multiple of 16 bytes.
+template <class Element>
+GPU_FUNCTION Slice load_slice(const Element* source) {
+  const std::array halves{load_quad(source), load_quad(source + 4)};
+  Slice values{};
+  GPU_UNROLL
+  for (int index = 0; index < slice_columns; ++index) {
+    values[index] = halves[index / 4][index % 4];
+  }
+  return values;
+}
+
 // Past the row's end it holds `otherwise`.
 template <class Element>
 GPU_FUNCTION Slice read_slice(const Element* row, int first, int64_t columns, float otherwise = 0) {
-  Slice values{};
   if (first + slice_columns <= columns && reinterpret_cast<uintptr_t>(row) % sizeof(Chunk) == 0) {
-    const std::array halves{load_quad(row + first), load_quad(row + first + 4)};
-    GPU_UNROLL
-    for (int index = 0; index < slice_columns; ++index) {
-      values[index] = halves[index / 4][index % 4];
-    }
-    return values;
+    return load_slice(row + first);
   }
+  Slice values{};
   GPU_UNROLL
   for (int index = 0; index < slice_columns; ++index) {
     values[index] = first + index < columns ? load(row + first + index) : otherwise;

@@ -166,7 +166,7 @@ void enqueue(Workspace& workspace, const ExpertsUp& kernel) {
                      .activation = kernel.activation,
                      .output = kernel.output};
   const RawInput unscaled = RawInput::of(kernel.input, kernel.norm, {});
-  if (job.tokens == 1 && unscaled.stretches() == 1) {
+  if (unscaled.is_small()) {
     return job.for_each_span([&]<class Format>(const ExpertSpan& span, Format) {
       enqueue_strips<Format>(stream, span, job.epilogue(), Format::input(span.first.shape, 1),
                              RawInput::of(kernel.input, kernel.norm, span.first));

@@ -33,7 +33,7 @@ class StreamedStrip {
     const int pieces = product_.pieces();
     // Inputs may come from far, so they are read two pieces ahead.
     const auto read = [&](int piece) {
-      return product_.read(input, piece, first_row, piece < pieces ? tokens : 0);
+      return product_.read(input, std::min(piece, pieces - 1), first_row, tokens);
     };
     typename Product::Sums sums{};
     const auto take = [&](int piece, typename Product::Inputs& inputs) {
@@ -115,7 +115,7 @@ struct ExpertStripsKernel : ExpertStrips {
     const bool makes_input = source.input.data != nullptr;
     if (makes_input) {
       input.data = shared_at(input_offset);
-      source.ready(0, 0, input);
+      source.template ready<InputKind::small>(0, 0, input);
       sync_block();
     }
     auto* sums = reinterpret_cast<float*>(shared_at(Team::shared_bytes));

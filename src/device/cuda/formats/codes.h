@@ -41,6 +41,11 @@ struct StoredBlock {
   std::byte* data;
   int groups;
 
+  GPU_FUNCTION int group_offset(int group) const {
+    const int factor_lines = is_factored<format> ? (groups + 1) / 2 : 0;
+    return (line_bytes * (1 + factor_lines)) + (group * group_bytes);
+  }
+
   GPU_FUNCTION int bytes() const { return group_offset(groups); }
 
   // For each side.
@@ -63,11 +68,6 @@ struct StoredBlock {
   static constexpr int line_bytes = 4 * strip_rows;
   static constexpr int group_bytes = strip_rows * group_columns * code_bits(format) / 8;
 
-  GPU_FUNCTION int group_offset(int group) const {
-    const int factor_lines = is_factored<format> ? (groups + 1) / 2 : 0;
-    return (line_bytes * (1 + factor_lines)) + (group * group_bytes);
-  }
-
   template <class Item>
   GPU_FUNCTION Item& at(int offset, int index) const {
     return reinterpret_cast<Item*>(data + offset)[index];
@@ -77,18 +77,20 @@ struct StoredBlock {
 // The second half of a gated matrix starts at strip `strips`.
 struct StoredMatrix {
   Matrix matrix;
-  int64_t strip_bytes;
+  int strip_bytes;
   int strips;
   int blocks;
+  int groups;
 
   static StoredMatrix of(const Matrix& matrix) {
     const MatrixShape& shape = matrix.shape;
-    return {matrix, shape.strip_bytes(), static_cast<int>(divide_up(shape.outputs, strip_rows)),
-            static_cast<int>(block_count(shape))};
+    return {matrix, static_cast<int>(shape.strip_bytes()),
+            static_cast<int>(divide_up(shape.outputs, strip_rows)),
+            static_cast<int>(block_count(shape)),
+            static_cast<int>(divide_up(shape.columns, group_columns))};
   }
 
   GPU_FUNCTION int groups_of(int block) const {
-    const int groups = (static_cast<int>(matrix.shape.columns) - 1) / int{group_columns} + 1;
     return std::min(groups - (block * block_groups), int{block_groups});
   }
 
@@ -97,9 +99,10 @@ struct StoredMatrix {
   }
 
   template <WeightFormat format>
-  GPU_FUNCTION StoredBlock<format> block(int64_t strip, int index) const {
-    return {matrix.data + (strip * strip_bytes) + (index * StoredBlock<format>::full_bytes),
-            groups_of(index)};
+  GPU_FUNCTION StoredBlock<format> block(int strip, int index) const {
+    return {
+        matrix.data + (int64_t{strip} * strip_bytes) + (index * StoredBlock<format>::full_bytes),
+        groups_of(index)};
   }
 };
 
@@ -125,7 +128,8 @@ class Codes {
       }
       if constexpr (code_width<format> == 6) top_bits_[group] = block.top_bits(source, lane);
       if constexpr (is_factored<format>) {
-        if (group % 2 == 0) factors_[group / 2] = block.factors(source, lane);
+        if (group % 2 == 0)
+          factors_[group / 2] = reinterpret_cast<const uint16_t&>(block.factors(source, lane));
       }
     }
   }
@@ -153,6 +157,11 @@ class Codes {
     return ((codes * static_cast<uint32_t>(factor)) + (raise * ones)) ^ (128 * ones);
   }
 
+  // factor_of the nibble at this bit, without a branch.
+  static GPU_FUNCTION int factor_at(uint32_t word, int bit) {
+    return (static_cast<int32_t>(word << (28 - bit)) >> 28) ^ 8;
+  }
+
   GPU_FUNCTION uint32_t decode_word(int group, int half, int word) const {
     if constexpr (code_width<format> == 8) {
       return chunks_[(2 * group) + half][word];
@@ -164,8 +173,8 @@ class Codes {
         return signed_products(nibbles | ((top & (3 * ones)) << 4), 1);
       } else {
         // Negated, like the scale, since a level can be 128 but not -128.
-        const int bits = (factors_[group / 2][side] >> (group % 2 * 4)) & 15;
-        return signed_products(nibbles, -factor_of(bits));
+        return signed_products(nibbles,
+                               -factor_at(factors_[group / 2], (8 * side) + (group % 2 * 4)));
       }
     }
   }
@@ -173,7 +182,7 @@ class Codes {
   Pair<float> scales_;
   std::array<Chunk, block_groups * group_chunks> chunks_{};
   std::array<Pair<uint32_t>, block_groups> top_bits_{};
-  std::array<Pair<uint8_t>, block_groups / 2> factors_{};
+  std::array<uint32_t, block_groups / 2> factors_{};
 };
 
 }  // namespace shardlm::gpu

@@ -37,7 +37,7 @@ struct GroupedInput {
 
   GPU_FUNCTION void write(int token, int block, const Slice& values) const {
     const float step = largest_magnitude(values) / top;
-    const SliceBytes words = round_to_bytes(values, inverse_of(step), -top, top, 0);
+    const SliceBytes words = round_to_steps(values, step);
     const int span = lane_index() / 2;
     GPU_UNROLL
     for (int word = 0; word < 2; ++word) {

@@ -16,7 +16,7 @@ struct SlicePlace {
 GPU_FUNCTION void flip_signs(Slice& values) {
   GPU_UNROLL
   for (int index = 0; index < slice_columns; ++index) {
-    if (flips_sign(slice_start(0) + index)) values[index] = -values[index];
+    values[index] *= flips_sign(slice_start(0) + index) ? -1.0F : 1.0F;
   }
 }
 
@@ -34,11 +34,12 @@ GPU_FUNCTION void transform(Slice& values, int order) {
   }
   GPU_UNROLL
   for (int distance = 1; distance < warp_lanes; distance *= 2) {
-    if (distance * slice_columns >= order) break;
+    // Past the order, a value adds nothing to itself. That needs no branch.
+    const bool is_mixed = distance * slice_columns < std::max(order, int{group_columns});
     const float sign = (lane_index() & distance) != 0 ? -1.0F : 1.0F;
     GPU_UNROLL
     for (float& value : values) {
-      value = (sign * value) + shuffle_xor(value, distance);
+      value = fmaf(is_mixed ? sign : 0.0F, value, shuffle_xor(value, is_mixed ? distance : 0));
     }
   }
 }
@@ -71,6 +72,19 @@ GPU_FUNCTION SliceBytes round_to_bytes(const Slice& values, float factor, int le
   for (int index = 0; index < slice_columns; ++index) {
     const int code = zero + static_cast<int>(nearest_within(values[index] * factor, least, most));
     words[index / 4] |= (static_cast<uint32_t>(code) & 0xFFU) << (index % 4 * 8);
+  }
+  return words;
+}
+
+// An input's levels, on a step that no value is more than 127 times of.
+GPU_FUNCTION SliceBytes round_to_steps(const Slice& values, float step) {
+  // Adding this leaves the nearest integer in the lowest bits.
+  constexpr float rounder = 0x1.8p23F;
+  const float factor = inverse_of(step);
+  SliceBytes words{};
+  GPU_UNROLL
+  for (int index = 0; index < slice_columns; ++index) {
+    words[index / 4] |= (bits_of(fmaf(values[index], factor, rounder)) & 0xFFU) << (index % 4 * 8);
   }
   return words;
 }

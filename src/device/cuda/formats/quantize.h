@@ -111,7 +111,8 @@ struct QuantizeKernel : Blockwise {
     if (block >= stored.blocks) return;
     Slice weights = read(row, slice_start(block));
     const float size = mix(weights, stored.order_of(block));
-    write(round(weights, size), stored.block<format>((first_row + row) / strip_rows, block),
+    write(round(weights, size),
+          stored.block<format>(static_cast<int>((first_row + row) / strip_rows), block),
           Reader::of(first_row + row));
   }
 
@@ -204,7 +205,8 @@ struct QuantizedEmbedKernel : Blockwise {
     const auto [lane, side] = Reader::of(row);
     const SlicePlace own;
     const Levels levels =
-        Codes<format>(stored.block<format>(row / strip_rows, block), lane).decode();
+        Codes<format>(stored.block<format>(static_cast<int>(row / strip_rows), block), lane)
+            .decode();
     const Chunk& words = levels.halves[(2 * own.group) + own.half];
     Slice values{};
     GPU_UNROLL

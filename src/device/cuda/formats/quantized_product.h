@@ -12,13 +12,13 @@ struct TileShare {
   std::array<Chunk, block_groups> levels{};
   Pair<float> scales{};
 
-  // It loads only the levels of the tile's first `tokens`, and nothing if there are none.
-  static GPU_FUNCTION TileShare of(const InputTile& tile, int tokens) {
-    TileShare share;
-    if (tokens > 0) share.scales = tile.scales(lane_index() % 4);
+  // The lanes of tokens past the tile's width repeat its last.
+  static GPU_FUNCTION TileShare of(const InputTile& tile) {
+    TileShare share{.scales = tile.scales(lane_index() % 4)};
+    const int lane = std::min(lane_index(), (4 * tile.width) - 1);
     GPU_UNROLL
     for (int group = 0; group < block_groups; ++group) {
-      if (lane_index() < 4 * tokens) share.levels[group] = tile.levels(group, lane_index());
+      share.levels[group] = tile.levels(group, lane);
     }
     return share;
   }
@@ -55,7 +55,16 @@ struct QuantizedProduct {
 
   GPU_FUNCTION void request(int strip, int piece, std::byte* slot) const {
     const StoredBlock<format> block = weights.block<format>(strip, piece);
-    start_warp_copy<piece_bytes>(slot, block.data, block.bytes());
+    if (block.groups == block_groups) {
+      start_warp_copy<piece_bytes>(slot, block.data, piece_bytes);
+      return;
+    }
+    // A short block is spread out like a whole one. The input has zeros for the groups it lacks.
+    const StoredBlock<format> whole{slot, block_groups};
+    const int start = block.group_offset(0);
+    start_warp_copy<warp_lanes * sizeof(Chunk)>(slot, block.data, start);
+    start_warp_copy<piece_bytes>(slot + whole.group_offset(0), block.data + start,
+                                 block.bytes() - start);
   }
 
   static GPU_FUNCTION Inputs read(const Input& input, int piece, int first_token, int tokens) {
@@ -63,13 +72,13 @@ struct QuantizedProduct {
     GPU_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = tile * tile_tokens;
-      inputs[tile] = TileShare::of(input.tile(piece, first_token + first), tokens - first);
+      inputs[tile] = TileShare::of(input.tile(piece, first_token + (first < tokens ? first : 0)));
     }
     return inputs;
   }
 
-  GPU_FUNCTION void add(Sums& sums, std::byte* slot, int piece, const Inputs& inputs) const {
-    const Levels levels = Codes<format>({slot, weights.groups_of(piece)}, lane_index()).decode();
+  static GPU_FUNCTION void add(Sums& sums, std::byte* slot, int /*piece*/, const Inputs& inputs) {
+    const Levels levels = Codes<format>({slot, block_groups}, lane_index()).decode();
     GPU_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
       inputs[tile].add_product(sums[tile], levels);
@@ -134,7 +143,7 @@ struct QuantizedGemmKernel {
       GPU_UNROLL
       for (int tile = 0; tile < tiles; ++tile) {
         const InputTile held{buffer(block) + (tile * InputTile::bytes(tile_tokens)), tile_tokens};
-        const TileShare share = TileShare::of(held, tile_tokens);
+        const TileShare share = TileShare::of(held);
         share.add_product(sums[tile][0], levels[0]);
         share.add_product(sums[tile][1], levels[1]);
       }

@@ -48,15 +48,15 @@ struct RoundedInput {
 
   GPU_FUNCTION void write(int token, int block, Slice values) const {
     const auto order = static_cast<int>(mixing_order(columns_in_block(shape, block)));
-    const float step = mix(values, order) / top;
-    const SliceBytes levels = round_to_bytes(values, inverse_of(step), -top, top, 0);
+    const float step = mix(values, order) * (1.0F / top);
+    const SliceBytes levels = round_to_steps(values, step);
     const SlicePlace own;
     const int in_tile = token % tile_tokens;
     const InputTile target = tile(block, token);
     reinterpret_cast<Pair<uint32_t>*>(
         &target.levels(own.group, (4 * in_tile) + own.part))[own.half] = {{levels[0], levels[1]}};
     if (lane_index() == 0) {
-      target.scales(in_tile / 2)[in_tile % 2] = step / static_cast<float>(order);
+      target.scales(in_tile / 2)[in_tile % 2] = quick_quotient(step, static_cast<float>(order));
     }
   }
 

@@ -70,10 +70,11 @@ struct Bf16Product : FloatStrips<Bf16> {
     Inputs inputs{};
     GPU_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
-      const int token = (8 * tile) + (lane_index() / 4);
+      // The lanes of tokens past the last repeat it.
+      const int token = first_token + std::min((8 * tile) + (lane_index() / 4), tokens - 1);
       GPU_UNROLL
       for (int step = 0; step < steps; ++step) {
-        if (token < tokens) inputs[tile][step] = input_of(input, first_token + token, piece, step);
+        inputs[tile][step] = input_of(input, token, piece, step);
       }
     }
     return inputs;

@@ -4,6 +4,7 @@
 // calls.
 #pragma once
 
+#include "device/cuda/packs.h"
 #include "device/cuda/slices.h"
 #include "device/cuda/team.h"
 #include "device/ops/matmul.h"
@@ -29,6 +30,9 @@ struct FloatInput {
   }
 };
 
+// What is known of a RawInput. Each gives the same bits, with less code than the one before.
+enum class InputKind { any, packed, small };
+
 // A block of threads holds a stretch of one token's row in its registers. A token's sums have one
 // order, whichever kernel readies it.
 struct RawInput {
@@ -41,33 +45,44 @@ struct RawInput {
   Norm norm;
   const float* column_scales;
   int blocks;
+  float inverse_columns;
 
   static RawInput of(const Tensor& input, const Norm& norm, const Matrix& weights) {
     return {input, norm, weights.column_scales,
-            static_cast<int>(divide_up(input.columns, block_columns))};
+            static_cast<int>(divide_up(input.columns, block_columns)),
+            1.0F / static_cast<float>(input.columns)};
   }
 
   constexpr int stretches() const { return (blocks + stretch_blocks - 1) / stretch_blocks; }
 
+  // Whether every slice is aligned, and wholly inside its row or outside it.
+  bool is_packed() const {
+    return input.columns % slice_columns == 0 &&
+           hold_packs(slice_columns / (input.dtype == DType::f32 ? 2 : 1), {input}) &&
+           hold_packs(4, {norm.weight, norm.bias});
+  }
+
+  // Whether a product may ready it in each of its blocks, with little code and delay.
+  bool is_small() const { return input.rows == 1 && stretches() == 1 && is_packed(); }
+
   // It waits for earlier kernels, and uses a Team's shared memory.
-  template <class Form>
+  template <InputKind kind, class Form>
   GPU_FUNCTION void ready(int token, int stretch, const Form& target) const {
-    const Held divisors = read(column_scales, stretch, 1);
-    const Held weights = read(row_of<float>(norm.weight, 0), stretch, 1);
+    const Held divisors = read<kind>(column_scales, stretch, 1);
+    const Held weights = read<kind>(row_of<float>(norm.weight, 0), stretch, 1);
     wait_for_earlier_kernels();
-    Held values = input.dtype == DType::f32 ? read(row_of<float>(input, token), stretch, 0)
-                                            : read(row_of<Bf16>(input, token), stretch, 0);
-    if (norm.kind != NormKind::none) normalize(values, weights, token, stretch);
+    Held values = input.dtype == DType::f32 ? read<kind>(row_of<float>(input, token), stretch, 0)
+                                            : read<kind>(row_of<Bf16>(input, token), stretch, 0);
+    if (norm.kind != NormKind::none) normalize<kind>(values, weights, token, stretch);
+    if (column_scales != nullptr) {
+      for_each_inside<kind>(stretch, [&](int slice, int index) {
+        values[slice][index] = quick_quotient(values[slice][index], divisors[slice][index]);
+      });
+    }
     GPU_UNROLL
     for (int slice = 0; slice < held_slices; ++slice) {
-      if (block_of(stretch, slice) >= blocks) break;
-      if (column_scales != nullptr) {
-        GPU_UNROLL
-        for (int index = 0; index < slice_columns; ++index) {
-          values[slice][index] = quick_quotient(values[slice][index], divisors[slice][index]);
-        }
-      }
-      target.write(token, block_of(stretch, slice), values[slice]);
+      const int block = block_of(stretch, slice);
+      if (block < blocks) target.write(token, block, values[slice]);
     }
   }
 
@@ -79,57 +94,64 @@ struct RawInput {
   }
 
   // A row that is null is not read.
-  template <class Element>
+  template <InputKind kind, class Element>
   GPU_FUNCTION Held read(const Element* row, int stretch, float otherwise) const {
+    const auto columns = static_cast<int>(input.columns);
     Held values{};
     if (row == nullptr) return values;
     GPU_UNROLL
     for (int slice = 0; slice < held_slices; ++slice) {
-      values[slice] =
-          read_slice(row, slice_start(block_of(stretch, slice)), input.columns, otherwise);
+      const int first = slice_start(block_of(stretch, slice));
+      if constexpr (kind == InputKind::any) {
+        values[slice] = read_slice(row, first, columns, otherwise);
+      } else if (first < columns) {
+        values[slice] = load_slice(row + first);
+      }
     }
     return values;
   }
 
+  template <InputKind kind>
   GPU_FUNCTION void normalize(Held& values, const Held& weights, int token, int stretch) const {
-    const float mean = norm.kind == NormKind::layer ? moment<false>(values, token, 0) : 0.0F;
-    const float scale = inverse_root(moment<true>(values, token, mean) + norm.epsilon);
-    const Held biases = read(row_of<float>(norm.bias, 0), stretch, 0);
-    for_each_inside(stretch, [&](int slice, int index) {
+    const float mean = norm.kind == NormKind::layer ? moment<kind, false>(values, token, 0) : 0.0F;
+    const float scale = inverse_root(moment<kind, true>(values, token, mean) + norm.epsilon);
+    const Held biases = read<kind>(row_of<float>(norm.bias, 0), stretch, 0);
+    for_each_inside<kind>(stretch, [&](int slice, int index) {
       float& value = values[slice][index];
-      value = ((value - mean) * scale * weights[slice][index]) + biases[slice][index];
+      value = fmaf((value - mean) * scale, weights[slice][index], biases[slice][index]);
     });
   }
 
   // The row's mean of (x - center), or of its square.
-  template <bool squared>
+  template <InputKind kind, bool squared>
   GPU_FUNCTION float moment(Held values, int token, float center) const {
+    const int count = kind == InputKind::small ? 1 : stretches();
     float sum = 0;
     GPU_NO_UNROLL
-    for (int stretch = 0; stretch < stretches(); ++stretch) {
-      if (stretches() > 1) values = read(row_of<float>(input, token), stretch, 0);
-      for_each_inside(stretch, [&](int slice, int index) {
+    for (int stretch = 0; stretch < count; ++stretch) {
+      if (count > 1) values = read<kind>(row_of<float>(input, token), stretch, 0);
+      for_each_inside<kind>(stretch, [&](int slice, int index) {
         const float offset = values[slice][index] - center;
         sum = squared ? fmaf(offset, offset, sum) : sum + offset;
       });
     }
-    return Team{threads}.sum(sum, squared ? 1 : 0) / static_cast<float>(input.columns);
+    return product_of(Team{threads}.sum(sum, squared ? 1 : 0), inverse_columns);
   }
 
-  template <class Visit>
+  template <InputKind kind, class Visit>
   GPU_FUNCTION void for_each_inside(int stretch, Visit visit) const {
     GPU_UNROLL
     for (int slice = 0; slice < held_slices; ++slice) {
       const int inside = static_cast<int>(input.columns) - slice_start(block_of(stretch, slice));
       GPU_UNROLL
       for (int index = 0; index < slice_columns; ++index) {
-        if (index < inside) visit(slice, index);
+        if ((kind == InputKind::any ? index : 0) < inside) visit(slice, index);
       }
     }
   }
 };
 
-template <class Form>
+template <InputKind kind, class Form>
 struct ReadyInputKernel {
   static constexpr int max_threads = RawInput::threads;
   static constexpr int min_resident_blocks = 3;
@@ -139,14 +161,18 @@ struct ReadyInputKernel {
 
   GPU_FUNCTION void operator()() const {
     let_next_kernel_start();
-    source.ready(block_index().x, block_index().y, target);
+    source.ready<kind>(block_index().x, block_index().y, target);
   }
 };
 
 template <class Form>
 void enqueue_ready_input(Stream& stream, const RawInput& source, const Form& target) {
-  launch(stream, {source.input.rows, source.stretches(), 1, RawInput::threads, Team::shared_bytes},
-         ReadyInputKernel<Form>{source, target});
+  const Grid grid{source.input.rows, source.stretches(), 1, RawInput::threads, Team::shared_bytes};
+  if (source.is_packed()) {
+    launch(stream, grid, ReadyInputKernel<InputKind::packed, Form>{source, target});
+  } else {
+    launch(stream, grid, ReadyInputKernel<InputKind::any, Form>{source, target});
+  }
 }
 
 }  // namespace shardlm::gpu

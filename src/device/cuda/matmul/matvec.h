@@ -78,9 +78,9 @@ struct MatVecKernel : MatVec {
     }
     const Input input = find_input();
 
-    // Inputs may come from far, so they are read two pieces ahead.
+    // Inputs may come from far, so they are read two pieces ahead. Those past the end are not used.
     const auto read = [&](int piece) {
-      return product.read(input, piece, work.first_token, piece < work.pieces ? work.tokens : 0);
+      return product.read(input, std::min(piece, work.pieces - 1), work.first_token, work.tokens);
     };
     GPU_NO_UNROLL
     for (int first = work.first_strip; first < work.end_strip; first += work.round_strips) {
@@ -171,7 +171,7 @@ struct MatVecKernel : MatVec {
     Input input = ready;
     if (input_place != InputPlace::global) input.data = shared(input_offset);
     if (input_place == InputPlace::made) {
-      source.ready(0, 0, input);
+      source.template ready<InputKind::small>(0, 0, input);
     } else {
       wait_for_earlier_kernels();
       copy_input();

@@ -40,7 +40,7 @@ void enqueue_matvec(Workspace& workspace, const Linear& linear, const Product& p
               .input_place = InputPlace::global};
   plan.strip_warps = best_strip_warps(plan, product.pieces());
 
-  if (input.data == nullptr && tokens == 1 && plan.source.stretches() == 1) {
+  if (input.data == nullptr && plan.source.is_small()) {
     plan.input_place = InputPlace::made;
   } else if (input.data == nullptr) {
     input.data = workspace.scratch(input_bytes);

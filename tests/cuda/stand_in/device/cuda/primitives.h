@@ -80,6 +80,10 @@ inline float inverse_root(float value) {
   return 1 / std::sqrt(value);
 }
 
+inline float product_of(float left, float right) {
+  return left * right;
+}
+
 inline float quick_quotient(float dividend, float divisor) {
   return dividend / divisor;
 }
