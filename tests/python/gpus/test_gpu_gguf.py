@@ -14,7 +14,7 @@ from tiny_models import prompt_ids
 pytestmark = needs_gpu
 
 # q4_k_m has Q4_K and Q6_K in one projection.
-QUANTIZED = [("llama3", "q4_k_m"), ("gpt2", "q8_0"), ("qwen3_5", "q4_k_m")]
+QUANTIZED = [("llama3", "q4_k_m"), ("gpt2", "q8_0"), ("qwen3_5", "q4_k_m"), ("qwen3_moe", "q4_k_m")]
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,9 @@ def exported(tmp_path_factory):
     @functools.cache
     def file(name, kind):
         place = tmp_path_factory.mktemp(name)
-        return export(place / "model.gguf", model=save(name, place / "model"), type=kind)
+        # Every expert is chosen, so no rounding changes a choice.
+        changes = {"num_experts_per_tok": 3} if name.endswith("moe") else {}
+        return export(place / "model.gguf", model=save(name, place / "model", **changes), type=kind)
 
     return file
 
@@ -54,7 +56,9 @@ def test_a_prompt_errs_no_more_than_on_the_cpu(name, kind, exported, tmp_path):
         assert mean_divergence(exact, device_logits(file, "own", ids, tmp_path)) <= 1.25 * on_cpu
 
 
-@pytest.mark.parametrize(("name", "kind", "ranks"), [(*QUANTIZED[0], 1), (*QUANTIZED[1], 3)])
+@pytest.mark.parametrize(
+    ("name", "kind", "ranks"), [(*QUANTIZED[0], 1), (*QUANTIZED[1], 3), (*QUANTIZED[3], 1)]
+)
 def test_generation_errs_no_more_than_on_the_cpu(name, kind, ranks, exported, tmp_path):
     file = exported(name, kind)
     ours = errors_of(replies(file, tmp_path, ranks=ranks), file, tmp_path)

@@ -58,6 +58,11 @@ std::vector<WeightFormat> coded_formats() {
   return formats;
 }
 
+int64_t any_coded_columns(WeightFormat format, int64_t most, Random& random) {
+  const int64_t step = traits_of(format).padding_columns == block_columns ? block_columns : 32;
+  return step * random.between(1, most / step);
+}
+
 CodedValues random_coded(const MatrixShape& shape, Random& random) {
   static std::map<WeightFormat, CodedValues> units_by_format;
   CodedValues& units = units_by_format[shape.format];
@@ -75,8 +80,7 @@ CodedValues random_coded(const MatrixShape& shape, Random& random) {
   return {shape, words, values.slice_columns({0, shape.columns})};
 }
 
-Matrix upload(Rig& rig, const CodedValues& coded, Random& random) {
-  const Matrix target{coded.shape, rig.allocate(coded.shape.bytes(), MemoryUse::dense)};
+void upload(Rig& rig, const CodedValues& coded, const Matrix& target, Random& random) {
   // The rows have other numbers where they are read.
   const auto read = [&](Range rows, std::span<std::byte> words) {
     std::memcpy(words.data(), coded.words[rows.begin - 5], words.size());
@@ -86,6 +90,11 @@ Matrix upload(Rig& rig, const CodedValues& coded, Random& random) {
     const auto [begin, end] = pieces[index];
     rig.queue().upload_coded_rows(read, {begin + 5, end + 5}, target, begin);
   }
+}
+
+Matrix upload(Rig& rig, const CodedValues& coded, Random& random) {
+  const Matrix target{coded.shape, rig.allocate(coded.shape.bytes(), MemoryUse::dense)};
+  upload(rig, coded, target, random);
   return target;
 }
 

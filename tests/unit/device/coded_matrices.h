@@ -11,6 +11,9 @@ namespace shardlm::test {
 
 std::vector<WeightFormat> coded_formats();
 
+// Blocks of 32 may end in half a pair.
+int64_t any_coded_columns(WeightFormat format, int64_t most, Random& random);
+
 struct CodedValues {
   MatrixShape shape;
   // A row of words for each of the matrix's.
@@ -22,6 +25,8 @@ struct CodedValues {
 CodedValues random_coded(const MatrixShape& shape, Random& random);
 
 // Uploads the rows in uneven pieces and in any order.
+void upload(Rig& rig, const CodedValues& coded, const Matrix& target, Random& random);
+// To new memory.
 Matrix upload(Rig& rig, const CodedValues& coded, Random& random);
 
 }  // namespace shardlm::test

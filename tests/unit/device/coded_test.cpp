@@ -12,12 +12,6 @@
 namespace shardlm::test {
 namespace {
 
-// Blocks of 32 may end in half a pair.
-int64_t any_columns(WeightFormat format, int64_t most, Random& random) {
-  const int64_t step = traits_of(format).padding_columns == block_columns ? block_columns : 32;
-  return step * random.between(1, most / step);
-}
-
 Values solve_coded(Rig& rig, const LinearProblem& problem, const Matrix& weights) {
   const Linear kernel = upload(rig, problem, weights);
   rig.queue().run(kernel);
@@ -42,7 +36,7 @@ void check_coded(Rig& rig, const LinearShape& shape, Random& random) {
 TEST_P(Kernels, ACodedEmbeddingHasTheFilesOwnValues) {
   for (const WeightFormat format : coded_formats()) {
     with_seeds(8, [&](Random& random) {
-      const int64_t columns = any_columns(format, sized(2304, 512), random);
+      const int64_t columns = any_coded_columns(format, sized(2304, 512), random);
       SCOPED_TRACE(testing::Message() << name_of(format) << ", columns " << columns);
       const CodedValues coded = random_coded({random.between(1, 35), columns, format}, random);
       // Some are outside the table, on each side.
@@ -72,12 +66,12 @@ TEST_P(Kernels, CodedLinearIsRightForFewTokensAndForMany) {
   for (const WeightFormat format : coded_formats()) {
     for (const Range tokens : {Range{1, 8}, Range{9, 20}, Range{49, 70}}) {
       with_seeds(4, [&](Random& random) {
-        check_coded(
-            rig(),
-            random_linear_shape(random.between(tokens.begin, tokens.end),
-                                awkward_size(sized(70, 20), random),
-                                any_columns(format, sized(1280, 512), random), format, random),
-            random);
+        check_coded(rig(),
+                    random_linear_shape(random.between(tokens.begin, tokens.end),
+                                        awkward_size(sized(70, 20), random),
+                                        any_coded_columns(format, sized(1280, 512), random), format,
+                                        random),
+                    random);
       });
     }
   }
@@ -86,7 +80,7 @@ TEST_P(Kernels, CodedLinearIsRightForFewTokensAndForMany) {
 TEST_P(Kernels, CodedLinearIsRightForLongRows) {
   for (const WeightFormat format : {WeightFormat::q4_k, WeightFormat::q6_k, WeightFormat::q8_0}) {
     with_seeds(4, [&](Random& random) {
-      const int64_t columns = sized(14336, 4096) + any_columns(format, 512, random);
+      const int64_t columns = sized(14336, 4096) + any_coded_columns(format, 512, random);
       check_coded(rig(),
                   random_linear_shape(random.pick({1, 1, 3, 16, 35}), 9, columns, format, random),
                   random);

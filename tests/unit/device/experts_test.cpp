@@ -1,7 +1,9 @@
 // The experts' products on every device, against Linear on each expert's own rows.
 #include <cmath>
+#include <map>
 #include <vector>
 
+#include "unit/device/coded_matrices.h"
 #include "unit/device/experts.h"
 #include "unit/device/reference.h"
 
@@ -43,6 +45,12 @@ struct Experts {
     for (int64_t expert = 0; expert < count; ++expert, memory += step) {
       if (mixes && random.coin()) shape.format = random.pick(formats);
       if (mixes && random.between(0, 3) == 0) memory += step;
+      if (is_coded(shape.format)) {
+        matrices.push_back({shape, memory});
+        upload(rig, coded[expert] = random_coded(shape, random), matrices.back(), random);
+        rows.emplace_back();
+        continue;
+      }
       const float* own_scales = all_scales.row<float>(share_scales ? 0 : expert);
       matrices.push_back(
           {shape, memory, has_scales && is_quantized(shape.format) ? own_scales : nullptr});
@@ -53,8 +61,17 @@ struct Experts {
     }
   }
 
+  // A copy of an expert's matrix.
+  Matrix ungated(Rig& rig, int64_t expert, Random& random) const {
+    const Matrix& matrix = matrices[expert];
+    const MatrixShape shape{matrix.shape.rows(), matrix.shape.columns, matrix.shape.format};
+    if (is_coded(shape.format)) return upload(rig, {shape, coded.at(expert).words}, random);
+    return rig.matrix(shape, rows[expert], DType::f32, random, matrix.column_scales);
+  }
+
   std::vector<Matrix> matrices;
   std::vector<Values> rows;
+  std::map<int64_t, CodedValues> coded;
 };
 
 // Each choice's sums ahead of any activation, from a row of `inputs` for each.
@@ -63,17 +80,18 @@ Values sums_by_linear(Rig& rig, const Bank& bank, const Experts& experts, const 
   Values sums;
   for (int64_t first = 0, end = 0; first < inputs.rows; first = end) {
     const int64_t expert = bank.list[first].expert;
-    while (end < inputs.rows && bank.list[end].expert == expert) {
+    const Matrix ungated = experts.ungated(rig, expert, random);
+    // For many tokens, a GPU's Linear rounds a coded format in another way than its experts do.
+    const int64_t last =
+        is_coded(ungated.shape.format) ? std::min(first + 16, inputs.rows) : inputs.rows;
+    while (end < last && bank.list[end].expert == expert) {
       ++end;
     }
-    const Matrix& matrix = experts.matrices[expert];
-    const MatrixShape ungated{matrix.shape.rows(), matrix.shape.columns, matrix.shape.format};
     const Linear kernel{
         .input = rig.input(inputs.slice_rows({first, end}), DType::f32, Layout::dense),
         .norm = norm,
-        .weights =
-            rig.matrix(ungated, experts.rows[expert], DType::f32, random, matrix.column_scales),
-        .output = rig.output(end - first, ungated.outputs, DType::f32, Layout::dense)};
+        .weights = ungated,
+        .output = rig.output(end - first, ungated.shape.outputs, DType::f32, Layout::dense)};
     rig.queue().run(kernel);
     sums.append_rows(rig.read(kernel.output));
   }
@@ -175,6 +193,23 @@ TEST_P(Kernels, ExpertsGiveTheSumsOfLinearForManyTokens) {
   }
 }
 
+TEST_P(Kernels, ExpertsInCodedFormatsAndF16GiveTheSumsOfLinear) {
+  std::vector<WeightFormat> own_formats = coded_formats();
+  own_formats.push_back(WeightFormat::f16);
+  for (const WeightFormat format : own_formats) {
+    for (const bool is_lone : {true, false}) {
+      with_seeds(3, [&](Random& random) {
+        const int64_t tokens = is_lone ? 1 : random.pick<int64_t>({2, 11, sized(150, 20)});
+        const Sizes sizes{tokens, random.between(1, sized(6, 3)),
+                          awkward_size(sized(100, 20), random),
+                          any_coded_columns(format, sized(1280, 512), random)};
+        const Bank bank = Bank::at_random(rig(), tokens, sizes.experts, random);
+        check_both(rig(), bank, sizes, format, random.between(0, 3) == 0, random);
+      });
+    }
+  }
+}
+
 TEST_P(Kernels, ExpertsAreFoundAmongMany) {
   for (const int64_t tokens : {int64_t{1}, int64_t{3}, sized(600, 4)}) {
     with_seed([&](Random& random) {
@@ -201,12 +236,14 @@ TEST_P(Kernels, ExpertsTakeLongRowsAndManyOutputs) {
 
 // Speculation counts on it.
 TEST_P(Kernels, ExpertsGiveATokenItsOwnBitsInAStepOfUpToSixteen) {
-  for (const WeightFormat format : formats) {
+  std::vector all_formats(formats);
+  all_formats.insert(all_formats.end(), {WeightFormat::q4_k, WeightFormat::q8_0});
+  for (const WeightFormat format : all_formats) {
     with_seed([&](Random& random) {
       constexpr int64_t tokens = 16;
       constexpr Route route{.shared = 1, .chosen = 2};
-      const int64_t hidden = sized(600, 40);
-      const int64_t width = sized(300, 24);
+      const int64_t hidden = is_coded(format) ? sized(768, 256) : sized(600, 40);
+      const int64_t width = is_coded(format) ? 256 : sized(300, 24);
       const Values scores = random.values(tokens, 4);
       const Values residual = random.values(tokens, hidden);
       const Bank all(rig(), route, scores, {0, 4});

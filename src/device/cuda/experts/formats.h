@@ -1,8 +1,8 @@
 // The weight formats of experts, each as a Format of strips.h.
 #pragma once
 
-#include "base/error.h"
 #include "device/cuda/experts/tiles.h"
+#include "device/cuda/formats/coded_product.h"
 #include "device/cuda/launchers.h"
 #include "device/cuda/matmul/float_products.h"
 
@@ -25,7 +25,7 @@ struct FloatExperts {
   }
 
   static int64_t input_bytes(const MatrixShape& shape, int64_t rows) {
-    return rows * shape.row_bytes();
+    return rows * shape.padded_columns() * int64_t{sizeof(typename Product::Element)};
   }
 };
 
@@ -50,6 +50,27 @@ struct QuantizedExperts {
   }
 };
 
+template <WeightFormat format>
+struct CodedExperts {
+  using Product = CodedProduct<format, 1>;
+  using Tiles = void;
+
+  static Product product(const Matrix& matrix) { return {CodedStrips::of(matrix)}; }
+
+  static GPU_FUNCTION Product moved(Product product, int64_t bytes) {
+    product.weights.data += bytes;
+    return product;
+  }
+
+  static GroupedInput input(const MatrixShape& shape, int64_t rows) {
+    return GroupedInput::of(shape, rows);
+  }
+
+  static int64_t input_bytes(const MatrixShape& shape, int64_t rows) {
+    return input(shape, rows).bytes(block_count(shape));
+  }
+};
+
 // Calls `visit` with the Format.
 template <class Visit>
 void with_expert_format(WeightFormat format, const Visit& visit) {
@@ -64,8 +85,10 @@ void with_expert_format(WeightFormat format, const Visit& visit) {
       return visit(QuantizedExperts<WeightFormat::q6>{});
     case WeightFormat::q4:
       return visit(QuantizedExperts<WeightFormat::q4>{});
+    case WeightFormat::f16:
+      return visit(FloatExperts<F16Product, void>{});
     default:
-      throw InputError("--device cuda: GPUs lack experts in {}; use --device cpu", name_of(format));
+      return with_coded_format(format, [&](auto coded) { visit(CodedExperts<coded()>{}); });
   }
 }
 

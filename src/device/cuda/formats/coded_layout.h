@@ -30,10 +30,10 @@ struct CodedWords {
     return {reinterpret_cast<const WordPair*>(unit) + first_pair(row, unit_words), row / 8};
   }
 
-  // It reads the whole pair, so that a lane with both sides loads it once.
+  // It reads the pair as one integer, so that a lane with both sides loads it once.
   GPU_FUNCTION uint32_t operator[](int index) const {
-    const WordPair pair = first[index * line_pairs];
-    return side == 0 ? pair[0] : pair[1];
+    const uint64_t pair = reinterpret_cast<const uint64_t*>(first)[index * line_pairs];
+    return static_cast<uint32_t>(side == 0 ? pair : pair >> 32);
   }
 };
 

@@ -16,20 +16,20 @@ struct GroupedShare {
   // Scale r of tokens 2c and 2c + 1, whose sums this lane has.
   std::array<float, 2> scales{};
 
-  // Tokens from `tokens` on are zeros, and are not read.
+  // The lanes of tokens past the last repeat it.
   static GPU_FUNCTION GroupedShare of(const GroupedInput& input, int block, int first_token,
-                                      int tokens) {
+                                      int last_token) {
     const int row = lane_index() / 4;
     const int quad = lane_index() % 4;
     GroupedShare share;
     GPU_UNROLL
     for (int line = 0; line < GroupedInput::lines; ++line) {
-      if (row < tokens) share.lines[line] = input.levels(block, line, first_token + row, quad);
+      share.lines[line] = input.levels(block, line, std::min(first_token + row, last_token), quad);
     }
     GPU_UNROLL
     for (int index = 0; index < 2; ++index) {
-      const int token = (2 * quad) + index;
-      if (token < tokens) share.scales[index] = input.scale(block, first_token + token, row);
+      const int token = std::min(first_token + (2 * quad) + index, last_token);
+      share.scales[index] = input.scale(block, token, row);
     }
     return share;
   }
@@ -40,6 +40,8 @@ struct GroupedShare {
 // A piece is a block of 256 columns, or the units that a row has left.
 template <WeightFormat format, int tiles>
 struct CodedProduct {
+  static_assert(tiles <= 2);
+
   using Decoder = DecoderOf<format>;
   using Input = GroupedInput;
   using Sums = std::array<Quad, tiles>;
@@ -64,7 +66,8 @@ struct CodedProduct {
     Inputs inputs;
     GPU_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
-      inputs[tile] = GroupedShare::of(input, piece, first_token + (8 * tile), tokens - (8 * tile));
+      inputs[tile] =
+          GroupedShare::of(input, piece, first_token + (8 * tile), first_token + tokens - 1);
     }
     return inputs;
   }
@@ -118,8 +121,9 @@ struct CodedProduct {
 
   static GPU_FUNCTION void add_block(Sums& sums, const Sides& sides, const Inputs& inputs) {
     std::array<Dots, tiles> totals{};
-    // The dot products of the input with the minimums.
-    std::array<Dots, tiles> shifts{};
+    // The dot products of the input with the minimums, in two chains, as each step of a chain
+    // waits for the one before: those of the tiles, or of a lone tile's even and odd spans.
+    std::array<Dots, 2> shifts{};
     GPU_UNROLL
     for (int step = 0; step < Decoder::groups * tiles; ++step) {
       const int group = step / tiles;
@@ -131,9 +135,10 @@ struct CodedProduct {
       }
       if constexpr (Decoder::has_offset) {
         GPU_UNROLL
-        for (int span = 0; span < Decoder::group_spans; ++span) {
-          multiply_add(shifts[tile], sides[0].minimums(group), sides[1].minimums(group),
-                       inputs[tile].levels((group * Decoder::group_spans) + span));
+        for (int part = 0; part < Decoder::group_spans; ++part) {
+          const int span = (group * Decoder::group_spans) + part;
+          multiply_add(shifts[tiles == 1 ? span % 2 : tile], sides[0].minimums(group),
+                       sides[1].minimums(group), inputs[tile].levels(span));
         }
       }
     }
@@ -144,7 +149,8 @@ struct CodedProduct {
       const Decoder& side = sides[index / 2];
       float sum = side.scale() * Decoder::level_size * static_cast<float>(totals[tile][index]);
       if constexpr (Decoder::has_offset) {
-        sum = fmaf(side.offset(), static_cast<float>(shifts[tile][index]), sum);
+        const int shift = shifts[tile][index] + (tiles == 1 ? shifts[1][index] : 0);
+        sum = fmaf(side.offset(), static_cast<float>(shift), sum);
       }
       sums[tile][index] = fmaf(sum, inputs[tile].scales[index % 2], sums[tile][index]);
     }
