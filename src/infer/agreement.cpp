@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
-#include <array>
 #include <string>
 
 #include "comm/exchange.h"
@@ -31,19 +30,6 @@ ModelSpec without_own_formats(ModelSpec spec) {
   return spec;
 }
 
-bool adapts_experts(const ModelSpec& spec) {
-  const auto is_adapted = [&](const DenseMlpSpec& mlp) {
-    return std::ranges::any_of(
-        std::array{mlp.gate.value(), mlp.up, mlp.down},
-        [&](const auto& one) { return spec.parameters.at(one.weight).adapter_rank > 0; });
-  };
-  return std::ranges::any_of(spec.layers, [&](const LayerSpec& layer) {
-    const auto* experts = std::get_if<ExpertsSpec>(&layer.mlp);
-    return experts != nullptr && (std::ranges::any_of(experts->routed, is_adapted) ||
-                                  (experts->shared && is_adapted(experts->shared->mlp)));
-  });
-}
-
 void check_all_have(Communicator& communicator, const std::string& own, std::string_view what,
                     std::string_view remedy) {
   const std::vector<std::string> all = all_gather_sequences(communicator, own);
@@ -54,12 +40,6 @@ void check_all_have(Communicator& communicator, const std::string& own, std::str
 }
 
 }  // namespace
-
-void check_device_runs(const ModelSpec& spec, bool on_host) {
-  if (on_host || !adapts_experts(spec)) return;
-  throw AgreedInputError(
-      "only CPUs run an adapter on experts. Merge it into the model, or use --device cpu");
-}
 
 CacheSize agree_on_cache(const Device& device, Communicator& communicator, const ModelSpec& spec,
                          const DecoderSettings& settings) {
@@ -100,7 +80,6 @@ Partition agree_on_partition(const Device& device, Communicator& communicator,
     check_all_have(communicator, describe_settings(device, spec, settings), "settings",
                    "Give every rank the same");
   }
-  check_device_runs(spec, device.is_host());
   invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
   return settings.partition(communicator.rank());
 }

@@ -5,12 +5,9 @@
 
 namespace shardlm {
 
-// Throws InputError if that kind of device cannot run the model with its adapter.
-void check_device_runs(const ModelSpec& spec, bool on_host);
-
 // These two are collective, and throw InputError on every rank alike.
 
-// Checks that all have the same model and settings and can run them, and returns this rank's place.
+// Checks that all have the same model and settings, and returns this rank's place.
 Partition agree_on_partition(const Device& device, Communicator& communicator,
                              const ModelSpec& spec, const ParameterSource& parameters,
                              const DecoderSettings& settings);

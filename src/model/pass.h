@@ -4,8 +4,9 @@
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
-#include "device/kernels.h"
+#include "device/device.h"
 #include "model/weights/projection.h"
 
 namespace shardlm {
@@ -39,6 +40,15 @@ struct AttentionHeads {
   float scale = 1;
   int64_t window = 0;
 };
+
+// Waits for the queue. A rehearsal has none to give.
+inline std::vector<int32_t> download_bounds(Queue& queue, const Choices& choices) {
+  if (choices.bounds.data == nullptr) return {};
+  std::vector<int32_t> bounds(choices.bounds.columns);
+  queue.download(choices.bounds, Tensor::dense(bounds.data(), DType::i32, 1, std::ssize(bounds)));
+  queue.sync();
+  return bounds;
+}
 
 // A result that is cut has room for all its columns, and only this rank's are there until
 // all_gather(). An operation that takes a `residual` uses it up, and returns the new one.

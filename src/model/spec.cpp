@@ -1,8 +1,6 @@
 #include "model/spec.h"
 
-#include <fmt/ranges.h>
 #include <algorithm>
-#include <set>
 
 namespace shardlm {
 
@@ -14,16 +12,6 @@ std::vector<LayerTraits> ModelSpec::layer_traits() const {
     std::visit(add, layer.mlp);
   }
   return traits;
-}
-
-std::string ModelSpec::layers_without(bool LayerTraits::* trait) const {
-  std::set<std::string_view> names;
-  for (const LayerTraits& traits : layer_traits()) {
-    if (!(traits.*trait)) names.insert(traits.name);
-  }
-  if (names.size() < 2) return fmt::to_string(fmt::join(names, ""));
-  return fmt::format("{} and {}", fmt::join(names.begin(), std::prev(names.end()), ", "),
-                     *names.rbegin());
 }
 
 bool ModelSpec::has_experts() const {

@@ -57,9 +57,6 @@ struct ModelSpec {
 
   // Of each layer's mixer and MLP.
   std::vector<LayerTraits> layer_traits() const;
-  // Names the kinds of layer without that trait, as in "experts and recurrent layers". May be
-  // empty.
-  std::string layers_without(bool LayerTraits::* trait) const;
   bool has_experts() const;
   // Whether the last MLP also takes the tokens that predict nothing, as a prediction head needs.
   bool keeps_all_rows() const { return prediction_head || rounds_as_with_head; }

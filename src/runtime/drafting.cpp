@@ -65,7 +65,6 @@ void open_draft_model(const ModelSettings& settings, const Console& console, boo
     model.draft_model = std::make_unique<OpenedModel>(
         ModelSettings{.name = settings.draft, .weights = format, .keeps_quantized_file = true}.open(
             console, on_host));
-    check_device_runs(model.draft_model->spec, on_host);
   } catch (const InputError& error) {
     throw InputError("the draft model: {}", error.what());
   }

@@ -118,8 +118,7 @@ std::vector<double> training_shares(const Rank& rank, const TrainingJob& job) {
   const int ranks = rank.communicator.size();
   if (!rank.may_move_work || ranks == 1) return rank.shares;
   const bool on_host = rank.device.is_host();
-  TrainSettings settings =
-      settle_for_device(job.settings, read_model_spec(job.model_folder), on_host);
+  TrainSettings settings = settle_for_device(job.settings, on_host);
   // As the strategy decides it.
   const bool is_local = on_host && is_on_one_host(rank.communicator);
   settings.execution.overlap = settings.execution.overlap.value_or(!is_local);

@@ -1,7 +1,6 @@
 #include "train/trainable.h"
 
 #include "base/error.h"
-#include "comm/exchange.h"
 #include "model/adapters/adapter.h"
 #include "model/families/family.h"
 #include "model/gguf/gguf_parameters.h"
@@ -39,16 +38,11 @@ ModelSpec read_training_spec(const std::filesystem::path& folder, const TrainSet
   return spec;
 }
 
-TrainSettings settle_for_device(TrainSettings settings, const ModelSpec& spec, bool on_host) {
+TrainSettings settle_for_device(TrainSettings settings, bool on_host) {
   std::optional<bool>& same_bits = settings.execution.same_bits;
   // An adapter's gradients are a small part of the work, and a whole model's are not.
   same_bits = same_bits.value_or(on_host && settings.lora);
   if (on_host) return settings;
-  if (const std::string lacking = spec.layers_without(&LayerTraits::trains_on_gpus);
-      !lacking.empty()) {
-    throw AgreedInputError("this {} model has {}, which only CPUs train; use --device cpu",
-                           spec.family, lacking);
-  }
   if (*same_bits) throw InputError("--same-bits on is for CPUs; use --device cpu");
   if (keeps_file_formats(settings)) settings.base_format.reset();
   if (settings.base_format) {

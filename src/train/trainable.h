@@ -20,6 +20,6 @@ BaseModel open_base_model(const std::filesystem::path& folder, const TrainSettin
 ModelSpec read_training_spec(const std::filesystem::path& folder, const TrainSettings& settings);
 
 // Decides what was left to the device. Throws InputError for what a GPU cannot do.
-TrainSettings settle_for_device(TrainSettings settings, const ModelSpec& spec, bool on_host);
+TrainSettings settle_for_device(TrainSettings settings, bool on_host);
 
 }  // namespace shardlm

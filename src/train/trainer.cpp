@@ -12,7 +12,6 @@
 #include "comm/exchange.h"
 #include "comm/profiled.h"
 #include "model/adapters/adapter.h"
-#include "model/families/family.h"
 #include "train/batch_runner.h"
 #include "train/checkpoint/run_identity.h"
 #include "train/checkpoint/run_output.h"
@@ -393,10 +392,8 @@ TrainingOutcome train(const TrainingJob& job, Communicator& communicator, Device
                       const std::vector<double>& shares, const TrainingHooks& hooks) {
   check_same_inputs(communicator, job);
   TrainingJob settled = job;
-  agree(communicator, [&] {
-    settled.settings =
-        settle_for_device(job.settings, read_model_spec(job.model_folder), device.is_host());
-  });
+  agree(communicator,
+        [&] { settled.settings = settle_for_device(job.settings, device.is_host()); });
   const std::unique_ptr<Strategy> strategy =
       make_strategy(settled.settings, communicator, device, shares);
   strategy->init();

@@ -20,7 +20,7 @@ set_source_files_properties(coded_kernels.cpp kernels.cpp layer_kernels.cpp more
 # These two run for each lane of each instruction, and hold nothing of the product.
 set_source_files_properties(fibers.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 set_source_files_properties(primitives.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-strict-aliasing")
-target_link_libraries(cuda_on_host_tests PRIVATE kernel_suite shardlm_infer GTest::gtest_main
+target_link_libraries(cuda_on_host_tests PRIVATE kernel_suite shardlm_train GTest::gtest_main
                                                  GTest::gmock)
 add_dependencies(unit_tests cuda_on_host_tests)
 add_test(NAME cuda_on_host COMMAND cuda_on_host_tests)

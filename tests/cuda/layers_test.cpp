@@ -1,5 +1,5 @@
-// The engine with experts, recurrent layers and gated attention on the CUDA kernels, against the
-// plain CPU.
+// Inference and training with experts, recurrent layers and gated attention on the CUDA kernels,
+// against the plain CPU.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -14,6 +14,7 @@
 #include "infer/generator.h"
 #include "model/families/family.h"
 #include "support/temp_dir.h"
+#include "train/trainer.h"
 
 namespace shardlm::test {
 namespace {
@@ -39,11 +40,15 @@ std::string hybrid_keys() {
          recurrent_keys;
 }
 
-ModelSpec spec_with(const std::string& keys) {
-  const TempDir folder;
+void write_config(const TempDir& folder, const std::string& keys) {
   folder.write("config.json", "{" + keys + R"(, "vocab_size": 90, "max_position_embeddings": 128,
       "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "head_dim": 16,
-      "num_key_value_heads": 1})");
+      "num_key_value_heads": 1, "initializer_range": 0.05})");
+}
+
+ModelSpec spec_with(const std::string& keys) {
+  const TempDir folder;
+  write_config(folder, keys);
   return read_model_spec(folder.path());
 }
 
@@ -80,8 +85,7 @@ Replies replies_on(Device& device, const ModelSpec& spec, WeightFormat format,
   return replies;
 }
 
-void expect_the_replies_of_the_cpu(const std::string& keys) {
-  const ModelSpec spec = spec_with(keys);
+void expect_the_replies_of_the_cpu(const ModelSpec& spec) {
   const Replies expected = replies_on(*open_cpu_device({}), spec, WeightFormat::f32);
   const Replies actual = replies_on(*open_stand_in_gpu(), spec, WeightFormat::f32);
   EXPECT_EQ(actual.cached_tokens, page_tokens);
@@ -90,12 +94,12 @@ void expect_the_replies_of_the_cpu(const std::string& keys) {
 }
 
 TEST(Layers, RecurrentLayersAndGatedAttentionGiveTheTokensOfTheCpu) {
-  expect_the_replies_of_the_cpu(dense_keys());
+  expect_the_replies_of_the_cpu(spec_with(dense_keys()));
 }
 
 TEST(Layers, ExpertsGiveTheTokensOfTheCpu) {
-  expect_the_replies_of_the_cpu(mixture_keys());
-  expect_the_replies_of_the_cpu(hybrid_keys());
+  expect_the_replies_of_the_cpu(spec_with(mixture_keys()));
+  expect_the_replies_of_the_cpu(spec_with(hybrid_keys()));
 }
 
 TEST(Layers, NarrowExpertsLoseNoMoreThanOnTheCpu) {
@@ -120,12 +124,60 @@ TEST(Layers, NarrowExpertsLoseNoMoreThanOnTheCpu) {
   }
 }
 
-TEST(Layers, AnAdapterOnExpertsIsRefusedBeforeLoading) {
+TEST(Layers, AnAdapterOnExpertsGivesTheTokensOfTheCpu) {
   ModelSpec spec = spec_with(mixture_keys());
-  const auto& experts = std::get<ExpertsSpec>(spec.layers[0].mlp);
-  spec.parameters[experts.routed.back().down.weight].adapter_rank = 2;
-  EXPECT_THAT([&] { replies_on(*open_stand_in_gpu(), spec, WeightFormat::f32); },
-              testing::ThrowsMessage<InputError>(testing::HasSubstr("an adapter on experts")));
+  const Replies plain = replies_on(*open_cpu_device({}), spec, WeightFormat::f32);
+  for (const DenseMlpSpec& expert :
+       std::span(std::get<ExpertsSpec>(spec.layers[0].mlp).routed).subspan(1)) {
+    spec.parameters[expert.up.weight].adapter_rank = 40;
+    spec.parameters[expert.down.weight].adapter_rank = 60;
+  }
+  EXPECT_THAT(replies_on(*open_cpu_device({}), spec, WeightFormat::f32).logprobs,
+              testing::Not(testing::Pointwise(testing::FloatNear(1e-4), plain.logprobs)));
+  expect_the_replies_of_the_cpu(spec);
+}
+
+// Each step's loss and the norm of its gradient.
+std::vector<double> training_metrics(Device& device, WeightFormat precision, bool recompute) {
+  const TempDir folder;
+  write_config(folder, hybrid_keys());
+  const auto data = folder.write("rows.jsonl", R"({"input_ids": [5, 9, 2, 7, 7, 30, 41, 8, 1, 66]}
+      {"input_ids": [3, 4]}
+      {"input_ids": [80, 11, 12, 5, 9, 2, 19]})");
+  const TrainSettings settings{
+      .precision = precision,
+      .from_scratch = true,
+      .balancing_coefficient = 0.3,
+      .data = {data},
+      .batches = {.batch_size = 3},
+      .steps = 2,
+      .optimizer = {.kind = OptimizerKind::sgd},
+      .schedule = {.kind = ScheduleKind::constant, .learning_rate = 0.1},
+      .execution = {.micro_batch_size = 2, .recompute = recompute, .overlap = false}};
+  std::vector<double> metrics;
+  const auto keep = [&](const StepReport& report) {
+    metrics.insert(metrics.end(), {report.loss, report.grad_norm});
+  };
+  train({.model_folder = folder.path(), .settings = settings}, *single_communicator(), device, {1},
+        {.on_notice = [](const std::string&) {},
+         .on_start = [](const RunSummary&) {},
+         .on_step = keep,
+         .should_stop = [] { return false; }});
+  return metrics;
+}
+
+TEST(Layers, TrainAsOnTheCpu) {
+  for (const auto& [precision, tolerance] :
+       {std::pair{WeightFormat::f32, 1e-5}, std::pair{WeightFormat::bf16, 2e-2}}) {
+    const bool recompute = precision == WeightFormat::f32;
+    const auto expected = training_metrics(*open_cpu_device({}), precision, recompute);
+    const auto actual = training_metrics(*open_stand_in_gpu(), precision, recompute);
+    ASSERT_EQ(actual.size(), 4);
+    for (size_t index = 0; index < actual.size(); ++index) {
+      EXPECT_NEAR(actual[index], expected[index], tolerance * expected[index])
+          << name_of(precision);
+    }
+  }
 }
 
 }  // namespace

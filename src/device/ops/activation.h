@@ -23,7 +23,7 @@ struct ActivateGradient {
   Tensor input_gradient;   // narrow; apart from the others
 };
 
-// output = values * sigmoid(gate). Each is f32 or bf16. Only CPUs have its gradient.
+// output = values * sigmoid(gate). Each is f32 or bf16.
 struct SigmoidGate {
   static constexpr const char* name = "gate";
   Tensor gate;

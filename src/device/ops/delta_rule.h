@@ -1,4 +1,4 @@
-// The recurrent layer, and the states that it keeps. Only CPUs have training's kernels.
+// The recurrent layer, and the states that it keeps.
 #pragma once
 
 #include "device/ops/activation.h"

@@ -1,5 +1,4 @@
-// A mixture of experts: routing, inference's two products, and what training adds. Only CPUs have
-// training's kernels.
+// A mixture of experts: routing, inference's two products, and what training adds.
 #pragma once
 
 #include <span>

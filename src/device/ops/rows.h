@@ -20,9 +20,9 @@ struct Embed {
 // output[r] = input[indices[r]]
 struct SelectRows {
   static constexpr const char* name = "select rows";
-  Tensor input;
+  Tensor input;    // narrow
   Tensor indices;  // i32 [1, output rows]
-  Tensor output;
+  Tensor output;   // narrow
 };
 
 // output[r] = table[indices[r]], or with `accumulate` +=.
@@ -38,7 +38,7 @@ struct GatherRows {
 // the grid of device/grid.h, with a term for each r.
 struct ScatterRows {
   static constexpr const char* name = "scatter rows";
-  Tensor input;    // on CPUs it may be bf16
+  Tensor input;    // f32 or bf16
   Tensor indices;  // i32 [1, input rows]
   Tensor table;
 };

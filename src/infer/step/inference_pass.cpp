@@ -15,12 +15,16 @@ struct ExpertRows {
   Range in_group;
 };
 
-// Only the host runs adapters on experts, and there a step's choices can be read at once. In a
-// rehearsal there are none to read, and every token may choose the expert.
-ExpertRows rows_of_expert(const Choices& choices, const GroupedProjection& group, int64_t expert,
-                          int64_t tokens) {
-  if (choices.bounds.data == nullptr) return {{0, tokens}, {0, tokens}};
-  const int32_t* bounds = choices.bounds.row<int32_t>(0);
+// Only adapters need them on the host, whose wait for them keeps a step from being replayed.
+std::vector<int32_t> bounds_for_terms(Queue& queue, const Choices& choices,
+                                      const GroupedProjection& group) {
+  return group.terms.empty() ? std::vector<int32_t>{} : download_bounds(queue, choices);
+}
+
+// In a rehearsal there are no bounds, and every token may choose the expert.
+ExpertRows rows_of_expert(std::span<const int32_t> bounds, const GroupedProjection& group,
+                          int64_t expert, int64_t tokens) {
+  if (bounds.empty()) return {{0, tokens}, {0, tokens}};
   const Range own{bounds[expert], bounds[expert + 1]};
   return {own, shifted(own, -bounds[group.experts.begin])};
 }
@@ -226,8 +230,9 @@ Value InferencePass::grouped_linear(const Value& input, const GroupedProjection&
                     sums.slice_columns({first_columns, sums.columns})});
     }
     const int64_t start = scratch_.used_bytes();
+    const std::vector<int32_t> bounds = bounds_for_terms(resources_.queue, choices, projection);
     for (const auto& [expert, term] : projection.terms) {
-      const ExpertRows rows = rows_of_expert(choices, projection, expert, tokens.rows);
+      const ExpertRows rows = rows_of_expert(bounds, projection, expert, tokens.rows);
       if (rows.in_step.empty()) continue;
       const Tensor selected = take_sums(rows.in_step.size(), tokens.columns);
       run(SelectRows{tokens, choices.tokens.slice_columns(rows.in_step), selected});
@@ -245,8 +250,9 @@ Value InferencePass::add_grouped_linear(const Value& residual, const Value& inpu
   const Tensor own = own_columns(residual.tensor, projection.outputs);
   run(ExpertsDown{input.tensor, projection.matrices, choices.of(projection.experts), own});
   const int64_t start = scratch_.used_bytes();
+  const std::vector<int32_t> bounds = bounds_for_terms(resources_.queue, choices, projection);
   for (const auto& [expert, term] : projection.terms) {
-    const Range rows = rows_of_expert(choices, projection, expert, own.rows).in_group;
+    const Range rows = rows_of_expert(bounds, projection, expert, own.rows).in_group;
     if (rows.empty()) continue;
     const Tensor reduced = take_operand(rows.size(), term.a.shape.outputs);
     run(Linear{.input = input.tensor.slice_rows(rows), .weights = term.a, .output = reduced});

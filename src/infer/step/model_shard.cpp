@@ -1,5 +1,6 @@
 #include "infer/step/model_shard.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "base/error.h"
@@ -22,6 +23,15 @@ std::optional<int64_t> replay_key(const StepPlan& plan) {
   return (is_of_head << 60) | (tokens << 40) | (runs << 20) | predictions;
 }
 
+bool adapts_experts(const WeightLayout& weights) {
+  return std::ranges::any_of(weights.layers, [](const LayerWeights& layer) {
+    const auto* experts = std::get_if<ExpertsWeights>(&layer.mlp);
+    return experts != nullptr && std::ranges::any_of(experts->banks, [](const ExpertBank& bank) {
+             return !bank.up.terms.empty() || !bank.down.terms.empty();
+           });
+  });
+}
+
 }  // namespace
 
 ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const ModelSpec& spec,
@@ -33,6 +43,7 @@ ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const Mod
       weights_(std::move(weights)),
       gathers_logits_(!LogitSummary::is_shared_work(device, logit_columns())),
       rounds_gathered_inputs_(settings.rounds_gathered_inputs && device.is_host()),
+      adapts_experts_(adapts_experts(weights_.layout())),
       activation_memory_(device.allocate(
           lay_out_activations(spec, weights_.layout(), settings.limits).bytes, MemoryUse::sparse)),
       activations_(
@@ -92,7 +103,7 @@ void ModelShard::run_prediction_head(const StepPlan& plan) {
 
 void ModelShard::run_or_replay(const StepPlan& plan, const std::function<void()>& work) {
   const std::optional<int64_t> key = replay_key(plan);
-  if (key && link_.is_replayable()) {
+  if (key && link_.is_replayable() && !adapts_experts_) {
     queue_.replay(*key, work);
   } else {
     work();

@@ -62,6 +62,8 @@ class ModelShard {
   ResidentWeights weights_;
   bool gathers_logits_;
   bool rounds_gathered_inputs_;
+  // The host then reads each layer's choices, so no step can be replayed.
+  bool adapts_experts_;
   Buffer activation_memory_;
   Activations activations_;
   Buffer kv_memory_;

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "infer/agreement.h"
 #include "measure/table.h"
 #include "runtime/host_cpus.h"
 #include "runtime/model.h"
@@ -94,7 +93,6 @@ std::string RankPlan::describe_inference(const ModelSpec& spec, WeightFormat for
                                          int64_t batch_size, std::optional<int64_t> max_context,
                                          const std::optional<EstimateSettings>& estimate,
                                          bool json) const {
-  check_device_runs(spec, on_host_);
   const int64_t context = within_context(spec, "--max-context", max_context, default_context);
   Json plan{{"family", spec.family},
             {"layers", spec.layers.size()},

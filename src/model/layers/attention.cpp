@@ -54,8 +54,7 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
 }
 
 LayerTraits AttentionSpec::traits() const {
-  return {
-      .name = gated ? "gated attention" : "attention", .trains_on_gpus = !gated, .window = window};
+  return {.window = window};
 }
 
 std::string AttentionSpec::describe() const {

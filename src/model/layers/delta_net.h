@@ -26,9 +26,7 @@ struct DeltaNetSpec {
   NormSpec norm;
   ProjectionSpec output;
 
-  static LayerTraits traits() {
-    return {.name = "recurrent layers", .trains_on_gpus = false, .is_recurrent = true};
-  }
+  static LayerTraits traits() { return {.is_recurrent = true}; }
   std::string describe() const;
   DeltaNetWeights arrange(const Arranger& arranger) const;
 };

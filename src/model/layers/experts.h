@@ -42,7 +42,7 @@ struct ExpertsSpec {
   std::vector<DenseMlpSpec> routed;
   std::optional<SharedExpertSpec> shared;
 
-  static LayerTraits traits() { return {.name = "experts", .trains_on_gpus = false}; }
+  static LayerTraits traits() { return {}; }
   std::string describe() const;
   ExpertsWeights arrange(const Arranger& arranger) const;
 };

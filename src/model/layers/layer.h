@@ -15,9 +15,6 @@
 namespace shardlm {
 
 struct LayerTraits {
-  // For errors, as in "this model has experts".
-  std::string_view name;
-  bool trains_on_gpus = true;
   // As in Attention::window.
   int64_t window = 0;
   bool is_recurrent = false;

@@ -26,7 +26,7 @@ struct DenseMlpSpec {
   ProjectionSpec up;
   ProjectionSpec down;
 
-  static LayerTraits traits() { return {.name = "MLPs"}; }
+  static LayerTraits traits() { return {}; }
   std::string describe() const { return std::string(checksum_name(activation)); }
 
   DenseMlpWeights arrange(const Arranger& arranger) const {

@@ -1,5 +1,5 @@
-// The tape's mixture of experts. Only the host runs it, and there the choices can be read at once,
-// so each expert is an ordinary projection of the rows that chose it.
+// The tape's mixture of experts. The host waits to learn how many tokens chose each expert, so each
+// is an ordinary projection of the rows that chose it.
 #include <algorithm>
 
 #include "model/tape/tape.h"
@@ -16,9 +16,8 @@ int64_t highest_rank(const GroupedProjection& group) {
 }
 
 // Among all the choices. A rehearsal has none to read.
-Range choices_of(const GroupedProjection& group, const Choices& choices, int64_t tokens) {
-  if (choices.bounds.data == nullptr) return {0, group.choices * tokens};
-  const int32_t* bounds = choices.bounds.row<int32_t>(0);
+Range choices_of(const GroupedProjection& group, std::span<const int32_t> bounds, int64_t tokens) {
+  if (bounds.empty()) return {0, group.choices * tokens};
   return {bounds[group.experts.begin], bounds[group.experts.end]};
 }
 
@@ -47,17 +46,19 @@ Choices Tape::route(const Value& scores, Route kernel) {
   queue_.run(Convert{.input = scores.tensor, .output = kernel.scores});
   queue_.run(kernel);
   expert_loads_.resize(routed);
-  if (const int32_t* bounds = kernel.choices.bounds.row<int32_t>(0)) {
-    for (int64_t expert = 0; expert < routed; ++expert) {
-      expert_loads_[expert] += bounds[expert + 1] - bounds[expert];
-    }
+  choice_bounds_ = download_bounds(queue_, kernel.choices);
+  for (int64_t expert = 0; expert < routed && !choice_bounds_.empty(); ++expert) {
+    expert_loads_[expert] += choice_bounds_[expert + 1] - choice_bounds_[expert];
   }
 
   choice_weights_ = new_value(kernel.choices.weights);
   const Tensor weight_gradient = gradients_.back() = memory_.take(DType::f32, 1, count);
   steps_.emplace_back([=, this](const Gradients& /*gradients*/) {
     const Tensor costs =
-        Tensor::dense(expert_costs_.data(), DType::f32, 1, std::ssize(expert_costs_));
+        memory_.take(DType::f32, 1, routed).slice_columns({0, std::ssize(expert_costs_)});
+    if (!costs.empty()) {
+      queue_.upload(Tensor::dense(expert_costs_.data(), DType::f32, 1, costs.columns), costs);
+    }
     const Tensor gradient = wide(experts);
     queue_.run(RouteGradient{kernel, weight_gradient, costs, token_costs_, gradient});
     add_gradient(scores, gradient);
@@ -67,6 +68,7 @@ Choices Tape::route(const Value& scores, Route kernel) {
 
 Value Tape::grouped_linear(const Value& input, const GroupedProjection& projection,
                            const Choices& choices, const Fused& fused) {
+  const std::vector<int32_t> bounds = choice_bounds_;
   const Value operand = normalize(input, fused.norm);
   const int64_t rows = projection.choices * ids_.columns;
   const int64_t outputs = projection.outputs.total();
@@ -77,7 +79,7 @@ Value Tape::grouped_linear(const Value& input, const GroupedProjection& projecti
     queue_.run(SelectRows{operand.tensor, part.tokens, own});
     return part.input(own, reduced);
   };
-  for_each_expert(projection, choices, [&](const ExpertPart& part) {
+  for_each_expert(projection, choices.tokens, bounds, [&](const ExpertPart& part) {
     products_.multiply(part.projection, select(part), {}, sums.tensor.slice_rows(part.rows));
   });
 
@@ -85,7 +87,7 @@ Value Tape::grouped_linear(const Value& input, const GroupedProjection& projecti
     const Tensor output_gradient = gradient_of(sums);
     const Tensor gradient = wide(operand.tensor.columns);
     queue_.run(Clear{gradient});
-    for_each_expert(projection, choices, [&](const ExpertPart& part) {
+    for_each_expert(projection, choices.tokens, bounds, [&](const ExpertPart& part) {
       const Tensor own = memory_.take(settings_.dtype, part.rows.size(), gradient.columns);
       differentiate_expert(part, select(part), output_gradient.slice_rows(part.rows), own,
                            gradients);
@@ -100,7 +102,8 @@ Value Tape::grouped_linear(const Value& input, const GroupedProjection& projecti
 Value Tape::add_grouped_linear(const Value& residual, const Value& input,
                                const GroupedProjection& projection, const Choices& choices) {
   const Tensor& values = input.tensor;
-  const Range own_choices = choices_of(projection, choices, ids_.columns);
+  const std::vector<int32_t> bounds = choice_bounds_;
+  const Range own_choices = choices_of(projection, bounds, ids_.columns);
   const Tensor weights = choices.weights.slice_columns(own_choices);
   const Tensor weight_gradient = gradients_[choice_weights_.id].slice_columns(own_choices);
   const Tensor reduced = memory_.take(settings_.dtype, values.rows, highest_rank(projection));
@@ -112,7 +115,7 @@ Value Tape::add_grouped_linear(const Value& residual, const Value& input,
   const Value sum = next_residual(residual);
   const int64_t outputs = sum.tensor.columns;
   queue_.run(Convert{.input = residual.tensor, .output = sum.tensor});
-  for_each_expert(projection, choices, [&](const ExpertPart& part) {
+  for_each_expert(projection, choices.tokens, bounds, [&](const ExpertPart& part) {
     const Tensor own = memory_.take(DType::f32, part.rows.size(), outputs);
     products_.multiply(part.projection, weigh(part), {}, own);
     queue_.run(ScatterRows{own, part.tokens, sum.tensor});
@@ -121,7 +124,7 @@ Value Tape::add_grouped_linear(const Value& residual, const Value& input,
   steps_.emplace_back([=, this, &projection](const Gradients& gradients) {
     const Tensor output_gradient = gradient_of(sum);
     const Tensor gradient = memory_.take(settings_.dtype, values.rows, values.columns);
-    for_each_expert(projection, choices, [&](const ExpertPart& part) {
+    for_each_expert(projection, choices.tokens, bounds, [&](const ExpertPart& part) {
       const Tensor own = memory_.take(settings_.dtype, part.rows.size(), outputs);
       queue_.run(SelectRows{output_gradient, part.tokens, own});
       differentiate_expert(part, weigh(part), own, gradient.slice_rows(part.rows), gradients);
@@ -132,17 +135,17 @@ Value Tape::add_grouped_linear(const Value& residual, const Value& input,
   return sum;
 }
 
-void Tape::for_each_expert(const GroupedProjection& group, const Choices& choices,
+void Tape::for_each_expert(const GroupedProjection& group, const Tensor& tokens,
+                           std::span<const int32_t> bounds,
                            const std::function<void(const ExpertPart&)>& visit) {
   const int64_t start = memory_.used_bytes();
-  const int64_t first = choices_of(group, choices, ids_.columns).begin;
-  const int32_t* bounds = choices.bounds.row<int32_t>(0);
+  const int64_t first = choices_of(group, bounds, ids_.columns).begin;
   for (int64_t expert = group.experts.begin; expert < group.experts.end; ++expert) {
     // In a rehearsal, every token may choose the expert.
     const Range own =
-        bounds == nullptr ? Range{0, ids_.columns} : Range{bounds[expert], bounds[expert + 1]};
+        bounds.empty() ? Range{0, ids_.columns} : Range{bounds[expert], bounds[expert + 1]};
     visit({group.whole[expert - group.experts.begin], shifted(own, -first),
-           choices.tokens.slice_columns(own)});
+           tokens.slice_columns(own)});
     memory_.rewind(start);
   }
 }
@@ -158,6 +161,7 @@ void Tape::differentiate_expert(const ExpertPart& part, const ProductInput& inpu
   }
   std::vector<int32_t> segments{0};
   if (gradients.is_on_grid()) {
+    // Only the host has the grid, and there the tokens can be read at once.
     const std::span tokens(part.tokens.row<const int32_t>(0), part.tokens.columns);
     for (const int32_t end : segments_) {
       const auto row = static_cast<int32_t>(std::ranges::lower_bound(tokens, end) - tokens.begin());

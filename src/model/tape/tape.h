@@ -151,7 +151,8 @@ class Tape final : public Pass {
 
   // In experts.cpp. Calls `visit` for each expert, with its part of the group's choices.
   struct ExpertPart;
-  void for_each_expert(const GroupedProjection& group, const Choices& choices,
+  void for_each_expert(const GroupedProjection& group, const Tensor& tokens,
+                       std::span<const int32_t> bounds,
                        const std::function<void(const ExpertPart&)>& visit);
   void differentiate_expert(const ExpertPart& part, const ProductInput& input,
                             const Tensor& output_gradient, const Tensor& input_gradient,
@@ -194,8 +195,9 @@ class Tape final : public Pass {
     Value output;
   };
   std::optional<Normalized> normalized_;
-  // The weights of the latest route()'s choices.
+  // Of the latest route()'s choices: the weights, and the host's copy of the bounds.
   Value choice_weights_;
+  std::vector<int32_t> choice_bounds_;
   std::vector<int64_t> expert_loads_;
   std::vector<float> expert_costs_;
 };

@@ -8,7 +8,7 @@ from program import generate, report, write_json_lines
 from test_memory import SHORT
 from test_quantized import as_gguf, q4_0, q8_0
 from test_reference import load, logits_of, mean_divergence, our_logits
-from tiny_models import CPU_FAMILIES, Variant, prompt_ids, qwen3_5_moe, save
+from tiny_models import NEWER_FAMILIES, Variant, prompt_ids, qwen3_5_moe, save
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_a_format_loses_about_as_much_as_ggufs(whole_blocks, weights, rounded, t
     assert ours <= 2 * theirs
 
 
-@pytest.mark.parametrize("name", CPU_FAMILIES)
+@pytest.mark.parametrize("name", NEWER_FAMILIES)
 def test_stages_change_no_bit(name, tiny_model, tmp_path):
     rows = [{"prompt_ids": prompt_ids(length)} for length in (1, 130, 7, 400)]
     settings = {"input": write_json_lines(tmp_path / "prompts.jsonl", rows), "weights": "q4"}

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from program import BIN, generate, run, write_json_lines
-from tiny_models import CPU_FAMILIES, FAMILIES, VARIANTS, edit_json, prompt_ids
+from tiny_models import NEWER_FAMILIES, FAMILIES, VARIANTS, edit_json, prompt_ids
 
 TOLERANCE = 1e-3
 
@@ -154,7 +154,7 @@ def assert_bf16_is_close(folder, ids, tmp_path):
     assert ours <= 1.5 * theirs
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *CPU_FAMILIES])
+@pytest.mark.parametrize("family", [*FAMILIES, *NEWER_FAMILIES])
 def test_bf16_loses_no_more_than_in_transformers_on_a_tiny_model(family, tiny_model, tmp_path):
     assert_bf16_is_close(tiny_model(family), list(TEXT.encode()[:400]), tmp_path)
 
@@ -165,7 +165,7 @@ def test_bf16_loses_no_more_than_in_transformers_on_a_real_model(name, request, 
     assert_bf16_is_close(folder, AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, tmp_path)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *CPU_FAMILIES, "gpt2-options"])
+@pytest.mark.parametrize("name", [*FAMILIES, *NEWER_FAMILIES, "gpt2-options"])
 def test_every_logit_of_a_prompt_matches(name, tiny_model, tmp_path):
     # Ten times as strict, which tells the exact GELU from its tanh form.
     folder, ids = tiny_model(name), prompt_ids(200)

@@ -309,8 +309,8 @@ VARIANTS = {
 
 # Each is also the name of the family's plainest variant.
 FAMILIES = ["gemma3", "gpt2", "llama", "mistral", "qwen2", "qwen3"]
-# Those that run only on CPUs.
-CPU_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
+# Those with experts or recurrent layers.
+NEWER_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
 
 
 def randomize(model):

@@ -54,7 +54,7 @@ def assert_matches(folder, recipe, ours, theirs=None):
 
 
 @each_optimizer
-@pytest.mark.parametrize("family", tiny_models.FAMILIES + tiny_models.CPU_FAMILIES)
+@pytest.mark.parametrize("family", tiny_models.FAMILIES + tiny_models.NEWER_FAMILIES)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_each_family_matches(tiny_model, train, family, recipe, ranks):
     folder = tiny_model(family)

@@ -87,12 +87,12 @@ TEST_P(Kernels, SelectRowsCopiesRowsInAnyOrderAndRepeatedly) {
   for (const int64_t count : {0, 1, 2, 9, 70}) {
     with_seeds(4, [&](Random& random) {
       const int64_t columns = random.pick({1, 7, 64, 65, 600});
-      const Values input = random.values(random.between(1, 30), columns);
+      const DType dtype = any_narrow(random);
+      const Values input = rounded(random.values(random.between(1, 30), columns), dtype);
       const std::vector<int64_t> indices = integers(count, 0, input.rows - 1, random);
-      const SelectRows kernel{
-          .input = rig().input(input, DType::f32, any_layout(random)),
-          .indices = rig().input(row_of(indices), DType::i32, Layout::odd),
-          .output = rig().output(count, columns, DType::f32, any_layout(random))};
+      const SelectRows kernel{.input = rig().input(input, dtype, any_layout(random)),
+                              .indices = rig().input(row_of(indices), DType::i32, Layout::odd),
+                              .output = rig().output(count, columns, dtype, any_layout(random))};
       rig().queue().run(kernel);
       EXPECT_TRUE(same_bits(rig().read(kernel.output),
                             add_rows(Values(count, columns), input, indices, 0)));

@@ -1,4 +1,4 @@
-// DeltaRule and SigmoidGate against plain double precision.
+// DeltaRule, SigmoidGate and its gradient against plain double precision.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -290,6 +290,36 @@ TEST_P(Kernels, SigmoidGateIsRight) {
       expected.cells[index] = {value, std::abs(value) * f32_error};
     }
     EXPECT_TRUE(within(rig().read(kernel.values), rounded_to(dtype, expected)));
+  });
+}
+
+TEST_P(Kernels, SigmoidGateGradientIsRight) {
+  with_seeds_twice(12, [&](Random& random) {
+    const DType dtype = any_narrow(random);
+    const Values gate =
+        rounded(random.values(random.between(1, 9), awkward_size(300, random), 6), dtype);
+    const Values values = rounded(random.values(gate.rows, gate.columns), dtype);
+    const Values gradient = rounded(random.values(gate.rows, gate.columns), dtype);
+    const auto input = [&](const Values& own) {
+      return rig().input(own, dtype, any_layout(random));
+    };
+    const auto output = [&] {
+      return rig().output(gate.rows, gate.columns, dtype, any_layout(random));
+    };
+    const SigmoidGateGradient kernel{input(gate), input(values), input(gradient), output(),
+                                     output()};
+    rig().queue().run(kernel);
+
+    Estimates of_gate(gate.rows, gate.columns);
+    Estimates of_values = of_gate;
+    for (size_t index = 0; index < gate.cells.size(); ++index) {
+      const double passed = gradient.cells[index] * sigmoid(gate.cells[index]);
+      const double slope = passed * values.cells[index] * sigmoid(-gate.cells[index]);
+      of_values.cells[index] = {passed, std::abs(passed) * f32_error};
+      of_gate.cells[index] = {slope, std::abs(slope) * f32_error};
+    }
+    EXPECT_TRUE(within(rig().read(kernel.gate_gradient), rounded_to(dtype, of_gate)));
+    EXPECT_TRUE(within(rig().read(kernel.value_gradient), rounded_to(dtype, of_values)));
   });
 }
 

@@ -108,10 +108,11 @@ TEST_P(Kernels, ScatterRowsAddsRepeatedRowsInOrder) {
   with_seeds_twice(32, [&](Random& random) {
     const auto [rows, columns] = any_size(sized(10000, 1000), random);
     Values table = random.values(random.between(1, 12), columns);
-    const Values input = random.values(rows, columns);
+    const DType dtype = any_narrow(random);
+    const Values input = rounded(random.values(rows, columns), dtype);
     const std::vector<int64_t> indices = any_indices(rows, table.rows, random);
     const ScatterRows kernel{
-        rig().input(input, DType::f32, any_layout(random)),
+        rig().input(input, dtype, any_layout(random)),
         rig().input(row_of(indices), DType::i32, any_layout(random)),
         rig().output(table, table.rows, columns, DType::f32, any_layout(random))};
     rig().queue().run(kernel);

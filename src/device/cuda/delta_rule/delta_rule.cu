@@ -1,7 +1,6 @@
 // DeltaRule in three kernels, of which only the second goes token by token: the convolution, the
-// recurrence, and the norm with its gate. Heads are padded to a `width` of 128 or 256.
-#include "base/error.h"
-#include "device/cuda/delta_rule/band.h"
+// recurrence, and the norm with its gate.
+#include "device/cuda/delta_rule/recurrence.h"
 #include "device/cuda/delta_rule/sequence.h"
 #include "device/cuda/launchers.h"
 
@@ -15,7 +14,7 @@ struct DeltaInputsKernel {
   static constexpr int min_resident_blocks = 2;
 
   DeltaRule job;
-  ScanInputs<width> target;
+  ScanRows<width> target;
 
   GPU_FUNCTION void operator()() const {
     let_next_kernel_start();
@@ -41,8 +40,10 @@ struct DeltaInputsKernel {
       store(target.controls(row, head),
             controls_of(controls[0], step, row_of<float>(job.log_rates, 0)[head]));
     }
-    const float factor = is_value ? 1.0F : factor_for(elements, vector < target.key_heads);
-    float* own = target.vector(row, vector) + (is_value ? lane_index() : target.key_place());
+    const float factor =
+        is_value ? 1.0F : length_factor(elements, vector < target.key_heads, shape.key_dim);
+    float* own =
+        target.vector(row, vector) + (is_value ? lane_index() : BandShape::place_of_lane());
     GPU_UNROLL
     for (int index = 0; index < own_elements; ++index) {
       own[index * warp_lanes] = elements[index] * factor;
@@ -51,7 +52,7 @@ struct DeltaInputsKernel {
 
  private:
   static constexpr int own_elements = width / warp_lanes;
-  using Elements = std::array<float, own_elements>;
+  using Elements = WarpVector<width>;
 
   static GPU_FUNCTION Elements read(const float* row, int64_t first, int count) {
     Elements elements{};
@@ -94,28 +95,17 @@ struct DeltaInputsKernel {
     }
     return sums;
   }
-
-  // What gives a key the length one, and a query the length 1 / sqrt(key_dim).
-  GPU_FUNCTION float factor_for(const Elements& elements, bool is_query) const {
-    float squares = 0;
-    GPU_UNROLL
-    for (const float element : elements) {
-      squares += element * element;
-    }
-    const float times = is_query ? static_cast<float>(job.states.shape.key_dim) : 1.0F;
-    return inverse_root((warp_sum(squares) + 1e-6F) * times);
-  }
 };
 
 // The grid's y is the run. Its first blocks take a band of a head each. The others update the
 // slots' latest inputs, which nothing reads any more.
 template <int width>
 struct DeltaRecurrenceKernel {
-  static constexpr int max_threads = Band<width>::threads;
+  static constexpr int max_threads = BandShape::threads;
   static constexpr int min_resident_blocks = width == 128 ? 4 : 2;
 
   DeltaRule job;
-  ScanInputs<width> inputs;
+  ScanRows<width> inputs;
   int bands;
   Tensor outputs;  // [tokens, value_heads * width]
 
@@ -136,18 +126,24 @@ struct DeltaRecurrenceKernel {
     const StateRun& slots = sequence.slots;
     const int key_head =
         (static_cast<int>(job.group_offset) + head) / static_cast<int>(job.group_size);
-    Band<width> band(inputs, static_cast<int>(job.states.shape.key_dim), key_head, head, index);
-    if (slots.source != no_slot) band.fetch_ahead(sequence.matrix(slots.source, head));
+    const auto rows = static_cast<int>(job.states.shape.key_dim);
+    const int first_column = index * BandShape::columns;
+    const auto band_in = [&](int32_t slot) {
+      return sequence.matrix(slot, head) + (first_column * rows);
+    };
+    Band<width> band;
+    if (slots.source != no_slot) Band<width>::fetch_ahead(band_in(slots.source), rows);
     wait_for_earlier_kernels();
-    if (slots.source != no_slot) band.read(sequence.matrix(slots.source, head));
+    if (slots.source != no_slot) band.read(band_in(slots.source), rows);
 
-    using Two = typename Band<width>::Two;
-    const int column = (head * width) + (index * band.columns) + band.own_column();
-    const auto emit = [&](int row, const Two& values) {
-      const int token = row - sequence.first_row;
-      if (token < 0 || lane_index() >= 4) return;
-      *reinterpret_cast<Two*>(row_of<float>(outputs, sequence.run.first_token + token) + column) =
-          values;
+    const auto sweep = delta_sweep(inputs, sequence.first_row, key_head, head, first_column);
+    const auto take = [&](const typename DeltaSweep<width>::Token& token) {
+      return apply_delta_rule(band, token).outputs;
+    };
+    float* first_output = row_of<float>(outputs, sequence.run.first_token) + (head * width) +
+                          first_column + BandShape::own_column();
+    const auto emit = [&](int token, const Two& values) {
+      if (token >= 0) *reinterpret_cast<Two*>(first_output + (token * outputs.stride)) = values;
     };
     // Up to the saved state, up to the target's, and then the tentative tokens.
     int done = -slots.replayed;
@@ -155,8 +151,8 @@ struct DeltaRecurrenceKernel {
     for (int leg = slots.saved == no_slot ? 1 : 0; leg < 3; ++leg) {
       int stop = leg == 0 ? slots.saved_after : sequence.settled();
       if (leg == 2) stop = sequence.run.tokens;
-      band.advance(sequence.first_row + done, sequence.first_row + stop, emit);
-      if (leg < 2) band.write(sequence.matrix(leg == 0 ? slots.saved : slots.target, head));
+      sweep.run(done, stop, take, emit);
+      if (leg < 2) band.write(band_in(leg == 0 ? slots.saved : slots.target), rows);
       done = stop;
     }
   }
@@ -202,8 +198,8 @@ template <int width>
 void enqueue_delta_rule(Workspace& workspace, const DeltaRule& job) {
   const StateShape& shape = job.states.shape;
   const int64_t rows = RecurrentSequence::scratch_rows(job);
-  ScanInputs<width> inputs{nullptr, static_cast<int>(shape.key_heads),
-                           static_cast<int>(shape.value_heads)};
+  ScanRows<width> inputs{nullptr, static_cast<int>(shape.key_heads),
+                         static_cast<int>(shape.value_heads)};
   Tensor outputs = Tensor::dense(nullptr, DType::f32, job.output.rows, shape.value_heads * width);
   const int64_t output_bytes = outputs.rows * outputs.row_bytes();
   outputs.data = workspace.scratch(output_bytes + (rows * inputs.row_floats() * sizeof(float)));
@@ -215,14 +211,14 @@ void enqueue_delta_rule(Workspace& workspace, const DeltaRule& job) {
       stream,
       {.x = divide_up(rows, Inputs::warps), .y = inputs.vectors(), .threads = Inputs::max_threads},
       Inputs{job, inputs});
-  const int64_t bands = divide_up(shape.value_dim, Band<width>::columns);
+  const int64_t bands = divide_up(shape.value_dim, BandShape::columns);
   const int64_t remembering =
-      divide_up(RecurrentSequence::remembered_columns(shape), Band<width>::threads);
+      divide_up(RecurrentSequence::remembered_columns(shape), BandShape::threads);
   launch(stream,
          {.x = (shape.value_heads * bands) + remembering,
           .y = job.runs.rows,
-          .threads = Band<width>::threads,
-          .shared_bytes = Band<width>::shared_bytes},
+          .threads = BandShape::threads,
+          .shared_bytes = DeltaSweep<width>::shared_bytes},
          DeltaRecurrenceKernel<width>{job, inputs, static_cast<int>(bands), outputs});
   launch(stream, Elementwise::grid(outputs.rows, shape.value_heads * warp_lanes),
          DeltaOutputKernel<width>{{}, job, outputs});
@@ -230,13 +226,8 @@ void enqueue_delta_rule(Workspace& workspace, const DeltaRule& job) {
 
 void enqueue(Workspace& workspace, const DeltaRule& kernel) {
   if (kernel.output.empty()) return;
-  const int64_t widest = std::max(kernel.states.shape.key_dim, kernel.states.shape.value_dim);
-  invariant(widest <= max_head_dim, "a head is at most max_head_dim wide");
-  if (widest <= 128) {
-    enqueue_delta_rule<128>(workspace, kernel);
-  } else {
-    enqueue_delta_rule<max_head_dim>(workspace, kernel);
-  }
+  with_width_for(kernel.states.shape,
+                 [&](auto width) { enqueue_delta_rule<width()>(workspace, kernel); });
 }
 
 }  // namespace shardlm::gpu

@@ -1,8 +1,8 @@
 // The end of ExpertsDown: each token adds up its choices' products, in the order of their experts.
 #pragma once
 
+#include "device/cuda/experts/find_choice.h"
 #include "device/cuda/team.h"
-#include "device/ops/experts.h"
 
 namespace shardlm::gpu {
 
@@ -32,15 +32,15 @@ struct CombineKernel {
     begin_kernel();
     const int token = block_index().x;
     const int first = (block_index().y * block_outputs) + (4 * thread_index());
+    auto* listed =
+        reinterpret_cast<Listed*>(static_cast<std::byte*>(shared_memory()) + Team::shared_bytes);
+    const int count = list_choices(token, listed);
+    if (count == 0 || first >= output.columns) return;
     Quad totals{};
     GPU_UNROLL
     for (int index = 0; index < 4; ++index) {
       if (first + index < output.columns) totals[index] = load(output, token, first + index);
     }
-    auto* listed =
-        reinterpret_cast<Listed*>(static_cast<std::byte*>(shared_memory()) + Team::shared_bytes);
-    const int count = list_choices(token, listed);
-    if (first >= output.columns) return;
     for (int choice = 0; choice < count; ++choice) {
       const Quad values = load_quad(row_of<float>(products, listed[choice].row) + first);
       GPU_UNROLL
@@ -57,29 +57,12 @@ struct CombineKernel {
  private:
   constexpr int experts() const { return static_cast<int>(choices.bounds.columns) - 1; }
 
-  // An expert's tokens are in order, so it can be searched. -1 if the token did not choose it.
-  GPU_FUNCTION int find_choice(int token, int expert) const {
-    const int32_t* tokens = row_of<int32_t>(choices.tokens, 0);
-    int low = row_of<int32_t>(choices.bounds, 0)[expert];
-    int high = row_of<int32_t>(choices.bounds, 0)[expert + 1];
-    while (low < high) {
-      const int middle = (low + high) / 2;
-      if (tokens[middle] == token) return middle;
-      if (tokens[middle] < token) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return -1;
-  }
-
   GPU_FUNCTION int list_choices(int token, Listed* listed) const {
     const int origin = row_of<int32_t>(choices.bounds, 0)[0];
     int count = 0;
     for (int first = 0; first < experts(); first += max_threads) {
       const int expert = first + thread_index();
-      const int choice = expert < experts() ? find_choice(token, expert) : -1;
+      const int choice = expert < experts() ? find_choice(choices, token, expert) : -1;
       const float weight = choice < 0 ? 0.0F : row_of<float>(choices.weights, 0)[choice];
       const auto [before, total] = count_in_block(choice < 0 ? 0 : 1, first / max_threads % 2);
       if (choice >= 0) listed[count + before] = {choice - origin, weight};

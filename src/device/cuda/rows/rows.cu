@@ -22,6 +22,7 @@ struct EmbedKernel : Elementwise {
   }
 };
 
+template <class Element>
 struct SelectRowsKernel : Elementwise {
   SelectRows select;
 
@@ -30,7 +31,7 @@ struct SelectRowsKernel : Elementwise {
     const auto [row, column] = place(select.output.columns);
     if (column < select.output.columns) {
       const int source = row_of<int32_t>(select.indices, 0)[row];
-      row_of<float>(select.output, row)[column] = row_of<float>(select.input, source)[column];
+      row_of<Element>(select.output, row)[column] = row_of<Element>(select.input, source)[column];
     }
   }
 };
@@ -104,8 +105,8 @@ struct ScatterRowsKernel {
     std::array<float, lane_columns> sums{};
     for_each_column([&](int slot, int column) { sums[slot] = target[column]; });
     while (row < scatter.input.rows) {
-      const float* source = row_of<float>(scatter.input, row);
-      for_each_column([&](int slot, int column) { sums[slot] += source[column]; });
+      for_each_column(
+          [&](int slot, int column) { sums[slot] += load(scatter.input, row, column); });
       if (own_next == row) own_next = next_row_with(index, row + warp_lanes);
       row = warp_min(own_next);
     }
@@ -160,8 +161,10 @@ void enqueue(Workspace& workspace, const Embed& kernel) {
 
 void enqueue(Workspace& workspace, const SelectRows& kernel) {
   if (kernel.output.empty()) return;
-  launch(workspace.stream(), Elementwise::grid(kernel.output.rows, kernel.output.columns),
-         SelectRowsKernel{{}, kernel});
+  with_element(kernel.output.dtype, [&]<class Element>(Element) {
+    launch(workspace.stream(), Elementwise::grid(kernel.output.rows, kernel.output.columns),
+           SelectRowsKernel<Element>{{}, kernel});
+  });
 }
 
 void enqueue(Workspace& workspace, const GatherRows& kernel) {

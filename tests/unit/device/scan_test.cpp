@@ -64,10 +64,10 @@ Values plain_convolution(const Values& input, const Values& filters,
   return output;
 }
 
-TEST_P(HostKernels, ConvolveAndItsGradientAreRight) {
-  with_seeds_twice(10, [&](Random& random) {
-    Values input = random.values(random.between(1, 20), awkward_size(300, random));
-    Values filters = random.values(input.columns, random.pick<int64_t>({1, 4, max_taps}));
+TEST_P(Kernels, ConvolveAndItsGradientAreRight) {
+  with_seeds_twice(20, [&](Random& random) {
+    Values input = random.values(random.between(1, 60), awkward_size(300, random));
+    Values filters = random.values(input.columns, random.pick<int64_t>({1, 3, 4, max_taps}));
     const std::vector<int64_t> bounds = sequence_bounds(input.rows, random);
     const Values weights = random.values(input.rows, input.columns);
     const auto upload = [&](const Values& values) {
@@ -78,8 +78,9 @@ TEST_P(HostKernels, ConvolveAndItsGradientAreRight) {
     };
     const Convolve forward{upload(input), upload(filters), Activation::silu,
                            rig().input(row_of(bounds), DType::i32, Layout::dense), like(input)};
+    const bool is_on_grid = random.coin() && rig().device().is_host();
     const ConvolveGradient back{forward, upload(weights), like(input),
-                                like(filters, random.pick({DType::f32, DType::f64}))};
+                                like(filters, is_on_grid ? DType::f64 : DType::f32)};
     rig().queue().run(forward);
     rig().queue().run(back);
 
@@ -88,7 +89,14 @@ TEST_P(HostKernels, ConvolveAndItsGradientAreRight) {
       return inner_product_of(plain_convolution(input, filters, bounds), weights);
     };
     expect_slope(input, rig().read(back.input_gradient), loss, random);
-    expect_slope(filters, rig().read(back.filter_gradient), loss, random);
+    Values gradient = rig().read(back.filter_gradient);
+    expect_slope(filters, gradient, loss, random);
+
+    ConvolveGradient again = back;
+    again.accumulate_filters = true;
+    rig().queue().run(again);
+    std::ranges::for_each(gradient.cells, [](double& each) { each *= 2; });
+    expect_near_all(rig().read(back.filter_gradient), gradient);
   });
 }
 
@@ -137,49 +145,64 @@ struct ScanCase {
   }
 };
 
-TEST_P(HostKernels, DeltaScanAndItsGradientAreRight) {
-  with_seeds_twice(6, [&](Random& random) {
+void check_scan(Rig& rig, const StateShape& shape, int64_t tokens, Random& random,
+                double log_rate_shift = 0) {
+  const int64_t heads = shape.value_heads;
+  ScanCase plain{shape,
+                 sequence_bounds(tokens, random),
+                 random.values(tokens, shape.channels()),
+                 random.values(tokens, 2 * heads, 2),
+                 random.values(1, heads, 3),
+                 random.values(1, heads)};
+  std::ranges::for_each(plain.log_rates.cells, [&](double& each) { each += log_rate_shift; });
+  plain.log_rates = rounded(plain.log_rates, DType::f32);
+  const Values weights = random.values(tokens, heads * shape.value_dim);
+  const auto upload = [&](const Values& values) {
+    return rig.input(values, DType::f32, any_layout(random));
+  };
+  const auto like = [&](const Values& values) {
+    return rig.output(values.rows, values.columns, DType::f32, any_layout(random));
+  };
+  const DeltaScan forward{shape,
+                          upload(plain.channels),
+                          upload(plain.controls),
+                          upload(plain.log_rates),
+                          upload(plain.step_biases),
+                          rig.input(row_of(plain.bounds), DType::i32, Layout::dense),
+                          tokens,
+                          like(weights),
+                          like(weights)};
+  const DeltaScanGradient back{forward, upload(weights), like(plain.channels), like(plain.controls),
+                               like(plain.controls)};
+  const Tensor rate_sums = rig.output(1, 2 * heads, DType::f32, Layout::dense);
+  rig.queue().run(forward);
+  rig.queue().run(back);
+  rig.queue().run(ColumnSums{back.rate_gradients, /*accumulate=*/false, rate_sums});
+
+  expect_near_all(rig.read(forward.output), plain.output());
+  const auto loss = [&] { return inner_product_of(plain.output(), weights); };
+  expect_slope(plain.channels, rig.read(back.channel_gradient), loss, random);
+  expect_slope(plain.controls, rig.read(back.control_gradient), loss, random);
+  const Values rates = rig.read(rate_sums);
+  expect_slope(plain.log_rates, rates.slice_columns({0, heads}), loss, random);
+  expect_slope(plain.step_biases, rates.slice_columns({heads, 2 * heads}), loss, random);
+}
+
+TEST_P(Kernels, DeltaScanAndItsGradientAreRight) {
+  with_seeds_twice(12, [&](Random& random) {
     const int64_t key_heads = random.between(1, 2);
     const StateShape shape{key_heads, key_heads * random.between(1, 2), random.between(2, 40),
                            random.between(1, 40)};
-    const int64_t tokens = random.between(1, 40);
-    const int64_t heads = shape.value_heads;
-    ScanCase plain{shape,
-                   sequence_bounds(tokens, random),
-                   random.values(tokens, shape.channels()),
-                   random.values(tokens, 2 * heads, 2),
-                   random.values(1, heads, 3),
-                   random.values(1, heads)};
-    const Values weights = random.values(tokens, heads * shape.value_dim);
-    const auto upload = [&](const Values& values) {
-      return rig().input(values, DType::f32, any_layout(random));
-    };
-    const auto like = [&](const Values& values) {
-      return rig().output(values.rows, values.columns, DType::f32, any_layout(random));
-    };
-    const DeltaScan forward{shape,
-                            upload(plain.channels),
-                            upload(plain.controls),
-                            upload(plain.log_rates),
-                            upload(plain.step_biases),
-                            rig().input(row_of(plain.bounds), DType::i32, Layout::dense),
-                            tokens,
-                            like(weights),
-                            like(weights)};
-    const DeltaScanGradient back{forward, upload(weights), like(plain.channels),
-                                 like(plain.controls), like(plain.controls)};
-    const Tensor rate_sums = rig().output(1, 2 * heads, DType::f32, Layout::dense);
-    rig().queue().run(forward);
-    rig().queue().run(back);
-    rig().queue().run(ColumnSums{back.rate_gradients, /*accumulate=*/false, rate_sums});
+    check_scan(rig(), shape, random.between(1, 40), random);
+  });
+}
 
-    expect_near_all(rig().read(forward.output), plain.output());
-    const auto loss = [&] { return inner_product_of(plain.output(), weights); };
-    expect_slope(plain.channels, rig().read(back.channel_gradient), loss, random);
-    expect_slope(plain.controls, rig().read(back.control_gradient), loss, random);
-    const Values rates = rig().read(rate_sums);
-    expect_slope(plain.log_rates, rates.slice_columns({0, heads}), loss, random);
-    expect_slope(plain.step_biases, rates.slice_columns({heads, 2 * heads}), loss, random);
+TEST_P(Kernels, DeltaScanAndItsGradientAreRightForWideHeadsAndLongSequences) {
+  with_seed([&](Random& random) { check_scan(rig(), {1, 2, 128, 128}, sized(40, 6), random); });
+  with_seed([&](Random& random) { check_scan(rig(), {1, 1, 200, 150}, sized(40, 11), random); });
+  // Its head forgets slowly, so that tokens far apart meet.
+  with_seed([&](Random& random) {
+    check_scan(rig(), {1, 1, 8, 8}, sized(300, 150), random, /*log_rate_shift=*/-6);
   });
 }
 
