@@ -46,14 +46,14 @@ GPU_FUNCTION float f16_in(uint32_t word, int half) {
   return widen_f16(static_cast<uint16_t>(word >> (16 * half)));
 }
 
-template <WeightFormat format>
-constexpr uint32_t pack_levels(int first) {
-  using enum WeightFormat;
-  const gguf::LevelTable& table = format == mxfp4     ? gguf::mxfp4_levels
-                                  : format == iq3_s   ? gguf::iq3_s_levels
-                                  : format == iq3_xxs ? gguf::iq3_xxs_levels
-                                  : format == iq2     ? gguf::iq2_levels
-                                                      : gguf::iq4_levels;
+constexpr gguf::LevelTable level_table_of(WeightFormat format) {
+  if (format == WeightFormat::mxfp4) return gguf::mxfp4_levels;
+  if (format == WeightFormat::iq3_s) return gguf::iq3_s_levels;
+  if (format == WeightFormat::iq3_xxs) return gguf::iq3_xxs_levels;
+  return format == WeightFormat::iq2 ? gguf::iq2_levels : gguf::iq4_levels;
+}
+
+constexpr uint32_t pack_levels(const gguf::LevelTable& table, int first) {
   uint32_t word = 0;
   for (int index = 0; index < 4; ++index) {
     word |= uint32_t{static_cast<uint8_t>(table[first + index])} << (8 * index);
@@ -96,7 +96,7 @@ struct CodedRow {
 
  private:
   template <int first>
-  static constexpr uint32_t four_levels = pack_levels<format>(first);
+  static constexpr uint32_t four_levels = pack_levels(level_table_of(format), first);
 
   // Of a word's first four nibbles.
   static GPU_FUNCTION uint32_t levels_of(uint32_t nibbles) {
