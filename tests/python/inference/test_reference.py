@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from program import BIN, generate, run, write_json_lines
-from tiny_models import NEWER_FAMILIES, FAMILIES, VARIANTS, edit_json, prompt_ids
+from tiny_models import FAMILIES, NEWER_FAMILIES, VARIANTS, edit_json, prompt_ids
 
 TOLERANCE = 1e-3
 
