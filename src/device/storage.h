@@ -45,7 +45,7 @@ struct Matrix {
   std::byte* data = nullptr;
   // Null, or for a quantized matrix a positive number for each column, on the device before any row
   // is. Weights are kept times it and inputs divided by it, which only moves the rounding: away
-  // from the columns with large inputs. They are aligned to 16 bytes.
+  // from the columns with large inputs.
   const float* column_scales = nullptr;
 };
 

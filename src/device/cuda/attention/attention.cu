@@ -51,12 +51,11 @@ bool has_short_runs(const Attention& attention) {
 // How many blocks share a token's keys for each of `heads`, so that they fill the GPU. That decides
 // the order of the sums, so a short run counts as one token.
 int blocks_per_set(const Stream& stream, const Attention& attention, int64_t heads) {
-  constexpr int64_t most_blocks = 16;
   // Each token's set of two blocks or more needs a counter.
   constexpr int64_t most_wanted = 2 * Workspace::counter_count / short_step_tokens;
   const int64_t wanted = std::min(int64_t{2} * stream.traits().multiprocessors, most_wanted);
   const int64_t tokens = has_short_runs(attention) ? attention.batch.runs.rows : attention.qkv.rows;
-  return static_cast<int>(std::clamp<int64_t>(wanted / (tokens * heads), 1, most_blocks));
+  return static_cast<int>(std::clamp<int64_t>(wanted / (tokens * heads), 1, KeySplit::most_blocks));
 }
 
 int64_t partials_bytes(const Attention& attention, int blocks) {

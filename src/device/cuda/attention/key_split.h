@@ -19,38 +19,31 @@ struct PartialQuad {
   float max = -infinity;
   float weight = 0;
 
-  // Folds `count` rows that lie `stride` floats apart, with `batch` loads in flight.
-  template <int batch>
-  static GPU_FUNCTION PartialQuad fold(const float* rows, int64_t stride, int count, int width,
+  // Folds up to `most` rows that lie `stride` floats apart, with all their loads in flight.
+  template <int most>
+  static GPU_FUNCTION PartialQuad fold(const float* rows, int stride, int count, int width,
                                        int column) {
+    std::array<PartialQuad, most> parts;
     PartialQuad total;
-    for (int first = 0; first < count; first += batch) {
-      std::array<PartialQuad, batch> parts;
+    GPU_UNROLL
+    for (int index = 0; index < most; ++index) {
+      const float* row = rows + (index * stride);
+      if (index < count) parts[index] = {load_quad(row + column), row[width], row[width + 1]};
+    }
+    GPU_UNROLL
+    for (const PartialQuad& part : parts) {
+      total.max = fmaxf(total.max, part.max);
+    }
+    GPU_UNROLL
+    for (const PartialQuad& part : parts) {
+      const float factor = power_of_two(part.max - shift_for(total.max));
       GPU_UNROLL
-      for (int index = 0; index < batch; ++index) {
-        if (first + index < count) {
-          const float* row = rows + ((first + index) * stride);
-          parts[index] = {load_quad(row + column), row[width], row[width + 1]};
-        }
+      for (int index = 0; index < 4; ++index) {
+        total.sums[index] = fmaf(part.sums[index], factor, total.sums[index]);
       }
-      GPU_UNROLL
-      for (int index = 0; index < batch; ++index) {
-        total.add(parts[index]);
-      }
+      total.weight = fmaf(part.weight, factor, total.weight);
     }
     return total;
-  }
-
-  GPU_FUNCTION void add(const PartialQuad& other) {
-    const float new_max = fmaxf(max, other.max);
-    const float own_factor = power_of_two(max - shift_for(new_max));
-    const float other_factor = power_of_two(other.max - shift_for(new_max));
-    GPU_UNROLL
-    for (int index = 0; index < 4; ++index) {
-      sums[index] = (sums[index] * own_factor) + (other.sums[index] * other_factor);
-    }
-    weight = (weight * own_factor) + (other.weight * other_factor);
-    max = new_max;
   }
 };
 
@@ -64,6 +57,8 @@ struct KeyShare {
 // The grid's z axis runs over the blocks that share a token's keys. Its length is fixed, so that a
 // recorded step serves any context length.
 struct KeySplit {
+  static constexpr int most_blocks = 16;
+
   int blocks;
   float* partials;     // [tokens, query heads, blocks, partial_floats]
   uint32_t* counters;  // one for each set of blocks
@@ -81,7 +76,7 @@ struct KeySplit {
   GPU_FUNCTION void finish(const Heads<Element>& heads, const float* by_warp, int token, Span group,
                            int set, int busy_blocks) const {
     const int width = heads.width;
-    const int64_t floats = partial_floats(width);
+    const auto floats = static_cast<int>(partial_floats(width));
     const int group_heads = group.end - group.begin;
     const auto first_partial = [&](int head) {
       return partials + (((int64_t{token} * heads.query_heads()) + head) * blocks * floats);
@@ -109,8 +104,9 @@ struct KeySplit {
     for (int item = 4 * thread_index(); item < group_heads * width; item += 4 * block_threads()) {
       const int head = group.begin + (item / width);
       const int column = item % width;
-      write_output(heads, token, head, column,
-                   PartialQuad::fold<16>(first_partial(head), floats, busy_blocks, width, column));
+      write_output(
+          heads, token, head, column,
+          PartialQuad::fold<most_blocks>(first_partial(head), floats, busy_blocks, width, column));
     }
   }
 
@@ -123,7 +119,7 @@ struct KeySplit {
     GPU_UNROLL
     for (int index = 0; index < 4; ++index) {
       if (column + index < heads.head_dim()) {
-        store(output + column + index, whole.sums[index] / whole.weight);
+        store(output + column + index, quick_quotient(whole.sums[index], whole.weight));
       }
     }
   }

@@ -165,11 +165,13 @@ void enqueue(Workspace& workspace, const ExpertsUp& kernel) {
                      .input_rows = kernel.choices.tokens.row<int32_t>(0),
                      .activation = kernel.activation,
                      .output = kernel.output};
-  const RawInput unscaled = RawInput::of(kernel.input, kernel.norm, {});
-  if (unscaled.is_small()) {
+  const auto source_for = [&](const Matrix& matrix) {
+    return RawInput::of(kernel.input, kernel.norm, matrix);
+  };
+  if (std::all_of(kernel.weights.begin(), kernel.weights.end(), [&](const Matrix& matrix) { return source_for(matrix).is_small(); })) {
     return job.for_each_span([&]<class Format>(const ExpertSpan& span, Format) {
       enqueue_strips<Format>(stream, span, job.epilogue(), Format::input(span.first.shape, 1),
-                             RawInput::of(kernel.input, kernel.norm, span.first));
+                             source_for(span.first));
     });
   }
   const int64_t ready_bytes = job.ready_bytes();
@@ -177,7 +179,7 @@ void enqueue(Workspace& workspace, const ExpertsUp& kernel) {
   std::byte* scratch = workspace.scratch(ready_bytes + (job.tokens * stride * size_of(DType::f32)));
   if (kernel.norm.kind != NormKind::none) {
     job.input = {scratch + ready_bytes, DType::f32, job.tokens, kernel.input.columns, stride};
-    enqueue_ready_input(stream, unscaled,
+    enqueue_ready_input(stream, source_for({}),
                         FloatInput<float>{job.input.data, static_cast<int>(stride), stride});
   }
   enqueue_products(stream, job, scratch);

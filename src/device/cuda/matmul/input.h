@@ -58,6 +58,7 @@ struct RawInput {
   // Whether every slice is aligned, and wholly inside its row or outside it.
   bool is_packed() const {
     return input.columns % slice_columns == 0 &&
+           reinterpret_cast<uintptr_t>(column_scales) % sizeof(Chunk) == 0 &&
            hold_packs(slice_columns / (input.dtype == DType::f32 ? 2 : 1), {input}) &&
            hold_packs(4, {norm.weight, norm.bias});
   }
