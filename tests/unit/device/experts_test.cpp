@@ -40,7 +40,7 @@ struct Experts {
     std::byte* memory = rig.allocate((mixes ? 2 : 1) * count * step, MemoryUse::dense);
     Values scales(count, shape.columns);
     std::ranges::generate(scales.cells, [&] { return random.real(0.7, 1.4); });
-    const Tensor all_scales = rig.input(scales, DType::f32, Layout::padded);
+    const Tensor all_scales = rig.input(scales, DType::f32, any_layout(random));
     const bool has_scales = random.coin();
     for (int64_t expert = 0; expert < count; ++expert, memory += step) {
       if (mixes && random.coin()) shape.format = random.pick(formats);
