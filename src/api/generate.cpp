@@ -27,6 +27,7 @@ ModelSettings model_settings(const DecoderSettings& settings) {
   if (!settings.weight_cache.empty()) model.weight_cache = settings.weight_cache;
   if (settings.kv) model.kv = choose("kv", *settings.kv, kv_types);
   model.draft = settings.draft;
+  model.context = settings.max_context;
   return model;
 }
 

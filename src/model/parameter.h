@@ -38,6 +38,8 @@ struct Parameter {
   int64_t fused_rows = 0;
   // Used if the checkpoint has no tensor of the parameter's own name.
   std::optional<StackedPlace> stacked;
+  // If transformers renames the tensor as it loads: checkpoints have this name, and PEFT `name`.
+  std::string published_name;
   // A convolution's taps for each channel, which the checkpoint holds as [rows, 1, columns].
   bool is_filter = false;
   // What the model computes with is the checkpoint's value plus this.

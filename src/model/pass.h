@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "device/kernels.h"
+#include "model/query_growth.h"
 #include "model/weights/projection.h"
 
 namespace shardlm {
@@ -34,6 +35,9 @@ struct AttentionHeads {
   int64_t head_dim = 0;
   Norm query_norm;
   Norm key_norm;
+  // Each norm is over all the layer's heads together, whichever ranks have them.
+  bool norms_span_heads = false;
+  QueryGrowth growth;
   // An index into ModelSpec::ropes.
   std::optional<int> rope;
   float scale = 1;
@@ -56,6 +60,7 @@ class Pass {
   virtual Value add_linear(const Value& residual, const Value& input,
                            const Projection& projection) = 0;
   virtual Value add_normalized(const Value& residual, const Value& input, const Norm& norm) = 0;
+  virtual Value add_scaled(const Value& residual, const Value& input, float scale) = 0;
   // The input starts with the queries, the keys and the values.
   virtual Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) = 0;
   // Multiplies this rank's columns by the sigmoid of the last columns of `gates`, and uses them up.

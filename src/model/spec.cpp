@@ -32,4 +32,11 @@ bool ModelSpec::has_experts() const {
   });
 }
 
+void ModelSpec::stretch_context(std::optional<int64_t> tokens) {
+  if (!long_rope || tokens <= context) return;
+  ropes.front() = long_rope->rope;
+  context = long_rope->context;
+  long_rope.reset();
+}
+
 }  // namespace shardlm

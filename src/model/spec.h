@@ -21,6 +21,12 @@ struct RopeSpec {
   int64_t yarn_context = 0;
 };
 
+struct ScaledRope {
+  RopeSpec rope;
+  // The longest sequence that it is for.
+  int64_t context = 0;
+};
+
 struct ModelSpec {
   // config.json's model_type.
   std::string family;
@@ -43,9 +49,12 @@ struct ModelSpec {
   // Learned absolute positions: [context, hidden].
   std::optional<ParameterId> position_embedding;
   std::vector<RopeSpec> ropes;
+  // LongRoPE's other rope, for sequences past `context`.
+  std::optional<ScaledRope> long_rope;
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   ParameterId head = 0;
+  float logit_scale = 1;
   // What training multiplies the routers' balancing loss by. 0: the config leaves it out.
   double balancing_coefficient = 0;
   // Only if it is to draft. Its parameters are the last.
@@ -59,6 +68,10 @@ struct ModelSpec {
   // empty.
   std::string layers_without(bool LayerTraits::* trait) const;
   bool has_experts() const;
+
+  // Takes the long rope, if there is one and so many tokens need it. It then turns every sequence:
+  // were it chosen by a sequence's length, cached keys would go stale as that grows.
+  void stretch_context(std::optional<int64_t> tokens);
 };
 
 }  // namespace shardlm

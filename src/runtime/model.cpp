@@ -223,6 +223,7 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
                            .origin = identify_weights(opened.folder, random_weights, adapter)};
   }
   opened.spec = read_model_spec(opened.folder);
+  opened.spec.stretch_context(context);
   if (random_weights && opened.spec.has_experts()) {
     // Random attention averages its inputs, so after a few layers all tokens would be alike and
     // choose the same experts. A large embedding keeps them apart.

@@ -98,6 +98,14 @@ struct ModelSettings {
   std::string draft = "off";
   // Quantized matrices of a GGUF file are not changed by `weights`.
   bool keeps_quantized_file = false;
+  // The longest sequence that the user has asked for, which may choose the model's rope.
+  std::optional<int64_t> context;
+
+  ModelSettings with_context(std::optional<int64_t> tokens) const {
+    ModelSettings changed = *this;
+    changed.context = tokens;
+    return changed;
+  }
 
   // Downloads what is missing, and opens all but the parameters.
   OpenedModel find(const Console& console, bool on_host = true) const;

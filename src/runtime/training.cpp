@@ -188,7 +188,7 @@ void note_training_caveats(const TrainingJob& job, const Console& console) {
   }
   const JsonObject config = read_text_config(job.model_folder);
   std::vector<std::string_view> keys{"attention_dropout", "hidden_dropout", "attn_pdrop",
-                                     "embd_pdrop", "resid_pdrop"};
+                                     "embd_pdrop",        "resid_pdrop",    "router_jitter_noise"};
   std::erase_if(keys, [&](std::string_view key) { return !config.is_set(key); });
   if (!keys.empty()) {
     console.note("training is without dropout, though config.json sets {}", fmt::join(keys, ", "));

@@ -16,6 +16,7 @@ bool keeps_file_formats(const TrainSettings& settings) {
 
 ModelSpec read_base_spec(const std::filesystem::path& folder, const TrainSettings& settings) {
   ModelSpec spec = read_model_spec(folder);
+  spec.stretch_context(settings.rows.max_length);
   if (keeps_file_formats(settings)) keep_gguf_formats(folder, spec);
   return spec;
 }

@@ -89,7 +89,7 @@ class BenchCommand final : public JobCommand {
       throw InputError("--profile can save the trace of one rank count only; leave its file out");
     }
     if (input_config_) apply_input_config(*input_config_, given_, settings_);
-    const OpenedModel model = model_.open(console());
+    const OpenedModel model = model_for(settings_).open(console());
     if (settings_.input_length + settings_.output_length > model.spec.context) {
       throw InputError(
           "--input-length {} and --output-length {} together are past the model's context of {}",
@@ -113,10 +113,14 @@ class BenchCommand final : public JobCommand {
   std::string run_rank(const Rank& rank) override {
     const Json note = Json::parse(rank.note);
     const BenchmarkSettings settings{note[0], note[1], note[2], note[3], note[4]};
-    return run_benchmarks(rank, model_.open(rank), settings);
+    return run_benchmarks(rank, model_for(settings).open(rank), settings);
   }
 
  private:
+  ModelSettings model_for(const BenchmarkSettings& settings) const {
+    return model_.with_context(settings.input_length + settings.output_length);
+  }
+
   ModelSettings model_;
   BenchmarkSettings settings_;
   std::optional<std::string> input_config_;

@@ -101,6 +101,7 @@ class ChatCommand final : public ReplyCommand {
 
   void add_flags(Flags& flags) override {
     add_model_flags(flags, model_settings);
+    add_context_flag(flags);
     add_draft_flag(flags, model_settings);
     flags.add_text({"--system", "TEXT", "A system message to start with"}, system_);
     add_reply_flags(flags, reply_settings);

@@ -126,6 +126,7 @@ class GenerateCommand final : public ReplyCommand {
 
   void add_flags(Flags& flags) override {
     add_model_flags(flags, model_settings);
+    add_context_flag(flags);
     add_draft_flag(flags, model_settings);
     flags.add_text({"--prompt", "TEXT", "The text to continue (default: standard input)"}, text_);
     flags.add_numbers({"--prompt-ids", "1,2,3", "The prompt as token ids; needs no tokenizer"},

@@ -40,12 +40,12 @@ class PerplexityCommand final : public JobCommand {
 
   void run(Launcher& launcher) override {
     if (text_.empty()) throw InputError("--text is missing: name a text file");
-    window_for(model_.open(console()).spec);
+    window_for(model_.with_context(window_).open(console()).spec);
     launcher.run_job(*this, "");
   }
 
   std::string run_rank(const Rank& rank) override {
-    const OpenedModel model = model_.open(rank);
+    const OpenedModel model = model_.with_context(window_).open(rank);
     const int64_t window = window_for(model.spec);
     const TextScore score = score_file(rank, model, text_, window, show_progress);
     if (rank.is_first()) report(score, window);

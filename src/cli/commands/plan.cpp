@@ -85,6 +85,7 @@ class PlanCommand final : public Command {
 
   std::string plan_inference(const RankPlan& plan, const std::filesystem::path& folder) const {
     ModelSpec spec = read_model_spec(folder);
+    spec.stretch_context(context_);
     int64_t batch_size = 1;
     for (const std::string& flag : training_.given) {
       if (flag == "--adapter") continue;

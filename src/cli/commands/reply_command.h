@@ -10,12 +10,12 @@ namespace shardlm {
 class ReplyCommand : public JobCommand {
  public:
   void run(Launcher& launcher) override {
-    model_settings.open(console());
+    limited(model_settings.open(console()));
     launcher.run_job(*this, "");
   }
 
   std::string run_rank(const Rank& rank) final {
-    const OpenedModel model = model_settings.open(rank);
+    const OpenedModel model = limited(model_settings.open(rank));
     if (rank.is_first()) {
       lead(rank, model);
     } else {
@@ -28,8 +28,21 @@ class ReplyCommand : public JobCommand {
   // Rank 0's part. It calls lead_generation() once, when it knows what cache it needs.
   virtual void lead(const Rank& rank, const OpenedModel& model) const = 0;
 
+  void add_context_flag(Flags& flags) {
+    flags.add_number(
+        {"--max-context", "N", "Most tokens of a prompt and its reply (default: the model's)"},
+        model_settings.context, {2, 2e9});
+  }
+
   ModelSettings model_settings;
   ReplySettings reply_settings;
+
+ private:
+  OpenedModel limited(OpenedModel model) const {
+    ModelSpec& spec = model.spec;
+    spec.context = within_context(spec, "--max-context", model_settings.context, spec.context);
+    return model;
+  }
 };
 
 }  // namespace shardlm

@@ -71,13 +71,13 @@ class ServeCommand final : public JobCommand {
     if (api_key_ && api_key_->empty()) {
       throw InputError("--api-key is empty; give a key, or leave the flag out to ask for none");
     }
-    const OpenedModel model = checked(model_.open(console()));
+    const OpenedModel model = checked(model_settings().open(console()));
     if (chat_template_) model.text.open_template();
     launcher.run_job(*this, "");
   }
 
   std::string run_rank(const Rank& rank) override {
-    const OpenedModel model = checked(model_.open(rank));
+    const OpenedModel model = checked(model_settings().open(rank));
     if (rank.is_first()) {
       lead(rank, model);
       return "";
@@ -91,6 +91,8 @@ class ServeCommand final : public JobCommand {
   }
 
  private:
+  ModelSettings model_settings() const { return model_.with_context(limits_.max_context); }
+
   OpenedModel checked(OpenedModel model) const {
     within_context(model.spec, "--max-context", limits_.max_context, model.spec.context);
     if (chat_template_) model.text.chat_template = *chat_template_;

@@ -61,6 +61,10 @@ std::vector<int64_t> Fp8Tensor::expected_scales_shape() const {
   return shape;
 }
 
+bool Fp8Tensor::has_one_scale() const {
+  return scales.shape.empty() && expected_scales_shape() == std::vector<int64_t>{1, 1};
+}
+
 // The last two hold only an exponent.
 bool Fp8Tensor::has_readable_scales() const {
   return scales.dtype || scales.dtype_name == "F8_E8M0" || scales.dtype_name == "U8";
@@ -74,7 +78,7 @@ void Fp8Tensor::read_rows(Range rows, std::span<std::byte> target) const {
   invariant(rows.end <= (matrix + 1) * matrix_rows, "the rows are of one matrix");
   invariant(std::ssize(target) == rows.size() * target_row_bytes, "the target fits the rows");
 
-  std::vector<float> row_scales(scales.shape.back());
+  std::vector<float> row_scales(divide_up(columns, block.columns));
   std::vector<std::byte> stored;
   for (int64_t first = rows.begin; first < rows.end;) {
     const int64_t own_row = first % matrix_rows;

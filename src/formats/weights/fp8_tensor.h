@@ -24,6 +24,8 @@ struct Fp8Tensor {
 
   // What `scales` must be like for read_rows.
   std::vector<int64_t> expected_scales_shape() const;
+  // The other choice, for a tensor that is all one block: a scalar.
+  bool has_one_scale() const;
   bool has_readable_scales() const;
 
   // Each value times its scale, in f32. Rows count through the whole stack, and must be of one

@@ -59,6 +59,9 @@ std::optional<ScaleBlock> read_fp8_block(const JsonObject& config) {
   if (settings.find<std::string>("quant_method") != "fp8") {
     refuse_kind(config, config_key, name_of_method(settings));
   }
+  // transformers' own way to say that a matrix is one block. Others leave the key out, and name
+  // their scales otherwise.
+  if (settings.is_null("weight_block_size")) return ScaleBlock{max_block_extent, max_block_extent};
   if (!settings.has("weight_block_size")) refuse_kind(config, config_key, "per-tensor FP8");
   const auto extents = settings.get<std::vector<int64_t>>("weight_block_size");
   const auto is_allowed = [](int64_t extent) { return 1 <= extent && extent <= max_block_extent; };

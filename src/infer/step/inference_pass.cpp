@@ -37,6 +37,17 @@ bool rounds_by_shares(const Split& columns, const Projection& reader) {
          traits_of(reader.matrices.front().shape.format).input == InputRounding::mixed_blocks;
 }
 
+// Of the ranks that have a KV head, the one with its first query head gives it to the others.
+Split key_shares(const AttentionHeads& heads, const Split& queries) {
+  const int64_t group = heads.group_size * heads.head_dim;
+  std::vector<int64_t> sizes;
+  for (int rank = 0; rank < queries.parts(); ++rank) {
+    const Range own = queries.share(rank);
+    sizes.push_back((divide_up(own.end, group) - divide_up(own.begin, group)) * heads.head_dim);
+  }
+  return Split::of_sizes(sizes);
+}
+
 }  // namespace
 
 InferencePass::InferencePass(const Resources& resources, const StepTensors& step)
@@ -109,17 +120,52 @@ Value InferencePass::add_normalized(const Value& residual, const Value& input, c
   return residual;
 }
 
+Value InferencePass::add_scaled(const Value& residual, const Value& input, float scale) {
+  if (!residual.tensor.empty()) run(Convert{input.tensor, true, residual.tensor, scale});
+  return residual;
+}
+
+// Every rank normalizes whole rows, as a sum of squares in parts would depend on the cut.
+void InferencePass::normalize_across_ranks(const Tensor& part, Range columns, const Split& shares,
+                                           const Norm& norm) {
+  if (shares.parts() == 1) return run(Normalize{part, norm, part});
+  const Tensor whole = take_sums(part.rows, shares.total());
+  run(Convert{.input = part, .output = whole.slice_columns(columns)});
+  all_gather({whole}, shares);
+  run(Normalize{whole, norm, whole});
+  run(Convert{.input = whole.slice_columns(columns), .output = part});
+}
+
+// Only the host runs this, and there a step's positions can be read at once.
+void InferencePass::grow_queries(const Tensor& queries, QueryGrowth growth) {
+  if (step_.positions.data == nullptr) return;
+  const std::span positions(step_.positions.row<int32_t>(0), queries.rows);
+  growth.for_each_run(positions, [&](Range rows, float factor) {
+    const Tensor part = queries.slice_rows(rows);
+    run(Convert{.input = part, .output = part, .scale = factor});
+  });
+}
+
 Value InferencePass::attend(const Value& input, const AttentionHeads& heads, const Split& outputs) {
   const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
   const Tensor output = take_operand(input.tensor.rows, outputs.total());
   const LayerCache& cache = resources_.cache.layers.at(heads.layer);
+  const Range queries = heads.query_heads.scaled(heads.head_dim);
+  const Tensor own_queries = input.tensor.slice_columns({0, queries.size()});
+  if (heads.norms_span_heads) {
+    const Range keys = heads.kv_heads.scaled(heads.head_dim);
+    normalize_across_ranks(own_queries, queries, outputs, heads.query_norm);
+    normalize_across_ranks(input.tensor.slice_columns(shifted({0, keys.size()}, queries.size())),
+                           keys, key_shares(heads, outputs), heads.key_norm);
+  }
+  grow_queries(own_queries, heads.growth);
   run(Attention{
       .qkv = input.tensor.slice_columns({0, columns}),
       .query_heads = heads.query_heads.size(),
       .group_size = heads.group_size,
       .group_offset = heads.query_heads.begin % heads.group_size,
-      .query_norm = heads.query_norm,
-      .key_norm = heads.key_norm,
+      .query_norm = heads.norms_span_heads ? Norm{} : heads.query_norm,
+      .key_norm = heads.norms_span_heads ? Norm{} : heads.key_norm,
       .rotation = heads.rope ? rotation(*heads.rope) : Tensor{},
       .scale = heads.scale,
       .window = heads.window,
@@ -164,6 +210,10 @@ void InferencePass::predict(const Value& residual, const Norm& norm, const Proje
   const Tensor logits =
       resources_.activations.logits.slice_rows(shifted({0, rows.rows}, step_.first_logit_row));
   multiply({.input = rows, .norm = norm, .output = logits}, head);
+  if (const float scale = resources_.spec.logit_scale; scale != 1 && !logits.empty()) {
+    const Tensor own = own_columns(logits, head.outputs);
+    run(Convert{.input = own, .output = own, .scale = scale});
+  }
   if (resources_.gathers_logits) all_gather({logits}, head.outputs);
 }
 

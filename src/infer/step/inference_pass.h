@@ -36,6 +36,7 @@ class InferencePass final : public ForwardOnlyPass {
   Value add_linear(const Value& residual, const Value& input,
                    const Projection& projection) override;
   Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
+  Value add_scaled(const Value& residual, const Value& input, float scale) override;
   Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) override;
   void all_gather(const Value& value, const Split& columns) override;
   Value all_gather_input(const Value& value, const Split& columns,
@@ -72,6 +73,11 @@ class InferencePass final : public ForwardOnlyPass {
   Tensor take_operand(int64_t rows, int64_t columns);
   Tensor own_columns(const Tensor& tensor, const Split& columns) const;
   Tensor rotation(int rope) const;
+
+  // `part` has these `columns` of rows that the ranks have between them, each its share at least.
+  void normalize_across_ranks(const Tensor& part, Range columns, const Split& shares,
+                              const Norm& norm);
+  void grow_queries(const Tensor& queries, QueryGrowth growth);
 
   // Runs `kernel`, whose output has all the columns, with this rank's rows of the projection.
   void multiply(Linear kernel, const Projection& projection);

@@ -186,11 +186,20 @@ class AdapterReader {
     for (const LoraModule& module : modules) {
       const Parameter& weight = spec_.parameters[module.weight];
       if (!module.is_stacked) {
-        read_module(module, weight);
+        read_module(under_stored_name(module, weight), weight);
       } else if (weight.stacked && is_targeted(*weight.stacked)) {
         read_stacked_module(module, *weight.stacked, is_swapped);
       }
     }
+  }
+
+  // An adapter from before transformers renamed the weight has its published name.
+  LoraModule under_stored_name(const LoraModule& module, const Parameter& weight) const {
+    if (weight.published_name.empty()) return module;
+    LoraModule older = lora_module_of(
+        {.name = weight.published_name, .rows = weight.rows, .columns = weight.columns}, 0);
+    older.weight = module.weight;
+    return tensors_.has(older.a.name) ? older : module;
   }
 
   void read_module(LoraModule module, const Parameter& weight) {

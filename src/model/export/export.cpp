@@ -326,6 +326,10 @@ PreparedExport prepare_model_export(const ExportSettings& settings, const ModelS
   if (!settings.eos_ids.empty()) replace_eos_ids(settings.eos_ids, prepared);
   add_tokenizer(settings, "", prepared);
   prepared.tensors = lay_out_tensors(spec.parameters, dtype);
+  for (SavedTensor& tensor : prepared.tensors) {
+    const std::string& published = tensor.parts.front().published_name;
+    if (!published.empty()) tensor.header.name = published;
+  }
   return prepared;
 }
 

@@ -174,8 +174,8 @@ PeftFiles lay_out_peft_files(const ModelSpec& spec, const LoraSettings& lora, bo
     start = open_adapter(*lora.start, fitted, AdapterUse::training);
   }
   const AdapterPlan plan = start ? start->plan() : plan_adapter(spec, lora);
-  // AutoModelForCausalLM loads all of a multimodal Gemma, but only the text model of a Qwen.
-  const bool is_nested = is_multimodal && spec.family == "gemma3_text";
+  // transformers can load the text model alone from a Qwen3.5, but from no other multimodal one.
+  const bool is_nested = is_multimodal && !spec.family.starts_with("qwen3_5");
   const TextModelNames own_names =
       is_nested ? TextModelNames::nested() : TextModelNames::found_in({});
   const TextModelNames& names = start ? start->names : own_names;

@@ -13,13 +13,15 @@ constexpr Limits<int64_t> tap_limits{1, max_taps};
 
 }  // namespace
 
-DeltaNetSpec add_delta_net(ModelSpec& spec, const JsonObject& config, const std::string& module) {
+DeltaNetSpec add_delta_net(ModelSpec& spec, const JsonObject& config, const std::string& module,
+                           bool is_fused_by_key_head) {
   DeltaNetSpec net{
       .key_heads = config.find("linear_num_key_heads", head_limits).value_or(16),
       .value_heads = config.find("linear_num_value_heads", head_limits).value_or(32),
       .key_dim = config.find("linear_key_head_dim", dim_limits).value_or(128),
       .value_dim = config.find("linear_value_head_dim", dim_limits).value_or(128),
       .activation = read_activation(config, "hidden_act", Activation::silu),
+      .is_fused_by_key_head = is_fused_by_key_head,
   };
   if (net.value_heads % net.key_heads != 0) {
     config.fail("linear_num_key_heads", fmt::format("is {}, which does not divide {} value heads",
@@ -34,15 +36,21 @@ DeltaNetSpec add_delta_net(ModelSpec& spec, const JsonObject& config, const std:
     return add_parameter(spec, {.name = module + name, .rows = net.value_heads, .is_vector = true});
   };
 
-  net.qkv = input(".in_proj_qkv", channels);
+  net.qkv = is_fused_by_key_head ? input(".in_proj_qkvz", channels + width)
+                                 : input(".in_proj_qkv", channels);
   net.filters =
       add_parameter(spec, {.name = module + ".conv1d.weight",
                            .rows = channels,
                            .columns = config.find("linear_conv_kernel_dim", tap_limits).value_or(4),
                            .is_filter = true});
-  net.gate = input(".in_proj_z", width);
-  net.strength = input(".in_proj_b", net.value_heads);
-  net.step = input(".in_proj_a", net.value_heads);
+  if (is_fused_by_key_head) {
+    net.gate = net.qkv;
+    net.step = net.strength = input(".in_proj_ba", 2 * net.value_heads);
+  } else {
+    net.gate = input(".in_proj_z", width);
+    net.strength = input(".in_proj_b", net.value_heads);
+    net.step = input(".in_proj_a", net.value_heads);
+  }
   // An error in a rate of decay adds up over the whole sequence.
   spec.parameters.at(net.strength.weight).stays_unquantized = true;
   spec.parameters.at(net.step.weight).stays_unquantized = true;

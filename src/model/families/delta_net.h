@@ -8,6 +8,7 @@
 
 namespace shardlm {
 
-DeltaNetSpec add_delta_net(ModelSpec& spec, const JsonObject& config, const std::string& module);
+DeltaNetSpec add_delta_net(ModelSpec& spec, const JsonObject& config, const std::string& module,
+                           bool is_fused_by_key_head);
 
 }  // namespace shardlm

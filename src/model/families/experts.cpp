@@ -1,6 +1,7 @@
 #include "model/families/experts.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 
 #include "model/families/builder.h"
 
@@ -37,6 +38,18 @@ ExpertSizes read_expert_sizes(const JsonObject& config, const ExpertSizes& defau
   }
   sizes.width = config.find("moe_intermediate_size", mlp_width_limits).value_or(defaults.width);
   return sizes;
+}
+
+std::vector<bool> read_expert_layers(const JsonObject& config, const ExpertSizes& sizes,
+                                     int64_t layers) {
+  const int64_t step = config.find("decoder_sparse_step", layer_limits).value_or(1);
+  const auto dense = config.find<std::vector<int64_t>>("mlp_only_layers");
+  std::vector<bool> has_experts;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    has_experts.push_back(sizes.experts > 0 && (layer + 1) % step == 0 &&
+                          !(dense && std::ranges::count(*dense, layer) > 0));
+  }
+  return has_experts;
 }
 
 ExpertsSpec add_experts(LlamaBuilder& build, const std::string& module, const ExpertSizes& sizes,

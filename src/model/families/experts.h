@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "model/families/llama_like.h"
 
@@ -20,6 +21,10 @@ struct ExpertSizes {
 // Reads the counts and the routed experts' width. There may be no experts at all.
 ExpertSizes read_expert_sizes(const JsonObject& config, const ExpertSizes& defaults,
                               int64_t layers);
+
+// Which layers have them, by `decoder_sparse_step` and `mlp_only_layers`.
+std::vector<bool> read_expert_layers(const JsonObject& config, const ExpertSizes& sizes,
+                                     int64_t layers);
 
 ExpertsSpec add_experts(LlamaBuilder& build, const std::string& module, const ExpertSizes& sizes,
                         Activation activation);

@@ -28,13 +28,23 @@ struct Family {
 constexpr auto families = std::to_array<Family>({
     {"gemma3_text", read_gemma3},
     {"gpt2", read_gpt2},
+    {"granite", read_granite},
     {"llama", read_llama},
+    {"ministral", read_mistral},
+    {"ministral3", read_ministral3},
     {"mistral", read_mistral},
+    {"mixtral", read_mixtral},
+    {"olmo2", read_olmo2},
+    {"olmo3", read_olmo3},
+    {"phi3", read_phi3},
     {"qwen2", read_qwen2},
+    {"qwen2_moe", read_qwen2_moe},
     {"qwen3", read_qwen3},
     {"qwen3_5_moe_text", read_qwen3_5_moe, add_qwen3_5_moe_head},
     {"qwen3_5_text", read_qwen3_5, add_qwen3_5_head},
     {"qwen3_moe", read_qwen3_moe},
+    {"qwen3_next", read_qwen3_next, add_qwen3_next_head},
+    {"smollm3", read_smollm3},
 });
 
 const Family& find_family(const JsonObject& config) {
@@ -112,8 +122,8 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   refuse_unsupported(config, family.model_type);
 
   ModelSpec spec = family.read(config);
-  refuse_unimplemented_keys(config, spec);
   spec.family = family.model_type;
+  refuse_unimplemented_keys(config, spec);
   spec.bos_id = read_bos_id(config, spec.vocabulary);
   if (spec.has_experts() && config.find<bool>("output_router_logits").value_or(false)) {
     spec.balancing_coefficient =

@@ -53,11 +53,11 @@ ModelSpec read_gemma3(const JsonObject& config) {
                       .head_norms = true,
                       .windows = read_gemma_windows(config, sizes.layers),
                       .norm_offset = 1,
-                      .ties_head = true},
+                      .ties_head = true,
+                      .padding_id = 0},
                      read_global_and_local_ropes(config, sizes.head_dim, sizes.max_positions));
   // transformers rounds this to the residual's type, which here is f32 in every weight format.
   build.spec().embedding_scale = static_cast<float>(std::sqrt(static_cast<double>(sizes.hidden)));
-  if (!config.has("pad_token_id") && !config.is_null("pad_token_id")) build.spec().padding_id = 0;
 
   return build.finish([&](const std::string& module, int64_t layer) {
     AttentionSpec attention = build.attention(module + ".self_attn", layer);

@@ -12,14 +12,12 @@
 namespace shardlm {
 namespace {
 
-double read_epsilon(const JsonObject& config) {
-  return config.find("rms_norm_eps", epsilon_limits).value_or(1e-6);
-}
-
 // Inference has no use for it, so a value that names no row is not an error.
-std::optional<int64_t> read_padding_id(const JsonObject& config, int64_t vocabulary) {
-  if (config.is_list("pad_token_id")) return std::nullopt;
-  const auto id = config.find<int64_t>("pad_token_id");
+std::optional<int64_t> read_padding_id(const JsonObject& config, int64_t vocabulary,
+                                       std::optional<int64_t> if_absent) {
+  constexpr std::string_view key = "pad_token_id";
+  if (config.is_list(key) || config.is_null(key)) return std::nullopt;
+  const auto id = config.has(key) ? config.find<int64_t>(key) : if_absent;
   if (!id || !Range{-vocabulary, vocabulary}.contains(*id)) return std::nullopt;
   return (*id + vocabulary) % vocabulary;
 }
@@ -52,9 +50,9 @@ LlamaSizes read_llama_sizes(const JsonObject& config, const LlamaSizes& defaults
   return sizes;
 }
 
-int64_t read_sliding_window(const JsonObject& config) {
+int64_t read_sliding_window(const JsonObject& config, int64_t if_absent) {
   if (config.is_null("sliding_window")) return 0;
-  return config.find("sliding_window", position_limits).value_or(4096);
+  return config.find("sliding_window", position_limits).value_or(if_absent);
 }
 
 std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers,
@@ -78,39 +76,47 @@ std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers,
 
 std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers, int64_t window,
                                         int64_t first_sliding_layer) {
+  return read_layer_windows(config, layers, window,
+                            [&](int64_t layer) { return layer >= first_sliding_layer; });
+}
+
+std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers, int64_t window,
+                                        const std::function<bool(int64_t)>& slides) {
   std::vector<int64_t> windows;
   if (!config.has("layer_types")) {
     for (int64_t layer = 0; layer < layers; ++layer) {
-      windows.push_back(layer >= first_sliding_layer ? window : 0);
+      windows.push_back(slides(layer) ? window : 0);
     }
     return windows;
   }
 
-  for (const bool slides : read_layer_types(config, layers, "sliding_attention")) {
-    if (slides && window == 0) {
+  for (const bool is_marked : read_layer_types(config, layers, "sliding_attention")) {
+    if (is_marked && window == 0) {
       config.fail("layer_types", "has sliding_attention, but no sliding_window is in use");
     }
-    windows.push_back(slides ? window : 0);
+    windows.push_back(is_marked ? window : 0);
   }
   return windows;
 }
 
 LlamaBuilder::LlamaBuilder(const JsonObject& config, const LlamaSizes& sizes, LlamaOptions options,
-                           std::vector<ScaledRope> ropes)
+                           std::vector<ConfiguredRope> ropes)
     : config_(config),
       sizes_(sizes),
       options_(std::move(options)),
       spec_{.vocabulary = sizes.vocabulary, .hidden = sizes.hidden} {
+  spec_.long_rope = ropes.front().longer;
   for (ScaledRope& scaled : ropes) {
     spec_.context = std::max(spec_.context, scaled.context);
     spec_.ropes.push_back(std::move(scaled.rope));
   }
   spec_.embedding = add_matrix(spec_, "model.embed_tokens", spec_.vocabulary, spec_.hidden);
-  spec_.padding_id = read_padding_id(config, spec_.vocabulary);
+  spec_.padding_id = read_padding_id(config, spec_.vocabulary, options_.padding_id);
 }
 
 NormSpec LlamaBuilder::norm(const std::string& module, int64_t width) {
-  const NormSpec norm = add_norm(spec_, module, NormKind::rms, read_epsilon(config_), width);
+  const double epsilon = config_.find("rms_norm_eps", epsilon_limits).value_or(options_.epsilon);
+  const NormSpec norm = add_norm(spec_, module, NormKind::rms, epsilon, width);
   spec_.parameters.at(norm.weight.value()).offset = options_.norm_offset;
   return norm;
 }
@@ -154,6 +160,19 @@ DenseMlpSpec LlamaBuilder::mlp(const std::string& module) {
   return mlp(module, sizes_.mlp_width, read_activation(config_, "hidden_act", Activation::silu));
 }
 
+LayerSpec LlamaBuilder::block(const std::string& module, int64_t layer,
+                              const std::function<ExpertsSpec()>& make_experts) {
+  LayerSpec made{.mixer_norm = norm(module + ".input_layernorm"),
+                 .mixer = attention(module + ".self_attn", layer),
+                 .mlp_norm = norm(module + ".post_attention_layernorm")};
+  if (make_experts) {
+    made.mlp = make_experts();
+  } else {
+    made.mlp = mlp(module + ".mlp");
+  }
+  return made;
+}
+
 ModelSpec LlamaBuilder::finish(
     const std::function<LayerSpec(const std::string&, int64_t)>& make_layer) {
   for (int64_t layer = 0; layer < sizes_.layers; ++layer) {
@@ -169,14 +188,8 @@ ModelSpec build_llama_like(const JsonObject& config, const LlamaSizes& sizes,
                            const LlamaOptions& options) {
   LlamaBuilder build(config, sizes, options,
                      {read_rope(config, sizes.head_dim, sizes.max_positions)});
-  return build.finish([&](const std::string& module, int64_t layer) {
-    return LayerSpec{
-        .mixer_norm = build.norm(module + ".input_layernorm"),
-        .mixer = build.attention(module + ".self_attn", layer),
-        .mlp_norm = build.norm(module + ".post_attention_layernorm"),
-        .mlp = build.mlp(module + ".mlp"),
-    };
-  });
+  return build.finish(
+      [&](const std::string& module, int64_t layer) { return build.block(module, layer); });
 }
 
 }  // namespace shardlm

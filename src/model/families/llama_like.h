@@ -41,6 +41,9 @@ struct LlamaOptions {
   float norm_offset = 0;
   // Whether the head is tied if the config does not say.
   bool ties_head = false;
+  // These two are likewise for a config that does not say.
+  double epsilon = 1e-6;
+  std::optional<int64_t> padding_id;
 };
 
 // Makes the parts of such a model, and enters their parameters in its table. `module` is a part's
@@ -49,7 +52,7 @@ class LlamaBuilder {
  public:
   // Starts with the embedding. Attention uses the first of the ropes.
   LlamaBuilder(const JsonObject& config, const LlamaSizes& sizes, LlamaOptions options,
-               std::vector<ScaledRope> ropes);
+               std::vector<ConfiguredRope> ropes);
 
   // For parameters that these functions do not make.
   ModelSpec& spec() { return spec_; }
@@ -59,6 +62,9 @@ class LlamaBuilder {
   AttentionSpec attention(const std::string& module, int64_t layer);
   DenseMlpSpec mlp(const std::string& module, int64_t width, Activation activation);
   DenseMlpSpec mlp(const std::string& module);
+  // Llama's own block, or that with experts in place of its MLP.
+  LayerSpec block(const std::string& module, int64_t layer,
+                  const std::function<ExpertsSpec()>& make_experts = nullptr);
 
   // Adds `make_layer(module, index)` for each layer, then the final norm and the head.
   ModelSpec finish(const std::function<LayerSpec(const std::string&, int64_t)>& make_layer);
@@ -72,8 +78,8 @@ class LlamaBuilder {
 
 LlamaSizes read_llama_sizes(const JsonObject& config, const LlamaSizes& defaults);
 
-// `sliding_window`: 0 if it is null, 4096 if it is left out.
-int64_t read_sliding_window(const JsonObject& config);
+// `sliding_window`, or 0 if it is null.
+int64_t read_sliding_window(const JsonObject& config, int64_t if_absent = 4096);
 
 // Which layers `layer_types` gives this type. The others must be full_attention.
 std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers, std::string_view type);
@@ -82,6 +88,10 @@ std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers, std
 // `first_sliding_layer` on.
 std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers, int64_t window,
                                         int64_t first_sliding_layer);
+
+// Likewise, but without that key to the layers for which `slides(layer)` holds.
+std::vector<int64_t> read_layer_windows(const JsonObject& config, int64_t layers, int64_t window,
+                                        const std::function<bool(int64_t)>& slides);
 
 // With Llama's own layers and one rope.
 ModelSpec build_llama_like(const JsonObject& config, const LlamaSizes& sizes,

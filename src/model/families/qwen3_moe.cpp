@@ -1,6 +1,4 @@
 // Qwen3's attention, with a mixture of experts in place of the MLP in some layers or all.
-#include <algorithm>
-
 #include "model/families/builder.h"
 #include "model/families/experts.h"
 #include "model/families/families.h"
@@ -18,13 +16,7 @@ ModelSpec read_qwen3_moe(const JsonObject& config) {
       read_expert_sizes(config, {.experts = 128, .chosen = 8, .width = 768}, sizes.layers);
   experts.normalizes = config.find<bool>("norm_topk_prob").value_or(false);
   const Activation activation = read_activation(config, "hidden_act", Activation::silu);
-
-  const int64_t step = config.find("decoder_sparse_step", layer_limits).value_or(1);
-  const auto dense_layers = config.find<std::vector<int64_t>>("mlp_only_layers");
-  const auto has_experts = [&](int64_t layer) {
-    return experts.experts > 0 && (layer + 1) % step == 0 &&
-           !(dense_layers && std::ranges::count(*dense_layers, layer) > 0);
-  };
+  const std::vector<bool> has_experts = read_expert_layers(config, experts, sizes.layers);
 
   const bool has_bias = config.find<bool>("attention_bias").value_or(false);
   const bool slides = config.find<bool>("use_sliding_window").value_or(false);
@@ -35,15 +27,9 @@ ModelSpec read_qwen3_moe(const JsonObject& config) {
       {read_rope(config, sizes.head_dim, sizes.max_positions)});
 
   return build.finish([&](const std::string& module, int64_t index) {
-    LayerSpec layer{.mixer_norm = build.norm(module + ".input_layernorm"),
-                    .mixer = build.attention(module + ".self_attn", index),
-                    .mlp_norm = build.norm(module + ".post_attention_layernorm")};
-    if (has_experts(index)) {
-      layer.mlp = add_experts(build, module + ".mlp", experts, activation);
-    } else {
-      layer.mlp = build.mlp(module + ".mlp");
-    }
-    return layer;
+    if (!has_experts[index]) return build.block(module, index);
+    return build.block(module, index,
+                       [&] { return add_experts(build, module + ".mlp", experts, activation); });
   });
 }
 

@@ -110,24 +110,41 @@ RopeSpec yarn_rope(const JsonObject& scaling, double theta, int64_t head_dim,
   return rope;
 }
 
-// Only where short and long sequences have the same factors, which then just divide the
-// frequencies.
-RopeSpec long_rope(const JsonObject& scaling, double theta, int64_t head_dim) {
-  const auto factors = scaling.get<std::vector<double>>("short_factor");
-  if (scaling.get<std::vector<double>>("long_factor") != factors) {
-    scaling.fail("long_factor", "differs from short_factor, and such a longrope is not supported");
-  }
+RopeSpec divided_rope(const JsonObject& scaling, std::string_view key, double theta,
+                      int64_t head_dim, double scale) {
+  const auto factors = scaling.get<std::vector<double>>(key);
   const auto is_usable = [](double factor) {
     return factor >= factor_limits.least && factor <= factor_limits.most;
   };
   if (std::ssize(factors) != head_dim / 2 || !std::ranges::all_of(factors, is_usable)) {
-    scaling.refuse("short_factor", "must have a positive number for each pair of a head");
+    scaling.refuse(key, "longrope needs a positive number for each pair of a head");
   }
-  RopeSpec rope{.scale = f32(scaling.get("attention_factor", factor_limits)), .theta = theta};
+  RopeSpec rope{.scale = f32(scale), .theta = theta};
   for (const float period : periods(theta, head_dim)) {
     rope.frequencies.push_back(1 / (f32(factors[rope.frequencies.size()]) * period));
   }
   return rope;
+}
+
+// One list of factors divides the frequencies within the original context, and another past it.
+ConfiguredRope long_rope(const JsonObject& scaling, double theta, int64_t head_dim,
+                         double original_context, int64_t max_positions) {
+  for (const std::string_view key : {"short_mscale", "long_mscale"}) {
+    if (scaling.has(key)) scaling.refuse(key, "that is not implemented");
+  }
+  const double stretch = scaling.find("factor", factor_limits)
+                             .value_or(static_cast<double>(max_positions) / original_context);
+  const double implied =
+      stretch <= 1 ? 1
+                   : std::sqrt(1 + (std::log(stretch) / std::log(std::max(original_context, 2.0))));
+  const double scale = scaling.find("attention_factor", factor_limits).value_or(implied);
+  const RopeSpec within = divided_rope(scaling, "short_factor", theta, head_dim, scale);
+  const RopeSpec past = divided_rope(scaling, "long_factor", theta, head_dim, scale);
+  const auto original = static_cast<int64_t>(original_context);
+  if (within.frequencies == past.frequencies || original >= max_positions) {
+    return {{within, max_positions}};
+  }
+  return {{within, original}, ScaledRope{past, max_positions}};
 }
 
 void refuse_partial_rotation(const JsonObject& object) {
@@ -147,29 +164,32 @@ void refuse_lost_theta(const JsonObject& config, double theta) {
   }
 }
 
-ScaledRope read_scaled(const JsonObject& config, const JsonObject& scaling, double theta,
-                       int64_t head_dim, int64_t max_positions) {
+ConfiguredRope read_scaled(const JsonObject& config, const JsonObject& scaling, double theta,
+                           int64_t head_dim, int64_t max_positions,
+                           std::optional<int64_t> phi_context = {}) {
   const std::string_view type_key =
       scaling.has("type") && !scaling.has("rope_type") ? "type" : "rope_type";
   if (!scaling.has(type_key) && scaling.has("factor")) scaling.fail(type_key, "is missing");
   const std::string type = scaling.find<std::string>(type_key).value_or("default");
-  if (type == "default") return {linear_rope(theta, head_dim, 1), max_positions};
+  if (type == "default") return {{linear_rope(theta, head_dim, 1), max_positions}};
   if (type == "linear") {
-    return {linear_rope(theta, head_dim, scaling.get("factor", factor_limits)), max_positions};
+    return {{linear_rope(theta, head_dim, scaling.get("factor", factor_limits)), max_positions}};
   }
-  if (type == "longrope") return {long_rope(scaling, theta, head_dim), max_positions};
 
   constexpr std::string_view original_key = "original_max_position_embeddings";
   const auto longest = static_cast<double>(max_positions);
-  const double original = (config.has(original_key) ? config : scaling)
+  const double original = (config.has(original_key) || phi_context ? config : scaling)
                               .find(original_key, length_limits)
-                              .value_or(longest);
-  if (type == "llama3") return {llama3_rope(scaling, theta, head_dim, original), max_positions};
+                              .value_or(static_cast<double>(phi_context.value_or(max_positions)));
+  if (type == "longrope" || (phi_context && (type == "su" || type == "yarn"))) {
+    return long_rope(scaling, theta, head_dim, original, max_positions);
+  }
+  if (type == "llama3") return {{llama3_rope(scaling, theta, head_dim, original), max_positions}};
   if (type == "yarn") {
     const double factor =
         scaling.is_null("factor") ? longest / original : scaling.get("factor", factor_limits);
     const double context = std::clamp(original * factor, longest, length_limits.most);
-    return {yarn_rope(scaling, theta, head_dim, original, factor), static_cast<int64_t>(context)};
+    return {{yarn_rope(scaling, theta, head_dim, original, factor), static_cast<int64_t>(context)}};
   }
   scaling.refuse(type_key,
                  "the supported rope types are default, linear, llama3, longrope and yarn");
@@ -180,10 +200,11 @@ std::optional<JsonObject> find_scaling(const JsonObject& config) {
                                                                : "rope_parameters");
 }
 
-ScaledRope read_of_width(const JsonObject& config, int64_t width, int64_t max_positions) {
-  const double outer_theta = config.find("rope_theta", theta_limits).value_or(10000);
+ConfiguredRope read_of_width(const JsonObject& config, int64_t width, int64_t max_positions,
+                             RopeDefaults defaults) {
+  const double outer_theta = config.find("rope_theta", theta_limits).value_or(defaults.theta);
   const auto scaling = find_scaling(config);
-  if (!scaling) return {linear_rope(outer_theta, width, 1), max_positions};
+  if (!scaling) return {{linear_rope(outer_theta, width, 1), max_positions}};
 
   for (const std::string_view layer_type : {"full_attention", "sliding_attention"}) {
     if (scaling->has(layer_type)) {
@@ -192,7 +213,7 @@ ScaledRope read_of_width(const JsonObject& config, int64_t width, int64_t max_po
   }
   const double theta = scaling->find("rope_theta", theta_limits).value_or(outer_theta);
   refuse_lost_theta(config, theta);
-  return read_scaled(config, *scaling, theta, width, max_positions);
+  return read_scaled(config, *scaling, theta, width, max_positions, defaults.phi_context);
 }
 
 void require_whole_pairs(const JsonObject& config, int64_t head_dim) {
@@ -200,6 +221,12 @@ void require_whole_pairs(const JsonObject& config, int64_t head_dim) {
     config.fail("head_dim", fmt::format("is {}, but rotary embeddings need it even", head_dim));
   }
   refuse_partial_rotation(config);
+}
+
+void require_layer_types(const JsonObject& parameters) {
+  for (const std::string_view key : {"rope_type", "type", "rope_theta", "factor"}) {
+    if (parameters.has(key)) parameters.fail(key, "belongs in full_attention or sliding_attention");
+  }
 }
 
 // A rope by layer type, to which each object that describes it makes its changes in turn.
@@ -228,14 +255,15 @@ struct LayerRope {
 
 }  // namespace
 
-ScaledRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions) {
+ConfiguredRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,
+                         RopeDefaults defaults) {
   require_whole_pairs(config, head_dim);
   if (const auto scaling = find_scaling(config)) refuse_partial_rotation(*scaling);
-  return read_of_width(config, head_dim, max_positions);
+  return read_of_width(config, head_dim, max_positions, defaults);
 }
 
-ScaledRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,
-                             double default_part) {
+ConfiguredRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,
+                                 double default_part, RopeDefaults defaults) {
   constexpr std::string_view key = "partial_rotary_factor";
   const auto scaling = find_scaling(config);
   const JsonObject& holder = scaling && scaling->has(key) ? *scaling : config;
@@ -246,18 +274,16 @@ ScaledRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t
                                  "pairs of them",
                                  width, head_dim));
   }
-  return read_of_width(config, width, max_positions);
+  return read_of_width(config, width, max_positions, defaults);
 }
 
-std::vector<ScaledRope> read_global_and_local_ropes(const JsonObject& config, int64_t head_dim,
-                                                    int64_t max_positions) {
+std::vector<ConfiguredRope> read_global_and_local_ropes(const JsonObject& config, int64_t head_dim,
+                                                        int64_t max_positions) {
   require_whole_pairs(config, head_dim);
   LayerRope global{config.find("rope_theta", theta_limits).value_or(1e6)};
   LayerRope local{config.find("rope_local_base_freq", theta_limits).value_or(1e4)};
   if (const auto by_type = config.find<JsonObject>("rope_parameters")) {
-    for (const std::string_view key : {"rope_type", "type", "rope_theta", "factor"}) {
-      if (by_type->has(key)) by_type->fail(key, "belongs in full_attention or sliding_attention");
-    }
+    require_layer_types(*by_type);
     global.take(by_type->find<JsonObject>("full_attention"));
     local.take(by_type->find<JsonObject>("sliding_attention"));
   }
@@ -266,8 +292,39 @@ std::vector<ScaledRope> read_global_and_local_ropes(const JsonObject& config, in
     config.fail("rope_scaling", "is by layer type; name it rope_parameters");
   }
   global.take(scaling);
-  return {{linear_rope(global.theta, head_dim, global.factor), max_positions},
-          {linear_rope(local.theta, head_dim, local.factor), max_positions}};
+  return {{{linear_rope(global.theta, head_dim, global.factor), max_positions}},
+          {{linear_rope(local.theta, head_dim, local.factor), max_positions}}};
+}
+
+std::vector<ConfiguredRope> read_ropes_by_layer_type(const JsonObject& config, int64_t head_dim,
+                                                     int64_t max_positions, double default_theta) {
+  require_whole_pairs(config, head_dim);
+  std::optional<JsonObject> global = config.find<JsonObject>("rope_scaling");
+  std::optional<JsonObject> local;
+  if (const auto by_type = config.find<JsonObject>("rope_parameters")) {
+    require_layer_types(*by_type);
+    if (global) config.fail("rope_scaling", "belongs in rope_parameters.full_attention");
+    global = by_type->find<JsonObject>("full_attention");
+    local = by_type->find<JsonObject>("sliding_attention");
+  } else if (global && !global->has("rope_type")) {
+    // transformers would overlook the scaling.
+    global->fail("rope_type", "is missing");
+  }
+  const double outer_theta = config.find("rope_theta", theta_limits).value_or(default_theta);
+  if (outer_theta != default_theta && !(local && local->has("rope_theta"))) {
+    config.refuse("rope_theta",
+                  "versions of transformers differ on whether local layers use it; give each "
+                  "layer type its own in rope_parameters");
+  }
+  const auto read = [&](const std::optional<JsonObject>& scaling) -> ConfiguredRope {
+    if (!scaling) return {{linear_rope(outer_theta, head_dim, 1), max_positions}};
+    refuse_partial_rotation(*scaling);
+    const double theta = scaling->find("rope_theta", theta_limits).value_or(outer_theta);
+    ConfiguredRope rope = read_scaled(*scaling, *scaling, theta, head_dim, max_positions);
+    if (rope.longer) scaling->fail("long_factor", "is not supported in a rope by layer type");
+    return rope;
+  };
+  return {read(global), read(local)};
 }
 
 }  // namespace shardlm

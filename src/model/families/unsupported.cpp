@@ -51,19 +51,28 @@ void check_attention(const JsonObject& config, const AttentionSpec& attention) {
 }
 
 void check_positions(const JsonObject& config, const ModelSpec& spec) {
-  refuse_if_set(
-      config, {"alibi", "use_alibi", "no_rope_layers", "no_rope_layer_interval", "rope_interleave",
-               "rope_interleaved", "rope_traditional", "llama_4_scaling"});
+  refuse_if_set(config, {"alibi", "use_alibi", "rope_interleave", "rope_interleaved",
+                         "rope_traditional", "llama_4_scaling"});
+  if (spec.family != "smollm3") refuse_if_set(config, {"no_rope_layers", "no_rope_layer_interval"});
   require_number(config, "rotary_pct", 1);
   for (const std::string_view key : {"rope_parameters", "rope_scaling"}) {
     if (!config.is_set(key)) continue;
     if (spec.ropes.empty()) refuse_value(config, key);
+    if (spec.family == "ministral3") continue;
     refuse_if_set(config.get<JsonObject>(key), {"llama_4_scaling_beta"});
   }
   if (spec.ropes.empty()) {
     require_choice(config, "position_embedding_type", {"absolute", "learned_absolute"});
   } else {
     require_choice(config, "position_embedding_type", {"rope", "rotary"});
+  }
+}
+
+void refuse_multipliers(const JsonObject& config) {
+  refuse_if_set(config, {"attention_multiplier"});
+  for (const std::string_view key :
+       {"embedding_multiplier", "logits_scaling", "residual_multiplier"}) {
+    require_number(config, key, 1);
   }
 }
 
@@ -103,13 +112,11 @@ void refuse_sliding_window(const JsonObject& config, int64_t max_positions) {
 }
 
 void refuse_unimplemented_keys(const JsonObject& config, const ModelSpec& spec) {
-  refuse_if_set(config, {"attention_multiplier", "attn_logit_softcapping", "clip_qkv",
-                         "final_logit_softcapping", "parallel_attn", "swiglu_limit",
-                         "use_bidirectional_attention", "use_parallel_residual"});
-  for (const std::string_view key :
-       {"embedding_multiplier", "logit_scale", "logits_scaling", "residual_multiplier"}) {
-    require_number(config, key, 1);
-  }
+  refuse_if_set(config,
+                {"attn_logit_softcapping", "clip_qkv", "final_logit_softcapping", "parallel_attn",
+                 "swiglu_limit", "use_bidirectional_attention", "use_parallel_residual"});
+  require_number(config, "logit_scale", 1);
+  if (spec.family != "granite") refuse_multipliers(config);
   check_layer_types(config, spec);
   for (const LayerSpec& layer : spec.layers) {
     if (const auto* attention = std::get_if<AttentionSpec>(&layer.mixer)) {

@@ -20,7 +20,7 @@ void require_choice(const JsonObject& config, std::string_view key,
 // For a family that has no sliding window, and a context of `max_positions`.
 void refuse_sliding_window(const JsonObject& config, int64_t max_positions);
 
-// The keys that no family implements, and those that contradict what `spec` computes.
+// The keys that `spec`'s family does not implement, and those that contradict what `spec` computes.
 void refuse_unimplemented_keys(const JsonObject& config, const ModelSpec& spec);
 
 }  // namespace shardlm

@@ -15,6 +15,8 @@ Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
                                    .head_dim = spec.head_dim,
                                    .query_norm = query_norm,
                                    .key_norm = key_norm,
+                                   .norms_span_heads = spec.norms_span_heads,
+                                   .growth = spec.growth,
                                    .rope = spec.rope,
                                    .scale = spec.scale,
                                    .window = spec.window},
@@ -54,6 +56,12 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
 }
 
 LayerTraits AttentionSpec::traits() const {
+  if (norms_span_heads) {
+    return {.name = "norms across heads", .runs_on_gpus = false, .window = window};
+  }
+  if (growth.rate != 0) {
+    return {.name = "queries scaled by position", .runs_on_gpus = false, .window = window};
+  }
   return {
       .name = gated ? "gated attention" : "attention", .runs_on_gpus = !gated, .window = window};
 }

@@ -24,6 +24,9 @@ struct AttentionSpec {
   NormSpec key_norm;
   // Each head's rows of `query` are followed by as many more, whose sigmoid multiplies its output.
   bool gated = false;
+  // As in AttentionHeads. Queries that grow have no norm.
+  bool norms_span_heads = false;
+  QueryGrowth growth;
 
   LayerTraits traits() const;
   std::string describe() const;

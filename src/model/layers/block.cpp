@@ -4,7 +4,7 @@ namespace shardlm {
 
 Value LayerWeights::forward(Pass& pass, int64_t layer, Value residual) const {
   const auto add = [&](const auto& part, const Norm& input_norm, const Norm& output_norm) {
-    const Branch branch{layer, residual, input_norm, output_norm};
+    const Branch branch{layer, residual, input_norm, output_norm, output_scale};
     return std::visit([&](const auto& kind) { return kind.forward(pass, branch); }, part);
   };
   residual = add(mixer, mixer_norm, mixer_output_norm);
@@ -18,7 +18,7 @@ const Split& LayerWeights::mlp_hidden() const {
 
 // The order is that of training's flat buffers, which checkpoints store.
 LayerWeights LayerSpec::arrange(const Arranger& arranger) const {
-  LayerWeights weights;
+  LayerWeights weights{.output_scale = output_scale};
   weights.mixer_norm = arranger.norm(mixer_norm);
   std::visit([&](const auto& kind) { weights.mixer = kind.arrange(arranger); }, mixer);
   weights.mixer_output_norm = arranger.norm(mixer_output_norm);

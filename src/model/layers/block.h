@@ -18,13 +18,14 @@ struct LayerWeights {
   Norm mlp_norm;
   std::variant<DenseMlpWeights, ExpertsWeights> mlp;
   Norm mlp_output_norm;
+  float output_scale = 1;
 
   const Split& mlp_hidden() const;
   Value forward(Pass& pass, int64_t layer, Value residual) const;
 };
 
 // x += mixer_output_norm(mixer(mixer_norm(x))), then likewise the MLP. Only a dense MLP may have an
-// output norm.
+// output norm or scale.
 struct LayerSpec {
   NormSpec mixer_norm;
   std::variant<AttentionSpec, DeltaNetSpec> mixer;
@@ -32,6 +33,8 @@ struct LayerSpec {
   NormSpec mlp_norm;
   std::variant<DenseMlpSpec, ExpertsSpec> mlp;
   NormSpec mlp_output_norm;
+  // Multiplies what the mixer and the MLP add, in place of output norms.
+  float output_scale = 1;
 
   LayerWeights arrange(const Arranger& arranger) const;
 };

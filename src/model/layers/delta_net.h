@@ -25,6 +25,9 @@ struct DeltaNetSpec {
   ParameterId log_rates = 0;
   NormSpec norm;
   ProjectionSpec output;
+  // `gate` is `qkv` again, and `step` is `strength`. Each key head's rows are together there: its
+  // query, key, values and gates in the one, and its strengths and steps in the other.
+  bool is_fused_by_key_head = false;
 
   static LayerTraits traits() {
     return {.name = "recurrent layers", .runs_on_gpus = false, .is_recurrent = true};

@@ -8,10 +8,13 @@ Value Branch::add_output(Pass& pass, const Value& value, const Split& columns,
                          const Projection& projection) const {
   const Value input = pass.all_gather_input(value, columns, projection);
   const bool has_norm = output_norm.kind != NormKind::none;
-  const Value output =
-      has_norm ? pass.linear(input, projection, {}) : pass.add_linear(residual, input, projection);
+  const bool adds_at_once = !has_norm && output_scale == 1;
+  const Value output = adds_at_once ? pass.add_linear(residual, input, projection)
+                                    : pass.linear(input, projection, {});
   pass.all_gather(output, projection.outputs);
-  return has_norm ? pass.add_normalized(residual, output, output_norm) : output;
+  if (adds_at_once) return output;
+  return has_norm ? pass.add_normalized(residual, output, output_norm)
+                  : pass.add_scaled(residual, output, output_scale);
 }
 
 Range groups_of(Range heads, int64_t group_size) {

@@ -37,6 +37,8 @@ struct Branch {
   Value residual;
   const Norm& input_norm;
   const Norm& output_norm;
+  // Multiplies an output that has no norm.
+  float output_scale = 1;
 
   // The new residual, whole on every rank. Each rank has its own `columns` of `value`.
   Value add_output(Pass& pass, const Value& value, const Split& columns,

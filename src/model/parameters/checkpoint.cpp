@@ -100,9 +100,12 @@ template <size_t element_bytes>
 void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte> target) {
   // A strip's part of a target row is a cache line or two.
   constexpr size_t strip_columns = 32;
-  const auto columns = static_cast<size_t>(tensor.shape[0]);
-  const auto stored_rows = static_cast<size_t>(tensor.shape[1]);
-  const auto first_row = static_cast<size_t>(rows.begin);
+  const auto columns = static_cast<size_t>(tensor.shape[tensor.shape.size() - 2]);
+  const auto stored_rows = static_cast<size_t>(tensor.shape.back());
+  // The rows count through a whole stack, and are of one matrix.
+  const size_t matrix = static_cast<size_t>(rows.begin) / stored_rows;
+  const size_t first_element =
+      (matrix * columns * stored_rows) + (static_cast<size_t>(rows.begin) % stored_rows);
   const auto row_count = static_cast<size_t>(rows.size());
   const size_t column_bytes = row_count * element_bytes;
 
@@ -110,7 +113,7 @@ void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte
   for (size_t first = 0; first < columns; first += strip_columns) {
     const size_t count = std::min(strip_columns, columns - first);
     for (size_t column = 0; column < count; ++column) {
-      const size_t offset = (((first + column) * stored_rows) + first_row) * element_bytes;
+      const size_t offset = (((first + column) * stored_rows) + first_element) * element_bytes;
       tensor.read(static_cast<int64_t>(offset),
                   std::span(strip).subspan(column * column_bytes, column_bytes));
     }
@@ -159,7 +162,7 @@ class Checkpoint final : public ParameterSource {
     const Range stored_rows{first_row + rows.begin, first_row + rows.end};
     if (place.scales != nullptr) {
       Fp8Tensor{tensor, place.scales->second, block_.value()}.read_rows(stored_rows, target);
-    } else if (!parameter.transposed || parameter.is_vector) {
+    } else if (!place.is_transposed) {
       tensor.read(stored_rows.begin * row_bytes, target);
     } else if (element_bytes == 2) {
       read_transposed<2>(tensor, stored_rows, target);
@@ -175,26 +178,36 @@ class Checkpoint final : public ParameterSource {
     const NamedTensor* scales = nullptr;
     // Counted through a stack of experts.
     int64_t first_row = 0;
+    bool is_transposed = false;
   };
 
   Place find_place(const Parameter& parameter, bool is_tied) {
-    Place place{tensors_.find(parameter.name)};
+    const std::string& name =
+        parameter.published_name.empty() ? parameter.name : parameter.published_name;
+    Place place{.values = tensors_.find(name),
+                .is_transposed = parameter.transposed && !parameter.is_vector};
+    if (place.values == nullptr) place.values = tensors_.find(parameter.name);
     std::vector<int64_t> shape = stored_shape(parameter);
     if (place.values == nullptr && is_tied) place.values = tensors_.find(head_name);
     if (const auto& stack = parameter.stacked; place.values == nullptr && stack) {
       place = {.values = tensors_.find(stack->name),
                .first_row = (stack->index * stack->rows) + stack->first_row};
       shape = {stack->count, stack->rows, parameter.columns};
+      // Qwen3-VL was published so. As in transformers, only the shape tells.
+      const std::vector<int64_t> transposed{stack->count, parameter.columns, stack->rows};
+      place.is_transposed = place.values != nullptr && place.values->second.shape == transposed &&
+                            transposed != shape;
+      if (place.is_transposed) shape = transposed;
     }
     if (place.values == nullptr) {
       const std::string_view advice =
           parameter.name == head_name ? "; if it is tied, set tie_word_embeddings to true" : "";
       throw InputError("{}: the weights lack {}, which config.json calls for{}", folder_.string(),
-                       tensors_.names().stored(parameter.name), advice);
+                       tensors_.names().stored(name), advice);
     }
 
     const StoredTensor& tensor = place.values->second;
-    const bool is_plain = !parameter.is_vector && !parameter.is_filter && !parameter.transposed;
+    const bool is_plain = !parameter.is_vector && !parameter.is_filter && !place.is_transposed;
     if (!tensor.dtype && !(is_plain && tensor.dtype_name == fp8_dtype_name)) {
       refuse_type(*place.values,
                   "only F32, F16 and BF16 weights are supported, and F8_E4M3 in linear layers");
@@ -214,7 +227,7 @@ class Checkpoint final : public ParameterSource {
     if (!tensor.has_readable_scales()) {
       refuse_type(*scales, "scales must be F32, F16, BF16 or F8_E8M0");
     }
-    check_shape(*scales, tensor.expected_scales_shape());
+    if (!tensor.has_one_scale()) check_shape(*scales, tensor.expected_scales_shape());
     return *scales;
   }
 

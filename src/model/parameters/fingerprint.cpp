@@ -18,13 +18,19 @@ std::string describe_extras(const ModelSpec& spec) {
   if (spec.embedding_scale != 1) {
     text += fmt::format("embedding {};", leading_bits(spec.embedding_scale));
   }
+  if (spec.logit_scale != 1) text += fmt::format("logits {};", leading_bits(spec.logit_scale));
   for (const LayerSpec& layer : spec.layers) {
+    if (layer.output_scale != 1) text += fmt::format("scale {};", leading_bits(layer.output_scale));
     for (const NormSpec& norm : {layer.mixer_output_norm, layer.mlp_output_norm}) {
       if (norm.kind != NormKind::none) text += fmt::format("norm {};", leading_bits(norm.epsilon));
     }
     const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
-    if (attention != nullptr && spec.ropes.size() > 1) {
+    if (attention == nullptr) continue;
+    if (spec.ropes.size() > 1 || (!spec.ropes.empty() && !attention->rope)) {
       text += fmt::format("rope {};", attention->rope.value_or(-1));
+    }
+    if (const auto [rate, period] = attention->growth; rate != 0) {
+      text += fmt::format("growth {} {};", leading_bits(rate), period);
     }
   }
   for (const Parameter& parameter : spec.parameters) {

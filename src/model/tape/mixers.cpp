@@ -25,7 +25,7 @@ struct Heads {
 void Tape::lay_out_sequences() {
   const std::vector<int32_t>& own = tokens_.bounds;
   std::vector<int32_t> bounds{0};
-  std::vector<int32_t> positions;
+  std::vector<int32_t>& positions = whole_positions_;
   const auto add = [&](Range tokens, bool is_copy) {
     stretches_.push_back({tokens, shifted({0, tokens.size()}, std::ssize(positions)), is_copy});
     positions.insert(positions.end(), tokens_.positions.begin() + tokens.begin,
@@ -94,6 +94,11 @@ Value Tape::keep_own_rows(const Value& whole) {
   return own;
 }
 
+void Tape::grow_queries(const Tensor& queries, QueryGrowth growth) {
+  growth.for_each_run(whole_positions_,
+                      [&](Range rows, float factor) { rescale(queries.slice_rows(rows), factor); });
+}
+
 Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) {
   const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
   const Value input = spread(projected, {0, columns});
@@ -113,6 +118,7 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
   };
 
   const Heads parts(input.tensor, heads);
+  grow_queries(parts.queries, heads.growth);
   const SelfAttention attention{
       .queries = position(parts.queries, heads.query_norm),
       .keys = position(parts.keys, heads.key_norm),
@@ -133,6 +139,7 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
     queue_.run(SelfAttentionGradient{attention, gradient_of(output), gradient.queries,
                                      gradient.keys, gradient.values});
     unposition(parts.queries, heads.query_norm, gradient.queries, gradients);
+    grow_queries(gradient.queries, heads.growth);
     unposition(parts.keys, heads.key_norm, gradient.keys, gradients);
   });
   return keep_own_rows(output);

@@ -48,9 +48,6 @@ void for_each_weight(std::span<const int32_t> bounds, std::span<const float> wei
 }  // namespace
 
 Value Tape::embed(const Projection& table, float scale) {
-  const auto rescale = [=, this](const Tensor& values) {
-    if (scale != 1) queue_.run(Convert{.input = values, .output = values, .scale = scale});
-  };
   const Matrix matrix = table.matrices.front();
   const Value residual = new_value(wide(matrix.shape.columns));
   // Its memory is taken now, to outlive the marks that follow.
@@ -59,9 +56,9 @@ Value Tape::embed(const Projection& table, float scale) {
 
   look_up(matrix, ids_, /*accumulate=*/false, residual.tensor);
   if (!table.training.adapters.empty()) adapt_embedding(residual, table.training);
-  rescale(residual.tensor);
+  rescale(residual.tensor, scale);
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    rescale(gradient);
+    rescale(gradient, scale);
     scatter(gradient, ids_, plain_rows_of(matrix), spec_.padding_id, gradients);
   });
   return residual;
@@ -121,12 +118,16 @@ void Tape::predict(const Value& residual, const Norm& norm, const Projection& he
   queue_.run(
       GatherRows{.table = residual.tensor, .indices = predicting_, .output = selected.tensor});
   const Tensor operand = normalized(selected.tensor, norm);
+  // The head is linear, and its input is far smaller than its logits.
+  rescale(operand, spec_.logit_scale);
   if (!settings_.loss_scale) {
     score(operand, head, {}, {}, {});
     return;
   }
   steps_.emplace_back([=, this, &head](const Gradients& gradients) {
-    normalize_gradient(selected, norm, differentiate_head(operand, head, gradients), gradients);
+    const Tensor gradient = differentiate_head(operand, head, gradients);
+    rescale(gradient, spec_.logit_scale);
+    normalize_gradient(selected, norm, gradient, gradients);
     queue_.run(ScatterRows{gradients_[selected.id], predicting_, gradients_[residual.id]});
   });
 }

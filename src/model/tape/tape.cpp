@@ -72,6 +72,18 @@ Value Tape::add_normalized(const Value& residual, const Value& input, const Norm
   return sum;
 }
 
+Value Tape::add_scaled(const Value& residual, const Value& input, float scale) {
+  const Value sum = next_residual(residual);
+  queue_.run(Convert{.input = residual.tensor, .output = sum.tensor});
+  queue_.run(Convert{input.tensor, /*accumulate=*/true, sum.tensor, scale});
+  steps_.emplace_back([=, this](const Gradients& /*gradients*/) {
+    const Tensor gradient = narrow_like(input.tensor);
+    queue_.run(Convert{.input = gradients_[sum.id], .output = gradient, .scale = scale});
+    add_gradient(input, gradient);
+  });
+  return sum;
+}
+
 void Tape::unwind(Mark mark, const Gradients& gradients) {
   if (ids_.empty()) {
     if (!gradients.accumulate) queue_.run(Clear{gradients.values});
@@ -110,6 +122,10 @@ void Tape::forget(Mark mark) {
   gradients_.resize(mark.values);
   if (normalized_ && normalized_->output.id >= mark.values) normalized_.reset();
   memory_.rewind(mark.used_bytes);
+}
+
+void Tape::rescale(const Tensor& values, float scale) {
+  if (scale != 1) queue_.run(Convert{.input = values, .output = values, .scale = scale});
 }
 
 Value Tape::new_value(const Tensor& tensor) {
@@ -160,8 +176,18 @@ Tensor Tape::normalized(const Tensor& input, const Norm& norm) {
   return output;
 }
 
+// A branch with no norm reads the residual, which is wider than a product's input may be.
+Value Tape::narrowed(const Value& input) {
+  if (input.tensor.dtype == settings_.dtype) return input;
+  const Value output = new_value(narrow_like(input.tensor));
+  queue_.run(Convert{.input = input.tensor, .output = output.tensor});
+  steps_.emplace_back(
+      [=, this](const Gradients& /*gradients*/) { add_gradient(input, gradient_of(output)); });
+  return output;
+}
+
 Value Tape::normalize(const Value& input, const Norm& norm) {
-  if (norm.kind == NormKind::none) return input;
+  if (norm.kind == NormKind::none) return narrowed(input);
   if (normalized_ && normalized_->input_id == input.id) {
     invariant(normalized_->weight == norm.weight.data, "a branch reads a value through one norm");
     return normalized_->output;

@@ -69,6 +69,7 @@ class Tape final : public Pass {
   Value add_linear(const Value& residual, const Value& input,
                    const Projection& projection) override;
   Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
+  Value add_scaled(const Value& residual, const Value& input, float scale) override;
   Value attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) override;
   Value gate(const Value& value, const Split& columns, const Value& gates) override;
   Value delta_rule(const Value& own_inputs, const Value& own_controls, DeltaRule kernel,
@@ -109,6 +110,7 @@ class Tape final : public Pass {
     return memory_.take(settings_.dtype, other.rows, other.columns);
   }
   void forget(Mark mark);
+  void rescale(const Tensor& values, float scale);
 
   Value new_value(const Tensor& tensor);
   Value next_residual(const Value& residual);
@@ -120,6 +122,7 @@ class Tape final : public Pass {
   Tensor gradient_of(const Value& value);
 
   // Each of these runs one operation, and records its step.
+  Value narrowed(const Value& input);
   Value normalize(const Value& input, const Norm& norm);
   Value activate(const Value& input, Activation activation, int64_t columns);
   void multiply(const Value& input, const Projection& projection, const Tensor& addend,
@@ -135,6 +138,8 @@ class Tape final : public Pass {
   void lay_out_sequences();
   Value spread(const Value& value, Range columns);
   Value keep_own_rows(const Value& whole);
+  // In place. It is its own gradient.
+  void grow_queries(const Tensor& queries, QueryGrowth growth);
 
   // In outer.cpp.
   void look_up(const Matrix& table, const Tensor& indices, bool accumulate, const Tensor& output);
@@ -171,13 +176,14 @@ class Tape final : public Pass {
   Tensor losses_;
   Tensor token_costs_;
 
-  // These four are of the whole sequences.
+  // These five are of the whole sequences.
   struct Stretch {
     Range tokens;
     Range whole;
     bool is_copy = false;
   };
   std::vector<Stretch> stretches_;
+  std::vector<int32_t> whole_positions_;
   Tensor bounds_;
   int64_t longest_sequence_ = 0;
   std::vector<Tensor> rotations_;

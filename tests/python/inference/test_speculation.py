@@ -46,7 +46,9 @@ class PredictionHead(torch.nn.Module):
         embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(torch.tensor([next_ids])))
         joined = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], -1))
         count = len(next_ids)
-        rotation = model.model.rotary_emb(joined, torch.arange(count).expand(3, 1, count))
+        # Qwen3.5 has a position for each of time, height and width.
+        shape = (1, count) if model.config.model_type == "qwen3_next" else (3, 1, count)
+        rotation = model.model.rotary_emb(joined, torch.arange(count).expand(shape))
         mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
         return self.norm(self.layers[0](joined, rotation, attention_mask=mask))
 
@@ -60,7 +62,7 @@ def add_head(source, folder):
     return model, head
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
 @torch.inference_mode()
 def test_the_prediction_head_matches_pytorch(tiny_model, tmp_path, name):
     model, head = add_head(tiny_model(name), tmp_path / "model")

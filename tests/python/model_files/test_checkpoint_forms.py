@@ -1,5 +1,6 @@
 """The forms that checkpoints come in: stacked experts, multimodal, FP8, and the unusable."""
 
+import itertools
 import json
 import shutil
 
@@ -71,6 +72,27 @@ def test_stacked_experts_give_the_bits_of_separate_ones(name, tiny_model, copy_o
     assert "experts.gate_up_proj has shape" in refusal(folder)
 
 
+def test_mixtral_loads_under_the_names_that_transformers_has_in_memory(tiny_model, copy_of):
+    folder = copy_of("mixtral")
+    stack_experts(folder)
+    assert generate(folder, **OPTIONS) == generate(tiny_model("mixtral"), **OPTIONS)
+
+
+def test_an_adapter_under_mixtrals_published_names_applies(tiny_model, copy_of, tmp_path):
+    merged, factors = copy_of("mixtral"), {}
+    tensors = load_file(merged / WEIGHTS)
+    for name, weight in tensors.items():
+        if name.endswith(("moe.gate.weight", "w1.weight")):
+            a, b = torch.randn(2, weight.shape[1]) / 8, torch.randn(weight.shape[0], 2) / 2
+            module = "base_model.model." + name.removesuffix(".weight")
+            factors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+            tensors[name] = weight + b @ a
+    edit_tensors(merged, lambda _: {name: each.clone() for name, each in tensors.items()})
+    LoraConfig(r=2, lora_alpha=2, target_modules=["gate", "w1"]).save_pretrained(tmp_path / "lora")
+    save_file(factors, tmp_path / "lora" / "adapter_model.safetensors")
+    assert_runs_like(load(merged), tiny_model("mixtral"), adapter=tmp_path / "lora")
+
+
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 GEMMA_VISION = {
     "hidden_size": 16,
@@ -89,7 +111,25 @@ GEMMA_TEXT = {
     "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
     "sliding_window": 8,
 }
+QWEN_VL_ROPE = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [4, 2, 2]}
+QWEN_VL_TEXT = {"head_dim": 16, "rope_scaling": QWEN_VL_ROPE}
 MULTIMODAL = {
+    "mistral3": {
+        "architectures": ["Mistral3ForConditionalGeneration"],
+        "text_config": tiny_models.ministral3(),
+        "vision_config": GEMMA_VISION,
+    },
+    "qwen3_vl": {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "text_config": tiny_models.llama("qwen3_vl_text", **QWEN_VL_TEXT),
+        "vision_config": QWEN_VISION,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_vl_moe": {
+        "architectures": ["Qwen3VLMoeForConditionalGeneration"],
+        "text_config": tiny_models.qwen3_moe(**QWEN_VL_TEXT) | {"model_type": "qwen3_vl_moe_text"},
+        "vision_config": QWEN_VISION,
+    },
     "gemma3": {
         "architectures": ["Gemma3ForConditionalGeneration"],
         "text_config": GEMMA_TEXT,
@@ -128,6 +168,10 @@ def save_multimodal(folder, model_type, as_in_memory=False, **changes):
         ("gemma3", {}),
         ("gemma3", {"tie_word_embeddings": False}),
         ("gemma3", {"as_in_memory": True}),
+        ("mistral3", {}),
+        ("mistral3", {"text_config": tiny_models.llama("mistral"), "tie_word_embeddings": False}),
+        ("qwen3_vl", {}),
+        ("qwen3_vl_moe", {}),
         ("qwen3_5", {}),
         ("qwen3_5_moe", {}),
         ("qwen3_5_moe", {"as_in_memory": True}),
@@ -135,6 +179,15 @@ def save_multimodal(folder, model_type, as_in_memory=False, **changes):
 )
 def test_the_text_model_of_a_multimodal_checkpoint_runs(model_type, changes, tmp_path):
     assert_runs_like(save_multimodal(tmp_path, model_type, **changes), tmp_path)
+
+
+def test_stacks_of_experts_may_be_transposed_as_qwen3_vl_was_published(tmp_path):
+    reference = save_multimodal(tmp_path, "qwen3_vl_moe", as_in_memory=True)
+    edit_tensors(
+        tmp_path,
+        lambda saved: saved | {k: v.mT.contiguous() for k, v in saved.items() if ".experts." in k},
+    )
+    assert_runs_like(reference, tmp_path, ranks=2)
 
 
 def test_skipped_parts_get_one_notice_and_need_no_shard(tmp_path):
@@ -186,10 +239,18 @@ def test_an_adapter_for_the_whole_model_applies_and_merges(model_type, tmp_path)
     assert_runs_like(load(merged), merged)
 
 
-@pytest.mark.parametrize("lora_rank", [None, 2])
-def test_transformers_loads_what_is_trained_from_a_multimodal_model(lora_rank, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "lora_rank"),
+    [
+        *itertools.product(["gemma3", "mistral3", "qwen3_vl"], [None, 2]),
+        ("qwen3_vl_moe", None),
+    ],
+)
+def test_transformers_loads_what_is_trained_from_a_multimodal_model(
+    model_type, lora_rank, tmp_path
+):
     base, output = tmp_path / "base", tmp_path / "output"
-    whole = save_multimodal(base, "gemma3")
+    whole = save_multimodal(base, model_type)
     data = write_json_lines(tmp_path / "rows.jsonl", [{"input_ids": PROMPT}])
     job = {"data": data, "output": output, "steps": 2, "lr": 0.01, "lora_rank": lora_rank}
     result = run("train", *flags(model=base, **job))
@@ -246,6 +307,17 @@ def test_fp8_with_partial_blocks_has_pytorchs_bits(
         stack_experts(folder)
     plain = shutil.copytree(folder, tmp_path / "plain")
     save_file(quantize(folder, [24, 48], scale_dtype), plain / WEIGHTS)
+    assert generate(folder, ranks=3, **OPTIONS) == generate(plain, **OPTIONS)
+
+
+def test_fp8_may_have_one_scale_for_a_matrix_as_in_ministral3(copy_of, tmp_path):
+    folder = copy_of("ministral3")
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    save_file(quantize(folder, [128, 128]), plain / WEIGHTS)
+    edit_tensors(folder, lambda saved: {name: each.squeeze() for name, each in saved.items()})
+    edit_json(
+        folder / "config.json", **method("fp8", activation_scheme="static", weight_block_size=None)
+    )
     assert generate(folder, ranks=3, **OPTIONS) == generate(plain, **OPTIONS)
 
 

@@ -22,6 +22,7 @@ from program import SHARDLM, run
 MODEL = MockHub.id
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+UNKNOWN_INSIDE = {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}
 CONFIG = {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 16}
 SMALL_FILES = {
     "config.json": json.dumps(CONFIG).encode(),
@@ -460,6 +461,8 @@ def test_an_unknown_id_leaves_nothing_behind(hub, user, is_mirror):
     ("files", "complaint"),
     [
         (FILES | {"config.json": b'{"model_type": "bert"}'}, "bert"),
+        (FILES | {"config.json": b'{"model_type": "granitemoehybrid"}'}, "granitemoehybrid"),
+        (FILES | {"config.json": json.dumps(UNKNOWN_INSIDE).encode()}, '"mistral4"'),
         (FILES | {"config.json": json.dumps(CONFIG | AWQ).encode()}, "quantized with AWQ"),
         (SMALL_FILES | {"pytorch_model.bin": b"x"}, "Only safetensors"),
         ({"README.md": b"x"}, "config.json was not found"),

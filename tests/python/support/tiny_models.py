@@ -101,6 +101,73 @@ def qwen3_5_moe(**changes):
     return qwen3_5("qwen3_5_moe_text", **experts | changes)
 
 
+def qwen2_moe(**changes):
+    experts = {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 70,
+    }
+    return llama("qwen2_moe", **experts | changes)
+
+
+def qwen3_next(**changes):
+    return qwen3_5_moe(**changes) | {"model_type": "qwen3_next"}
+
+
+def mixtral(**changes):
+    return llama("mixtral", **{"num_local_experts": 5, "intermediate_size": 40} | changes)
+
+
+def granite(**changes):
+    factors = {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.15,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.7,
+    }
+    return llama("granite", **factors | changes)
+
+
+def ministral3(**changes):
+    """Its queries grow every 32 positions."""
+    rope = {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 32,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    }
+    return llama("ministral3", **{"head_dim": 24, "rope_parameters": rope} | changes)
+
+
+def olmo3(**changes):
+    """In the published models' spelling. Only its last layer is global, and has YaRN."""
+    own = {
+        "num_hidden_layers": 4,
+        "sliding_window": 23,
+        "rope_theta": 500000,
+        "rope_scaling": YARN_SCALING | {"rope_type": "yarn"},
+    }
+    return llama("olmo3", **own | changes)
+
+
+def phi3(**changes):
+    return llama("phi3", pad_token_id=None, **changes)
+
+
+def longrope(pairs, original):
+    """The keys of a Phi-3 whose rope has other factors past `original` tokens."""
+    scaling = {
+        "type": "longrope",
+        "short_factor": [1 + pair / 4 for pair in range(pairs)],
+        "long_factor": [1.5 + 2 * pair for pair in range(pairs)],
+    }
+    return {"original_max_position_embeddings": original, "rope_scaling": scaling}
+
+
 def as_first_published(tensors):
     """GPT-2 without the prefix, and with the attention masks that used to be saved."""
     bare = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
@@ -184,6 +251,8 @@ VARIANTS = {
         dtype=torch.float16,
     ),
     "gpt2-unscaled": Variant(gpt2(scale_attn_weights=False, activation_function="relu")),
+    "granite": Variant(granite(tie_word_embeddings=True)),
+    "granite-biases": Variant(llama("granite", attention_bias=True, mlp_bias=True), verbatim=True),
     # 9 heads with 3 KV heads.
     "llama": Variant(
         llama(
@@ -215,6 +284,8 @@ VARIANTS = {
     "llama3-old-keys": Variant(
         llama(rope_scaling=LLAMA3_SCALING, rope_theta=500.0, torch_dtype="float32"), verbatim=True
     ),
+    "ministral3": Variant(ministral3()),
+    "ministral3-defaults": Variant(llama("ministral3", sliding_window=40), verbatim=True),
     "mistral": Variant(llama("mistral", sliding_window=23)),
     "mistral-no-window": Variant(llama("mistral", sliding_window=None, head_dim=20)),
     "mistral-layer-types": Variant(
@@ -226,6 +297,37 @@ VARIANTS = {
         ),
         verbatim=True,
     ),
+    "mixtral": Variant(mixtral(), verbatim=True),
+    "mixtral-window": Variant(mixtral(sliding_window=23, num_experts_per_tok=3)),
+    # On two ranks, both need the second of its KV heads.
+    "olmo2": Variant(
+        llama("olmo2", hidden_size=144, num_attention_heads=9, num_key_value_heads=3), verbatim=True
+    ),
+    "olmo3": Variant(olmo3(), verbatim=True),
+    "olmo3-options": Variant(
+        llama(
+            "olmo3",
+            attention_bias=True,
+            sliding_window=70,
+            layer_types=["full_attention", "sliding_attention"],
+            rope_parameters={
+                "full_attention": {"rope_type": "default", "rope_theta": 500.0},
+                "sliding_attention": {"rope_type": "linear", "factor": 2.5, "rope_theta": 900.0},
+            },
+        )
+    ),
+    "phi3": Variant(phi3(sliding_window=70), verbatim=True),
+    # As Phi-4-mini is. Sequences within CONTEXT have the short factors.
+    "phi3-longrope": Variant(
+        phi3(
+            **longrope(pairs=6, original=CONTEXT),
+            max_position_embeddings=4 * CONTEXT,
+            partial_rotary_factor=0.75,
+            sliding_window=8 * CONTEXT,
+            tie_word_embeddings=True,
+        ),
+        verbatim=True,
+    ),
     # The window is there, but turned off, as in the published models.
     "qwen2": Variant(llama("qwen2", sliding_window=8, max_window_layers=0), verbatim=True),
     "qwen2-window": Variant(
@@ -234,6 +336,19 @@ VARIANTS = {
     ),
     "qwen2-yarn": Variant(
         llama("qwen2", rope_scaling=YARN_SCALING | {"type": "yarn"}), verbatim=True
+    ),
+    "qwen2_moe": Variant(qwen2_moe()),
+    "qwen2_moe-options": Variant(
+        qwen2_moe(
+            num_hidden_layers=3,
+            mlp_only_layers=[1],
+            norm_topk_prob=True,
+            qkv_bias=False,
+            use_sliding_window=True,
+            sliding_window=40,
+            max_window_layers=2,
+        ),
+        verbatim=True,
     ),
     "qwen3": Variant(llama("qwen3", head_dim=32, tie_word_embeddings=True)),
     # With the default head_dim of 128.
@@ -305,12 +420,40 @@ VARIANTS = {
     "qwen3_5-yarn": Variant(qwen3_5(rope_parameters=YARN_SCALING | {"rope_type": "yarn"})),
     "qwen3_5_moe": Variant(qwen3_5_moe()),
     "qwen3_5_moe-wide-shared": Variant(qwen3_5_moe(shared_expert_intermediate_size=70)),
+    "qwen3_next": Variant(qwen3_next()),
+    "qwen3_next-options": Variant(
+        qwen3_next(decoder_sparse_step=2, norm_topk_prob=False, linear_num_key_heads=6),
+        verbatim=True,
+    ),
+    "smollm3": Variant(llama("smollm3", num_hidden_layers=4, pad_token_id=None), verbatim=True),
+    "smollm3-window": Variant(
+        llama(
+            "smollm3",
+            no_rope_layers=[0, 1],
+            use_sliding_window=True,
+            sliding_window=23,
+            pad_token_id=5,
+        ),
+        verbatim=True,
+    ),
 }
 
 # Each is also the name of the family's plainest variant.
 FAMILIES = ["gemma3", "gpt2", "llama", "mistral", "qwen2", "qwen3"]
 # Those that run only on CPUs.
 CPU_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
+# Those that are made of the same layers with other options, and so need fewer tests.
+DERIVED_FAMILIES = [
+    "granite",
+    "ministral3",
+    "mixtral",
+    "olmo2",
+    "olmo3",
+    "phi3",
+    "qwen2_moe",
+    "qwen3_next",
+    "smollm3",
+]
 
 
 def randomize(model):

@@ -61,6 +61,33 @@ def test_each_family_matches(tiny_model, train, family, recipe, ranks):
     assert_matches(folder, recipe, train(folder, recipe, strategy="fsdp", ranks=ranks))
 
 
+@pytest.mark.parametrize("family", tiny_models.DERIVED_FAMILIES)
+def test_each_derived_family_matches_and_keeps_its_tensors_names(
+    tiny_model, train, tmp_path, family
+):
+    folder = tiny_model(family)
+    assert_matches(folder, SGD, train(folder, SGD, strategy="fsdp", ranks=2))
+    ours, theirs = (load_file(each / "model.safetensors") for each in (tmp_path / "out", folder))
+    assert ours.keys() == theirs.keys()
+
+
+@pytest.mark.parametrize("family", ["granite", "olmo2"])
+def test_scaled_and_unnormalized_branches_train_in_bf16(tiny_model, train, family):
+    folder, recipe = tiny_model(family), replace(SGD, steps=3)
+    ours = train(folder, recipe, precision="bf16")
+    theirs = train_with_pytorch(load_model(folder), ROWS, recipe)
+    assert_same_metrics(ours, theirs, loss=0.01, grad_norm=0.05)
+
+
+def test_rows_past_longropes_original_context_train_with_its_long_factors(train, tmp_path):
+    config = tiny_models.phi3(**tiny_models.longrope(pairs=8, original=20))
+    folder = tiny_models.save(tiny_models.Variant(config, verbatim=True), tmp_path / "model")
+    rows = [{"input_ids": tiny_models.prompt_ids(length)} for length in (25, 40)]
+    recipe = replace(SGD, steps=3)
+    theirs = train_with_pytorch(load_model(folder), rows, recipe)
+    assert_matches(folder, recipe, train(folder, recipe, rows, max_length=40), theirs)
+
+
 @pytest.mark.parametrize(
     "variant",
     [
