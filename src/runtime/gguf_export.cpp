@@ -101,9 +101,9 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   header.add_u32("general.file_type", static_cast<int64_t>(chosen));
   header.add_u32("general.quantization_version", 2);
   add_gguf_text(model.text, tokenizer, defaults, model.spec.vocabulary, header);
-  const std::vector<float> divisors = gguf_rope_divisors(model.spec);
-  if (!divisors.empty()) {
-    header.add_tensor("rope_freqs.weight", std::array{std::ssize(divisors)}, gguf::Type::f32);
+  const std::vector<RopeDivisors> divisors = gguf_rope_divisors(model.spec);
+  for (const auto& [name, values] : divisors) {
+    header.add_tensor(std::string(name), std::array{std::ssize(values)}, gguf::Type::f32);
   }
   for (const GgufTensor& tensor : tensors) {
     header.add_tensor(tensor.name(), tensor.shape(), tensor.type);
@@ -114,7 +114,9 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   DurableFile file(output);
   const std::string start = header.finish();
   file.write(std::as_bytes(std::span(start)));
-  write_aligned(std::as_bytes(std::span(divisors)), file);
+  for (const RopeDivisors& each : divisors) {
+    write_aligned(std::as_bytes(std::span(each.values)), file);
+  }
   // Reading the header back finds whatever the format cannot say.
   const std::filesystem::path unfinished = output.string().append(temporary_suffix);
   check_gguf_describes(model.spec, read_model_spec(unfinished));

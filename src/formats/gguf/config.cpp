@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "formats/gguf/blocks.h"
@@ -16,16 +17,26 @@ struct Architecture {
   std::string_view model_class;
 };
 
-// llama.cpp runs Mistral as Llama, with no sliding window.
+// llama.cpp runs Mistral and Mixtral as Llama, with no sliding window. A type is written as the
+// first architecture that has it.
 constexpr auto architectures = std::to_array<Architecture>({
     {"gemma3", "gemma3_text", "Gemma3ForCausalLM"},
     {"gpt2", "gpt2", "GPT2LMHeadModel"},
+    {"granite", "granite", "GraniteForCausalLM"},
     {"llama", "llama", "LlamaForCausalLM"},
+    {"mistral3", "ministral3", "Ministral3ForCausalLM"},
+    {"olmo2", "olmo2", "Olmo2ForCausalLM"},
+    {"phi3", "phi3", "Phi3ForCausalLM"},
     {"qwen2", "qwen2", "Qwen2ForCausalLM"},
+    {"qwen2moe", "qwen2_moe", "Qwen2MoeForCausalLM"},
     {"qwen3", "qwen3", "Qwen3ForCausalLM"},
     {"qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM"},
     {"qwen35moe", "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"},
     {"qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM"},
+    {"qwen3next", "qwen3_next", "Qwen3NextForCausalLM"},
+    {"qwen3vl", "qwen3", "Qwen3ForCausalLM"},
+    {"qwen3vlmoe", "qwen3_moe", "Qwen3MoeForCausalLM"},
+    {"smollm3", "smollm3", "SmolLM3ForCausalLM"},
 });
 
 const Architecture& find_architecture(const JsonObject& metadata) {
@@ -61,8 +72,14 @@ class ConfigReader {
       return config_;
     }
     read_llama_like();
-    if (name.ends_with("moe")) read_experts();
-    if (name.starts_with("qwen35")) read_recurrent_layers();
+    if (has_experts()) read_experts();
+    if (is_hybrid()) read_recurrent_layers();
+    if (name == "llama" && metadata_.is_set(own("expert_count"))) read_mixtral();
+    if (name == "granite") read_granite();
+    if (name == "mistral3") read_ministral();
+    if (name == "olmo2") read_olmo();
+    if (name == "phi3") read_phi();
+    if (name == "smollm3") config_["pad_token_id"] = nullptr;
     if (name == "gemma3") read_gemma();
     return config_;
   }
@@ -70,6 +87,17 @@ class ConfigReader {
  private:
   std::string own(std::string_view key) const {
     return fmt::format("{}.{}", architecture_.name, key);
+  }
+
+  bool is_hybrid() const {
+    return architecture_.name.starts_with("qwen35") || architecture_.name == "qwen3next";
+  }
+  bool has_experts() const {
+    return architecture_.name.ends_with("moe") || architecture_.name == "qwen3next";
+  }
+
+  void change_type(std::string_view model_type, std::string_view model_class) {
+    config_.update({{"model_type", model_type}, {"architectures", {model_class}}});
   }
 
   int64_t size(std::string_view key) const {
@@ -110,17 +138,25 @@ class ConfigReader {
     if (!metadata_.find<bool>(own("attention.causal")).value_or(true)) {
       metadata_.refuse(own("attention.causal"), "only causal language models are supported");
     }
-    for (const std::string_view key :
-         {"attention.clamp_kqv", "attention.max_alibi_bias", "attention.scale",
-          "attn_logit_softcapping", "final_logit_softcapping",
-          "rope.scaling.yarn_log_multiplier"}) {
+    for (const std::string_view key : {"attention.clamp_kqv", "attention.max_alibi_bias",
+                                       "attn_logit_softcapping", "final_logit_softcapping"}) {
       require(key, 0);
     }
-    for (const std::string_view key : {"embedding_scale", "expert_weights_scale", "logit_scale",
-                                       "residual_scale", "rope.scaling.attn_factor"}) {
+    const auto require_no_factor = [&](std::string_view key) {
       if (metadata_.is_set(own(key))) require(key, 1);
+    };
+    const std::string_view name = architecture_.name;
+    require_no_factor("expert_weights_scale");
+    if (name != "granite") {
+      require("attention.scale", 0);
+      std::ranges::for_each(std::array{"embedding_scale", "logit_scale", "residual_scale"},
+                            require_no_factor);
     }
-    if (!architecture_.name.ends_with("moe")) require("expert_count", 0);
+    if (name != "mistral3") require("rope.scaling.yarn_log_multiplier", 0);
+    if (name != "phi3" || file_.find(long_factors_name) == nullptr) {
+      require_no_factor("rope.scaling.attn_factor");
+    }
+    if (!has_experts() && name != "llama") require("expert_count", 0);
   }
 
   void read_outer() {
@@ -174,7 +210,7 @@ class ConfigReader {
          {"head_dim", head_dim},
          {"rms_norm_eps", metadata_.get<double>(own("attention.layer_norm_rms_epsilon"))},
          {"rope_parameters", read_rope(head_dim)}});
-    if (!architecture_.name.ends_with("moe")) {
+    if (!has_experts()) {
       config_["intermediate_size"] = size("feed_forward_length");
     }
     if (has_tensor(".attn_output.bias")) config_["attention_bias"] = true;
@@ -188,7 +224,7 @@ class ConfigReader {
                              : metadata_.get<double>(own("rope.freq_base"));
     Json rope{{"rope_type", "default"}, {"rope_theta", theta}};
     const auto width = static_cast<double>(size_or("rope.dimension_count", head_dim));
-    if (architecture_.name.starts_with("qwen35")) {
+    if (is_hybrid() || architecture_.name == "phi3") {
       // Whoever multiplies it back rounds down.
       const double part = width / static_cast<double>(head_dim);
       rope["partial_rotary_factor"] =
@@ -206,8 +242,10 @@ class ConfigReader {
     } else if (type == "linear" && factor != 0 && factor != 1) {
       rope.update({{"rope_type", "linear"}, {"factor", factor}});
     }
-    if (const TensorEntry* divisors = file_.find("rope_freqs.weight"))
-      add_divisors(*divisors, rope);
+    // Of Llama 3's scaling, a file keeps only what divides each frequency. LongRoPE can say that.
+    if (file_.find(rope_divisors_name) != nullptr) {
+      add_divisors(rope_divisors_name, rope_divisors_name, rope);
+    }
     return rope;
   }
 
@@ -215,8 +253,7 @@ class ConfigReader {
     require("rope.scaling.yarn_ext_factor", 1);
     rope.update({{"rope_type", "yarn"},
                  {"factor", metadata_.get<double>(own("rope.scaling.factor"))},
-                 {"original_max_position_embeddings",
-                  size_or("rope.scaling.original_context_length", size("context_length"))}});
+                 {"original_max_position_embeddings", original_context()}});
     for (const auto& [key, name] : {std::pair{"beta_fast", "beta_fast"},
                                     {"beta_slow", "beta_slow"},
                                     {"attention_factor", "attn_factor"}}) {
@@ -228,33 +265,103 @@ class ConfigReader {
     }
   }
 
-  // Of Llama 3's scaling, a file keeps only what divides each frequency. LongRoPE can say that.
-  void add_divisors(const TensorEntry& tensor, Json& rope) const {
-    if (tensor.shape.size() != 1 || tensor.shape[0] > 4096 || rope["rope_type"] != "default") {
-      throw InputError("{}: rope_freqs.weight does not fit the rope that the header describes",
-                       file_.path().string());
+  // Empty if the file ends before them. A header alone is enough for a plan, and whoever needs the
+  // weights finds them missing.
+  std::vector<float> read_divisors(std::string_view name, const Json& rope) const {
+    const TensorEntry* tensor = file_.find(name);
+    if (tensor == nullptr || tensor->shape.size() != 1 || tensor->shape[0] > 4096 ||
+        rope["rope_type"] != "default") {
+      throw InputError("{}: {} does not fit the rope that the header describes",
+                       file_.path().string(), name);
     }
-    // A header alone is enough for a plan, and whoever needs the weights finds them missing.
-    if (tensor.bytes.end > tensor.file->size_bytes()) return;
-    std::vector<std::byte> bytes(tensor.bytes.size());
-    tensor.file->read(tensor.bytes.begin, bytes);
-    std::vector<float> divisors(tensor.shape[0]);
-    dequantize(tensor.type, bytes.data(), divisors);
+    if (tensor->bytes.end > tensor->file->size_bytes()) return {};
+    std::vector<std::byte> bytes(tensor->bytes.size());
+    tensor->file->read(tensor->bytes.begin, bytes);
+    std::vector<float> divisors(tensor->shape[0]);
+    dequantize(tensor->type, bytes.data(), divisors);
+    return divisors;
+  }
+
+  void add_divisors(std::string_view short_name, std::string_view long_name, Json& rope) const {
+    const std::vector<float> within = read_divisors(short_name, rope);
+    const std::vector<float> past = read_divisors(long_name, rope);
+    if (within.empty() || past.empty()) return;
     rope.update({{"rope_type", "longrope"},
-                 {"short_factor", divisors},
-                 {"long_factor", divisors},
+                 {"short_factor", within},
+                 {"long_factor", past},
                  {"factor", 1.0},
-                 {"attention_factor", 1.0},
-                 {"original_max_position_embeddings", size("context_length")}});
+                 {"attention_factor", factor_or_one("rope.scaling.attn_factor")},
+                 {"original_max_position_embeddings", original_context()}});
+  }
+
+  // To llama.cpp, 0 is no factor.
+  double factor_or_one(std::string_view key) const {
+    return metadata_.is_set(own(key)) ? number_or(key, 1) : 1;
+  }
+  int64_t original_context() const {
+    return size_or("rope.scaling.original_context_length", size("context_length"));
   }
 
   void read_experts() {
+    const std::string_view name = architecture_.name;
+    const int64_t chosen = size("expert_used_count");
+    // The first files of Qwen2-MoE have only the one width.
+    const auto width = [&](std::string_view key, int64_t parts) {
+      const bool is_implied = name == "qwen2moe" && !metadata_.has(own(key));
+      return is_implied ? size("feed_forward_length") / parts : size(key);
+    };
     config_.update({{"num_experts", size("expert_count")},
-                    {"num_experts_per_tok", size("expert_used_count")},
-                    {"moe_intermediate_size", size("expert_feed_forward_length")},
-                    {"norm_topk_prob", true}});
-    if (architecture_.name == "qwen35moe") {
-      config_["shared_expert_intermediate_size"] = size("expert_shared_feed_forward_length");
+                    {"num_experts_per_tok", chosen},
+                    {"moe_intermediate_size", width("expert_feed_forward_length", chosen)},
+                    {"norm_topk_prob", name != "qwen2moe"}});
+    if (is_hybrid() || name == "qwen2moe") {
+      config_["shared_expert_intermediate_size"] = width("expert_shared_feed_forward_length", 1);
+    }
+    if (name == "qwen2moe") config_["qkv_bias"] = has_tensor(".attn_q.bias");
+  }
+
+  void read_mixtral() {
+    change_type("mixtral", "MixtralForCausalLM");
+    config_.update({{"num_local_experts", size("expert_count")},
+                    {"num_experts_per_tok", size("expert_used_count")}});
+  }
+
+  void read_granite() {
+    if (const std::string key = own("rope.scaling.finetuned");
+        !metadata_.find<bool>(key).value_or(true)) {
+      metadata_.refuse(key, "a Granite without rope is not implemented");
+    }
+    const double scale = number_or("attention.scale", 0);
+    config_.update({{"embedding_multiplier", factor_or_one("embedding_scale")},
+                    {"residual_multiplier", factor_or_one("residual_scale")},
+                    {"logits_scaling", metadata_.get<double>(own("logit_scale"))},
+                    {"attention_multiplier",
+                     scale != 0 ? scale : 1 / std::sqrt(config_["head_dim"].get<double>())}});
+  }
+
+  void read_ministral() {
+    Json& rope = config_["rope_parameters"];
+    rope.update({{"llama_4_scaling_beta", number_or("attention.temperature_scale", 0)},
+                 {"original_max_position_embeddings", original_context()}});
+    if (const double under = number_or("rope.scaling.yarn_log_multiplier", 0); under != 0) {
+      rope.update({{"mscale", 1.0}, {"mscale_all_dim", under}});
+    }
+  }
+
+  void read_olmo() {
+    if (!metadata_.is_set(own("attention.sliding_window"))) return;
+    change_type("olmo3", "Olmo3ForCausalLM");
+    read_local_layers(4, metadata_.get<double>(own("rope.freq_base")));
+  }
+
+  void read_phi() {
+    config_.update(
+        {{"original_max_position_embeddings", original_context()}, {"pad_token_id", nullptr}});
+    if (metadata_.is_set(own("attention.sliding_window"))) {
+      config_["sliding_window"] = size("attention.sliding_window");
+    }
+    if (file_.find(short_factors_name) != nullptr || file_.find(long_factors_name) != nullptr) {
+      add_divisors(short_factors_name, long_factors_name, config_["rope_parameters"]);
     }
   }
 
@@ -281,20 +388,27 @@ class ConfigReader {
                     {"linear_value_head_dim", size("ssm.inner_size") / value_heads}});
     read_layer_types("linear_attention", "attention.recurrent_layers",
                      size_or("full_attention_interval", 4));
+    // The converter takes Qwen3-Next's largest fused tensor apart, which leaves a Qwen3.5.
+    if (architecture_.name == "qwen3next" && !has_tensor(".ssm_in.weight")) {
+      change_type("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM");
+    }
   }
 
-  void read_gemma() {
+  void read_local_layers(int64_t usual_interval, double local_theta) {
     constexpr std::string_view pattern = "attention.sliding_window_pattern";
     int64_t interval = 1;
     if (metadata_.is_set(own("attention.sliding_window"))) {
       config_["sliding_window"] = size("attention.sliding_window");
-      interval = metadata_.is_list(own(pattern)) ? 1 : size_or(pattern, 6);
+      interval = metadata_.is_list(own(pattern)) ? 1 : size_or(pattern, usual_interval);
     }
     read_layer_types("sliding_attention", pattern, interval);
-    const Json local{{"rope_type", "default"},
-                     {"rope_theta", number_or("rope.freq_base_swa", 10000)}};
+    const Json local{{"rope_type", "default"}, {"rope_theta", local_theta}};
     config_["rope_parameters"] =
         Json{{"full_attention", config_["rope_parameters"]}, {"sliding_attention", local}};
+  }
+
+  void read_gemma() {
+    read_local_layers(6, number_or("rope.freq_base_swa", 10000));
     config_["query_pre_attn_scalar"] = gemma_attention_divisor(
         layers(), size("embedding_length"), size("attention.head_count"), config_["head_dim"]);
   }
@@ -312,6 +426,7 @@ Json read_config(const ModelFile& file) {
 }
 
 std::string_view architecture_of(std::string_view model_type) {
+  if (model_type == "olmo3") return "olmo2";
   const auto* found = std::ranges::find(architectures, model_type, &Architecture::model_type);
   return found == architectures.end() ? "llama" : found->name;
 }

@@ -7,6 +7,11 @@
 
 namespace shardlm::gguf {
 
+// The tensors that divide a rope's frequencies: Llama's one, and LongRoPE's two.
+constexpr std::string_view rope_divisors_name = "rope_freqs.weight";
+constexpr std::string_view short_factors_name = "rope_factors_short.weight";
+constexpr std::string_view long_factors_name = "rope_factors_long.weight";
+
 // Set in the config of a quantized file, and so in that of any model that is tuned from one.
 constexpr std::string_view from_quantized_key = "shardlm_from_quantized";
 

@@ -23,6 +23,10 @@ int64_t window_of(const LayerSpec& layer) {
   return attention == nullptr ? 0 : attention->window;
 }
 
+bool has_local_layers(std::string_view architecture) {
+  return architecture == "gemma3" || architecture == "olmo2";
+}
+
 class ArchitectureWriter {
  public:
   ArchitectureWriter(const ModelSpec& spec, gguf::HeaderWriter& header)
@@ -51,7 +55,11 @@ class ArchitectureWriter {
       write_experts(*experts);
     if (const auto* net = first_of<DeltaNetSpec>(spec_, &LayerSpec::mixer)) write_delta_net(*net);
     if (!spec_.ropes.empty()) write_rope(spec_.ropes.front());
-    if (name_ == "gemma3") write_local_layers();
+    if (has_local_layers(name_)) write_local_layers();
+    if (name_ == "granite") write_factors(*attention);
+    if (name_ == "mistral3") write_query_growth(attention->growth);
+    if (name_ == "phi3") write_long_rope(*attention);
+    refuse_other_shapes(*attention);
   }
 
  private:
@@ -66,7 +74,8 @@ class ArchitectureWriter {
       throw InputError(
           "a GGUF file cannot describe this model, in which only some layers have experts");
     }
-    add_size("feed_forward_length", experts.chosen * width_of(experts.routed.front()));
+    add_size("feed_forward_length",
+             (name_ == "llama" ? 1 : experts.chosen) * width_of(experts.routed.front()));
     add_size("expert_count", std::ssize(experts.routed));
     add_size("expert_used_count", experts.chosen);
     add_size("expert_feed_forward_length", width_of(experts.routed.front()));
@@ -118,9 +127,43 @@ class ArchitectureWriter {
     const int64_t window = window_of(std::ranges::max(spec_.layers, {}, window_of));
     if (window == 0) return;
     add_size("attention.sliding_window", window);
-    header_.add_f32(own("rope.freq_base_swa"), spec_.ropes.at(1).theta);
+    if (name_ == "gemma3") header_.add_f32(own("rope.freq_base_swa"), spec_.ropes.at(1).theta);
     constexpr std::string_view key = "attention.sliding_window_pattern";
     write_layer_kinds(key, key, [](const LayerSpec& layer) { return window_of(layer) > 0; });
+  }
+
+  void write_factors(const AttentionSpec& attention) {
+    header_.add_f32(own("embedding_scale"), spec_.embedding_scale);
+    header_.add_f32(own("attention.scale"), attention.scale);
+    header_.add_f32(own("residual_scale"), spec_.layers.front().output_scale);
+    header_.add_f32(own("logit_scale"), 1 / spec_.logit_scale);
+  }
+
+  void write_query_growth(QueryGrowth growth) {
+    const RopeSpec& rope = spec_.ropes.front();
+    header_.add_f32(own("attention.temperature_scale"), growth.rate);
+    if (rope.factor == 1 || rope.yarn_context == 0) {
+      add_size("rope.scaling.original_context_length", growth.period);
+    } else if (rope.scale == 1) {
+      header_.add_f32(own("rope.scaling.yarn_log_multiplier"), 1);
+    }
+  }
+
+  void write_long_rope(const AttentionSpec& attention) {
+    add_size("attention.sliding_window", attention.window);
+    add_size("rope.scaling.original_context_length", spec_.context);
+    header_.add_f32(own("rope.scaling.attn_factor"), spec_.ropes.front().scale);
+  }
+
+  // llama.cpp takes these for granted, and would not load the file.
+  void refuse_other_shapes(const AttentionSpec& attention) const {
+    if (name_ != "olmo2" && name_ != "phi3" && name_ != "qwen2moe") return;
+    if (attention.query_heads * attention.head_dim != spec_.hidden) {
+      throw InputError("llama.cpp needs this family's heads to add up to its hidden size");
+    }
+    if (name_ != "phi3" && spec_.head == spec_.embedding) {
+      throw InputError("llama.cpp cannot tie this family's head to its embedding");
+    }
   }
 
   const ModelSpec& spec_;
@@ -130,6 +173,17 @@ class ArchitectureWriter {
 
 bool are_close(float one, float other) {
   return std::abs(one - other) <= 1e-5F * std::abs(one);
+}
+
+std::vector<float> divisors_of(const RopeSpec& rope) {
+  std::vector<float> divisors;
+  for (const float frequency : rope.frequencies) {
+    const double part =
+        static_cast<double>(divisors.size()) / static_cast<double>(rope.frequencies.size());
+    const auto divisor = static_cast<float>(std::pow(rope.theta, -part) / frequency);
+    divisors.push_back(are_close(divisor, 1) ? 1 : divisor);
+  }
+  return divisors;
 }
 
 // Each returns what differs, or "".
@@ -143,6 +197,7 @@ std::string_view difference_of(const ExpertsSpec& one, const ExpertsSpec& other)
 }
 
 std::string_view difference_of(const AttentionSpec& one, const AttentionSpec& other) {
+  if (one.rope.has_value() != other.rope.has_value()) return "choice of layers without rope";
   return are_close(one.scale, other.scale) ? "" : "scale of attention";
 }
 
@@ -153,8 +208,9 @@ std::string_view difference_of(const DeltaNetSpec& one, const DeltaNetSpec& othe
 }  // namespace
 
 int64_t gguf_context(const ModelSpec& spec) {
-  int64_t context = spec.context;
-  if (gguf::architecture_of(spec.family) == "gemma3") return context;
+  const std::string_view name = gguf::architecture_of(spec.family);
+  int64_t context = spec.long_rope && name == "phi3" ? spec.long_rope->context : spec.context;
+  if (has_local_layers(name)) return context;
   for (const LayerSpec& layer : spec.layers) {
     if (window_of(layer) > 0) context = std::min(context, window_of(layer));
   }
@@ -165,18 +221,16 @@ void add_gguf_architecture(const ModelSpec& spec, gguf::HeaderWriter& header) {
   ArchitectureWriter(spec, header).write();
 }
 
-std::vector<float> gguf_rope_divisors(const ModelSpec& spec) {
-  if (gguf::architecture_of(spec.family) != "llama" || spec.ropes.front().factor != 1) return {};
+std::vector<RopeDivisors> gguf_rope_divisors(const ModelSpec& spec) {
+  const std::string_view name = gguf::architecture_of(spec.family);
+  if ((name != "llama" && name != "phi3") || spec.ropes.front().factor != 1) return {};
   const RopeSpec& rope = spec.ropes.front();
-  std::vector<float> divisors;
-  for (const float frequency : rope.frequencies) {
-    const double part =
-        static_cast<double>(divisors.size()) / static_cast<double>(rope.frequencies.size());
-    const auto divisor = static_cast<float>(std::pow(rope.theta, -part) / frequency);
-    divisors.push_back(are_close(divisor, 1) ? 1 : divisor);
-  }
-  if (std::ranges::count(divisors, 1.0F) == std::ssize(divisors)) divisors.clear();
-  return divisors;
+  const std::vector<float> divisors = divisors_of(rope);
+  const bool divides = std::ranges::count(divisors, 1.0F) != std::ssize(divisors);
+  if (name == "llama" && divides) return {{gguf::rope_divisors_name, divisors}};
+  if (name == "llama" || (!divides && !spec.long_rope && rope.scale == 1)) return {};
+  return {{gguf::long_factors_name, spec.long_rope ? divisors_of(spec.long_rope->rope) : divisors},
+          {gguf::short_factors_name, divisors}};
 }
 
 void check_gguf_describes(const ModelSpec& spec, const ModelSpec& read_back) {

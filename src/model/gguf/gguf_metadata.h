@@ -1,6 +1,7 @@
 // A ModelSpec as a GGUF file's metadata.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "formats/gguf/writer.h"
@@ -13,8 +14,13 @@ int64_t gguf_context(const ModelSpec& spec);
 
 void add_gguf_architecture(const ModelSpec& spec, gguf::HeaderWriter& header);
 
-// The tensor rope_freqs.weight, or nothing if the rope needs none.
-std::vector<float> gguf_rope_divisors(const ModelSpec& spec);
+struct RopeDivisors {
+  std::string_view tensor;
+  std::vector<float> values;
+};
+
+// What divides each frequency, where the header's keys cannot say it. Usually there are none.
+std::vector<RopeDivisors> gguf_rope_divisors(const ModelSpec& spec);
 
 // Throws InputError, naming the difference, unless the model that was read back from a file
 // computes what `spec` does.

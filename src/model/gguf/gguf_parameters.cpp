@@ -62,7 +62,10 @@ GgufSources find_sources(const gguf::ModelFile& file, const ModelSpec& spec,
 // Tensors left over mean that the header describes another model.
 void check_none_unused(const gguf::ModelFile& file, const GgufSources& sources,
                        const ModelSpec& spec) {
-  std::set<const gguf::TensorEntry*> used{file.find("rope_freqs.weight")};
+  std::set<const gguf::TensorEntry*> used{file.find(gguf::rope_divisors_name)};
+  if (spec.family == "phi3") {
+    used.insert({file.find(gguf::short_factors_name), file.find(gguf::long_factors_name)});
+  }
   for (const auto& [name, source] : sources) {
     used.insert(source.entry);
   }

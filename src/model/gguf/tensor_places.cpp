@@ -1,6 +1,8 @@
 #include "model/gguf/tensor_places.h"
 
 #include <fmt/format.h>
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <variant>
 
@@ -71,7 +73,8 @@ class GgufPlacer {
     block_ = fmt::format("blk.{}.", index);
     put(layer.mixer_norm, "attn_norm");
     put(layer.mixer_output_norm, "post_attention_norm");
-    put(layer.mlp_norm, architecture_.starts_with("qwen35") ? "post_attention_norm" : "ffn_norm");
+    const bool is_hybrid = architecture_.starts_with("qwen35") || architecture_ == "qwen3next";
+    put(layer.mlp_norm, is_hybrid ? "post_attention_norm" : "ffn_norm");
     put(layer.mlp_output_norm, "post_ffw_norm");
     std::visit([&](const auto& mixer) { put_layer(mixer); }, layer.mixer);
     std::visit([&](const auto& mlp) { put_layer(mlp); }, layer.mlp);
@@ -82,9 +85,12 @@ class GgufPlacer {
     if (spec_.parameters.at(attention.query.weight).fused_rows > 0) {
       return put(attention.query, "attn_qkv");
     }
-    // For Llama, llama.cpp turns neighbours where transformers turns the two halves of a head.
-    const Interleaving pairs =
-        architecture_ == "llama" ? Interleaving{2, attention.head_dim / 2} : Interleaving{};
+    // For these, llama.cpp turns neighbours where transformers turns the two halves of a head.
+    constexpr auto like_llama =
+        std::to_array<std::string_view>({"granite", "llama", "mistral3", "smollm3"});
+    const Interleaving pairs = std::ranges::count(like_llama, architecture_) > 0
+                                   ? Interleaving{2, attention.head_dim / 2}
+                                   : Interleaving{};
     put(attention.query, "attn_q", pairs);
     put(attention.key, "attn_k", pairs);
     put(attention.value, "attn_v");
@@ -94,10 +100,13 @@ class GgufPlacer {
     fuse({attention.query.bias, attention.key.bias, attention.value.bias}, "attn_qkv.bias");
   }
 
-  // llama.cpp has every key head's first value head, then every second one, and so on.
+  // llama.cpp has every key head's first value head, then every second one, and so on. Only for
+  // Qwen3-Next does it keep their order, and each key head's strengths beside its steps.
   void put_layer(const DeltaNetSpec& net) {
+    const bool is_next = net.is_fused_by_key_head || has_tensor_(block_ + "ssm_ba.weight");
+    const int64_t group_size = net.value_heads / net.key_heads;
     const auto heads = [&](int64_t width, int64_t first = 0) {
-      return Interleaving{net.key_heads, net.value_heads / net.key_heads, width, first};
+      return is_next ? Interleaving{} : Interleaving{net.key_heads, group_size, width, first};
     };
     const Interleaving channels = heads(net.value_dim, 2 * net.key_heads * net.key_dim);
     put(net.qkv, "attn_qkv", channels);
@@ -113,9 +122,20 @@ class GgufPlacer {
     at(net.output.weight).column_order = heads(net.value_dim);
     fuse({net.qkv.weight, net.gate.weight}, "attn_qkv_gate.weight");
     fuse({net.strength.weight, net.step.weight}, "ssm_beta_alpha.weight");
+    if (net.is_fused_by_key_head) {
+      put(net.qkv, "ssm_in");
+      put(net.strength, "ssm_ba");
+    } else if (is_next) {
+      const GgufPlace controls{.tensor = block_ + "ssm_ba.weight",
+                               .rows = 2 * net.value_heads,
+                               .row_order = {2, net.key_heads, group_size}};
+      at(net.strength.weight) = at(net.step.weight) = controls;
+      at(net.step.weight).first_row = group_size;
+    }
   }
 
   void put_layer(const DenseMlpSpec& mlp, const std::string& suffix = "") {
+    // A gate that is fused with the values has their name, and so takes their place.
     if (mlp.gate) put(*mlp.gate, "ffn_gate" + suffix);
     put(mlp.up, "ffn_up" + suffix);
     put(mlp.down, "ffn_down" + suffix);

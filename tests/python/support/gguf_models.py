@@ -37,6 +37,22 @@ MODELS = {
     "qwen3_5_moe": tiny_models.qwen3_5_moe(
         **WIDE, **HYBRID, **EXPERTS, shared_expert_intermediate_size=256
     ),
+    "granite": tiny_models.granite(**WIDE),
+    "ministral3": tiny_models.ministral3(**WIDE),
+    "mixtral": tiny_models.mixtral(**WIDE, num_local_experts=3),
+    "olmo2": tiny_models.llama("olmo2", **WIDE),
+    "olmo3": tiny_models.olmo3(**WIDE),
+    "phi3": tiny_models.phi3(
+        **WIDE,
+        **tiny_models.longrope(pairs=24, original=512),
+        max_position_embeddings=2048,
+        partial_rotary_factor=0.75,
+    ),
+    "qwen2_moe": tiny_models.qwen2_moe(**WIDE, **EXPERTS, shared_expert_intermediate_size=512),
+    "qwen3_next": tiny_models.qwen3_next(
+        **WIDE, **HYBRID, **EXPERTS, shared_expert_intermediate_size=256
+    ),
+    "smollm3": tiny_models.llama("smollm3", **WIDE, num_hidden_layers=4, pad_token_id=None),
 }
 
 TEXTS = [
