@@ -44,8 +44,25 @@ SystemMessages find_system_messages(const ChatTemplate& chat) {
              : SystemMessages::first_only;
 }
 
+struct CallForm {
+  CallSyntax syntax = CallSyntax::tagged_json;
+  // Some templates ask for a syntax, but expect earlier calls in the messages' text.
+  bool is_written = true;
+};
+
+// For such a template, from its prompt for a question with tools.
+std::optional<CallForm> find_asked_form(const ChatTemplate& chat, std::string_view asked) {
+  const std::string answered = chat.sample(Json::parse(R"([{"role": "user", "content": "a"},
+      {"role": "assistant", "content": "b"}, {"role": "tool", "content": "sample_result"}])"));
+  if (answered.find("sample_result") == std::string::npos) return std::nullopt;
+  const auto has = [&](std::string_view text) { return asked.find(text) != std::string::npos; };
+  if (has(marked_list_begin)) return CallForm{CallSyntax::marked_list, false};
+  if (has(call_begin) && has(R"("arguments")")) return CallForm{CallSyntax::tagged_json, false};
+  return std::nullopt;
+}
+
 // The one in which the parser finds a call that the template has written.
-std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
+std::optional<CallForm> find_call_form(const ChatTemplate& chat) {
   const Json tools = Json::parse(R"([{"type": "function", "function": {
       "name": "sample_tool", "description": "a", "parameters": {"type": "object", "required": [],
       "properties": {"count": {"type": "integer", "description": "b"}}}}}])");
@@ -58,17 +75,26 @@ std::optional<CallSyntax> find_call_syntax(const ChatTemplate& chat) {
   const std::string called = chat.sample(with_call, {.tools = &tools});
   const std::string turn(std::ranges::mismatch(asked, called).in2, called.end());
 
+  if (turn.find("sample_tool") == std::string::npos) return find_asked_form(chat, asked);
   const bool is_xml = turn.find("<function=sample_tool>") != std::string::npos;
   const bool is_named = turn.find(arguments_begin) != std::string::npos;
   for (const CallSyntax syntax :
        {is_xml ? CallSyntax::tagged_xml : CallSyntax::tagged_json,
-        is_named ? CallSyntax::named_json : CallSyntax::json_list, CallSyntax::bare_json}) {
+        is_named ? CallSyntax::named_json : CallSyntax::json_list, CallSyntax::marked_list,
+        CallSyntax::python, CallSyntax::bare_json}) {
     ReplyParser parser({.tools = {{"sample_tool", "{}"}}, .call_syntax = syntax});
     for (const ReplyPiece& piece : parser.push(syntax == CallSyntax::bare_json ? turn : called)) {
       if (piece.kind == ReplyPiece::Kind::arguments && piece.text == R"({"count": 7})") {
-        return syntax;
+        return CallForm{syntax};
       }
     }
+  }
+  return std::nullopt;
+}
+
+std::optional<ThoughtMarkers> find_thought_markers(const ChatTemplate& chat) {
+  for (const ThoughtMarkers& markers : {ThoughtMarkers{}, mistrals_thought}) {
+    if (chat.mentions(markers.begin) || chat.mentions(markers.end)) return markers;
   }
   return std::nullopt;
 }
@@ -164,20 +190,20 @@ Json template_variables(const ChatInputs& inputs) {
 struct ChatFormat::Traits {
   SystemMessages system_messages;
   // None if tools have to be spelled out.
-  std::optional<CallSyntax> call_syntax;
-  bool thinks;
+  std::optional<CallForm> calls;
+  // None if the model does not think.
+  std::optional<ThoughtMarkers> thought;
 };
 
 ChatFormat::ChatFormat(ChatTemplate chat_template, ControlTokens controls)
     : template_(std::move(chat_template)),
       controls_(std::move(controls)),
-      traits_(std::make_shared<Traits>(
-          find_system_messages(template_), find_call_syntax(template_),
-          template_.mentions(think_begin) || template_.mentions(think_end))) {}
+      traits_(std::make_shared<Traits>(find_system_messages(template_), find_call_form(template_),
+                                       find_thought_markers(template_))) {}
 
 ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   ReplyForm reply{.tools = read_tools(given(inputs.tools)),
-                  .call_syntax = traits_->call_syntax.value_or(CallSyntax::tagged_json)};
+                  .call_syntax = traits_->calls.value_or(CallForm{}).syntax};
   // A template without markers has no way to write a second call.
   reply.parallel_calls = inputs.parallel_tool_calls && reply.call_syntax != CallSyntax::bare_json;
   apply_tool_choice(given(inputs.tool_choice), reply);
@@ -191,8 +217,10 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   GuardedText prompt = controls_.guard(given_variables, [&](const Json& variables) {
     Json messages = variables["messages"];
     const Json* tools = find_member(variables, "tools");
-    if (!traits_->call_syntax) {
+    if (!traits_->calls) {
       messages = spell_out_tools(std::move(messages), std::exchange(tools, nullptr));
+    } else if (!traits_->calls->is_written) {
+      spell_out_calls(messages, reply.call_syntax);
     }
     if (is_mistrals(reply.call_syntax)) shorten_call_ids(messages);
     messages = place_system_messages(std::move(messages), traits_->system_messages);
@@ -201,10 +229,11 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
                                        .variables = &variables});
   });
   // A tag that a message ends with opens no thought.
-  const bool ends_in_text =
-      !prompt.literal.empty() && prompt.text.rfind('<') <= prompt.literal.back();
-  if (traits_->thinks) {
-    reply.reasoning = ends_in_text ? Reasoning::possible : reasoning_after(prompt.text);
+  if (const auto& markers = traits_->thought) {
+    const bool ends_in_text = !prompt.literal.empty() &&
+                              prompt.text.rfind(markers->begin.front()) <= prompt.literal.back();
+    reply.thought = *markers;
+    reply.reasoning = ends_in_text ? Reasoning::possible : reasoning_after(prompt.text, *markers);
   }
   return {std::move(prompt.text), std::move(prompt.literal), std::move(reply)};
 }

@@ -147,6 +147,24 @@ Json place_system_messages(Json messages, SystemMessages allowed) {
   });
 }
 
+void spell_out_calls(Json& messages, CallSyntax syntax) {
+  for (Json& message : messages) {
+    std::string list;
+    for (const Json& call : message.value("tool_calls", Json::array())) {
+      const std::string name = call["function"]["name"].dump();
+      const std::string arguments = call["function"]["arguments"].dump();
+      if (syntax == CallSyntax::marked_list) {
+        list += fmt::format(R"({}{{"name": {}, "arguments": {}}})", list.empty() ? "" : ", ", name,
+                            arguments);
+      } else {
+        append_text(message, "\n", call_text(name, arguments));
+      }
+    }
+    if (!list.empty()) append_text(message, "\n", fmt::format("{}[{}]", marked_list_begin, list));
+    message.erase("tool_calls");
+  }
+}
+
 Json spell_out_tools(Json messages, const Json* tools) {
   if (tools != nullptr) {
     if (messages.front()["role"] != "system") {
@@ -154,12 +172,8 @@ Json spell_out_tools(Json messages, const Json* tools) {
     }
     append_text(messages.front(), "\n\n", describe_tools(*tools));
   }
+  spell_out_calls(messages, CallSyntax::tagged_json);
   for (Json& message : messages) {
-    for (const Json& call : message.value("tool_calls", Json::array())) {
-      const Json& function = call["function"];
-      append_text(message, "\n", call_text(function["name"].dump(), function["arguments"].dump()));
-    }
-    message.erase("tool_calls");
     if (message["role"] == "tool") {
       message["content"] =
           "<tool_response>\n" + message["content"].get<std::string>() + "\n</tool_response>";

@@ -3,6 +3,8 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "text/reply/reply_form.h"
+
 namespace shardlm {
 
 // Checks them, and gives each a known role, one string as its content and no null field. A call's
@@ -22,6 +24,9 @@ nlohmann::ordered_json place_system_messages(nlohmann::ordered_json messages,
 // <tool_call> tags. `tools` is a list, or null.
 nlohmann::ordered_json spell_out_tools(nlohmann::ordered_json messages,
                                        const nlohmann::ordered_json* tools);
+
+// Writes only the earlier calls into the text, as tagged JSON or as a marked list.
+void spell_out_calls(nlohmann::ordered_json& messages, CallSyntax syntax);
 
 // Replaces the ids of calls by nine digits, the only length that Mistral's templates take.
 void shorten_call_ids(nlohmann::ordered_json& messages);

@@ -15,6 +15,7 @@
 #include "text/grammar/grammar.h"
 #include "text/grammar/schema.h"
 #include "text/grammar/schema_rules.h"
+#include "text/tools/python_call_rules.h"
 #include "text/tools/xml_call_rules.h"
 
 namespace shardlm {
@@ -26,9 +27,6 @@ constexpr std::string_view reply_terminals = R"lark(
 SOME_TEXT: /(?s:.+)/
 GAP: /[ \n]{1,4}/
 SPACE: /[ \n]/
-think_begin[lazy]: GAP? "<think>"
-spaced_think_begin[lazy]: SPACES "<think>"
-to_think_end[lazy]: TEXT "</think>"
 LABEL: /"(type|id)"/ WS? ":" WS? /"[A-Za-z0-9_-]{0,40}"/ WS?
 LABELS: ("," WS? LABEL){0,2}
 OBJECT_BEGIN: SPACES "{" SPACES (/"(type|id)"/ SPACES ":" SPACES STRING SPACES "," SPACES)*
@@ -39,6 +37,8 @@ OBJECT_END: WS? LABELS "}"
 tag_end[lazy]: WS? LABELS ("}" WS?){0,2} GAP? "</tool_call>"
 list_end[lazy]: OBJECT_END WS? "]"
 list_comma[lazy]: OBJECT_END WS? ","
+python_end[lazy]: GAP? "</function_calls>"
+LAST_PYTHON_END: (GAP? "</function_calls>")? GAP?
 LAST_TAG_END: OBJECT_END? (GAP? "</tool_call>")? GAP?
 LAST_LIST_END: OBJECT_END? (WS? "]")? GAP?
 )lark";
@@ -46,6 +46,7 @@ LAST_LIST_END: OBJECT_END? (WS? "]")? GAP?
 // The rules for one tool's arguments.
 struct Arguments {
   const Tool* tool = nullptr;
+  // An object, or in Python's form what follows the opening bracket.
   std::string json;
   // Only for calls in tags.
   std::string xml;
@@ -60,10 +61,13 @@ class GrammarWriter {
   std::string write() {
     define_json_terminals(rules_);
     define_xml_terminals(rules_);
+    rules_.define("think_begin[lazy]", "GAP? " + lark_literal(form_.thought.begin));
+    rules_.define("spaced_think_begin[lazy]", "SPACES " + lark_literal(form_.thought.begin));
+    rules_.define("to_think_end[lazy]", "TEXT " + lark_literal(form_.thought.end));
     for (const Tool& tool : form_.tools)
       arguments_.push_back(arguments_of(tool));
     if (!marker().empty()) rules_.define("to_marker[lazy]", "TEXT " + marker());
-    if (!form_.tools.empty()) define_begun_calls();
+    if (!form_.tools.empty()) is_python() ? define_python_call() : define_begun_calls();
     rules_.define("answer", form_.is_free_text() ? free_answer() : fixed_answer());
     rules_.define("thought", thought());
 
@@ -75,10 +79,12 @@ class GrammarWriter {
   }
 
  private:
+  bool is_python() const { return form_.call_syntax == CallSyntax::python; }
+
   // What opens a call, if anything does.
   std::string marker() const {
     if (form_.tools.empty() || form_.call_syntax == CallSyntax::bare_json) return "";
-    return lark_literal(is_tagged(form_.call_syntax) ? call_begin : call_list_begin);
+    return lark_literal(call_marker(form_.call_syntax));
   }
 
   Json parameters_of(const Tool& tool) const {
@@ -100,6 +106,7 @@ class GrammarWriter {
     SchemaRules schema(rules_, parameters_of(tool),
                        tool.strict ? Strictness::strict : Strictness::lenient,
                        StringSlips::repaired);
+    if (is_python()) return {.tool = &tool, .json = python_parameters(rules_, schema, tool)};
     Arguments arguments{.tool = &tool, .json = schema.rule_for(schema.root())};
     if (is_tagged(form_.call_syntax)) {
       // A form that the model was not taught is no reason to refuse a tool.
@@ -120,7 +127,7 @@ class GrammarWriter {
   void define_begun_calls() {
     const bool is_bare = form_.call_syntax == CallSyntax::bare_json;
     const char* begin =
-        is_mistrals(form_.call_syntax) ? R"((SPACES "[")? OBJECT_BEGIN)" : "OBJECT_BEGIN";
+        is_listed(form_.call_syntax) ? R"((SPACES "[")? OBJECT_BEGIN)" : "OBJECT_BEGIN";
     std::vector<std::string> json;
     std::vector<std::string> name_last;
     std::vector<std::string> other;
@@ -155,13 +162,36 @@ class GrammarWriter {
     rules_.define("other_call", lark_choice(other));
   }
 
+  void define_python_call() {
+    std::vector<std::string> calls;
+    calls.reserve(arguments_.size());
+    for (const Arguments& arguments : arguments_) {
+      const std::string head = "SPACES " + lark_literal(arguments.tool->name + "(");
+      calls.push_back(fmt::format("{} {}", rules_.add_lazy(head), arguments.json));
+    }
+    rules_.define("python_call", lark_choice(calls));
+  }
+
+  // From just after a marker: in an answer, and in a thought.
+  std::string_view answers_calls() const {
+    if (is_python()) return "python_call (calls | python_end after_call)?";
+    return is_tagged(form_.call_syntax)
+               ? "(json_call | other_call) (OBJECT_END? | tag_end after_call)"
+               : "json_call (OBJECT_END? | list_end after_call | list_comma calls)"
+                 " | other_call after_call";
+  }
+
+  std::string_view thoughts_calls() const {
+    if (is_python()) return "python_call (thought | LAST_PYTHON_END? | thought_calls)";
+    return is_tagged(form_.call_syntax)
+               ? "(json_call | other_call) (thought | LAST_TAG_END?)"
+               : "(json_call | other_call) (thought | LAST_LIST_END? | list_comma thought_calls)";
+  }
+
   std::string free_answer() {
     if (marker().empty()) return "SOME_TEXT? | json_call OBJECT_END?";
     rules_.define("after_call", fmt::format("({} after_marker | SPACE answer)?", marker()));
-    rules_.define("calls", is_tagged(form_.call_syntax)
-                               ? "(json_call | other_call) (OBJECT_END? | tag_end after_call)"
-                               : "json_call (OBJECT_END? | list_end after_call | list_comma calls)"
-                                 " | other_call after_call");
+    rules_.define("calls", answers_calls());
     rules_.define("after_marker", "answer | calls");
     return "SOME_TEXT? | to_marker after_marker";
   }
@@ -185,17 +215,14 @@ class GrammarWriter {
     std::string body = "to_think_end answer";
     if (form_.is_free_text()) body += " | SOME_TEXT?";
     if (marker().empty()) return body;
-    rules_.define(
-        "thought_calls",
-        is_tagged(form_.call_syntax)
-            ? "(json_call | other_call) (thought | LAST_TAG_END?)"
-            : "(json_call | other_call) (thought | LAST_LIST_END? | list_comma thought_calls)");
+    rules_.define("thought_calls", thoughts_calls());
     return body + " | to_marker (thought | thought_calls)";
   }
 
   // What follows the marker that opens a call, spaced as the templates do it.
   std::string templates_call(const Arguments& arguments) const {
     const std::string& name = arguments.tool->name;
+    if (is_python()) return fmt::format("{} {}", lark_literal(name + "("), arguments.json);
     if (form_.call_syntax == CallSyntax::tagged_xml) {
       return fmt::format(R"({} {} "\n</tool_call>")", lark_literal("\n<function=" + name + ">"),
                          arguments.xml);
@@ -219,7 +246,12 @@ class GrammarWriter {
       alternatives.push_back(templates_call(arguments));
     const std::string call = rules_.add(lark_choice(alternatives));
     if (form_.call_syntax == CallSyntax::bare_json) return rules_.add(call);
-    const bool is_list = form_.call_syntax == CallSyntax::json_list;
+    if (is_python()) {
+      const std::string more = form_.parallel_calls ? fmt::format(R"(("\n" {})*)", call) : "";
+      return fmt::format("{} {} {} {}", marker(), call, more, lark_literal(python_calls_end));
+    }
+    const bool is_list =
+        is_listed(form_.call_syntax) && form_.call_syntax != CallSyntax::named_json;
     std::string calls = call;
     if (form_.parallel_calls) {
       calls += fmt::format(" ({} {})*", is_list ? R"("," GAP?)" : "GAP? " + marker(), call);

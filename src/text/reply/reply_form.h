@@ -17,10 +17,30 @@ constexpr std::string_view call_end = "</tool_call>";
 constexpr std::string_view call_list_begin = "[TOOL_CALLS]";
 constexpr std::string_view call_id_begin = "[CALL_ID]";
 constexpr std::string_view arguments_begin = "[ARGS]";
+constexpr std::string_view marked_list_begin = "<|tool_call|>";
+constexpr std::string_view python_calls_begin = "<function_calls>";
+constexpr std::string_view python_calls_end = "</function_calls>";
+
+struct ThoughtMarkers {
+  std::string_view begin = think_begin;
+  std::string_view end = think_end;
+};
+
+constexpr ThoughtMarkers mistrals_thought{"[THINK]", "[/THINK]"};
 
 // Some tokenizers make special tokens of these. A parser and a grammar see them as text even so.
-constexpr std::array reply_markers{think_begin,     think_end,     call_begin,     call_end,
-                                   call_list_begin, call_id_begin, arguments_begin};
+constexpr std::array reply_markers{think_begin,
+                                   think_end,
+                                   call_begin,
+                                   call_end,
+                                   call_list_begin,
+                                   call_id_begin,
+                                   arguments_begin,
+                                   marked_list_begin,
+                                   python_calls_begin,
+                                   python_calls_end,
+                                   mistrals_thought.begin,
+                                   mistrals_thought.end};
 
 enum class Reasoning : uint8_t {
   none,
@@ -29,10 +49,10 @@ enum class Reasoning : uint8_t {
 };
 
 // For the reply of a model that may think.
-constexpr Reasoning reasoning_after(std::string_view prompt) {
+constexpr Reasoning reasoning_after(std::string_view prompt, ThoughtMarkers markers = {}) {
   prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
-  if (prompt.ends_with(think_begin)) return Reasoning::open;
-  return prompt.ends_with(think_end) ? Reasoning::none : Reasoning::possible;
+  if (prompt.ends_with(markers.begin)) return Reasoning::open;
+  return prompt.ends_with(markers.end) ? Reasoning::none : Reasoning::possible;
 }
 
 enum class CallSyntax : uint8_t {
@@ -41,6 +61,8 @@ enum class CallSyntax : uint8_t {
   bare_json,    // {"name": "f", "parameters": {"a": 1}}, as the whole reply
   json_list,    // [TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}]
   named_json,   // [TOOL_CALLS]f[ARGS]{"a": 1}
+  marked_list,  // <|tool_call|>[{"name": "f", "arguments": {"a": 1}}]
+  python,       // <function_calls>f(a=1)</function_calls>, with a line for each call
 };
 
 // Models mix up the two forms of a family, so either is read.
@@ -49,6 +71,16 @@ constexpr bool is_tagged(CallSyntax syntax) {
 }
 constexpr bool is_mistrals(CallSyntax syntax) {
   return syntax == CallSyntax::json_list || syntax == CallSyntax::named_json;
+}
+constexpr bool is_listed(CallSyntax syntax) {
+  return is_mistrals(syntax) || syntax == CallSyntax::marked_list;
+}
+
+// What opens a call, or a list of them, in a syntax that is not bare.
+constexpr std::string_view call_marker(CallSyntax syntax) {
+  if (is_mistrals(syntax)) return call_list_begin;
+  if (syntax == CallSyntax::marked_list) return marked_list_begin;
+  return syntax == CallSyntax::python ? python_calls_begin : call_begin;
 }
 
 struct Tool {
@@ -72,6 +104,7 @@ struct ReplyForm {
   CallSyntax call_syntax = CallSyntax::tagged_json;
   bool call_required = false;
   bool parallel_calls = true;
+  ThoughtMarkers thought;
 
   // Whether the model may write any text, and end where it likes, outside of calls.
   bool is_free_text() const { return !call_required && !content_schema; }

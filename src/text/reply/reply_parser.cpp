@@ -76,7 +76,7 @@ class ReplyParser::State {
 
  private:
   enum class Place : uint8_t { start, reasoning, before_content, content, after_call };
-  enum class Effect : uint8_t { begin_reasoning, end_reasoning, begin_call, none };
+  enum class Effect : uint8_t { begin_reasoning, end_reasoning, begin_call, end_calls, none };
   struct Marker {
     std::string_view text;
     Effect effect;
@@ -85,8 +85,8 @@ class ReplyParser::State {
   // Those that count at this place.
   std::vector<Marker> markers() const {
     std::vector<Marker> found;
-    if (place_ == Place::reasoning) found.push_back({think_end, Effect::end_reasoning});
-    if (place_ == Place::start) found.push_back({think_begin, Effect::begin_reasoning});
+    if (place_ == Place::reasoning) found.push_back({form_.thought.end, Effect::end_reasoning});
+    if (place_ == Place::start) found.push_back({form_.thought.begin, Effect::begin_reasoning});
     // Inside JSON content, a marker is part of a string.
     if (form_.tools.empty() || (place_ == Place::content && form_.content_schema)) return found;
 
@@ -95,8 +95,11 @@ class ReplyParser::State {
       if (place_ != Place::content && place_ != Place::reasoning) {
         found.push_back({"{", Effect::begin_call});
       }
-    } else if (is_mistrals(form_.call_syntax)) {
-      found.push_back({call_list_begin, Effect::begin_call});
+    } else if (form_.call_syntax == CallSyntax::python) {
+      found.push_back({python_calls_begin, Effect::begin_call});
+      if (after_call) found.push_back({python_calls_end, Effect::end_calls});
+    } else if (is_listed(form_.call_syntax)) {
+      found.push_back({call_marker(form_.call_syntax), Effect::begin_call});
       if (after_call) found.insert(found.end(), {{",", Effect::begin_call}, {"]", Effect::none}});
     } else {
       found.push_back({call_begin, Effect::begin_call});
@@ -122,6 +125,11 @@ class ReplyParser::State {
     const std::vector<Marker> candidates = markers();
     if (marker_.empty() && is_white_space(byte) && !candidates.empty()) {
       space_ += byte;
+      return;
+    }
+    if (place_ == Place::after_call && takes_unmarked_call_ && marker_.empty() && byte != '<') {
+      begin_call();
+      read_call(byte);
       return;
     }
     marker_ += byte;
@@ -158,13 +166,16 @@ class ReplyParser::State {
     }
     space_.clear();
     marker_.clear();
+    if (effect == Effect::end_calls) takes_unmarked_call_ = false;
     if (effect == Effect::begin_reasoning) enter(Place::reasoning);
     if (effect == Effect::end_reasoning) enter(Place::before_content);
   }
 
   void begin_call() {
     place_ = Place::content;
-    reader_ = make_json_call_reader(form_.tools, form_.call_syntax);
+    takes_unmarked_call_ = form_.call_syntax == CallSyntax::python;
+    reader_ = takes_unmarked_call_ ? make_python_call_reader(form_.tools)
+                                   : make_json_call_reader(form_.tools, form_.call_syntax);
     // That marker is the call's own first byte.
     if (form_.call_syntax == CallSyntax::bare_json) read_call(std::exchange(marker_, {}).front());
   }
@@ -173,7 +184,7 @@ class ReplyParser::State {
   void choose_reader(char byte) {
     if (is_white_space(byte) || !std::ranges::all_of(call_text_, is_white_space)) return;
     if (is_tagged(form_.call_syntax) && byte == '<') reader_ = make_xml_call_reader(form_.tools);
-    if (is_mistrals(form_.call_syntax) && byte != '[' && byte != '{') {
+    if (is_listed(form_.call_syntax) && byte != '[' && byte != '{') {
       reader_ = make_named_call_reader(form_.tools);
     }
   }
@@ -209,7 +220,7 @@ class ReplyParser::State {
   void read_draft(char byte) {
     call_text_ += byte;
     draft_->read(byte);
-    if (!call_text_.ends_with(think_end) && !ends_with_content(draft_->pieces_)) return;
+    if (!call_text_.ends_with(form_.thought.end) && !ends_with_content(draft_->pieces_)) return;
     draft_.reset();
     // Its end may be the start of a marker, or the layout before one.
     const std::string text = std::exchange(call_text_, {});
@@ -249,6 +260,8 @@ class ReplyParser::State {
   std::unique_ptr<CallReader> reader_;
   std::unique_ptr<State> draft_;
   bool has_ended_call_ = false;
+  // Calls in Python's form share one pair of markers.
+  bool takes_unmarked_call_ = false;
 };
 
 ReplyParser::ReplyParser(const ReplyForm& form) : state_(std::make_unique<State>(form)) {}

@@ -96,7 +96,7 @@ class JsonCallReader final : public CallReader {
   // These return whether the byte fits.
   bool read_sign(char byte) {
     if (is_white_space(byte)) return true;
-    if (next_ == Next::brace && byte == '[') return is_mistrals(syntax_);
+    if (next_ == Next::brace && byte == '[') return is_listed(syntax_);
     if ((next_ == Next::brace && byte == '{') || (next_ == Next::comma && byte == ',')) {
       next_ = Next::key;
     } else if (next_ == Next::colon && byte == ':') {
@@ -224,6 +224,77 @@ class NamedCallReader final : public CallReader {
   bool has_ended_ = false;
 };
 
+// NAME(KEY=VALUE, ...), where each value is JSON.
+class PythonCallReader final : public CallReader {
+ public:
+  explicit PythonCallReader(std::span<const Tool> tools) : tools_(tools) {}
+
+  std::optional<std::string> read(char byte, std::vector<ReplyPiece>& pieces) override {
+    std::string json;
+    const bool fits = started() ? read_arguments(byte, json) : read_name(byte, json, pieces);
+    add_piece(pieces, Kind::arguments, json);
+    if (!fits) return std::string(1, byte);
+    return has_arguments() ? std::optional<std::string>("") : std::nullopt;
+  }
+
+  void cut_short(std::vector<ReplyPiece>& /*pieces*/) override {}
+
+  bool started() const override { return next_ != Next::name; }
+  bool has_arguments() const override { return next_ == Next::nothing; }
+
+ private:
+  // A value is `nested` if it has quotes or brackets, and `plain` is any other or what follows one.
+  enum class Next : uint8_t { name, key, value, nested, plain, nothing };
+
+  // These return whether the byte fits.
+  bool read_name(char byte, std::string& json, std::vector<ReplyPiece>& pieces) {
+    if (word_.empty() && is_white_space(byte)) return true;
+    if (byte == '(' && find_tool(tools_, word_) != nullptr) {
+      add_piece(pieces, Kind::call, std::exchange(word_, {}));
+      json = "{";
+      next_ = Next::key;
+      return true;
+    }
+    word_ += byte;
+    return std::ranges::any_of(tools_,
+                               [&](const Tool& tool) { return tool.name.starts_with(word_); });
+  }
+
+  bool read_arguments(char byte, std::string& json) {
+    if (next_ == Next::value && !is_white_space(byte)) {
+      next_ = scanner_.fits(byte) ? Next::nested : Next::plain;
+    }
+    if (next_ == Next::nested) {
+      if (!scanner_.fits(byte)) return false;
+      if (scanner_.take(byte, json)) next_ = Next::plain;
+      return true;
+    }
+    if (byte == '<') return false;
+    if (word_.empty() && is_white_space(byte)) return true;
+    if (word_.empty() && byte == ')') {
+      json = "}";
+      next_ = Next::nothing;
+    } else if (next_ == Next::plain && byte == ',') {
+      next_ = Next::key;
+    } else if (next_ == Next::plain) {
+      json = byte;
+    } else if (byte == '=') {
+      json = std::exchange(separator_, ", ") + '"' + escaped_for_json(word_) + "\": ";
+      word_.clear();
+      next_ = Next::value;
+    } else {
+      word_ += byte;
+    }
+    return true;
+  }
+
+  std::span<const Tool> tools_;
+  Next next_ = Next::name;
+  std::string word_;  // the name or a key so far
+  std::string separator_;
+  ValueScanner scanner_;
+};
+
 }  // namespace
 
 std::string repaired_json(std::string_view text) {
@@ -236,6 +307,10 @@ std::string repaired_json(std::string_view text) {
 
 std::unique_ptr<CallReader> make_named_call_reader(std::span<const Tool> tools) {
   return std::make_unique<NamedCallReader>(tools);
+}
+
+std::unique_ptr<CallReader> make_python_call_reader(std::span<const Tool> tools) {
+  return std::make_unique<PythonCallReader>(tools);
 }
 
 std::unique_ptr<CallReader> make_json_call_reader(std::span<const Tool> tools, CallSyntax syntax) {
