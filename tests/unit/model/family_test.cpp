@@ -122,7 +122,8 @@ TEST(Family, YarnStretchesTheContext) {
 
 TEST(Family, AnUnknownOneIsToldWhichWork) {
   EXPECT_THAT([] { read("bert", ""); }, refuses_with("\"bert\", but the supported families are "));
-  EXPECT_THAT([] { read("bert", ""); }, refuses_with("gpt2, llama, mistral"));
+  EXPECT_THAT([] { read("bert", ""); },
+              refuses_with("llama, ministral, ministral3, mistral3, mistral"));
 }
 
 TEST(Family, AFileGivenForTheFolderIsPointedOut) {

@@ -51,8 +51,8 @@ inline ParsedReply parse_reply(const ReplyForm& form, const std::string& text) {
   return parse_parts(form, {text});
 }
 
-constexpr std::array call_syntaxes{CallSyntax::tagged_json, CallSyntax::tagged_xml,
-                                   CallSyntax::bare_json, CallSyntax::json_list,
-                                   CallSyntax::named_json};
+constexpr std::array call_syntaxes{
+    CallSyntax::tagged_json, CallSyntax::tagged_xml,  CallSyntax::bare_json, CallSyntax::json_list,
+    CallSyntax::named_json,  CallSyntax::marked_list, CallSyntax::python};
 
 }  // namespace shardlm

@@ -200,8 +200,17 @@ std::string write_call(CallSyntax syntax, const Json& arguments, bool first, boo
   };
   if (syntax == CallSyntax::bare_json) return object("parameters");
   if (syntax == CallSyntax::named_json) return "[TOOL_CALLS]note[ARGS]" + arguments.dump();
-  if (syntax == CallSyntax::json_list) {
-    return (first ? "[TOOL_CALLS] [" : ", ") + object("arguments") + (last ? "]" : "");
+  const std::string marker(call_marker(syntax));
+  if (is_listed(syntax)) {
+    return (first ? marker + " [" : ", ") + object("arguments") + (last ? "]" : "");
+  }
+  if (syntax == CallSyntax::python) {
+    std::string keywords;
+    for (const auto& [name, value] : arguments.items()) {
+      keywords += fmt::format("{}{}={}", keywords.empty() ? "" : ", ", name, value.dump());
+    }
+    return fmt::format("{}note({}){}", first ? marker : "\n", keywords,
+                       last ? python_calls_end : "");
   }
   std::string body = object("arguments");
   if (syntax == CallSyntax::tagged_xml) {
@@ -256,6 +265,7 @@ void check_any_text() {
                 "[TOOL_CALLS]note[ARGS]"};
   parts.insert(parts.end(), {R"({"name": "note", "arguments": {)", R"({"name": )", R"("wait")"});
   parts.insert(parts.end(), {"{", "}", "[", "]", ",", "\"", "\\", "<", " ", "\n", "é", "🙂"});
+  parts.insert(parts.end(), {"<function_calls>note(", "wait(", "text=", ")"});
   parts.insert(parts.end(), reply_markers.begin(), reply_markers.end());
   const std::string text = draw_joined(parts, 30);
   RC_LOG(text);
