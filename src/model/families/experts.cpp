@@ -44,10 +44,10 @@ std::vector<bool> read_expert_layers(const JsonObject& config, const ExpertSizes
                                      int64_t layers) {
   const int64_t step = config.find("decoder_sparse_step", layer_limits).value_or(1);
   const auto dense = config.find<std::vector<int64_t>>("mlp_only_layers");
-  std::vector<bool> has_experts;
+  std::vector<bool> has_experts(layers);
   for (int64_t layer = 0; layer < layers; ++layer) {
-    has_experts.push_back(sizes.experts > 0 && (layer + 1) % step == 0 &&
-                          !(dense && std::ranges::count(*dense, layer) > 0));
+    has_experts[layer] = sizes.experts > 0 && (layer + 1) % step == 0 &&
+                         !(dense && std::ranges::count(*dense, layer) > 0);
   }
   return has_experts;
 }
