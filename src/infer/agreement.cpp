@@ -7,6 +7,7 @@
 
 #include "comm/exchange.h"
 #include "comm/memory_limits.h"
+#include "model/parameters/checkpoint.h"
 #include "model/parameters/fingerprint.h"
 
 namespace shardlm {
@@ -23,10 +24,11 @@ std::string describe_settings(const Device& device, const ModelSpec& spec,
       settings.limits.sequences, settings.limits.spare_rows > 0 ? ", drafts" : "");
 }
 
-ModelSpec without_own_formats(ModelSpec spec) {
+ModelSpec without_own_formats(ModelSpec spec, WeightFormat format) {
   for (Parameter& parameter : spec.parameters) {
     parameter.format.reset();
   }
+  if (is_quantized(format)) keep_mxfp4_experts(spec);
   return spec;
 }
 
@@ -60,7 +62,7 @@ CacheSize agree_on_cache(const Device& device, Communicator& communicator, const
     const auto needs_in = [&](WeightFormat format) {
       // Another format is for advice, and would replace a file's own.
       std::optional<ModelSpec> other;
-      if (format != settings.format) other = without_own_formats(spec);
+      if (format != settings.format) other = without_own_formats(spec, format);
       std::vector<RankMemory> needs;
       for (const int rank : ranks) {
         const WeightLayout weights =

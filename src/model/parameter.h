@@ -21,6 +21,16 @@ struct StackedPlace {
   int64_t count = 0;
   int64_t first_row = 0;
   int64_t rows = 0;
+  // Where each of those rows is. gpt-oss has a gate's and its values' in turn.
+  Interleaving row_order;
+  // The tensor is [count, columns, rows], or [count, rows] for vectors. transformers reads such
+  // experts in no other form, so an export stacks them too.
+  bool transposed = false;
+  // The checkpoint has it in the two tensors of an Mxfp4Tensor, which are never transposed.
+  bool is_mxfp4 = false;
+
+  // Among the expert's rows in the tensor.
+  int64_t place_of(int64_t row) const { return row_order(first_row + row); }
 };
 
 // A matrix with a row for each output, or a vector as a single column.

@@ -42,6 +42,7 @@ struct AttentionHeads {
   std::optional<int> rope;
   float scale = 1;
   int64_t window = 0;
+  Tensor sinks;
 };
 
 // A result that is cut has room for all its columns, and only this rank's are there until

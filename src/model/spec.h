@@ -19,6 +19,7 @@ struct RopeSpec {
   double theta = 0;
   double factor = 1;
   int64_t yarn_context = 0;
+  bool yarn_truncates = true;
 };
 
 struct ScaledRope {

@@ -14,6 +14,7 @@
 #include "model/adapters/adapter.h"
 #include "model/export/stochastic_rounding.h"
 #include "model/gguf/gguf_parameters.h"
+#include "model/parameters/checkpoint.h"
 #include "model/parameters/deferred_parameters.h"
 #include "runtime/auto_split.h"
 #include "runtime/drafting.h"
@@ -109,6 +110,8 @@ WeightFormat default_format(const ModelSpec& spec) {
 
 WeightFormat choose_format(std::optional<WeightFormat> asked, const std::filesystem::path& folder,
                            bool on_host, ModelSpec& spec) {
+  // To round them again would lose more, and save next to nothing.
+  if (on_host && (!asked || is_quantized(*asked))) keep_mxfp4_experts(spec);
   if (asked || !gguf::is_model_file(folder)) return asked.value_or(default_format(spec));
   const WeightFormat commonest = keep_gguf_formats(folder, spec);
   if (on_host) return commonest;
@@ -228,6 +231,10 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
     // Random attention averages its inputs, so after a few layers all tokens would be alike and
     // choose the same experts. A large embedding keeps them apart.
     opened.spec.embedding_scale *= 256;
+    // Random rows are floats.
+    for (Parameter& parameter : opened.spec.parameters) {
+      if (parameter.stacked) parameter.stacked->is_mxfp4 = false;
+    }
   }
   std::optional<WeightFormat> asked = weights;
   if (random_weights) asked = weights.value_or(default_format(opened.spec));

@@ -14,6 +14,7 @@
 #include "formats/model_config.h"
 #include "model/adapters/adapter_config.h"
 #include "model/families/family.h"
+#include "model/parameters/checkpoint.h"
 #include "runtime/auto_split.h"
 #include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
@@ -70,6 +71,9 @@ void choose_formats(const TrainingRequest& request, const fs::path& folder, Mode
                     TrainSettings& settings) {
   const WeightFormat base = choose_format(request.weights, folder, /*on_host=*/true, spec);
   if (is_quantized(base) && settings.lora) settings.base_format = base;
+  if (settings.lora && !request.weights && keep_mxfp4_experts(spec)) {
+    settings.base_format = WeightFormat::mxfp4;
+  }
   const WeightFormat usual = settings.base_format ? WeightFormat::bf16 : default_format(spec);
   settings.precision =
       request.precision.value_or(request.weights && !is_quantized(base) ? base : usual);

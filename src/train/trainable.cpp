@@ -5,6 +5,7 @@
 #include "model/adapters/adapter.h"
 #include "model/families/family.h"
 #include "model/gguf/gguf_parameters.h"
+#include "model/parameters/checkpoint.h"
 #include "model/parameters/initial_parameters.h"
 
 namespace shardlm {
@@ -17,7 +18,15 @@ bool keeps_file_formats(const TrainSettings& settings) {
 ModelSpec read_base_spec(const std::filesystem::path& folder, const TrainSettings& settings) {
   ModelSpec spec = read_model_spec(folder);
   spec.stretch_context(settings.rows.max_length);
-  if (keeps_file_formats(settings)) keep_gguf_formats(folder, spec);
+  const bool has_mxfp4 = settings.base_format && keep_mxfp4_experts(spec);
+  if (!keeps_file_formats(settings)) return spec;
+  if (has_mxfp4) {
+    for (Parameter& parameter : spec.parameters) {
+      parameter.format = parameter.format.value_or(settings.precision);
+    }
+  } else {
+    keep_gguf_formats(folder, spec);
+  }
   return spec;
 }
 

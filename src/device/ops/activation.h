@@ -5,7 +5,13 @@
 
 namespace shardlm {
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+// clamped_silu is gpt-oss's, and only CPUs have it. It is x * sigmoid(clamped_steepness * x) of an
+// x that is cut off above at clamp_limit. The values that it gates are held to that limit on both
+// sides, and then raised by one.
+enum class Activation { none, relu, gelu, gelu_tanh, silu, clamped_silu };
+
+constexpr float clamp_limit = 7;
+constexpr float clamped_steepness = 1.702F;
 
 // output = activation(input). An input of twice the output's columns is gated, as in Linear.
 struct Activate {

@@ -50,6 +50,9 @@ struct Attention {
   KvPages cache;
   // f32 or bf16 [tokens, query_heads * head_dim]. A GPU refuses any dtype but the cache's.
   Tensor output;
+  // [1, query_heads] or none: for each head one more score, already scaled, whose value is zero.
+  // Only CPUs have sinks.
+  Tensor sinks;
 };
 
 // Causal attention within each of several whole sequences that lie end to end. With bf16 a device
@@ -68,6 +71,7 @@ struct SelfAttention {
   int64_t longest_sequence = 0;
   Tensor output;    // narrow, like the queries
   Tensor log_sums;  // dense [query heads, tokens]: log(sum(exp(scaled scores)))
+  Tensor sinks;     // narrow, and otherwise as in Attention
 };
 
 struct SelfAttentionGradient {
@@ -78,6 +82,8 @@ struct SelfAttentionGradient {
   Tensor query_gradient;
   Tensor key_gradient;
   Tensor value_gradient;
+  // With sinks, [tokens, query heads]: each token's term of their gradient.
+  Tensor sink_gradients;
 };
 
 }  // namespace shardlm

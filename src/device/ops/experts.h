@@ -70,15 +70,20 @@ struct ExpertsUp {
   Activation activation = Activation::none;
   Choices choices;
   Tensor output;  // f32 or bf16 [these experts' choices, outputs]
+  // None, or one for each matrix, as in Linear.
+  std::span<const Tensor> biases;
 };
 
-// For each choice in order, output[its token] += its weight * (its expert's matrix * its row).
+// For each choice in order, output[its token] += its weight * (its expert's matrix * its row + its
+// expert's bias).
 struct ExpertsDown {
   static constexpr const char* name = "experts and add";
   Tensor input;  // f32 or bf16 [these experts' choices, columns]
   std::span<const Matrix> weights;
   Choices choices;
   Tensor output;  // f32 or bf16 [tokens, outputs]
+  // As in ExpertsUp.
+  std::span<const Tensor> biases;
 };
 
 }  // namespace shardlm

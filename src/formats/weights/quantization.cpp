@@ -48,6 +48,11 @@ std::string name_of_method(const JsonObject& settings) {
 
 }  // namespace
 
+bool has_mxfp4_experts(const JsonObject& config) {
+  return config.is_set(config_key) &&
+         config.get<JsonObject>(config_key).find<std::string>("quant_method") == "mxfp4";
+}
+
 std::optional<ScaleBlock> read_fp8_block(const JsonObject& config) {
   if (config.is_set("quantization")) refuse_kind(config, "quantization", "MLX");
   if (config.is_set("compression_config")) {

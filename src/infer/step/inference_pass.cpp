@@ -172,6 +172,7 @@ Value InferencePass::attend(const Value& input, const AttentionHeads& heads, con
       .batch = cache.is_local ? step_.local_batch : step_.batch,
       .cache = cache.pages,
       .output = own_columns(output, outputs),
+      .sinks = heads.sinks,
   });
   return {output};
 }
@@ -265,15 +266,16 @@ Value InferencePass::grouped_linear(const Value& input, const GroupedProjection&
   const Tensor own = own_columns(output, projection.outputs);
   const Choices own_choices = choices.of(projection.experts);
   if (projection.matrices.front().shape.gated) {
-    run(ExpertsUp{tokens, fused.norm, projection.matrices, fused.activation, own_choices, own});
+    run(ExpertsUp{tokens, fused.norm, projection.matrices, fused.activation, own_choices, own,
+                  projection.biases});
   } else if (!own.empty()) {
     const Tensor sums = take_sums(own.rows, 2 * own.columns);
     const int64_t first_columns = projection.matrices.front().shape.outputs;
     run(ExpertsUp{tokens, fused.norm, projection.matrices, Activation::none, own_choices,
-                  sums.slice_columns({0, first_columns})});
+                  sums.slice_columns({0, first_columns}), projection.biases});
     if (!projection.values.empty()) {
       run(ExpertsUp{tokens, fused.norm, projection.values, Activation::none, own_choices,
-                    sums.slice_columns({first_columns, sums.columns})});
+                    sums.slice_columns({first_columns, sums.columns}), projection.value_biases});
     }
     const int64_t start = scratch_.used_bytes();
     for (const auto& [expert, term] : projection.terms) {
@@ -293,7 +295,8 @@ Value InferencePass::add_grouped_linear(const Value& residual, const Value& inpu
                                         const GroupedProjection& projection,
                                         const Choices& choices) {
   const Tensor own = own_columns(residual.tensor, projection.outputs);
-  run(ExpertsDown{input.tensor, projection.matrices, choices.of(projection.experts), own});
+  run(ExpertsDown{input.tensor, projection.matrices, choices.of(projection.experts), own,
+                  projection.biases});
   const int64_t start = scratch_.used_bytes();
   for (const auto& [expert, term] : projection.terms) {
     const Range rows = rows_of_expert(choices, projection, expert, own.rows).in_group;

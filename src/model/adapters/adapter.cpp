@@ -79,6 +79,8 @@ void for_each_matrix(const AdaptedBase& base, const ModelSpec& spec, const Use& 
     ParameterId id = whole.module.weight;
     for (Range outputs; outputs.end < whole.b.rows(); ++id) {
       const Parameter& weight = spec.parameters.at(id);
+      // A gate's bias lies between it and its values.
+      if (weight.is_vector) continue;
       outputs = {outputs.end,
                  outputs.end + (whole.module.is_stacked ? weight.rows : whole.b.rows())};
       SavedModule part = whole;

@@ -101,7 +101,11 @@ StoredMatrix StoredMatrix::transposed() const {
 
 StoredMatrix StoredMatrix::slice_rows(Range rows) const {
   StoredMatrix view = *this;
-  view.first_ += rows.begin * row_step_;
+  if (row_order_.keeps_order()) {
+    view.first_ += rows.begin * row_step_;
+  } else {
+    view.first_row_ += rows.begin;
+  }
   view.rows_ = rows.size();
   return view;
 }
@@ -114,18 +118,25 @@ StoredMatrix StoredMatrix::every_column(int64_t first, int64_t step) const {
   return view;
 }
 
+StoredMatrix StoredMatrix::in_order(Interleaving order) const {
+  StoredMatrix view = *this;
+  view.row_order_ = order;
+  return view;
+}
+
 std::vector<float> StoredMatrix::read_rows(Range rows) const {
   invariant(0 <= rows.begin && rows.end <= rows_, "the rows are the matrix's");
   std::vector<float> values;
-  if (column_step_ == 1 && row_step_ == columns_) {
+  if (column_step_ == 1 && row_step_ == columns_ && row_order_.keeps_order()) {
     values =
         read_elements(tensor_, {first_ + (rows.begin * columns_), first_ + (rows.end * columns_)});
   } else {
     const auto all = recent_->values_of(tensor_);
     values.reserve(rows.size() * columns_);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t start = first_ + (row_order_(first_row_ + row) * row_step_);
       for (int64_t column = 0; column < columns_; ++column) {
-        values.push_back((*all)[first_ + (row * row_step_) + (column * column_step_)]);
+        values.push_back((*all)[start + (column * column_step_)]);
       }
     }
   }

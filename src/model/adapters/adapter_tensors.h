@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "formats/weights/tensor_names.h"
+#include "model/interleaving.h"
 
 namespace shardlm {
 
@@ -28,6 +29,9 @@ class StoredMatrix {
   // The columns first, first + step and so on. The step divides their number.
   StoredMatrix every_column(int64_t first, int64_t step) const;
 
+  // Its row r is this one's order(r). Nothing but slice_rows may follow.
+  StoredMatrix in_order(Interleaving order) const;
+
   // Throws InputError for a value that is not finite.
   std::vector<float> read_rows(Range rows) const;
   std::vector<float> read() const { return read_rows({0, rows_}); }
@@ -42,6 +46,9 @@ class StoredMatrix {
   int64_t first_ = 0;
   int64_t row_step_ = 1;
   int64_t column_step_ = 1;
+  // With an order, a slice starts at this one of the rows that it orders.
+  Interleaving row_order_;
+  int64_t first_row_ = 0;
 };
 
 // Its names lack PEFT's prefix, and any that a multimodal model adds.

@@ -176,8 +176,12 @@ class AdapterReader {
   }
 
   StoredMatrix take_expert(const Parameter& parameter, const StackedPlace& stack) {
-    return tensors_.take(stack.name, {stack.count, stack.rows, parameter.columns})
-        .slice_rows(shifted({0, parameter.rows}, (stack.index * stack.rows) + stack.first_row));
+    const StoredMatrix expert = tensors_.take(stack.name, stacked_shape(parameter, stack))
+                                    .slice_rows(Range{stack.index, stack.index + 1}.scaled(
+                                        stack.transposed ? parameter.columns : stack.rows));
+    return (stack.transposed ? expert.transposed() : expert)
+        .in_order(stack.row_order)
+        .slice_rows(shifted({0, parameter.rows}, stack.first_row));
   }
 
   void read_modules() {
@@ -257,17 +261,19 @@ class AdapterReader {
   }
 
   // Before 0.19.1, PEFT took a stack's rows for its inputs. The shapes show that, unless they are
-  // all square.
+  // all square. Of a transposed stack, it was right.
   bool has_swapped_factors(const std::vector<LoraModule>& modules) const {
+    bool is_transposed = false;
     for (const LoraModule& module : modules) {
       const auto& stack = spec_.parameters[module.weight].stacked;
       if (!module.is_stacked || !stack || !is_targeted(*stack)) continue;
+      is_transposed = stack->transposed;
       const StoredTensor* a = tensors_.find(factors_name(*stack) + ".lora_A.weight");
       if (a != nullptr && !a->shape.empty() && module.a.columns != module.b.rows) {
         return a->shape.back() == module.b.rows;
       }
     }
-    return config_.predates_stacked_layout();
+    return !is_transposed && config_.predates_stacked_layout();
   }
 
   // A has the experts' rows one below another, and B has their columns interleaved.
@@ -286,7 +292,7 @@ class AdapterReader {
             .every_column(stack.index, stack.count);
     adapter_.modules.push_back({.module = std::move(module),
                                 .a = is_swapped ? b.transposed() : a,
-                                .b = is_swapped ? a.transposed() : b});
+                                .b = (is_swapped ? a.transposed() : b).in_order(stack.row_order)});
   }
 
   std::filesystem::path folder_;

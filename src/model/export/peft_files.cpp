@@ -29,7 +29,8 @@ ExpertModules group_by_stack(const ModelSpec& spec, const AdapterPlan& plan) {
   return stacks;
 }
 
-void add_stacked_factors(const ExpertModules& stacks, std::vector<SavedTensor>& tensors) {
+void add_stacked_factors(const ModelSpec& spec, const ExpertModules& stacks,
+                         std::vector<SavedTensor>& tensors) {
   for (const auto& [stack, experts] : stacks) {
     const std::string name =
         stacked_factors_name(stack, stacks.contains(owner_of(stack) + ".down_proj"));
@@ -37,7 +38,8 @@ void add_stacked_factors(const ExpertModules& stacks, std::vector<SavedTensor>& 
     const int64_t ranks = std::ssize(experts) * first.rank();
     SavedTensor a{.header = {name + ".lora_A.weight", DType::f32, {ranks, first.a.columns}}};
     SavedTensor b{.header = {name + ".lora_B.weight", DType::f32, {first.b.rows, ranks}},
-                  .interleaves_columns = true};
+                  .interleaves_columns = true,
+                  .row_order = spec.parameters[first.weight].stacked.value().row_order};
     for (const LoraModule* expert : experts) {
       a.parts.push_back(expert->a);
       b.parts.push_back(expert->b);
@@ -58,7 +60,8 @@ std::vector<SavedTensor> lay_out_trained(const ModelSpec& spec, const AdapterPla
     const Parameter& parameter = spec.parameters[id];
     if (const auto& stack = parameter.stacked) {
       SavedTensor& tensor = saved_stacks[stack->name];
-      tensor.header = {stack->name, DType::f32, {stack->count, stack->rows, parameter.columns}};
+      tensor.header = {stack->name, DType::f32, stacked_shape(parameter, *stack)};
+      tensor.is_stack = true;
       tensor.parts.push_back(parameter);
     } else {
       plain.push_back(parameter);
@@ -66,7 +69,7 @@ std::vector<SavedTensor> lay_out_trained(const ModelSpec& spec, const AdapterPla
   }
 
   std::vector<SavedTensor> tensors = lay_out_tensors(plain, DType::f32);
-  add_stacked_factors(group_by_stack(spec, plan), tensors);
+  add_stacked_factors(spec, group_by_stack(spec, plan), tensors);
   for (auto& [name, tensor] : saved_stacks) {
     tensors.push_back(std::move(tensor));
   }
@@ -82,7 +85,7 @@ std::vector<SavedTensor> lay_out_trained(const ModelSpec& spec, const AdapterPla
 // gives the experts' gates and ups twice the rank.
 bool is_ambiguous_in_mixture(std::string_view target) {
   constexpr auto kinds = std::to_array<std::string_view>(
-      {"gate", "gate_proj", "up_proj", "down_proj", "gate_up_proj"});
+      {"gate", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "router"});
   return std::ranges::count(kinds, last_part_of(target)) > 0;
 }
 

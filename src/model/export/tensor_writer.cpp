@@ -64,11 +64,34 @@ void write_interleaved(const SavedTensor& tensor, const ParameterSource& source,
   std::vector<float> whole(values.size() * count);
   for (size_t part = 0; part < count; ++part) {
     read_float_rows(source, tensor.parts[part], {0, tensor.parts[part].rows}, values);
-    for (size_t index = 0; index < values.size(); ++index) {
-      whole[(index * count) + part] = values[index];
+    const int64_t columns = tensor.parts[part].columns;
+    for (int64_t index = 0; index < std::ssize(values); ++index) {
+      const int64_t place = (tensor.row_order(index / columns) * columns) + (index % columns);
+      whole[(place * count) + part] = values[index];
     }
   }
   write_values(whole, tensor.header.dtype, writer);
+}
+
+void write_stack(const SavedTensor& tensor, const ParameterSource& source,
+                 SafetensorsWriter& writer) {
+  std::vector<float> expert;
+  for (const Parameter& part : tensor.parts) {
+    const StackedPlace& stack = part.stacked.value();
+    const int64_t row_step = stack.transposed ? 1 : part.columns;
+    const int64_t column_step = stack.transposed ? stack.rows : 1;
+    expert.resize(stack.rows * part.columns);
+    for_each_piece(part, source, [&](Range rows, std::span<const float> values) {
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        float* target = &expert[stack.place_of(rows.begin + row) * row_step];
+        for (int64_t column = 0; column < part.columns; ++column) {
+          target[column * column_step] = values[(row * part.columns) + column];
+        }
+      }
+    });
+    if (stack.first_row + part.rows == stack.rows)
+      write_values(expert, tensor.header.dtype, writer);
+  }
 }
 
 void write_copy(const StoredTensor& original, SafetensorsWriter& writer) {
@@ -88,14 +111,20 @@ std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, 
   std::vector<SavedTensor> tensors;
   std::map<std::string_view, size_t> index_of;
   for (const Parameter& parameter : parameters) {
-    const auto [entry, is_new] = index_of.try_emplace(parameter.name, tensors.size());
+    const auto& stack = parameter.stacked;
+    const bool is_stack = stack && stack->transposed;
+    const std::string& name = is_stack ? stack->name : parameter.name;
+    const auto [entry, is_new] = index_of.try_emplace(name, tensors.size());
     if (is_new) {
-      tensors.push_back({{std::string(prefix) + parameter.name, dtype, stored_shape(parameter)}});
+      tensors.push_back(
+          {.header = {std::string(prefix) + name, dtype,
+                      is_stack ? stacked_shape(parameter, *stack) : stored_shape(parameter)},
+           .is_stack = is_stack});
     }
     tensors[entry->second].parts.push_back(parameter);
   }
   for (SavedTensor& tensor : tensors) {
-    std::ranges::sort(tensor.parts, {}, &Parameter::first_row);
+    std::ranges::stable_sort(tensor.parts, {}, &Parameter::first_row);
   }
   return tensors;
 }
@@ -103,6 +132,7 @@ std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, 
 void write_tensor(const SavedTensor& tensor, const ParameterSource& source,
                   SafetensorsWriter& writer) {
   if (tensor.original) return write_copy(*tensor.original, writer);
+  if (tensor.is_stack) return write_stack(tensor, source, writer);
   if (tensor.interleaves_columns) return write_interleaved(tensor, source, writer);
   if (tensor.parts.front().transposed && !tensor.parts.front().is_vector) {
     write_transposed(tensor, source, writer);

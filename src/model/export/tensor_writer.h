@@ -1,4 +1,4 @@
-// Puts parameters back into the tensors that a checkpoint has: fused, and transposed.
+// Puts parameters back into the tensors that a checkpoint has: fused, stacked and transposed.
 #pragma once
 
 #include <optional>
@@ -21,6 +21,10 @@ struct SavedTensor {
   bool interleaves_columns = false;
   // With no parts, the tensor whose bytes it has.
   std::optional<StoredTensor> original;
+  // Where the rows of parts that stand side by side go.
+  Interleaving row_order;
+  // The parts go to their StackedPlace, and are in the order of their experts.
+  bool is_stack = false;
 };
 
 // `dtype` is f32 or bf16, and `prefix` goes before each name.

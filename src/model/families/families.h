@@ -8,6 +8,7 @@ namespace shardlm {
 
 ModelSpec read_gemma3(const JsonObject& config);
 ModelSpec read_gpt2(const JsonObject& config);
+ModelSpec read_gpt_oss(const JsonObject& config);
 ModelSpec read_granite(const JsonObject& config);
 ModelSpec read_llama(const JsonObject& config);
 ModelSpec read_ministral3(const JsonObject& config);

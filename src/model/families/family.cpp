@@ -28,6 +28,7 @@ struct Family {
 constexpr auto families = std::to_array<Family>({
     {"gemma3_text", read_gemma3},
     {"gpt2", read_gpt2},
+    {"gpt_oss", read_gpt_oss},
     {"granite", read_granite},
     {"llama", read_llama},
     {"ministral", read_mistral},
@@ -78,7 +79,7 @@ bool predicts_next_token(std::string architecture, std::string_view model_type) 
 
 // Keys that mean the same in every family.
 void refuse_unsupported(const JsonObject& config, std::string_view model_type) {
-  read_fp8_block(config);
+  if (model_type != "gpt_oss" || !has_mxfp4_experts(config)) read_fp8_block(config);
   for (const std::string_view key :
        {"add_cross_attention", "attention_chunk_size", "is_encoder_decoder", "per_layer_config",
         "transformers_weights"}) {
@@ -103,6 +104,8 @@ std::optional<DType> read_stored_dtype(const JsonObject& config) {
   if (name == "float32") return DType::f32;
   if (name == "float16") return DType::f16;
   if (name == "bfloat16") return DType::bf16;
+  // Such checkpoints name no type, and have all but their experts in this one.
+  if (has_mxfp4_experts(config)) return DType::bf16;
   return std::nullopt;
 }
 

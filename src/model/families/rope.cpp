@@ -89,7 +89,8 @@ RopeSpec yarn_rope(const JsonObject& scaling, double theta, int64_t head_dim,
   };
   double first = pair_that_turns(nonzero_or(scaling, "beta_fast", 32));
   double last = pair_that_turns(nonzero_or(scaling, "beta_slow", 1));
-  if (scaling.find<bool>("truncate").value_or(!scaling.is_null("truncate"))) {
+  const bool truncates = scaling.find<bool>("truncate").value_or(!scaling.is_null("truncate"));
+  if (truncates) {
     first = std::floor(first);
     last = std::ceil(last);
   }
@@ -100,7 +101,8 @@ RopeSpec yarn_rope(const JsonObject& scaling, double theta, int64_t head_dim,
   RopeSpec rope{.scale = f32(yarn_scale(scaling, factor)),
                 .theta = theta,
                 .factor = factor,
-                .yarn_context = static_cast<int64_t>(original_context)};
+                .yarn_context = static_cast<int64_t>(original_context),
+                .yarn_truncates = truncates};
   for (const float period : periods(theta, head_dim)) {
     const auto pair = static_cast<float>(rope.frequencies.size());
     const float kept = 1 - std::clamp((pair - f32(first)) / f32(last - first), 0.0F, 1.0F);
@@ -260,6 +262,15 @@ ConfiguredRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max
   require_whole_pairs(config, head_dim);
   if (const auto scaling = find_scaling(config)) refuse_partial_rotation(*scaling);
   return read_of_width(config, head_dim, max_positions, defaults);
+}
+
+ConfiguredRope read_rope_or(const JsonObject& defaults, const JsonObject& config, int64_t head_dim,
+                            int64_t max_positions) {
+  const auto default_theta = defaults.get<double>("rope_theta");
+  if (find_scaling(config)) return read_rope(config, head_dim, max_positions, {default_theta});
+  require_whole_pairs(config, head_dim);
+  const double theta = config.find("rope_theta", theta_limits).value_or(default_theta);
+  return read_scaled(config, defaults, theta, head_dim, max_positions);
 }
 
 ConfiguredRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,

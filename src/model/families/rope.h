@@ -28,6 +28,10 @@ struct RopeDefaults {
 ConfiguredRope read_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,
                          RopeDefaults defaults = {});
 
+// Likewise, for a family whose `defaults` have a theta, and a scaling for a config that names none.
+ConfiguredRope read_rope_or(const JsonObject& defaults, const JsonObject& config, int64_t head_dim,
+                            int64_t max_positions);
+
 // Likewise, for a family that turns only the first part of each head: `partial_rotary_factor` of
 // it, or `default_part`.
 ConfiguredRope read_partial_rope(const JsonObject& config, int64_t head_dim, int64_t max_positions,

@@ -112,11 +112,11 @@ void refuse_sliding_window(const JsonObject& config, int64_t max_positions) {
 }
 
 void refuse_unimplemented_keys(const JsonObject& config, const ModelSpec& spec) {
-  refuse_if_set(config,
-                {"attn_logit_softcapping", "clip_qkv", "final_logit_softcapping", "parallel_attn",
-                 "swiglu_limit", "use_bidirectional_attention", "use_parallel_residual"});
+  refuse_if_set(config, {"attn_logit_softcapping", "clip_qkv", "final_logit_softcapping",
+                         "parallel_attn", "use_bidirectional_attention", "use_parallel_residual"});
   require_number(config, "logit_scale", 1);
   if (spec.family != "granite") refuse_multipliers(config);
+  if (spec.family != "gpt_oss") refuse_if_set(config, {"swiglu_limit"});
   check_layer_types(config, spec);
   for (const LayerSpec& layer : spec.layers) {
     if (const auto* attention = std::get_if<AttentionSpec>(&layer.mixer)) {

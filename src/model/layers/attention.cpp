@@ -19,7 +19,8 @@ Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
                                    .growth = spec.growth,
                                    .rope = spec.rope,
                                    .scale = spec.scale,
-                                   .window = spec.window},
+                                   .window = spec.window,
+                                   .sinks = sinks},
                                   outputs);
   return branch.add_output(pass, spec.gated ? pass.gate(heads, outputs, projected) : heads, outputs,
                            output);
@@ -52,10 +53,12 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
           .qkv = arranger.stack(slices),
           .query_norm = arranger.norm(query_norm),
           .key_norm = arranger.norm(key_norm),
-          .output = arranger.cut({output})};
+          .output = arranger.cut({output}),
+          .sinks = sinks ? arranger.placer().place_rows(*sinks, {&own_queries, 1}) : Tensor{}};
 }
 
 LayerTraits AttentionSpec::traits() const {
+  if (sinks) return {.name = "attention sinks", .runs_on_gpus = false, .window = window};
   if (norms_span_heads) {
     return {.name = "norms across heads", .runs_on_gpus = false, .window = window};
   }

@@ -27,6 +27,8 @@ struct AttentionSpec {
   // As in AttentionHeads. Queries that grow have no norm.
   bool norms_span_heads = false;
   QueryGrowth growth;
+  // As in Attention::sinks.
+  std::optional<ParameterId> sinks;
 
   LayerTraits traits() const;
   std::string describe() const;
@@ -45,6 +47,7 @@ struct AttentionWeights {
   Norm query_norm;
   Norm key_norm;
   Projection output;
+  Tensor sinks;
 
   MixerState state() const { return {kv_heads.size(), spec.head_dim, spec.window}; }
   Value forward(Pass& pass, const Branch& branch) const;

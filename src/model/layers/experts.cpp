@@ -15,6 +15,12 @@ void add_expert(const Arranger& arranger, GroupedProjection& group, Projection e
   if (!expert.term.empty()) group.terms.emplace(index, std::move(expert.term));
   group.matrices.push_back(expert.matrices.front());
   if (expert.matrices.size() > 1) group.values.push_back(expert.matrices.back());
+  if (expert.bias.empty()) return;
+  const int64_t rows = expert.matrices.front().shape.rows();
+  group.biases.push_back(expert.bias.slice_columns({0, rows}));
+  if (expert.matrices.size() > 1) {
+    group.value_biases.push_back(expert.bias.slice_columns({rows, expert.bias.columns}));
+  }
 }
 
 ExpertBank arrange_bank(const Arranger& arranger, std::span<const DenseMlpSpec> experts,
@@ -85,6 +91,17 @@ ExpertsWeights ExpertsSpec::arrange(const Arranger& arranger) const {
                      arrange_bank(arranger, std::span(experts).last(1), routed_count, 1)};
   }
   return weights;
+}
+
+LayerTraits ExpertsSpec::traits() const {
+  const DenseMlpSpec& expert = routed.front();
+  if (expert.activation == Activation::clamped_silu) {
+    return {.name = "clamped experts", .runs_on_gpus = false};
+  }
+  if (expert.up.bias || expert.down.bias) {
+    return {.name = "experts with biases", .runs_on_gpus = false};
+  }
+  return {.name = "experts", .runs_on_gpus = false};
 }
 
 std::string ExpertsSpec::describe() const {

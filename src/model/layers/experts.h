@@ -1,4 +1,4 @@
-// A mixture of experts (MoE): gated MLPs without biases, chosen as the Route kernel describes.
+// A mixture of experts (MoE): gated MLPs, chosen as the Route kernel describes.
 // Every expert is cut by rows, so the ranks' loads are even whichever are chosen.
 #pragma once
 
@@ -42,7 +42,7 @@ struct ExpertsSpec {
   std::vector<DenseMlpSpec> routed;
   std::optional<SharedExpertSpec> shared;
 
-  static LayerTraits traits() { return {.name = "experts", .runs_on_gpus = false}; }
+  LayerTraits traits() const;
   std::string describe() const;
   ExpertsWeights arrange(const Arranger& arranger) const;
 };

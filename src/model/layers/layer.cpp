@@ -33,6 +33,8 @@ std::string_view checksum_name(Activation activation) {
       return "gelu_tanh";
     case Activation::silu:
       return "silu";
+    case Activation::clamped_silu:
+      return "clamped_silu";
     case Activation::none:
       break;
   }

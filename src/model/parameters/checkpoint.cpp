@@ -11,11 +11,14 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/gguf/blocks.h"
 #include "formats/gguf/model_file.h"
 #include "formats/model_config.h"
 #include "formats/weights/fp8_tensor.h"
+#include "formats/weights/mxfp4_tensor.h"
 #include "formats/weights/tensor_names.h"
 #include "formats/weights/weight_files.h"
+#include "model/gguf/coded_rows.h"
 #include "model/gguf/gguf_parameters.h"
 #include "model/parameters/parameter_source.h"
 
@@ -96,29 +99,41 @@ void check_none_left_over(const TextTensors& tensors,
   }
 }
 
+// Some rows of one matrix in a tensor: first, first + step and so on.
+struct SteppedRows {
+  int64_t matrix = 0;
+  int64_t first = 0;
+  int64_t step = 1;
+  int64_t count = 0;
+};
+
+SteppedRows find_stepped_rows(const Parameter& parameter, const StackedPlace* stack, Range rows) {
+  if (stack == nullptr) return {.first = parameter.first_row + rows.begin, .count = rows.size()};
+  return {stack->index, stack->place_of(rows.begin),
+          stack->row_order.keeps_order() ? 1 : stack->row_order.groups, rows.size()};
+}
+
 template <size_t element_bytes>
-void read_transposed(const StoredTensor& tensor, Range rows, std::span<std::byte> target) {
+void read_transposed(const StoredTensor& tensor, size_t columns, const SteppedRows& rows,
+                     std::span<std::byte> target) {
   // A strip's part of a target row is a cache line or two.
   constexpr size_t strip_columns = 32;
-  const auto columns = static_cast<size_t>(tensor.shape[tensor.shape.size() - 2]);
   const auto stored_rows = static_cast<size_t>(tensor.shape.back());
-  // The rows count through a whole stack, and are of one matrix.
-  const size_t matrix = static_cast<size_t>(rows.begin) / stored_rows;
-  const size_t first_element =
-      (matrix * columns * stored_rows) + (static_cast<size_t>(rows.begin) % stored_rows);
-  const auto row_count = static_cast<size_t>(rows.size());
-  const size_t column_bytes = row_count * element_bytes;
+  const size_t start = (rows.matrix * columns * stored_rows) + rows.first;
+  const auto row_count = static_cast<size_t>(rows.count);
+  const size_t step_bytes = rows.step * element_bytes;
+  const size_t column_bytes = ((row_count - 1) * step_bytes) + element_bytes;
 
   std::vector<std::byte> strip(std::min(strip_columns, columns) * column_bytes);
   for (size_t first = 0; first < columns; first += strip_columns) {
     const size_t count = std::min(strip_columns, columns - first);
     for (size_t column = 0; column < count; ++column) {
-      const size_t offset = (((first + column) * stored_rows) + first_element) * element_bytes;
+      const size_t offset = (start + ((first + column) * stored_rows)) * element_bytes;
       tensor.read(static_cast<int64_t>(offset),
                   std::span(strip).subspan(column * column_bytes, column_bytes));
     }
     for (size_t row = 0; row < row_count; ++row) {
-      const std::byte* from = &strip[row * element_bytes];
+      const std::byte* from = &strip[row * step_bytes];
       std::byte* to = &target[((row * columns) + first) * element_bytes];
       for (size_t column = 0; column < count; ++column) {
         std::memcpy(to + (column * element_bytes), from + (column * column_bytes), element_bytes);
@@ -158,30 +173,76 @@ class Checkpoint final : public ParameterSource {
               "the rows are the parameter's");
     invariant(std::ssize(target) == rows.size() * row_bytes, "the target fits the rows");
 
-    const int64_t first_row = place.first_row + parameter.first_row;
-    const Range stored_rows{first_row + rows.begin, first_row + rows.end};
+    if (rows.empty()) return;
+    const StackedPlace* stack = place.is_stacked ? &parameter.stacked.value() : nullptr;
+    if (stack != nullptr && stack->is_mxfp4) {
+      std::vector<float> values(rows.size() * parameter.columns);
+      gguf::dequantize(gguf::Type::mxfp4, read_mxfp4(parameter, rows).data(), values);
+      std::ranges::copy(std::as_bytes(std::span(values)), target.begin());
+      return;
+    }
+    const SteppedRows own = find_stepped_rows(parameter, stack, rows);
+    if (place.is_transposed) {
+      const auto read = element_bytes == 2 ? read_transposed<2> : read_transposed<4>;
+      return read(tensor, parameter.columns, own, target);
+    }
+    const int64_t first = (stack != nullptr ? own.matrix * stack->rows : 0) + own.first;
     if (place.scales != nullptr) {
-      Fp8Tensor{tensor, place.scales->second, block_.value()}.read_rows(stored_rows, target);
-    } else if (!place.is_transposed) {
-      tensor.read(stored_rows.begin * row_bytes, target);
-    } else if (element_bytes == 2) {
-      read_transposed<2>(tensor, stored_rows, target);
+      Fp8Tensor{tensor, place.scales->second, block_.value()}.read_rows(
+          {first, first + rows.size()}, target);
     } else {
-      read_transposed<4>(tensor, stored_rows, target);
+      tensor.read(first * row_bytes, target);
+    }
+  }
+
+  void read_coded_rows(const Parameter& parameter, Range rows,
+                       std::span<std::byte> target) const override {
+    invariant(parameter.format == WeightFormat::mxfp4, "a folder has no other coded format");
+    const std::vector<std::byte> blocks = read_mxfp4(parameter, rows);
+    const int64_t stored_bytes = traits_of(gguf::Type::mxfp4).row_bytes(parameter.columns);
+    const int64_t row_bytes = MatrixShape{1, parameter.columns, WeightFormat::mxfp4}.row_bytes();
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      code_row(gguf::Type::mxfp4, std::span(blocks).subspan(row * stored_bytes, stored_bytes),
+               target.subspan(row * row_bytes, row_bytes));
     }
   }
 
  private:
   struct Place {
     const NamedTensor* values = nullptr;
-    // Only for FP8.
+    // Only for FP8 and MXFP4.
     const NamedTensor* scales = nullptr;
-    // Counted through a stack of experts.
-    int64_t first_row = 0;
+    bool is_stacked = false;
     bool is_transposed = false;
   };
 
+  std::vector<std::byte> read_mxfp4(const Parameter& parameter, Range rows) const {
+    const Place& place = places_.at(parameter.name);
+    const StackedPlace& stack = parameter.stacked.value();
+    const SteppedRows own = find_stepped_rows(parameter, &stack, rows);
+    return Mxfp4Tensor{place.values->second, place.scales->second}.read_gguf_rows(
+        (own.matrix * stack.rows) + own.first, own.step, own.count);
+  }
+
+  Place find_mxfp4(const Parameter& parameter, const StackedPlace& stack) const {
+    const auto find = [&](const char* suffix, const std::vector<int64_t>& shape) {
+      const NamedTensor* tensor = tensors_.find(stack.name + suffix);
+      if (tensor == nullptr) {
+        throw InputError("{}: the weights lack {}{}, which the MXFP4 of config.json calls for",
+                         folder_.string(), stack.name, suffix);
+      }
+      if (tensor->second.dtype_name != "U8") refuse_type(*tensor, "MXFP4 is stored as U8");
+      check_shape(*tensor, shape);
+      return tensor;
+    };
+    const int64_t blocks = parameter.columns / mxfp4_block_columns;
+    return {find("_blocks", {stack.count, stack.rows, blocks, mxfp4_block_columns / 2}),
+            find("_scales", {stack.count, stack.rows, blocks}), /*is_stacked=*/true};
+  }
+
   Place find_place(const Parameter& parameter, bool is_tied) {
+    const auto& stack = parameter.stacked;
+    if (stack && stack->is_mxfp4) return find_mxfp4(parameter, *stack);
     const std::string& name =
         parameter.published_name.empty() ? parameter.name : parameter.published_name;
     Place place{.values = tensors_.find(name),
@@ -189,21 +250,22 @@ class Checkpoint final : public ParameterSource {
     if (place.values == nullptr) place.values = tensors_.find(parameter.name);
     std::vector<int64_t> shape = stored_shape(parameter);
     if (place.values == nullptr && is_tied) place.values = tensors_.find(head_name);
-    if (const auto& stack = parameter.stacked; place.values == nullptr && stack) {
-      place = {.values = tensors_.find(stack->name),
-               .first_row = (stack->index * stack->rows) + stack->first_row};
-      shape = {stack->count, stack->rows, parameter.columns};
+    if (place.values == nullptr && stack) {
+      place = {.values = tensors_.find(stack->name), .is_stacked = true};
+      shape = stacked_shape(parameter, *stack);
       // Qwen3-VL was published so. As in transformers, only the shape tells.
       const std::vector<int64_t> transposed{stack->count, parameter.columns, stack->rows};
-      place.is_transposed = place.values != nullptr && place.values->second.shape == transposed &&
-                            transposed != shape;
-      if (place.is_transposed) shape = transposed;
+      const bool is_turned = !stack->transposed && place.values != nullptr &&
+                             place.values->second.shape == transposed && transposed != shape;
+      if (is_turned) shape = transposed;
+      place.is_transposed = stack->transposed || is_turned;
     }
     if (place.values == nullptr) {
       const std::string_view advice =
           parameter.name == head_name ? "; if it is tied, set tie_word_embeddings to true" : "";
       throw InputError("{}: the weights lack {}, which config.json calls for{}", folder_.string(),
-                       tensors_.names().stored(name), advice);
+                       tensors_.names().stored(stack && stack->transposed ? stack->name : name),
+                       advice);
     }
 
     const StoredTensor& tensor = place.values->second;
@@ -302,6 +364,22 @@ std::vector<int64_t> stored_shape(const Parameter& parameter) {
   if (parameter.is_filter) return {rows, 1, parameter.columns};
   if (parameter.transposed) return {parameter.columns, rows};
   return {rows, parameter.columns};
+}
+
+std::vector<int64_t> stacked_shape(const Parameter& parameter, const StackedPlace& stack) {
+  if (parameter.is_vector) return {stack.count, stack.rows};
+  if (stack.transposed) return {stack.count, parameter.columns, stack.rows};
+  return {stack.count, stack.rows, parameter.columns};
+}
+
+bool keep_mxfp4_experts(ModelSpec& spec) {
+  bool has_any = false;
+  for (Parameter& parameter : spec.parameters) {
+    if (!parameter.stacked || !parameter.stacked->is_mxfp4) continue;
+    parameter.format = WeightFormat::mxfp4;
+    has_any = true;
+  }
+  return has_any;
 }
 
 std::string describe_shape(std::span<const int64_t> shape) {

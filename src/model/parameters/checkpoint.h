@@ -16,8 +16,13 @@ constexpr std::string_view head_name = "lm_head.weight";
 
 // The shape of the tensor that holds the parameter, and any that are fused with it.
 std::vector<int64_t> stored_shape(const Parameter& parameter);
+// Likewise of the tensor that stacks it with the other experts'.
+std::vector<int64_t> stacked_shape(const Parameter& parameter, const StackedPlace& stack);
 // "[3, 4]"
 std::string describe_shape(std::span<const int64_t> shape);
+
+// Gives the matrices that a folder has in MXFP4 that format. Returns whether there are any.
+bool keep_mxfp4_experts(ModelSpec& spec);
 
 struct StoredEmbedding {
   std::optional<DType> dtype;

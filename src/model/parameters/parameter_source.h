@@ -28,7 +28,7 @@ class ParameterSource {
   // Likewise in the parameter's own format, if that is coded. Several threads may call it at once.
   virtual void read_coded_rows(const Parameter& /*parameter*/, Range /*rows*/,
                                std::span<std::byte> /*target*/) const {
-    invariant(false, "only a GGUF file's parameters have coded formats");
+    invariant(false, "only a checkpoint's own parameters have coded formats");
   }
 };
 

@@ -99,6 +99,9 @@ Value Tape::grouped_linear(const Value& input, const GroupedProjection& projecti
 // The choices' weights go on the narrow side of the product, so its outputs need not be kept.
 Value Tape::add_grouped_linear(const Value& residual, const Value& input,
                                const GroupedProjection& projection, const Choices& choices) {
+  if (!projection.whole.front().training.biases.front().empty()) {
+    return add_biased_experts(residual, input, projection, choices);
+  }
   const Tensor& values = input.tensor;
   const Range own_choices = choices_of(projection, choices, ids_.columns);
   const Tensor weights = choices.weights.slice_columns(own_choices);
@@ -127,6 +130,41 @@ Value Tape::add_grouped_linear(const Value& residual, const Value& input,
       differentiate_expert(part, weigh(part), own, gradient.slice_rows(part.rows), gradients);
     });
     queue_.run(WeighRowsGradient{values, weights, gradient, weight_gradient});
+    add_gradient(input, gradient);
+  });
+  return sum;
+}
+
+// A bias is weighed too, so here the weights go on the outputs, which are kept.
+Value Tape::add_biased_experts(const Value& residual, const Value& input,
+                               const GroupedProjection& projection, const Choices& choices) {
+  const Tensor& values = input.tensor;
+  const Range own_choices = choices_of(projection, choices, ids_.columns);
+  const Tensor weights = choices.weights.slice_columns(own_choices);
+  const Tensor weight_gradient = gradients_[choice_weights_.id].slice_columns(own_choices);
+  const Tensor reduced = memory_.take(settings_.dtype, values.rows, highest_rank(projection));
+  const Value sum = next_residual(residual);
+  const Tensor outputs = memory_.take(settings_.dtype, values.rows, sum.tensor.columns);
+  queue_.run(Convert{.input = residual.tensor, .output = sum.tensor});
+  for_each_expert(projection, choices, [&](const ExpertPart& part) {
+    const Tensor own = outputs.slice_rows(part.rows);
+    products_.multiply(part.projection, part.input(values.slice_rows(part.rows), reduced), {}, own);
+    const Tensor weighed = narrow_like(own);
+    queue_.run(WeighRows{own, weights.slice_columns(part.rows), weighed});
+    queue_.run(ScatterRows{weighed, part.tokens, sum.tensor});
+  });
+
+  steps_.emplace_back([=, this, &projection](const Gradients& gradients) {
+    const Tensor output_gradient = gradient_of(sum);
+    const Tensor gradient = narrow_like(values);
+    for_each_expert(projection, choices, [&](const ExpertPart& part) {
+      const Tensor own = memory_.take(settings_.dtype, part.rows.size(), outputs.columns);
+      queue_.run(SelectRows{output_gradient, part.tokens, own});
+      queue_.run(WeighRowsGradient{outputs.slice_rows(part.rows), weights.slice_columns(part.rows),
+                                   own, weight_gradient.slice_columns(part.rows)});
+      differentiate_expert(part, part.input(values.slice_rows(part.rows), reduced), own,
+                           gradient.slice_rows(part.rows), gradients);
+    });
     add_gradient(input, gradient);
   });
   return sum;

@@ -130,14 +130,19 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
       .longest_sequence = longest_sequence_,
       .output = memory_.take(settings_.dtype, input.tensor.rows, outputs.total()),
       .log_sums = memory_.take(DType::f32, heads.query_heads.size(), input.tensor.rows),
+      .sinks = heads.sinks,
   };
   queue_.run(attention);
 
   const Value output = new_value(attention.output);
   steps_.emplace_back([=, this](const Gradients& gradients) {
     const Heads gradient(gradient_columns(input, {0, input.tensor.columns}), heads);
+    const Tensor by_token = memory_.take(DType::f32, input.tensor.rows, heads.sinks.columns);
     queue_.run(SelfAttentionGradient{attention, gradient_of(output), gradient.queries,
-                                     gradient.keys, gradient.values});
+                                     gradient.keys, gradient.values, by_token});
+    if (!by_token.empty()) {
+      queue_.run(ColumnSums{by_token, gradients.accumulate, gradients.of(heads.sinks)});
+    }
     unposition(parts.queries, heads.query_norm, gradient.queries, gradients);
     grow_queries(gradient.queries, heads.growth);
     unposition(parts.keys, heads.key_norm, gradient.keys, gradients);

@@ -158,6 +158,8 @@ class Tape final : public Pass {
   struct ExpertPart;
   void for_each_expert(const GroupedProjection& group, const Choices& choices,
                        const std::function<void(const ExpertPart&)>& visit);
+  Value add_biased_experts(const Value& residual, const Value& input,
+                           const GroupedProjection& projection, const Choices& choices);
   void differentiate_expert(const ExpertPart& part, const ProductInput& input,
                             const Tensor& output_gradient, const Tensor& input_gradient,
                             const Gradients& gradients);

@@ -86,9 +86,12 @@ struct GroupedProjection {
   std::vector<Matrix> matrices;
   // If there are any, `matrices` has only the gates, whose formats differ from these.
   std::vector<Matrix> values;
+  // Empty, or one for each of `matrices` and of `values`.
+  std::vector<Tensor> biases;
+  std::vector<Tensor> value_biases;
   // By expert.
   std::map<int64_t, LowRankTerm> terms;
-  // In training, each expert's projection stands for the three members above.
+  // In training, each expert's projection stands for the five members above.
   std::vector<Projection> whole;
   Split outputs;
 };

@@ -85,6 +85,7 @@ class PackedPlacer final : public WeightPlacer {
         placed.matrices = {place_matrix(pair.first(1), false, column_scales),
                            place_matrix(pair.last(1), false, column_scales)};
       }
+      placed.bias = place_biases(pair);
       placed.term = place_term(pair);
     }
     return pairs;

@@ -17,6 +17,15 @@ void extend(Tensor& tensor, const Tensor& more, int64_t Tensor::* extent) {
   tensor.stride = tensor.columns;
 }
 
+// Biases stay in the flat buffers, beside matrices that are packed.
+std::vector<ProjectionRows> without_biases(std::span<const ProjectionRows> parts) {
+  std::vector<ProjectionRows> weights(parts.begin(), parts.end());
+  for (ProjectionRows& part : weights) {
+    part.projection.bias.reset();
+  }
+  return weights;
+}
+
 }  // namespace
 
 ParameterRoles::ParameterRoles(const ModelSpec& spec, WeightFormat precision,
@@ -94,7 +103,7 @@ std::vector<Projection> FlatPlacer::stack_pairs(std::span<const ProjectionRows> 
     return roles_.is_quantized(slice.projection.weight);
   });
   std::vector<Projection> pairs;
-  if (are_quantized) pairs = packer_->stack_pairs(slices);
+  if (are_quantized) pairs = packer_->stack_pairs(without_biases(slices));
   for (size_t first = 0; first < slices.size(); first += 2) {
     const std::span pair = slices.subspan(first, 2);
     if (!are_quantized) {
@@ -102,7 +111,11 @@ std::vector<Projection> FlatPlacer::stack_pairs(std::span<const ProjectionRows> 
       continue;
     }
     Projection& packed = pairs[first / 2];
-    packed.training = {.biases = std::vector<Tensor>(packed.matrices.size()), .gated = true};
+    packed.training = {.gated = true};
+    const size_t each = pair.size() / packed.matrices.size();
+    for (size_t part = 0; part < pair.size(); part += each) {
+      packed.training.biases.push_back(place_biases(pair.subspan(part, each)));
+    }
     adapt(pair, /*is_lookup=*/false, packed);
   }
   return pairs;
@@ -152,11 +165,7 @@ void FlatPlacer::add_plain(std::span<const ProjectionRows> parts, Projection& pr
 }
 
 void FlatPlacer::add_quantized(std::span<const ProjectionRows> parts, Projection& projection) {
-  std::vector<ProjectionRows> weights(parts.begin(), parts.end());
-  for (ProjectionRows& part : weights) {
-    part.projection.bias.reset();
-  }
-  const Projection packed = packer_->stack(weights, /*gated=*/false);
+  const Projection packed = packer_->stack(without_biases(parts), /*gated=*/false);
   projection.matrices.push_back(packed.matrices.front());
   projection.column_order = packed.column_order;
   projection.training.biases.push_back(place_biases(parts));

@@ -104,6 +104,8 @@ def rope_without(name, key):
         ("gpt2-options", {"layer_norm_epsilon": 1e-5}),
         ("gpt2-options", {"scale_attn_by_inverse_layer_idx": False}),
         ("gpt2-unscaled", {"scale_attn_weights": True}),
+        ("gpt_oss", {"sliding_window": 24}),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "default"}}),
         ("llama-biases", {"attention_bias": False}),
         ("llama-biases", {"mlp_bias": False}),
         ("llama-biases", {"rms_norm_eps": 1e-6}),

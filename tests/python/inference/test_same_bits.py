@@ -53,6 +53,7 @@ def baseline(run_batch):
         *itertools.product(["gpt2", "llama-biases"], ["q8", "q6", "q4"]),
         ("gemma3", "bf16"),
         ("gemma3-old-keys", "q4"),
+        ("gpt_oss", "q4"),
         ("qwen3_moe", "f32"),
         ("qwen3_moe", "q4"),
         ("qwen3_5", "f32"),

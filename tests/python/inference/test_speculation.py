@@ -99,6 +99,12 @@ def test_a_draft_model_of_another_family_changes_nothing(tiny_model, tmp_path):
     assert_same_replies(tiny_model("gemma3"), tmp_path, drafts, weights="q8", kv="q8")
 
 
+def test_drafts_change_nothing_beside_attention_sinks(tiny_model, tmp_path):
+    assert_same_replies(
+        tiny_model("gpt_oss"), tmp_path, [tiny_model("gpt_oss")] * 3, weights="bf16"
+    )
+
+
 def test_a_prediction_head_changes_nothing_beside_an_adapter(tiny_model, tmp_path):
     model, _ = add_head(tiny_model("qwen3_5"), tmp_path / "model")
     lora = LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)

@@ -33,6 +33,8 @@ KINDS = {
         "qwen3_moe",
         {"target_parameters": STACKS[1:], "rank_pattern": {"experts.down_proj": 1}},
     ),
+    "interleaved experts": ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
+    "saved interleaved experts": ("gpt_oss", {"modules_to_save": ["mlp"]}),
     "tied tables": ("llama", {"target_modules": TABLES}),
     "tied factors": ("llama", {"target_modules": ["embed_tokens"]} | TIED),
     "scaled embedding": ("gemma3", {"target_modules": ["embed_tokens", "q_proj"]}),

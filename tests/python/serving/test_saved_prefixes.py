@@ -203,6 +203,7 @@ def test_a_long_context_fits_in_the_memory_that_plan_gives(folder):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
+        (tiny_models.gpt_oss(), "has attention sinks and clamped experts,"),
         (tiny_models.qwen3_moe(), "has experts,"),
         (tiny_models.qwen3_5(), "recurrent layers"),
         (tiny_models.qwen3_5(layer_types=["full_attention"] * 3), "has gated attention,"),

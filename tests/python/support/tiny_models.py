@@ -72,6 +72,26 @@ def gemma3(**changes):
     return llama("gemma3_text", **own | changes)
 
 
+def gpt_oss(**changes):
+    """A global layer between two local ones, and the family's own YaRN."""
+    own = {
+        "head_dim": 24,
+        "num_attention_heads": 6,
+        "num_hidden_layers": 3,
+        "sliding_window": 23,
+        "intermediate_size": 56,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+    }
+    return llama("gpt_oss", **own | changes)
+
+
+def past_the_clamp(tensors):
+    """Gates and values large enough to be cut off, and sinks that take a good share."""
+    gains = {"gate_up_proj": 4, "down_proj": 1 / 32, "sinks": 8}
+    return {name: each * gains.get(name.split(".")[-1], 1) for name, each in tensors.items()}
+
+
 def qwen3_moe(**changes):
     experts = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 56}
     return llama("qwen3_moe", **experts | changes)
@@ -251,6 +271,22 @@ VARIANTS = {
         dtype=torch.float16,
     ),
     "gpt2-unscaled": Variant(gpt2(scale_attn_weights=False, activation_function="relu")),
+    "gpt_oss": Variant(gpt_oss(), verbatim=True, edit_tensors=past_the_clamp),
+    # With the keys that the published models have beside transformers' own.
+    "gpt_oss-options": Variant(
+        gpt_oss(
+            layer_types=["full_attention", "sliding_attention", "sliding_attention"],
+            attention_bias=False,
+            rms_norm_eps=0.01,
+            rope_theta=500.0,
+            rope_scaling=YARN_SCALING | {"rope_type": "yarn", "truncate": False},
+            experts_per_token=2,
+            initial_context_length=128,
+            swiglu_limit=7.0,
+        ),
+        verbatim=True,
+        edit_tensors=past_the_clamp,
+    ),
     "granite": Variant(granite(tie_word_embeddings=True)),
     "granite-biases": Variant(llama("granite", attention_bias=True, mlp_bias=True), verbatim=True),
     # 9 heads with 3 KV heads.
@@ -441,7 +477,7 @@ VARIANTS = {
 # Each is also the name of the family's plainest variant.
 FAMILIES = ["gemma3", "gpt2", "llama", "mistral", "qwen2", "qwen3"]
 # Those that run only on CPUs.
-CPU_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
+CPU_FAMILIES = ["gpt_oss", "qwen3_moe", "qwen3_5", "qwen3_5_moe"]
 # Those that are made of the same layers with other options, and so need fewer tests.
 DERIVED_FAMILIES = [
     "granite",

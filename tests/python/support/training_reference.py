@@ -78,9 +78,11 @@ def mean_loss(model, rows):
 
 def train_with_pytorch(model, rows, recipe, autocast=False, find_loss=mean_loss):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # A stack of experts' biases has two dimensions, and transformers' Trainer spares it too.
+    spared = {p for name, p in model.named_parameters() if p.ndim == 1 or name.endswith("_bias")}
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0},
+        {"params": [p for p in trained if p not in spared], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in trained if p in spared], "weight_decay": 0},
     ]
     if recipe.optimizer == "adamw":
         optimizer = torch.optim.AdamW(groups, lr=recipe.lr)

@@ -45,6 +45,8 @@ NEW = {
     "fused DeltaNet": ("qwen3_next", {}),
     "renamed experts and routers": ("mixtral", {"lora_targets": SEVEN + ",gate"}),
     "norms across heads": ("olmo2", {}),
+    "interleaved experts": ("gpt_oss", {"lora_targets": SEVEN + ",router"}),
+    "saved interleaved experts": ("gpt_oss", {"lora_save_modules": "mlp"}),
     "tied tables": ("gemma3", {"lora_targets": "embed_tokens,lm_head"}),
     "own tables": ("mistral", {"lora_targets": "embed_tokens,lm_head,v_proj"}),
     "saved tables": ("llama", {"lora_save_modules": "embed_tokens,lm_head,norm"}),
@@ -55,6 +57,7 @@ NEW = {
 CONTINUED = [
     "experts and routers",
     "downs of rank one",
+    "interleaved experts",
     "tied tables",
     "saved embedding",
     "saved and tied",

@@ -199,7 +199,7 @@ def balanced_loss(model, rows):
     return model(pad(ids), attention_mask=mask, labels=labels, use_cache=False).loss
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_moe-options", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "qwen3_moe-options", "qwen3_5_moe"])
 def test_the_routers_balancing_loss_is_that_of_the_whole_batch(tiny_model, train, tmp_path, family):
     folder = shutil.copytree(tiny_model(family), tmp_path / "balanced")
     tiny_models.edit_json(

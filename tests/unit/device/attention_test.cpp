@@ -46,6 +46,18 @@ TEST_P(Kernels, AttentionIsRightForTheWidestHeadsInAWindow) {
   }
 }
 
+TEST_P(HostKernels, AttentionIsRightWithSinksOfAnySize) {
+  with_seeds_twice(8, [&](Random& random) {
+    const AttentionShape shape = random_attention_shape(5, 24, random.pick(cache_dtypes), random);
+    AttentionProblem problem = random_problem(shape, {{0, 9}, {298, 302}}, random);
+    problem.sinks = random.values(1, shape.query_heads, random.pick({1.0, 6.0}));
+    problem.sinks[0][0] = -200;
+    SCOPED_TRACE(problem);
+    const Chunking chunking = random.pick({Chunking::whole, Chunking::token_by_token});
+    EXPECT_TRUE(within(solve(rig(), problem, chunking, random), reference(problem)));
+  });
+}
+
 TEST_P(Kernels, AttentionIsRightForWholeAndPartialGroups) {
   for (const int64_t group_size : {1, 2, 3, 4, 5, 6, 7, 8, 16}) {
     for (const bool partial : {false, true}) {

@@ -41,7 +41,8 @@ AttentionDriver::AttentionDriver(Rig& rig, const AttentionProblem& problem, Rand
              .key_norm = rig.input(problem.key_norm, shape.layout),
              .scale = shape.scale(),
              .window = shape.window,
-             .cache = {cache, rig.allocate(cache_bytes, MemoryUse::sparse)}};
+             .cache = {cache, rig.allocate(cache_bytes, MemoryUse::sparse)},
+             .sinks = rig.input(problem.sinks, DType::f32, shape.layout)};
 
   // Each page first serves another sequence, with values that would drown the right ones.
   const Sequence stale{{0, page_tokens},

@@ -125,6 +125,15 @@ struct Bank {
     return made;
   }
 
+  // For all the experts, or for none.
+  std::vector<Tensor> biases(Rig& rig, int64_t rows, Random& random) const {
+    std::vector<Tensor> made(random.coin() ? choices.bounds.columns - 1 : 0);
+    for (Tensor& bias : made) {
+      bias = rig.input(random.values(1, rows), DType::f32, any_layout(random));
+    }
+    return made;
+  }
+
   int64_t tokens;
   Choices choices;
   std::vector<Choice> list;
@@ -140,14 +149,16 @@ TEST_P(HostKernels, ExpertsUpGivesEachChoiceTheBitsOfLinear) {
     const auto output = [&] {
       return rig().output(std::ssize(bank.list), shape.outputs, output_dtype, layout);
     };
+    const std::vector<Tensor> biases = bank.biases(rig(), shape.rows(), random);
     const ExpertsUp kernel{
         .input = rig().input(random.values(bank.tokens, shape.columns), any_narrow(random), layout),
         .norm =
             rig().input(NormValues{NormKind::rms, 1e-5F, random.values(1, shape.columns)}, layout),
         .weights = matrices,
-        .activation = Activation::silu,
+        .activation = random.pick({Activation::silu, Activation::clamped_silu}),
         .choices = bank.choices,
-        .output = output()};
+        .output = output(),
+        .biases = biases};
     rig().queue().run(kernel);
 
     const Tensor expected = output();
@@ -156,7 +167,8 @@ TEST_P(HostKernels, ExpertsUpGivesEachChoiceTheBitsOfLinear) {
       rig().queue().run(Linear{.input = kernel.input.slice_rows({choice.token, choice.token + 1}),
                                .norm = kernel.norm,
                                .weights = matrices[choice.expert],
-                               .activation = Activation::silu,
+                               .bias = biases.empty() ? Tensor{} : biases[choice.expert],
+                               .activation = kernel.activation,
                                .output = expected.slice_rows({row, row + 1})});
     }
     EXPECT_TRUE(same_bits(rig().read(kernel.output), rig().read(expected)));
@@ -172,11 +184,13 @@ TEST_P(HostKernels, ExpertsDownAddsTheBitsOfLinearInTheOrderOfTheExperts) {
     const int64_t rows = std::ssize(bank.list);
     const DType output_dtype = any_narrow(random);
     Values expected = rounded(random.values(bank.tokens, shape.outputs), output_dtype);
+    const std::vector<Tensor> biases = bank.biases(rig(), shape.rows(), random);
     const ExpertsDown kernel{
         .input = rig().input(random.values(rows, shape.columns), any_narrow(random), layout),
         .weights = matrices,
         .choices = bank.choices,
-        .output = rig().output(expected, bank.tokens, shape.outputs, output_dtype, layout)};
+        .output = rig().output(expected, bank.tokens, shape.outputs, output_dtype, layout),
+        .biases = biases};
     rig().queue().run(kernel);
 
     const Tensor alone = rig().output(1, shape.outputs, DType::f32, Layout::dense);
@@ -184,6 +198,7 @@ TEST_P(HostKernels, ExpertsDownAddsTheBitsOfLinearInTheOrderOfTheExperts) {
       const auto& [expert, token, weight] = bank.list[row];
       rig().queue().run(Linear{.input = kernel.input.slice_rows({row, row + 1}),
                                .weights = matrices[expert],
+                               .bias = biases.empty() ? Tensor{} : biases[expert],
                                .output = alone});
       const Values products = rig().read(alone);
       for (int64_t column = 0; column < shape.outputs; ++column) {

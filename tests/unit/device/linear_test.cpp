@@ -29,6 +29,18 @@ void check_awkward(Rig& rig, int64_t tokens, int64_t most, Random& random) {
         random);
 }
 
+TEST_P(HostKernels, LinearClampsAGateAndItsValues) {
+  with_seeds(16, [&](Random& random) {
+    check(rig(),
+          {.tokens = random.between(1, 9),
+           .matrix = {awkward_size(70, random), 40, random.pick(plain_formats), /*gated=*/true},
+           .bias = true,
+           .activation = Activation::clamped_silu,
+           .gain = 8},
+          random);
+  });
+}
+
 // Every choice of the norm, the dtypes and accumulation that all devices take.
 std::vector<LinearShape> input_and_output_options(WeightFormat format) {
   std::vector<LinearShape> inputs{{},

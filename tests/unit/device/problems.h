@@ -79,6 +79,7 @@ struct AttentionProblem {
   NormValues query_norm;
   NormValues key_norm;
   std::vector<Sequence> sequences;
+  Values sinks;
 };
 
 // Picks every option but these three.

@@ -62,7 +62,10 @@ Estimates linear(const LinearProblem& problem, const Values& weights, const Esti
     for (int64_t column = 0; column < output.columns; ++column) {
       const Estimate sum = affine(token, column);
       Estimate result{activate(shape.activation, sum.value), steepest * sum.error};
-      if (shape.matrix.gated) result = product(result, affine(token, output.columns + column));
+      if (shape.matrix.gated) {
+        const Estimate other = affine(token, output.columns + column);
+        result = product(result, {gated_value(shape.activation, other.value), other.error});
+      }
       if (shape.accumulate) result = plus(result, problem.previous[token][column]);
       output[token][column] = result;
     }
@@ -106,18 +109,18 @@ Estimate score(const Estimate* query, const Estimate* key, int64_t width, double
 // If score j is off by d[j], the output o moves by sum(p[j] * expm1(d[j]) * (v[j] - o)) over
 // sum(p[j] * exp(d[j])). Rounding a probability is one more such error.
 void attend(const AttentionShape& shape, const Estimate* query, const Estimates& keys,
-            const Values& values, Range seen, Estimate* output) {
+            const Values& values, Range seen, double sink, Estimate* output) {
   const double rounding = f32_error + (shape.dtype == DType::bf16 ? bf16_error : 0);
   const double scale = shape.scale();
   std::vector<Estimate> scores;
-  double largest = -std::numeric_limits<double>::infinity();
+  double largest = sink;
   for (int64_t position = seen.begin; position < seen.end; ++position) {
     scores.push_back(score(query, keys[position], shape.head_dim, scale));
     largest = std::max(largest, scores.back().value);
   }
-  double total = 0;
-  double least_total = 0;
-  double total_doubt = 0;
+  double total = std::exp(sink - largest);
+  double least_total = total / (1 + rounding);
+  double total_doubt = total * rounding;
   for (int64_t position = seen.begin; position < seen.end; ++position) {
     const auto [value, error] = scores[position - seen.begin];
     const double weight = std::exp(value - largest);
@@ -156,12 +159,14 @@ Estimates attention(const AttentionProblem& problem, const Sequence& sequence) {
       values = rounded(sequence.qkv.slice_columns(columns), shape.dtype);
     }
     const int64_t column = head * shape.head_dim;
+    const double sink =
+        problem.sinks.rows > 0 ? problem.sinks[0][head] : -std::numeric_limits<double>::infinity();
     const Estimates queries = widened(
         prepared_head(shape, wanted_qkv, wanted_rotation, column, problem.query_norm), query_error);
     for (int64_t row = 0; row < output.rows; ++row) {
       const int64_t end = wanted.begin + row + 1;
       const int64_t begin = shape.window == 0 ? 0 : std::max<int64_t>(0, end - shape.window);
-      attend(shape, queries[row], keys, values, {begin, end}, output[row] + column);
+      attend(shape, queries[row], keys, values, {begin, end}, sink, output[row] + column);
     }
   }
   return rounded_to(shape.output_dtype, output);
@@ -211,8 +216,14 @@ double activate(Activation activation, double x) {
       return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
     case Activation::silu:
       return x / (1 + std::exp(-x));
+    case Activation::clamped_silu:
+      return std::min(x, 7.0) / (1 + std::exp(-1.702 * std::min(x, 7.0)));
   }
   return x;
+}
+
+double gated_value(Activation activation, double x) {
+  return activation == Activation::clamped_silu ? std::clamp(x, -7.0, 7.0) + 1 : x;
 }
 
 std::vector<Estimates> reference(const LinearProblem& problem) {

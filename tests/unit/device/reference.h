@@ -13,6 +13,8 @@ Estimate product(Estimate left, Estimate right);
 Estimate plus(Estimate sum, double term);
 Estimates normalized(const Values& input, const NormValues& norm);
 double activate(Activation activation, double x);
+// What an activated gate multiplies.
+double gated_value(Activation activation, double x);
 
 // With bf16 weights there are two right answers: with the normalized input rounded, and without.
 // One bound wide enough for both would hide a lost term.

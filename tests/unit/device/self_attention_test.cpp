@@ -16,6 +16,7 @@ struct Shape {
   int64_t window = 0;
   DType dtype = DType::f32;
   bool aligned = false;
+  bool has_sinks = false;
 };
 
 SelfAttentionProblem random_problem(const Shape& shape, Random& random) {
@@ -35,7 +36,10 @@ SelfAttentionProblem random_problem(const Shape& shape, Random& random) {
           .bounds = bounds,
           .queries = heads(shape.kv_heads * shape.group_size),
           .keys = heads(shape.kv_heads),
-          .values = heads(shape.kv_heads)};
+          .values = heads(shape.kv_heads),
+          .sinks = shape.has_sinks ? rounded(random.values(1, shape.kv_heads * shape.group_size, 4),
+                                             shape.dtype)
+                                   : Values()};
 }
 
 void check(Rig& rig, const Shape& shape, Random& random) {
@@ -60,11 +64,16 @@ void check(Rig& rig, const Shape& shape, Random& random) {
       .bounds = rig.input(row_of(problem.bounds), DType::i32, Layout::dense),
       .longest_sequence = tokens > 0 ? std::ranges::max(shape.lengths) : 0,
       .output = like(problem.queries),
-      .log_sums = rig.output(shape.kv_heads * shape.group_size, tokens, DType::f32, Layout::dense)};
+      .log_sums = rig.output(shape.kv_heads * shape.group_size, tokens, DType::f32, Layout::dense),
+      .sinks = rig.input(problem.sinks, dtype, Layout::dense)};
   const Values gradient = rounded(random.values(tokens, problem.queries.columns), dtype);
-  const SelfAttentionGradient backward{forward, rig.input(gradient, dtype, layout()),
-                                       like(problem.queries), like(problem.keys),
-                                       like(problem.values)};
+  const SelfAttentionGradient backward{
+      forward,
+      rig.input(gradient, dtype, layout()),
+      like(problem.queries),
+      like(problem.keys),
+      like(problem.values),
+      shape.has_sinks ? rig.output(tokens, problem.sinks.columns, DType::f32, layout()) : Tensor{}};
   rig.queue().run(forward);
   rig.queue().run(backward);
 
@@ -76,6 +85,23 @@ void check(Rig& rig, const Shape& shape, Random& random) {
   EXPECT_TRUE(within(rig.read(backward.query_gradient), rounded_to(dtype, gradients.queries)));
   EXPECT_TRUE(within(rig.read(backward.key_gradient), rounded_to(dtype, gradients.keys)));
   EXPECT_TRUE(within(rig.read(backward.value_gradient), rounded_to(dtype, gradients.values)));
+  if (shape.has_sinks) {
+    EXPECT_TRUE(within(rig.read(backward.sink_gradients), gradients.sinks));
+  }
+}
+
+TEST_P(HostKernels, SelfAttentionAndItsGradientAreRightWithSinks) {
+  with_seeds_twice(4, [&](Random& random) {
+    check(rig(),
+          {.lengths = {3, sized(270, 30)},
+           .kv_heads = 2,
+           .group_size = 2,
+           .head_dim = 8,
+           .window = random.pick<int64_t>({0, 20}),
+           .dtype = any_narrow(random),
+           .has_sinks = true},
+          random);
+  });
 }
 
 TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForRaggedSequences) {

@@ -130,6 +130,13 @@ void check_activation(Rig& rig, Activation activation, int64_t rows, int64_t wid
                      rounded_to(dtype, activation_gradient(input, activation, gradient))));
 }
 
+TEST_P(HostKernels, TheClampedActivationAndItsGradientAreRight) {
+  with_seeds(24, [&](Random& random) {
+    const int64_t rows = random.between(1, 6);
+    check_activation(rig(), Activation::clamped_silu, rows, awkward_size(200, random), random);
+  });
+}
+
 TEST_P(Kernels, ActivateAndItsGradientAreRight) {
   for (const Activation activation : {Activation::none, Activation::relu, Activation::gelu,
                                       Activation::gelu_tanh, Activation::silu}) {

@@ -78,6 +78,8 @@ double slope_of(Activation activation, double x) {
       const double sigmoid = 1 / (1 + std::exp(-x));
       return sigmoid * (1 + (x * (1 - sigmoid)));
     }
+    case Activation::clamped_silu:
+      return x > 7 ? 0 : slope_of(Activation::silu, 1.702 * x);
   }
   return 1;
 }
@@ -144,6 +146,7 @@ Softmax softmax(const SelfAttentionProblem& problem, const Query& query) {
                                        problem.keys[key] + query.kv_column, problem.head_dim),
                              {problem.scale, 0}));
   }
+  if (problem.sinks.rows > 0) scores.push_back({problem.sinks[0][query.head], 0});
   return softmax(scores);
 }
 
@@ -197,8 +200,9 @@ Estimates activated(const Values& input, Activation activation, bool gated) {
   Estimates output(input.rows, gated ? input.columns / 2 : input.columns);
   for (int64_t row = 0; row < output.rows; ++row) {
     for (int64_t column = 0; column < output.columns; ++column) {
-      output[row][column] = product(activated(activation, input[row][column]),
-                                    {gated ? input[row][output.columns + column] : 1, 0});
+      output[row][column] =
+          product(activated(activation, input[row][column]),
+                  {gated ? gated_value(activation, input[row][output.columns + column]) : 1, 0});
     }
   }
   return output;
@@ -213,8 +217,10 @@ Estimates activation_gradient(const Values& input, Activation activation,
       const double x = input[row][column];
       double gradient = output_gradient[row][column];
       if (input.columns > width) {
-        result[row][width + column] = product(activated(activation, x), {gradient, 0});
-        gradient *= input[row][width + column];
+        const double other = input[row][width + column];
+        const bool is_cut = activation == Activation::clamped_silu && std::abs(other) > 7;
+        result[row][width + column] = product(activated(activation, x), {is_cut ? 0 : gradient, 0});
+        gradient *= gated_value(activation, other);
       }
       result[row][column] = product({slope_of(activation, x), f32_error}, {gradient, 0});
     }
@@ -242,11 +248,16 @@ AttentionGradients attention_gradients(const SelfAttentionProblem& problem, cons
                                        const Values& output_gradient) {
   const int64_t width = problem.head_dim;
   const Estimates like_keys(output.rows, problem.keys.columns);
-  AttentionGradients result{{output.rows, output.columns}, like_keys, like_keys};
+  AttentionGradients result{
+      {output.rows, output.columns}, like_keys, like_keys, {output.rows, problem.sinks.columns}};
   for (const Query& query : queries_of(problem)) {
     const Softmax weights = softmax(problem, query);
     const double* gradient = output_gradient[query.token] + query.column;
     const Estimate mean = short_dot(gradient, output[query.token] + query.column, width);
+    if (problem.sinks.rows > 0) {
+      result.sinks[query.token][query.head] =
+          product(weights.probabilities.back(), {-mean.value, mean.error});
+    }
     for (int64_t key = query.seen.begin; key < query.seen.end; ++key) {
       const Estimate weight =
           maybe_rounded(problem.dtype, weights.probabilities[key - query.seen.begin]);

@@ -36,6 +36,7 @@ struct SelfAttentionProblem {
   Values queries;
   Values keys;
   Values values;
+  Values sinks;
 };
 
 struct Attended {
@@ -47,6 +48,8 @@ struct AttentionGradients {
   Estimates queries;
   Estimates keys;
   Estimates values;
+  // For each token.
+  Estimates sinks;
 };
 
 Attended attended(const SelfAttentionProblem& problem);

@@ -16,7 +16,9 @@ void activate_row(const Activate& kernel, int64_t row) {
   for (int64_t index = 0; index < width; index += lanes) {
     const int64_t left = width - index;
     Vector value = activate(activation, load(input + index, left));
-    if (is_gated) value = hn::Mul(value, load(input + width + index, left));
+    if (is_gated) {
+      value = hn::Mul(value, gated_value(activation, load(input + width + index, left)));
+    }
     store(value, output + index, left);
   }
 }
@@ -40,8 +42,10 @@ void differentiate_row(const ActivateGradient& kernel, int64_t row) {
     const ActivationSlope local = slope_of(activation, value);
     Vector gradient = load(output_gradient + index, left);
     if (is_gated) {
-      store(hn::Mul(gradient, hn::Mul(value, local.factor)), target + width + index, left);
-      gradient = hn::Mul(gradient, load(input + width + index, left));
+      const Vector other = load(input + width + index, left);
+      const Vector passed = hn::Mul(gradient, hn::Mul(value, local.factor));
+      store(through_gated_value(activation, other, passed), target + width + index, left);
+      gradient = hn::Mul(gradient, gated_value(activation, other));
     }
     store(hn::Mul(gradient, local.slope), target + index, left);
   }

@@ -47,6 +47,11 @@ HWY_INLINE Vector normal_share(Vector value) {
   return hn::IfNegativeThenElse(value, tail, hn::Sub(splat(1), tail));
 }
 
+// Unlike Min, it lets NaN pass on every processor.
+HWY_INLINE Vector capped(Vector value) {
+  return hn::IfThenElse(hn::Gt(value, splat(clamp_limit)), splat(clamp_limit), value);
+}
+
 HWY_INLINE Vector activate(Activation activation, Vector value) {
   switch (activation) {
     case Activation::none:
@@ -59,8 +64,22 @@ HWY_INLINE Vector activate(Activation activation, Vector value) {
       return times_sigmoid(value, gelu_argument(value));
     case Activation::silu:
       return times_sigmoid(value, value);
+    case Activation::clamped_silu:
+      return times_sigmoid(capped(value), hn::Mul(capped(value), splat(clamped_steepness)));
   }
   return value;
+}
+
+// What an activated gate multiplies.
+HWY_INLINE Vector gated_value(Activation activation, Vector value) {
+  if (activation != Activation::clamped_silu) return value;
+  return hn::Add(hn::CopySign(capped(hn::Abs(value)), value), splat(1));
+}
+
+// From the gradient of that to the value's.
+HWY_INLINE Vector through_gated_value(Activation activation, Vector value, Vector gradient) {
+  if (activation != Activation::clamped_silu) return gradient;
+  return hn::IfThenZeroElse(hn::Gt(hn::Abs(value), splat(clamp_limit)), gradient);
 }
 
 // Each activation is its input times a factor between 0 and 1.
@@ -98,6 +117,13 @@ HWY_INLINE ActivationSlope slope_of(Activation activation, Vector value) {
     }
     case Activation::silu:
       return sigmoid_slope(value, value);
+    case Activation::clamped_silu: {
+      const Vector argument = hn::Mul(capped(value), splat(clamped_steepness));
+      const ActivationSlope free = sigmoid_slope(argument, argument);
+      const auto is_cut = hn::Gt(value, splat(clamp_limit));
+      const Vector kept = hn::IfThenElse(is_cut, hn::Div(splat(clamp_limit), value), splat(1));
+      return {hn::Mul(free.factor, kept), hn::IfThenZeroElse(is_cut, free.slope)};
+    }
   }
   return {splat(1), splat(1)};
 }

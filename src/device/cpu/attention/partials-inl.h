@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "device/cpu/attention/tasks.h"
@@ -37,10 +38,8 @@ class Partials {
 
   template <class Value>
   Value* head_of(const Tensor& tensor, int64_t query) const {
-    const int64_t head =
-        block_.query_heads.begin + ((block_.queries.begin + query) % block_.query_heads.size());
     return tensor.row<Value>(block_.run.first_token + offset_in_run(query)) +
-           (head * kernel_.cache.shape.head_dim);
+           (head_number(query) * kernel_.cache.shape.head_dim);
   }
 
   Vector rescaling(Vector earlier_base, Vector base) const {
@@ -69,13 +68,26 @@ class Partials {
   }
 
  private:
+  int64_t head_number(int64_t query) const {
+    return block_.query_heads.begin + ((block_.queries.begin + query) % block_.query_heads.size());
+  }
+
+  // What turns the weighted sum of values into the output.
+  float normalizer(int64_t query) const {
+    if (kernel_.sinks.empty()) return 1 / weight(query);
+    const float sink = kernel_.sinks.row<float>(0)[head_number(query)];
+    const float lead = sink - (base(query) * kernel_.scale);
+    const float small = hn::GetLane(fast_exp(splat(-std::abs(lead))));
+    return lead > 0 ? small / ((weight(query) * small) + 1) : 1 / (weight(query) + small);
+  }
+
   template <class Element>
   void store_outputs_as() const {
     const int64_t head_dim = kernel_.cache.shape.head_dim;
     for (int64_t query = 0; query < count(); ++query) {
       auto* target = head_of<Element>(kernel_.output, query);
       const float* source = values(query);
-      const Vector scale = splat(1 / weight(query));
+      const Vector scale = splat(normalizer(query));
       for (int64_t index = 0; index < head_dim; index += lanes) {
         store(hn::Mul(load(source + index), scale), target + index, head_dim - index);
       }

@@ -36,10 +36,14 @@ class QueryBlockAttention {
 
   void run(Range sequence) {
     std::fill_n(scratch_.outputs, queries_.size() * width_, 0.0F);
+    const bool has_sink = !kernel_.sinks.empty();
     for (int64_t query = 0; query < queries_.size(); ++query) {
       // Finite, so that the difference of two maxima is never NaN.
-      scratch_.maxima[query] = std::numeric_limits<float>::lowest();
+      scratch_.maxima[query] =
+          has_sink ? sink_of(kernel_, head_) : std::numeric_limits<float>::lowest();
       store(splat(0), scratch_.sums[query]);
+      // A sink is the first score.
+      if (has_sink) scratch_.sums[query][0] = 1;
     }
     const Side<Packed> queries =
         scratch_.queries.operands({head_of(kernel_.queries, kernel_.head_dim, head_, queries_)});

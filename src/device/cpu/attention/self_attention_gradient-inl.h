@@ -68,6 +68,7 @@ class Tile {
     for (int64_t member = 0; member < group_size; ++member) {
       const int64_t head = (kv_head * group_size) + member;
       measure_queries(head);
+      if (is_first() && !forward_.sinks.empty()) differentiate_sink(head);
       add_to_keys_and_values(head, kv_head, key_rows, value_rows, member > 0 || !is_first());
       add_to_queries(head, keys_across);
     }
@@ -91,6 +92,16 @@ class Tile {
     }
     std::copy_n(forward_.log_sums.row<float>(head) + queries_.begin, queries_.size(),
                 scratch_.log_sums);
+  }
+
+  // Its value is zero, and so is its weight's gradient.
+  void differentiate_sink(int64_t head) {
+    const float sink = sink_of(forward_, head);
+    for (int64_t query = 0; query < queries_.size(); ++query) {
+      const float weight = hn::GetLane(fast_exp(splat(sink - scratch_.log_sums[query])));
+      kernel_.sink_gradients.row<float>(queries_.begin + query)[head] =
+          -weight * scratch_.means[query];
+    }
   }
 
   void add_to_keys_and_values(int64_t head, int64_t kv_head, Side<Packed> keys, Side<Packed> values,

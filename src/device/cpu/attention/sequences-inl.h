@@ -21,6 +21,10 @@ inline Tensor head_of(const Tensor& tensor, int64_t head_dim, int64_t head, Rang
   return tensor.slice_rows(tokens).slice_columns(Range{head, head + 1}.scaled(head_dim));
 }
 
+inline float sink_of(const SelfAttention& kernel, int64_t head) {
+  return hn::GetLane(Row(kernel.sinks, 0).get(head, 1));
+}
+
 inline Range sequence_of(const SelfAttention& kernel, int64_t index) {
   const auto* bounds = kernel.bounds.row<int32_t>(0);
   return {bounds[index], bounds[index + 1]};

@@ -64,6 +64,10 @@ class Groups {
   std::byte* extra_ = nullptr;
 };
 
+Tensor bias_of(std::span<const Tensor> biases, const Group& group) {
+  return biases.empty() ? Tensor{} : biases[group.expert];
+}
+
 // These two take experts of one format, and at least one choice.
 void run_alike(const ExpertsUp& kernel, KernelContext& context) {
   const FormatKernels format = context.format_of(kernel.weights.front());
@@ -87,6 +91,7 @@ void run_alike(const ExpertsUp& kernel, KernelContext& context) {
         const Operands own{scratch, group.rows.size()};
         format.gather_operands(shape, operands, groups.tokens(group), own);
         format.multiply({.weights = kernel.weights[group.expert],
+                         .bias = bias_of(kernel.biases, group),
                          .activation = kernel.activation,
                          .output = kernel.output.slice_rows(group.rows)},
                         own,
@@ -117,7 +122,9 @@ void run_alike(const ExpertsDown& kernel, KernelContext& context) {
   context.team().for_each(tasks, [&](int64_t task) {
     const Range outputs = part_of(shape.outputs, strip_rows, tasks, task);
     for (const Group& group : groups.all()) {
-      format.multiply({.weights = kernel.weights[group.expert], .output = kernel.output},
+      format.multiply({.weights = kernel.weights[group.expert],
+                       .bias = bias_of(kernel.biases, group),
+                       .output = kernel.output},
                       operands_of(group),
                       {.tokens = {0, group.rows.size()},
                        .outputs = outputs,
@@ -142,6 +149,7 @@ void run_by_format(const Experts& kernel, Tensor Experts::* by_choice, KernelCon
     if (bounds[first] == bounds[end]) continue;
     Experts part = kernel;
     part.weights = kernel.weights.subspan(first, end - first);
+    if (!kernel.biases.empty()) part.biases = kernel.biases.subspan(first, end - first);
     part.choices = kernel.choices.of({first, end});
     part.*by_choice =
         (kernel.*by_choice).slice_rows({bounds[first] - bounds[0], bounds[end] - bounds[0]});

@@ -33,6 +33,17 @@ HWY_INLINE void scatter_outputs(const Linear& kernel, const LinearPiece& piece, 
   }
 }
 
+// Comes before that, as a bias is weighed too.
+inline HWY_NOINLINE void add_bias(const Tensor& bias, float* sums, int64_t tokens, Range outputs) {
+  for (int64_t index = 0; index < outputs.size(); index += lanes) {
+    const Vector own = load(bias.row<float>(0) + outputs.begin + index, outputs.size() - index);
+    for (int64_t token = 0; token < tokens; ++token) {
+      float* sum = sums + (token * panel_rows) + index;
+      store(hn::Add(load(sum), own), sum);
+    }
+  }
+}
+
 HWY_INLINE void fetch_scattered(const Linear& kernel, const LinearPiece& piece, Range outputs) {
   const Tensor part = kernel.output.slice_columns(outputs);
   for (int64_t token = piece.tokens.begin; token < piece.tokens.end; ++token) {
@@ -125,6 +136,7 @@ void project_panels(const Linear& kernel, const LinearPiece& piece, int64_t bloc
       }
     }
     if (piece.rows != nullptr) {
+      if (!kernel.bias.empty()) add_bias(kernel.bias, &sums[0][0], piece.tokens.size(), panel);
       if (kernel.output.dtype == DType::f32) {
         scatter_outputs<float>(kernel, piece, &sums[0][0], panel);
       } else {

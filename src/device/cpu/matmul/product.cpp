@@ -158,7 +158,10 @@ HWY_NOINLINE void finish_outputs_as(const Linear& kernel, const float* sums, Ran
       // A panel writes a few lines of many rows, which the processor does not foresee.
       __builtin_prefetch(target + (3 * tile_rows * stride), 1);
       Vector value = activate(activation, hn::Add(load(sum), bias));
-      if (is_gated) value = hn::Mul(value, hn::Add(load(sum + strip_rows), gated_bias));
+      if (is_gated) {
+        const Vector other = hn::Add(load(sum + strip_rows), gated_bias);
+        value = hn::Mul(value, gated_value(activation, other));
+      }
       if (accumulates) value = hn::Add(load(target, left), value);
       store(value, target, left);
     }
