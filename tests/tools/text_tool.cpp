@@ -117,7 +117,8 @@ class Driver {
     if (!compiler_) compiler_.emplace(tokenizer(), vocab_size, eos_ids);
     const ReplyForm form = prompt(request).reply;
     GrammarMatcher matcher = compiler_->compile(form).value();
-    ReplyText reply(tokenizer(), tokenizer().encode("a", false), {}, Markers::shown);
+    ReplyText reply(tokenizer(), tokenizer().encode("a", false), {}, Markers::shown,
+                    {.call_syntax = form.call_syntax});
 
     const std::vector<int32_t> wanted = ids_at(request, "wanted");
     const std::vector<int32_t> favoured = ids_at(request, "favoured");

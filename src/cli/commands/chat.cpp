@@ -1,6 +1,7 @@
 // shardlm chat: a conversation in the terminal.
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -67,10 +68,17 @@ class Conversation {
 
   void print_reply(Generator& generator, const chat::ReplyOptions& options) {
     std::string reply;
+    bool is_thinking = false;
+    // A thought that comes apart from the text is shown as other models write theirs, and not kept.
+    const auto set_thinking = [&](bool thinks) {
+      if (std::exchange(is_thinking, thinks) == thinks) return;
+      print_output(thinks ? fmt::format("{}\n", think_begin) : fmt::format("\n{}\n\n", think_end));
+    };
     service_.run(generator, {conversation_of(messages_), options}, [&](const chat::Delta& delta) {
       for (const chat::Event& event : delta.events) {
+        set_thinking(event.kind == ReplyPiece::Kind::reasoning);
         print_output(event.text);
-        reply += event.text;
+        if (!is_thinking) reply += event.text;
       }
     });
     print_output("\n");

@@ -81,7 +81,8 @@ Job Service::prepare(const Conversation& conversation, const ReplyOptions& optio
   shardlm::Request request = request_for(options, std::move(prompt.reply));
   request.prompt = std::move(ids);
   Job job{.form = request.form, .reply = std::make_shared<Reply>(tokenizer_)};
-  if (conversation.splits_reply) {
+  const bool splits_reply = conversation.splits_reply || job.form->is_harmony();
+  if (splits_reply) {
     request.markers = Markers::shown;
   } else if (!job.form->needs_grammar()) {
     // Its thought is still in the text, where a stop string may be meant to end it.
@@ -89,7 +90,7 @@ Job Service::prepare(const Conversation& conversation, const ReplyOptions& optio
   }
   add_choices(job, std::move(request), options.choices,
               {.form = job.form,
-               .is_message = conversation.splits_reply,
+               .is_message = splits_reply,
                .has_logprobs = options.top_logprobs.has_value()});
   return job;
 }

@@ -14,6 +14,7 @@
 #include "formats/json/json_file.h"
 #include "formats/json/json_member.h"
 #include "text/chat/chat_messages.h"
+#include "text/chat/harmony_inputs.h"
 #include "text/reply/reply_parser.h"
 
 namespace shardlm {
@@ -63,6 +64,7 @@ std::optional<CallForm> find_asked_form(const ChatTemplate& chat, std::string_vi
 
 // The one in which the parser finds a call that the template has written.
 std::optional<CallForm> find_call_form(const ChatTemplate& chat) {
+  if (writes_harmony(chat)) return CallForm{CallSyntax::harmony};
   const Json tools = Json::parse(R"([{"type": "function", "function": {
       "name": "sample_tool", "description": "a", "parameters": {"type": "object", "required": [],
       "properties": {"count": {"type": "integer", "description": "b"}}}}}])");
@@ -204,14 +206,16 @@ ChatFormat::ChatFormat(ChatTemplate chat_template, ControlTokens controls)
 ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   ReplyForm reply{.tools = read_tools(given(inputs.tools)),
                   .call_syntax = traits_->calls.value_or(CallForm{}).syntax};
-  // A template without markers has no way to write a second call.
-  reply.parallel_calls = inputs.parallel_tool_calls && reply.call_syntax != CallSyntax::bare_json;
+  // A template without markers has no way to write a second call, and in Harmony one ends a reply.
+  reply.parallel_calls = inputs.parallel_tool_calls && reply.call_syntax != CallSyntax::bare_json &&
+                         !reply.is_harmony();
   apply_tool_choice(given(inputs.tool_choice), reply);
 
   if (inputs.messages == nullptr) throw InputError("messages is missing");
   Json given_variables = template_variables(inputs);
   given_variables["messages"] = normalize_messages(*inputs.messages);
   if (!reply.tools.empty()) given_variables["tools"] = *inputs.tools;
+  if (reply.is_harmony()) fit_to_harmony(given_variables);
 
   // The tags in which tools are spelled out are markup, like the template's own.
   GuardedText prompt = controls_.guard(given_variables, [&](const Json& variables) {
@@ -229,7 +233,9 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
                                        .variables = &variables});
   });
   // A tag that a message ends with opens no thought.
-  if (const auto& markers = traits_->thought) {
+  if (reply.is_harmony()) {
+    reply.reasoning = Reasoning::possible;
+  } else if (const auto& markers = traits_->thought) {
     const bool ends_in_text = !prompt.literal.empty() &&
                               prompt.text.rfind(markers->begin.front()) <= prompt.literal.back();
     reply.thought = *markers;

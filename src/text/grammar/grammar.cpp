@@ -135,8 +135,10 @@ struct GrammarCompiler::Vocabulary {
 
     std::vector<std::string> tokens(size);
     silent_ids.clear();
+    const bool is_harmony =
+        std::ranges::count(tokenizer.added_tokens(), harmony_channel, &AddedToken::content) > 0;
     for (int32_t id = 0; id < size; ++id) {
-      tokens[id] = tokenizer.is_hidden(id) ? hidden_marker(tokenizer, id)
+      tokens[id] = tokenizer.is_hidden(id) ? hidden_marker(tokenizer, id, is_harmony)
                                            : tokenizer.token_bytes(id, /*starts_text=*/false);
       if (std::ranges::count(eos_ids, id) > 0) tokens[id].clear();
       if (tokens[id].empty()) silent_ids.push_back(id);

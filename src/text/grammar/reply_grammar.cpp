@@ -13,6 +13,7 @@
 #include "formats/json/json_file.h"
 #include "formats/json/json_member.h"
 #include "text/grammar/grammar.h"
+#include "text/grammar/harmony_rules.h"
 #include "text/grammar/schema.h"
 #include "text/grammar/schema_rules.h"
 #include "text/tools/python_call_rules.h"
@@ -66,6 +67,19 @@ class GrammarWriter {
     rules_.define("to_think_end[lazy]", "TEXT " + lark_literal(form_.thought.end));
     for (const Tool& tool : form_.tools)
       arguments_.push_back(arguments_of(tool));
+    const std::string start = form_.is_harmony() ? start_in_harmony() : start_with_tags();
+    return fmt::format("start: {}\n{}{}", start, rules_.text(), reply_terminals);
+  }
+
+ private:
+  std::string start_in_harmony() {
+    std::vector<std::string> objects(arguments_.size());
+    std::ranges::transform(arguments_, objects.begin(), &Arguments::json);
+    const bool has_content = form_.content_schema && !form_.call_required;
+    return write_harmony_rules(rules_, form_, objects, has_content ? content() : "");
+  }
+
+  std::string start_with_tags() {
     if (!marker().empty()) rules_.define("to_marker[lazy]", "TEXT " + marker());
     if (!form_.tools.empty()) is_python() ? define_python_call() : define_begun_calls();
     rules_.define("answer", form_.is_free_text() ? free_answer() : fixed_answer());
@@ -75,10 +89,9 @@ class GrammarWriter {
     if (form_.reasoning == Reasoning::possible) {
       start += form_.is_free_text() ? " | spaced_think_begin thought" : " | think_begin thought";
     }
-    return fmt::format("start: {}\n{}{}", start, rules_.text(), reply_terminals);
+    return start;
   }
 
- private:
   bool is_python() const { return form_.call_syntax == CallSyntax::python; }
 
   // What opens a call, if anything does.
@@ -196,16 +209,19 @@ class GrammarWriter {
     return "SOME_TEXT? | to_marker after_marker";
   }
 
+  std::string content() {
+    SchemaRules schema(rules_, parse_json(form_.content_schema.value(), "response_format"),
+                       Strictness::strict, StringSlips::refused);
+    return rules_.probes() ? schema.rule_for(schema.root()) : schema.delegate(schema.root());
+  }
+
   std::string fixed_answer() {
     std::vector<std::string> answers;
     if (!form_.tools.empty()) answers.push_back("GAP? " + templates_calls());
     if (!form_.call_required) {
-      SchemaRules schema(rules_, parse_json(*form_.content_schema, "response_format"),
-                         Strictness::strict, StringSlips::refused);
       // Many tokens start with a space, but only a thought calls for a new line after it.
       const char* gap = form_.reasoning == Reasoning::none ? R"(" "? )" : "GAP? ";
-      answers.push_back(gap + (rules_.probes() ? schema.rule_for(schema.root())
-                                               : schema.delegate(schema.root())));
+      answers.push_back(gap + content());
     }
     return lark_choice(answers);
   }

@@ -42,6 +42,19 @@ constexpr std::array reply_markers{think_begin,
                                    mistrals_thought.begin,
                                    mistrals_thought.end};
 
+// Harmony is gpt-oss's format. A reply is a series of messages, each with a header that names its
+// channel and perhaps a tool. Unlike those above, these are markers only in such a reply.
+constexpr std::string_view harmony_start = "<|start|>";
+constexpr std::string_view harmony_channel = "<|channel|>";
+constexpr std::string_view harmony_constrain = "<|constrain|>";
+constexpr std::string_view harmony_message = "<|message|>";
+constexpr std::string_view harmony_end = "<|end|>";
+constexpr std::array harmony_markers{harmony_start, harmony_channel, harmony_constrain,
+                                     harmony_message, harmony_end};
+// A message ends only where the next one starts, so that a reply can speak of either marker.
+constexpr std::string_view harmony_boundary = "<|end|><|start|>";
+constexpr std::string_view harmony_recipient = "to=functions.";
+
 enum class Reasoning : uint8_t {
   none,
   possible,  // the reply may start with <think>
@@ -63,6 +76,7 @@ enum class CallSyntax : uint8_t {
   named_json,   // [TOOL_CALLS]f[ARGS]{"a": 1}
   marked_list,  // <|tool_call|>[{"name": "f", "arguments": {"a": 1}}]
   python,       // <function_calls>f(a=1)</function_calls>, with a line for each call
+  harmony,      // <|channel|>commentary to=functions.f<|message|>{"a": 1}
 };
 
 // Models mix up the two forms of a family, so either is read.
@@ -106,6 +120,8 @@ struct ReplyForm {
   bool parallel_calls = true;
   ThoughtMarkers thought;
 
+  // Then its thought and its content are messages too, with or without tools.
+  bool is_harmony() const { return call_syntax == CallSyntax::harmony; }
   // Whether the model may write any text, and end where it likes, outside of calls.
   bool is_free_text() const { return !call_required && !content_schema; }
   bool needs_grammar() const { return !is_free_text() || !tools.empty(); }

@@ -6,6 +6,7 @@
 
 #include "formats/files/characters.h"
 #include "formats/json/json_file.h"
+#include "text/reply/reply_reader.h"
 #include "text/tools/call_reader.h"
 
 namespace shardlm {
@@ -39,22 +40,24 @@ const Tool* find_tool(std::span<const Tool> tools, std::string_view name) {
   return found == tools.end() ? nullptr : &*found;
 }
 
-// It takes one byte at a time, so it cannot know where the text was cut. White space next to a
-// marker is layout, and is dropped with it.
-class ReplyParser::State {
+namespace {
+
+// For a reply whose thought and calls stand between tags. It takes one byte at a time, so it cannot
+// know where the text was cut. White space next to a marker is layout, and is dropped with it.
+class TagReader final : public ReplyReader {
  public:
-  explicit State(ReplyForm form) : form_(std::move(form)) {
+  explicit TagReader(ReplyForm form) : form_(std::move(form)) {
     if (form_.reasoning == Reasoning::open) enter(Place::reasoning);
     if (form_.reasoning == Reasoning::none) place_ = Place::before_content;
   }
 
-  std::vector<ReplyPiece> push(std::string_view text) {
+  std::vector<ReplyPiece> push(std::string_view text) override {
     for (const char byte : text)
       read(byte);
     return std::exchange(pieces_, {});
   }
 
-  std::vector<ReplyPiece> finish(ReplyEnd end) {
+  std::vector<ReplyPiece> finish(ReplyEnd end) override {
     if (draft_) {
       end_with_draft(end);
     } else if (reader_ && reader_->started()) {
@@ -67,9 +70,9 @@ class ReplyParser::State {
     return std::exchange(pieces_, {});
   }
 
-  bool done() const { return has_ended_call_ && !form_.parallel_calls; }
+  bool done() const override { return has_ended_call_ && !form_.parallel_calls; }
 
-  size_t undecided_bytes() const {
+  size_t undecided_bytes() const override {
     if (place_ == Place::reasoning || (reader_ && reader_->started())) return 0;
     return space_.size() + marker_.size() + call_text_.size();
   }
@@ -211,8 +214,8 @@ class ReplyParser::State {
   // A thought may quote a call, or the model may have left out its </think>. Only what follows can
   // tell, so another parser reads on as if the thought had ended.
   void begin_draft() {
-    draft_ =
-        std::make_unique<State>(ReplyForm{.tools = form_.tools, .call_syntax = form_.call_syntax});
+    draft_ = std::make_unique<TagReader>(
+        ReplyForm{.tools = form_.tools, .call_syntax = form_.call_syntax});
     for (const char byte : marker_)
       draft_->read(byte);
   }
@@ -258,31 +261,34 @@ class ReplyParser::State {
   std::string marker_;
   std::string call_text_;
   std::unique_ptr<CallReader> reader_;
-  std::unique_ptr<State> draft_;
+  std::unique_ptr<TagReader> draft_;
   bool has_ended_call_ = false;
   // Calls in Python's form share one pair of markers.
   bool takes_unmarked_call_ = false;
 };
 
-ReplyParser::ReplyParser(const ReplyForm& form) : state_(std::make_unique<State>(form)) {}
+}  // namespace
+
+ReplyParser::ReplyParser(const ReplyForm& form)
+    : reader_(form.is_harmony() ? make_harmony_reader(form) : std::make_unique<TagReader>(form)) {}
 ReplyParser::ReplyParser(ReplyParser&&) noexcept = default;
 ReplyParser& ReplyParser::operator=(ReplyParser&&) noexcept = default;
 ReplyParser::~ReplyParser() = default;
 
 std::vector<ReplyPiece> ReplyParser::push(std::string_view text) {
-  return state_->push(text);
+  return reader_->push(text);
 }
 
 std::vector<ReplyPiece> ReplyParser::finish(ReplyEnd end) {
-  return state_->finish(end);
+  return reader_->finish(end);
 }
 
 size_t ReplyParser::undecided_bytes() const {
-  return state_->undecided_bytes();
+  return reader_->undecided_bytes();
 }
 
 bool ReplyParser::done() const {
-  return state_->done();
+  return reader_->done();
 }
 
 }  // namespace shardlm

@@ -30,6 +30,8 @@ struct ReplyPiece {
 // Whether the model ended its reply, or a limit did.
 enum class ReplyEnd : uint8_t { chosen, cut_off };
 
+class ReplyReader;
+
 // Joined by kind, the pieces do not depend on how the text was cut. Text that is not the start of a
 // call to one of the form's tools is content. No text makes it throw.
 class ReplyParser {
@@ -53,8 +55,7 @@ class ReplyParser {
   bool done() const;
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  std::unique_ptr<ReplyReader> reader_;
 };
 
 }  // namespace shardlm

@@ -9,8 +9,9 @@
 
 namespace shardlm {
 
-std::string hidden_marker(const Tokenizer& tokenizer, int32_t id) {
-  const std::string text = tokenizer.decode_with_special_tokens(std::array{id});
+std::string hidden_marker(const Tokenizer& tokenizer, int32_t id, bool is_harmony) {
+  std::string text = tokenizer.decode_with_special_tokens(std::array{id});
+  if (is_harmony && std::ranges::count(harmony_markers, text) > 0) return text;
   return std::ranges::find(reply_markers, text) == reply_markers.end() ? "" : text;
 }
 
@@ -30,6 +31,7 @@ ReplyText::ReplyText(Tokenizer tokenizer, std::span<const int32_t> prompt_ids,
     : tokenizer_(std::move(tokenizer)),
       stops_(std::move(stop_strings)),
       markers_(markers),
+      is_harmony_(form.is_harmony()),
       starts_text_(
           std::ranges::all_of(prompt_ids, [&](int32_t id) { return tokenizer_.is_hidden(id); })) {
   const bool has_parts = form.reasoning != Reasoning::none || !form.tools.empty();
@@ -40,9 +42,9 @@ std::string ReplyText::push(int32_t id) {
   if (!tokenizer_.is_hidden(id)) {
     unfinished_ += tokenizer_.token_bytes(id, std::exchange(starts_text_, false));
   } else if (markers_ == Markers::shown) {
-    unfinished_ += hidden_marker(tokenizer_, id);
+    unfinished_ += hidden_marker(tokenizer_, id, is_harmony_);
   } else if (parser_) {
-    pass_hidden(hidden_marker(tokenizer_, id));
+    pass_hidden(hidden_marker(tokenizer_, id, is_harmony_));
   }
   return filter(take_whole_characters(unfinished_));
 }

@@ -17,8 +17,9 @@ namespace shardlm {
 // What becomes of special tokens that are among the reply_markers.
 enum class Markers : uint8_t { hidden, shown };
 
-// The text of a hidden token if it is one of the reply_markers, else nothing.
-std::string hidden_marker(const Tokenizer& tokenizer, int32_t id);
+// The text of a hidden token if it is one of the reply_markers, or in Harmony one of its own.
+// Otherwise nothing.
+std::string hidden_marker(const Tokenizer& tokenizer, int32_t id, bool is_harmony);
 
 // For a reply of which nothing is known but its prompt: it may start with a thought, which stop
 // strings pass over unless one of them is there to end it.
@@ -54,6 +55,7 @@ class ReplyText {
   Tokenizer tokenizer_;
   StopFilter stops_;
   Markers markers_;
+  bool is_harmony_;
   // Finds the content, unless that is all the text or does not matter.
   std::optional<ReplyParser> parser_;
   std::string unreleased_;

@@ -8,6 +8,8 @@
 
 #include "base/error.h"
 #include "formats/files/characters.h"
+#include "text/chat/harmony_inputs.h"
+#include "text/reply/reply_form.h"
 #include "text/tokenizer/settings.h"
 
 namespace shardlm {
@@ -21,6 +23,7 @@ struct TextAfterReply {
   std::string at_end;
   // Up to the text of the user's next message.
   std::string before_question;
+  bool is_harmony = false;
 };
 
 std::optional<TextAfterReply> find_text_after_reply(const TextFiles& files) {
@@ -31,8 +34,10 @@ std::optional<TextAfterReply> find_text_after_reply(const TextFiles& files) {
   const std::span<const ChatMessage> messages = sample;
   std::string shorter;
   std::string longer;
+  bool is_harmony = false;
   try {
     const ChatTemplate chat_template = files.open_template();
+    is_harmony = writes_harmony(chat_template);
     shorter = chat_template.render(messages.first(2), /*add_generation_prompt=*/false);
     longer = chat_template.render(messages, /*add_generation_prompt=*/false);
   } catch (const InputError&) {
@@ -44,7 +49,7 @@ std::optional<TextAfterReply> find_text_after_reply(const TextFiles& files) {
   const size_t sequel = longer.find(question, in_longer);
   if (in_shorter == std::string::npos || sequel == std::string::npos) return std::nullopt;
   return TextAfterReply{shorter.substr(in_shorter + reply.size()),
-                        longer.substr(0, sequel).substr(in_longer + reply.size())};
+                        longer.substr(0, sequel).substr(in_longer + reply.size()), is_harmony};
 }
 
 bool is_eos(int32_t id, const ReplyDefaults& defaults) {
@@ -83,6 +88,19 @@ void add_end_of_turn(const TextAfterReply& after, const Tokenizer& tokenizer,
   }
 }
 
+// <|end|> closes a thought as well as an earlier turn, and older configs lack the end of a call.
+void set_harmony_ends(const Tokenizer& tokenizer, ReplyDefaults& defaults) {
+  for (const std::string_view text : {harmony_end, {"<|return|>"}, {"<|call|>"}}) {
+    const std::vector<int32_t> ids = tokenizer.encode(text, false);
+    if (ids.size() != 1) continue;
+    if (text == harmony_end) {
+      std::erase(defaults.eos_ids, ids.front());
+    } else {
+      add_eos(ids.front(), defaults);
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<int32_t> find_tokenizer_eos(const std::filesystem::path& folder,
@@ -106,7 +124,10 @@ ReplyDefaults read_reply_defaults(const TextFiles& files,
   if (const auto eos = find_tokenizer_eos(files.settings_folder, *tokenizer)) {
     add_eos(*eos, defaults);
   }
-  if (const auto after = find_text_after_reply(files)) {
+  const auto after = find_text_after_reply(files);
+  if (after && after->is_harmony) {
+    set_harmony_ends(*tokenizer, defaults);
+  } else if (after) {
     add_end_of_turn(*after, *tokenizer, defaults);
   }
   return defaults;

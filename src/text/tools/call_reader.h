@@ -45,6 +45,8 @@ class CallReader {
 // The tools must outlive the reader.
 std::unique_ptr<CallReader> make_json_call_reader(std::span<const Tool> tools, CallSyntax syntax);
 std::unique_ptr<CallReader> make_named_call_reader(std::span<const Tool> tools);
+// For a call whose tool has been named already.
+std::unique_ptr<CallReader> make_arguments_reader(const Tool& tool);
 std::unique_ptr<CallReader> make_python_call_reader(std::span<const Tool> tools);
 std::unique_ptr<CallReader> make_xml_call_reader(std::span<const Tool> tools);
 

@@ -171,6 +171,7 @@ class JsonCallReader final : public CallReader {
 class NamedCallReader final : public CallReader {
  public:
   explicit NamedCallReader(std::span<const Tool> tools) : tools_(tools) {}
+  explicit NamedCallReader(const Tool* named) : tool_(named) {}
 
   std::optional<std::string> read(char byte, std::vector<ReplyPiece>& pieces) override {
     if (!(tool_ == nullptr ? read_head(byte) : read_arguments(byte, pieces))) {
@@ -307,6 +308,10 @@ std::string repaired_json(std::string_view text) {
 
 std::unique_ptr<CallReader> make_named_call_reader(std::span<const Tool> tools) {
   return std::make_unique<NamedCallReader>(tools);
+}
+
+std::unique_ptr<CallReader> make_arguments_reader(const Tool& tool) {
+  return std::make_unique<NamedCallReader>(&tool);
 }
 
 std::unique_ptr<CallReader> make_python_call_reader(std::span<const Tool> tools) {

@@ -1,0 +1,15 @@
+// Brings what clients send into the shapes that gpt-oss's template takes.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "text/chat/chat_template.h"
+
+namespace shardlm {
+
+bool writes_harmony(const ChatTemplate& chat);
+
+// Of a template's variables, whose messages are normalized and whose tools have been checked.
+void fit_to_harmony(nlohmann::ordered_json& variables);
+
+}  // namespace shardlm
