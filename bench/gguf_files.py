@@ -21,7 +21,7 @@ TYPES = {"f32": Type.F32, "bf16": Type.BF16, "q8": Type.Q8_0, "q4": Type.Q4_0}
 # Where a block keeps its scale, and the scale that gives random integers a deviation near 0.02.
 SCALES = {Type.Q8_0: (0, 2.7e-4), Type.Q4_0: (0, 4.3e-3), Type.Q6_K: (208, 1.5e-5)}
 
-ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
+ARCHITECTURES = {"gpt_oss": "gpt-oss", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
 
 # A tensor repeats this many random blocks. It is a prime, so that few rows are alike.
 POOL_BLOCKS = 262139
@@ -32,7 +32,9 @@ MIXTURE_EMBEDDING_GAIN = 256
 
 # The f32 tensors that are not from -1 to 1: the router, and the rates at which states decay.
 RANGES = {"ffn_gate_inp.weight": (-0.035, 0.035), "ssm_a": (-1.0, -0.01)}
-UNQUANTIZED_MATRICES = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
+# Larger biases would have every token choose the same experts.
+RANGES["ffn_gate_inp.bias"] = (-0.035, 0.035)
+UNQUANTIZED_MATRICES = ("ffn_gate_inp.weight", "ssm_conv1d.weight", ".bias")
 
 Shape = tuple[int, ...]
 
@@ -84,7 +86,7 @@ def mlp_weights(sizes: Sizes) -> dict[str, Shape]:
 
 
 def layer_tensors(family: str, sizes: Sizes, layer: int, is_joined: bool) -> dict[str, Shape]:
-    mlp_norm = "post_attention_norm" if sizes.recurrence else "ffn_norm"
+    mlp_norm = "post_attention_norm" if sizes.recurrence or family == "gpt_oss" else "ffn_norm"
     weights = {"attn_norm": (sizes.hidden,), mlp_norm: (sizes.hidden,), **mlp_weights(sizes)}
     others: dict[str, Shape] = {}
     if sizes.recurrence and sizes.is_recurrent(layer):
@@ -92,6 +94,9 @@ def layer_tensors(family: str, sizes: Sizes, layer: int, is_joined: bool) -> dic
         others = dict.fromkeys(["ssm_a", "ssm_dt.bias"], (sizes.recurrence.value_heads,))
     else:
         weights |= attention_weights(family, sizes)
+    if family == "gpt_oss":
+        others = {f"{name}.bias": shape[:-1] for name, shape in weights.items() if len(shape) > 1}
+        weights["attn_sinks"] = (sizes.heads,)
     return {f"{name}.weight": shape for name, shape in weights.items()} | others
 
 
@@ -188,6 +193,12 @@ def describe(writer: gguf.GGUFWriter, config: Config) -> None:
         writer.add_expert_count(sizes.experts)
         writer.add_expert_used_count(sizes.chosen_experts)
         writer.add_expert_feed_forward_length(sizes.mlp)
+    if config["model_type"] == "gpt_oss":
+        writer.add_sliding_window(config["sliding_window"])
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(config["rope_scaling"]["factor"])
+        original = config["rope_scaling"]["original_max_position_embeddings"]
+        writer.add_rope_scaling_orig_ctx_len(original)
     if sizes.recurrence:
         describe_recurrence(writer, sizes.recurrence, rotated)
 

@@ -21,6 +21,7 @@ struct Architecture {
 // first architecture that has it.
 constexpr auto architectures = std::to_array<Architecture>({
     {"gemma3", "gemma3_text", "Gemma3ForCausalLM"},
+    {"gpt-oss", "gpt_oss", "GptOssForCausalLM"},
     {"gpt2", "gpt2", "GPT2LMHeadModel"},
     {"granite", "granite", "GraniteForCausalLM"},
     {"llama", "llama", "LlamaForCausalLM"},
@@ -81,6 +82,7 @@ class ConfigReader {
     if (name == "phi3") read_phi();
     if (name == "smollm3") config_["pad_token_id"] = nullptr;
     if (name == "gemma3") read_gemma();
+    if (name == "gpt-oss") read_gpt_oss();
     return config_;
   }
 
@@ -156,7 +158,7 @@ class ConfigReader {
     if (name != "phi3" || file_.find(long_factors_name) == nullptr) {
       require_no_factor("rope.scaling.attn_factor");
     }
-    if (!has_experts() && name != "llama") require("expert_count", 0);
+    if (!has_experts() && name != "llama" && name != "gpt-oss") require("expert_count", 0);
   }
 
   void read_outer() {
@@ -411,6 +413,17 @@ class ConfigReader {
     read_local_layers(6, number_or("rope.freq_base_swa", 10000));
     config_["query_pre_attn_scalar"] = gemma_attention_divisor(
         layers(), size("embedding_length"), size("attention.head_count"), config_["head_dim"]);
+  }
+
+  void read_gpt_oss() {
+    constexpr std::string_view pattern = "attention.sliding_window_pattern";
+    config_.update({{"num_local_experts", size("expert_count")},
+                    {"num_experts_per_tok", size("expert_used_count")},
+                    {"intermediate_size", size("expert_feed_forward_length")},
+                    {"sliding_window", size("attention.sliding_window")}});
+    read_layer_types("sliding_attention", pattern,
+                     metadata_.is_list(own(pattern)) ? 1 : size_or(pattern, 2));
+    require("rope.freq_base_swa", metadata_.get<double>(own("rope.freq_base")));
   }
 
   const ModelFile& file_;

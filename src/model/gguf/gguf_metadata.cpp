@@ -24,7 +24,7 @@ int64_t window_of(const LayerSpec& layer) {
 }
 
 bool has_local_layers(std::string_view architecture) {
-  return architecture == "gemma3" || architecture == "olmo2";
+  return architecture == "gpt-oss" || architecture == "gemma3" || architecture == "olmo2";
 }
 
 class ArchitectureWriter {
@@ -56,6 +56,7 @@ class ArchitectureWriter {
     if (const auto* net = first_of<DeltaNetSpec>(spec_, &LayerSpec::mixer)) write_delta_net(*net);
     if (!spec_.ropes.empty()) write_rope(spec_.ropes.front());
     if (has_local_layers(name_)) write_local_layers();
+    if (name_ == "gpt-oss") write_gpt_oss(*attention);
     if (name_ == "granite") write_factors(*attention);
     if (name_ == "mistral3") write_query_growth(attention->growth);
     if (name_ == "phi3") write_long_rope(*attention);
@@ -130,6 +131,18 @@ class ArchitectureWriter {
     if (name_ == "gemma3") header_.add_f32(own("rope.freq_base_swa"), spec_.ropes.at(1).theta);
     constexpr std::string_view key = "attention.sliding_window_pattern";
     write_layer_kinds(key, key, [](const LayerSpec& layer) { return window_of(layer) > 0; });
+  }
+
+  void write_gpt_oss(const AttentionSpec& attention) {
+    const bool has_window = window_of(std::ranges::max(spec_.layers, {}, window_of)) > 0;
+    if (spec_.head == spec_.embedding || !attention.output.bias || !has_window) {
+      throw InputError(
+          "a GGUF file cannot describe a gpt_oss model with a tied head, no attention_bias or no "
+          "sliding window");
+    }
+    if (const RopeSpec& rope = spec_.ropes.front(); rope.yarn_context > 0) {
+      header_.add_flag(own("rope.scaling.yarn_truncate"), rope.yarn_truncates);
+    }
   }
 
   void write_factors(const AttentionSpec& attention) {

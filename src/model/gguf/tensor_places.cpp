@@ -74,7 +74,8 @@ class GgufPlacer {
     put(layer.mixer_norm, "attn_norm");
     put(layer.mixer_output_norm, "post_attention_norm");
     const bool is_hybrid = architecture_.starts_with("qwen35") || architecture_ == "qwen3next";
-    put(layer.mlp_norm, is_hybrid ? "post_attention_norm" : "ffn_norm");
+    put(layer.mlp_norm,
+        is_hybrid || architecture_ == "gpt-oss" ? "post_attention_norm" : "ffn_norm");
     put(layer.mlp_output_norm, "post_ffw_norm");
     std::visit([&](const auto& mixer) { put_layer(mixer); }, layer.mixer);
     std::visit([&](const auto& mlp) { put_layer(mlp); }, layer.mlp);
@@ -82,6 +83,7 @@ class GgufPlacer {
 
   void put_layer(const AttentionSpec& attention) {
     put(attention.output, "attn_output");
+    put(attention.sinks, "attn_sinks.weight");
     if (spec_.parameters.at(attention.query.weight).fused_rows > 0) {
       return put(attention.query, "attn_qkv");
     }
@@ -148,8 +150,10 @@ class GgufPlacer {
       put_layer(expert, "_exps");
       fuse({expert.gate.value().weight, expert.up.weight}, "ffn_gate_up_exps.weight");
       for (const ProjectionSpec& part : {expert.gate.value(), expert.up, expert.down}) {
-        at(part.weight).expert = index;
-        at(part.weight).experts = std::ssize(experts.routed);
+        for (const ParameterId id : {part.weight, part.bias.value_or(part.weight)}) {
+          at(id).expert = index;
+          at(id).experts = std::ssize(experts.routed);
+        }
       }
     }
     if (experts.shared) {
@@ -168,6 +172,7 @@ class GgufPlacer {
 }  // namespace
 
 std::vector<int64_t> GgufPlace::shape(const Parameter& parameter) const {
+  if (parameter.is_vector && experts > 0) return {experts, rows};
   if (parameter.is_vector) return {rows};
   if (experts > 0) return {experts, rows, parameter.columns};
   return {rows, parameter.columns};

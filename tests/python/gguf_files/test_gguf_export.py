@@ -111,6 +111,13 @@ def test_the_ends_and_the_sampling_defaults_go_into_the_file(gguf_model, tmp_pat
     assert (theirs["temperature"], theirs["top_k"], theirs["top_p"]) == (0.5, 30, 0.75)
 
 
+def test_gpt_oss_keeps_its_unrounded_yarn_and_its_context(tmp_path):
+    folder = save("gpt_oss", tmp_path / "model", rope_scaling=None)
+    file = export(tmp_path / "model.gguf", model=folder, type="f32")
+    options = {"prompt_ids": prompt_ids(150), "max_tokens": 4, "temperature": 0}
+    assert generate(file, **options) == generate(folder, **options)
+
+
 def test_a_sliding_window_that_llama_cpp_lacks_becomes_the_context(tmp_path):
     folder = save("mistral", tmp_path / "model", sliding_window=100)
     result = run("export", *flags(model=folder, output=tmp_path / "model.gguf"))
@@ -124,6 +131,7 @@ def test_a_sliding_window_that_llama_cpp_lacks_becomes_the_context(tmp_path):
         ("llama", {"hidden_act": "relu"}, "activation function"),
         ("gpt2", {"scale_attn_weights": False}, "scale of attention"),
         ("gemma3", {"query_pre_attn_scalar": 24}, "scale of attention"),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 3}, "no sliding window"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         (
             "qwen3",

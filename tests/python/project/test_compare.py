@@ -29,6 +29,9 @@ TINY_SHAPES = {
     "mixture": SHAPES["Qwen3-30B-A3B"]
     | SMALL
     | {"hidden_size": 256, "num_hidden_layers": 2, "num_experts": 16, "moe_intermediate_size": 32},
+    "gpt-oss": SHAPES["gpt-oss-20b"]
+    | SMALL
+    | {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2},
     "hybrid": SHAPES["Qwen3.5-0.8B"]
     | SMALL
     | {"hidden_size": 256, "num_hidden_layers": 4, "intermediate_size": 64}
@@ -151,7 +154,7 @@ def test_a_random_file_has_the_models_size_and_lifelike_weights(name, may_join, 
     assert sum(tensor.n_elements for tensor in tensors) == model.num_parameters()
     assert any("attn_qkv_gate" in tensor.name for tensor in tensors) == may_join
     f32 = gguf.GGMLQuantizationType.F32
-    matrices = [each for each in tensors if each.tensor_type != f32 or "gate_inp" in each.name]
+    matrices = [each for each in tensors if each.tensor_type != f32 or "inp.weight" in each.name]
     for matrix in matrices:
         is_enlarged = sizes.experts and matrix.name == "token_embd.weight"
         gain = gguf_files.MIXTURE_EMBEDDING_GAIN if is_enlarged else 1

@@ -21,6 +21,9 @@ EXPERTS = {"moe_intermediate_size": 256, "num_experts": 3, "num_experts_per_tok"
 HYBRID = {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 MODELS = {
     "gpt2": tiny_models.gpt2(n_embd=256, n_head=4, n_inner=256, vocab_size=416),
+    "gpt_oss": tiny_models.gpt_oss(
+        **WIDE, num_local_experts=3, rope_scaling=YARN_SCALING | {"rope_type": "yarn"}
+    ),
     "llama": tiny_models.llama(**WIDE, attention_bias=True, tie_word_embeddings=True),
     "llama3": tiny_models.llama(**WIDE, rope_parameters=LLAMA3_SCALING | {"rope_theta": 500.0}),
     "mistral": tiny_models.llama("mistral", **WIDE, sliding_window=None),
@@ -173,10 +176,13 @@ class Exported:
 
         model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 continue
             rows = parameter.data.numpy()
-            rows = rows.T if ".c_" in name else rows.reshape(-1, rows.shape[-1])
+            if model.config.model_type == "gpt_oss" and rows.ndim == 3:
+                rows = [row for expert in rows for row in expert.T]
+            else:
+                rows = rows.T if ".c_" in name else rows.reshape(-1, rows.shape[-1])
             for row in rows:
                 row[row.argsort(kind="stable")] = by_values[numpy.sort(row).tobytes()]
         return model
