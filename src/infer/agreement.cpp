@@ -7,6 +7,7 @@
 
 #include "comm/exchange.h"
 #include "comm/memory_limits.h"
+#include "model/parameters/checkpoint.h"
 #include "model/parameters/fingerprint.h"
 
 namespace shardlm {
@@ -23,10 +24,11 @@ std::string describe_settings(const Device& device, const ModelSpec& spec,
       settings.limits.sequences, settings.limits.spare_rows > 0 ? ", drafts" : "");
 }
 
-ModelSpec without_own_formats(ModelSpec spec) {
+ModelSpec without_own_formats(ModelSpec spec, WeightFormat format) {
   for (Parameter& parameter : spec.parameters) {
     parameter.format.reset();
   }
+  if (is_quantized(format)) keep_mxfp4_experts(spec);
   return spec;
 }
 
@@ -41,6 +43,13 @@ void check_all_have(Communicator& communicator, const std::string& own, std::str
 
 }  // namespace
 
+void check_device_runs(const ModelSpec& spec, bool on_host) {
+  const std::string lacking = spec.layers_without(&LayerTraits::runs_on_gpus);
+  if (on_host || lacking.empty()) return;
+  throw AgreedInputError("this {} model has {}, which only CPUs run; use --device cpu", spec.family,
+                         lacking);
+}
+
 CacheSize agree_on_cache(const Device& device, Communicator& communicator, const ModelSpec& spec,
                          const DecoderSettings& settings) {
   const CacheRange range = settings.cache_range(spec);
@@ -53,7 +62,7 @@ CacheSize agree_on_cache(const Device& device, Communicator& communicator, const
     const auto needs_in = [&](WeightFormat format) {
       // Another format is for advice, and would replace a file's own.
       std::optional<ModelSpec> other;
-      if (format != settings.format) other = without_own_formats(spec);
+      if (format != settings.format) other = without_own_formats(spec, format);
       std::vector<RankMemory> needs;
       for (const int rank : ranks) {
         const WeightLayout weights =
@@ -80,6 +89,7 @@ Partition agree_on_partition(const Device& device, Communicator& communicator,
     check_all_have(communicator, describe_settings(device, spec, settings), "settings",
                    "Give every rank the same");
   }
+  check_device_runs(spec, device.is_host());
   invariant(std::ssize(settings.shares) == communicator.size(), "every rank has a share");
   return settings.partition(communicator.rank());
 }

@@ -19,6 +19,13 @@ struct RopeSpec {
   double theta = 0;
   double factor = 1;
   int64_t yarn_context = 0;
+  bool yarn_truncates = true;
+};
+
+struct ScaledRope {
+  RopeSpec rope;
+  // The longest sequence that it is for.
+  int64_t context = 0;
 };
 
 struct ModelSpec {
@@ -43,9 +50,12 @@ struct ModelSpec {
   // Learned absolute positions: [context, hidden].
   std::optional<ParameterId> position_embedding;
   std::vector<RopeSpec> ropes;
+  // LongRoPE's other rope, for sequences past `context`.
+  std::optional<ScaledRope> long_rope;
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   ParameterId head = 0;
+  float logit_scale = 1;
   // What training multiplies the routers' balancing loss by. 0: the config leaves it out.
   double balancing_coefficient = 0;
   // Only if it is to draft. Its parameters are the last.
@@ -57,9 +67,16 @@ struct ModelSpec {
 
   // Of each layer's mixer and MLP.
   std::vector<LayerTraits> layer_traits() const;
+  // Names the kinds of layer without that trait, as in "attention sinks and clamped experts". May
+  // be empty.
+  std::string layers_without(bool LayerTraits::* trait) const;
   bool has_experts() const;
   // Whether the last MLP also takes the tokens that predict nothing, as a prediction head needs.
   bool keeps_all_rows() const { return prediction_head || rounds_as_with_head; }
+
+  // Takes the long rope, if there is one and so many tokens need it. It then turns every sequence:
+  // were it chosen by a sequence's length, cached keys would go stale as that grows.
+  void stretch_context(std::optional<int64_t> tokens);
 };
 
 }  // namespace shardlm

@@ -14,6 +14,7 @@
 #include "formats/model_config.h"
 #include "model/adapters/adapter_config.h"
 #include "model/families/family.h"
+#include "model/parameters/checkpoint.h"
 #include "runtime/auto_split.h"
 #include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
@@ -70,6 +71,9 @@ void choose_formats(const TrainingRequest& request, const fs::path& folder, Mode
                     TrainSettings& settings) {
   const WeightFormat base = choose_format(request.weights, folder, spec);
   if (is_quantized(base) && settings.lora) settings.base_format = base;
+  if (settings.lora && !request.weights && keep_mxfp4_experts(spec)) {
+    settings.base_format = WeightFormat::mxfp4;
+  }
   const WeightFormat usual = settings.base_format ? WeightFormat::bf16 : default_format(spec);
   settings.precision =
       request.precision.value_or(request.weights && !is_quantized(base) ? base : usual);
@@ -118,7 +122,8 @@ std::vector<double> training_shares(const Rank& rank, const TrainingJob& job) {
   const int ranks = rank.communicator.size();
   if (!rank.may_move_work || ranks == 1) return rank.shares;
   const bool on_host = rank.device.is_host();
-  TrainSettings settings = settle_for_device(job.settings, on_host);
+  TrainSettings settings =
+      settle_for_device(job.settings, read_model_spec(job.model_folder), on_host);
   // As the strategy decides it.
   const bool is_local = on_host && is_on_one_host(rank.communicator);
   settings.execution.overlap = settings.execution.overlap.value_or(!is_local);
@@ -187,7 +192,7 @@ void note_training_caveats(const TrainingJob& job, const Console& console) {
   }
   const JsonObject config = read_text_config(job.model_folder);
   std::vector<std::string_view> keys{"attention_dropout", "hidden_dropout", "attn_pdrop",
-                                     "embd_pdrop", "resid_pdrop"};
+                                     "embd_pdrop",        "resid_pdrop",    "router_jitter_noise"};
   std::erase_if(keys, [&](std::string_view key) { return !config.is_set(key); });
   if (!keys.empty()) {
     console.note("training is without dropout, though config.json sets {}", fmt::join(keys, ", "));

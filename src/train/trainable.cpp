@@ -1,9 +1,11 @@
 #include "train/trainable.h"
 
 #include "base/error.h"
+#include "infer/agreement.h"
 #include "model/adapters/adapter.h"
 #include "model/families/family.h"
 #include "model/gguf/gguf_parameters.h"
+#include "model/parameters/checkpoint.h"
 #include "model/parameters/initial_parameters.h"
 
 namespace shardlm {
@@ -15,7 +17,16 @@ bool keeps_file_formats(const TrainSettings& settings) {
 
 ModelSpec read_base_spec(const std::filesystem::path& folder, const TrainSettings& settings) {
   ModelSpec spec = read_model_spec(folder);
-  if (keeps_file_formats(settings)) keep_gguf_formats(folder, spec);
+  spec.stretch_context(settings.rows.max_length);
+  const bool has_mxfp4 = settings.base_format && keep_mxfp4_experts(spec);
+  if (!keeps_file_formats(settings)) return spec;
+  if (has_mxfp4) {
+    for (Parameter& parameter : spec.parameters) {
+      parameter.format = parameter.format.value_or(settings.precision);
+    }
+  } else {
+    keep_gguf_formats(folder, spec);
+  }
   return spec;
 }
 
@@ -38,7 +49,8 @@ ModelSpec read_training_spec(const std::filesystem::path& folder, const TrainSet
   return spec;
 }
 
-TrainSettings settle_for_device(TrainSettings settings, bool on_host) {
+TrainSettings settle_for_device(TrainSettings settings, const ModelSpec& spec, bool on_host) {
+  check_device_runs(spec, on_host);
   std::optional<bool>& same_bits = settings.execution.same_bits;
   // An adapter's gradients are a small part of the work, and a whole model's are not.
   same_bits = same_bits.value_or(on_host && settings.lora);

@@ -392,8 +392,10 @@ TrainingOutcome train(const TrainingJob& job, Communicator& communicator, Device
                       const std::vector<double>& shares, const TrainingHooks& hooks) {
   check_same_inputs(communicator, job);
   TrainingJob settled = job;
-  agree(communicator,
-        [&] { settled.settings = settle_for_device(job.settings, device.is_host()); });
+  agree(communicator, [&] {
+    settled.settings =
+        settle_for_device(job.settings, read_model_spec(job.model_folder), device.is_host());
+  });
   const std::unique_ptr<Strategy> strategy =
       make_strategy(settled.settings, communicator, device, shares);
   strategy->init();

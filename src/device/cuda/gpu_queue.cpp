@@ -55,6 +55,21 @@ void require_support(const TopCandidates& kernel) {
   invariant(kernel.ids.columns <= max_candidates, "at most max_candidates are asked for");
 }
 
+// Those that several kernels have, and that only CPUs heed.
+template <class AnyKernel>
+void require_options(const AnyKernel& kernel) {
+  if constexpr (requires { kernel.activation; }) {
+    if (kernel.activation == Activation::clamped_silu) refuse("the clamped activation");
+  }
+  if constexpr (requires { kernel.sinks; }) {
+    if (!kernel.sinks.empty()) refuse("attention sinks");
+  }
+  if constexpr (requires { kernel.biases; }) {
+    if (!kernel.biases.empty()) refuse("experts with biases");
+  }
+  if constexpr (requires { kernel.forward; }) require_options(kernel.forward);
+}
+
 // The others run whole.
 void require_support(const auto& /*kernel*/) {}
 
@@ -139,6 +154,7 @@ void GpuQueue::run(const Kernel& kernel) {
   std::visit(
       [this](const auto& chosen) {
         if constexpr (requires { enqueue(workspace_, chosen); }) {
+          require_options(chosen);
           require_support(chosen);
           enqueue(workspace_, chosen);
         } else {

@@ -92,18 +92,6 @@ GPU_FUNCTION void prefetch([[maybe_unused]] const void* start, [[maybe_unused]] 
 #endif
 }
 
-// Loads 16 bytes of global memory that will not be read again, so the caches keep other things.
-GPU_FUNCTION Chunk load_once(const void* source) {
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  Chunk chunk;
-  asm volatile(
-      "ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-      : "=r"(chunk[0]), "=r"(chunk[1]), "=r"(chunk[2]), "=r"(chunk[3])
-      : "l"(source), "l"(policy));
-  return chunk;
-}
-
 GPU_FUNCTION uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -112,6 +100,16 @@ GPU_FUNCTION uint32_t shared_address(const void* pointer) {
 GPU_FUNCTION void start_copy(void* target, const void* source, bool is_present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
                "l"(source), "r"(is_present ? 16 : 0)
+               : "memory");
+}
+
+// The same for memory that will not be read again, so that the L2 cache keeps other things.
+GPU_FUNCTION void start_only_copy(void* target, const void* source, bool is_present) {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(target)),
+               "l"(source), "r"(is_present ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -48,6 +48,11 @@ std::string name_of_method(const JsonObject& settings) {
 
 }  // namespace
 
+bool has_mxfp4_experts(const JsonObject& config) {
+  return config.is_set(config_key) &&
+         config.get<JsonObject>(config_key).find<std::string>("quant_method") == "mxfp4";
+}
+
 std::optional<ScaleBlock> read_fp8_block(const JsonObject& config) {
   if (config.is_set("quantization")) refuse_kind(config, "quantization", "MLX");
   if (config.is_set("compression_config")) {
@@ -59,6 +64,9 @@ std::optional<ScaleBlock> read_fp8_block(const JsonObject& config) {
   if (settings.find<std::string>("quant_method") != "fp8") {
     refuse_kind(config, config_key, name_of_method(settings));
   }
+  // transformers' own way to say that a matrix is one block. Others leave the key out, and name
+  // their scales otherwise.
+  if (settings.is_null("weight_block_size")) return ScaleBlock{max_block_extent, max_block_extent};
   if (!settings.has("weight_block_size")) refuse_kind(config, config_key, "per-tensor FP8");
   const auto extents = settings.get<std::vector<int64_t>>("weight_block_size");
   const auto is_allowed = [](int64_t extent) { return 1 <= extent && extent <= max_block_extent; };

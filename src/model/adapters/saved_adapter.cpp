@@ -176,8 +176,12 @@ class AdapterReader {
   }
 
   StoredMatrix take_expert(const Parameter& parameter, const StackedPlace& stack) {
-    return tensors_.take(stack.name, {stack.count, stack.rows, parameter.columns})
-        .slice_rows(shifted({0, parameter.rows}, (stack.index * stack.rows) + stack.first_row));
+    const StoredMatrix expert = tensors_.take(stack.name, stacked_shape(parameter, stack))
+                                    .slice_rows(Range{stack.index, stack.index + 1}.scaled(
+                                        stack.transposed ? parameter.columns : stack.rows));
+    return (stack.transposed ? expert.transposed() : expert)
+        .in_order(stack.row_order)
+        .slice_rows(shifted({0, parameter.rows}, stack.first_row));
   }
 
   void read_modules() {
@@ -186,11 +190,20 @@ class AdapterReader {
     for (const LoraModule& module : modules) {
       const Parameter& weight = spec_.parameters[module.weight];
       if (!module.is_stacked) {
-        read_module(module, weight);
+        read_module(under_stored_name(module, weight), weight);
       } else if (weight.stacked && is_targeted(*weight.stacked)) {
         read_stacked_module(module, *weight.stacked, is_swapped);
       }
     }
+  }
+
+  // An adapter from before transformers renamed the weight has its published name.
+  LoraModule under_stored_name(const LoraModule& module, const Parameter& weight) const {
+    if (weight.published_name.empty()) return module;
+    LoraModule older = lora_module_of(
+        {.name = weight.published_name, .rows = weight.rows, .columns = weight.columns}, 0);
+    older.weight = module.weight;
+    return tensors_.has(older.a.name) ? older : module;
   }
 
   void read_module(LoraModule module, const Parameter& weight) {
@@ -248,17 +261,19 @@ class AdapterReader {
   }
 
   // Before 0.19.1, PEFT took a stack's rows for its inputs. The shapes show that, unless they are
-  // all square.
+  // all square. Of a transposed stack, it was right.
   bool has_swapped_factors(const std::vector<LoraModule>& modules) const {
+    bool is_transposed = false;
     for (const LoraModule& module : modules) {
       const auto& stack = spec_.parameters[module.weight].stacked;
       if (!module.is_stacked || !stack || !is_targeted(*stack)) continue;
+      is_transposed = stack->transposed;
       const StoredTensor* a = tensors_.find(factors_name(*stack) + ".lora_A.weight");
       if (a != nullptr && !a->shape.empty() && module.a.columns != module.b.rows) {
         return a->shape.back() == module.b.rows;
       }
     }
-    return config_.predates_stacked_layout();
+    return !is_transposed && config_.predates_stacked_layout();
   }
 
   // A has the experts' rows one below another, and B has their columns interleaved.
@@ -277,7 +292,7 @@ class AdapterReader {
             .every_column(stack.index, stack.count);
     adapter_.modules.push_back({.module = std::move(module),
                                 .a = is_swapped ? b.transposed() : a,
-                                .b = is_swapped ? a.transposed() : b});
+                                .b = (is_swapped ? a.transposed() : b).in_order(stack.row_order)});
   }
 
   std::filesystem::path folder_;

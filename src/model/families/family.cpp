@@ -28,13 +28,24 @@ struct Family {
 constexpr auto families = std::to_array<Family>({
     {"gemma3_text", read_gemma3},
     {"gpt2", read_gpt2},
+    {"gpt_oss", read_gpt_oss},
+    {"granite", read_granite},
     {"llama", read_llama},
+    {"ministral", read_mistral},
+    {"ministral3", read_ministral3},
     {"mistral", read_mistral},
+    {"mixtral", read_mixtral},
+    {"olmo2", read_olmo2},
+    {"olmo3", read_olmo3},
+    {"phi3", read_phi3},
     {"qwen2", read_qwen2},
+    {"qwen2_moe", read_qwen2_moe},
     {"qwen3", read_qwen3},
     {"qwen3_5_moe_text", read_qwen3_5_moe, add_qwen3_5_moe_head},
     {"qwen3_5_text", read_qwen3_5, add_qwen3_5_head},
     {"qwen3_moe", read_qwen3_moe},
+    {"qwen3_next", read_qwen3_next, add_qwen3_next_head},
+    {"smollm3", read_smollm3},
 });
 
 const Family& find_family(const JsonObject& config) {
@@ -68,7 +79,7 @@ bool predicts_next_token(std::string architecture, std::string_view model_type) 
 
 // Keys that mean the same in every family.
 void refuse_unsupported(const JsonObject& config, std::string_view model_type) {
-  read_fp8_block(config);
+  if (model_type != "gpt_oss" || !has_mxfp4_experts(config)) read_fp8_block(config);
   for (const std::string_view key :
        {"add_cross_attention", "attention_chunk_size", "is_encoder_decoder", "per_layer_config",
         "transformers_weights"}) {
@@ -93,6 +104,8 @@ std::optional<DType> read_stored_dtype(const JsonObject& config) {
   if (name == "float32") return DType::f32;
   if (name == "float16") return DType::f16;
   if (name == "bfloat16") return DType::bf16;
+  // Such checkpoints name no type, and have all but their experts in this one.
+  if (has_mxfp4_experts(config)) return DType::bf16;
   return std::nullopt;
 }
 
@@ -112,8 +125,8 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   refuse_unsupported(config, family.model_type);
 
   ModelSpec spec = family.read(config);
-  refuse_unimplemented_keys(config, spec);
   spec.family = family.model_type;
+  refuse_unimplemented_keys(config, spec);
   spec.bos_id = read_bos_id(config, spec.vocabulary);
   if (spec.has_experts() && config.find<bool>("output_router_logits").value_or(false)) {
     spec.balancing_coefficient =

@@ -24,6 +24,11 @@ struct AttentionSpec {
   NormSpec key_norm;
   // Each head's rows of `query` are followed by as many more, whose sigmoid multiplies its output.
   bool gated = false;
+  // As in AttentionHeads. Queries that grow have no norm.
+  bool norms_span_heads = false;
+  QueryGrowth growth;
+  // As in Attention::sinks.
+  std::optional<ParameterId> sinks;
 
   LayerTraits traits() const;
   std::string describe() const;
@@ -42,6 +47,7 @@ struct AttentionWeights {
   Norm query_norm;
   Norm key_norm;
   Projection output;
+  Tensor sinks;
 
   MixerState state() const { return {kv_heads.size(), spec.head_dim, spec.window}; }
   Value forward(Pass& pass, const Branch& branch) const;

@@ -25,7 +25,7 @@ struct Heads {
 void Tape::lay_out_sequences() {
   const std::vector<int32_t>& own = tokens_.bounds;
   std::vector<int32_t> bounds{0};
-  std::vector<int32_t> positions;
+  std::vector<int32_t>& positions = whole_positions_;
   const auto add = [&](Range tokens, bool is_copy) {
     stretches_.push_back({tokens, shifted({0, tokens.size()}, std::ssize(positions)), is_copy});
     positions.insert(positions.end(), tokens_.positions.begin() + tokens.begin,
@@ -94,6 +94,11 @@ Value Tape::keep_own_rows(const Value& whole) {
   return own;
 }
 
+void Tape::grow_queries(const Tensor& queries, QueryGrowth growth) {
+  growth.for_each_run(whole_positions_,
+                      [&](Range rows, float factor) { rescale(queries.slice_rows(rows), factor); });
+}
+
 Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) {
   const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
   const Value input = spread(projected, {0, columns});
@@ -113,6 +118,7 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
   };
 
   const Heads parts(input.tensor, heads);
+  grow_queries(parts.queries, heads.growth);
   const SelfAttention attention{
       .queries = position(parts.queries, heads.query_norm),
       .keys = position(parts.keys, heads.key_norm),
@@ -124,15 +130,21 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
       .longest_sequence = longest_sequence_,
       .output = memory_.take(settings_.dtype, input.tensor.rows, outputs.total()),
       .log_sums = memory_.take(DType::f32, heads.query_heads.size(), input.tensor.rows),
+      .sinks = heads.sinks,
   };
   queue_.run(attention);
 
   const Value output = new_value(attention.output);
   steps_.emplace_back([=, this](const Gradients& gradients) {
     const Heads gradient(gradient_columns(input, {0, input.tensor.columns}), heads);
+    const Tensor by_token = memory_.take(DType::f32, input.tensor.rows, heads.sinks.columns);
     queue_.run(SelfAttentionGradient{attention, gradient_of(output), gradient.queries,
-                                     gradient.keys, gradient.values});
+                                     gradient.keys, gradient.values, by_token});
+    if (!by_token.empty()) {
+      queue_.run(ColumnSums{by_token, gradients.accumulate, gradients.of(heads.sinks)});
+    }
     unposition(parts.queries, heads.query_norm, gradient.queries, gradients);
+    grow_queries(gradient.queries, heads.growth);
     unposition(parts.keys, heads.key_norm, gradient.keys, gradients);
   });
   return keep_own_rows(output);

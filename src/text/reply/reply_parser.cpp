@@ -6,6 +6,7 @@
 
 #include "formats/files/characters.h"
 #include "formats/json/json_file.h"
+#include "text/reply/reply_reader.h"
 #include "text/tools/call_reader.h"
 
 namespace shardlm {
@@ -39,22 +40,24 @@ const Tool* find_tool(std::span<const Tool> tools, std::string_view name) {
   return found == tools.end() ? nullptr : &*found;
 }
 
-// It takes one byte at a time, so it cannot know where the text was cut. White space next to a
-// marker is layout, and is dropped with it.
-class ReplyParser::State {
+namespace {
+
+// For a reply whose thought and calls stand between tags. It takes one byte at a time, so it cannot
+// know where the text was cut. White space next to a marker is layout, and is dropped with it.
+class TagReader final : public ReplyReader {
  public:
-  explicit State(ReplyForm form) : form_(std::move(form)) {
+  explicit TagReader(ReplyForm form) : form_(std::move(form)) {
     if (form_.reasoning == Reasoning::open) enter(Place::reasoning);
     if (form_.reasoning == Reasoning::none) place_ = Place::before_content;
   }
 
-  std::vector<ReplyPiece> push(std::string_view text) {
+  std::vector<ReplyPiece> push(std::string_view text) override {
     for (const char byte : text)
       read(byte);
     return std::exchange(pieces_, {});
   }
 
-  std::vector<ReplyPiece> finish(ReplyEnd end) {
+  std::vector<ReplyPiece> finish(ReplyEnd end) override {
     if (draft_) {
       end_with_draft(end);
     } else if (reader_ && reader_->started()) {
@@ -67,16 +70,16 @@ class ReplyParser::State {
     return std::exchange(pieces_, {});
   }
 
-  bool done() const { return has_ended_call_ && !form_.parallel_calls; }
+  bool done() const override { return has_ended_call_ && !form_.parallel_calls; }
 
-  size_t undecided_bytes() const {
+  size_t undecided_bytes() const override {
     if (place_ == Place::reasoning || (reader_ && reader_->started())) return 0;
     return space_.size() + marker_.size() + call_text_.size();
   }
 
  private:
   enum class Place : uint8_t { start, reasoning, before_content, content, after_call };
-  enum class Effect : uint8_t { begin_reasoning, end_reasoning, begin_call, none };
+  enum class Effect : uint8_t { begin_reasoning, end_reasoning, begin_call, end_calls, none };
   struct Marker {
     std::string_view text;
     Effect effect;
@@ -85,8 +88,8 @@ class ReplyParser::State {
   // Those that count at this place.
   std::vector<Marker> markers() const {
     std::vector<Marker> found;
-    if (place_ == Place::reasoning) found.push_back({think_end, Effect::end_reasoning});
-    if (place_ == Place::start) found.push_back({think_begin, Effect::begin_reasoning});
+    if (place_ == Place::reasoning) found.push_back({form_.thought.end, Effect::end_reasoning});
+    if (place_ == Place::start) found.push_back({form_.thought.begin, Effect::begin_reasoning});
     // Inside JSON content, a marker is part of a string.
     if (form_.tools.empty() || (place_ == Place::content && form_.content_schema)) return found;
 
@@ -95,8 +98,11 @@ class ReplyParser::State {
       if (place_ != Place::content && place_ != Place::reasoning) {
         found.push_back({"{", Effect::begin_call});
       }
-    } else if (is_mistrals(form_.call_syntax)) {
-      found.push_back({call_list_begin, Effect::begin_call});
+    } else if (form_.call_syntax == CallSyntax::python) {
+      found.push_back({python_calls_begin, Effect::begin_call});
+      if (after_call) found.push_back({python_calls_end, Effect::end_calls});
+    } else if (is_listed(form_.call_syntax)) {
+      found.push_back({call_marker(form_.call_syntax), Effect::begin_call});
       if (after_call) found.insert(found.end(), {{",", Effect::begin_call}, {"]", Effect::none}});
     } else {
       found.push_back({call_begin, Effect::begin_call});
@@ -122,6 +128,11 @@ class ReplyParser::State {
     const std::vector<Marker> candidates = markers();
     if (marker_.empty() && is_white_space(byte) && !candidates.empty()) {
       space_ += byte;
+      return;
+    }
+    if (place_ == Place::after_call && takes_unmarked_call_ && marker_.empty() && byte != '<') {
+      begin_call();
+      read_call(byte);
       return;
     }
     marker_ += byte;
@@ -158,13 +169,16 @@ class ReplyParser::State {
     }
     space_.clear();
     marker_.clear();
+    if (effect == Effect::end_calls) takes_unmarked_call_ = false;
     if (effect == Effect::begin_reasoning) enter(Place::reasoning);
     if (effect == Effect::end_reasoning) enter(Place::before_content);
   }
 
   void begin_call() {
     place_ = Place::content;
-    reader_ = make_json_call_reader(form_.tools, form_.call_syntax);
+    takes_unmarked_call_ = form_.call_syntax == CallSyntax::python;
+    reader_ = takes_unmarked_call_ ? make_python_call_reader(form_.tools)
+                                   : make_json_call_reader(form_.tools, form_.call_syntax);
     // That marker is the call's own first byte.
     if (form_.call_syntax == CallSyntax::bare_json) read_call(std::exchange(marker_, {}).front());
   }
@@ -173,7 +187,7 @@ class ReplyParser::State {
   void choose_reader(char byte) {
     if (is_white_space(byte) || !std::ranges::all_of(call_text_, is_white_space)) return;
     if (is_tagged(form_.call_syntax) && byte == '<') reader_ = make_xml_call_reader(form_.tools);
-    if (is_mistrals(form_.call_syntax) && byte != '[' && byte != '{') {
+    if (is_listed(form_.call_syntax) && byte != '[' && byte != '{') {
       reader_ = make_named_call_reader(form_.tools);
     }
   }
@@ -200,8 +214,8 @@ class ReplyParser::State {
   // A thought may quote a call, or the model may have left out its </think>. Only what follows can
   // tell, so another parser reads on as if the thought had ended.
   void begin_draft() {
-    draft_ =
-        std::make_unique<State>(ReplyForm{.tools = form_.tools, .call_syntax = form_.call_syntax});
+    draft_ = std::make_unique<TagReader>(
+        ReplyForm{.tools = form_.tools, .call_syntax = form_.call_syntax});
     for (const char byte : marker_)
       draft_->read(byte);
   }
@@ -209,7 +223,7 @@ class ReplyParser::State {
   void read_draft(char byte) {
     call_text_ += byte;
     draft_->read(byte);
-    if (!call_text_.ends_with(think_end) && !ends_with_content(draft_->pieces_)) return;
+    if (!call_text_.ends_with(form_.thought.end) && !ends_with_content(draft_->pieces_)) return;
     draft_.reset();
     // Its end may be the start of a marker, or the layout before one.
     const std::string text = std::exchange(call_text_, {});
@@ -247,29 +261,34 @@ class ReplyParser::State {
   std::string marker_;
   std::string call_text_;
   std::unique_ptr<CallReader> reader_;
-  std::unique_ptr<State> draft_;
+  std::unique_ptr<TagReader> draft_;
   bool has_ended_call_ = false;
+  // Calls in Python's form share one pair of markers.
+  bool takes_unmarked_call_ = false;
 };
 
-ReplyParser::ReplyParser(const ReplyForm& form) : state_(std::make_unique<State>(form)) {}
+}  // namespace
+
+ReplyParser::ReplyParser(const ReplyForm& form)
+    : reader_(form.is_harmony() ? make_harmony_reader(form) : std::make_unique<TagReader>(form)) {}
 ReplyParser::ReplyParser(ReplyParser&&) noexcept = default;
 ReplyParser& ReplyParser::operator=(ReplyParser&&) noexcept = default;
 ReplyParser::~ReplyParser() = default;
 
 std::vector<ReplyPiece> ReplyParser::push(std::string_view text) {
-  return state_->push(text);
+  return reader_->push(text);
 }
 
 std::vector<ReplyPiece> ReplyParser::finish(ReplyEnd end) {
-  return state_->finish(end);
+  return reader_->finish(end);
 }
 
 size_t ReplyParser::undecided_bytes() const {
-  return state_->undecided_bytes();
+  return reader_->undecided_bytes();
 }
 
 bool ReplyParser::done() const {
-  return state_->done();
+  return reader_->done();
 }
 
 }  // namespace shardlm

@@ -15,6 +15,9 @@ EXPERTS = {"moe_intermediate_size": 256, "num_experts": 3, "num_experts_per_tok"
 HYBRID = {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 MODELS = {
     "gpt2": tiny_models.gpt2(n_embd=256, n_head=4, n_inner=256, vocab_size=416),
+    "gpt_oss": tiny_models.gpt_oss(
+        **WIDE, num_local_experts=3, rope_scaling=YARN_SCALING | {"rope_type": "yarn"}
+    ),
     "llama": tiny_models.llama(**WIDE, attention_bias=True, tie_word_embeddings=True),
     "llama3": tiny_models.llama(**WIDE, rope_parameters=LLAMA3_SCALING | {"rope_theta": 500.0}),
     "mistral": tiny_models.llama("mistral", **WIDE, sliding_window=None),
@@ -31,6 +34,22 @@ MODELS = {
     "qwen3_5_moe": tiny_models.qwen3_5_moe(
         **WIDE, **HYBRID, **EXPERTS, shared_expert_intermediate_size=256
     ),
+    "granite": tiny_models.granite(**WIDE),
+    "ministral3": tiny_models.ministral3(**WIDE),
+    "mixtral": tiny_models.mixtral(**WIDE, num_local_experts=3),
+    "olmo2": tiny_models.llama("olmo2", **WIDE),
+    "olmo3": tiny_models.olmo3(**WIDE),
+    "phi3": tiny_models.phi3(
+        **WIDE,
+        **tiny_models.longrope(pairs=24, original=512),
+        max_position_embeddings=2048,
+        partial_rotary_factor=0.75,
+    ),
+    "qwen2_moe": tiny_models.qwen2_moe(**WIDE, **EXPERTS, shared_expert_intermediate_size=512),
+    "qwen3_next": tiny_models.qwen3_next(
+        **WIDE, **HYBRID, **EXPERTS, shared_expert_intermediate_size=256
+    ),
+    "smollm3": tiny_models.llama("smollm3", **WIDE, num_hidden_layers=4, pad_token_id=None),
 }
 
 WORDS = (

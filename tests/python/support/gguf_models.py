@@ -89,10 +89,13 @@ class Exported:
 
         model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 continue
             rows = parameter.data.numpy()
-            rows = rows.T if ".c_" in name else rows.reshape(-1, rows.shape[-1])
+            if model.config.model_type == "gpt_oss" and rows.ndim == 3:
+                rows = [row for expert in rows for row in expert.T]
+            else:
+                rows = rows.T if ".c_" in name else rows.reshape(-1, rows.shape[-1])
             for row in rows:
                 row[row.argsort(kind="stable")] = by_values[numpy.sort(row).tobytes()]
         return model

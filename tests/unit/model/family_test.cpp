@@ -122,7 +122,8 @@ TEST(Family, YarnStretchesTheContext) {
 
 TEST(Family, AnUnknownOneIsToldWhichWork) {
   EXPECT_THAT([] { read("bert", ""); }, refuses_with("\"bert\", but the supported families are "));
-  EXPECT_THAT([] { read("bert", ""); }, refuses_with("gpt2, llama, mistral"));
+  EXPECT_THAT([] { read("bert", ""); },
+              refuses_with("llama, ministral, ministral3, mistral3, mistral"));
 }
 
 TEST(Family, AFileGivenForTheFolderIsPointedOut) {
@@ -198,6 +199,12 @@ TEST(Family, RefusesByNameWhatItCannotCompute) {
       {"qwen3", R"("layer_types": ["full_attention"])", "has 1 entries"},
       {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "linear_att"},
       {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])", "no sliding"},
+      {"gpt_oss", R"("swiglu_limit": 10)", "swiglu_limit is 10"},
+      {"gpt_oss", R"("hidden_act": "gelu")", "hidden_act"},
+      {"gpt_oss", R"("experts_per_token": 2)", "experts_per_token is 2"},
+      {"gpt_oss", R"("initial_context_length": 8192)", "initial_context_length is 8192"},
+      {"gpt_oss", R"("num_local_experts": 0)", "every layer has experts"},
+      {"qwen3_moe", R"("swiglu_limit": 7)", "swiglu_limit is 7"},
       {"qwen3_moe", R"("num_experts": 4)", "each token chooses 8 experts"},
       {"qwen3_moe", R"("num_experts_per_tok": 0)", "num_experts_per_tok is 0"},
       {"qwen3_moe", R"("num_experts": 4096, "num_hidden_layers": 4096)", "experts in all"},
@@ -222,6 +229,20 @@ TEST(Family, RefusesByNameWhatItCannotCompute) {
       {"qwen3", R"("use_qk_norm": false)", "use_qk_norm is false"},
       {"qwen2", R"("final_logit_softcapping": 30)", "final_logit_softcapping is 30"},
       {"mistral", R"("rope_parameters": {"llama_4_scaling_beta": 0.1})", "llama_4_scaling_beta"},
+      {"granite", R"("logits_scaling": 0)", "logits_scaling is 0"},
+      {"llama", R"("residual_multiplier": 0.5)", "residual_multiplier is 0.5"},
+      {"llama", R"("no_rope_layer_interval": 4)", "no_rope_layer_interval"},
+      {"ministral3", R"("rope_parameters": {"rope_theta": 500})",
+       "llama_4_scaling_beta is missing"},
+      {"mixtral", R"("num_local_experts": 0)", "num_local_experts is 0"},
+      {"olmo2", R"("clip_qkv": 8)", "clip_qkv is 8"},
+      {"olmo3", R"("rope_theta": 10000)", "whether local layers use it"},
+      {"olmo3", R"("rope_scaling": {"type": "yarn", "factor": 8})", "rope_type is missing"},
+      {"phi3", R"("lm_head_bias": true)", "lm_head_bias is true"},
+      {"phi3", R"("rope_scaling": {"type": "su", "long_mscale": 1.2})", "long_mscale"},
+      {"smollm3", R"("no_rope_layers": [1])", "there are more layers"},
+      {"qwen3_vl_moe", R"("text_config": {"norm_topk_prob": false})", "norm_topk_prob is false"},
+      {"mistral3", R"("text_config": {"model_type": "mistral4"})", "\"mistral4\""},
       {"mistral", R"("logit_scale": 0.5)", "logit_scale is 0.5"},
       {"llama", R"("rope_interleaved": true)", "rope_interleaved is true"},
       {"llama", R"("layer_types": ["made_up"])", "layer_types has \"made_up\""},

@@ -22,6 +22,7 @@ GPU_FUNCTION Activated activate(Activation activation, float x) {
   constexpr float cubic = 0.044715F;
   switch (activation) {
     case Activation::none:
+    case Activation::clamped_silu:  // the queue refuses it
       break;
     case Activation::relu:
       return {x < 0 ? 0.0F : x, x > 0 ? 1.0F : 0.0F};

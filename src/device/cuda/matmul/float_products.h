@@ -36,7 +36,8 @@ struct FloatStrips {
     Chunk* target = reinterpret_cast<Chunk*>(slot) + (row * row_stride) + chunk;
     GPU_UNROLL
     for (int offset = 0; offset < strip_rows; offset += rows_at_once) {
-      start_copy(target + (offset * row_stride), source + (offset * weights.stride), is_inside);
+      start_only_copy(target + (offset * row_stride), source + (offset * weights.stride),
+                      is_inside);
     }
   }
 

@@ -98,10 +98,6 @@ inline void wait_for_earlier_kernels() {
 
 inline void let_next_kernel_start() {}
 
-inline Chunk load_once(const void* source) {
-  return *static_cast<const Chunk*>(source);
-}
-
 float shuffle_xor(float value, int lane_mask);
 uint32_t warp_max_bits(uint32_t value);
 bool is_last_to_arrive(uint32_t* counter, int blocks);
@@ -117,6 +113,10 @@ void multiply_add(Dots& sums, const Chunk& a, uint32_t b_low, uint32_t b_high);
 
 inline void multiply_add(Dots& sums, uint32_t a_upper, uint32_t a_lower, uint32_t b) {
   multiply_add(sums, {{a_upper, a_lower, 0, 0}}, b, 0);
+}
+
+inline void start_only_copy(void* target, const void* source, bool is_present) {
+  start_copy(target, source, is_present);
 }
 
 template <class Kernel>
