@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 
-all_steps=(kernels sanitizer reference bench bench_quantized bench_training)
+all_steps=(kernels sanitizer reference bench bench_quantized bench_gguf bench_training)
 device=cuda
 if [[ ${1:-} == --device ]]; then
   device=${2:-}
@@ -33,7 +33,7 @@ sanitize() {
   local tests=("${@:2}") filter watched=(--kernel-name kns=run_kernel)
   [[ $1 != memcheck ]] || watched=()
   filter=$(printf 'Kernels.%s/cuda:' "${tests[@]}")
-  timeout 120 compute-sanitizer --tool "$1" "${watched[@]}" --error-exitcode 1 \
+  timeout 600 compute-sanitizer --tool "$1" "${watched[@]}" --error-exitcode 1 \
     device_tests --gtest_brief=1 --gtest_filter="$filter"
 }
 
@@ -41,7 +41,9 @@ check_sanitizer() {
   local shared_memory_users=('LinearIsRightForLargeAlignedMatrices' 'AttentionIsRightInLongContexts'
     'AttentionIsRightForEachHeadSize' 'TopCandidatesMayAllLie*' 'SelfAttention*RaggedAlignedHeads'
     'Normalize*' 'CrossEntropyIsRight' 'ColumnSums*' 'SumSquares*'
-    'QuantizedLinearAgrees*')
+    'QuantizedLinearAgrees*' 'AttentionIsRightForLongRunsInLongContexts' 'AttentionIsRightInShortSteps*'
+    'CodedLinearIsRightForLongRows' 'ExpertsTakeLongRows*' 'RouteChoosesMany*' 'DeltaRuleIsRight'
+    'DeltaScanAndItsGradientAreRight')
   sanitize memcheck '*' && sanitize racecheck "${shared_memory_users[@]}" &&
     sanitize synccheck "${shared_memory_users[@]}"
 }
@@ -49,6 +51,7 @@ check_sanitizer() {
 check_reference() { python3 -m pytest -q -p no:cacheprovider tests/python/gpus; }
 check_bench() { python3 bench/gpu.py --program bin/shardlm --device "$device"; }
 check_bench_quantized() { python3 bench/gpu_quantized.py --program bin/shardlm --device "$device"; }
+check_bench_gguf() { python3 bench/gpu_gguf.py --program bin/shardlm --device "$device"; }
 check_bench_training() { python3 bench/gpu_training.py --program bin/shardlm --device "$device"; }
 
 summary=()

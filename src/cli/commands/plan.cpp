@@ -78,8 +78,8 @@ class PlanCommand final : public Command {
     TrainingRequest request = training_;
     request.weights = model_.weights;
     if (request.weights) request.given.emplace("--weights");
-    const TrainSettings settings =
-        settle_for_device(request.settings_for(folder), device_ == DeviceKind::cpu);
+    const TrainSettings settings = settle_for_device(
+        request.settings_for(folder), read_model_spec(folder), device_ == DeviceKind::cpu);
     return plan.describe_training(read_training_spec(folder, settings), settings, json_);
   }
 

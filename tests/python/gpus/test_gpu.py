@@ -59,6 +59,15 @@ def test_f32_generates_what_transformers_does(name, ranks, tiny_model, tmp_path)
         assert_greedy_under(model, result)
 
 
+@pytest.mark.parametrize(
+    "name", ["granite", "mixtral", "phi3", "qwen2_moe", "qwen3_next", "smollm3"]
+)
+def test_a_derived_family_generates_what_transformers_does(name, tiny_model, tmp_path):
+    folder = tiny_model(name)
+    for result in generate_on_device(folder, tmp_path, weights="f32", temperature=0):
+        assert_greedy_under(load(folder), result)
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_bf16_generation_errs_no_more_than_in_transformers(name, ranks, tiny_model, tmp_path):
