@@ -19,12 +19,12 @@ Tensor aligned_place(Arena& arena, const Tensor& tensor, DType dtype) {
   return arena.take(dtype, tensor.rows, stride).slice_columns({0, tensor.columns});
 }
 
-// A bias goes into the output beforehand, with any addend. The library's own epilogue for it
-// rounds a bf16 sum twice at some sizes.
+// A bias goes into an f32 output beforehand, with any addend. At some sizes, the library rounds a
+// bf16 sum twice when it adds one.
 Matmul as_gemm(Arena& arena, Matmul matmul) {
   const bool has_bias = !matmul.bias.empty();
   const bool adds_to_output = has_bias || matmul.addend.data == matmul.output.data;
-  const DType dtype = has_bias && !matmul.addend.empty() ? DType::f32 : matmul.output.dtype;
+  const DType dtype = has_bias ? DType::f32 : matmul.output.dtype;
   for (Tensor* factor : {&matmul.left.tensor, &matmul.right.tensor}) {
     *factor = aligned_place(arena, *factor, factor->dtype);
   }
