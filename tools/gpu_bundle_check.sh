@@ -27,8 +27,8 @@ export SHARDLM_TEST_BIN=$PWD/bin SHARDLM_TEST_DEVICE=$device
 # On the GPU, and on each instruction set of the host's processor.
 check_kernels() { device_tests --gtest_brief=1 && nccl_tests --gtest_brief=1; }
 
-# sanitize TOOL TEST... fails if it runs out of time. Only memcheck also watches cuBLASLt, inside
-# one of whose kernels racecheck reports a hazard.
+# sanitize TOOL TEST... fails if it runs out of time. Only memcheck also watches cuBLASLt. Under
+# racecheck some of its kernels crash even unwatched, so those tests have no GEMM.
 sanitize() {
   local tests=("${@:2}") filter watched=(--kernel-name kns=run_kernel)
   [[ $1 != memcheck ]] || watched=()
@@ -38,14 +38,14 @@ sanitize() {
 }
 
 check_sanitizer() {
-  local shared_memory_users=('LinearIsRightForLargeAlignedMatrices' 'AttentionIsRightInLongContexts'
-    'AttentionIsRightForEachHeadSize' 'TopCandidatesMayAllLie*' 'SelfAttention*RaggedAlignedHeads'
-    'Normalize*' 'CrossEntropyIsRight' 'ColumnSums*' 'SumSquares*'
-    'QuantizedLinearAgrees*' 'AttentionIsRightForLongRunsInLongContexts' 'AttentionIsRightInShortSteps*'
-    'CodedLinearIsRightForLongRows' 'ExpertsTakeLongRows*' 'RouteChoosesMany*' 'DeltaRuleIsRight'
-    'DeltaScanAndItsGradientAreRight')
-  sanitize memcheck '*' && sanitize racecheck "${shared_memory_users[@]}" &&
-    sanitize synccheck "${shared_memory_users[@]}"
+  local shared_memory_users=(LinearIsRightForOneToken LinearIsRightForLongRaggedRows
+    'LinearGivesATokenTheSameBits*' 'QuantizedLinearAgrees*' CodedLinearIsRightForLongRows
+    AttentionIsRightInLongContexts AttentionIsRightForEachHeadSize 'AttentionIsRightInShortSteps*'
+    AttentionIsRightForLongRunsInLongContexts 'SelfAttention*RaggedAlignedHeads'
+    'ExpertsGiveATokenItsOwnBits*' 'RouteLists*' 'RouteChoosesMany*' DeltaRuleIsRight
+    DeltaScanAndItsGradientAreRight 'TopCandidatesMayAllLie*' 'Normalize*' CrossEntropyIsRight
+    'ColumnSums*' 'SumSquares*')
+  sanitize memcheck '*' && sanitize synccheck '*' && sanitize racecheck "${shared_memory_users[@]}"
 }
 
 check_reference() { python3 -m pytest -q -p no:cacheprovider tests/python/gpus; }

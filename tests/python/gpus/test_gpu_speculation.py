@@ -102,7 +102,7 @@ def test_a_draft_model_is_mostly_right_and_changes_nothing(tiny_model, tmp_path)
     # Lookup finds next to nothing in such a reply.
     flags = {"weights": "bf16", "temperature": 2, "top_k": 20, "seed": 1}
     long = assert_a_batch_is_unchanged(deep, tmp_path, draft=tiny_model("llama"), **flags)
-    # How many are drafted depends on measured times.
+    # The draft model is asked only if it pays, so this needs a GPU that nothing else is using.
     assert long["accepted"] > long["drafted"] / 2
 
 

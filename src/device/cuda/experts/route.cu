@@ -11,7 +11,8 @@ struct ChoicesByToken {
   int32_t* experts;
   float* weights;
 
-  static constexpr int64_t bytes(int64_t count) { return 8 * count; }
+  // In whole chunks, as the compiler may read the last few numbers with one load.
+  static constexpr int64_t bytes(int64_t count) { return round_up(8 * count, sizeof(Chunk)); }
   static GPU_FUNCTION ChoicesByToken in(void* memory, int count) {
     return {static_cast<int32_t*>(memory), static_cast<float*>(memory) + count};
   }
