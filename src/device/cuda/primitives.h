@@ -96,20 +96,11 @@ GPU_FUNCTION uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts to copy 16 bytes from global to shared memory, or zeros if `is_present` is false.
+// Starts to copy 16 bytes from global to shared memory, or zeros if `is_present` is false. It has
+// no hint for the L2 cache, as with one ptxas 13.0 makes an illegal instruction in some kernels.
 GPU_FUNCTION void start_copy(void* target, const void* source, bool is_present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
                "l"(source), "r"(is_present ? 16 : 0)
-               : "memory");
-}
-
-// The same for memory that will not be read again, so that the L2 cache keeps other things.
-GPU_FUNCTION void start_only_copy(void* target, const void* source, bool is_present) {
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
-                   shared_address(target)),
-               "l"(source), "r"(is_present ? 16 : 0), "l"(policy)
                : "memory");
 }
 

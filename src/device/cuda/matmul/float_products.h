@@ -36,8 +36,7 @@ struct FloatStrips {
     Chunk* target = reinterpret_cast<Chunk*>(slot) + (row * row_stride) + chunk;
     GPU_UNROLL
     for (int offset = 0; offset < strip_rows; offset += rows_at_once) {
-      start_only_copy(target + (offset * row_stride), source + (offset * weights.stride),
-                      is_inside);
+      start_copy(target + (offset * row_stride), source + (offset * weights.stride), is_inside);
     }
   }
 
@@ -155,7 +154,7 @@ struct WideProduct : FloatStrips<Stored, float> {
   }
 
  private:
-  static constexpr int parts = sizeof(float) / sizeof(Stored);
+  static constexpr int parts = std::is_same_v<Stored, float> ? 1 : 2;
 
   static GPU_FUNCTION Quad widened(const Chunk& chunk, int part) {
     Quad values{};

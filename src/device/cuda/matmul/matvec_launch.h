@@ -23,6 +23,14 @@ inline int best_strip_warps(MatVec plan, int64_t pieces) {
   return best.strip_warps;
 }
 
+// They take all the room of every multiprocessor. With half, the next kernel's blocks would start
+// early, but often two on one multiprocessor and none on another. Decoding makes a round cost more
+// than its bytes, so quantized strips are dealt evenly.
+inline int count_blocks(int strips, const GpuTraits& gpu, bool decodes) {
+  const int most = std::min(strips, MatVec::min_resident_blocks * gpu.multiprocessors);
+  return decodes ? static_cast<int>(divide_up(strips, divide_up(strips, most))) : most;
+}
+
 // If `input` has no data, it is made from the Linear's, and takes `input_bytes`.
 template <class Product>
 void enqueue_matvec(Workspace& workspace, const Linear& linear, const Product& product,
@@ -36,7 +44,7 @@ void enqueue_matvec(Workspace& workspace, const Linear& linear, const Product& p
   MatVec plan{.source = RawInput::of(linear.input, linear.norm, linear.weights),
               .epilogue = Epilogue::of(linear),
               .strips = strips,
-              .blocks = std::min(strips, gpu.multiprocessors),
+              .blocks = count_blocks(strips, gpu, is_quantized(linear.weights.shape.format)),
               .input_place = InputPlace::global};
   plan.strip_warps = best_strip_warps(plan, product.pieces());
 
@@ -52,10 +60,12 @@ void enqueue_matvec(Workspace& workspace, const Linear& linear, const Product& p
   plan.input_offset = static_cast<int>(Team::shared_bytes + (sums * sizeof(float)));
   plan.rings_offset = plan.input_offset;
   if (plan.input_place != InputPlace::global) plan.rings_offset += static_cast<int>(input_bytes);
+  // Deeper rings of quantized pieces measure slower.
+  const int64_t most_depth = is_quantized(linear.weights.shape.format) ? 2 : most_copy_groups;
   constexpr int64_t turn_bytes = MatVec::warps * Product::piece_bytes;
   plan.ring_depth =
       static_cast<int>(std::min({(gpu.overlapped_shared_bytes - plan.rings_offset) / turn_bytes,
-                                 turns_of(plan, product.pieces()), int64_t{most_copy_groups}}));
+                                 turns_of(plan, product.pieces()), most_depth}));
   launch(stream,
          {.x = plan.blocks,
           .y = divide_up(tokens, Product::max_tokens),

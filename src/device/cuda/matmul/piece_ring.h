@@ -41,7 +41,7 @@ GPU_FUNCTION void start_warp_copy(std::byte* target, const std::byte* source, in
   GPU_UNROLL
   for (int first = 0; first < most_bytes; first += warp_lanes * chunk_bytes) {
     const int offset = first + (lane_index() * chunk_bytes);
-    if (offset < bytes) start_only_copy(target + offset, source + offset, true);
+    if (offset < bytes) start_copy(target + offset, source + offset, true);
   }
 }
 

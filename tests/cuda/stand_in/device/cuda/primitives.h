@@ -115,10 +115,6 @@ inline void multiply_add(Dots& sums, uint32_t a_upper, uint32_t a_lower, uint32_
   multiply_add(sums, {{a_upper, a_lower, 0, 0}}, b, 0);
 }
 
-inline void start_only_copy(void* target, const void* source, bool is_present) {
-  start_copy(target, source, is_present);
-}
-
 template <class Kernel>
 void launch(Stream& stream, const Grid& grid, const Kernel& kernel) {
   invariant(grid.threads <= Kernel::max_threads, "a block is within its kernel's bounds");
