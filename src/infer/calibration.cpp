@@ -141,7 +141,10 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
   for (int64_t sequence = 0; sequence < sample_sequences; ++sequence) {
     scheduler.add(std::array{has_bos(sequence) ? spec.bos_id.value_or(0) : common_token(sequence)});
   }
-  for (int64_t position = 1; position <= std::min(sample_tokens, spec.context); ++position) {
+  // Not the context, which the user may have shortened.
+  const int64_t positions =
+      spec.position_embedding ? spec.parameters.at(*spec.position_embedding).rows : sample_tokens;
+  for (int64_t position = 1; position <= std::min(sample_tokens, positions); ++position) {
     StepPlan plan;
     std::vector<Prediction> predicted;
     scheduler.plan_step(plan, predicted);

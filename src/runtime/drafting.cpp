@@ -62,9 +62,11 @@ void open_draft_model(const ModelSettings& settings, const Console& console, boo
   // Rounding costs a draft model far less acceptance than it saves time.
   const WeightFormat format = code_bits(model.format) <= 4 ? WeightFormat::q4 : WeightFormat::q8;
   try {
-    model.draft_model = std::make_unique<OpenedModel>(
-        ModelSettings{.name = settings.draft, .weights = format, .keeps_quantized_file = true}.open(
-            console, on_host));
+    model.draft_model = std::make_unique<OpenedModel>(ModelSettings{.name = settings.draft,
+                                                                    .weights = format,
+                                                                    .keeps_quantized_file = true,
+                                                                    .context = settings.context}
+                                                          .open(console, on_host));
   } catch (const InputError& error) {
     throw InputError("the draft model: {}", error.what());
   }

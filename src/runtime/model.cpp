@@ -215,7 +215,10 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
                            .origin = identify_weights(opened.folder, random_weights, adapter)};
   }
   opened.spec = read_model_spec(opened.folder);
+  const int64_t usual_context = opened.spec.context;
   opened.spec.stretch_context(context);
+  // Calibration runs the model, so each rope has weights of its own. A prediction head adds 1.
+  if (weight_cache && opened.spec.context != usual_context) opened.weight_cache->origin.place += 2;
   if (random_weights && opened.spec.has_experts()) {
     // Random attention averages its inputs, so after a few layers all tokens would be alike and
     // choose the same experts. A large embedding keeps them apart.

@@ -8,4 +8,6 @@ std::vector<TestDevice> test_devices() {
   return {{.name = "cuda_on_host", .open = open, .small_cases_only = true}};
 }
 
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HostKernels);
+
 }  // namespace shardlm::test

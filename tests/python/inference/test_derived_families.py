@@ -56,3 +56,11 @@ def test_a_long_context_turns_every_sequence_by_the_long_factors(long_phi):
     [result] = generate(long_phi, prompt_ids=prompt_ids(95), max_context=200, **GREEDY)
     assert len(result["token_ids"]) == 12
     assert_greedy_under(load(long_phi), result)
+
+
+def test_calibrated_weights_follow_the_rope_and_not_the_limit(long_phi, tmp_path):
+    common = {"prompt_ids": prompt_ids(4), "weights": "q4", "temperature": 0, "max_tokens": 4}
+    short = generate(long_phi, weight_cache=tmp_path, **common)
+    assert generate(long_phi, max_context=10, **common) == short
+    long = generate(long_phi, max_context=200, **common)
+    assert generate(long_phi, max_context=200, weight_cache=tmp_path, **common) == long != short

@@ -6,7 +6,9 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+import served_models
 import text_support
+from program import flags, run
 from text_support import ask
 
 TURNS = "{%% for m in messages %%}{{ m.role }}:{{ m.content }}%s|{%% endfor %%}assistant:"
@@ -132,3 +134,12 @@ def test_python_that_names_no_tool_stays_content(tmp_path):
     assert (stray["content"], stray["calls"]) == (texts[0], [])
     assert calls_of(unclosed) == calls_of(followed) == [("wait", {})]
     assert followed["content"].strip() == "wait()"
+
+
+def test_chat_shows_a_thought_whose_markers_are_control_tokens(tmp_path):
+    script = {"muse": ["[THINK]", "Let me see.", "[/THINK]", "The ranks."]}
+    served_models.save_scripted(tmp_path, script, markers=["[THINK]", "[/THINK]"])
+    turns = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text("Use [THINK]" + turns + "<muse>")
+    result = run("chat", *flags(model=tmp_path, temperature=0), stdin="Who?\n")
+    assert result.stdout == "<think>\nLet me see.\n</think>\n\nThe ranks.\n"
