@@ -168,7 +168,8 @@ void enqueue(Workspace& workspace, const ExpertsUp& kernel) {
   const auto source_for = [&](const Matrix& matrix) {
     return RawInput::of(kernel.input, kernel.norm, matrix);
   };
-  if (std::all_of(kernel.weights.begin(), kernel.weights.end(), [&](const Matrix& matrix) { return source_for(matrix).is_small(); })) {
+  if (std::all_of(kernel.weights.begin(), kernel.weights.end(),
+                  [&](const Matrix& matrix) { return source_for(matrix).is_small(); })) {
     return job.for_each_span([&]<class Format>(const ExpertSpan& span, Format) {
       enqueue_strips<Format>(stream, span, job.epilogue(), Format::input(span.first.shape, 1),
                              source_for(span.first));
