@@ -200,17 +200,15 @@ def test_a_long_context_fits_in_the_memory_that_plan_gives(folder):
         assert server.json("/ranks")["ranks"][0]["kv_cache_bytes"] <= memory * 2**20
 
 
-@pytest.mark.parametrize(
-    ("config", "words"),
-    [
-        (tiny_models.gpt_oss(), "has attention sinks and clamped experts,"),
-        (tiny_models.qwen3_moe(), "has experts,"),
-        (tiny_models.qwen3_5(), "recurrent layers"),
-        (tiny_models.qwen3_5(layer_types=["full_attention"] * 3), "has gated attention,"),
-    ],
-)
-def test_a_gpu_is_refused_by_the_name_of_what_it_lacks(tmp_path, config, words):
+@pytest.mark.parametrize("config", [tiny_models.qwen3_moe(), tiny_models.qwen3_5()])
+def test_experts_and_recurrent_layers_are_planned_for_a_gpu(tmp_path, config):
     result = run("plan", "--model", config_alone(tmp_path, config), "--device", "cuda")
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_gpu_is_refused_by_the_name_of_what_it_lacks(tmp_path):
+    folder = config_alone(tmp_path, tiny_models.gpt_oss())
+    result = run("plan", "--model", folder, "--device", "cuda")
     assert result.returncode == 2
-    assert words in result.stderr
+    assert "has attention sinks and clamped experts," in result.stderr
     assert "--device cpu" in result.stderr
