@@ -22,8 +22,10 @@ void fit_harmony_thought(Json& message) {
   std::string thought = given == nullptr ? "" : *given;
   message.erase("thinking");
   if (thought.empty()) return;
-  if (message.contains("tool_calls") && message["content"] != "") {
-    thought += "\n\n" + std::exchange(message["content"], "").get<std::string>();
+  const std::string* content = find_string(message, "content");
+  if (message.contains("tool_calls") && content != nullptr && !content->empty()) {
+    thought += "\n\n" + *content;
+    message["content"] = "";
   }
   message["thinking"] = std::move(thought);
 }
