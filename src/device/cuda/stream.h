@@ -16,7 +16,7 @@ struct GpuTraits {
   bool overlaps_kernels = false;
   // Whether the code that it runs has warpgroup.h.
   bool has_warpgroups = false;
-  // What leaves room for a block of the next kernel, on a GPU that has enough for two.
+  // What leaves room for a second block, on a GPU that has enough for two.
   int64_t overlapped_shared_bytes = 0;
 };
 

@@ -1,9 +1,9 @@
 // A whole Linear for a few tokens, at the speed at which memory delivers the weights.
 //
 // Each multiprocessor has two blocks, and each takes its share of the strips, a few in each round.
-// A strip's warps take its pieces in turn. The weights pass through shared memory, which fills
-// while earlier kernels still run, so memory stays busy between one product and the next. How a sum
-// is cut does not depend on the tokens, and so neither do a token's bits.
+// A strip's warps take its pieces in turn. The weights pass through shared memory, which starts to
+// fill before earlier kernels have ended. How a sum is cut does not depend on the tokens, and so
+// neither do a token's bits.
 //
 // A Product is one format's part in this:
 //
