@@ -12,6 +12,7 @@
 #include "device/ops/activation.h"
 #include "device/ops/attention.h"
 #include "device/ops/delta_rule.h"
+#include "device/ops/elementwise.h"
 #include "device/ops/experts.h"
 #include "device/ops/loss.h"
 #include "device/ops/matmul.h"
@@ -27,9 +28,10 @@ using Kernel =
     std::variant<Activate, ActivateGradient, AdamUpdate, AddSquares, Attention, Clear, ColumnSums,
                  Convert, Convolve, ConvolveGradient, CrossEntropy, DeltaRule, DeltaScan,
                  DeltaScanGradient, Embed, ExpertsDown, ExpertsUp, GatherRows, GridMatmul, Linear,
-                 Matmul, Normalize, NormalizeGradient, RopeAngles, Rotate, RoundInput, Route,
-                 RouteGradient, ScatterRows, SelectRows, SelfAttention, SelfAttentionGradient,
-                 SgdUpdate, SigmoidGate, SigmoidGateGradient, SumSquares, TopCandidates,
-                 TransposeWeights, WeighRows, WeighRowsGradient>;
+                 Matmul, Multiply, Normalize, NormalizeGradient, RopeAngles, Rotate, RoundInput,
+                 Route, RouteGradient, ScaleChoices, ScaleChoicesGradient, ScatterRows, SelectRows,
+                 SelfAttention, SelfAttentionGradient, SgdUpdate, SigmoidGate, SigmoidGateGradient,
+                 SoftCap, SoftCapGradient, SumSquares, TopCandidates, TransposeWeights, WeighRows,
+                 WeighRowsGradient>;
 
 }  // namespace shardlm

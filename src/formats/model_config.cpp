@@ -33,6 +33,8 @@ struct Wrapper {
 
 constexpr auto wrappers = std::to_array<Wrapper>({
     {"gemma3", "gemma3_text", true},
+    {"gemma4", "gemma4_text", true},
+    {"gemma4_unified", "gemma4_unified_text", true},
     {.model_type = "mistral3",
      .text_type = "mistral",
      .ties_head = true,
@@ -52,6 +54,9 @@ constexpr auto wrappers = std::to_array<Wrapper>({
                      "num_key_value_heads": 16, "moe_intermediate_size": 1408,
                      "num_experts": 60, "num_experts_per_tok": 4})",
      .fixed = R"({"use_sliding_window": false, "norm_topk_prob": true})"},
+    {"qwen4", "qwen4_text"},
+    {"qwen4_exp", "qwen4_exp_text"},
+    {"qwen4_moe", "qwen4_moe_text"},
 });
 
 // These speak of the whole checkpoint, so the outer value wins.

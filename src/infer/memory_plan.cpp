@@ -99,7 +99,7 @@ RankMemory plan_rank_memory(const ModelSpec& spec, const WeightLayout& weights, 
   const Activations activations = lay_out_activations(spec, weights, limits);
   // A kernel's scratch is about an f32 copy of its input.
   const int64_t scratch_bytes =
-      std::max(limits.tokens * spec.hidden, activations.footprint.largest_operand) *
+      std::max(limits.tokens * spec.residual_columns(), activations.footprint.largest_operand) *
       size_of(DType::f32);
   int64_t peak_bytes = activations.bytes + scratch_bytes;
   if (on_host && has_column_scales(weights.format)) {

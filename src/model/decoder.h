@@ -9,12 +9,7 @@ class Decoder {
  public:
   Decoder(WeightStore& weights, Range layers) : weights_(weights), layers_(layers) {}
 
-  Value embed(Pass& pass) const {
-    const auto outer = weights_.outer();
-    const Value residual = pass.embed(outer->embedding, outer->embedding_scale);
-    const std::optional<Matrix>& positions = outer->position_embedding;
-    return positions ? pass.add_positions(residual, *positions) : residual;
-  }
+  Value embed(Pass& pass) const { return weights_.outer()->embed(pass); }
 
   Value block(Pass& pass, int64_t layer, const Value& residual) const {
     return weights_.layer(layer)->forward(pass, layer, residual);
@@ -30,8 +25,7 @@ class Decoder {
 
   void head(Pass& pass, const Value& residual) const {
     const auto outer = weights_.outer();
-    pass.begin_part("head");
-    pass.predict(residual, outer->final_norm, outer->head);
+    pass.predict(outer->read_for_head(pass, residual), outer->final_norm, outer->head);
   }
 
   void forward(Pass& pass) const { head(pass, blocks(pass, embed(pass))); }

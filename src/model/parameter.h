@@ -23,9 +23,10 @@ struct StackedPlace {
   int64_t rows = 0;
   // Where each of those rows is. gpt-oss has a gate's and its values' in turn.
   Interleaving row_order;
-  // The tensor is [count, columns, rows], or [count, rows] for vectors. transformers reads such
-  // experts in no other form, so an export stacks them too.
+  // The tensor is [count, columns, rows], or [count, rows] for vectors.
   bool transposed = false;
+  // transformers reads these experts in no other form, so an export stacks them too.
+  bool is_only_form = false;
   // The checkpoint has it in the two tensors of an Mxfp4Tensor, which are never transposed.
   bool is_mxfp4 = false;
 
@@ -52,6 +53,12 @@ struct Parameter {
   std::string published_name;
   // A convolution's taps for each channel, which the checkpoint holds as [rows, 1, columns].
   bool is_filter = false;
+  // A vector that multiplies, and so starts at one, though it is not named as a norm's weight is.
+  bool is_gain = false;
+  // Training never changes it.
+  bool is_fixed = false;
+  // Its rows are only looked up, beside the embedding's. It takes no adapter.
+  bool is_table = false;
   // What the model computes with is the checkpoint's value plus this.
   float offset = 0;
   // What inference holds a matrix in. Unset: what the model's format asks for it.
@@ -73,6 +80,8 @@ struct NormSpec {
   float epsilon = 0;
   std::optional<ParameterId> weight;
   std::optional<ParameterId> bias;
+  // As in Norm.
+  int64_t plain_width = 0;
 };
 
 struct ProjectionSpec {

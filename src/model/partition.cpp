@@ -11,6 +11,18 @@ Split Partition::of_vocabulary(int64_t ids) const {
   return Split::weighted(ids, shares, logit_block);
 }
 
+Split Partition::of_layers(int64_t layers, std::optional<int64_t> first_together) const {
+  const Split free = Split::weighted(layers, stage_shares);
+  const int64_t limit = first_together.value_or(layers);
+  std::vector<int64_t> sizes;
+  for (int part = 0; part < free.parts(); ++part) {
+    const Range own = free.share(part);
+    sizes.push_back(std::min(own.end, limit) - std::min(own.begin, limit));
+  }
+  sizes.back() += layers - limit;
+  return Split::of_sizes(sizes);
+}
+
 Split ranks_by_stage(int ranks, int stages) {
   invariant(stages >= 1 && stages <= ranks, "every stage has a rank");
   return Split::even(ranks, stages);

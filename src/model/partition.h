@@ -2,6 +2,7 @@
 // a stage.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -24,7 +25,8 @@ struct Partition {
   Split of_heads(int64_t heads) const { return Split::weighted(heads, shares); }
   // In whole blocks of logits, if there is one for each rank.
   Split of_vocabulary(int64_t ids) const;
-  Split of_layers(int64_t layers) const { return Split::weighted(layers, stage_shares); }
+  // Those from `first_together` on are all in the last stage.
+  Split of_layers(int64_t layers, std::optional<int64_t> first_together = {}) const;
 };
 
 // Which ranks form each stage: consecutive ones, and as many in each as can be.

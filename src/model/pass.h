@@ -19,6 +19,25 @@ struct Value {
   int64_t id = 0;
 };
 
+// A value as the Multiply kernel takes it.
+struct GroupedValue {
+  Value value;
+  int64_t groups = 1;
+
+  GroupedRows rows() const { return {value.tensor, groups}; }
+};
+
+// Calls `visit(a group's norm, its columns)`, for a norm whose weight has a part for each group.
+template <class Visit>
+void for_each_norm_group(const Norm& norm, int64_t groups, const Visit& visit) {
+  for (int64_t group = 0; group < groups; ++group) {
+    const Range columns = Range{group, group + 1}.scaled(norm.width() / groups);
+    Norm own = norm;
+    own.weight = norm.weight.slice_columns(columns);
+    visit(own, columns);
+  }
+}
+
 // What a product does in the same kernel, where it can: before it, and after it.
 struct Fused {
   Norm norm;
@@ -28,14 +47,18 @@ struct Fused {
 
 // Causal attention with this rank's heads, as the Attention kernel describes it.
 struct AttentionHeads {
-  // Whose keys and values they are.
   int64_t layer = 0;
+  // If it has only queries: the layer whose keys and values it reads.
+  std::optional<int64_t> kv_layer;
   Range query_heads;
   Range kv_heads;
   int64_t group_size = 1;
   int64_t head_dim = 0;
   Norm query_norm;
   Norm key_norm;
+  Norm value_norm;
+  // The input has no values: they are the keys as they were before their norm.
+  bool values_are_keys = false;
   // Each norm is over all the layer's heads together, whichever ranks have them.
   bool norms_span_heads = false;
   QueryGrowth growth;
@@ -44,6 +67,11 @@ struct AttentionHeads {
   float scale = 1;
   int64_t window = 0;
   Tensor sinks;
+
+  int64_t input_columns() const {
+    const int64_t kv_parts = values_are_keys ? 1 : 2;
+    return (query_heads.size() + (kv_layer ? 0 : kv_parts * kv_heads.size())) * head_dim;
+  }
 };
 
 // Waits for the queue. A rehearsal has none to give.
@@ -61,11 +89,32 @@ class Pass {
  public:
   virtual ~Pass() = default;
 
-  // Names what follows in a profile. Only the residual lives on from the part before.
+  // Names what follows in a profile.
   virtual void begin_part(std::string_view name) = 0;
+  // The model's residual lives on from here, and no other value.
+  virtual void keep_only_residual() = 0;
 
+  // These three make the model's residual.
   virtual Value embed(const Projection& table, float scale) = 0;
   virtual Value add_positions(const Value& residual, const Matrix& table) = 0;
+  virtual Value repeat(const Value& residual, int64_t streams) = 0;
+
+  // These two start a sum, which may stand wherever a residual does.
+  virtual Value zeros(const Value& like, int64_t columns) = 0;
+  virtual Value look_up(const Projection& table, float scale) = 0;
+
+  // A sum that is made before the first block, and that any block may read a part of.
+  virtual void keep_layer_inputs(const Value& residual, const Value& inputs) = 0;
+  virtual Value layer_input(const Value& residual, Range columns) = 0;
+
+  // These three take a residual or what a projection with no activation gave, whole.
+  virtual Value normalize(const Value& input, const Norm& norm, int64_t groups) = 0;
+  virtual Value scale(const Value& input, float factor) = 0;
+  virtual Value activate(const Value& input, Activation activation) = 0;
+  virtual Value add_product(const GroupedValue& residual, const GroupedValue& left,
+                            const GroupedValue& right, float scale) = 0;
+  // By the one element of a fixed parameter.
+  virtual Value scale_residual(const Value& residual, const Tensor& factor) = 0;
 
   virtual Value linear(const Value& input, const Projection& projection, const Fused& fused) = 0;
   virtual Value add_linear(const Value& residual, const Value& input,
@@ -80,7 +129,7 @@ class Pass {
   // In these two, the kernel has the weights and the shapes, and the pass fills in the rest.
   virtual Value delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel,
                            int64_t layer, const Split& outputs) = 0;
-  virtual Choices route(const Value& scores, Route kernel) = 0;
+  virtual Choices route(const Value& scores, Route kernel, const Tensor& expert_scales) = 0;
 
   // From a row for each token to one for each of the latest route()'s choices, and back.
   virtual Value grouped_linear(const Value& input, const GroupedProjection& projection,
@@ -94,8 +143,8 @@ class Pass {
   virtual Value all_gather_input(const Value& value, const Split& columns,
                                  const Projection& reader) = 0;
 
-  // Comes after a layer's mixer. Tokens do not meet again after the last one, so from there on a
-  // pass may keep only the rows of those that predict.
+  // Comes after a layer's mixer. After the last one that caches anything, a pass may keep only the
+  // rows of the tokens that predict.
   virtual Value drop_idle_rows(const Value& residual, int64_t layer) = 0;
   // Ends the pass: scores the vocabulary at the tokens that predict.
   virtual void predict(const Value& residual, const Norm& norm, const Projection& head) = 0;

@@ -6,13 +6,41 @@
 
 namespace shardlm {
 
+namespace {
+
+std::optional<int64_t> kv_layer_of(const LayerSpec& layer) {
+  const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+  return attention != nullptr ? attention->kv_layer : std::nullopt;
+}
+
+}  // namespace
+
+int64_t ModelSpec::carried_columns() const {
+  return residual_columns() + (layer_inputs ? parameters.at(layer_inputs->table).columns : 0);
+}
+
+std::optional<int64_t> ModelSpec::first_lending_layer() const {
+  std::optional<int64_t> first;
+  for (const LayerSpec& layer : layers) {
+    if (const auto lender = kv_layer_of(layer)) first = std::min(*lender, first.value_or(*lender));
+  }
+  return first;
+}
+
+int64_t ModelSpec::last_caching_layer() const {
+  int64_t last = std::ssize(layers) - 1;
+  while (last > 0 && kv_layer_of(layers[last])) {
+    --last;
+  }
+  return last;
+}
+
 std::vector<LayerTraits> ModelSpec::layer_traits() const {
   std::vector<LayerTraits> traits;
-  const auto add = [&](const auto& part) { traits.push_back(part.traits()); };
   for (const LayerSpec& layer : layers) {
-    std::visit(add, layer.mixer);
-    std::visit(add, layer.mlp);
+    std::ranges::copy(layer.traits(), std::back_inserter(traits));
   }
+  if (logit_cap != 0) traits.push_back({.name = "capped logits", .runs_on_gpus = false});
   return traits;
 }
 
@@ -27,9 +55,7 @@ std::string ModelSpec::layers_without(bool LayerTraits::* trait) const {
 }
 
 bool ModelSpec::has_experts() const {
-  return std::ranges::any_of(layers, [](const LayerSpec& layer) {
-    return std::holds_alternative<ExpertsSpec>(layer.mlp);
-  });
+  return std::ranges::any_of(layers, &LayerSpec::experts);
 }
 
 void ModelSpec::stretch_context(std::optional<int64_t> tokens) {

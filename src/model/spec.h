@@ -49,6 +49,10 @@ struct ModelSpec {
   std::optional<int32_t> bos_id;
   // Learned absolute positions: [context, hidden].
   std::optional<ParameterId> position_embedding;
+  std::optional<LayerInputsSpec> layer_inputs;
+  // How many of `hidden` the residual has. With more than one, the head reads a mix of them.
+  int64_t streams = 1;
+  std::optional<StreamMixSpec> final_mix;
   std::vector<RopeSpec> ropes;
   // LongRoPE's other rope, for sequences past `context`.
   std::optional<ScaledRope> long_rope;
@@ -56,6 +60,8 @@ struct ModelSpec {
   NormSpec final_norm;
   ParameterId head = 0;
   float logit_scale = 1;
+  // As in SoftCap. 0: none.
+  float logit_cap = 0;
   // What training multiplies the routers' balancing loss by. 0: the config leaves it out.
   double balancing_coefficient = 0;
   // Only if it is to draft. Its parameters are the last.
@@ -64,8 +70,18 @@ struct ModelSpec {
   bool rounds_as_with_head = false;
 
   std::vector<Parameter> parameters;
+  // Checkpoints and adapters may have tensors in these, which nothing reads.
+  std::vector<std::string> unused_modules;
 
-  // Of each layer's mixer and MLP.
+  int64_t residual_columns() const { return streams * hidden; }
+  // What goes from block to block for each token: the residual, then the layers' inputs.
+  int64_t carried_columns() const;
+  // The first whose keys and values a later layer reads.
+  std::optional<int64_t> first_lending_layer() const;
+  // After it, no layer keeps anything of a token.
+  int64_t last_caching_layer() const;
+
+  // Of each part of each layer, and of the head.
   std::vector<LayerTraits> layer_traits() const;
   // Names the kinds of layer without that trait, as in "attention sinks and clamped experts". May
   // be empty.

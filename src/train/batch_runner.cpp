@@ -10,10 +10,7 @@ namespace shardlm {
 namespace {
 
 const ExpertsSpec& first_mixture(const ModelSpec& spec) {
-  const auto is_mixture = [](const LayerSpec& layer) {
-    return std::holds_alternative<ExpertsSpec>(layer.mlp);
-  };
-  return std::get<ExpertsSpec>(std::ranges::find_if(spec.layers, is_mixture)->mlp);
+  return *std::ranges::find_if(spec.layers, &LayerSpec::experts)->experts();
 }
 
 // `loads` may be those of several ranks end to end, or none.

@@ -63,7 +63,9 @@ class Trainer {
         strategy_(strategy),
         hooks_(hooks),
         base_(open_base(strategy, job)),
-        output_(job.output ? std::make_unique<RunOutput>(job, strategy, base_.spec) : nullptr),
+        output_(job.output
+                    ? std::make_unique<RunOutput>(job, strategy, base_.spec, *base_.parameters)
+                    : nullptr),
         layout_(base_.spec, settings_),
         data_(strategy, job, base_.spec, hooks.on_notice),
         eval_data_(data_.evaluation()),

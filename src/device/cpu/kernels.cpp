@@ -18,6 +18,7 @@
 #include "device/cpu/delta_rule/convolution-inl.h"
 #include "device/cpu/delta_rule/delta_rule-inl.h"
 #include "device/cpu/delta_rule/scan-inl.h"
+#include "device/cpu/elementwise/elementwise-inl.h"
 #include "device/cpu/experts/weigh_rows-inl.h"
 #include "device/cpu/loss/cross_entropy-inl.h"
 #include "device/cpu/norm/norm-inl.h"

@@ -13,6 +13,8 @@ const CpuKernels* find_cpu_kernels(Isa isa);
 void run_on_cpu(const Linear& kernel, KernelContext& context);
 void run_on_cpu(const Route& kernel, KernelContext& context);
 void run_on_cpu(const RouteGradient& kernel, KernelContext& context);
+void run_on_cpu(const ScaleChoices& kernel, KernelContext& context);
+void run_on_cpu(const ScaleChoicesGradient& kernel, KernelContext& context);
 void run_on_cpu(const ExpertsUp& kernel, KernelContext& context);
 void run_on_cpu(const ExpertsDown& kernel, KernelContext& context);
 

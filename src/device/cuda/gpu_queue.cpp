@@ -38,7 +38,8 @@ void require_support(const Linear& kernel) {
 }
 
 void require_support(const Attention& kernel) {
-  invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is at most max_head_dim wide");
+  if (kernel.cache.shape.head_dim > max_gpu_head_dim) refuse("heads of more than 256");
+  if (!kernel.output.empty() && !kernel.stores()) refuse("attention to another layer's keys");
   if (!kernel.output.empty() && kernel.output.dtype != kernel.cache.shape.dtype) {
     refuse(fmt::format("attention from a KV cache of {} to an output of {}",
                        name_of(kernel.cache.shape.dtype), name_of(kernel.output.dtype)));
@@ -60,6 +61,13 @@ template <class AnyKernel>
 void require_options(const AnyKernel& kernel) {
   if constexpr (requires { kernel.activation; }) {
     if (kernel.activation == Activation::clamped_silu) refuse("the clamped activation");
+    if (kernel.activation == Activation::sigmoid) refuse("the sigmoid activation");
+  }
+  if constexpr (requires { kernel.gate_activation; }) {
+    if (kernel.gate_activation != Activation::silu) refuse("DeltaNet with another gate than SiLU");
+  }
+  if constexpr (requires { kernel.norm; }) {
+    if (kernel.norm.plain_width > 0) refuse("a norm with no weight");
   }
   if constexpr (requires { kernel.sinks; }) {
     if (!kernel.sinks.empty()) refuse("attention sinks");

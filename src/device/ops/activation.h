@@ -7,8 +7,8 @@ namespace shardlm {
 
 // clamped_silu is gpt-oss's, and only CPUs have it. It is x * sigmoid(clamped_steepness * x) of an
 // x that is cut off above at clamp_limit. The values that it gates are held to that limit on both
-// sides, and then raised by one.
-enum class Activation { none, relu, gelu, gelu_tanh, silu, clamped_silu };
+// sides, and then raised by one. Only CPUs have sigmoid, too.
+enum class Activation { none, relu, gelu, gelu_tanh, silu, clamped_silu, sigmoid };
 
 constexpr float clamp_limit = 7;
 constexpr float clamped_steepness = 1.702F;

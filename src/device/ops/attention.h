@@ -7,7 +7,8 @@
 
 namespace shardlm {
 
-constexpr int64_t max_head_dim = 256;
+constexpr int64_t max_head_dim = 512;
+constexpr int64_t max_gpu_head_dim = 256;
 
 // In a step of up to so many tokens, every device gives a token the bits that it would get if each
 // of the step's runs had one token. So drafts change nothing there.
@@ -36,6 +37,7 @@ struct Batch {
 struct Attention {
   static constexpr const char* name = "attend";
   // [tokens, (query_heads + 2 * KV heads) * head_dim]: queries, keys, values. May be overwritten.
+  // On CPUs it may have the queries alone, and nothing is stored then.
   Tensor qkv;
   int64_t query_heads = 0;
   // Query head h uses KV head (group_offset + h) / group_size, since a rank's heads may start
@@ -57,6 +59,8 @@ struct Attention {
   // [1, query_heads] or none: for each head one more score, already scaled, whose value is zero.
   // Only CPUs have sinks.
   Tensor sinks;
+
+  bool stores() const { return qkv.columns > output.columns; }
 };
 
 // Causal attention within each of several whole sequences that lie end to end. With bf16 a device

@@ -7,6 +7,9 @@
 
 namespace shardlm {
 
+// Of a key or a value.
+constexpr int64_t max_delta_dim = 256;
+
 constexpr int64_t max_tentative_tokens = 7;
 
 // What a recurrent layer remembers of one sequence: a matrix for each value head, the convolution's
@@ -68,7 +71,7 @@ struct StateRun {
 //
 //   S *= exp(-exp(log_rate) * softplus(step + step_bias))
 //   S += key (x) sigmoid(strength) * (value - key . S)
-//   output = norm(query . S / sqrt(key_dim)) * silu(gate)
+//   output = norm(query . S / sqrt(key_dim)) * gate_activation(gate)
 struct DeltaRule {
   static constexpr const char* name = "delta rule";
   // [tokens, channels + value_heads * value_dim]: queries, keys, values, gates.
@@ -76,8 +79,9 @@ struct DeltaRule {
   Tensor controls;  // [tokens, 2 * value_heads]: strengths, then steps
   Tensor filters;   // [taps, channels], the last row for the token itself
   Activation activation = Activation::none;
-  Tensor log_rates;    // [1, value_heads]
-  Tensor step_biases;  // [1, value_heads]
+  Activation gate_activation = Activation::silu;  // a GPU has no other
+  Tensor log_rates;                               // [1, value_heads]
+  Tensor step_biases;                             // [1, value_heads]
   // As in Attention, but from value heads to key heads.
   int64_t group_size = 1;
   int64_t group_offset = 0;

@@ -43,6 +43,21 @@ struct RouteGradient {
   Tensor score_gradient;   // like the scores
 };
 
+// weights[c] = choices.weights[c] * scales[the expert of choice c]. Only CPUs have it.
+struct ScaleChoices {
+  static constexpr const char* name = "scale choices";
+  Choices choices;
+  Tensor scales;   // narrow [1, experts]
+  Tensor weights;  // it may be the choices'
+};
+
+struct ScaleChoicesGradient {
+  static constexpr const char* name = "scale choices gradient";
+  ScaleChoices forward;
+  Tensor gradient;         // [1, choices]: the new weights', which becomes the old ones'
+  Tensor scale_gradients;  // [tokens, experts]: each token's term of the scales' gradient
+};
+
 // output[r] = weights[r] * input[r]
 struct WeighRows {
   static constexpr const char* name = "weigh rows";

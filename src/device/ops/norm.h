@@ -14,6 +14,10 @@ struct Norm {
   Tensor bias;    // [1, width] or none
   // Added to the weight, in f32. Only Normalize and its gradient take one.
   float weight_offset = 0;
+  // Of a norm with no weight, which only those two take, on CPUs.
+  int64_t plain_width = 0;
+
+  int64_t width() const { return weight.empty() ? plain_width : weight.columns; }
 };
 
 // A row may hold several groups of the norm's width, such as heads. Each is normalized alone.

@@ -441,7 +441,11 @@ Json read_config(const ModelFile& file) {
 std::string_view architecture_of(std::string_view model_type) {
   if (model_type == "olmo3") return "olmo2";
   const auto* found = std::ranges::find(architectures, model_type, &Architecture::model_type);
-  return found == architectures.end() ? "llama" : found->name;
+  if (found != architectures.end()) return found->name;
+  if (model_type == "ministral" || model_type == "mistral" || model_type == "mixtral") {
+    return "llama";
+  }
+  throw InputError("GGUF files of the family {} are not supported", model_type);
 }
 
 bool has_prediction_head(const ModelFile& file) {

@@ -126,6 +126,14 @@ T JsonObject::get(std::string_view key, Limits<T> limits) const {
   return value;
 }
 
+std::vector<std::string> JsonObject::keys() const {
+  std::vector<std::string> names;
+  for (const auto& [key, value] : value_->get_ref<const Json::object_t&>()) {
+    if (!value.is_null()) names.push_back(key);
+  }
+  return names;
+}
+
 template <class T>
 std::vector<std::pair<std::string, T>> JsonObject::members() const {
   std::vector<std::pair<std::string, T>> converted;

@@ -60,6 +60,7 @@ class JsonObject {
   template <class T>
   T get(std::string_view key, Limits<T> limits) const;
 
+  std::vector<std::string> keys() const;
   // Every member in order, in linear time. T is std::string or JsonObject.
   template <class T>
   std::vector<std::pair<std::string, T>> members() const;

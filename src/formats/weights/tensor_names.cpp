@@ -16,7 +16,11 @@ struct SkippedPart {
 
 constexpr auto skipped_parts = std::to_array<SkippedPart>({
     {prediction_head_prefix, prediction_head_part},
+    {"audio_tower.", "audio tower"},
+    {"embed_audio.", "audio projector"},
+    {"embed_vision.", "vision projector"},
     {"multi_modal_projector.", "vision projector"},
+    {"vision_embedder.", "vision tower"},
     {"vision_tower.", "vision tower"},
     {"visual.", "vision tower"},
 });

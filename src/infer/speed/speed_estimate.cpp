@@ -83,7 +83,7 @@ class CostModel final : public IdleQueue, public IdleLink {
     const int64_t seen = kernel.window > 0 ? std::min(middle, kernel.window) : middle;
     const int64_t for_head = 2 * seen * cache.head_dim;
     return attention_seconds(for_head * cache.heads * size_of(cache.dtype),
-                             for_head * kernel.query_heads * step_.tokens);
+                             for_head * kernel.query_heads * kernel.qkv.rows);
   }
 
   // A token takes four products in f32 with each element of the state, which a step reads and
@@ -161,7 +161,7 @@ class Rehearsal {
 
  private:
   int64_t residual_bytes(int64_t tokens) const {
-    return tokens * spec_.hidden * size_of(DType::f32);
+    return tokens * spec_.carried_columns() * size_of(DType::f32);
   }
 
   double latency_among(const Stage& stage) const {

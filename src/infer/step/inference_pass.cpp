@@ -56,6 +56,10 @@ Split key_shares(const AttentionHeads& heads, const Split& queries) {
 
 InferencePass::InferencePass(const Resources& resources, const StepTensors& step)
     : resources_(resources), step_(step), scratch_(resources.activations.scratch) {
+  find_rotations();
+}
+
+void InferencePass::find_rotations() {
   for (int rope = 0; rope < std::ssize(resources_.spec.ropes); ++rope) {
     run(RopeAngles{.positions = step_.positions,
                    .frequencies = resources_.activations.frequencies[rope],
@@ -73,24 +77,34 @@ void InferencePass::run(const Kernel& kernel) {
 
 void InferencePass::begin_part(std::string_view name) {
   mark_part(resources_.queue, name);
-  scratch_.rewind(0);
 }
 
 Value InferencePass::embed(const Projection& table, float scale) {
-  const Tensor residual = resources_.activations.residual.slice_rows({0, step_.ids.columns});
+  const Tensor residual = resources_.activations.residual.slice_rows({0, step_.ids.columns})
+                              .slice_columns({0, resources_.spec.hidden});
+  read_rows(table, scale, residual);
+  return {residual};
+}
+
+Value InferencePass::look_up(const Projection& table, float scale) {
+  const Tensor rows = take_sums(step_.ids.columns, table.matrices.front().shape.columns);
+  read_rows(table, scale, rows);
+  return {rows};
+}
+
+void InferencePass::read_rows(const Projection& table, float scale, const Tensor& output) {
   const int64_t first_id = table.outputs.share(resources_.rank).begin;
   run(Embed{
-      .table = table.matrices.front(), .first_id = first_id, .ids = step_.ids, .output = residual});
+      .table = table.matrices.front(), .first_id = first_id, .ids = step_.ids, .output = output});
   // To another rank's token, it adds zeros.
   if (const LowRankTerm& term = table.lookup_term; !term.empty()) {
-    const Tensor reduced = take_sums(residual.rows, term.a.shape.columns);
+    const Tensor reduced = take_sums(output.rows, term.a.shape.columns);
     run(Embed{.table = term.a, .first_id = first_id, .ids = step_.ids, .output = reduced});
     run(Linear{
-        .input = reduced, .weights = term.parts.front().b, .accumulate = true, .output = residual});
+        .input = reduced, .weights = term.parts.front().b, .accumulate = true, .output = output});
   }
-  resources_.link.merge(residual);
-  if (scale != 1) run(Convert{.input = residual, .output = residual, .scale = scale});
-  return {residual};
+  resources_.link.merge(output);
+  if (scale != 1) run(Convert{.input = output, .output = output, .scale = scale});
 }
 
 Value InferencePass::add_positions(const Value& residual, const Matrix& table) {
@@ -150,10 +164,25 @@ void InferencePass::grow_queries(const Tensor& queries, QueryGrowth growth) {
   });
 }
 
+Tensor InferencePass::with_values(const Tensor& input, const AttentionHeads& heads) {
+  const Tensor own = input.slice_columns({0, heads.input_columns()});
+  if (heads.value_norm.kind == NormKind::none) return own;
+  const int64_t width = heads.kv_heads.size() * heads.head_dim;
+  const auto last_of = [&](const Tensor& rows) {
+    return rows.slice_columns({rows.columns - width, rows.columns});
+  };
+  Tensor qkv = own;
+  if (heads.values_are_keys) {
+    qkv = take_sums(own.rows, own.columns + width);
+    run(Convert{.input = own, .output = qkv.slice_columns({0, own.columns})});
+  }
+  run(Normalize{last_of(own), heads.value_norm, last_of(qkv)});
+  return qkv;
+}
+
 Value InferencePass::attend(const Value& input, const AttentionHeads& heads, const Split& outputs) {
-  const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
   const Tensor output = take_operand(input.tensor.rows, outputs.total());
-  const LayerCache& cache = resources_.cache.layers.at(heads.layer);
+  const LayerCache& cache = resources_.cache.layers.at(heads.kv_layer.value_or(heads.layer));
   const Range queries = heads.query_heads.scaled(heads.head_dim);
   const Tensor own_queries = input.tensor.slice_columns({0, queries.size()});
   if (heads.norms_span_heads) {
@@ -164,7 +193,7 @@ Value InferencePass::attend(const Value& input, const AttentionHeads& heads, con
   }
   grow_queries(own_queries, heads.growth);
   run(Attention{
-      .qkv = input.tensor.slice_columns({0, columns}),
+      .qkv = with_values(input.tensor, heads),
       .query_heads = heads.query_heads.size(),
       .group_size = heads.group_size,
       .group_offset = heads.query_heads.begin % heads.group_size,
@@ -202,8 +231,17 @@ Value InferencePass::all_gather_input(const Value& value, const Split& columns,
 }
 
 Value InferencePass::drop_idle_rows(const Value& residual, int64_t layer) {
-  if (layer + 1 < std::ssize(resources_.spec.layers) || keeps_all_rows()) return residual;
-  return {select_predicting(residual.tensor)};
+  const ModelSpec& spec = resources_.spec;
+  const bool is_heads = layer == std::ssize(spec.layers);
+  if ((layer != spec.last_caching_layer() && !is_heads) || keeps_all_rows()) return residual;
+  const Value kept{select_predicting(residual.tensor)};
+  if (layer + 1 < std::ssize(spec.layers)) {
+    step_.positions = step_.predicting_positions;
+    step_.batch = step_.predicting_batch;
+    step_.local_batch = step_.predicting_local_batch;
+    find_rotations();
+  }
+  return kept;
 }
 
 void InferencePass::predict(const Value& residual, const Norm& norm, const Projection& head) {
@@ -218,6 +256,9 @@ void InferencePass::predict(const Value& residual, const Norm& norm, const Proje
   if (const float scale = resources_.spec.logit_scale; scale != 1 && !logits.empty()) {
     const Tensor own = own_columns(logits, head.outputs);
     run(Convert{.input = own, .output = own, .scale = scale});
+  }
+  if (const float cap = resources_.spec.logit_cap; cap != 0 && !logits.empty()) {
+    run(SoftCap{own_columns(logits, head.outputs), cap});
   }
   if (resources_.gathers_logits) all_gather({logits}, head.outputs);
 }
@@ -254,12 +295,14 @@ Value InferencePass::delta_rule(const Value& inputs, const Value& controls, Delt
   return {output};
 }
 
-Choices InferencePass::route(const Value& scores, Route kernel) {
+Choices InferencePass::route(const Value& scores, Route kernel, const Tensor& expert_scales) {
   kernel.scores = scores.tensor;
   const int64_t choices = kernel.scores.rows * (kernel.chosen + kernel.shared);
   kernel.choices = {scratch_.take(DType::i32, 1, kernel.scores.columns + 1),
                     scratch_.take(DType::i32, 1, choices), take_sums(1, choices)};
   run(kernel);
+  if (!expert_scales.empty())
+    run(ScaleChoices{kernel.choices, expert_scales, kernel.choices.weights});
   return kernel.choices;
 }
 
@@ -317,8 +360,8 @@ Value InferencePass::add_grouped_linear(const Value& residual, const Value& inpu
 
 Tensor InferencePass::select_predicting(const Tensor& rows) {
   const Tensor kept = resources_.activations.predicting.slice_rows({0, step_.predicting.columns});
-  run(SelectRows{.input = rows, .indices = step_.predicting, .output = kept});
-  return kept;
+  run(SelectRows{rows.slice_columns({0, kept.columns}), step_.predicting, kept});
+  return kept.slice_columns({0, rows.columns});
 }
 
 Tensor InferencePass::take_operand(int64_t rows, int64_t columns) {
@@ -331,7 +374,7 @@ Tensor InferencePass::own_columns(const Tensor& tensor, const Split& columns) co
 }
 
 Tensor InferencePass::rotation(int rope) const {
-  return resources_.activations.rotations.at(rope).slice_rows({0, step_.ids.columns});
+  return resources_.activations.rotations.at(rope).slice_rows({0, step_.positions.columns});
 }
 
 void InferencePass::multiply(Linear kernel, const Projection& projection) {

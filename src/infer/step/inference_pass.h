@@ -30,8 +30,20 @@ class InferencePass final : public ForwardOnlyPass {
   InferencePass(const Resources& resources, const StepTensors& step);
 
   void begin_part(std::string_view name) override;
+  void keep_only_residual() override { scratch_.rewind(0); }
   Value embed(const Projection& table, float scale) override;
   Value add_positions(const Value& residual, const Matrix& table) override;
+  Value repeat(const Value& residual, int64_t streams) override;
+  Value zeros(const Value& like, int64_t columns) override;
+  Value look_up(const Projection& table, float scale) override;
+  void keep_layer_inputs(const Value& residual, const Value& inputs) override;
+  Value layer_input(const Value& residual, Range columns) override;
+  Value normalize(const Value& input, const Norm& norm, int64_t groups) override;
+  Value scale(const Value& input, float factor) override;
+  Value activate(const Value& input, Activation activation) override;
+  Value add_product(const GroupedValue& residual, const GroupedValue& left,
+                    const GroupedValue& right, float scale) override;
+  Value scale_residual(const Value& residual, const Tensor& factor) override;
   Value linear(const Value& input, const Projection& projection, const Fused& fused) override;
   Value add_linear(const Value& residual, const Value& input,
                    const Projection& projection) override;
@@ -47,7 +59,7 @@ class InferencePass final : public ForwardOnlyPass {
   Value gate(const Value& value, const Split& columns, const Value& gates) override;
   Value delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel, int64_t layer,
                    const Split& outputs) override;
-  Choices route(const Value& scores, Route kernel) override;
+  Choices route(const Value& scores, Route kernel, const Tensor& expert_scales) override;
   Value join_hidden(const Value& embedded, const Norm& embedding_norm, const Norm& hidden_norm,
                     const Projection& projection) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,
@@ -59,6 +71,8 @@ class InferencePass final : public ForwardOnlyPass {
 
  private:
   void run(const Kernel& kernel);
+  void find_rotations();
+  void read_rows(const Projection& table, float scale, const Tensor& output);
 
   bool keeps_all_rows() const {
     return resources_.spec.keeps_all_rows() && step_.hidden_rows.empty();
@@ -77,6 +91,8 @@ class InferencePass final : public ForwardOnlyPass {
   void normalize_across_ranks(const Tensor& part, Range columns, const Split& shares,
                               const Norm& norm);
   void grow_queries(const Tensor& queries, QueryGrowth growth);
+  // As the Attention kernel takes them.
+  Tensor with_values(const Tensor& input, const AttentionHeads& heads);
 
   // Runs `kernel`, whose output has all the columns, with this rank's rows of the projection.
   void multiply(Linear kernel, const Projection& projection);

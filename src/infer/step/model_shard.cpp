@@ -25,7 +25,7 @@ std::optional<int64_t> replay_key(const StepPlan& plan) {
 
 bool adapts_experts(const WeightLayout& weights) {
   return std::ranges::any_of(weights.layers, [](const LayerWeights& layer) {
-    const auto* experts = std::get_if<ExpertsWeights>(&layer.mlp);
+    const auto* experts = layer.experts();
     return experts != nullptr && std::ranges::any_of(experts->banks, [](const ExpertBank& bank) {
              return !bank.up.terms.empty() || !bank.down.terms.empty();
            });
@@ -51,7 +51,7 @@ ModelShard::ModelShard(Device& device, Queue& queue, TensorLink& link, const Mod
       kv_memory_(device.allocate(lay_out_kv_cache(weights_.layout(), settings.cache).bytes,
                                  MemoryUse::growing)),
       cache_(lay_out_kv_cache(weights_.layout(), settings.cache, kv_memory_.get())),
-      input_(device, settings.limits, settings.context) {
+      input_(device, settings.limits, settings.context, spec.first_lending_layer().has_value()) {
   for (size_t rope = 0; rope < spec.ropes.size(); ++rope) {
     std::vector<float> frequencies = spec.ropes[rope].frequencies;
     queue_.upload(Tensor::dense(frequencies.data(), DType::f32, 1, std::ssize(frequencies)),
@@ -72,7 +72,8 @@ void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) 
   const Value input = settings_.partition.stage == 0
                           ? decoder().embed(pass)
                           : Value{upload(residual, activations_.residual)};
-  const Tensor output = decoder().blocks(pass, input).tensor;
+  const Tensor output =
+      decoder().blocks(pass, input).tensor.slice_columns({0, spec_.carried_columns()});
   residual.resize(output.rows * output.columns);
   if (settings_.partition.rank == 0 && !output.empty()) {
     queue_.download(output,
@@ -150,10 +151,11 @@ InferencePass ModelShard::pass_over(const StepTensors& step) {
 }
 
 Tensor ModelShard::upload(std::vector<float>& residual, const Tensor& storage) {
-  const Tensor target = storage.slice_rows({0, std::ssize(residual) / spec_.hidden});
-  if (target.empty()) return target;
-  queue_.upload(Tensor::dense(residual.data(), DType::f32, target.rows, target.columns), target);
-  return target;
+  const Tensor target = storage.slice_rows({0, std::ssize(residual) / storage.columns});
+  if (!target.empty()) {
+    queue_.upload(Tensor::dense(residual.data(), DType::f32, target.rows, target.columns), target);
+  }
+  return target.slice_columns({0, spec_.residual_columns()});
 }
 
 }  // namespace shardlm

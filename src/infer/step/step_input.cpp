@@ -22,9 +22,11 @@ void fill_for_each_token(std::span<const Run> runs, int32_t* target, const Value
 
 }  // namespace
 
-StepInput::StepInput(Device& device, StepLimits limits, int64_t context)
-    // Sequences may share pages, so each may list a whole context of them, of both kinds.
-    : staged_((5 * limits.tokens) + limits.spare_rows +
+StepInput::StepInput(Device& device, StepLimits limits, int64_t context, bool lists_predicting)
+    : lists_predicting_(lists_predicting),
+      // Sequences may share pages, so each may list a whole context of them, of both kinds.
+      staged_((5 * limits.tokens) + limits.spare_rows +
+              (lists_predicting ? ((2 * run_fields) + 1) * limits.logit_rows() : 0) +
               (((2 * (run_fields + divide_up(context, page_tokens))) + state_fields + 1) *
                limits.sequences)),
       memory_(device.allocate(std::ssize(staged_) * size_of(DType::i32), MemoryUse::dense)) {}
@@ -52,6 +54,31 @@ Batch StepInput::add_batch(std::span<const Run> runs, std::span<const int32_t> p
           .longest_run = std::ranges::max(runs, {}, &Run::tokens).tokens};
 }
 
+Tensor StepInput::add_positions(std::span<const Run> runs) {
+  return add(1, runs.back().first_token + runs.back().tokens, [&](int32_t* target) {
+    fill_for_each_token(runs, target, [](const Run&, int32_t position) { return position; });
+  });
+}
+
+// Nothing is stored for them again, so they need no slots.
+Batch StepInput::add_predicting(std::span<const Run> runs, std::span<const int32_t> predicting) {
+  predicting_runs_.clear();
+  for (int32_t row = 0; row < std::ssize(predicting); ++row) {
+    const int32_t token = predicting[row];
+    const Run& run = *(std::ranges::upper_bound(runs, token, {}, &Run::first_token) - 1);
+    if (row > 0 && token > run.first_token && predicting[row - 1] == token - 1) {
+      ++predicting_runs_.back().tokens;
+    } else {
+      predicting_runs_.push_back({row, 1, run.position + token - run.first_token, run.first_page});
+    }
+  }
+  const auto copy = [&](int32_t* target) {
+    std::ranges::copy(predicting_runs_, reinterpret_cast<Run*>(target));
+  };
+  return {.runs = add(std::ssize(predicting_runs_), run_fields, copy),
+          .longest_run = std::ranges::max(predicting_runs_, {}, &Run::tokens).tokens};
+}
+
 StepTensors StepInput::upload(Queue& queue, const StepPlan& plan) {
   const auto add_list = [&](const std::vector<int32_t>& list) {
     return add(1, std::ssize(list), [&](int32_t* target) { std::ranges::copy(list, target); });
@@ -61,9 +88,7 @@ StepTensors StepInput::upload(Queue& queue, const StepPlan& plan) {
   StepTensors step{.batch = add_batch(plan.runs, plan.pages, 0),
                    .first_logit_row = plan.first_logit_row};
   step.ids = add_list(plan.tokens);
-  step.positions = add(1, std::ssize(plan.tokens), [&](int32_t* target) {
-    fill_for_each_token(plan.runs, target, [](const Run&, int32_t position) { return position; });
-  });
+  step.positions = add_positions(plan.runs);
   step.predicting = add_list(plan.predicting);
   step.hidden_rows = add_list(plan.hidden_rows);
   step.state_runs = add(std::ssize(plan.state_runs), state_fields, [&](int32_t* target) {
@@ -77,12 +102,21 @@ StepTensors StepInput::upload(Queue& queue, const StepPlan& plan) {
     }
     step.local_batch = add_batch(local_runs_, plan.window_pages, std::ssize(plan.pages));
   }
+  if (lists_predicting_ && !plan.predicting.empty()) {
+    if (!plan.window_origins.empty()) {
+      step.predicting_local_batch = add_predicting(local_runs_, plan.predicting);
+    }
+    step.predicting_batch = add_predicting(plan.runs, plan.predicting);
+    step.predicting_positions = add_positions(predicting_runs_);
+  }
   // One table for both kinds of pages, since only the last tensor may vary in length.
   step.batch.pages =
       add(1, std::ssize(plan.pages) + std::ssize(plan.window_pages), [&](int32_t* target) {
         std::ranges::copy(plan.window_pages, std::ranges::copy(plan.pages, target).out);
       });
-  step.local_batch.pages = step.batch.pages;
+  for (Batch* batch : {&step.local_batch, &step.predicting_batch, &step.predicting_local_batch}) {
+    batch->pages = step.batch.pages;
+  }
 
   queue.upload(Tensor::dense(staged_.data(), DType::i32, 1, staged_count_),
                Tensor::dense(memory_.get(), DType::i32, 1, staged_count_));

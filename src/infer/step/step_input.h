@@ -20,11 +20,17 @@ struct StepTensors {
   Tensor state_runs;
   Tensor hidden_rows;
   int64_t first_logit_row = 0;
+  // The positions and the two batches of the tokens that predict, as if they were the whole step.
+  Tensor predicting_positions;
+  Batch predicting_batch;
+  Batch predicting_local_batch;
 };
 
 class StepInput {
  public:
-  StepInput(Device& device, StepLimits limits, int64_t context);
+  // It lists the runs of the tokens that predict only for a model whose last layers attend from
+  // those alone.
+  StepInput(Device& device, StepLimits limits, int64_t context, bool lists_predicting = false);
 
   // The tensors' addresses depend only on the counts of tokens, runs and predictions, as
   // Queue::replay needs.
@@ -36,10 +42,15 @@ class StepInput {
   // Of runs whose pages are in `pages`, which will be `offset` entries into the table on the
   // device.
   Batch add_batch(std::span<const Run> runs, std::span<const int32_t> pages, int64_t offset);
+  Tensor add_positions(std::span<const Run> runs);
+  // Of the plan's runs, which are given with the pages of one kind.
+  Batch add_predicting(std::span<const Run> runs, std::span<const int32_t> predicting);
 
+  bool lists_predicting_;
   std::vector<int32_t> staged_;
   int64_t staged_count_ = 0;
   std::vector<Run> local_runs_;
+  std::vector<Run> predicting_runs_;
   Buffer memory_;
 };
 

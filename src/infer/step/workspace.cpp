@@ -9,8 +9,8 @@ namespace {
 Activations take_lasting(const ModelSpec& spec, const WeightLayout& weights, StepLimits limits,
                          Arena& arena) {
   Activations activations{
-      .residual = arena.take(DType::f32, limits.tokens, spec.hidden),
-      .predicting = arena.take(DType::f32, limits.logit_rows(), spec.hidden),
+      .residual = arena.take(DType::f32, limits.tokens, spec.carried_columns()),
+      .predicting = arena.take(DType::f32, limits.logit_rows(), spec.carried_columns()),
       .logits = arena.take(DType::f32, limits.logit_rows(), weights.outer.head.outputs.total()),
       .hidden = arena.take(DType::f32, weights.prediction_head ? limits.tokens : 0, spec.hidden),
       .operand_dtype = activation_dtype(weights.format)};
@@ -45,15 +45,19 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
   InferencePass pass({queue, link, weights.rank, spec, activations, cache, /*gathers_logits=*/false,
                       /*is_host=*/true},
                      {.ids = nowhere.take(DType::i32, 1, size.tokens),
+                      .positions = nowhere.take(DType::i32, 1, size.tokens),
                       .predicting = nowhere.take(DType::i32, 1, size.logit_rows())});
-  // The embedding and the head take scratch only for an adapter.
   const OuterWeights& outer = weights.outer;
-  if (!outer.embedding.lookup_term.empty()) pass.embed(outer.embedding, 1);
-  if (!outer.head.term.empty()) {
-    pass.begin_part("head");
-    pass.linear({activations.predicting}, {.matrices = {outer.head.term.a}}, {});
+  const auto residual_in = [&](const Tensor& rows) {
+    return Value{rows.slice_columns({0, spec.residual_columns()})};
+  };
+  if (!outer.embedding.matrices.empty()) {
+    outer.embed(pass);
+    const Value input = outer.read_for_head(pass, residual_in(activations.predicting));
+    // The head itself takes scratch only for an adapter.
+    if (!outer.head.term.empty()) pass.linear(input, {.matrices = {outer.head.term.a}}, {});
   }
-  Value residual{activations.residual};
+  Value residual = residual_in(activations.residual);
   int64_t index = weights.layer_range.begin;
   for (const LayerWeights& layer : weights.layers) {
     residual = layer.forward(pass, index++, residual);

@@ -19,6 +19,7 @@ struct Footprint {
 
 // Each tensor is as large as any step needs.
 struct Activations {
+  // These two have ModelSpec::carried_columns().
   Tensor residual;
   Tensor predicting;
   Tensor logits;

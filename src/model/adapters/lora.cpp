@@ -25,7 +25,7 @@ LoraModule stacked_module_of(const Parameter& weight, const StackedPlace& stack)
 std::vector<LoraModule> list_trainable_modules(const ModelSpec& spec) {
   std::vector<LoraModule> modules = list_lora_modules(spec);
   std::erase_if(modules, [&](const LoraModule& module) {
-    return module.weight == spec.position_embedding ||
+    return module.weight == spec.position_embedding || spec.parameters[module.weight].is_fixed ||
            (spec.parameters[module.weight].stacked && !module.is_stacked);
   });
   return modules;
@@ -102,10 +102,11 @@ std::vector<ParameterId> choose_saved(const ModelSpec& spec,
   };
   for (const std::string& target : targets) {
     if (!find_named({target}).empty()) continue;
+    const NormSpec& last_norm = spec.final_mix ? spec.final_mix->norm : spec.final_norm;
     throw InputError(
         "--lora-save-modules: the model has no module \"{}\"; name one such as {}, {} or {}{}",
         printable(target), last_part_of(owner_of(spec.parameters[spec.embedding].name)),
-        last_part_of(owner_of(spec.parameters[spec.final_norm.weight.value_or(0)].name)),
+        last_part_of(owner_of(spec.parameters[last_norm.weight.value_or(0)].name)),
         owner_of(head_name),
         spec.has_experts() ? ". A layer's experts are one module, \"experts\"" : "");
   }
@@ -142,7 +143,7 @@ std::vector<LoraModule> list_lora_modules(const ModelSpec& spec) {
   std::vector<LoraModule> modules;
   for (ParameterId id = 0; id < std::ssize(spec.parameters); ++id) {
     const Parameter& weight = spec.parameters[id];
-    if (weight.is_vector || weight.is_filter || weight.first_row > 0) continue;
+    if (weight.is_vector || weight.is_filter || weight.is_table || weight.first_row > 0) continue;
     const auto add = [&](LoraModule module) {
       module.weight = id;
       modules.push_back(std::move(module));
@@ -200,7 +201,7 @@ std::vector<std::string> module_kinds(const std::vector<LoraModule>& modules) {
 
 bool is_router(const ModelSpec& spec, ParameterId weight) {
   return std::ranges::any_of(spec.layers, [&](const LayerSpec& layer) {
-    const auto* experts = std::get_if<ExpertsSpec>(&layer.mlp);
+    const auto* experts = layer.experts();
     return experts != nullptr && experts->router.weight == weight;
   });
 }

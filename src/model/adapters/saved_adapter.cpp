@@ -43,6 +43,11 @@ class AdapterReader {
     read_tables();
     read_saved_modules();
     read_modules();
+    for (const std::string& module : spec_.unused_modules) {
+      for (const char* part : {".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"}) {
+        tensors_.keep(module + part);
+      }
+    }
     tensors_.check_none_left_over();
     if (adapter_.modules.empty()) {
       throw InputError("{}: the adapter holds no LoRA weights", folder_.string());
@@ -141,6 +146,12 @@ class AdapterReader {
           "{}: the adapter's vocabulary has {} tokens and the model's {}, but the adapter lacks "
           "the {}'s rows for the new ones. Give the resized model as --model",
           folder_.string(), size, spec_.vocabulary, values_of(head) ? "embedding" : "head");
+    }
+    if (spec_.layer_inputs && size > spec_.parameters.at(spec_.layer_inputs->table).rows) {
+      throw InputError(
+          "{}: the adapter's vocabulary has {} tokens, and the model's per-layer embeddings lack "
+          "rows for the new ones. Give the resized model as --model",
+          folder_.string(), size);
     }
     spec_.vocabulary = size;
     spec_.parameters.at(spec_.embedding).rows = size;

@@ -257,7 +257,7 @@ std::string base_model_name(const ExportSettings& settings) {
 
 // transformers would take it from config.json, which an adapter's folder does not have.
 std::string_view implied_tokenizer_class(const ModelSpec& spec) {
-  if (spec.family == "gemma3_text") return "GemmaTokenizer";
+  if (spec.family.starts_with("gemma")) return "GemmaTokenizer";
   if (spec.family == "gpt2") return "GPT2Tokenizer";
   return spec.family.starts_with("qwen") ? "Qwen2Tokenizer" : "";
 }

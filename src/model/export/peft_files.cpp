@@ -177,8 +177,10 @@ PeftFiles lay_out_peft_files(const ModelSpec& spec, const LoraSettings& lora, bo
     start = open_adapter(*lora.start, fitted, AdapterUse::training);
   }
   const AdapterPlan plan = start ? start->plan() : plan_adapter(spec, lora);
-  // transformers can load the text model alone from a Qwen3.5, but from no other multimodal one.
-  const bool is_nested = is_multimodal && !spec.family.starts_with("qwen3_5");
+  // transformers can load the text model alone from a Qwen3.5 or a Qwen4, but from no other
+  // multimodal one.
+  const bool is_nested =
+      is_multimodal && !spec.family.starts_with("qwen3_5") && !spec.family.starts_with("qwen4");
   const TextModelNames own_names =
       is_nested ? TextModelNames::nested() : TextModelNames::found_in({});
   const TextModelNames& names = start ? start->names : own_names;
@@ -190,8 +192,8 @@ PeftFiles lay_out_peft_files(const ModelSpec& spec, const LoraSettings& lora, bo
     tensor.header.name = std::string(adapter_tensor_prefix) + names.stored(tensor.header.name);
   }
   if (start) add_untrained(start->untrained, files.tensors);
-  // Its vision tower has projections of the same names.
-  if (!start && is_nested) files.config["exclude_modules"] = ".*vision_tower.*";
+  // Its towers have projections of the same names.
+  if (!start && is_nested) files.config["exclude_modules"] = ".*(audio|vision)_tower.*";
   // Where the shapes are square, only this tells which factor is which.
   if (std::ranges::any_of(plan.modules, &LoraModule::is_stacked)) {
     files.config["peft_version"] = stacked_layout_version;

@@ -112,7 +112,7 @@ std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, 
   std::map<std::string_view, size_t> index_of;
   for (const Parameter& parameter : parameters) {
     const auto& stack = parameter.stacked;
-    const bool is_stack = stack && stack->transposed;
+    const bool is_stack = stack && stack->is_only_form;
     const std::string& name = is_stack ? stack->name : parameter.name;
     const auto [entry, is_new] = index_of.try_emplace(name, tensors.size());
     if (is_new) {

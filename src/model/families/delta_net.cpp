@@ -8,7 +8,7 @@
 namespace shardlm {
 namespace {
 
-constexpr Limits<int64_t> dim_limits{1, max_head_dim};
+constexpr Limits<int64_t> dim_limits{1, max_delta_dim};
 constexpr Limits<int64_t> tap_limits{1, max_taps};
 
 }  // namespace

@@ -55,15 +55,19 @@ std::vector<bool> read_expert_layers(const JsonObject& config, const ExpertSizes
 ExpertsSpec add_experts(LlamaBuilder& build, const std::string& module, const ExpertSizes& sizes,
                         Activation activation) {
   ModelSpec& spec = build.spec();
-  ExpertsSpec mixture{.router = add_scores(spec, module + ".gate", sizes.experts),
+  ExpertsSpec mixture{.router = add_scores(spec, module + std::string(sizes.router), sizes.experts),
                       .chosen = sizes.chosen,
                       .normalizes = sizes.normalizes};
   for (int64_t index = 0; index < sizes.experts; ++index) {
     const DenseMlpSpec expert =
         build.mlp(fmt::format("{}.experts.{}", module, index), sizes.width, activation);
     const auto stack = [&](ProjectionSpec part, const char* name, int64_t first_row, int64_t rows) {
-      spec.parameters.at(part.weight).stacked = {module + name, index, sizes.experts, first_row,
-                                                 rows};
+      spec.parameters.at(part.weight).stacked = {.name = module + name,
+                                                 .index = index,
+                                                 .count = sizes.experts,
+                                                 .first_row = first_row,
+                                                 .rows = rows,
+                                                 .is_only_form = sizes.is_only_stacked};
     };
     stack(expert.gate.value(), ".experts.gate_up_proj", 0, 2 * sizes.width);
     stack(expert.up, ".experts.gate_up_proj", sizes.width, 2 * sizes.width);

@@ -16,6 +16,10 @@ struct ExpertSizes {
   // 0: no expert is shared.
   int64_t shared_width = 0;
   bool normalizes = false;
+  // Its name within the module.
+  std::string_view router = ".gate";
+  // As StackedPlace::is_only_form.
+  bool is_only_stacked = false;
 };
 
 // Reads the counts and the routed experts' width. There may be no experts at all.

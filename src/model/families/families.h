@@ -7,6 +7,8 @@
 namespace shardlm {
 
 ModelSpec read_gemma3(const JsonObject& config);
+ModelSpec read_gemma4(const JsonObject& config);
+ModelSpec read_gemma4_unified(const JsonObject& config);
 ModelSpec read_gpt2(const JsonObject& config);
 ModelSpec read_gpt_oss(const JsonObject& config);
 ModelSpec read_granite(const JsonObject& config);
@@ -24,6 +26,8 @@ ModelSpec read_qwen3_moe(const JsonObject& config);
 ModelSpec read_qwen3_5(const JsonObject& config);
 ModelSpec read_qwen3_5_moe(const JsonObject& config);
 ModelSpec read_qwen3_next(const JsonObject& config);
+ModelSpec read_qwen4(const JsonObject& config);
+ModelSpec read_qwen4_moe(const JsonObject& config);
 ModelSpec read_smollm3(const JsonObject& config);
 
 // These add the family's prediction head to a model that was read from this config.

@@ -27,6 +27,8 @@ struct Family {
 
 constexpr auto families = std::to_array<Family>({
     {"gemma3_text", read_gemma3},
+    {"gemma4_text", read_gemma4},
+    {"gemma4_unified_text", read_gemma4_unified},
     {"gpt2", read_gpt2},
     {"gpt_oss", read_gpt_oss},
     {"granite", read_granite},
@@ -45,6 +47,9 @@ constexpr auto families = std::to_array<Family>({
     {"qwen3_5_text", read_qwen3_5, add_qwen3_5_head},
     {"qwen3_moe", read_qwen3_moe},
     {"qwen3_next", read_qwen3_next, add_qwen3_next_head},
+    {"qwen4_exp_text", read_qwen4_moe},
+    {"qwen4_moe_text", read_qwen4_moe},
+    {"qwen4_text", read_qwen4},
     {"smollm3", read_smollm3},
 });
 
@@ -83,6 +88,7 @@ void refuse_unsupported(const JsonObject& config, std::string_view model_type) {
   for (const std::string_view key :
        {"add_cross_attention", "attention_chunk_size", "is_encoder_decoder", "per_layer_config",
         "transformers_weights"}) {
+    if (key == "per_layer_config" && model_type.starts_with("gemma4")) continue;
     if (config.is_set(key)) config.refuse(key, "that is not supported");
   }
 

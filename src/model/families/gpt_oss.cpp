@@ -29,7 +29,8 @@ ExpertsSpec add_clamped_experts(LlamaBuilder& build, const std::string& module,
                            int64_t parts) {
       const int64_t rows = spec.parameters.at(part.weight).rows;
       StackedPlace place{module + name, index,         sizes.experts,       first_row,
-                         parts * rows,  {parts, rows}, /*transposed=*/true, is_mxfp4};
+                         parts * rows,  {parts, rows}, /*transposed=*/true, /*is_only_form=*/true,
+                         is_mxfp4};
       spec.parameters.at(part.weight).stacked = place;
       place.name += "_bias";
       place.is_mxfp4 = false;

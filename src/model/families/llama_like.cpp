@@ -55,8 +55,8 @@ int64_t read_sliding_window(const JsonObject& config, int64_t if_absent) {
   return config.find("sliding_window", position_limits).value_or(if_absent);
 }
 
-std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers,
-                                   std::string_view type) {
+std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers, std::string_view type,
+                                   bool (*is_full)(std::string_view)) {
   const auto names = config.get<std::vector<std::string>>("layer_types");
   if (std::ssize(names) != layers) {
     config.fail("layer_types",
@@ -64,7 +64,7 @@ std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers,
   }
   std::vector<bool> matches;
   for (const std::string& name : names) {
-    if (name != type && name != "full_attention") {
+    if (name != type && name != "full_attention" && (is_full == nullptr || !is_full(name))) {
       config.fail("layer_types",
                   fmt::format("has \"{}\", but only full_attention and {} are supported",
                               printable(name), type));
@@ -178,7 +178,7 @@ ModelSpec LlamaBuilder::finish(
   for (int64_t layer = 0; layer < sizes_.layers; ++layer) {
     spec_.layers.push_back(make_layer(fmt::format("model.layers.{}", layer), layer));
   }
-  spec_.final_norm = norm("model.norm");
+  if (!spec_.final_mix) spec_.final_norm = norm("model.norm");
   spec_.head =
       add_head(spec_, config_.find<bool>("tie_word_embeddings").value_or(options_.ties_head));
   return std::move(spec_);

@@ -81,8 +81,10 @@ LlamaSizes read_llama_sizes(const JsonObject& config, const LlamaSizes& defaults
 // `sliding_window`, or 0 if it is null.
 int64_t read_sliding_window(const JsonObject& config, int64_t if_absent = 4096);
 
-// Which layers `layer_types` gives this type. The others must be full_attention.
-std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers, std::string_view type);
+// Which layers `layer_types` gives this type. The others must be full_attention, or have a name for
+// which `is_full` holds.
+std::vector<bool> read_layer_types(const JsonObject& config, int64_t layers, std::string_view type,
+                                   bool (*is_full)(std::string_view) = nullptr);
 
 // Gives `window` to the layers that `layer_types` marks, or without that key to those from
 // `first_sliding_layer` on.

@@ -1,7 +1,6 @@
 // Qwen3.5 is a hybrid of DeltaNet and attention. The larger models have experts, and share one.
 #include <utility>
 
-#include "model/families/builder.h"
 #include "model/families/families.h"
 #include "model/families/hybrid.h"
 #include "model/families/unsupported.h"
@@ -26,18 +25,8 @@ HybridSizes read_moe_sizes(const JsonObject& config) {
   defaults.hidden = 2048;
   defaults.layers = 40;
   defaults.kv_heads = 2;
-  const LlamaSizes sizes = read_llama_sizes(config, defaults);
-  ExpertSizes experts = read_expert_sizes(
-      config, {.experts = 256, .chosen = 8, .width = 512, .normalizes = true}, sizes.layers);
-  if (experts.experts == 0) config.fail("num_experts", "is 0, but every layer needs some");
   require_switch(config, "norm_topk_prob", true);
-  require_number(config, "decoder_sparse_step", 1);
-  if (config.is_set("mlp_only_layers")) {
-    config.refuse("mlp_only_layers", "every layer of this family has experts");
-  }
-  experts.shared_width =
-      config.find("shared_expert_intermediate_size", mlp_width_limits).value_or(512);
-  return {sizes, experts, std::vector(sizes.layers, true)};
+  return read_hybrid_moe_sizes(config, defaults, {.experts = 256, .chosen = 8, .normalizes = true});
 }
 
 }  // namespace

@@ -338,4 +338,39 @@ std::vector<ConfiguredRope> read_ropes_by_layer_type(const JsonObject& config, i
   return {read(global), read(local)};
 }
 
+std::vector<ConfiguredRope> read_proportional_ropes(const JsonObject& config, int64_t global_dim,
+                                                    int64_t local_dim, int64_t max_positions) {
+  for (const std::string_view key : {"rope_scaling", "rope_theta"}) {
+    if (config.has(key)) config.fail(key, "belongs in rope_parameters, by layer type");
+  }
+  const JsonObject by_type =
+      config.find<JsonObject>("rope_parameters")
+          .value_or(JsonObject::parse(
+              R"({"sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+          "full_attention": {"rope_type": "proportional", "rope_theta": 1e6,
+                             "partial_rotary_factor": 0.25}})",
+              "the default ropes"));
+  require_layer_types(by_type);
+  const auto read = [&](std::string_view layer_type, int64_t head_dim) -> ConfiguredRope {
+    require_whole_pairs(config, head_dim);
+    const auto own = by_type.get<JsonObject>(layer_type);
+    const double theta = own.get("rope_theta", theta_limits);
+    const auto type = own.get<std::string>("rope_type");
+    if (type != "default" && type != "linear" && type != "proportional") {
+      own.refuse("rope_type",
+                 "this family's supported rope types are default, linear and proportional");
+    }
+    if (type != "proportional") {
+      refuse_partial_rotation(own);
+      return read_scaled(own, own, theta, head_dim, max_positions);
+    }
+    RopeSpec rope = linear_rope(theta, head_dim, own.find("factor", factor_limits).value_or(1));
+    const double part = own.find<double>("partial_rotary_factor", {0, 1}).value_or(1);
+    const auto turned = static_cast<int64_t>(part * static_cast<double>(head_dim) / 2);
+    std::fill(rope.frequencies.begin() + turned, rope.frequencies.end(), 0.0F);
+    return {{rope, max_positions}};
+  };
+  return {read("full_attention", global_dim), read("sliding_attention", local_dim)};
+}
+
 }  // namespace shardlm

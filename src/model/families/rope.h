@@ -47,4 +47,9 @@ std::vector<ConfiguredRope> read_global_and_local_ropes(const JsonObject& config
 std::vector<ConfiguredRope> read_ropes_by_layer_type(const JsonObject& config, int64_t head_dim,
                                                      int64_t max_positions, double default_theta);
 
+// The same two for Gemma 4, whose heads differ by type. A `proportional` rope has the frequencies
+// of the whole head, but turns only `partial_rotary_factor` of its pairs.
+std::vector<ConfiguredRope> read_proportional_ropes(const JsonObject& config, int64_t global_dim,
+                                                    int64_t local_dim, int64_t max_positions);
+
 }  // namespace shardlm

@@ -7,6 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include "model/families/hybrid.h"
+
 namespace shardlm {
 namespace {
 
@@ -37,6 +39,7 @@ void check_layer_types(const JsonObject& config, const ModelSpec& spec) {
   for (size_t layer = 0; layer < std::min(names.size(), spec.layers.size()); ++layer) {
     const std::string_view ours = layer_type_of(spec.layers[layer]);
     if (names[layer] == ours) continue;
+    if (ours == "full_attention" && spec.streams > 1 && is_indexed_type(names[layer])) continue;
     config.fail("layer_types",
                 fmt::format("has \"{}\" for layer {}, but only {} is implemented there",
                             printable(names[layer]), layer, ours));
@@ -112,8 +115,11 @@ void refuse_sliding_window(const JsonObject& config, int64_t max_positions) {
 }
 
 void refuse_unimplemented_keys(const JsonObject& config, const ModelSpec& spec) {
-  refuse_if_set(config, {"attn_logit_softcapping", "clip_qkv", "final_logit_softcapping",
-                         "parallel_attn", "use_bidirectional_attention", "use_parallel_residual"});
+  refuse_if_set(config,
+                {"attn_logit_softcapping", "clip_qkv", "parallel_attn", "use_parallel_residual"});
+  if (!spec.family.starts_with("gemma4")) {
+    refuse_if_set(config, {"final_logit_softcapping", "use_bidirectional_attention"});
+  }
   require_number(config, "logit_scale", 1);
   if (spec.family != "granite") refuse_multipliers(config);
   if (spec.family != "gpt_oss") refuse_if_set(config, {"swiglu_limit"});

@@ -209,6 +209,10 @@ std::string_view difference_of(const ExpertsSpec& one, const ExpertsSpec& other)
   return difference_of(one.routed.front(), other.routed.front());
 }
 
+std::string_view difference_of(const MlpAndExpertsSpec& one, const MlpAndExpertsSpec& other) {
+  return difference_of(one.experts, other.experts);
+}
+
 std::string_view difference_of(const AttentionSpec& one, const AttentionSpec& other) {
   if (one.rope.has_value() != other.rope.has_value()) return "choice of layers without rope";
   return are_close(one.scale, other.scale) ? "" : "scale of attention";

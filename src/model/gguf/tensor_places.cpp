@@ -143,6 +143,11 @@ class GgufPlacer {
     put(mlp.down, "ffn_down" + suffix);
   }
 
+  void put_layer(const MlpAndExpertsSpec& both) {
+    put_layer(both.dense);
+    put_layer(both.experts);
+  }
+
   void put_layer(const ExpertsSpec& experts) {
     put(experts.router, "ffn_gate_inp");
     for (int64_t index = 0; index < std::ssize(experts.routed); ++index) {

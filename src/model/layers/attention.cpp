@@ -6,15 +6,18 @@ namespace shardlm {
 
 Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
   pass.begin_part("attention");
-  const Value projected = pass.linear(branch.residual, qkv, {branch.input_norm});
+  const Value projected = pass.linear(branch.input, qkv, {branch.input_norm});
   const Value heads = pass.attend(projected,
                                   {.layer = branch.layer,
+                                   .kv_layer = spec.kv_layer,
                                    .query_heads = query_heads,
                                    .kv_heads = kv_heads,
                                    .group_size = spec.query_heads / spec.kv_heads,
                                    .head_dim = spec.head_dim,
                                    .query_norm = query_norm,
                                    .key_norm = key_norm,
+                                   .value_norm = value_norm,
+                                   .values_are_keys = spec.values_are_keys,
                                    .norms_span_heads = spec.norms_span_heads,
                                    .growth = spec.growth,
                                    .rope = spec.rope,
@@ -42,8 +45,8 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
   } else {
     slices.push_back({query, own_queries.scaled(head_dim)});
   }
-  slices.push_back({key, own_keys.scaled(head_dim)});
-  slices.push_back({value, own_keys.scaled(head_dim)});
+  if (!kv_layer) slices.push_back({key, own_keys.scaled(head_dim)});
+  if (!kv_layer && !values_are_keys) slices.push_back({value, own_keys.scaled(head_dim)});
   if (gated) add_half_of_each_head(1);
 
   return {.spec = *this,
@@ -54,22 +57,24 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
           .query_norm = arranger.norm(query_norm),
           .key_norm = arranger.norm(key_norm),
           .output = arranger.cut({output}),
-          .sinks = sinks ? arranger.placer().place_rows(*sinks, {&own_queries, 1}) : Tensor{}};
+          .sinks = sinks ? arranger.placer().place_rows(*sinks, {&own_queries, 1}) : Tensor{},
+          .value_norm = arranger.norm(value_norm)};
 }
 
 LayerTraits AttentionSpec::traits() const {
-  if (sinks) return {.name = "attention sinks", .runs_on_gpus = false, .window = window};
-  if (norms_span_heads) {
-    return {.name = "norms across heads", .runs_on_gpus = false, .window = window};
-  }
-  if (growth.rate != 0) {
-    return {.name = "queries scaled by position", .runs_on_gpus = false, .window = window};
-  }
-  return {.window = window};
+  std::string_view only_on_cpus;
+  if (head_dim > max_gpu_head_dim) only_on_cpus = "heads of more than 256";
+  if (growth.rate != 0) only_on_cpus = "queries scaled by position";
+  if (norms_span_heads) only_on_cpus = "norms across heads";
+  if (sinks) only_on_cpus = "attention sinks";
+  if (value_norm.kind != NormKind::none) only_on_cpus = "normalized values";
+  if (kv_layer) only_on_cpus = "shared keys and values";
+  return {.name = only_on_cpus, .runs_on_gpus = only_on_cpus.empty(), .window = window};
 }
 
 std::string AttentionSpec::describe() const {
-  return fmt::format("{} {} {} {}", query_heads, kv_heads, leading_bits(scale), window);
+  return fmt::format("{} {} {} {}{}", query_heads, kv_heads, leading_bits(scale), window,
+                     kv_layer ? fmt::format(" of {}", *kv_layer) : "");
 }
 
 }  // namespace shardlm

@@ -29,6 +29,10 @@ struct AttentionSpec {
   QueryGrowth growth;
   // As in Attention::sinks.
   std::optional<ParameterId> sinks;
+  // As in AttentionHeads. With the second there is no `value`, and with the third no `key` either.
+  NormSpec value_norm;
+  bool values_are_keys = false;
+  std::optional<int64_t> kv_layer;
 
   LayerTraits traits() const;
   std::string describe() const;
@@ -48,8 +52,11 @@ struct AttentionWeights {
   Norm key_norm;
   Projection output;
   Tensor sinks;
+  Norm value_norm;
 
-  MixerState state() const { return {kv_heads.size(), spec.head_dim, spec.window}; }
+  MixerState state() const {
+    return {spec.kv_layer ? 0 : kv_heads.size(), spec.head_dim, spec.window};
+  }
   Value forward(Pass& pass, const Branch& branch) const;
 };
 

@@ -46,10 +46,11 @@ std::vector<ProjectionRows> fused_controls(const DeltaNetSpec& net, Range values
 Value DeltaNetWeights::forward(Pass& pass, const Branch& branch) const {
   pass.begin_part("DeltaNet");
   const int64_t group_size = spec.value_heads / spec.key_heads;
-  const Value projected = pass.linear(branch.residual, inputs, {branch.input_norm});
-  const Value steering = pass.linear(branch.residual, controls, {branch.input_norm});
+  const Value projected = pass.linear(branch.input, inputs, {branch.input_norm});
+  const Value steering = pass.linear(branch.input, controls, {branch.input_norm});
   const DeltaRule rule{.filters = filters,
                        .activation = spec.activation,
+                       .gate_activation = spec.gate_activation,
                        .log_rates = log_rates,
                        .step_biases = step_biases,
                        .group_size = group_size,
@@ -90,7 +91,8 @@ DeltaNetWeights DeltaNetSpec::arrange(const Arranger& arranger) const {
 }
 
 std::string DeltaNetSpec::describe() const {
-  return fmt::format("delta {} {} {}", key_heads, value_heads, checksum_name(activation));
+  return fmt::format("delta {} {} {}{}", key_heads, value_heads, checksum_name(activation),
+                     gate_activation == Activation::silu ? "" : checksum_name(gate_activation));
 }
 
 }  // namespace shardlm

@@ -15,6 +15,7 @@ struct DeltaNetSpec {
   int64_t key_dim = 0;
   int64_t value_dim = 0;
   Activation activation = Activation::none;
+  Activation gate_activation = Activation::silu;
   // The rows of both are the channels: all queries, all keys, all values.
   ProjectionSpec qkv;
   ParameterId filters = 0;

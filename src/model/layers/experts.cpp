@@ -53,16 +53,19 @@ Value ExpertsWeights::forward(Pass& pass, const Branch& branch) const {
   Value residual = branch.residual;
   if (residual.tensor.empty()) return residual;
   pass.begin_part("experts");
-  const Value scores = pass.linear(residual, router, {branch.input_norm});
-  const Choices choices =
-      pass.route(scores, {.shared = shared, .chosen = chosen, .normalizes = normalizes});
+  Value scores = router_norm.kind == NormKind::none
+                     ? pass.linear(branch.input, router, {branch.input_norm})
+                     : pass.linear(pass.normalize(branch.input, router_norm, 1), router, {});
+  if (score_scale != 1) scores = pass.scale(scores, score_scale);
+  const Choices choices = pass.route(
+      scores, {.shared = shared, .chosen = chosen, .normalizes = normalizes}, expert_scales);
 
   // Every bank reads the residual before any adds to it.
   std::array<Value, 2> values;
   for (size_t index = 0; index < banks.size(); ++index) {
     const ExpertBank& bank = banks[index];
     values.at(index) =
-        pass.grouped_linear(residual, bank.up, choices, {branch.input_norm, bank.activation});
+        pass.grouped_linear(branch.input, bank.up, choices, {branch.input_norm, bank.activation});
     pass.all_gather(values.at(index), bank.up.outputs);
   }
   for (size_t index = 0; index < banks.size(); ++index) {
@@ -90,6 +93,9 @@ ExpertsWeights ExpertsSpec::arrange(const Arranger& arranger) const {
     weights.banks = {arrange_bank(arranger, routed, 0, chosen),
                      arrange_bank(arranger, std::span(experts).last(1), routed_count, 1)};
   }
+  weights.router_norm = arranger.norm(router_norm);
+  weights.score_scale = score_scale;
+  weights.expert_scales = arranger.vector(expert_scales);
   return weights;
 }
 
@@ -101,6 +107,7 @@ LayerTraits ExpertsSpec::traits() const {
   if (expert.up.bias || expert.down.bias) {
     return {.name = "experts with biases", .runs_on_gpus = false};
   }
+  if (expert_scales) return {.name = "scaled experts", .runs_on_gpus = false};
   return {};
 }
 

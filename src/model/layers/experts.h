@@ -21,6 +21,9 @@ struct ExpertsWeights {
   bool normalizes = false;
   // One, or two if the shared expert has a width of its own.
   std::vector<ExpertBank> banks;
+  Norm router_norm;
+  float score_scale = 1;
+  Tensor expert_scales;
 
   // Of a routed expert.
   const Split& hidden() const { return banks.front().up.outputs; }
@@ -41,6 +44,11 @@ struct ExpertsSpec {
   // All of one width.
   std::vector<DenseMlpSpec> routed;
   std::optional<SharedExpertSpec> shared;
+  // If it has one, the router reads through it, and not through the branch's.
+  NormSpec router_norm;
+  float score_scale = 1;
+  // As in ScaleChoices.
+  std::optional<ParameterId> expert_scales;
 
   LayerTraits traits() const;
   std::string describe() const;

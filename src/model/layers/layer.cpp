@@ -6,11 +6,11 @@ namespace shardlm {
 
 Value Branch::add_output(Pass& pass, const Value& value, const Split& columns,
                          const Projection& projection) const {
-  const Value input = pass.all_gather_input(value, columns, projection);
+  const Value whole = pass.all_gather_input(value, columns, projection);
   const bool has_norm = output_norm.kind != NormKind::none;
   const bool adds_at_once = !has_norm && output_scale == 1;
-  const Value output = adds_at_once ? pass.add_linear(residual, input, projection)
-                                    : pass.linear(input, projection, {});
+  const Value output = adds_at_once ? pass.add_linear(residual, whole, projection)
+                                    : pass.linear(whole, projection, {});
   pass.all_gather(output, projection.outputs);
   if (adds_at_once) return output;
   return has_norm ? pass.add_normalized(residual, output, output_norm)
@@ -35,6 +35,8 @@ std::string_view checksum_name(Activation activation) {
       return "silu";
     case Activation::clamped_silu:
       return "clamped_silu";
+    case Activation::sigmoid:
+      return "sigmoid";
     case Activation::none:
       break;
   }

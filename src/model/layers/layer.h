@@ -31,9 +31,11 @@ struct MixerState {
   StateShape recurrent;
 };
 
-// A mixer or an MLP reads the residual through a norm, and adds its output to it.
+// A mixer or an MLP reads its input through a norm, and adds its output to the residual. The two
+// are usually one value.
 struct Branch {
   int64_t layer = 0;
+  Value input;
   Value residual;
   const Norm& input_norm;
   const Norm& output_norm;

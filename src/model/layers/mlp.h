@@ -15,7 +15,7 @@ struct DenseMlpWeights {
 
   Value forward(Pass& pass, const Branch& branch) const {
     pass.begin_part("MLP");
-    const Value values = pass.linear(branch.residual, up, {branch.input_norm, activation});
+    const Value values = pass.linear(branch.input, up, {branch.input_norm, activation});
     return branch.add_output(pass, values, up.outputs, down);
   }
 };

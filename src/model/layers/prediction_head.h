@@ -18,6 +18,7 @@ struct PredictionHeadWeights {
 
   // From the next tokens' embeddings to the residual that final_norm and the model's head read.
   Value forward(ForwardOnlyPass& pass, const Value& embedded) const {
+    pass.keep_only_residual();
     pass.begin_part("prediction head");
     const Value residual = pass.join_hidden(embedded, embedding_norm, hidden_norm, join);
     pass.all_gather(residual, join.outputs);

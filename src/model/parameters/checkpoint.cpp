@@ -94,6 +94,11 @@ void check_none_left_over(const TextTensors& tensors,
     if (used.contains(&named) || !modules.contains(first_module(name))) continue;
     const auto ends_name = [&](std::string_view suffix) { return name.ends_with(suffix); };
     if (std::ranges::any_of(buffer_suffixes, ends_name)) continue;
+    const auto holds_it = [&](const std::string& module) {
+      return name.starts_with(tensors.names().stored(module) + ".") ||
+             name.starts_with(std::string(bare_name(module)) + ".");
+    };
+    if (std::ranges::any_of(spec.unused_modules, holds_it)) continue;
     throw InputError("{}: holds {}, but the model that config.json describes has no such weight",
                      tensor.file->path().string(), printable(name));
   }
@@ -264,7 +269,7 @@ class Checkpoint final : public ParameterSource {
       const std::string_view advice =
           parameter.name == head_name ? "; if it is tied, set tie_word_embeddings to true" : "";
       throw InputError("{}: the weights lack {}, which config.json calls for{}", folder_.string(),
-                       tensors_.names().stored(stack && stack->transposed ? stack->name : name),
+                       tensors_.names().stored(stack && stack->is_only_form ? stack->name : name),
                        advice);
     }
 

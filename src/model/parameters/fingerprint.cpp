@@ -19,6 +19,8 @@ std::string describe_extras(const ModelSpec& spec) {
     text += fmt::format("embedding {};", leading_bits(spec.embedding_scale));
   }
   if (spec.logit_scale != 1) text += fmt::format("logits {};", leading_bits(spec.logit_scale));
+  if (spec.logit_cap != 0) text += fmt::format("cap {};", leading_bits(spec.logit_cap));
+  if (spec.final_mix) text += fmt::format("mix {};", leading_bits(spec.final_mix->norm.epsilon));
   for (const LayerSpec& layer : spec.layers) {
     if (layer.output_scale != 1) text += fmt::format("scale {};", leading_bits(layer.output_scale));
     for (const NormSpec& norm : {layer.mixer_output_norm, layer.mlp_output_norm}) {

@@ -83,10 +83,10 @@ class InitialModel final : public SeededRows {
       // DeltaNet's rates of decay are uniform from 0.01 to 16.
       values[0] = static_cast<float>(std::log(0.01 + (15.99 * uniform(key >> 32))));
     } else if (parameter.is_vector) {
-      const bool is_one =
-          parameter.name.ends_with(".weight") || parameter.name.ends_with(".dt_bias");
+      const bool is_one = parameter.is_gain || parameter.name.ends_with(".weight") ||
+                          parameter.name.ends_with(".dt_bias");
       values[0] = is_one ? 1 - parameter.offset : 0;
-    } else if (row == padding_row_ && parameter.name == embedding_name_) {
+    } else if (row == padding_row_ && (parameter.is_table || parameter.name == embedding_name_)) {
       std::ranges::fill(values, 0.0F);
     } else {
       const bool is_scaled = parameter.name.ends_with(".c_proj.weight");

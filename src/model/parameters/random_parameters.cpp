@@ -73,7 +73,8 @@ class RandomParameters final : public ParameterSource {
               "the target fits the rows");
 
     const bool is_norm_weight =
-        parameter.is_vector && parameter.name.ends_with("weight") && parameter.offset == 0;
+        parameter.is_gain ||
+        (parameter.is_vector && parameter.name.ends_with("weight") && parameter.offset == 0);
     const std::vector<std::byte>& pool = is_norm_weight ? near_one_ : near_zero_;
     const uint64_t seed = hash_name(parameter.name);
     for (int64_t row = rows.begin; row < rows.end; ++row) {

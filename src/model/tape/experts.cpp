@@ -36,7 +36,7 @@ struct Tape::ExpertPart {
   }
 };
 
-Choices Tape::route(const Value& scores, Route kernel) {
+Choices Tape::route(const Value& scores, Route kernel, const Tensor& expert_scales) {
   const int64_t experts = scores.tensor.columns;
   const int64_t routed = experts - kernel.shared;
   const int64_t count = ids_.columns * (kernel.chosen + kernel.shared);
@@ -63,13 +63,22 @@ Choices Tape::route(const Value& scores, Route kernel) {
     queue_.run(RouteGradient{kernel, weight_gradient, costs, token_costs_, gradient});
     add_gradient(scores, gradient);
   });
-  return kernel.choices;
+  if (expert_scales.empty()) return kernel.choices;
+
+  const ScaleChoices scaling{kernel.choices, expert_scales, memory_.take(DType::f32, 1, count)};
+  queue_.run(scaling);
+  steps_.emplace_back([=, this](const Gradients& gradients) {
+    const Tensor by_token = wide(experts);
+    queue_.run(ScaleChoicesGradient{scaling, weight_gradient, by_token});
+    queue_.run(ColumnSums{by_token, gradients.accumulate, gradients.of(expert_scales)});
+  });
+  return {kernel.choices.bounds, kernel.choices.tokens, scaling.weights};
 }
 
 Value Tape::grouped_linear(const Value& input, const GroupedProjection& projection,
                            const Choices& choices, const Fused& fused) {
   const std::vector<int32_t> bounds = choice_bounds_;
-  const Value operand = normalize(input, fused.norm);
+  const Value operand = operand_of(input, fused.norm);
   const int64_t rows = projection.choices * ids_.columns;
   const int64_t outputs = projection.outputs.total();
   const Value sums = new_value(memory_.take(settings_.dtype, rows, 2 * outputs));

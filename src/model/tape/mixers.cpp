@@ -7,18 +7,25 @@ namespace shardlm {
 namespace {
 
 struct Heads {
+  // A layer that reads another's keys and values has none here.
   Heads(const Tensor& qkv, const AttentionHeads& heads) {
     const int64_t key_start = heads.query_heads.size() * heads.head_dim;
-    const int64_t value_start = key_start + (heads.kv_heads.size() * heads.head_dim);
+    const Range key_columns = shifted({0, heads.kv_heads.size() * heads.head_dim}, key_start);
     queries = qkv.slice_columns({0, key_start});
-    keys = qkv.slice_columns({key_start, value_start});
-    values = qkv.slice_columns({value_start, value_start + keys.columns});
+    if (heads.kv_layer) return;
+    keys = qkv.slice_columns(key_columns);
+    values = qkv.slice_columns(shifted(key_columns, heads.values_are_keys ? 0 : keys.columns));
   }
 
   Tensor queries;
   Tensor keys;
   Tensor values;
 };
+
+// The keys, or the values, of a tensor that has both.
+Tensor half_of(const Tensor& both, int64_t half) {
+  return both.slice_columns(Range{half, half + 1}.scaled(both.columns / 2));
+}
 
 }  // namespace
 
@@ -48,6 +55,20 @@ void Tape::lay_out_sequences() {
     rotations_.push_back(
         memory_.take(DType::f32, whole_positions.columns, 2 * frequencies.columns));
     queue_.run(RopeAngles{whole_positions, frequencies, rope.scale, rotations_.back()});
+  }
+}
+
+void Tape::lay_out_lent_heads() {
+  const int64_t rows = std::ssize(whole_positions_);
+  for (const LayerSpec& layer : spec_.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention == nullptr || !attention->kv_layer || lent_.contains(*attention->kv_layer)) {
+      continue;
+    }
+    const int64_t columns = 2 * attention->kv_heads * attention->head_dim;
+    const LentHeads& lent = lent_[*attention->kv_layer] = {
+        memory_.take(settings_.dtype, rows, columns), memory_.take(DType::f32, rows, columns)};
+    queue_.run(Clear{lent.gradient});
   }
 }
 
@@ -100,8 +121,7 @@ void Tape::grow_queries(const Tensor& queries, QueryGrowth growth) {
 }
 
 Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) {
-  const int64_t columns = (heads.query_heads.size() + (2 * heads.kv_heads.size())) * heads.head_dim;
-  const Value input = spread(projected, {0, columns});
+  const Value input = spread(projected, {0, heads.input_columns()});
   const Tensor rotation = heads.rope ? rotations_.at(*heads.rope) : Tensor{};
   const auto rotate = [=, this](const Tensor& part, bool reverse) {
     if (!rotation.empty()) queue_.run(Rotate{part, heads.head_dim, rotation, reverse});
@@ -119,10 +139,14 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
 
   const Heads parts(input.tensor, heads);
   grow_queries(parts.queries, heads.growth);
+  const auto found = lent_.find(heads.kv_layer.value_or(heads.layer));
+  const LentHeads lent = found != lent_.end() ? found->second : LentHeads{};
+  const bool has_value_norm = heads.value_norm.kind != NormKind::none;
+  const Tensor values = has_value_norm ? normalized(parts.values, heads.value_norm) : parts.values;
   const SelfAttention attention{
       .queries = position(parts.queries, heads.query_norm),
-      .keys = position(parts.keys, heads.key_norm),
-      .values = parts.values,
+      .keys = heads.kv_layer ? half_of(lent.values, 0) : position(parts.keys, heads.key_norm),
+      .values = heads.kv_layer ? half_of(lent.values, 1) : values,
       .head_dim = heads.head_dim,
       .scale = heads.scale,
       .window = heads.window,
@@ -133,10 +157,16 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
       .sinks = heads.sinks,
   };
   queue_.run(attention);
+  if (!lent.values.empty() && !heads.kv_layer) {
+    queue_.run(Convert{.input = attention.keys, .output = half_of(lent.values, 0)});
+    queue_.run(Convert{.input = attention.values, .output = half_of(lent.values, 1)});
+  }
 
   const Value output = new_value(attention.output);
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    const Heads gradient(gradient_columns(input, {0, input.tensor.columns}), heads);
+    Heads gradient(gradient_columns(input, {0, input.tensor.columns}), heads);
+    if (heads.kv_layer) gradient.keys = narrow_like(attention.keys);
+    if (heads.kv_layer || heads.values_are_keys) gradient.values = narrow_like(attention.values);
     const Tensor by_token = memory_.take(DType::f32, input.tensor.rows, heads.sinks.columns);
     queue_.run(SelfAttentionGradient{attention, gradient_of(output), gradient.queries,
                                      gradient.keys, gradient.values, by_token});
@@ -145,7 +175,19 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
     }
     unposition(parts.queries, heads.query_norm, gradient.queries, gradients);
     grow_queries(gradient.queries, heads.growth);
+    // The lender comes last, and takes the sum of all that read them.
+    for (int64_t half = 0; half < 2 && !lent.gradient.empty(); ++half) {
+      const Tensor own = half == 0 ? gradient.keys : gradient.values;
+      queue_.run(Convert{own, /*accumulate=*/true, half_of(lent.gradient, half)});
+      if (!heads.kv_layer)
+        queue_.run(Convert{.input = half_of(lent.gradient, half), .output = own});
+    }
+    if (heads.kv_layer) return;
     unposition(parts.keys, heads.key_norm, gradient.keys, gradients);
+    if (!has_value_norm) return;
+    queue_.run(NormalizeGradient{parts.values, heads.value_norm, gradient.values,
+                                 heads.values_are_keys ? gradient.keys : gradient.values,
+                                 /*accumulate_input=*/heads.values_are_keys});
   });
   return keep_own_rows(output);
 }
@@ -218,7 +260,7 @@ Value Tape::delta_rule(const Value& own_inputs, const Value& own_controls, Delta
                                 gradient_columns(inputs, channels),
                                 gradients.of(convolution.filters), gradients.accumulate});
   });
-  return keep_own_rows(activate(halves, Activation::silu, width));
+  return keep_own_rows(activate(halves, kernel.gate_activation, width));
 }
 
 }  // namespace shardlm

@@ -49,12 +49,9 @@ void for_each_weight(std::span<const int32_t> bounds, std::span<const float> wei
 
 Value Tape::embed(const Projection& table, float scale) {
   const Matrix matrix = table.matrices.front();
-  const Value residual = new_value(wide(matrix.shape.columns));
-  // Its memory is taken now, to outlive the marks that follow.
-  const Tensor gradient = gradients_[residual.id] = wide(matrix.shape.columns);
-  if (settings_.loss_scale) queue_.run(Clear{gradient});
-
-  look_up(matrix, ids_, /*accumulate=*/false, residual.tensor);
+  const Value residual = new_sum(matrix.shape.columns);
+  const Tensor gradient = gradients_[residual.id];
+  read_rows(matrix, ids_, /*accumulate=*/false, residual.tensor);
   if (!table.training.adapters.empty()) adapt_embedding(residual, table.training);
   rescale(residual.tensor, scale);
   steps_.emplace_back([=, this](const Gradients& gradients) {
@@ -82,15 +79,15 @@ void Tape::adapt_embedding(const Value& residual, const TrainingParts& parts) {
 }
 
 Value Tape::add_positions(const Value& residual, const Matrix& table) {
-  look_up(table, positions_, /*accumulate=*/true, residual.tensor);
+  read_rows(table, positions_, /*accumulate=*/true, residual.tensor);
   steps_.emplace_back([=, this](const Gradients& gradients) {
     scatter(gradients_[residual.id], positions_, plain_rows_of(table), std::nullopt, gradients);
   });
   return residual;
 }
 
-void Tape::look_up(const Matrix& table, const Tensor& indices, bool accumulate,
-                   const Tensor& output) {
+void Tape::read_rows(const Matrix& table, const Tensor& indices, bool accumulate,
+                     const Tensor& output) {
   if (is_quantized(table.shape.format)) {
     queue_.run(Embed{.table = table, .ids = indices, .accumulate = accumulate, .output = output});
   } else {
@@ -127,7 +124,11 @@ void Tape::predict(const Value& residual, const Norm& norm, const Projection& he
   steps_.emplace_back([=, this, &head](const Gradients& gradients) {
     const Tensor gradient = differentiate_head(operand, head, gradients);
     rescale(gradient, spec_.logit_scale);
-    normalize_gradient(selected, norm, gradient, gradients);
+    if (norm.kind == NormKind::none) {
+      add_gradient(selected, gradient);
+    } else {
+      normalize_gradient(selected, norm, gradient, gradients);
+    }
     queue_.run(ScatterRows{gradients_[selected.id], predicting_, gradients_[residual.id]});
   });
 }
@@ -177,6 +178,8 @@ void Tape::score(const Tensor& input, const Projection& head, std::span<const fl
     const Range room{0, chunk.rows.size()};
     const ProductInput part{input.slice_rows(chunk.rows), reduced.slice_rows(room)};
     products_.multiply(head, part, {}, logits.slice_rows(room));
+    const SoftCap cap{logits.slice_rows(room), spec_.logit_cap};
+    if (cap.cap != 0) queue_.run(cap);
     const auto find_losses = [&](Range rows, float weight) {
       const Range own = shifted(rows, -chunk.rows.begin);
       queue_.run(CrossEntropy{logits.slice_rows(own), targets_.slice_columns(rows), weight,
@@ -188,6 +191,7 @@ void Tape::score(const Tensor& input, const Projection& head, std::span<const fl
       continue;
     }
     for_each_weight(bounds, weights, chunk.rows, find_losses);
+    if (cap.cap != 0) queue_.run(SoftCapGradient{cap, logit_gradient.slice_rows(room)});
     products_.differentiate(head, part, logit_gradient.slice_rows(room),
                             input_gradient.slice_rows(chunk.rows), {gradients, chunk.segments});
   }

@@ -41,12 +41,13 @@ Tape::Tape(Queue& queue, Arena& memory, const ModelSpec& spec, const TrainingTok
       token_costs_(memory.take(DType::f32, 1, spec.has_experts() ? ids_.columns : 0)) {
   if (!token_costs_.empty()) queue.run(Clear{token_costs_});
   lay_out_sequences();
+  lay_out_lent_heads();
 }
 
 Value Tape::linear(const Value& input, const Projection& projection, const Fused& fused) {
   const TrainingParts& parts = projection.training;
   const int64_t outputs = count_outputs(projection);
-  const Value operand = normalize(input, fused.norm);
+  const Value operand = operand_of(input, fused.norm);
   Value sums = new_value(narrow(outputs));
   multiply(operand, projection, {}, sums);
   if (!parts.output_order.empty()) sums = reorder(sums, parts.output_order);
@@ -55,8 +56,9 @@ Value Tape::linear(const Value& input, const Projection& projection, const Fused
 }
 
 Value Tape::add_linear(const Value& residual, const Value& input, const Projection& projection) {
+  const Value operand = narrowed(input);
   const Value sum = next_residual(residual);
-  multiply(input, projection, residual.tensor, sum);
+  multiply(operand, projection, residual.tensor, sum);
   return sum;
 }
 
@@ -96,7 +98,7 @@ void Tape::unwind(Mark mark, const Gradients& gradients) {
 }
 
 Value Tape::keep_only_result(const std::function<Value()>& work) {
-  const Tensor kept = wide(spec_.hidden);
+  const Tensor kept = wide(spec_.residual_columns());
   const Mark start = mark();
   const Value result = work();
   queue_.run(Convert{.input = result.tensor, .output = kept});
@@ -131,6 +133,13 @@ void Tape::rescale(const Tensor& values, float scale) {
 Value Tape::new_value(const Tensor& tensor) {
   gradients_.emplace_back();
   return {tensor, std::ssize(gradients_) - 1};
+}
+
+Value Tape::new_sum(int64_t columns) {
+  const Value sum = new_value(wide(columns));
+  gradients_[sum.id] = wide(columns);
+  if (settings_.loss_scale) queue_.run(Clear{gradients_[sum.id]});
+  return sum;
 }
 
 // The old residual is not overwritten, as the gradient of a norm needs its input.
@@ -172,7 +181,11 @@ Tensor Tape::gradient_of(const Value& value) {
 
 Tensor Tape::normalized(const Tensor& input, const Norm& norm) {
   const Tensor output = memory_.take(settings_.dtype, input.rows, input.columns);
-  queue_.run(Normalize{input, norm, output});
+  if (norm.kind == NormKind::none) {
+    queue_.run(Convert{.input = input, .output = output});
+  } else {
+    queue_.run(Normalize{input, norm, output});
+  }
   return output;
 }
 
@@ -186,7 +199,7 @@ Value Tape::narrowed(const Value& input) {
   return output;
 }
 
-Value Tape::normalize(const Value& input, const Norm& norm) {
+Value Tape::operand_of(const Value& input, const Norm& norm) {
   if (norm.kind == NormKind::none) return narrowed(input);
   if (normalized_ && normalized_->input_id == input.id) {
     invariant(normalized_->weight == norm.weight.data, "a branch reads a value through one norm");

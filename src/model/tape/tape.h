@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -57,6 +58,7 @@ class Tape final : public Pass {
 
   // Training's profile has phases alone, and its ranks each have all of a layer's rows.
   void begin_part(std::string_view /*name*/) override {}
+  void keep_only_residual() override {}
   void all_gather(const Value& /*value*/, const Split& /*columns*/) override {}
   Value all_gather_input(const Value& value, const Split& /*columns*/,
                          const Projection& /*reader*/) override {
@@ -65,6 +67,19 @@ class Tape final : public Pass {
 
   Value embed(const Projection& table, float scale) override;
   Value add_positions(const Value& residual, const Matrix& table) override;
+  Value repeat(const Value& residual, int64_t streams) override;
+  Value zeros(const Value& like, int64_t columns) override;
+  Value look_up(const Projection& table, float scale) override { return embed(table, scale); }
+  void keep_layer_inputs(const Value& /*residual*/, const Value& inputs) override {
+    layer_inputs_ = inputs;
+  }
+  Value layer_input(const Value& residual, Range columns) override;
+  Value normalize(const Value& input, const Norm& norm, int64_t groups) override;
+  Value scale(const Value& input, float factor) override;
+  Value activate(const Value& input, Activation activation) override;
+  Value add_product(const GroupedValue& residual, const GroupedValue& left,
+                    const GroupedValue& right, float scale) override;
+  Value scale_residual(const Value& residual, const Tensor& factor) override;
   Value linear(const Value& input, const Projection& projection, const Fused& fused) override;
   Value add_linear(const Value& residual, const Value& input,
                    const Projection& projection) override;
@@ -74,7 +89,7 @@ class Tape final : public Pass {
   Value gate(const Value& value, const Split& columns, const Value& gates) override;
   Value delta_rule(const Value& own_inputs, const Value& own_controls, DeltaRule kernel,
                    int64_t layer, const Split& outputs) override;
-  Choices route(const Value& scores, Route kernel) override;
+  Choices route(const Value& scores, Route kernel, const Tensor& expert_scales) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,
                        const Choices& choices, const Fused& fused) override;
   Value add_grouped_linear(const Value& residual, const Value& input,
@@ -84,7 +99,7 @@ class Tape final : public Pass {
 
   Mark mark() const { return {memory_.used_bytes(), steps_.size(), std::ssize(gradients_)}; }
   // Runs the gradients of what was recorded since the mark, last first, and frees its memory.
-  // Only a residual may cross a mark.
+  // Only a residual, the layers' inputs and lent keys and values may cross a mark.
   void unwind(Mark mark, const Gradients& gradients);
   // Keeps the residual that `work` returns, and nothing else of what it did.
   Value keep_only_result(const std::function<Value()>& work);
@@ -113,6 +128,8 @@ class Tape final : public Pass {
   void rescale(const Tensor& values, float scale);
 
   Value new_value(const Tensor& tensor);
+  // With memory for its gradient now, so that it outlives the marks that follow.
+  Value new_sum(int64_t columns);
   Value next_residual(const Value& residual);
   // To be written, for a value whose readers each have columns of their own.
   Tensor gradient_columns(const Value& value, Range columns);
@@ -123,7 +140,7 @@ class Tape final : public Pass {
 
   // Each of these runs one operation, and records its step.
   Value narrowed(const Value& input);
-  Value normalize(const Value& input, const Norm& norm);
+  Value operand_of(const Value& input, const Norm& norm);
   Value activate(const Value& input, Activation activation, int64_t columns);
   void multiply(const Value& input, const Projection& projection, const Tensor& addend,
                 const Value& output);
@@ -138,11 +155,12 @@ class Tape final : public Pass {
   void lay_out_sequences();
   Value spread(const Value& value, Range columns);
   Value keep_own_rows(const Value& whole);
+  void lay_out_lent_heads();
   // In place. It is its own gradient.
   void grow_queries(const Tensor& queries, QueryGrowth growth);
 
   // In outer.cpp.
-  void look_up(const Matrix& table, const Tensor& indices, bool accumulate, const Tensor& output);
+  void read_rows(const Matrix& table, const Tensor& indices, bool accumulate, const Tensor& output);
   // Adds `gradient` to those rows of the table's.
   void scatter(const Tensor& gradient, const Tensor& indices, const Tensor& table,
                std::optional<int64_t> spared_row, const Gradients& gradients);
@@ -191,12 +209,20 @@ class Tape final : public Pass {
   int64_t longest_sequence_ = 0;
   std::vector<Tensor> rotations_;
 
+  // Keys beside values, as attention takes them, of each layer whose later ones read them.
+  struct LentHeads {
+    Tensor values;
+    Tensor gradient;
+  };
+  std::map<int64_t, LentHeads> lent_;
+  Value layer_inputs_;
+
   std::vector<Step> steps_;
   // By Value::id, and none until something is added. A residual keeps its id from sum to sum, as
   // its gradient passes through each unchanged.
   std::vector<Tensor> gradients_;
 
-  // The projections of one branch read the residual through one norm.
+  // The projections of one branch read its input through one norm.
   struct Normalized {
     int64_t input_id = 0;
     const std::byte* weight = nullptr;

@@ -3,11 +3,12 @@
 namespace shardlm {
 
 Norm Arranger::norm(const NormSpec& spec) const {
-  const auto place = [&](std::optional<ParameterId> vector) {
-    return vector ? placer_.place_vector(*vector) : Tensor{};
-  };
-  return {spec.kind, spec.epsilon, place(spec.weight), place(spec.bias),
-          spec.weight ? placer_.offset_left(*spec.weight) : 0};
+  return {spec.kind,
+          spec.epsilon,
+          vector(spec.weight),
+          vector(spec.bias),
+          spec.weight ? placer_.offset_left(*spec.weight) : 0,
+          spec.plain_width};
 }
 
 Projection Arranger::cut(const std::vector<ProjectionSpec>& parts, Split outputs) const {

@@ -47,10 +47,20 @@ class Arranger {
   int64_t columns_of(ParameterId parameter) const { return parameters_[parameter].columns; }
   Range own(const Split& items) const { return items.share(partition_.rank); }
 
+  Tensor vector(std::optional<ParameterId> parameter) const {
+    return parameter ? placer_.place_vector(*parameter) : Tensor{};
+  }
   Norm norm(const NormSpec& spec) const;
   // For outputs that stay on this rank.
   Projection stack(const std::vector<ProjectionRows>& slices) const {
     return placer_.stack(slices, /*gated=*/false);
+  }
+  Projection whole(const ProjectionSpec& projection) const {
+    return stack({{projection, {0, rows_of(projection.weight)}}});
+  }
+  // This rank's rows of a matrix that has one for each token.
+  Projection table(ParameterId weight) const {
+    return cut({{.weight = weight}}, partition_.of_vocabulary(rows_of(weight)));
   }
   // This rank's share of the rows of one projection, or of a gate and its values.
   Projection cut(const std::vector<ProjectionSpec>& parts) const {

@@ -220,8 +220,9 @@ class PackedPlacer final : public WeightPlacer {
     const ParameterId first = slices.front().projection.weight;
     const WeightFormat format = format_of(first);
     const int64_t columns = weight_of(slices[0]).columns;
+    const bool is_table = first == spec_.embedding || weight_of(slices[0]).is_table;
     const bool gains = first == spec_.head ? traits_of(format).input == InputRounding::mixed_blocks
-                                           : has_column_scales(format) && first != spec_.embedding;
+                                           : has_column_scales(format) && !is_table;
     if (!gains) return nullptr;
     PlacedColumnScales& placed = layout_.column_scales.emplace_back();
     for (const ProjectionRows& slice : slices) {
@@ -276,7 +277,8 @@ WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const P
       .format = format,
       .kv_dtype = spec.kv_dtype.value_or(activation_dtype(format)),
       .rank = partition.rank,
-      .layer_range = partition.of_layers(std::ssize(spec.layers)).share(partition.stage)};
+      .layer_range = partition.of_layers(std::ssize(spec.layers), spec.first_lending_layer())
+                         .share(partition.stage)};
   Arena arena(memory);
   PackedPlacer placer(spec, format, arena, layout, /*fuses_gates=*/true);
   const Arranger arranger(spec.parameters, partition, placer);

@@ -16,6 +16,13 @@ struct OuterWeights {
   std::optional<Matrix> position_embedding;
   Norm final_norm;
   Projection head;
+  std::optional<LayerInputsWeights> layer_inputs;
+  std::optional<StreamMixWeights> final_mix;
+
+  // The first block's residual.
+  Value embed(Pass& pass) const;
+  // What the final norm takes of the last block's.
+  Value read_for_head(Pass& pass, const Value& residual) const;
 };
 
 OuterWeights arrange_outer(const ModelSpec& spec, const Arranger& arranger);

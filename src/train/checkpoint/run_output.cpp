@@ -62,9 +62,19 @@ void forget_run_set_aside(const fs::path& output) {
   fs::remove(mark_in(output));
 }
 
+RowReader copy_of(const ParameterSource& source, const Parameter& parameter) {
+  const auto values = std::make_shared<const std::vector<float>>(
+      reader_of(source, parameter)({0, std::max(parameter.rows, parameter.fused_rows)}));
+  return [values, columns = parameter.columns](Range rows) {
+    return std::vector(values->begin() + (rows.begin * columns),
+                       values->begin() + (rows.end * columns));
+  };
+}
+
 }  // namespace
 
-RunOutput::RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec& spec)
+RunOutput::RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec& spec,
+                     const ParameterSource& base)
     : job_(job), folder_(*job.output), strategy_(strategy), replaces_run_(job.overwrite) {
   on_main_worker(strategy_, [&] {
     const TrainSettings& settings = job.settings;
@@ -72,6 +82,9 @@ RunOutput::RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec
     export_ = settings.lora
                   ? prepare_adapter_export(target, spec, *settings.lora)
                   : prepare_model_export(target, spec, activation_dtype(settings.precision));
+    for (const Parameter& parameter : spec.parameters) {
+      if (parameter.is_fixed) fixed_values_.emplace(parameter.name, copy_of(base, parameter));
+    }
   });
 }
 
@@ -209,7 +222,7 @@ void RunOutput::export_checkpoint() {
   if (exported_step_ == state_.steps_done) return;
   const std::unique_ptr<SavedCheckpoint> checkpoint = find_checkpoint(folder_);
   invariant(checkpoint != nullptr, "a run that has saved has a checkpoint");
-  write_export(export_, *saved_values(*checkpoint, weights_kind));
+  write_export(export_, *overlay(saved_values(*checkpoint, weights_kind), fixed_values_));
   exported_step_ = state_.steps_done;
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "model/export/export.h"
+#include "model/parameters/overlay.h"
 #include "train/checkpoint/checkpoint.h"
 #include "train/checkpoint/run_identity.h"
 #include "train/log/run_log.h"
@@ -25,7 +26,8 @@ enum class Occasion { steps, clock, error, stop, completion };
 class RunOutput {
  public:
   // Reads all that the export needs of the base model, whose files may then move or change.
-  RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec& spec);
+  RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec& spec,
+            const ParameterSource& base);
 
   // Returns the checkpoint to resume from, if any, and adds a notice for each changed setting.
   // `history` goes on from its own. Throws InputError if that is damaged or another run's, or if
@@ -75,6 +77,8 @@ class RunOutput {
   RunState state_;
   // The rest matter on the main worker alone.
   PreparedExport export_;
+  // Of the fixed parameters, which no checkpoint has.
+  RowReaders fixed_values_;
   int64_t checkpoint_bytes_ = 0;
   // The folder has no finished model, so the export may follow the run.
   bool exports_meanwhile_ = false;

@@ -13,7 +13,7 @@ namespace shardlm {
 // Which parameters are trained, adapted or quantized.
 class ParameterRoles {
  public:
-  // With no adapter, all are trained. The arguments must outlive it.
+  // With no adapter, all but the fixed ones are trained. The arguments must outlive it.
   ParameterRoles(const ModelSpec& spec, WeightFormat precision,
                  std::optional<WeightFormat> base_format,
                  const std::optional<AdapterPlan>& adapter);
@@ -23,7 +23,7 @@ class ParameterRoles {
   WeightFormat base_format() const { return base_format_.value_or(precision_); }
 
   bool is_trained(ParameterId parameter) const {
-    return !has_adapter_ || saved_.contains(parameter);
+    return !spec_.parameters[parameter].is_fixed && (!has_adapter_ || saved_.contains(parameter));
   }
   bool is_quantized(ParameterId matrix) const;
   // Null if it has none.

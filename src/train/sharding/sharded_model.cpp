@@ -36,6 +36,7 @@ PassLosses ShardedModel::accumulate_gradients(const TrainingTokens& tokens, cons
   run_forward_and_backward(*this, layers(), tape, plan_.recompute, [&] {
     if (goal.expert_costs) tape.set_expert_costs(goal.expert_costs(tape.expert_loads()));
   });
+  invariant(arena_.peak_bytes() <= plan_.bytes, "a pass takes no more memory than its rehearsal");
   return {tape.losses(), tape.token_costs()};
 }
 

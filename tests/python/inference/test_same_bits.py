@@ -53,6 +53,9 @@ def baseline(run_batch):
         *itertools.product(["gpt2", "llama-biases"], ["q8", "q6", "q4"]),
         ("gemma3", "bf16"),
         ("gemma3-old-keys", "q4"),
+        ("gemma4-defaults", "bf16"),
+        ("gemma4_moe", "q4"),
+        ("gemma4_small", "q8"),
         ("gpt_oss", "q4"),
         ("qwen3_moe", "f32"),
         ("qwen3_moe", "q4"),
@@ -60,6 +63,7 @@ def baseline(run_batch):
         ("qwen3_5", "q8"),
         ("qwen3_5_moe", "q4"),
         ("qwen3_5_moe-wide-shared", "bf16"),
+        ("qwen4", "q4"),
     ],
 )
 class TestTinyModels:

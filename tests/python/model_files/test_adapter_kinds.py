@@ -35,6 +35,11 @@ KINDS = {
     ),
     "interleaved experts": ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
     "saved interleaved experts": ("gpt_oss", {"modules_to_save": ["mlp"]}),
+    "layer inputs": ("gemma4_small", {"target_modules": "all-linear"}),
+    "experts beside an MLP": (
+        "gemma4_moe",
+        {"target_modules": "all-linear", "target_parameters": ["experts.gate_up_proj"]},
+    ),
     "tied tables": ("llama", {"target_modules": TABLES}),
     "tied factors": ("llama", {"target_modules": ["embed_tokens"]} | TIED),
     "scaled embedding": ("gemma3", {"target_modules": ["embed_tokens", "q_proj"]}),

@@ -72,6 +72,50 @@ def gemma3(**changes):
     return llama("gemma3_text", **own | changes)
 
 
+def gemma4(model_type="gemma4_text", **changes):
+    """As the large models are: two local layers, then a global one whose values are its keys."""
+    own = {
+        "hidden_size": 72,
+        "head_dim": 24,
+        "global_head_dim": 40,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "num_hidden_layers": 3,
+        "sliding_window": 23,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 4.0,
+    }
+    return llama(model_type, **own | changes)
+
+
+def gemma4_moe(**changes):
+    experts = {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
+    return gemma4(enable_moe_block=True, **experts | changes)
+
+
+def gemma4_small(**changes):
+    """Each layer has an input of its own, and the last three read the keys of the two before."""
+    local, whole = "sliding_attention", "full_attention"
+    own = {
+        "attention_k_eq_v": False,
+        "num_hidden_layers": 6,
+        "layer_types": [local, local, whole, local, local, whole],
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 20,
+        "vocab_size_per_layer_input": VOCABULARY,
+    }
+    return gemma4(**own | changes)
+
+
+def with_unused_keys(tensors):
+    """The published small Gemma 4s have them in the layers that read another's."""
+    for name in ("k_proj", "v_proj", "k_norm"):
+        own = tensors[f"model.layers.1.self_attn.{name}.weight"]
+        tensors[f"model.layers.4.self_attn.{name}.weight"] = own.flip(0)
+    return tensors
+
+
 def gpt_oss(**changes):
     """A global layer between two local ones, and the family's own YaRN."""
     own = {
@@ -119,6 +163,21 @@ def qwen3_5_moe(**changes):
         "shared_expert_intermediate_size": 40,
     }
     return qwen3_5("qwen3_5_moe_text", **experts | changes)
+
+
+def qwen4(**changes):
+    """Three streams. The indexer's budget takes in the whole context."""
+    own = {
+        "hc_count": 3,
+        "hc_lowrank": 20,
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 24,
+        "indexer_budget": CONTEXT,
+        "indexer_compress_ratio": 4,
+        "output_gate_type": "sigmoid",
+    }
+    return qwen3_5_moe(**own | changes) | {"model_type": "qwen4_exp_text"}
 
 
 def qwen2_moe(**changes):
@@ -257,6 +316,41 @@ VARIANTS = {
     "gemma3-defaults": Variant(
         llama("gemma3_text", hidden_size=24, num_hidden_layers=7, sliding_window=40), verbatim=True
     ),
+    "gemma4": Variant(gemma4()),
+    # The published heads of 256 and 512.
+    "gemma4-defaults": Variant(
+        llama(
+            "gemma4_unified_text",
+            hidden_size=24,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            num_hidden_layers=7,
+            sliding_window=70,
+        ),
+        verbatim=True,
+    ),
+    "gemma4-options": Variant(
+        gemma4(
+            layer_types=["full_attention", "sliding_attention", "full_attention"],
+            rope_parameters={
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "rope_theta": 500.0,
+                    "partial_rotary_factor": 0.6,
+                    "factor": 2.0,
+                },
+                "sliding_attention": {"rope_type": "linear", "factor": 2.5, "rope_theta": 900.0},
+            },
+            num_kv_shared_layers=1,
+            attention_bias=True,
+            hidden_activation="silu",
+            rms_norm_eps=0.01,
+            tie_word_embeddings=False,
+        ),
+        verbatim=True,
+    ),
+    "gemma4_moe": Variant(gemma4_moe(), verbatim=True),
+    "gemma4_small": Variant(gemma4_small(rms_norm_eps=0.01), edit_tensors=with_unused_keys),
     # 12 heads.
     "gpt2": Variant(gpt2()),
     "gpt2-bare": Variant(gpt2(), edit_tensors=as_first_published),
@@ -461,6 +555,18 @@ VARIANTS = {
         qwen3_next(decoder_sparse_step=2, norm_topk_prob=False, linear_num_key_heads=6),
         verbatim=True,
     ),
+    "qwen4": Variant(qwen4()),
+    "qwen4-options": Variant(
+        qwen4(
+            layer_types=["full_attention", "linear_attention", "full_attention"],
+            output_gate_type=None,
+            norm_topk_prob=False,
+            rms_norm_eps=0.01,
+            rope_parameters={"rope_theta": 500.0, "partial_rotary_factor": 0.5},
+            tie_word_embeddings=True,
+        ),
+        verbatim=True,
+    ),
     "smollm3": Variant(llama("smollm3", num_hidden_layers=4, pad_token_id=None), verbatim=True),
     "smollm3-window": Variant(
         llama(
@@ -476,8 +582,16 @@ VARIANTS = {
 
 # Each is also the name of the family's plainest variant.
 FAMILIES = ["gemma3", "gpt2", "llama", "mistral", "qwen2", "qwen3"]
-# Those with experts or recurrent layers.
-NEWER_FAMILIES = ["gpt_oss", "qwen3_moe", "qwen3_5", "qwen3_5_moe"]
+# Those with experts, recurrent layers, or more than a residual between their blocks.
+NEWER_FAMILIES = [
+    "gemma4_moe",
+    "gemma4_small",
+    "gpt_oss",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen4",
+]
 # Those that are made of the same layers with other options, and so need fewer tests.
 DERIVED_FAMILIES = [
     "granite",
@@ -495,9 +609,17 @@ DERIVED_FAMILIES = [
 def randomize(model):
     """Unlike transformers' own initial values, these make every part of the model matter."""
     generator = torch.Generator().manual_seed(0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.25, generator=generator)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("A_log"):
+        if name.endswith(("router.scale", "per_expert_scale")):
+            parameter.data = (1 + 0.3 * noise) * (1 if "expert" in name else len(noise) ** 0.5)
+        elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            # Nothing else scales its scores.
+            parameter.data = (1 + 0.3 * noise) / len(noise) ** 0.5
+        elif name.endswith("A_log"):
             # Some heads remember a few tokens, and some hundreds.
             parameter.data = 1.5 * noise - 3
         elif parameter.ndim == 1:

@@ -66,6 +66,7 @@ def distance_from_peft(tmp_path, current_peft):
         ("llama", "q4", {"strategy": "fsdp", "ranks": 3, "precision": "bf16"}),
         ("gpt2", "q6", {"strategy": "fsdp", "ranks": 2, "recompute": True}),
         ("gemma3", "q8", {"strategy": "zero2", "ranks": 3}),
+        ("gemma4_small", "q4", {"strategy": "fsdp", "ranks": 2}),
         ("gpt_oss-options", "q4", {"strategy": "fsdp", "ranks": 2}),
         ("qwen3_5", "q4", {"strategy": "fsdp", "ranks": 3}),
         ("qwen3_moe", "q4", {"strategy": "fsdp", "ranks": 3}),

@@ -71,8 +71,8 @@ def test_each_derived_family_matches_and_keeps_its_tensors_names(
     assert ours.keys() == theirs.keys()
 
 
-@pytest.mark.parametrize("family", ["granite", "olmo2"])
-def test_scaled_and_unnormalized_branches_train_in_bf16(tiny_model, train, family):
+@pytest.mark.parametrize("family", ["gemma4_moe", "granite", "olmo2", "qwen4"])
+def test_branches_other_than_llamas_train_in_bf16(tiny_model, train, family):
     folder, recipe = tiny_model(family), replace(SGD, steps=3)
     ours = train(folder, recipe, precision="bf16")
     theirs = train_with_pytorch(load_model(folder), ROWS, recipe)
@@ -92,6 +92,9 @@ def test_rows_past_longropes_original_context_train_with_its_long_factors(train,
     "variant",
     [
         "gemma3-old-keys",
+        "gemma4-defaults",
+        "gemma4-options",
+        "qwen4-options",
         "gemma3-options",
         "gpt2-options",
         "gpt2-unscaled",
@@ -119,7 +122,7 @@ def test_each_strategy_matches_on_any_ranks(tiny_model, train, strategy, ranks, 
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3"])
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_small", "qwen3_5_moe"])
 def test_each_strategy_matches_with_other_kinds_of_layer(tiny_model, train, family, strategy):
     folder = tiny_model(family)
     values = {"ranks": 3, "micro_batch_size": 1, "recompute": strategy.endswith(("1", "3"))}
@@ -259,14 +262,15 @@ def test_lora_matches_peft(tiny_model, train, tmp_path, family, recipe, values):
     assert update_error(start, ours.weights, peft.get_peft_model_state_dict(model)) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt2", "qwen3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_small", "gpt2", "qwen3", "qwen3_5"])
 def test_bf16_is_about_as_close_to_f32_as_autocast(tiny_model, train, family):
     folder = tiny_model(family)
     exact = pytorch_outcome(folder, SGD)
     theirs = train_with_pytorch(load_model(folder), ROWS, SGD, autocast=True)
     ours = train(folder, SGD, precision="bf16", strategy="fsdp", ranks=2)
-    # The recurrence magnifies rounding, so that autocast's own norms are 9% off.
-    assert_same_metrics(ours, exact, loss=5e-3, grad_norm=0.1 if family == "qwen3_5" else 3e-2)
+    # These two magnify rounding, so that autocast's own norms are up to 9% off.
+    is_touchy = family in ("gemma4_small", "qwen3_5")
+    assert_same_metrics(ours, exact, loss=5e-3, grad_norm=0.1 if is_touchy else 3e-2)
     start = weights_of(load_model(folder))
     rounded = {name: weight.bfloat16().float() for name, weight in theirs.weights.items()}
     their_error = update_error(start, rounded, exact.weights)

@@ -39,7 +39,7 @@ TEST_P(Kernels, AttentionIsRightForEachHeadSize) {
 TEST_P(Kernels, AttentionIsRightForTheWidestHeadsInAWindow) {
   for (const DType dtype : cache_dtypes) {
     with_seed([&](Random& random) {
-      AttentionShape shape = random_attention_shape(sized(2, 1), max_head_dim, dtype, random);
+      AttentionShape shape = random_attention_shape(sized(2, 1), widest_head(), dtype, random);
       shape.window = 9;
       check_both_kinds_of_step(rig(), shape, random);
     });

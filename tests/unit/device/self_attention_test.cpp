@@ -120,7 +120,7 @@ TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForRaggedSequences) {
 TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForTheWidestHeadsInAWindow) {
   for (const DType dtype : {DType::f32, DType::bf16}) {
     with_seed([&](Random& random) {
-      check(rig(), {{sized(131, 12), 2}, 1, 2, max_head_dim, sized(70, 5), dtype}, random);
+      check(rig(), {{sized(131, 12), 2}, 1, 2, widest_head(), sized(70, 5), dtype}, random);
     });
   }
 }

@@ -38,12 +38,11 @@ void differentiate_row(const ActivateGradient& kernel, int64_t row) {
   auto* target = kernel.input_gradient.row<Narrow>(row);
   for (int64_t index = 0; index < width; index += lanes) {
     const int64_t left = width - index;
-    const Vector value = load(input + index, left);
-    const ActivationSlope local = slope_of(activation, value);
+    const ActivationSlope local = slope_of(activation, load(input + index, left));
     Vector gradient = load(output_gradient + index, left);
     if (is_gated) {
       const Vector other = load(input + width + index, left);
-      const Vector passed = hn::Mul(gradient, hn::Mul(value, local.factor));
+      const Vector passed = hn::Mul(gradient, local.value);
       store(through_gated_value(activation, other, passed), target + width + index, left);
       gradient = hn::Mul(gradient, gated_value(activation, other));
     }

@@ -66,6 +66,8 @@ HWY_INLINE Vector activate(Activation activation, Vector value) {
       return times_sigmoid(value, value);
     case Activation::clamped_silu:
       return times_sigmoid(capped(value), hn::Mul(capped(value), splat(clamped_steepness)));
+    case Activation::sigmoid:
+      return times_sigmoid(splat(1), value);
   }
   return value;
 }
@@ -82,19 +84,23 @@ HWY_INLINE Vector through_gated_value(Activation activation, Vector value, Vecto
   return hn::IfThenZeroElse(hn::Gt(hn::Abs(value), splat(clamp_limit)), gradient);
 }
 
-// Each activation is its input times a factor between 0 and 1.
 struct ActivationSlope {
-  Vector factor;
+  Vector value;
   Vector slope;
 };
 
-// Of value * sigmoid(argument), where `growth` is the value times the argument's derivative.
-HWY_INLINE ActivationSlope sigmoid_slope(Vector argument, Vector growth) {
+// sigmoid(argument), and its derivative.
+HWY_INLINE ActivationSlope sigmoid_slope(Vector argument) {
   const Vector small = fast_exp(hn::Neg(hn::Abs(argument)));
   const Vector upper = hn::Div(splat(1), hn::Add(splat(1), small));
   const Vector lower = hn::Mul(small, upper);
-  const Vector sigmoid = hn::IfNegativeThenElse(argument, lower, upper);
-  return {sigmoid, hn::MulAdd(hn::Mul(lower, upper), growth, sigmoid)};
+  return {hn::IfNegativeThenElse(argument, lower, upper), hn::Mul(lower, upper)};
+}
+
+// Of value * sigmoid(argument), where `growth` is the value times the argument's derivative.
+HWY_INLINE ActivationSlope times_sigmoid_slope(Vector value, Vector argument, Vector growth) {
+  const ActivationSlope sigmoid = sigmoid_slope(argument);
+  return {hn::Mul(value, sigmoid.value), hn::MulAdd(sigmoid.slope, growth, sigmoid.value)};
 }
 
 HWY_INLINE ActivationSlope slope_of(Activation activation, Vector value) {
@@ -103,29 +109,29 @@ HWY_INLINE ActivationSlope slope_of(Activation activation, Vector value) {
       break;
     case Activation::relu: {
       const Vector step = hn::IfThenElseZero(hn::Gt(value, splat(0)), splat(1));
-      return {step, step};
+      return {hn::Mul(value, step), step};
     }
     case Activation::gelu: {
       constexpr float peak = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
       const Vector share = normal_share(value);
-      return {share, hn::MulAdd(hn::Mul(value, splat(peak)), bell(value), share)};
+      return {hn::Mul(value, share), hn::MulAdd(hn::Mul(value, splat(peak)), bell(value), share)};
     }
     case Activation::gelu_tanh: {
       const Vector derivative =
           hn::MulAdd(hn::Mul(value, value), splat(3 * gelu_cubic), splat(gelu_linear));
-      return sigmoid_slope(gelu_argument(value), hn::Mul(value, derivative));
+      return times_sigmoid_slope(value, gelu_argument(value), hn::Mul(value, derivative));
     }
     case Activation::silu:
-      return sigmoid_slope(value, value);
+      return times_sigmoid_slope(value, value, value);
     case Activation::clamped_silu: {
       const Vector argument = hn::Mul(capped(value), splat(clamped_steepness));
-      const ActivationSlope free = sigmoid_slope(argument, argument);
-      const auto is_cut = hn::Gt(value, splat(clamp_limit));
-      const Vector kept = hn::IfThenElse(is_cut, hn::Div(splat(clamp_limit), value), splat(1));
-      return {hn::Mul(free.factor, kept), hn::IfThenZeroElse(is_cut, free.slope)};
+      const ActivationSlope free = times_sigmoid_slope(capped(value), argument, argument);
+      return {free.value, hn::IfThenZeroElse(hn::Gt(value, splat(clamp_limit)), free.slope)};
     }
+    case Activation::sigmoid:
+      return sigmoid_slope(value);
   }
-  return {splat(1), splat(1)};
+  return {value, splat(1)};
 }
 
 }  // namespace shardlm::HWY_NAMESPACE

@@ -52,7 +52,7 @@ inline void store_keys_and_values(const Attention& kernel, Range tokens, int64_t
                                   int64_t part) {
   const KvShape shape = kernel.cache.shape;
   const Range query_heads = part_of(kernel.query_heads, 1, parts, part);
-  const Range kv_heads = part_of(shape.heads, 1, parts, part);
+  const Range kv_heads = kernel.stores() ? part_of(shape.heads, 1, parts, part) : Range{};
   auto* store_one = shape.dtype == DType::f32 ? store_head<float> : store_head<Bf16>;
   if (shape.dtype == DType::i8) store_one = store_as_bytes;
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {

@@ -121,7 +121,7 @@ void write_outputs(const DeltaRule& kernel, int64_t token, int64_t head, float* 
   normalize(kernel.norm, values, shape.value_dim, values);
   for (int64_t index = 0; index < shape.value_dim; index += lanes) {
     const int64_t left = shape.value_dim - index;
-    const Vector open = activate(Activation::silu, load(gate + index, left));
+    const Vector open = activate(kernel.gate_activation, load(gate + index, left));
     output.set(hn::Mul(load(values + index, left), open), index, left);
   }
 }

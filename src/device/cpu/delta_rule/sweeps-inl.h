@@ -87,7 +87,7 @@ class Band {
 
   int64_t rows_;
   int64_t sweeps_ = 0;
-  alignas(64) float values_[max_head_dim * sweep_columns];
+  alignas(64) float values_[max_delta_dim * sweep_columns];
 };
 
 struct HeadInputs {

@@ -94,7 +94,38 @@ void differentiate_token(const RouteGradient& kernel, int64_t token, std::span<f
   }
 }
 
+// Calls `visit(choice, expert, that expert's scale)` for each choice.
+template <class Visit>
+void for_each_scaled_choice(const ScaleChoices& kernel, const Visit& visit) {
+  const int32_t* bounds = kernel.choices.bounds.row<int32_t>(0);
+  for (int64_t expert = 0; expert < kernel.scales.columns; ++expert) {
+    if (bounds[expert] == bounds[expert + 1]) continue;
+    float scale = 0;
+    widen(kernel.scales.dtype, kernel.scales.slice_columns({expert, expert + 1}).data, {&scale, 1});
+    for (int32_t choice = bounds[expert]; choice < bounds[expert + 1]; ++choice) {
+      visit(choice, expert, scale);
+    }
+  }
+}
+
 }  // namespace
+
+void run_on_cpu(const ScaleChoices& kernel, KernelContext& /*context*/) {
+  for_each_scaled_choice(kernel, [&](int32_t choice, int64_t /*expert*/, float scale) {
+    kernel.weights.row<float>(0)[choice] = kernel.choices.weights.row<float>(0)[choice] * scale;
+  });
+}
+
+void run_on_cpu(const ScaleChoicesGradient& kernel, KernelContext& context) {
+  const Choices& choices = kernel.forward.choices;
+  context.run(Clear{kernel.scale_gradients});
+  for_each_scaled_choice(kernel.forward, [&](int32_t choice, int64_t expert, float scale) {
+    float& gradient = kernel.gradient.row<float>(0)[choice];
+    kernel.scale_gradients.row<float>(choices.tokens.row<int32_t>(0)[choice])[expert] =
+        gradient * choices.weights.row<float>(0)[choice];
+    gradient *= scale;
+  });
+}
 
 void run_on_cpu(const RouteGradient& kernel, KernelContext& context) {
   const Tensor& gradient = kernel.score_gradient;

@@ -22,13 +22,13 @@ struct Gain {
       : weight(norm.weight.row<Narrow>(0)), offset(norm.weight_offset) {}
 
   HWY_INLINE Vector operator()(int64_t index, int64_t count) const {
-    return hn::Add(load(weight + index, count), splat(offset));
+    return weight == nullptr ? splat(1) : hn::Add(load(weight + index, count), splat(offset));
   }
 };
 
 template <class Input, class Narrow>
 void normalize_group(const Norm& norm, const Input* input, Narrow* output) {
-  const int64_t width = norm.weight.columns;
+  const int64_t width = norm.width();
   const Standardizer standardize = standardizer_of(norm, input, width);
   const Gain<Narrow> gain(norm);
   const Narrow* bias = norm.bias.empty() ? nullptr : norm.bias.row<Narrow>(0);
@@ -41,7 +41,7 @@ void normalize_group(const Norm& norm, const Input* input, Narrow* output) {
 
 template <class Input, class Narrow>
 void normalize_as(const Normalize& kernel, KernelContext& context) {
-  const int64_t width = kernel.norm.weight.columns;
+  const int64_t width = kernel.norm.width();
   context.for_each_row(kernel.output, [&](int64_t row) {
     for (int64_t first = 0; first < kernel.output.columns; first += width) {
       normalize_group(kernel.norm, kernel.input.row<Input>(row) + first,
@@ -72,7 +72,7 @@ HWY_INLINE void add_product(Vector left, Vector right, double* sums) {
 template <class Input, class Narrow, class Sum>
 void differentiate_group(const NormalizeGradient& kernel, int64_t row, int64_t first,
                          Sum* weight_sums, Sum* bias_sums) {
-  const int64_t width = kernel.norm.weight.columns;
+  const int64_t width = kernel.norm.width();
   const Input* input = kernel.input.row<Input>(row) + first;
   const Gain<Narrow> gain(kernel.norm);
   const Narrow* output_gradient = kernel.output_gradient.row<Narrow>(row) + first;
@@ -118,7 +118,7 @@ void differentiate_norm(const NormalizeGradient& kernel, DType sum_dtype, Kernel
     differentiate = kernel.input.dtype == DType::f32 ? differentiate_group<float, Bf16, Sum>
                                                      : differentiate_group<Bf16, Bf16, Sum>;
   }
-  const int64_t width = kernel.norm.weight.columns;
+  const int64_t width = kernel.norm.width();
   const int64_t padded = round_up(width, strip_rows);
   const int64_t blocks = divide_up(kernel.input.rows, norm_block_rows);
   const Tensor sums = Tensor::dense(context.shared_scratch(blocks * 2 * padded * sizeof(Sum)),

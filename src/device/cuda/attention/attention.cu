@@ -87,7 +87,7 @@ void enqueue_plain(Workspace& workspace, const Attention& attention) {
   const int64_t tokens = attention.qkv.rows;
   const int blocks = blocks_per_set(workspace.stream(), attention, attention.query_heads);
   const int64_t bytes = partials_bytes(attention, blocks);
-  const Tensor queries = prepare_heads<float, max_head_dim>(workspace, attention, bytes);
+  const Tensor queries = prepare_heads<float, max_gpu_head_dim>(workspace, attention, bytes);
   const KeySplit split{blocks, reinterpret_cast<float*>(queries.data - bytes),
                        workspace.counters()};
   launch(workspace.stream(),
@@ -154,7 +154,7 @@ void enqueue(Workspace& workspace, const Attention& kernel) {
   } else if (shape.head_dim <= 128) {
     enqueue_on_tensor_cores<128>(workspace, kernel);
   } else {
-    enqueue_on_tensor_cores<max_head_dim>(workspace, kernel);
+    enqueue_on_tensor_cores<max_gpu_head_dim>(workspace, kernel);
   }
 }
 

@@ -54,7 +54,7 @@ struct PlainAttentionKernel {
   }
 
  private:
-  static constexpr int lane_quads = max_head_dim / 4 / warp_lanes;
+  static constexpr int lane_quads = max_gpu_head_dim / 4 / warp_lanes;
 
   struct State {
     std::array<Quad, lane_quads> sums{};

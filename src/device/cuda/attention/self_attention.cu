@@ -26,7 +26,7 @@ template <class Visit>
 void with_kernels(const SelfAttention& attention, std::initializer_list<Tensor> others,
                   Visit visit) {
   const int64_t head_dim = attention.head_dim;
-  invariant(head_dim <= max_head_dim, "a head is at most max_head_dim wide");
+  invariant(head_dim <= max_gpu_head_dim, "a head is at most max_gpu_head_dim wide");
   const bool fits_tensor_cores =
       attention.queries.dtype == DType::bf16 && head_dim % 8 == 0 && hold_packs(8, others) &&
       hold_packs(8, {attention.queries, attention.keys, attention.values, attention.output});
@@ -39,7 +39,7 @@ void with_kernels(const SelfAttention& attention, std::initializer_list<Tensor> 
       if (head_dim <= 64) {
         visit(Plain<Element, 64>{});
       } else {
-        visit(Plain<Element, max_head_dim>{});
+        visit(Plain<Element, max_gpu_head_dim>{});
       }
     });
   }

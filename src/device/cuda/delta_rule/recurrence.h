@@ -14,11 +14,11 @@ namespace shardlm::gpu {
 template <class Visit>
 void with_width_for(const StateShape& shape, const Visit& visit) {
   const int64_t widest = std::max(shape.key_dim, shape.value_dim);
-  invariant(widest <= max_head_dim, "a head is at most max_head_dim wide");
+  invariant(widest <= max_delta_dim, "a head is at most max_delta_dim wide");
   if (widest <= 128) {
     visit(std::integral_constant<int, 128>{});
   } else {
-    visit(std::integral_constant<int, max_head_dim>{});
+    visit(std::integral_constant<int, max_delta_dim>{});
   }
 }
 

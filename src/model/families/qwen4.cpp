@@ -1,0 +1,94 @@
+// Qwen4 has Qwen3.5's DeltaNet and gated attention. In place of the residual and its norms it has
+// several streams, which each branch and the head read through a gated mean.
+#include "model/families/builder.h"
+#include "model/families/families.h"
+#include "model/families/hybrid.h"
+#include "model/families/unsupported.h"
+
+namespace shardlm {
+namespace {
+
+constexpr LlamaSizes qwen4_defaults{.vocabulary = 248320,
+                                    .hidden = 2048,
+                                    .mlp_width = 12288,
+                                    .layers = 40,
+                                    .query_heads = 16,
+                                    .kv_heads = 2,
+                                    .head_dim = 256,
+                                    .max_positions = 32768};
+
+StreamMixSpec add_stream_mix(LlamaBuilder& build, const JsonObject& config,
+                             const std::string& module, bool adds) {
+  ModelSpec& spec = build.spec();
+  const int64_t width = spec.residual_columns();
+  const int64_t rank = config.find("hc_lowrank", hidden_limits).value_or(320);
+  StreamMixSpec mix{spec.streams, build.norm(module + ".hc_norm", width),
+                    add_linear(spec, module + ".input_mix_weight_down", rank, width, false),
+                    add_linear(spec, module + ".input_mix_weight_up", width, rank, false)};
+  if (!adds) return mix;
+  mix.shares = add_linear(spec, module + ".block_inject_weight", spec.streams, width, false);
+  spec.parameters.at(mix.shares->weight).stays_unquantized = true;
+  return mix;
+}
+
+// Nothing reads it, but an export has it.
+void add_indexer(LlamaBuilder& build, const JsonObject& config, const std::string& module) {
+  ModelSpec& spec = build.spec();
+  const size_t first = spec.parameters.size();
+  const int64_t width = config.find<int64_t>("indexer_head_dim", {1, max_head_dim}).value_or(256);
+  const int64_t heads = config.find("indexer_n_heads", head_limits).value_or(4);
+  add_matrix(spec, module + ".index_qk_proj", (heads + 1) * width, spec.hidden);
+  build.norm(module + ".q_layernorm", width);
+  build.norm(module + ".k_layernorm", width);
+  for (Parameter& parameter : std::span(spec.parameters).subspan(first)) {
+    parameter.is_fixed = true;
+  }
+}
+
+Activation read_output_gate(const JsonObject& config) {
+  const std::string_view key = config.has("output_gate_type") ? "output_gate_type" : "hidden_act";
+  require_choice(config, key, {"sigmoid", "silu"});
+  return config.find<std::string>(key) == "sigmoid" ? Activation::sigmoid : Activation::silu;
+}
+
+ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes) {
+  if (config.is_set("ple_layer_ids")) config.refuse("ple_layer_ids", "that is not implemented");
+  const std::vector<bool> recurs = read_recurrent_layers(config, sizes.dense, /*has_indexer=*/true);
+  const Activation output_gate = read_output_gate(config);
+  LlamaBuilder build = hybrid_builder(config, sizes.dense, /*default_turned_part=*/1);
+  ModelSpec& spec = build.spec();
+  spec.streams = config.find<int64_t>("hc_count", {2, 64}).value_or(4);
+  spec.final_mix = add_stream_mix(build, config, "model.hyper_connection_mixer", /*adds=*/false);
+  // Within its budget, the indexer chooses every position.
+  spec.context =
+      std::min(spec.context, config.find("indexer_budget", position_limits).value_or(2048));
+
+  return build.finish([&](const std::string& module, int64_t index) {
+    LayerSpec layer{
+        .mixer_streams = add_stream_mix(build, config, module + ".attn_hyper_connection", true),
+        .mlp_streams = add_stream_mix(build, config, module + ".mlp_hyper_connection", true)};
+    add_hybrid_branches(build, config, sizes, module, recurs[index], sizes.has_experts[index],
+                        layer);
+    if (auto* net = std::get_if<DeltaNetSpec>(&layer.mixer)) {
+      net->gate_activation = output_gate;
+    } else {
+      add_indexer(build, config, module + ".self_attn.indexer");
+    }
+    return layer;
+  });
+}
+
+}  // namespace
+
+ModelSpec read_qwen4(const JsonObject& config) {
+  const LlamaSizes sizes = read_llama_sizes(config, qwen4_defaults);
+  return build_qwen4(config, {sizes, {}, std::vector(sizes.layers, false)});
+}
+
+ModelSpec read_qwen4_moe(const JsonObject& config) {
+  HybridSizes sizes = read_hybrid_moe_sizes(config, qwen4_defaults, {.experts = 512, .chosen = 10});
+  sizes.experts.normalizes = config.find<bool>("norm_topk_prob").value_or(true);
+  return build_qwen4(config, sizes);
+}
+
+}  // namespace shardlm
