@@ -119,7 +119,7 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
                           std::byte* weights) {
   // Neither the cache's type nor the way of drafting may change the weights.
   spec.kv_dtype = sample_kv_dtype;
-  spec.prediction_head.reset();
+  spec.drop_drafter();
   const CacheSize cache = calibration_cache(spec);
   WeightLayout layout = lay_out_weights(spec, format, place.partition, weights);
   MeasuringQueue queue(place.queue, layout);

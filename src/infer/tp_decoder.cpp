@@ -173,7 +173,7 @@ void TpDecoder::start_step() {
   under_way_.push_back({.runs = plan.runs,
                         .sequences = {scheduler_.planned().begin(), scheduler_.planned().end()},
                         .tokens = std::ssize(plan.tokens),
-                        .predictions = std::ssize(plan.predicting),
+                        .predicting = plan.predicting,
                         .reads_prompt = plan.reads_prompt()});
   broadcast_.share(stage(), message_);
   carry_out(message_);
@@ -205,7 +205,7 @@ void TpDecoder::run_head() {
 }
 
 void TpDecoder::record_end() {
-  filled_rows_ += under_way_.front().predictions;
+  filled_rows_ += std::ssize(under_way_.front().predicting);
   ended_ = std::move(under_way_.front());
   under_way_.pop_front();
 }

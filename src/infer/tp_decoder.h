@@ -54,7 +54,8 @@ struct StepRecord {
   // Whose each run is.
   std::vector<SequenceId> sequences;
   int64_t tokens = 0;
-  int64_t predictions = 0;
+  // As in StepPlan.
+  std::vector<int32_t> predicting;
   bool reads_prompt = false;
   Stopwatch since_start;
 };

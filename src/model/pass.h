@@ -150,13 +150,16 @@ class Pass {
   virtual void predict(const Value& residual, const Norm& norm, const Projection& head) = 0;
 };
 
-// Adds what only a prediction head does, which drafts and is never trained.
+// Adds what only a prediction head or an assistant does, which draft and are never trained.
 class ForwardOnlyPass : public Pass {
  public:
-  // The projection of each embedding beside the hidden state before it, each through its norm. It
+  // The projection of each embedding beside the hidden state before it, each through any norm. It
   // uses the embeddings up, and starts a residual.
   virtual Value join_hidden(const Value& embedded, const Norm& embedding_norm,
                             const Norm& hidden_norm, const Projection& projection) = 0;
+  // Ends an assistant's pass, in which every token predicts. `hidden` is for its next.
+  virtual void predict_draft(const Value& residual, const Norm& norm, const Projection& head,
+                             const Value& hidden) = 0;
 };
 
 }  // namespace shardlm

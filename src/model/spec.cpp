@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <set>
 
+#include "formats/weights/tensor_names.h"
+
 namespace shardlm {
 
 namespace {
@@ -56,6 +58,13 @@ std::string ModelSpec::layers_without(bool LayerTraits::* trait) const {
 
 bool ModelSpec::has_experts() const {
   return std::ranges::any_of(layers, &LayerSpec::experts);
+}
+
+void ModelSpec::drop_drafter() {
+  prediction_head.reset();
+  assistant.reset();
+  std::erase_if(parameters,
+                [](const Parameter& parameter) { return is_in_prediction_head(parameter.name); });
 }
 
 void ModelSpec::stretch_context(std::optional<int64_t> tokens) {

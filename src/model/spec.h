@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "model/layers/assistant.h"
 #include "model/layers/prediction_head.h"
 
 namespace shardlm {
@@ -64,8 +65,9 @@ struct ModelSpec {
   float logit_cap = 0;
   // What training multiplies the routers' balancing loss by. 0: the config leaves it out.
   double balancing_coefficient = 0;
-  // Only if it is to draft. Its parameters are the last.
+  // One of these, only if it is to draft. Its parameters are the last, and are named as a head's.
   std::optional<PredictionHeadSpec> prediction_head;
+  std::optional<AssistantSpec> assistant;
   // Steps are to multiply as many rows as they would beside that head, even without it.
   bool rounds_as_with_head = false;
 
@@ -87,6 +89,8 @@ struct ModelSpec {
   // be empty.
   std::string layers_without(bool LayerTraits::* trait) const;
   bool has_experts() const;
+  bool has_drafter() const { return prediction_head || assistant; }
+  void drop_drafter();
   // Whether the last MLP also takes the tokens that predict nothing, as a prediction head needs.
   bool keeps_all_rows() const { return prediction_head || rounds_as_with_head; }
 

@@ -8,6 +8,7 @@
 #include "formats/weights/tensor_names.h"
 #include "formats/weights/weight_files.h"
 #include "infer/agreement.h"
+#include "infer/speculate/assistant_drafter.h"
 #include "infer/speculate/draft_model.h"
 #include "infer/speculate/head_drafter.h"
 #include "model/families/family.h"
@@ -57,11 +58,29 @@ bool share_vocabulary(const OpenedModel& model, const OpenedModel& draft) {
   return unlike <= model.spec.vocabulary / 100;
 }
 
+ModelSpec vet_drafter(const std::filesystem::path& folder) {
+  return is_assistant(folder) ? ModelSpec{} : read_model_spec(folder);
+}
+
+void attach_assistant(const std::filesystem::path& folder, WeightFormat format,
+                      OpenedModel& model) {
+  model.assistant_origin = identify_weights(folder, /*are_random=*/false, {});
+  const size_t first = model.spec.parameters.size();
+  model.spec = add_assistant(folder, std::move(model.spec));
+  for (Parameter& parameter : std::span(model.spec.parameters).subspan(first)) {
+    if (!parameter.is_vector) parameter.format = format;
+  }
+  model.parameters =
+      with_prediction_head(std::move(model.parameters), open_assistant(folder, model.spec));
+}
+
 void open_draft_model(const ModelSettings& settings, const Console& console, bool on_host,
                       OpenedModel& model) {
   // Rounding costs a draft model far less acceptance than it saves time.
   const WeightFormat format = code_bits(model.format) <= 4 ? WeightFormat::q4 : WeightFormat::q8;
   try {
+    const auto folder = model_folder(settings.draft, console, ModelFiles::all, vet_drafter);
+    if (is_assistant(folder)) return attach_assistant(folder, format, model);
     model.draft_model = std::make_unique<OpenedModel>(ModelSettings{.name = settings.draft,
                                                                     .weights = format,
                                                                     .keeps_quantized_file = true,
@@ -108,19 +127,19 @@ void open_drafters(const ModelSettings& settings, const Console& console, bool o
 ModelSpec keep_head_if_it_fits(const Rank& rank, const ModelSpec& spec,
                                const DecoderSettings& settings) {
   const int64_t heads =
-      std::ranges::count(all_gather_values(rank.communicator, spec.prediction_head ? 1 : 0), 1);
+      std::ranges::count(all_gather_values(rank.communicator, spec.has_drafter() ? 1 : 0), 1);
   if (heads == 0) return spec;
   ModelSpec bare = spec;
-  bare.prediction_head.reset();
-  std::erase_if(bare.parameters,
-                [](const Parameter& parameter) { return is_in_prediction_head(parameter.name); });
+  bare.drop_drafter();
   const auto context_of = [&](const ModelSpec& model) {
     return std::min(
         settings.max_context.value_or(spec.context),
         agree_on_cache(rank.device, rank.communicator, model, settings).pages * page_tokens);
   };
   std::string_view reason = "some ranks cannot read it";
-  if (heads == rank.communicator.size()) {
+  if (spec.assistant && settings.stages > 1) {
+    reason = "it reads the last layers' cache, and so needs --stages 1";
+  } else if (heads == rank.communicator.size()) {
     const int64_t without = context_of(bare);
     try {
       if (context_of(spec) >= without) return spec;
@@ -128,7 +147,10 @@ ModelSpec keep_head_if_it_fits(const Rank& rank, const ModelSpec& spec,
     }
     reason = "memory is too short for it";
   }
-  if (rank.is_first()) rank.console.note("the prediction head will not draft: {}", reason);
+  if (rank.is_first()) {
+    rank.console.note("the {} will not draft: {}", spec.assistant ? "assistant" : "prediction head",
+                      reason);
+  }
   return bare;
 }
 
@@ -153,6 +175,8 @@ std::unique_ptr<Speculator> load_speculator(const OpenedModel& model, TpDecoder&
         draft_model_settings(*draft, decoder.settings(), decoder.cache_size().pages));
   } else if (decoder.spec().prediction_head) {
     network = std::make_unique<HeadDrafter>(decoder);
+  } else if (decoder.spec().assistant) {
+    network = std::make_unique<AssistantDrafter>(decoder);
   }
   return std::make_unique<Speculator>(decoder, std::move(network));
 }

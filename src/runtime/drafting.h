@@ -13,8 +13,8 @@ namespace shardlm {
 void open_drafters(const ModelSettings& settings, const Console& console, bool on_host,
                    OpenedModel& model);
 
-// Collective. Takes the prediction head away, with a note, if some rank lacks it, or if the model
-// would not fit with it or have a shorter context. It must cost nothing but time.
+// Collective. Takes the prediction head or the assistant away, with a note, if some rank lacks it,
+// or if the model would not fit with it or have a shorter context. It must cost nothing but time.
 ModelSpec keep_head_if_it_fits(const Rank& rank, const ModelSpec& spec,
                                const DecoderSettings& settings);
 

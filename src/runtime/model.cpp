@@ -177,12 +177,20 @@ TpDecoder OpenedModel::load(const Rank& rank, DecoderSettings settings) const {
   if (draft_model) {
     settings.reserved = draft_model_memory(*draft_model, settings, rank.device.is_host());
   }
-  if (rank.may_move_work) settings.shares = decoder_shares(rank, spec, settings);
+  if (rank.may_move_work) {
+    ModelSpec planned = spec;
+    if (spec.assistant && settings.stages > 1) planned.drop_drafter();
+    settings.shares = decoder_shares(rank, planned, settings);
+  }
   ModelSpec loaded = keep_head_if_it_fits(rank, spec, settings);
   if (weight_cache) {
     WeightCache::Settings cache = *weight_cache;
     // So that runs with and without the head do not replace each other's file.
     if (loaded.prediction_head) ++cache.origin.place;
+    if (loaded.assistant) {
+      cache.origin.place ^= assistant_origin.place;
+      cache.origin.contents ^= assistant_origin.contents;
+    }
     settings.weight_cache = cache_for(rank, std::move(cache));
   }
   // With a weight cache, this is the first look at the checkpoint.

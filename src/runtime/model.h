@@ -67,9 +67,10 @@ struct OpenedModel {
   bool has_random_weights = false;
   // Without what only a rank knows.
   std::optional<WeightCache::Settings> weight_cache;
-  // With lookup, and also with the spec's prediction head or this model, if either is there.
+  // With lookup, and also with the spec's drafter or this model, if either is there.
   bool speculates = false;
   std::unique_ptr<OpenedModel> draft_model;
+  WeightOrigin assistant_origin;
   // Why the checkpoint's prediction head could not be read, if it was wanted.
   std::string head_fault;
 

@@ -1,7 +1,7 @@
-// infer_tool MODEL FORMAT ID,ID,... OUTPUT [cuda | kv=f32|bf16|q8 | head=ID,ID,...]
+// infer_tool MODEL FORMAT ID,ID,... OUTPUT [cuda | kv=f32|bf16|q8 | [ASSISTANT] head=ID,ID,...]
 // Reads the ids as a prompt, and writes every position's logits as raw f32 [tokens, vocabulary].
 // FORMAT is as for --weights, or "own" for a GGUF file's. With a head, it writes the prediction
-// head's logits after each of those ids, which follow the prompt.
+// head's logits, or the assistant's, after each of those ids, which follow the prompt.
 #include <array>
 #include <fstream>
 #include <iostream>
@@ -9,6 +9,7 @@
 
 #include "device/cpu/cpu_device.h"
 #include "device/cuda/cuda_device.h"
+#include "infer/speculate/assistant_drafter.h"
 #include "infer/speculate/head_drafter.h"
 #include "infer/tp_decoder.h"
 #include "model/families/family.h"
@@ -46,7 +47,9 @@ void append_logits(TpDecoder& decoder, int64_t rows, std::ofstream& output) {
 void write_drafts(TpDecoder& decoder, std::span<const int32_t> prompt,
                   std::span<const int32_t> next, std::ofstream& output) {
   const SequenceId id = decoder.scheduler().add(prompt);
-  HeadDrafter head(decoder);
+  HeadDrafter own(decoder);
+  AssistantDrafter assistant(decoder);
+  DraftNetwork& head = decoder.spec().assistant ? static_cast<DraftNetwork&>(assistant) : own;
   while (decoder.step() && decoder.take_predictions().empty()) {
     head.start(decoder.take_ended_step().value(), {}, 1);
   }
@@ -65,7 +68,10 @@ void write_logits(const std::vector<std::string>& arguments) {
   const bool drafts = option.starts_with("head=");
   ModelSpec spec = read_model_spec(folder);
   std::unique_ptr<ParameterSource> parameters = open_checkpoint(folder, spec);
-  if (drafts) {
+  if (drafts && arguments.size() > 6) {
+    spec = add_assistant(arguments.at(5), spec);
+    parameters = with_prediction_head(std::move(parameters), open_assistant(arguments.at(5), spec));
+  } else if (drafts) {
     spec = add_prediction_head(folder, spec);
     parameters = with_prediction_head(std::move(parameters), open_prediction_head(folder, spec));
   }

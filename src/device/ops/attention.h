@@ -41,7 +41,7 @@ struct Attention {
   Tensor qkv;
   int64_t query_heads = 0;
   // Query head h uses KV head (group_offset + h) / group_size, since a rank's heads may start
-  // inside a group.
+  // inside a group, or on CPUs past the first.
   int64_t group_size = 1;
   int64_t group_offset = 0;
   Norm query_norm;  // rms or none, over head_dim

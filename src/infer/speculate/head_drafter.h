@@ -7,13 +7,13 @@
 
 #include <map>
 
-#include "infer/speculate/draft_network.h"
+#include "infer/speculate/draft_step.h"
 
 namespace shardlm {
 
 class HeadDrafter final : public DraftNetwork {
  public:
-  explicit HeadDrafter(TpDecoder& decoder) : decoder_(decoder) {}
+  explicit HeadDrafter(TpDecoder& decoder) : decoder_(decoder), step_(decoder) {}
 
   Answer start(const StepRecord& step, std::span<const DraftQuery> queries,
                int64_t candidates) override;
@@ -23,18 +23,11 @@ class HeadDrafter final : public DraftNetwork {
  private:
   // Null if it has gone.
   const Sequence* find(SequenceId id) const;
-  // Returns false if the sequence has no page for them.
-  bool add_run(SequenceId id, int64_t position, std::span<const int32_t> tokens,
-               int64_t hidden_row);
-  void predict_last(SequenceId id);
-  Answer run(std::span<const DraftQuery> queries, int64_t candidates);
 
   TpDecoder& decoder_;
-  StepPlan plan_;
+  DraftStep step_;
   // Those that have just ended. Their pages stay in the cache, so the head has yet to fill them.
   std::map<SequenceId, Sequence> ended_;
-  // Each sequence's row of the head's last logits, which is also that of its hidden state.
-  std::map<SequenceId, int64_t> rows_;
 };
 
 }  // namespace shardlm

@@ -196,7 +196,7 @@ Value InferencePass::attend(const Value& input, const AttentionHeads& heads, con
       .qkv = with_values(input.tensor, heads),
       .query_heads = heads.query_heads.size(),
       .group_size = heads.group_size,
-      .group_offset = heads.query_heads.begin % heads.group_size,
+      .group_offset = heads.query_heads.begin - (heads.kv_heads.begin * heads.group_size),
       .query_norm = heads.norms_span_heads ? Norm{} : heads.query_norm,
       .key_norm = heads.norms_span_heads ? Norm{} : heads.key_norm,
       .rotation = heads.rope ? rotation(*heads.rope) : Tensor{},
@@ -232,7 +232,7 @@ Value InferencePass::all_gather_input(const Value& value, const Split& columns,
 
 Value InferencePass::drop_idle_rows(const Value& residual, int64_t layer) {
   const ModelSpec& spec = resources_.spec;
-  const bool is_heads = layer == std::ssize(spec.layers);
+  const bool is_heads = spec.prediction_head && layer == std::ssize(spec.layers);
   if ((layer != spec.last_caching_layer() && !is_heads) || keeps_all_rows()) return residual;
   const Value kept{select_predicting(residual.tensor)};
   if (layer + 1 < std::ssize(spec.layers)) {
@@ -246,7 +246,7 @@ Value InferencePass::drop_idle_rows(const Value& residual, int64_t layer) {
 
 void InferencePass::predict(const Value& residual, const Norm& norm, const Projection& head) {
   Tensor rows = residual.tensor;
-  if (resources_.spec.prediction_head) {
+  if (resources_.spec.has_drafter()) {
     run(Normalize{rows, norm, resources_.activations.hidden.slice_rows({0, rows.rows})});
   }
   if (keeps_all_rows()) rows = select_predicting(rows);
@@ -269,10 +269,25 @@ Value InferencePass::join_hidden(const Value& embedded, const Norm& embedding_no
   const Tensor joined = take_sums(embedded.tensor.rows, 2 * columns);
   const Tensor hidden = take_sums(embedded.tensor.rows, columns);
   run(SelectRows{resources_.activations.hidden, step_.hidden_rows, hidden});
-  run(Normalize{embedded.tensor, embedding_norm, joined.slice_columns({0, columns})});
-  run(Normalize{hidden, hidden_norm, joined.slice_columns({columns, 2 * columns})});
-  multiply({.input = joined, .output = embedded.tensor}, projection);
-  return embedded;
+  const auto put = [&](const Tensor& half, const Norm& norm, int64_t first) {
+    const Tensor target = joined.slice_columns({first, first + columns});
+    if (norm.kind == NormKind::none) return run(Convert{.input = half, .output = target});
+    run(Normalize{half, norm, target});
+  };
+  put(embedded.tensor, embedding_norm, 0);
+  put(hidden, hidden_norm, columns);
+  const Tensor residual = embedded.tensor.slice_columns({0, projection.outputs.total()});
+  multiply({.input = joined, .output = residual}, projection);
+  return {residual};
+}
+
+void InferencePass::predict_draft(const Value& residual, const Norm& norm, const Projection& head,
+                                  const Value& hidden) {
+  const Range rows{0, residual.tensor.rows};
+  run(Convert{.input = hidden.tensor, .output = resources_.activations.hidden.slice_rows(rows)});
+  const Tensor logits = resources_.activations.logits.slice_rows(rows);
+  multiply({.input = residual.tensor, .norm = norm, .output = logits}, head);
+  if (resources_.gathers_logits) all_gather({logits}, head.outputs);
 }
 
 Value InferencePass::gate(const Value& value, const Split& columns, const Value& gates) {

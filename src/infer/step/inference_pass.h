@@ -62,6 +62,8 @@ class InferencePass final : public ForwardOnlyPass {
   Choices route(const Value& scores, Route kernel, const Tensor& expert_scales) override;
   Value join_hidden(const Value& embedded, const Norm& embedding_norm, const Norm& hidden_norm,
                     const Projection& projection) override;
+  void predict_draft(const Value& residual, const Norm& norm, const Projection& head,
+                     const Value& hidden) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,
                        const Choices& choices, const Fused& fused) override;
   Value add_grouped_linear(const Value& residual, const Value& input,

@@ -92,6 +92,12 @@ void ModelShard::run_head(const StepPlan& plan, std::vector<float>& residual) {
 }
 
 void ModelShard::run_prediction_head(const StepPlan& plan) {
+  if (const std::optional<AssistantWeights>& assistant = weights_.layout().assistant) {
+    // Its runs are at the last position that has keys.
+    InferencePass pass = pass_over(input_.upload(queue_, plan, /*rope_lead=*/1));
+    const OuterWeights& outer = weights_.layout().outer;
+    return assistant->forward(pass, pass.embed(outer.embedding, outer.embedding_scale));
+  }
   const StepTensors step = input_.upload(queue_, plan);
   run_or_replay(plan, [this, &step] {
     const PredictionHeadWeights& head = weights_.layout().prediction_head.value();

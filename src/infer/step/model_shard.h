@@ -38,7 +38,8 @@ class ModelShard {
   // The first stage turns what the last one gave into logits.
   void run_head(const StepPlan& plan, std::vector<float>& residual);
 
-  // From tokens and the hidden states that the last of these calls left, to logits.
+  // From tokens and the hidden states that the last of these calls left, to logits. It runs
+  // an assistant too.
   void run_prediction_head(const StepPlan& plan);
 
   const Tensor& logits() const { return activations_.logits; }

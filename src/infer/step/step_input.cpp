@@ -54,9 +54,10 @@ Batch StepInput::add_batch(std::span<const Run> runs, std::span<const int32_t> p
           .longest_run = std::ranges::max(runs, {}, &Run::tokens).tokens};
 }
 
-Tensor StepInput::add_positions(std::span<const Run> runs) {
+Tensor StepInput::add_positions(std::span<const Run> runs, int32_t lead) {
   return add(1, runs.back().first_token + runs.back().tokens, [&](int32_t* target) {
-    fill_for_each_token(runs, target, [](const Run&, int32_t position) { return position; });
+    fill_for_each_token(runs, target,
+                        [&](const Run&, int32_t position) { return position + lead; });
   });
 }
 
@@ -79,7 +80,7 @@ Batch StepInput::add_predicting(std::span<const Run> runs, std::span<const int32
           .longest_run = std::ranges::max(predicting_runs_, {}, &Run::tokens).tokens};
 }
 
-StepTensors StepInput::upload(Queue& queue, const StepPlan& plan) {
+StepTensors StepInput::upload(Queue& queue, const StepPlan& plan, int32_t rope_lead) {
   const auto add_list = [&](const std::vector<int32_t>& list) {
     return add(1, std::ssize(list), [&](int32_t* target) { std::ranges::copy(list, target); });
   };
@@ -88,7 +89,7 @@ StepTensors StepInput::upload(Queue& queue, const StepPlan& plan) {
   StepTensors step{.batch = add_batch(plan.runs, plan.pages, 0),
                    .first_logit_row = plan.first_logit_row};
   step.ids = add_list(plan.tokens);
-  step.positions = add_positions(plan.runs);
+  step.positions = add_positions(plan.runs, rope_lead);
   step.predicting = add_list(plan.predicting);
   step.hidden_rows = add_list(plan.hidden_rows);
   step.state_runs = add(std::ssize(plan.state_runs), state_fields, [&](int32_t* target) {
@@ -107,7 +108,7 @@ StepTensors StepInput::upload(Queue& queue, const StepPlan& plan) {
       step.predicting_local_batch = add_predicting(local_runs_, plan.predicting);
     }
     step.predicting_batch = add_predicting(plan.runs, plan.predicting);
-    step.predicting_positions = add_positions(predicting_runs_);
+    step.predicting_positions = add_positions(predicting_runs_, rope_lead);
   }
   // One table for both kinds of pages, since only the last tensor may vary in length.
   step.batch.pages =

@@ -34,7 +34,8 @@ class StepInput {
 
   // The tensors' addresses depend only on the counts of tokens, runs and predictions, as
   // Queue::replay needs.
-  StepTensors upload(Queue& queue, const StepPlan& plan);
+  // Ropes take each token as `rope_lead` positions further on.
+  StepTensors upload(Queue& queue, const StepPlan& plan, int32_t rope_lead = 0);
 
  private:
   template <class Fill>
@@ -42,7 +43,7 @@ class StepInput {
   // Of runs whose pages are in `pages`, which will be `offset` entries into the table on the
   // device.
   Batch add_batch(std::span<const Run> runs, std::span<const int32_t> pages, int64_t offset);
-  Tensor add_positions(std::span<const Run> runs);
+  Tensor add_positions(std::span<const Run> runs, int32_t lead);
   // Of the plan's runs, which are given with the pages of one kind.
   Batch add_predicting(std::span<const Run> runs, std::span<const int32_t> predicting);
 

@@ -8,11 +8,13 @@ namespace {
 
 Activations take_lasting(const ModelSpec& spec, const WeightLayout& weights, StepLimits limits,
                          Arena& arena) {
+  int64_t hidden_rows = weights.assistant ? limits.logit_rows() : 0;
+  if (weights.prediction_head) hidden_rows = limits.tokens;
   Activations activations{
       .residual = arena.take(DType::f32, limits.tokens, spec.carried_columns()),
       .predicting = arena.take(DType::f32, limits.logit_rows(), spec.carried_columns()),
       .logits = arena.take(DType::f32, limits.logit_rows(), weights.outer.head.outputs.total()),
-      .hidden = arena.take(DType::f32, weights.prediction_head ? limits.tokens : 0, spec.hidden),
+      .hidden = arena.take(DType::f32, hidden_rows, spec.hidden),
       .operand_dtype = activation_dtype(weights.format)};
   for (const RopeSpec& rope : spec.ropes) {
     const int64_t pairs = std::ssize(rope.frequencies);
@@ -63,6 +65,9 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
     residual = layer.forward(pass, index++, residual);
   }
   if (const auto& head = weights.prediction_head) head->forward(pass, {activations.residual});
+  if (weights.assistant) {
+    weights.assistant->forward(pass, {activations.predicting.slice_columns({0, spec.hidden})});
+  }
   return pass.footprint();
 }
 

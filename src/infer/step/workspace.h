@@ -23,7 +23,7 @@ struct Activations {
   Tensor residual;
   Tensor predicting;
   Tensor logits;
-  // For a prediction head: what the last step's final norm gave.
+  // For a drafter: what the last step's final norm gave.
   Tensor hidden;
   // One for each of the model's ropes.
   std::vector<Tensor> frequencies;

@@ -35,4 +35,7 @@ ModelSpec add_qwen3_5_head(const JsonObject& config, ModelSpec spec);
 ModelSpec add_qwen3_5_moe_head(const JsonObject& config, ModelSpec spec);
 ModelSpec add_qwen3_next_head(const JsonObject& config, ModelSpec spec);
 
+// From the drafter's own config.
+ModelSpec add_gemma4_assistant(const JsonObject& outer, ModelSpec model);
+
 }  // namespace shardlm

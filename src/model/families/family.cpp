@@ -53,7 +53,15 @@ constexpr auto families = std::to_array<Family>({
     {"smollm3", read_smollm3},
 });
 
+bool is_assistants(const JsonObject& config) {
+  const auto model_type = config.find<std::string>("model_type");
+  return model_type == "gemma4_assistant" || model_type == "gemma4_unified_assistant";
+}
+
 const Family& find_family(const JsonObject& config) {
+  if (is_assistants(config)) {
+    config.refuse("model_type", "that only drafts. Give it as --draft, beside its Gemma 4");
+  }
   const std::string model_type = config.find<std::string>("model_type").value_or("");
   std::string known;
   for (const Family& family : families) {
@@ -148,6 +156,14 @@ ModelSpec add_prediction_head(const std::filesystem::path& folder, ModelSpec spe
   const JsonObject config = read_text_config(folder);
   const auto add = find_family(config).add_prediction_head;
   return add == nullptr ? spec : add(config, std::move(spec));
+}
+
+bool is_assistant(const std::filesystem::path& folder) {
+  return is_assistants(read_text_config(folder));
+}
+
+ModelSpec add_assistant(const std::filesystem::path& folder, ModelSpec spec) {
+  return add_gemma4_assistant(read_text_config(folder), std::move(spec));
 }
 
 }  // namespace shardlm

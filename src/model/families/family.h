@@ -15,4 +15,9 @@ ModelSpec read_model_spec(const std::filesystem::path& folder);
 // may still lack it.
 ModelSpec add_prediction_head(const std::filesystem::path& folder, ModelSpec spec);
 
+// Whether the folder has a drafter that runs only inside its model.
+bool is_assistant(const std::filesystem::path& folder);
+// The model with the drafter of that folder. Throws InputError if it was made for another.
+ModelSpec add_assistant(const std::filesystem::path& folder, ModelSpec spec);
+
 }  // namespace shardlm

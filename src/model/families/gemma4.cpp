@@ -6,7 +6,7 @@
 #include "model/families/builder.h"
 #include "model/families/experts.h"
 #include "model/families/families.h"
-#include "model/families/gemma4_attention.h"
+#include "model/families/gemma4_blocks.h"
 #include "model/families/unsupported.h"
 
 namespace shardlm {
@@ -19,10 +19,8 @@ struct Gemma4Defaults {
   bool is_unified = false;
 };
 
-ParameterId add_ones(ModelSpec& spec, const std::string& name, int64_t size,
-                     bool is_fixed = false) {
-  return add_parameter(
-      spec, {.name = name, .rows = size, .is_vector = true, .is_gain = true, .is_fixed = is_fixed});
+ParameterId add_ones(ModelSpec& spec, const std::string& name, int64_t size) {
+  return add_parameter(spec, {.name = name, .rows = size, .is_vector = true, .is_gain = true});
 }
 
 float root_of(int64_t size) {
@@ -101,14 +99,7 @@ ModelSpec build_gemma4(const JsonObject& config, const Gemma4Defaults& defaults)
     const AttentionSpec mixer = attention.add(build, module + ".self_attn", index);
     const int64_t width = sizes.mlp_width * (widens_mlp && mixer.kv_layer ? 2 : 1);
     const DenseMlpSpec dense = build.mlp(module + ".mlp", width, activation);
-    LayerSpec layer{
-        .mixer_norm = build.norm(module + ".input_layernorm"),
-        .mixer = mixer,
-        .mixer_output_norm = build.norm(module + ".post_attention_layernorm"),
-        .mlp_norm = build.norm(module + ".pre_feedforward_layernorm"),
-        .mlp = dense,
-        .mlp_output_norm = build.norm(module + ".post_feedforward_layernorm"),
-        .residual_scale = add_ones(spec, module + ".layer_scalar", 1, /*is_fixed=*/true)};
+    LayerSpec layer = add_gemma4_block(build, module, mixer, dense);
     if (experts) layer.mlp = add_experts_beside(build, module, dense, *experts);
     if (input_width == 0) return layer;
     layer.input_gate = {

@@ -3,6 +3,19 @@
 #include <fmt/format.h>
 
 namespace shardlm {
+namespace {
+
+// Each head goes with the other layer's head at its place, and so finds its KV head on its rank.
+Split cut_like(const Split& others, int64_t heads) {
+  const auto first_at = [&](int64_t other) { return divide_up(other * heads, others.total()); };
+  std::vector<int64_t> sizes;
+  for (int rank = 0; rank < others.parts(); ++rank) {
+    sizes.push_back(first_at(others.share(rank).end) - first_at(others.share(rank).begin));
+  }
+  return Split::of_sizes(sizes);
+}
+
+}  // namespace
 
 Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
   pass.begin_part("attention");
@@ -30,9 +43,10 @@ Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
 }
 
 AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
-  const Split heads = arranger.partition().of_heads(query_heads);
+  const Split lenders = arranger.partition().of_heads(lender_heads.value_or(query_heads));
+  const Split heads = cut_like(lenders, query_heads);
   const Range own_queries = arranger.own(heads);
-  const Range own_keys = groups_of(own_queries, query_heads / kv_heads);
+  const Range own_keys = groups_of(arranger.own(lenders), lenders.total() / kv_heads);
 
   std::vector<ProjectionRows> slices;
   const auto add_half_of_each_head = [&](int64_t half) {

@@ -33,6 +33,8 @@ struct AttentionSpec {
   NormSpec value_norm;
   bool values_are_keys = false;
   std::optional<int64_t> kv_layer;
+  // That layer's query heads, if it has another number of them.
+  std::optional<int64_t> lender_heads;
 
   LayerTraits traits() const;
   std::string describe() const;

@@ -41,7 +41,11 @@ std::unique_ptr<ParameterSource> open_checkpoint(const std::filesystem::path& fo
 std::unique_ptr<ParameterSource> open_prediction_head(const std::filesystem::path& folder,
                                                       const ModelSpec& spec);
 
-// The prediction head's parameters come from the second, and all others from the first.
+// Likewise for those of spec.assistant, whose checkpoint is in that folder.
+std::unique_ptr<ParameterSource> open_assistant(const std::filesystem::path& folder,
+                                                const ModelSpec& spec);
+
+// The drafter's parameters come from the second, and all others from the first.
 std::unique_ptr<ParameterSource> with_prediction_head(std::unique_ptr<ParameterSource> model,
                                                       std::unique_ptr<ParameterSource> head);
 

@@ -289,6 +289,9 @@ WeightLayout lay_out_weights(const ModelSpec& spec, WeightFormat format, const P
   if (partition.stage == 0 && spec.prediction_head) {
     layout.prediction_head = spec.prediction_head->arrange(arranger, std::ssize(spec.layers));
   }
+  if (partition.stage == 0 && spec.assistant) {
+    layout.assistant = spec.assistant->arrange(arranger, std::ssize(spec.layers));
+  }
   layout.bytes = arena.used_bytes();
   return layout;
 }

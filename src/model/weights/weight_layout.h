@@ -49,9 +49,10 @@ struct WeightLayout {
   DType kv_dtype = DType::f32;
   // Among the ranks of its stage.
   int rank = 0;
-  // These two are empty after the first stage.
+  // These three are empty after the first stage.
   OuterWeights outer;
   std::optional<PredictionHeadWeights> prediction_head;
+  std::optional<AssistantWeights> assistant;
   // The stage's layers, which may be none.
   Range layer_range;
   std::vector<LayerWeights> layers;

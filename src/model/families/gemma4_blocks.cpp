@@ -1,4 +1,4 @@
-#include "model/families/gemma4_attention.h"
+#include "model/families/gemma4_blocks.h"
 
 #include <fmt/format.h>
 #include <charconv>
@@ -25,7 +25,7 @@ LlamaSizes read_gemma4_sizes(const JsonObject& config, int64_t default_positions
 }
 
 Gemma4Attention::Gemma4Attention(const JsonObject& config, const LlamaSizes& sizes,
-                                 int64_t default_window)
+                                 int64_t default_window, bool has_no_keys)
     : sizes_(sizes),
       windows_(read_layer_windows(config, sizes.layers, read_sliding_window(config, default_window),
                                   [](int64_t layer) { return (layer + 1) % 6 != 0; })),
@@ -55,7 +55,8 @@ Gemma4Attention::Gemma4Attention(const JsonObject& config, const LlamaSizes& siz
   }
   ropes_ =
       read_proportional_ropes(config, heads_[0].head_dim, heads_[1].head_dim, sizes.max_positions);
-  for (int64_t layer = first_shared_layer_; layer < sizes.layers; ++layer) {
+  if (has_no_keys) first_shared_layer_ = 0;
+  for (int64_t layer = first_shared_layer_; layer < sizes.layers && !has_no_keys; ++layer) {
     if (find_kv_layer(layer)) continue;
     config.refuse("num_kv_shared_layers",
                   fmt::format("no layer of the type of layer {} has keys of its own", layer));
@@ -126,6 +127,21 @@ AttentionSpec Gemma4Attention::add(LlamaBuilder& build, const std::string& modul
   attention.value_norm = {
       .kind = NormKind::rms, .epsilon = attention.key_norm.epsilon, .plain_width = head_dim};
   return attention;
+}
+
+LayerSpec add_gemma4_block(LlamaBuilder& build, const std::string& module,
+                           const AttentionSpec& mixer, const DenseMlpSpec& mlp) {
+  return {.mixer_norm = build.norm(module + ".input_layernorm"),
+          .mixer = mixer,
+          .mixer_output_norm = build.norm(module + ".post_attention_layernorm"),
+          .mlp_norm = build.norm(module + ".pre_feedforward_layernorm"),
+          .mlp = mlp,
+          .mlp_output_norm = build.norm(module + ".post_feedforward_layernorm"),
+          .residual_scale = add_parameter(build.spec(), {.name = module + ".layer_scalar",
+                                                         .rows = 1,
+                                                         .is_vector = true,
+                                                         .is_gain = true,
+                                                         .is_fixed = true})};
 }
 
 }  // namespace shardlm

@@ -1,4 +1,4 @@
-// Gemma 4's attention, which its drafter has too.
+// Gemma 4's attention and its block, which its drafter has too.
 #pragma once
 
 #include <array>
@@ -11,7 +11,8 @@ LlamaSizes read_gemma4_sizes(const JsonObject& config, int64_t default_positions
 
 class Gemma4Attention {
  public:
-  Gemma4Attention(const JsonObject& config, const LlamaSizes& sizes, int64_t default_window);
+  Gemma4Attention(const JsonObject& config, const LlamaSizes& sizes, int64_t default_window,
+                  bool has_no_keys = false);
 
   // The global layers', then the local ones'.
   const std::vector<ConfiguredRope>& ropes() const { return ropes_; }
@@ -37,5 +38,8 @@ class Gemma4Attention {
   bool values_are_keys_;
   int64_t first_shared_layer_;
 };
+
+LayerSpec add_gemma4_block(LlamaBuilder& build, const std::string& module,
+                           const AttentionSpec& mixer, const DenseMlpSpec& mlp);
 
 }  // namespace shardlm
