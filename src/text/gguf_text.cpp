@@ -7,7 +7,6 @@
 #include "formats/gguf/pre_tokenizers.h"
 #include "formats/gguf/vocabulary.h"
 #include "formats/json/json_member.h"
-#include "formats/model_files.h"
 #include "text/tokenizer/settings.h"
 
 namespace shardlm {
@@ -41,8 +40,8 @@ std::vector<std::string_view> patterns_of(const Json& stage) {
 class VocabularyWriter {
  public:
   VocabularyWriter(const TextFiles& files, const Tokenizer& tokenizer, int64_t size)
-      : origin_(files.tokenizer_folder / "tokenizer.json"),
-        saved_(read_model_json(origin_)),
+      : origin_(find_tokenizer_file(files.tokenizer_folder)),
+        saved_(parse_json(read_tokenizer_json(origin_), origin_.string())),
         model_(saved_.at("model")),
         settings_(files.settings_folder),
         tokenizer_(tokenizer),
@@ -63,7 +62,13 @@ class VocabularyWriter {
   }
 
   void write(const std::optional<std::string>& chat_template, gguf::HeaderWriter& header) {
-    spells_bytes_ ? write_scores(header) : write_merges(header);
+    if (!spells_bytes_) {
+      write_merges(header);
+    } else if (ids_.contains("<|turn>") && !adds_space()) {
+      write_gemma4(header);
+    } else {
+      write_scores(header);
+    }
     header.add_list("tokenizer.ggml.tokens", tokens_);
     header.add_list("tokenizer.ggml.token_type", types_);
 
@@ -169,6 +174,22 @@ class VocabularyWriter {
     header.add_list("tokenizer.ggml.merges", merges());
   }
 
+  bool adds_space() const {
+    const int32_t first = tokenizer_.encode("a", /*add_special_tokens=*/false).at(0);
+    return tokenizer_.token_bytes(first, false).starts_with(' ');
+  }
+
+  // SentencePiece's pieces, joined by the ranks of their merges.
+  void write_gemma4(gguf::HeaderWriter& header) {
+    for (size_t id = 0; id < tokens_.size(); ++id) {
+      if (!gguf::is_shown_by_gemma4(tokens_[id])) continue;
+      types_[id] = static_cast<int32_t>(TokenType::user_defined);
+    }
+    header.add_text("tokenizer.ggml.model", "gemma4");
+    header.add_list("tokenizer.ggml.merges", merges());
+    header.add_flag("tokenizer.ggml.add_space_prefix", false);
+  }
+
   // The earlier a piece's first merge, the higher its score.
   void write_scores(gguf::HeaderWriter& header) {
     const std::vector<std::string> pairs = merges();
@@ -183,12 +204,10 @@ class VocabularyWriter {
     if (const auto unknown = named_id("unk_token")) {
       types_[*unknown] = static_cast<int32_t>(TokenType::unknown);
     }
-    const int32_t first = tokenizer_.encode("a", /*add_special_tokens=*/false).at(0);
     header.add_text("tokenizer.ggml.model", "llama");
     header.add_text("tokenizer.ggml.pre", "default");
     header.add_list("tokenizer.ggml.scores", scores);
-    header.add_flag("tokenizer.ggml.add_space_prefix",
-                    tokenizer_.token_bytes(first, false).starts_with(' '));
+    header.add_flag("tokenizer.ggml.add_space_prefix", adds_space());
   }
 
   std::filesystem::path origin_;

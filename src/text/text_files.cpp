@@ -26,7 +26,7 @@ bool names_special_tokens(const fs::path& folder) {
 Tokenizer TextFiles::open_tokenizer() const {
   Tokenizer tokenizer(tokenizer_folder);
   if (settings_folder == tokenizer_folder || settings_folder == model_folder) return tokenizer;
-  for (const Json& token : TokenizerSettings(settings_folder).added_tokens) {
+  for (const auto& [id, token] : TokenizerSettings(settings_folder).added_tokens) {
     const std::string content = token.at("content");
     if (tokenizer.encode(content, /*add_special_tokens=*/false).size() == 1) continue;
     throw InputError(

@@ -12,7 +12,7 @@ namespace shardlm {
 
 struct TextFiles {
   std::filesystem::path model_folder;
-  // Has tokenizer.json, unless there is none.
+  // Has the tokenizer's file, unless there is none.
   std::filesystem::path tokenizer_folder;
   // Has the tokenizer_config.json that names the special tokens.
   std::filesystem::path settings_folder;

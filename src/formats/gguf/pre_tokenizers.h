@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/json/json_file.h"
+
 namespace shardlm::gguf {
 
 struct PreTokenizer {
@@ -22,8 +24,14 @@ struct PreTokenizer {
 
 constexpr std::string_view gpt2_pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+constexpr std::string_view llama3_pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3})"
+    R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr std::string_view digit_pattern = R"(\p{N})";
 
 std::span<const PreTokenizer> known_pre_tokenizers();
+
+// The normalizer, the pre-tokenizer and the decoder of a tokenizer.json.
+Json byte_level_steps(const PreTokenizer& way);
 
 }  // namespace shardlm::gguf

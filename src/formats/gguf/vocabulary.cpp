@@ -16,9 +16,12 @@ constexpr std::string_view tokens_key = "tokenizer.ggml.tokens";
 // Finding a piece's merges takes time quadratic in its length.
 constexpr size_t most_piece_bytes = 256;
 
-constexpr auto usual_ends =
-    std::to_array<std::string_view>({"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",
-                                     "<|eom_id|>", "<|end|>", "<end_of_turn>", "<eos>", "</s>"});
+constexpr auto usual_ends = std::to_array<std::string_view>(
+    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
+     "<end_of_turn>", "<eos>", "</s>", "<turn|>", "<|tool_response>"});
+constexpr auto shown_by_gemma4 =
+    std::to_array<std::string_view>({"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>",
+                                     "<|tool_response>", "<tool_response|>", R"(<|"|>)"});
 
 std::string dump_text(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -37,7 +40,8 @@ class Vocabulary {
     // Some files have these as plain pieces, and llama.cpp mends that. Some vocabularies really
     // have such a piece as </s>.
     for (int64_t id = 0; id < size(); ++id) {
-      if (is_usual_end(tokens_[id]) && (tokens_[id] != "</s>" || id == find("eos"))) {
+      const bool is_end = is_usual_end(tokens_[id]) && (tokens_[id] != "</s>" || id == find("eos"));
+      if (is_end || is_shown_by_gemma4(tokens_[id])) {
         types_[id] = static_cast<double>(TokenType::control);
       }
     }
@@ -135,28 +139,6 @@ bool usually_adds_bos(const JsonObject& metadata) {
   return !is_byte_level(metadata) || find_pre_tokenizer(metadata).adds_bos;
 }
 
-Json byte_level_step(bool cuts_words) {
-  return {{"type", "ByteLevel"},
-          {"add_prefix_space", false},
-          {"trim_offsets", false},
-          {"use_regex", cuts_words}};
-}
-
-Json byte_level_steps(const PreTokenizer& way) {
-  Json cuts = Json::array();
-  for (const std::string_view pattern : way.patterns) {
-    if (pattern == gpt2_pattern) continue;
-    cuts.push_back({{"type", "Split"},
-                    {"pattern", {{"Regex", pattern}}},
-                    {"behavior", "Isolated"},
-                    {"invert", false}});
-  }
-  cuts.push_back(byte_level_step(way.patterns.back() == gpt2_pattern));
-  return {{"normalizer", way.normalizes ? Json{{"type", "NFC"}} : Json()},
-          {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", cuts}}},
-          {"decoder", byte_level_step(false)}};
-}
-
 Json sentence_piece_steps(bool adds_space) {
   const auto replace = [](std::string_view from, std::string_view to) {
     return Json{{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
@@ -227,6 +209,10 @@ nlohmann::json bpe_model(const Vocabulary& vocabulary, const std::vector<Merge>&
 
 bool is_usual_end(std::string_view token) {
   return std::ranges::count(usual_ends, token) > 0;
+}
+
+bool is_shown_by_gemma4(std::string_view token) {
+  return std::ranges::count(shown_by_gemma4, token) > 0;
 }
 
 bool has_vocabulary(const Header& header) {

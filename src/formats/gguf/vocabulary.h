@@ -19,6 +19,9 @@ constexpr std::string_view word_mark = "\xE2\x96\x81";
 // A file names at most three ends of a reply, so llama.cpp also knows some by their spelling.
 bool is_usual_end(std::string_view token);
 
+// Gemma 4's special tokens that a file has as user-defined, so that llama.cpp's parser sees them.
+bool is_shown_by_gemma4(std::string_view token);
+
 bool has_vocabulary(const Header& header);
 
 // The text of tokenizer.json.

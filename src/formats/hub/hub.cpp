@@ -17,6 +17,7 @@
 #include "formats/hub/fetch.h"
 #include "formats/hub/gguf_download.h"
 #include "formats/json/json_object.h"
+#include "formats/tiktoken_file.h"
 #include "formats/weights/weight_files.h"
 
 namespace shardlm {
@@ -56,10 +57,14 @@ bool is_settled(FileState state) {
 
 bool has_side_files(const HubCache& cache, const std::string& commit) {
   const auto state_of = [&](const char* file) { return cache.state(commit, file); };
+  const bool may_lack_tiktoken =
+      state_of(tokenizer_file) == FileState::absent &&
+      std::ranges::count(tiktoken_file_names, FileState::cached, state_of) == 0 &&
+      !std::ranges::all_of(tiktoken_file_names, is_settled, state_of);
   // transformers fetches the extras with the tokenizer, but does not always record their absence.
   return std::ranges::all_of(main_side_files, is_settled, state_of) &&
          std::ranges::count(tokenizer_extras, FileState::wanted, state_of) == 0 &&
-         !cache.has_doubts(commit);
+         !may_lack_tiktoken && !cache.has_doubts(commit);
 }
 
 // Brings the missing files of one revision into the cache.
@@ -87,7 +92,7 @@ class Download {
     if (request_.files == ModelFiles::all) {
       if (request_.vet_config) request_.vet_config(cache_.snapshot(commit_));
       const std::vector<RemoteFile> weights = look_up_weights();
-      fetch_side_files(look_up_all(open_side_files(), Retries::usual));
+      fetch_side_files(look_up_side_files(Retries::usual));
       fetch_all(weights);
     }
     // Last, so that an older snapshot stays in use until this one is whole.
@@ -99,14 +104,16 @@ class Download {
   // unless it is known to lack a file.
   void complete(const std::string& commit) {
     commit_ = commit;
-    const std::vector<std::string> open = open_side_files();
+    std::vector<std::string> open = open_side_files();
+    // Nothing else would have brought us here.
+    if (open.empty()) open.assign(tiktoken_file_names.begin(), tiktoken_file_names.end());
     const bool lacks_file = std::ranges::any_of(open, [&](const std::string& file) {
       return cache_.state(commit_, file) == FileState::wanted;
     });
     const bool is_worth_a_wait = lacks_file || !is_settled(cache_.state(commit_, tokenizer_file));
     std::vector<RemoteFile> found;
     try {
-      found = look_up_all(open, is_worth_a_wait ? Retries::usual : Retries::none);
+      found = look_up_side_files(is_worth_a_wait ? Retries::usual : Retries::none);
     } catch (const InputError&) {
       if (lacks_file) throw;
       if (!request_.on_notice) return;
@@ -131,10 +138,19 @@ class Download {
     return std::move(answer.file);
   }
 
-  std::vector<RemoteFile> look_up_all(const std::vector<std::string>& files, Retries retries) {
+  std::vector<RemoteFile> look_up_side_files(Retries retries) {
     std::vector<RemoteFile> found;
-    for (const std::string& file : files) {
-      if (const std::optional<RemoteFile> remote = look_up(file, retries)) found.push_back(*remote);
+    bool has_tokenizer = is_cached(tokenizer_file);
+    for (const std::string& file : open_side_files()) {
+      const std::optional<RemoteFile> remote = look_up(file, retries);
+      if (remote) found.push_back(*remote);
+      if (remote && file == tokenizer_file) has_tokenizer = true;
+    }
+    for (const std::string file : tiktoken_file_names) {
+      if (has_tokenizer || is_cached(file)) break;
+      const std::optional<RemoteFile> remote = look_up(file, retries);
+      if (remote) found.push_back(*remote);
+      has_tokenizer = remote.has_value();
     }
     return found;
   }

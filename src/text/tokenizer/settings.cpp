@@ -48,7 +48,9 @@ TokenizerClass choose_class(const Json& model_config, const Json& config) {
   if (name.empty()) name = string_or_empty(model_config, "tokenizer_class");
   if (name.empty() && family.starts_with("gemma")) return TokenizerClass::gemma;
   if (name.empty() && family == "gpt2") return TokenizerClass::gpt2;
-  if (name.empty() && family.starts_with("qwen3_5")) return TokenizerClass::qwen3_5;
+  if (name.empty() && (family.starts_with("qwen3_5") || family.starts_with("qwen4"))) {
+    return TokenizerClass::qwen3_5;
+  }
   if (name.empty() && family.starts_with("qwen")) return TokenizerClass::qwen2;
   if (name.starts_with("GemmaTokenizer")) return TokenizerClass::gemma;
   if (name.starts_with("GPT2Tokenizer")) return TokenizerClass::gpt2;
@@ -99,19 +101,14 @@ Json read_token(const Json& saved, bool always_special, std::string_view key,
   return token;
 }
 
-std::vector<Json> read_added_tokens(const Json& by_id, std::string_view origin) {
-  std::map<uint32_t, const Json*> ordered;
+std::map<uint32_t, Json> read_added_tokens(const Json& by_id, std::string_view origin) {
+  std::map<uint32_t, Json> tokens;
   for (const auto& [key, saved] : by_id.items()) {
     uint32_t id = 0;
     if (std::from_chars(key.data(), key.data() + key.size(), id).ec != std::errc()) {
       throw InputError(R"({}: the keys of "added_tokens_decoder" must be token ids)", origin);
     }
-    ordered[id] = &saved;
-  }
-  std::vector<Json> tokens;
-  tokens.reserve(ordered.size());
-  for (const auto& [id, saved] : ordered) {
-    tokens.push_back(read_token(*saved, false, "added_tokens_decoder", origin));
+    tokens[id] = read_token(saved, false, "added_tokens_decoder", origin);
   }
   return tokens;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
@@ -25,9 +26,9 @@ struct TokenizerSettings {
   std::string origin;  // the path of tokenizer_config.json
   Json config;         // its content, which is {} if there is no such file
   TokenizerClass tokenizer_class;
-  std::vector<Json> added_tokens;      // in the order of their ids
-  Json named_tokens = Json::object();  // "bos_token" and the like
-  std::vector<Json> extra_tokens;      // special, but with no name
+  std::map<uint32_t, Json> added_tokens;  // by their ids
+  Json named_tokens = Json::object();     // "bos_token" and the like
+  std::vector<Json> extra_tokens;         // special, but with no name
 };
 
 // A special token that matches its content alone.

@@ -17,43 +17,18 @@
 #include "formats/gguf/model_file.h"
 #include "formats/json/json_file.h"
 #include "formats/model_files.h"
+#include "formats/tiktoken_file.h"
+#include "text/tokenizer/byte_alphabet.h"
 #include "text/tokenizer/settings.h"
+#include "text/tokenizer/tiktoken.h"
 #include "text/utf8.h"
 
 namespace shardlm {
 namespace {
 
-// GPT-2's alphabet. Printable Latin-1 stands for itself, and the rest follow from U+0100 on.
-constexpr std::array<unsigned, 256> alphabet = [] {
-  std::array<unsigned, 256> letters{};
-  unsigned next = 0x100;
-  for (unsigned byte = 0; byte < letters.size(); ++byte) {
-    const bool printable = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    letters[byte] = printable ? byte : next++;
-  }
-  return letters;
-}();
-
 std::string spell_byte(unsigned byte, ByteSpelling how) {
   if (how == ByteSpelling::fallback) return fmt::format("<0x{:02X}>", byte);
-  const unsigned letter = alphabet[byte];
-  if (letter < 0x80) return {static_cast<char>(letter)};
-  return {static_cast<char>(0xC0U | (letter >> 6U)), static_cast<char>(0x80U | (letter & 0x3FU))};
-}
-
-std::optional<std::string> read_alphabet(std::string_view spelling) {
-  std::string bytes;
-  for (size_t index = 0; index < spelling.size(); ++index) {
-    unsigned letter = static_cast<unsigned char>(spelling[index]);
-    if (letter >= 0xE0) return std::nullopt;
-    if (letter >= 0x80) {
-      letter = ((letter & 0x1FU) << 6U) | (static_cast<unsigned char>(spelling[++index]) & 0x3FU);
-    }
-    const auto byte = std::ranges::find(alphabet, letter) - alphabet.begin();
-    if (byte == std::ssize(alphabet)) return std::nullopt;
-    bytes += static_cast<char>(byte);
-  }
-  return bytes;
+  return spell_in_alphabet(std::string(1, static_cast<char>(byte)));
 }
 
 // The bytes that a token spells, if it is written as bytes.
@@ -113,7 +88,7 @@ Json merge_added_tokens(const TokenizerSettings& settings, Json tokens) {
     if (is_new) tokens.push_back(token);
     if (hides) tokens[found->second]["special"] = true;
   };
-  for (const Json& token : settings.added_tokens) {
+  for (const auto& [id, token] : settings.added_tokens) {
     add(token, token.at("special"));
   }
   // Qwen2's class makes plain special tokens of all that the settings declare.
@@ -213,10 +188,20 @@ PipelineTraits traits_of(const Json& pipeline) {
 bool has_tokenizer(const std::filesystem::path& folder) {
   if (gguf::is_model_file(folder)) return has_model_file(folder / "tokenizer.json");
   std::error_code unreadable;
-  return exists(folder / "tokenizer.json", unreadable);
+  return exists(find_tokenizer_file(folder), unreadable);
 }
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder) : origin_(folder / "tokenizer.json") {
+std::filesystem::path find_tokenizer_file(const std::filesystem::path& folder) {
+  std::filesystem::path usual = folder / "tokenizer.json";
+  std::error_code unreadable;
+  return exists(usual, unreadable) ? usual : find_tiktoken_file(folder).value_or(usual);
+}
+
+std::string read_tokenizer_json(const std::filesystem::path& file) {
+  return file.filename() == "tokenizer.json" ? read_model_text(file) : convert_tiktoken(file);
+}
+
+Tokenizer::Tokenizer(const std::filesystem::path& folder) : origin_(find_tokenizer_file(folder)) {
   if (!has_tokenizer(folder)) {
     throw InputError(
         "{}: no such file, and text needs it. Copy it from the model's repository, have "
@@ -225,7 +210,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) : origin_(folder / "to
   }
   constexpr std::string_view damaged = "is damaged or is no tokenizer, so download it again";
   BridgeTokenizer* loaded = nullptr;
-  take_output(bridge_tokenizer_new(bridge_text(read_model_text(origin_)), &loaded), origin_,
+  take_output(bridge_tokenizer_new(bridge_text(read_tokenizer_json(origin_)), &loaded), origin_,
               damaged);
   handle_.reset(loaded, bridge_tokenizer_free);
 

@@ -16,6 +16,10 @@ struct BridgeTokenizer;
 namespace shardlm {
 
 bool has_tokenizer(const std::filesystem::path& folder);
+// The folder's tokenizer.json, unless it has only a file of tiktoken's.
+std::filesystem::path find_tokenizer_file(const std::filesystem::path& folder);
+// The text of the tokenizer.json that either file is, or stands for.
+std::string read_tokenizer_json(const std::filesystem::path& file);
 
 // How a vocabulary writes bytes that are no character on their own.
 enum class ByteSpelling : uint8_t {
@@ -53,7 +57,7 @@ struct LocatedToken {
 // Cheap to copy, and safe to use from several threads.
 class Tokenizer {
  public:
-  // Reads tokenizer.json, and the settings files beside it.
+  // Reads the tokenizer's file, and the settings files beside it.
   explicit Tokenizer(const std::filesystem::path& folder);
 
   // Throws InputError unless the text is valid UTF-8. `literal` has the ascending offsets of

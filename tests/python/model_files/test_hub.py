@@ -135,7 +135,20 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, user, needed, is_m
     assert user.download() == folder
     # A mirror's 404 does not settle that a file is absent.
     absent = {"chat_template.jinja", "special_tokens_map.json", *SMALL_FILES} - set(needed)
+    if "tokenizer.json" in absent:
+        absent |= {"tiktoken.model", "tokenizer.model"}
     assert asked_about(hub) == (absent if is_mirror else set())
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("name", ["tiktoken.model", "tokenizer.model"])
+def test_tiktokens_file_is_fetched_only_for_want_of_tokenizer_json(hub, user, name, is_mirror):
+    hub.is_mirror = is_mirror
+    without = {file: data for file, data in FILES.items() if file != "tokenizer.json"}
+    hub.publish(FILES | {name: b"IQ== 0"})
+    other = hub.publish(without | {name: b"IQ== 0"}, branch="other")
+    assert contents(user.download()) == FILES
+    assert contents(user.download(f"{MODEL}@{other}")) == without | {name: b"IQ== 0"}
 
 
 def test_json_output_names_the_model_and_its_folder(user):
@@ -286,7 +299,8 @@ def test_only_the_hubs_own_word_marks_a_file_as_absent(hub, user, name):
     hub.publish(files)
     hub.refusals[name] = [(404, {})]
     assert name not in contents(user.download())
-    assert absence_marks(user) == {"special_tokens_map.json"}
+    stand_ins = {"tiktoken.model", "tokenizer.model"} if name == "tokenizer.json" else set()
+    assert absence_marks(user) == {"special_tokens_map.json", *stand_ins}
     assert huggingface_hub.try_to_load_from_cache(MODEL, name, cache_dir=user.cache) is None
     assert huggingface_hub.scan_cache_dir(user.cache).warnings == []
 
