@@ -7,6 +7,7 @@
 #include "cli/commands.h"
 #include "cli/commands/reply_command.h"
 #include "cli/line_reader.h"
+#include "cli/thought_tags.h"
 #include "launch/output.h"
 #include "serve/chat/service.h"
 
@@ -68,17 +69,11 @@ class Conversation {
 
   void print_reply(Generator& generator, const chat::ReplyOptions& options) {
     std::string reply;
-    bool is_thinking = false;
-    // A thought that comes apart from the text is shown as other models write theirs, and not kept.
-    const auto set_thinking = [&](bool thinks) {
-      if (std::exchange(is_thinking, thinks) == thinks) return;
-      print_output(thinks ? fmt::format("{}\n", think_begin) : fmt::format("\n{}\n\n", think_end));
-    };
+    ThoughtTags tags;
     service_.run(generator, {conversation_of(messages_), options}, [&](const chat::Delta& delta) {
       for (const chat::Event& event : delta.events) {
-        set_thinking(event.kind == ReplyPiece::Kind::reasoning);
-        print_output(event.text);
-        if (!is_thinking) reply += event.text;
+        print_output(tags.show(event));
+        if (event.kind != ReplyPiece::Kind::reasoning) reply += event.text;
       }
     });
     print_output("\n");

@@ -12,8 +12,10 @@
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/commands/reply_command.h"
+#include "cli/thought_tags.h"
 #include "formats/json/json_file.h"
 #include "launch/output.h"
+#include "text/chat/template_dialect.h"
 
 namespace shardlm {
 namespace {
@@ -41,22 +43,58 @@ std::string read_standard_input() {
   return text;
 }
 
+// Has the reply to a conversation split, if the markers of its thought would be lost otherwise.
+void keep_thought_apart(const ChatTemplate& chat, const Tokenizer& tokenizer, Request& request) {
+  ReplyForm form{.reasoning = Reasoning::possible,
+                 .thought = find_thought_markers(chat).value_or(ThoughtMarkers{})};
+  if (writes_harmony(chat)) form.call_syntax = CallSyntax::harmony;
+  if (!form.hides_thought_markers()) return;
+  if (!form.is_harmony()) form.reasoning = reasoning_after(tokenizer, request.prompt, form.thought);
+  request.markers = Markers::shown;
+  request.form = std::make_shared<const ReplyForm>(std::move(form));
+}
+
+// A reply's text as it is printed.
+class ShownReply {
+ public:
+  explicit ShownReply(const Request& request) {
+    if (request.form) parser_.emplace(*request.form);
+  }
+
+  std::string push(std::string_view text) {
+    return parser_ ? show(parser_->push(text)) : std::string(text);
+  }
+
+  std::string finish() { return parser_ ? show(parser_->finish()) : ""; }
+
+ private:
+  std::string show(const std::vector<ReplyPiece>& pieces) {
+    std::string text;
+    for (const ReplyPiece& piece : pieces)
+      text += tags_.show(piece);
+    return text;
+  }
+
+  std::optional<ReplyParser> parser_;
+  ThoughtTags tags_;
+};
+
 enum class Style { json, text, ids };
 
 // Prints results in the order of the requests, each as soon as those before it are out.
 class ResultPrinter {
  public:
   ResultPrinter(std::span<const Request> requests, Style style)
-      : requests_(requests),
-        style_(style),
-        streams_(style == Style::text && requests.size() == 1) {}
+      : requests_(requests), style_(style) {
+    if (style == Style::text && requests.size() == 1) stream_.emplace(requests.front());
+  }
 
-  void on_text(std::string_view text) const {
-    if (streams_) print_output(text);
+  void on_text(std::string_view text) {
+    if (stream_) print_output(stream_->push(text));
   }
 
   void on_finish(size_t request, const Completion& completion) {
-    waiting_[request] = (streams_ ? "" : format(request, completion)) + '\n';
+    waiting_[request] = (stream_ ? stream_->finish() : format(request, completion)) + '\n';
     while (const auto next = waiting_.extract(printed_)) {
       print_output(next.mapped());
       ++printed_;
@@ -65,8 +103,11 @@ class ResultPrinter {
 
  private:
   std::string format(size_t index, const Completion& completion) const {
+    ShownReply reply(requests_[index]);
+    std::string text = reply.push(completion.text);
+    text += reply.finish();
     // Replies have line breaks of their own, so each gets a heading.
-    if (style_ == Style::text) return fmt::format("==> {} <==\n{}", index + 1, completion.text);
+    if (style_ == Style::text) return fmt::format("==> {} <==\n{}", index + 1, text);
     if (style_ == Style::ids) {
       const std::string list = Json(completion.tokens).dump();
       return list.substr(1, list.size() - 2);
@@ -75,7 +116,7 @@ class ResultPrinter {
     return Json{{"prompt_ids", requests_[index].prompt},
                 {"token_ids", completion.tokens},
                 {"logprobs", completion.logprobs},
-                {"text", completion.text},
+                {"text", text},
                 {"finish_reason", stopped ? "stop" : "length"},
                 {"drafted", completion.drafted},
                 {"accepted", completion.accepted}}
@@ -84,7 +125,7 @@ class ResultPrinter {
 
   std::span<const Request> requests_;
   Style style_;
-  bool streams_;
+  std::optional<ShownReply> stream_;
   std::map<size_t, std::string> waiting_;
   size_t printed_ = 0;
 };
@@ -156,10 +197,15 @@ class GenerateCommand final : public ReplyCommand {
     const Request defaults = reply_settings.defaults_for(model.text, tokenizer, rank.console);
     std::vector<Request> requests;
     PromptEncoder encoder(model, tokenizer, chat_);
+    std::optional<ChatTemplate> chat;
     const auto take = [&](const FilePrompt& prompt) {
       Request& request = requests.emplace_back(defaults);
       request.prompt = encoder.encode(prompt);
       request.sampling.seed = reply_settings.next_seed();
+      const bool is_ids = std::holds_alternative<std::vector<int32_t>>(prompt);
+      if (!tokenizer || is_ids || (std::holds_alternative<std::string>(prompt) && !chat_)) return;
+      if (!chat) chat = model.text.open_template();
+      keep_thought_apart(*chat, *tokenizer, request);
     };
     if (file_) {
       read_prompt_file(*file_ == "-" ? "/dev/stdin" : *file_, take);

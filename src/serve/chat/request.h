@@ -34,8 +34,8 @@ struct Conversation {
   ChatInputs inputs;
   // Keeps alive what the inputs point to, unless the caller does.
   std::shared_ptr<const Json> storage;
-  // If not, a thought stays in the reply's text as the model wrote it, and so does a call. Harmony
-  // is always split, as its template takes no such text back.
+  // If not, a thought stays in the reply's text as the model wrote it, and so does a call. A reply
+  // whose form hides the markers of a thought is always split.
   bool splits_reply = true;
 };
 

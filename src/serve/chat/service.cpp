@@ -81,9 +81,7 @@ Job Service::prepare(const Conversation& conversation, const ReplyOptions& optio
   shardlm::Request request = request_for(options, std::move(prompt.reply));
   request.prompt = std::move(ids);
   Job job{.form = request.form, .reply = std::make_shared<Reply>(tokenizer_)};
-  // Other markers than <think> are control tokens, which unsplit text would lose.
-  const bool splits_reply =
-      conversation.splits_reply || job.form->is_harmony() || job.form->thought.begin != think_begin;
+  const bool splits_reply = conversation.splits_reply || job.form->hides_thought_markers();
   if (splits_reply) {
     request.markers = Markers::shown;
   } else if (!job.form->needs_grammar()) {

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -15,6 +17,7 @@
 #include "formats/json/json_member.h"
 #include "text/chat/chat_messages.h"
 #include "text/chat/harmony_inputs.h"
+#include "text/chat/template_dialect.h"
 #include "text/reply/reply_parser.h"
 
 namespace shardlm {
@@ -49,7 +52,16 @@ struct CallForm {
   CallSyntax syntax = CallSyntax::tagged_json;
   // Some templates ask for a syntax, but expect earlier calls in the messages' text.
   bool is_written = true;
+  // Phi-4-mini's takes the tools as text, in a field of the system message.
+  bool has_tools_in_message = false;
 };
+
+std::optional<CallForm> find_form_in_message(const ChatTemplate& chat) {
+  const std::string text = chat.sample(Json::parse(R"([
+      {"role": "system", "content": "a", "tools": "sample_tool"}, {"role": "user", "content": "b"}])"));
+  if (text.find("<|tool|>sample_tool") == std::string::npos) return std::nullopt;
+  return CallForm{CallSyntax::marked_list, false, true};
+}
 
 // For such a template, from its prompt for a question with tools.
 std::optional<CallForm> find_asked_form(const ChatTemplate& chat, std::string_view asked) {
@@ -70,7 +82,7 @@ std::optional<CallForm> find_call_form(const ChatTemplate& chat) {
       "properties": {"count": {"type": "integer", "description": "b"}}}}}])");
   const std::string asked = chat.sample(Json::parse(R"([{"role": "user", "content": "c"}])"),
                                         {.add_generation_prompt = true, .tools = &tools});
-  if (asked.find("sample_tool") == std::string::npos) return std::nullopt;
+  if (asked.find("sample_tool") == std::string::npos) return find_form_in_message(chat);
   const Json with_call = Json::parse(R"([{"role": "user", "content": "c"},
       {"role": "assistant", "content": "", "tool_calls": [{"id": "000000000", "type": "function",
        "function": {"name": "sample_tool", "arguments": {"count": 7}}}]}])");
@@ -83,7 +95,7 @@ std::optional<CallForm> find_call_form(const ChatTemplate& chat) {
   for (const CallSyntax syntax :
        {is_xml ? CallSyntax::tagged_xml : CallSyntax::tagged_json,
         is_named ? CallSyntax::named_json : CallSyntax::json_list, CallSyntax::marked_list,
-        CallSyntax::python, CallSyntax::bare_json}) {
+        CallSyntax::python, CallSyntax::gemma, CallSyntax::bare_json}) {
     ReplyParser parser({.tools = {{"sample_tool", "{}"}}, .call_syntax = syntax});
     for (const ReplyPiece& piece : parser.push(syntax == CallSyntax::bare_json ? turn : called)) {
       if (piece.kind == ReplyPiece::Kind::arguments && piece.text == R"({"count": 7})") {
@@ -94,11 +106,22 @@ std::optional<CallForm> find_call_form(const ChatTemplate& chat) {
   return std::nullopt;
 }
 
-std::optional<ThoughtMarkers> find_thought_markers(const ChatTemplate& chat) {
-  for (const ThoughtMarkers& markers : {ThoughtMarkers{}, mistrals_thought}) {
-    if (chat.mentions(markers.begin) || chat.mentions(markers.end)) return markers;
+// For each of `efforts`, the nearest that the template takes, and of two the higher.
+std::vector<std::string_view> find_taken_efforts(const ChatTemplate& chat) {
+  std::vector<std::string_view> nearest(efforts.begin(), efforts.end());
+  if (!chat.mentions("reasoning_effort")) return nearest;
+  std::vector<int> taken;
+  for (int level = std::ssize(efforts) - 1; level > 0; --level) {
+    const Json variables = {{"reasoning_effort", efforts[level]}, {"enable_thinking", true}};
+    const Json question = Json::parse(R"([{"role": "user", "content": "a"}])");
+    if (!chat.sample(question, {.variables = &variables}).empty()) taken.push_back(level);
   }
-  return std::nullopt;
+  // The first turns thinking off, which no other can stand in for.
+  for (int level = 1; level < std::ssize(efforts) && !taken.empty(); ++level) {
+    nearest[level] =
+        efforts[std::ranges::min(taken, {}, [&](int other) { return std::abs(other - level); })];
+  }
+  return nearest;
 }
 
 Tool read_tool(const Json& tool, size_t index) {
@@ -163,13 +186,15 @@ void apply_tool_choice(const Json* choice, ReplyForm& form) {
   form.parallel_calls = false;
 }
 
-Json template_variables(const ChatInputs& inputs) {
+Json template_variables(const ChatInputs& inputs, std::span<const std::string_view> taken_efforts) {
   Json variables = Json::object();
   if (const auto& effort = inputs.reasoning_effort) {
-    if (std::ranges::find(efforts, *effort) == efforts.end()) {
+    const size_t level = std::ranges::find(efforts, *effort) - efforts.begin();
+    if (level == efforts.size()) {
       throw InputError("reasoning_effort must be one of {}", fmt::join(efforts, ", "));
     }
-    variables = {{"reasoning_effort", *effort}, {"enable_thinking", *effort != "none"}};
+    variables = {{"reasoning_effort", taken_efforts[level]},
+                 {"enable_thinking", *effort != "none"}};
   }
   const Json* more = given(inputs.chat_template_kwargs);
   if (more == nullptr) return variables;
@@ -195,24 +220,29 @@ struct ChatFormat::Traits {
   std::optional<CallForm> calls;
   // None if the model does not think.
   std::optional<ThoughtMarkers> thought;
+  std::vector<std::string_view> taken_efforts;
+  bool wraps_content;
 };
 
 ChatFormat::ChatFormat(ChatTemplate chat_template, ControlTokens controls)
     : template_(std::move(chat_template)),
       controls_(std::move(controls)),
       traits_(std::make_shared<Traits>(find_system_messages(template_), find_call_form(template_),
-                                       find_thought_markers(template_))) {}
+                                       find_thought_markers(template_),
+                                       find_taken_efforts(template_),
+                                       template_.mentions(response_end))) {}
 
 ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   ReplyForm reply{.tools = read_tools(given(inputs.tools)),
-                  .call_syntax = traits_->calls.value_or(CallForm{}).syntax};
+                  .call_syntax = traits_->calls.value_or(CallForm{}).syntax,
+                  .wraps_content = traits_->wraps_content};
   // A template without markers has no way to write a second call, and in Harmony one ends a reply.
   reply.parallel_calls = inputs.parallel_tool_calls && reply.call_syntax != CallSyntax::bare_json &&
                          !reply.is_harmony();
   apply_tool_choice(given(inputs.tool_choice), reply);
 
   if (inputs.messages == nullptr) throw InputError("messages is missing");
-  Json given_variables = template_variables(inputs);
+  Json given_variables = template_variables(inputs, traits_->taken_efforts);
   given_variables["messages"] = normalize_messages(*inputs.messages);
   if (!reply.tools.empty()) given_variables["tools"] = *inputs.tools;
   if (reply.is_harmony()) fit_to_harmony(given_variables);
@@ -223,6 +253,9 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
     const Json* tools = find_member(variables, "tools");
     if (!traits_->calls) {
       messages = spell_out_tools(std::move(messages), std::exchange(tools, nullptr));
+    } else if (traits_->calls->has_tools_in_message) {
+      spell_out_calls(messages, reply.call_syntax, marked_list_end);
+      if (tools != nullptr) put_tools_in_system_message(messages, *std::exchange(tools, nullptr));
     } else if (!traits_->calls->is_written) {
       spell_out_calls(messages, reply.call_syntax);
     }

@@ -111,6 +111,26 @@ std::string call_text(std::string_view quoted_name, std::string_view arguments) 
                      arguments, call_end);
 }
 
+Json& first_system_message(Json& messages) {
+  if (messages.front()["role"] != "system") {
+    messages.insert(messages.begin(), Json{{"role", "system"}, {"content", ""}});
+  }
+  return messages.front();
+}
+
+// No string holds a raw line end, so each one is layout.
+std::string spaced_as_in_python(const Json& value) {
+  std::string text;
+  for (const char byte : value.dump(/*indent=*/0)) {
+    if (byte != '\n') {
+      text += byte;
+    } else if (text.ends_with(',')) {
+      text += ' ';
+    }
+  }
+  return text;
+}
+
 std::string describe_tools(const Json& tools) {
   std::string text = "You can call these tools:\n";
   for (const Json& tool : tools)
@@ -147,7 +167,7 @@ Json place_system_messages(Json messages, SystemMessages allowed) {
   });
 }
 
-void spell_out_calls(Json& messages, CallSyntax syntax) {
+void spell_out_calls(Json& messages, CallSyntax syntax, std::string_view list_end) {
   for (Json& message : messages) {
     std::string list;
     for (const Json& call : message.value("tool_calls", Json::array())) {
@@ -160,18 +180,22 @@ void spell_out_calls(Json& messages, CallSyntax syntax) {
         append_text(message, "\n", call_text(name, arguments));
       }
     }
-    if (!list.empty()) append_text(message, "\n", fmt::format("{}[{}]", marked_list_begin, list));
+    if (!list.empty()) {
+      append_text(message, "\n", fmt::format("{}[{}]{}", marked_list_begin, list, list_end));
+    }
     message.erase("tool_calls");
   }
 }
 
+void put_tools_in_system_message(Json& messages, const Json& tools) {
+  Json functions = Json::array();
+  for (const Json& tool : tools)
+    functions.push_back(tool["function"]);
+  first_system_message(messages)["tools"] = spaced_as_in_python(functions);
+}
+
 Json spell_out_tools(Json messages, const Json* tools) {
-  if (tools != nullptr) {
-    if (messages.front()["role"] != "system") {
-      messages.insert(messages.begin(), Json{{"role", "system"}, {"content", ""}});
-    }
-    append_text(messages.front(), "\n\n", describe_tools(*tools));
-  }
+  if (tools != nullptr) append_text(first_system_message(messages), "\n\n", describe_tools(*tools));
   spell_out_calls(messages, CallSyntax::tagged_json);
   for (Json& message : messages) {
     if (message["role"] == "tool") {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
+#include <string_view>
 
 #include "text/reply/reply_form.h"
 
@@ -26,7 +27,12 @@ nlohmann::ordered_json spell_out_tools(nlohmann::ordered_json messages,
                                        const nlohmann::ordered_json* tools);
 
 // Writes only the earlier calls into the text, as tagged JSON or as a marked list.
-void spell_out_calls(nlohmann::ordered_json& messages, CallSyntax syntax);
+void spell_out_calls(nlohmann::ordered_json& messages, CallSyntax syntax,
+                     std::string_view list_end = {});
+
+// As the text of a list, in its field "tools".
+void put_tools_in_system_message(nlohmann::ordered_json& messages,
+                                 const nlohmann::ordered_json& tools);
 
 // Replaces the ids of calls by nine digits, the only length that Mistral's templates take.
 void shorten_call_ids(nlohmann::ordered_json& messages);

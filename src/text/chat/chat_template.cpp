@@ -5,8 +5,10 @@
 #include "base/error.h"
 #include "formats/bridge_call.h"
 #include "formats/chat_template_file.h"
+#include "formats/files/characters.h"
 #include "formats/gguf/model_file.h"
 #include "formats/json/json_member.h"
+#include "text/chat/template_dialect.h"
 #include "text/tokenizer/settings.h"
 #include "text/utf8.h"
 
@@ -123,8 +125,38 @@ std::string ChatTemplate::render(const Json& messages, const RenderOptions& opti
   variables["_generation_begin"] = options.generation_begin;
   variables["_generation_end"] = options.generation_end;
   variables["messages"] = prepare_messages(messages);
+  std::string text = run(variables);
+  if (options.add_generation_prompt && writes_gemma4(*this)) {
+    reopen_gemma_turn(std::move(variables), text);
+  }
+  return text;
+}
+
+std::string ChatTemplate::run(const Json& variables) const {
   return take_output(bridge_template_render(handle_.get(), bridge_text(dump_variables(variables))),
                      origin_, "the chat template rejects these messages");
+}
+
+// Gemma 4's template writes the text beside a call after the call's result. It ends the turn there,
+// and opens no other. The reply would start outside any turn, so it gets a question's opening.
+void ChatTemplate::reopen_gemma_turn(Json variables, std::string& prompt) const {
+  const size_t last_end = prompt.rfind(gemma_turn_end);
+  if (last_end == std::string::npos) return;
+  const size_t closed = last_end + gemma_turn_end.size();
+  const std::string_view rest = trim(std::string_view(prompt).substr(closed));
+  if (!rest.empty() && rest != gemmas_thought.begin) return;
+  variables["messages"] = Json::parse(R"([{"role": "user", "content": "a"}])");
+  const std::string asked = run(variables);
+  const size_t opening = asked.rfind(gemma_reply_begin);
+  if (opening != std::string::npos) prompt = prompt.substr(0, closed) + asked.substr(opening);
+}
+
+ChatTemplate ChatTemplate::with_thinking() const {
+  Json constants = *constants_;
+  constants["enable_thinking"] = true;
+  ChatTemplate copy = *this;
+  copy.constants_ = std::make_shared<const Json>(std::move(constants));
+  return copy;
 }
 
 std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt) const {

@@ -58,10 +58,16 @@ class ChatTemplate {
   std::string sample(const nlohmann::ordered_json& messages,
                      const RenderOptions& options = {}) const;
 
+  // A copy that has enable_thinking set.
+  ChatTemplate with_thinking() const;
+
   // Whether the template's source has this text anywhere.
   bool mentions(std::string_view text) const { return source_->find(text) != std::string::npos; }
 
  private:
+  std::string run(const nlohmann::ordered_json& variables) const;
+  void reopen_gemma_turn(nlohmann::ordered_json variables, std::string& prompt) const;
+
   std::shared_ptr<BridgeTemplate> handle_;
   std::shared_ptr<const std::string> source_;
   std::shared_ptr<const nlohmann::ordered_json> constants_;

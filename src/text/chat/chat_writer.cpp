@@ -12,6 +12,7 @@
 #include "formats/json/json_member.h"
 #include "formats/json/json_object.h"
 #include "text/chat/chat_messages.h"
+#include "text/chat/template_dialect.h"
 #include "text/reply/reply_form.h"
 
 namespace shardlm {
@@ -42,6 +43,17 @@ bool takes_arguments_as_text(const ChatTemplate& chat) {
   const std::string text = render(arguments);
   return (text.empty() || text.find("{'sample_key'") != std::string::npos) &&
          render(arguments.dump()).find(arguments.dump()) != std::string::npos;
+}
+
+// The template would strip a thought that stands in the content, without a word.
+void take_out_gemmas_thought(Json& reply) {
+  const std::string content(trim_start(reply["content"].get_ref<const std::string&>()));
+  const size_t end = content.find(gemmas_thought.end);
+  if (!content.starts_with(gemmas_thought.begin) || end == std::string::npos) return;
+  const std::string_view thought =
+      trim(std::string_view(content).substr(0, end).substr(gemmas_thought.begin.size()));
+  if (!thought.empty()) reply["reasoning_content"] = thought;
+  reply["content"] = content.substr(end + gemmas_thought.end.size());
 }
 
 }  // namespace
@@ -101,6 +113,7 @@ std::string ChatWriter::fit_role(const std::string& role, size_t index) const {
 }
 
 void ChatWriter::fit_reasoning(Json& message) const {
+  if (writes_gemma4(template_)) take_out_gemmas_thought(message);
   const auto* field = std::ranges::find_if(reasoning_fields, [&](std::string_view name) {
     const std::string* text = find_string(message, name);
     return text != nullptr && !trim(*text).empty();

@@ -96,6 +96,10 @@ std::vector<uint32_t> flipped_bytes(std::string_view one, std::string_view other
   return offsets;
 }
 
+bool differs_only_by(char flip, std::string_view one, std::string_view other) {
+  return std::ranges::equal(one, other, [&](char a, char b) { return a == b || (a ^ b) == flip; });
+}
+
 // As Tokenizer::encode takes them.
 std::vector<uint32_t> characters_at(std::string_view text, std::vector<uint32_t> offsets) {
   for (uint32_t& offset : offsets) {
@@ -228,6 +232,7 @@ class ControlTokens::Disguiser {
 
   bool found_whole = false;
   bool found_partial = false;
+  bool flips_partial_keys = true;
 
   Json variables(const Json& given) {
     Json copy = Json::object();
@@ -277,8 +282,10 @@ class ControlTokens::Disguiser {
     // Inserting by key would take the square of the size.
     auto& list = copy.get_ref<Json::object_t&>();
     list.reserve(object.size());
-    for (const auto& [key, member] : object.items())
-      list.emplace_back(text(key), copy_of(key, member));
+    for (const auto& [key, member] : object.items()) {
+      list.emplace_back(flips_partial_keys ? text(key) : whole_flipped(key, key),
+                        copy_of(key, member));
+    }
     return copy;
   }
 
@@ -333,6 +340,12 @@ GuardedText ControlTokens::guard(const Json& variables, const Render& render) co
     std::string other;
     try {
       other = render_with(first_flip, first_flip);
+      // A template that sorts keys, as Gemma 4's does, may have moved a flipped one.
+      if (!differs_only_by(first_flip, disguised, other)) {
+        Disguiser values(*spellings_, first_flip, first_flip);
+        values.flips_partial_keys = false;
+        other = render(values.variables(variables));
+      }
     } catch (const InputError&) {
       // Part of a spelling may be a word that the template knows. Then it is no one's text.
       other.clear();

@@ -10,7 +10,6 @@
 
 #include "formats/json/json_file.h"
 #include "formats/json/json_member.h"
-#include "text/reply/reply_form.h"
 
 namespace shardlm {
 namespace {
@@ -75,10 +74,6 @@ Json fit_harmony_messages(Json messages) {
 }
 
 }  // namespace
-
-bool writes_harmony(const ChatTemplate& chat) {
-  return chat.mentions(harmony_channel) && chat.mentions(harmony_message);
-}
 
 void fit_to_harmony(Json& variables) {
   variables["messages"] = fit_harmony_messages(std::move(variables["messages"]));

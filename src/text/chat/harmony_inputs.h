@@ -3,11 +3,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "text/chat/chat_template.h"
-
 namespace shardlm {
-
-bool writes_harmony(const ChatTemplate& chat);
 
 // Of a template's variables, whose messages are normalized and whose tools have been checked.
 void fit_to_harmony(nlohmann::ordered_json& variables);

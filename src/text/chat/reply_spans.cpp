@@ -17,6 +17,7 @@
 #include "formats/files/characters.h"
 #include "formats/json/json_member.h"
 #include "text/chat/template_check.h"
+#include "text/chat/template_dialect.h"
 #include "text/reply/reply_form.h"
 
 namespace shardlm {
@@ -132,6 +133,22 @@ bool write_thought(std::string_view reasoning, std::string_view prompt, LearnedT
   return true;
 }
 
+// The same for Gemma 4. `reasoning` is what the turn lacks, and may be empty.
+void write_gemmas_thought(std::string_view reasoning, std::string_view prompt, LearnedText& turn) {
+  const bool is_open = trim_end(prompt).ends_with(gemmas_thought.begin);
+  const std::string opening = fmt::format("{}\n", gemmas_thought.begin);
+  const bool has_thought = turn.text.find(gemmas_thought.end) != std::string::npos;
+  if (is_open && turn.text.starts_with(opening)) {
+    turn.text.erase(0, opening.size());
+  } else if (!has_thought && (is_open || !reasoning.empty())) {
+    turn.text = fmt::format("{}{}{}{}{}", is_open ? "" : opening, reasoning,
+                            reasoning.empty() ? "" : "\n", gemmas_thought.end, turn.text);
+  } else {
+    return;
+  }
+  turn.spans = {range_of(0, turn.text.size())};
+}
+
 // A text takes the place of the one before it if it goes on from there.
 void append_turn(std::vector<LearnedText>& texts, std::string prompt, const LearnedText& turn) {
   if (texts.empty() || !prompt.starts_with(texts.back().text)) texts.emplace_back();
@@ -234,20 +251,32 @@ class ReplyFinder {
     return spans;
   }
 
+  LearnedText whole_turn(std::string text) const {
+    if (text.ends_with(closing_.rest)) text.resize(text.size() - closing_.rest.size());
+    const Range all = range_of(0, text.size());
+    return {std::move(text), {all}};
+  }
+
+  // Gemma 4's template runs replies and results together in one turn, and rewrites the seams. What
+  // it writes of a reply does not depend on the earlier ones, so here that has a turn to itself.
+  std::optional<LearnedText> find_gemmas_turn(size_t index) const {
+    const Json question = {{"role", "user"}, {"content", "?"}};
+    const std::string text = render(Json::array({question, messages_[index]}), false).text;
+    const size_t opening = text.find(gemma_reply_begin);
+    if (opening == std::string::npos) return std::nullopt;
+    return whole_turn(text.substr(opening + gemma_reply_begin.size()));
+  }
+
   std::optional<LearnedText> find_turn(size_t index, std::string_view prompt) const {
+    if (blocks_.empty() && writes_gemma4(template_)) return find_gemmas_turn(index);
     const Json messages = first_messages(messages_, index + 1);
     const std::string text = index + 1 == messages_.size() ? whole_ : render(messages, false).text;
     const std::optional<size_t> begin =
         text.starts_with(prompt) ? prompt.size() : find_moved_begin(messages, text);
     if (!begin) return std::nullopt;
-    LearnedText turn{.text = text.substr(*begin)};
-    if (turn.text.ends_with(closing_.rest)) {
-      turn.text.resize(turn.text.size() - closing_.rest.size());
-    }
-    if (blocks_.empty()) {
-      turn.spans = {range_of(0, turn.text.size())};
-      return turn;
-    }
+    LearnedText turn = whole_turn(text.substr(*begin));
+    if (blocks_.empty()) return turn;
+    turn.spans.clear();
     const auto within = [&](int64_t offset) {
       return std::clamp<int64_t>(offset - static_cast<int64_t>(*begin), 0, std::ssize(turn.text));
     };
@@ -301,6 +330,10 @@ class ReplyFinder {
     check.require_context(unchecked, prompt);
     check.require_content_and_calls(turn.text);
     if (unchecked == 0) check.require_tools(prompt);
+    if (writes_gemma4(template_)) {
+      const bool is_shown = check.shows_reasoning(turn.text);
+      return write_gemmas_thought(is_shown ? "" : reasoning_of(messages_[index]), prompt, turn);
+    }
     const bool thinks = template_.mentions(think_begin) || template_.mentions(think_end);
     if (!check.shows_reasoning(turn.text)) {
       if (!thinks || !write_thought(reasoning_of(messages_[index]), prompt, turn)) {

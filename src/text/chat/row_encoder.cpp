@@ -14,6 +14,8 @@
 #include "formats/generation_config.h"
 #include "formats/json/json_member.h"
 #include "text/chat/reply_spans.h"
+#include "text/chat/template_check.h"
+#include "text/chat/template_dialect.h"
 #include "text/tokenizer/end_tokens.h"
 #include "text/tokenizer/settings.h"
 
@@ -92,6 +94,24 @@ void learn_after_prompt(std::span<const TrainingToken> prompt, std::array<Encode
   }
 }
 
+[[noreturn]] void refuse_without_template() {
+  throw InputError(
+      "a conversation needs a chat template, and this model has none. Give one with "
+      "--chat-template FILE, or use rows of \"prompt\" and \"completion\" strings");
+}
+
+// Gemma 4 thinks only where its prompt says so, so that is the prompt of a row with reasoning.
+ChatTemplate template_for(const ChatWriter& writer, std::span<const ChatRow> rows) {
+  const ChatTemplate& chat = writer.chat_template();
+  const auto has_thought = [](const Json& message) {
+    return message["role"] == "assistant" && !reasoning_of(message).empty();
+  };
+  const auto thinks = [&](const ChatRow& row) {
+    return std::ranges::any_of(writer.fit(*row.messages), has_thought);
+  };
+  return writes_gemma4(chat) && std::ranges::any_of(rows, thinks) ? chat.with_thinking() : chat;
+}
+
 }  // namespace
 
 RowEncoder::RowEncoder(const std::filesystem::path& folder,
@@ -165,10 +185,13 @@ EncodedRow RowEncoder::encode(const TextRow& row, size_t count, bool is_raw) con
 std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, size_t count) const {
   if (!writer_) {
     if (row.as_text) return {encode(*row.as_text, count, is_raw_)};
-    throw InputError(
-        "a conversation needs a chat template, and this model has none. Give one with "
-        "--chat-template FILE, or use rows of \"prompt\" and \"completion\" strings");
+    refuse_without_template();
   }
+  return encode(row, template_for(*writer_, {&row, 1}), count);
+}
+
+std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, const ChatTemplate& chat,
+                                           size_t count) const {
   Json given = {{"messages", writer_->fit(*row.messages)}};
   if (row.tools) given["tools"] = *row.tools;
 
@@ -176,7 +199,6 @@ std::vector<EncodedRow> RowEncoder::encode(const ChatRow& row, size_t count) con
   const std::string missing_end = has_new_template_ && eos_id_ ? eos_text() : "";
 
   // Disguises change no offset, so the first layout serves.
-  const ChatTemplate& chat = writer_->chat_template();
   std::vector<LearnedText> layout;
   size_t limit = 0;
   const GuardedText all = controls_.guard(given, [&](const Json& variables) {
@@ -228,14 +250,17 @@ std::array<EncodedRow, 2> RowEncoder::encode(const TextPair& pair, size_t count)
 }
 
 std::array<EncodedRow, 2> RowEncoder::encode(const ChatPair& pair, size_t count) const {
+  if (!writer_) refuse_without_template();
+  const ChatTemplate chat = template_for(*writer_, pair.sides);
   // The last row of a conversation has all of its turns.
-  std::array rows{encode(pair.sides[0], count).back(), encode(pair.sides[1], count).back()};
+  std::array rows{encode(pair.sides[0], chat, count).back(),
+                  encode(pair.sides[1], chat, count).back()};
 
   const ChatRow& chosen = pair.sides[0];
   Json given = {{"messages", writer_->fit(first_messages(*chosen.messages, pair.prompt_messages))}};
   if (chosen.tools) given["tools"] = *chosen.tools;
   const GuardedText prompt = controls_.guard(given, [&](const Json& variables) {
-    return writer_->chat_template().render(
+    return chat.render(
         variables["messages"],
         RenderOptions{.add_generation_prompt = true, .tools = find_member(variables, "tools")});
   });

@@ -58,6 +58,7 @@ class RowEncoder {
   int32_t eos_id() const;
 
  private:
+  std::vector<EncodedRow> encode(const ChatRow& row, const ChatTemplate& chat, size_t count) const;
   RowEncoder(const TextFiles& files, bool has_new_template, bool is_raw);
 
   std::vector<uint32_t> literal_in(const TextRow& row, std::string_view text) const;

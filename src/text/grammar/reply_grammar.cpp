@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "base/error.h"
 #include "formats/json/json_file.h"
 #include "formats/json/json_member.h"
+#include "text/grammar/gemma_terminals.h"
 #include "text/grammar/grammar.h"
 #include "text/grammar/harmony_rules.h"
 #include "text/grammar/schema.h"
@@ -39,6 +41,8 @@ tag_end[lazy]: WS? LABELS ("}" WS?){0,2} GAP? "</tool_call>"
 list_end[lazy]: OBJECT_END WS? "]"
 list_comma[lazy]: OBJECT_END WS? ","
 python_end[lazy]: GAP? "</function_calls>"
+gemma_end[lazy]: GAP? "<tool_call|>"
+LAST_GEMMA_END: (GAP? "<tool_call|>")? GAP?
 LAST_PYTHON_END: (GAP? "</function_calls>")? GAP?
 LAST_TAG_END: OBJECT_END? (GAP? "</tool_call>")? GAP?
 LAST_LIST_END: OBJECT_END? (WS? "]")? GAP?
@@ -47,12 +51,22 @@ LAST_LIST_END: OBJECT_END? (WS? "]")? GAP?
 // The rules for one tool's arguments.
 struct Arguments {
   const Tool* tool = nullptr;
-  // An object, or in Python's form what follows the opening bracket.
+  // An object, or in Python's and Gemma's forms what follows the opening bracket.
   std::string json;
   // Only for calls in tags.
   std::string xml;
   bool may_be_absent = false;
 };
+
+std::string gemma_parameters(SchemaRules& schema, const Tool& tool) {
+  if (std::optional<std::string> rule = schema.rule_after_brace()) return *rule;
+  throw InputError(
+      "tools: this model writes calls in a notation of its own, where the parameters of {} can be "
+      "enforced only as a plain object; take anyOf, minProperties and the like off their top "
+      "level, "
+      "or remove \"strict\"",
+      tool.name);
+}
 
 class GrammarWriter {
  public:
@@ -62,6 +76,7 @@ class GrammarWriter {
   std::string write() {
     define_json_terminals(rules_);
     define_xml_terminals(rules_);
+    define_gemma_terminals(rules_);
     rules_.define("think_begin[lazy]", "GAP? " + lark_literal(form_.thought.begin));
     rules_.define("spaced_think_begin[lazy]", "SPACES " + lark_literal(form_.thought.begin));
     rules_.define("to_think_end[lazy]", "TEXT " + lark_literal(form_.thought.end));
@@ -81,7 +96,8 @@ class GrammarWriter {
 
   std::string start_with_tags() {
     if (!marker().empty()) rules_.define("to_marker[lazy]", "TEXT " + marker());
-    if (!form_.tools.empty()) is_python() ? define_python_call() : define_begun_calls();
+    if (!form_.tools.empty())
+      is_python() || is_gemma() ? define_headed_call() : define_begun_calls();
     rules_.define("answer", form_.is_free_text() ? free_answer() : fixed_answer());
     rules_.define("thought", thought());
 
@@ -93,6 +109,12 @@ class GrammarWriter {
   }
 
   bool is_python() const { return form_.call_syntax == CallSyntax::python; }
+  bool is_gemma() const { return form_.call_syntax == CallSyntax::gemma; }
+
+  // In those two forms: from the marker through the bracket that opens the arguments.
+  std::string head_of(const Tool& tool) const {
+    return lark_literal(is_gemma() ? gemma_call_head(tool) : tool.name + "(");
+  }
 
   // What opens a call, if anything does.
   std::string marker() const {
@@ -118,7 +140,8 @@ class GrammarWriter {
   Arguments arguments_of(const Tool& tool) {
     SchemaRules schema(rules_, parameters_of(tool),
                        tool.strict ? Strictness::strict : Strictness::lenient,
-                       StringSlips::repaired);
+                       is_gemma() ? Notation::gemma : Notation::loose_json);
+    if (is_gemma()) return {.tool = &tool, .json = gemma_parameters(schema, tool)};
     if (is_python()) return {.tool = &tool, .json = python_parameters(rules_, schema, tool)};
     Arguments arguments{.tool = &tool, .json = schema.rule_for(schema.root())};
     if (is_tagged(form_.call_syntax)) {
@@ -175,27 +198,29 @@ class GrammarWriter {
     rules_.define("other_call", lark_choice(other));
   }
 
-  void define_python_call() {
+  void define_headed_call() {
     std::vector<std::string> calls;
     calls.reserve(arguments_.size());
     for (const Arguments& arguments : arguments_) {
-      const std::string head = "SPACES " + lark_literal(arguments.tool->name + "(");
+      const std::string head = "SPACES " + head_of(*arguments.tool);
       calls.push_back(fmt::format("{} {}", rules_.add_lazy(head), arguments.json));
     }
-    rules_.define("python_call", lark_choice(calls));
+    rules_.define("headed_call", lark_choice(calls));
   }
 
   // From just after a marker: in an answer, and in a thought.
   std::string_view answers_calls() const {
-    if (is_python()) return "python_call (calls | python_end after_call)?";
+    if (is_python()) return "headed_call (calls | python_end after_call)?";
+    if (is_gemma()) return "headed_call (gemma_end answer)?";
     return is_tagged(form_.call_syntax)
                ? "(json_call | other_call) (OBJECT_END? | tag_end after_call)"
-               : "json_call (OBJECT_END? | list_end after_call | list_comma calls)"
+               : R"(json_call (OBJECT_END? | list_end "<|/tool_call|>"? after_call | list_comma calls))"
                  " | other_call after_call";
   }
 
   std::string_view thoughts_calls() const {
-    if (is_python()) return "python_call (thought | LAST_PYTHON_END? | thought_calls)";
+    if (is_python()) return "headed_call (thought | LAST_PYTHON_END? | thought_calls)";
+    if (is_gemma()) return "headed_call (thought | LAST_GEMMA_END?)";
     return is_tagged(form_.call_syntax)
                ? "(json_call | other_call) (thought | LAST_TAG_END?)"
                : "(json_call | other_call) (thought | LAST_LIST_END? | list_comma thought_calls)";
@@ -211,7 +236,7 @@ class GrammarWriter {
 
   std::string content() {
     SchemaRules schema(rules_, parse_json(form_.content_schema.value(), "response_format"),
-                       Strictness::strict, StringSlips::refused);
+                       Strictness::strict, Notation::json);
     return rules_.probes() ? schema.rule_for(schema.root()) : schema.delegate(schema.root());
   }
 
@@ -238,7 +263,11 @@ class GrammarWriter {
   // What follows the marker that opens a call, spaced as the templates do it.
   std::string templates_call(const Arguments& arguments) const {
     const std::string& name = arguments.tool->name;
-    if (is_python()) return fmt::format("{} {}", lark_literal(name + "("), arguments.json);
+    if (is_python()) return fmt::format("{} {}", head_of(*arguments.tool), arguments.json);
+    if (is_gemma()) {
+      return fmt::format("{} {} {}", head_of(*arguments.tool), arguments.json,
+                         lark_literal(gemma_call_end));
+    }
     if (form_.call_syntax == CallSyntax::tagged_xml) {
       return fmt::format(R"({} {} "\n</tool_call>")", lark_literal("\n<function=" + name + ">"),
                          arguments.xml);
@@ -272,7 +301,10 @@ class GrammarWriter {
     if (form_.parallel_calls) {
       calls += fmt::format(" ({} {})*", is_list ? R"("," GAP?)" : "GAP? " + marker(), call);
     }
-    return marker() + (is_list ? R"( GAP? "[" )" + calls + R"( "]")" : " " + calls);
+    if (!is_list) return fmt::format("{} {}", marker(), calls);
+    const std::string end =
+        is_mistrals(form_.call_syntax) ? "" : lark_literal(marked_list_end) + '?';
+    return fmt::format(R"({} GAP? "[" {} "]" {})", marker(), calls, end);
   }
 
   const ReplyForm& form_;

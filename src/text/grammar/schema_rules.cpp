@@ -10,9 +10,11 @@
 
 #include "base/error.h"
 #include "formats/json/json_member.h"
+#include "text/grammar/gemma_terminals.h"
 #include "text/grammar/pattern_terminal.h"
 #include "text/grammar/schema.h"
 #include "text/grammar/schema_limits.h"
+#include "text/grammar/text_terminal.h"
 
 namespace shardlm {
 namespace {
@@ -21,7 +23,6 @@ using Keywords = std::set<std::string_view>;
 
 // White space is bounded, as small models would go on with it for ever.
 constexpr std::string_view json_space = R"( |\n[ \t]{0,40})";
-constexpr uint64_t max_repeats = 10'000;
 
 // Each applies to one type, and the rules here enforce it.
 constexpr auto plain_keywords = std::to_array<std::string_view>(
@@ -61,19 +62,6 @@ Json only(const Json& schema, std::initializer_list<const char*> keywords) {
     if (schema.contains(keyword)) part[keyword] = schema[keyword];
   }
   return part;
-}
-
-// "{least,most}" for a schema's bounds, each less `fewer`. None unless they are small counts.
-std::optional<std::string> repeats(const Json& schema, const char* least_key, const char* most_key,
-                                   uint64_t fewer) {
-  const Json least = schema.value(least_key, Json(0U));
-  const Json most = schema.value(most_key, Json(max_repeats));
-  if (!least.is_number_unsigned() || !most.is_number_unsigned() || least > most ||
-      most > max_repeats || most < fewer) {
-    return std::nullopt;
-  }
-  return fmt::format("{{{},{}}}", std::max(least.get<uint64_t>(), fewer) - fewer,
-                     schema.contains(most_key) ? std::to_string(most.get<uint64_t>() - fewer) : "");
 }
 
 // As many of `item` as the schema's bounds allow, with commas between them.
@@ -176,34 +164,36 @@ void define_json_terminals(LarkRules& rules) {
   rules.define("LOOSE_STRING", R"("\"" (/[^"\\]|\\[^u]/ | CODE)* "\"")");
 }
 
-std::optional<std::string> text_terminal(const Json& schema) {
-  const std::optional<std::string> lengths = repeats(schema, "minLength", "maxLength", 0);
-  if (!lengths) return std::nullopt;
-  std::string terminal = fmt::format("/(?s:.{})/", *lengths);
-  if (!schema.contains("pattern")) return terminal;
-  const std::string* pattern = find_string(schema, "pattern");
-  const auto matched = pattern != nullptr ? pattern_terminal(*pattern) : std::nullopt;
-  if (!matched) return std::nullopt;
-  return fmt::format("({} & {})", *matched, terminal);
-}
-
-SchemaRules::SchemaRules(LarkRules& rules, Json root, Strictness strictness, StringSlips slips)
-    : rules_(rules),
-      root_(std::move(root)),
-      strictness_(strictness),
-      slips_(slips),
-      string_(slips == StringSlips::repaired ? "LOOSE_STRING" : "STRING") {
+SchemaRules::SchemaRules(LarkRules& rules, Json root, Strictness strictness, Notation notation)
+    : rules_(rules), root_(std::move(root)), strictness_(strictness), notation_(notation) {
   clean_schema(root_, strictness);
 }
 
 std::string SchemaRules::rule_for(const Json& schema) {
   std::string name = referred(schema);
+  write_referred();
+  return name;
+}
+
+std::optional<std::string> SchemaRules::rule_after_brace() {
+  const Json& schema = object_schema(root_);
+  std::optional<std::string> body;
+  if (strictness_ == Strictness::lenient) {
+    body = object(schema, "");
+    if (!body) body = object(anything(), "");
+  } else if (std::ranges::all_of(keywords_of(schema), is_plain_keyword)) {
+    body = object(schema, "");
+  }
+  write_referred();
+  return body ? std::optional(rules_.add(*body)) : std::nullopt;
+}
+
+void SchemaRules::write_referred() {
   while (!unwritten_.empty()) {
     const Json* target = unwritten_.back();
     unwritten_.pop_back();
     rules_.define(targets_.at(target), value(*target));
   }
-  return name;
 }
 
 std::string SchemaRules::referred(const Json& target) {
@@ -216,6 +206,7 @@ std::string SchemaRules::referred(const Json& target) {
 }
 
 std::string SchemaRules::value(const Json& schema) {
+  if (notation_ == Notation::gemma && schema == true) return referred(anything());
   std::optional<std::string> plain = schema.is_object() ? plain_value(schema) : std::nullopt;
   return plain ? std::move(*plain) : delegate(schema);
 }
@@ -231,7 +222,15 @@ std::optional<std::string> SchemaRules::plain_value(const Json& schema) {
       (keywords == Keywords{"oneOf"} && strictness_ == Strictness::lenient)) {
     return any_of(member_or_null(schema, *keywords.begin()));
   }
-  const Json& type = member_or_null(schema, "type");
+  Json type = member_or_null(schema, "type");
+  if (notation_ == Notation::gemma) {
+    keywords.erase("type");
+    if (keywords == Keywords{"const"} || keywords == Keywords{"enum"}) {
+      return gemma_constants(schema);
+    }
+    // %json would take any value, but only as JSON.
+    if (type.is_null()) type = {"null", "boolean", "number", "string", "array", "object"};
+  }
   if (type == "string") keywords.erase("type");
   if (keywords == Keywords{"const"} || keywords == Keywords{"enum"}) {
     const auto texts =
@@ -249,6 +248,27 @@ std::optional<std::string> SchemaRules::plain_value(const Json& schema) {
   return lark_choice(alternatives);
 }
 
+// Only strings are written otherwise than in JSON, so the other values are left to %json.
+std::optional<std::string> SchemaRules::gemma_constants(const Json& schema) {
+  const Json& type = member_or_null(schema, "type");
+  const Json values = schema.value("enum", Json::array({schema.value("const", Json())}));
+  const bool takes_text = type.is_null() || std::ranges::count(type, Json("string")) > 0;
+  if (!takes_text || !values.is_array()) return std::nullopt;
+  std::vector<std::string> texts;
+  Json others = only(schema, {"type"});
+  for (const Json& value : values) {
+    const auto text = value.is_string() ? gemma_constant(value.get<std::string>()) : std::nullopt;
+    if (text) {
+      texts.push_back(*text);
+    } else {
+      others["enum"].push_back(value);
+    }
+  }
+  if (texts.empty()) return std::nullopt;
+  const std::string terminal = rules_.add_terminal(lark_choice(texts));
+  return others.contains("enum") ? fmt::format("{} | {}", terminal, delegate(others)) : terminal;
+}
+
 std::optional<std::string> SchemaRules::any_of(const Json& options) {
   if (!options.is_array()) return std::nullopt;
   std::vector<std::string> alternatives;
@@ -259,19 +279,29 @@ std::optional<std::string> SchemaRules::any_of(const Json& options) {
 }
 
 std::optional<std::string> SchemaRules::typed(const Json& type, const Json& schema) {
-  if (type == "null") return R"("null")";
+  if (type == "null") return notation_ == Notation::gemma ? R"("null" | "None")" : R"("null")";
   if (type == "boolean") return R"("true" | "false")";
   if (type == "integer") return "INTEGER";
   if (type == "number") return "NUMBER";
   if (type == "string") return text(schema);
   if (type == "array") return list(schema);
-  return type == "object" ? object(schema) : std::nullopt;
+  return type == "object" ? object(schema, R"("{")") : std::nullopt;
+}
+
+std::string SchemaRules::any_string() const {
+  if (notation_ == Notation::gemma) return "GEMMA_STRING";
+  return notation_ == Notation::loose_json ? "LOOSE_STRING" : "STRING";
 }
 
 std::string SchemaRules::text(const Json& schema) {
   Json limits = only(schema, {"format", "maxLength", "minLength", "pattern"});
-  if (limits.empty()) return string_;
-  if (slips_ == StringSlips::repaired && only(limits, {"format", "pattern"}).empty()) {
+  if (limits.empty()) return any_string();
+  if (notation_ == Notation::gemma) {
+    const std::optional<std::string> inside = unescaped_text_terminal(limits);
+    if (inside && rules_.compiles(*inside)) return rules_.add_terminal(gemma_string(*inside));
+    if (strictness_ == Strictness::lenient) return any_string();
+  }
+  if (notation_ == Notation::loose_json && only(limits, {"format", "pattern"}).empty()) {
     const std::optional<std::string> lengths = repeats(limits, "minLength", "maxLength", 0);
     if (lengths && lengths != "{0,0}") {
       return rules_.add_terminal(fmt::format(R"("\"" LOOSE_CHARACTER{} "\"")", *lengths));
@@ -297,21 +327,22 @@ std::optional<std::string> SchemaRules::list(const Json& schema) {
 }
 
 // An object that bounds the number of its properties, and names none of them.
-std::optional<std::string> SchemaRules::counted_map(const Json& schema, const Members& members) {
+std::optional<std::string> SchemaRules::counted_map(const Json& schema, const Members& members,
+                                                    std::string_view opening) {
   if (!schema.contains("propertyNames") || !members.taken.empty() || members.others == nullptr) {
     return std::nullopt;
   }
   const std::string pair = rules_.add(
       fmt::format(R"({} WS? ":" WS? {})", other_key(schema, members), referred(*members.others)));
   const auto inside = separated(pair, schema, "minProperties", "maxProperties");
-  return inside ? std::optional(fmt::format(R"("{{" {} "}}")", *inside)) : std::nullopt;
+  return inside ? std::optional(fmt::format(R"({} {} "}}")", opening, *inside)) : std::nullopt;
 }
 
-std::optional<std::string> SchemaRules::object(const Json& schema) {
+std::optional<std::string> SchemaRules::object(const Json& schema, std::string_view opening) {
   std::optional<Members> members = Members::of(schema);
   if (!members) return std::nullopt;
   if (schema.contains("minProperties") || schema.contains("maxProperties")) {
-    return counted_map(schema, *members);
+    return counted_map(schema, *members, opening);
   }
   // One of those names could be a property's, with another schema.
   if (schema.contains("propertyNames") && !member_or_null(schema, "properties").empty()) {
@@ -325,16 +356,20 @@ std::optional<std::string> SchemaRules::object(const Json& schema) {
         rules_.add(fmt::format(R"({} WS? ":" WS? {} WS?)", key, referred(property)));
     alternatives.push_back(fmt::format("{} {}", pair, Members::step(index, rest)));
   };
-  for (const auto& [name, property] : members->named)
-    add(lark_literal(Json(name).dump()), *property, alternatives.size());
+  for (const auto& [name, property] : members->named) {
+    add(notation_ == Notation::gemma ? rules_.add_terminal(gemma_key(name))
+                                     : lark_literal(Json(name).dump()),
+        *property, alternatives.size());
+  }
   if (members->others != nullptr) add(other_key(schema, *members), *members->others, Members::bits);
-  if (alternatives.empty()) return R"("{" WS? "}")";
+  if (alternatives.empty()) return fmt::format(R"({} WS? "}}")", opening);
 
   rules_.define(member + "::_", fmt::format("{}", fmt::join(alternatives, "\n | ")));
   rules_.define(rest + "::_", fmt::format("\"}}\" %if {}\n | \",\" WS? {}::_ %if not({})",
                                           members->has_required(), member, members->has_all()));
-  return rules_.add(fmt::format(R"("{{" WS? {}::0x0{})", member,
-                                members->required == 0 ? R"( | "{" WS? "}")" : ""));
+  std::string body = fmt::format("{} WS? {}::0x0", opening, member);
+  if (members->required == 0) body += fmt::format(R"( | {} WS? "}}")", opening);
+  return rules_.add(body);
 }
 
 std::string SchemaRules::other_key(const Json& schema, const Members& members) {
@@ -353,8 +388,9 @@ std::string SchemaRules::other_key(const Json& schema, const Members& members) {
     }
     return delegate(as_text);
   }
+  if (notation_ == Notation::gemma) return rules_.add_terminal(gemma_key_other_than(members.taken));
   const std::optional<std::string> taken = constant_texts(members.taken);
-  return taken ? rules_.add_terminal(fmt::format("{} & ~{}", string_, *taken)) : string_;
+  return taken ? rules_.add_terminal(fmt::format("{} & ~{}", any_string(), *taken)) : any_string();
 }
 
 std::string SchemaRules::delegate(const Json& schema) {

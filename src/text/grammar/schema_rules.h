@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "formats/json/json_file.h"
@@ -17,8 +18,11 @@
 
 namespace shardlm {
 
-// Whether strings may have raw line ends and unknown escapes, which a call's reader repairs.
-enum class StringSlips : uint8_t { refused, repaired };
+enum class Notation : uint8_t {
+  json,
+  loose_json,  // strings may have raw line ends and unknown escapes, which a call's reader repairs
+  gemma,       // Gemma 4's keys and strings. What is left to %json stays JSON
+};
 
 // An object's properties, as a rule with a parameter follows them: by a bit for each one written.
 struct Members {
@@ -52,7 +56,7 @@ void define_json_terminals(LarkRules& rules);
 
 class SchemaRules {
  public:
-  SchemaRules(LarkRules& rules, Json root, Strictness strictness, StringSlips slips);
+  SchemaRules(LarkRules& rules, Json root, Strictness strictness, Notation notation);
 
   const Json& root() const { return root_; }
   Strictness strictness() const { return strictness_; }
@@ -61,33 +65,37 @@ class SchemaRules {
   std::string rule_for(const Json& schema);
   // The same, with all of it left to %json.
   std::string delegate(const Json& schema);
+  // The rule for what follows the opening brace of root(). If that is no plain object, a strict
+  // schema has none, and of another only the properties are enforced.
+  std::optional<std::string> rule_after_brace();
 
  private:
   std::string value(const Json& schema);
   std::optional<std::string> plain_value(const Json& schema);
+  std::optional<std::string> gemma_constants(const Json& schema);
   std::optional<std::string> any_of(const Json& options);
   std::optional<std::string> typed(const Json& type, const Json& schema);
   std::string text(const Json& schema);
   std::optional<std::string> list(const Json& schema);
-  std::optional<std::string> object(const Json& schema);
-  std::optional<std::string> counted_map(const Json& schema, const Members& members);
+  // `opening` is the brace, or nothing.
+  std::optional<std::string> object(const Json& schema, std::string_view opening);
+  std::optional<std::string> counted_map(const Json& schema, const Members& members,
+                                         std::string_view opening);
+  std::string any_string() const;
   std::string other_key(const Json& schema, const Members& members);
   std::string referred(const Json& target);
+  void write_referred();
   std::string json_body(const Json& schema);
   std::vector<Json> stand_ins(const Json& schema) const;
 
   LarkRules& rules_;
   Json root_;
   Strictness strictness_;
-  StringSlips slips_;
-  std::string string_;
+  Notation notation_;
   // The rules of what $refs lead to. They are written later, as a chain of them may be long.
   std::map<const Json*, std::string> targets_;
   std::vector<const Json*> unwritten_;
   std::map<std::string, std::string> delegated_;
 };
-
-// Matches the strings, unquoted, that fit a schema's pattern and lengths, if it can.
-std::optional<std::string> text_terminal(const Json& schema);
 
 }  // namespace shardlm

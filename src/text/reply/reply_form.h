@@ -18,29 +18,38 @@ constexpr std::string_view call_list_begin = "[TOOL_CALLS]";
 constexpr std::string_view call_id_begin = "[CALL_ID]";
 constexpr std::string_view arguments_begin = "[ARGS]";
 constexpr std::string_view marked_list_begin = "<|tool_call|>";
+constexpr std::string_view marked_list_end = "<|/tool_call|>";
 constexpr std::string_view python_calls_begin = "<function_calls>";
 constexpr std::string_view python_calls_end = "</function_calls>";
+constexpr std::string_view response_begin = "<response>";
+constexpr std::string_view response_end = "</response>";
+
+// Gemma 4's.
+constexpr std::string_view gemma_channel = "<|channel>";
+constexpr std::string_view gemma_call_begin = "<|tool_call>";
+constexpr std::string_view gemma_call_end = "<tool_call|>";
+constexpr std::string_view gemma_quote = R"(<|"|>)";
+// The model writes it after its calls, and then waits for their results.
+constexpr std::string_view gemma_results_begin = "<|tool_response>";
 
 struct ThoughtMarkers {
   std::string_view begin = think_begin;
   std::string_view end = think_end;
+  // If not, they are text once the content has begun.
+  bool count_anywhere = false;
 };
 
 constexpr ThoughtMarkers mistrals_thought{"[THINK]", "[/THINK]"};
+// Gemma 4 may open a thought that it was told to skip, or close one twice.
+constexpr ThoughtMarkers gemmas_thought{"<|channel>thought", "<channel|>", true};
 
 // Some tokenizers make special tokens of these. A parser and a grammar see them as text even so.
-constexpr std::array reply_markers{think_begin,
-                                   think_end,
-                                   call_begin,
-                                   call_end,
-                                   call_list_begin,
-                                   call_id_begin,
-                                   arguments_begin,
-                                   marked_list_begin,
-                                   python_calls_begin,
-                                   python_calls_end,
-                                   mistrals_thought.begin,
-                                   mistrals_thought.end};
+constexpr std::array reply_markers{
+    think_begin,          think_end,          call_begin,         call_end,
+    call_list_begin,      call_id_begin,      arguments_begin,    marked_list_begin,
+    marked_list_end,      python_calls_begin, python_calls_end,   mistrals_thought.begin,
+    mistrals_thought.end, gemma_channel,      gemmas_thought.end, gemma_call_begin,
+    gemma_call_end,       gemma_quote};
 
 // Harmony is gpt-oss's format. A reply is a series of messages, each with a header that names its
 // channel and perhaps a tool. Unlike those above, these are markers only in such a reply.
@@ -74,8 +83,9 @@ enum class CallSyntax : uint8_t {
   bare_json,    // {"name": "f", "parameters": {"a": 1}}, as the whole reply
   json_list,    // [TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}]
   named_json,   // [TOOL_CALLS]f[ARGS]{"a": 1}
-  marked_list,  // <|tool_call|>[{"name": "f", "arguments": {"a": 1}}]
+  marked_list,  // <|tool_call|>[{"name": "f", "arguments": {"a": 1}}], and perhaps an end
   python,       // <function_calls>f(a=1)</function_calls>, with a line for each call
+  gemma,        // <|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>
   harmony,      // <|channel|>commentary to=functions.f<|message|>{"a": 1}
 };
 
@@ -94,6 +104,7 @@ constexpr bool is_listed(CallSyntax syntax) {
 constexpr std::string_view call_marker(CallSyntax syntax) {
   if (is_mistrals(syntax)) return call_list_begin;
   if (syntax == CallSyntax::marked_list) return marked_list_begin;
+  if (syntax == CallSyntax::gemma) return gemma_call_begin;
   return syntax == CallSyntax::python ? python_calls_begin : call_begin;
 }
 
@@ -104,6 +115,11 @@ struct Tool {
   // Whether that schema is refused if a part of it cannot be enforced.
   bool strict = false;
 };
+
+// What stands between gemma_call_begin and a call's first key.
+inline std::string gemma_call_head(const Tool& tool) {
+  return "call:" + tool.name + '{';
+}
 
 constexpr std::string_view any_object_schema = R"({"type": "object"})";
 
@@ -119,9 +135,13 @@ struct ReplyForm {
   bool call_required = false;
   bool parallel_calls = true;
   ThoughtMarkers thought;
+  // Whether the content may stand between <response> tags, which are no part of it.
+  bool wraps_content = false;
 
   // Then its thought and its content are messages too, with or without tools.
   bool is_harmony() const { return call_syntax == CallSyntax::harmony; }
+  // Then the markers of a thought are control tokens, which text that is not split would lose.
+  bool hides_thought_markers() const { return is_harmony() || thought.begin != think_begin; }
   // Whether the model may write any text, and end where it likes, outside of calls.
   bool is_free_text() const { return !call_required && !content_schema; }
   bool needs_grammar() const { return !is_free_text() || !tools.empty(); }

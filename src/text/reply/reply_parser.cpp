@@ -79,7 +79,15 @@ class TagReader final : public ReplyReader {
 
  private:
   enum class Place : uint8_t { start, reasoning, before_content, content, after_call };
-  enum class Effect : uint8_t { begin_reasoning, end_reasoning, begin_call, end_calls, none };
+  enum class Effect : uint8_t {
+    begin_reasoning,
+    end_reasoning,
+    begin_call,
+    end_calls,
+    begin_response,
+    end_response,
+    none
+  };
   struct Marker {
     std::string_view text;
     Effect effect;
@@ -88,11 +96,26 @@ class TagReader final : public ReplyReader {
   // Those that count at this place.
   std::vector<Marker> markers() const {
     std::vector<Marker> found;
-    if (place_ == Place::reasoning) found.push_back({form_.thought.end, Effect::end_reasoning});
-    if (place_ == Place::start) found.push_back({form_.thought.begin, Effect::begin_reasoning});
     // Inside JSON content, a marker is part of a string.
-    if (form_.tools.empty() || (place_ == Place::content && form_.content_schema)) return found;
+    if (place_ == Place::content && form_.content_schema) return found;
+    const ThoughtMarkers& thought = form_.thought;
+    if (place_ == Place::reasoning) {
+      found.push_back({thought.end, Effect::end_reasoning});
+    } else if (thought.count_anywhere) {
+      found = {{thought.begin, Effect::begin_reasoning}, {thought.end, Effect::none}};
+    } else if (place_ == Place::start) {
+      found.push_back({thought.begin, Effect::begin_reasoning});
+    }
+    if (is_in_response_) {
+      found.push_back({response_end, Effect::end_response});
+    } else if (form_.wraps_content && (place_ == Place::start || place_ == Place::before_content)) {
+      found.push_back({response_begin, Effect::begin_response});
+    }
+    if (!form_.tools.empty()) add_call_markers(found);
+    return found;
+  }
 
+  void add_call_markers(std::vector<Marker>& found) const {
     const bool after_call = place_ == Place::after_call;
     if (form_.call_syntax == CallSyntax::bare_json) {
       if (place_ != Place::content && place_ != Place::reasoning) {
@@ -101,14 +124,17 @@ class TagReader final : public ReplyReader {
     } else if (form_.call_syntax == CallSyntax::python) {
       found.push_back({python_calls_begin, Effect::begin_call});
       if (after_call) found.push_back({python_calls_end, Effect::end_calls});
+    } else if (form_.call_syntax == CallSyntax::gemma) {
+      found.push_back({gemma_call_begin, Effect::begin_call});
+      if (after_call) found.push_back({gemma_call_end, Effect::none});
     } else if (is_listed(form_.call_syntax)) {
       found.push_back({call_marker(form_.call_syntax), Effect::begin_call});
       if (after_call) found.insert(found.end(), {{",", Effect::begin_call}, {"]", Effect::none}});
+      if (after_call) found.push_back({marked_list_end, Effect::none});
     } else {
       found.push_back({call_begin, Effect::begin_call});
       if (after_call) found.insert(found.end(), {{call_end, Effect::none}, {"}", Effect::none}});
     }
-    return found;
   }
 
   void read(char byte) {
@@ -172,13 +198,22 @@ class TagReader final : public ReplyReader {
     if (effect == Effect::end_calls) takes_unmarked_call_ = false;
     if (effect == Effect::begin_reasoning) enter(Place::reasoning);
     if (effect == Effect::end_reasoning) enter(Place::before_content);
+    if (effect == Effect::begin_response) enter(Place::before_content);
+    if (effect == Effect::begin_response || effect == Effect::end_response) {
+      is_in_response_ = effect == Effect::begin_response;
+    }
   }
 
   void begin_call() {
     place_ = Place::content;
     takes_unmarked_call_ = form_.call_syntax == CallSyntax::python;
-    reader_ = takes_unmarked_call_ ? make_python_call_reader(form_.tools)
-                                   : make_json_call_reader(form_.tools, form_.call_syntax);
+    if (form_.call_syntax == CallSyntax::python) {
+      reader_ = make_python_call_reader(form_.tools);
+    } else if (form_.call_syntax == CallSyntax::gemma) {
+      reader_ = make_gemma_call_reader(form_.tools);
+    } else {
+      reader_ = make_json_call_reader(form_.tools, form_.call_syntax);
+    }
     // That marker is the call's own first byte.
     if (form_.call_syntax == CallSyntax::bare_json) read_call(std::exchange(marker_, {}).front());
   }
@@ -263,6 +298,7 @@ class TagReader final : public ReplyReader {
   std::unique_ptr<CallReader> reader_;
   std::unique_ptr<TagReader> draft_;
   bool has_ended_call_ = false;
+  bool is_in_response_ = false;
   // Calls in Python's form share one pair of markers.
   bool takes_unmarked_call_ = false;
 };

@@ -15,15 +15,20 @@ std::string hidden_marker(const Tokenizer& tokenizer, int32_t id, bool is_harmon
   return std::ranges::find(reply_markers, text) == reply_markers.end() ? "" : text;
 }
 
+Reasoning reasoning_after(const Tokenizer& tokenizer, std::span<const int32_t> prompt_ids,
+                          ThoughtMarkers markers) {
+  // Enough for a marker and its layout, a byte to a token.
+  const auto last = prompt_ids.last(std::min<size_t>(prompt_ids.size(), 24));
+  return reasoning_after(tokenizer.decode_with_special_tokens(last), markers);
+}
+
 ReplyForm presumed_form(const Tokenizer& tokenizer, std::span<const int32_t> prompt_ids,
                         std::span<const std::string> stop_strings) {
   const auto ends_thought = [](const std::string& stop) {
     return stop.find(think_end) != std::string::npos;
   };
   if (stop_strings.empty() || std::ranges::any_of(stop_strings, ends_thought)) return {};
-  // Enough for a marker and its layout, a byte to a token.
-  const auto last = prompt_ids.last(std::min<size_t>(prompt_ids.size(), 16));
-  return {.reasoning = reasoning_after(tokenizer.decode_with_special_tokens(last))};
+  return {.reasoning = reasoning_after(tokenizer, prompt_ids)};
 }
 
 ReplyText::ReplyText(Tokenizer tokenizer, std::span<const int32_t> prompt_ids,

@@ -21,6 +21,9 @@ enum class Markers : uint8_t { hidden, shown };
 // Otherwise nothing.
 std::string hidden_marker(const Tokenizer& tokenizer, int32_t id, bool is_harmony);
 
+Reasoning reasoning_after(const Tokenizer& tokenizer, std::span<const int32_t> prompt_ids,
+                          ThoughtMarkers markers = {});
+
 // For a reply of which nothing is known but its prompt: it may start with a thought, which stop
 // strings pass over unless one of them is there to end it.
 ReplyForm presumed_form(const Tokenizer& tokenizer, std::span<const int32_t> prompt_ids,

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "formats/files/characters.h"
-#include "text/chat/harmony_inputs.h"
+#include "text/chat/template_dialect.h"
 #include "text/reply/reply_form.h"
 #include "text/tokenizer/settings.h"
 
@@ -24,6 +24,7 @@ struct TextAfterReply {
   // Up to the text of the user's next message.
   std::string before_question;
   bool is_harmony = false;
+  bool is_gemma4 = false;
 };
 
 std::optional<TextAfterReply> find_text_after_reply(const TextFiles& files) {
@@ -35,9 +36,11 @@ std::optional<TextAfterReply> find_text_after_reply(const TextFiles& files) {
   std::string shorter;
   std::string longer;
   bool is_harmony = false;
+  bool is_gemma4 = false;
   try {
     const ChatTemplate chat_template = files.open_template();
     is_harmony = writes_harmony(chat_template);
+    is_gemma4 = writes_gemma4(chat_template);
     shorter = chat_template.render(messages.first(2), /*add_generation_prompt=*/false);
     longer = chat_template.render(messages, /*add_generation_prompt=*/false);
   } catch (const InputError&) {
@@ -49,7 +52,8 @@ std::optional<TextAfterReply> find_text_after_reply(const TextFiles& files) {
   const size_t sequel = longer.find(question, in_longer);
   if (in_shorter == std::string::npos || sequel == std::string::npos) return std::nullopt;
   return TextAfterReply{shorter.substr(in_shorter + reply.size()),
-                        longer.substr(0, sequel).substr(in_longer + reply.size()), is_harmony};
+                        longer.substr(0, sequel).substr(in_longer + reply.size()), is_harmony,
+                        is_gemma4};
 }
 
 bool is_eos(int32_t id, const ReplyDefaults& defaults) {
@@ -129,6 +133,11 @@ ReplyDefaults read_reply_defaults(const TextFiles& files,
     set_harmony_ends(*tokenizer, defaults);
   } else if (after) {
     add_end_of_turn(*after, *tokenizer, defaults);
+  }
+  if (after && after->is_gemma4) {
+    // Otherwise the model would go on, and make its calls' results up.
+    const std::vector<int32_t> ids = tokenizer->encode(gemma_results_begin, false);
+    if (ids.size() == 1) add_eos(ids.front(), defaults);
   }
   return defaults;
 }

@@ -48,6 +48,7 @@ std::unique_ptr<CallReader> make_named_call_reader(std::span<const Tool> tools);
 // For a call whose tool has been named already.
 std::unique_ptr<CallReader> make_arguments_reader(const Tool& tool);
 std::unique_ptr<CallReader> make_python_call_reader(std::span<const Tool> tools);
+std::unique_ptr<CallReader> make_gemma_call_reader(std::span<const Tool> tools);
 std::unique_ptr<CallReader> make_xml_call_reader(std::span<const Tool> tools);
 
 }  // namespace shardlm

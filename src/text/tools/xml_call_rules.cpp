@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -13,34 +12,10 @@
 #include "base/error.h"
 #include "formats/json/json_member.h"
 #include "text/grammar/schema.h"
+#include "text/grammar/text_terminal.h"
 
 namespace shardlm {
 namespace {
-
-// A string stands there unquoted, out of the reach of llguidance's formats.
-std::optional<std::string> format_terminal(std::string_view name) {
-  const std::string date =
-      "/[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|"
-      "(0[13578]|1[02])-31)|[0-9]{2}(0[48]|[2468][048]|[13579][26])-02-29/";
-  const std::string time =
-      R"(/([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])/)";
-  const std::string host = R"(/[A-Za-z0-9]+((\.|-+)[A-Za-z0-9]+)*/)";
-  const std::string octet = "/25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9]/";
-  const std::map<std::string_view, std::string> terminals{
-      {"date", date},
-      {"date-time", date + R"( "T" )" + time},
-      {"duration",
-       "/P([0-9]+W|([0-9]+Y)?([0-9]+M)?([0-9]+D)?(T([0-9]+H)?([0-9]+M)?([0-9]+S)?)?)/"
-       " & ~/.*[PT]/"},
-      {"email", R"(/[A-Za-z0-9_%+'-]+(\.[A-Za-z0-9_%+'-]+)*@/ )" + host},
-      {"hostname", host},
-      {"ipv4", fmt::format(R"({0} "." {0} "." {0} "." {0})", octet)},
-      {"time", time},
-      {"uri", R"(/[A-Za-z][A-Za-z0-9+.-]*:([A-Za-z0-9._~:\/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+/)"},
-      {"uuid", "/[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}/"}};
-  const auto found = terminals.find(name);
-  return found == terminals.end() ? std::nullopt : std::optional(found->second);
-}
 
 class XmlWriter {
  public:
@@ -147,14 +122,8 @@ class XmlWriter {
   }
 
   static std::optional<std::string> limited_text(const Json& schema) {
-    std::optional<std::string> terminal = text_terminal(schema);
+    const std::optional<std::string> terminal = unescaped_text_terminal(schema);
     if (!terminal) return std::nullopt;
-    if (const std::string* name = find_string(schema, "format");
-        name != nullptr && !schema.contains("pattern")) {
-      const std::optional<std::string> format = format_terminal(*name);
-      if (!format) return std::nullopt;
-      *terminal += fmt::format(" & ({})", *format);
-    }
     // The reader takes a line end off each side.
     return fmt::format(R"(({} & ~/(?s:\n.*|.*\n|.*<\/parameter>.*)/))", *terminal);
   }

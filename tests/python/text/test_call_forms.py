@@ -136,6 +136,45 @@ def test_python_that_names_no_tool_stays_content(tmp_path):
     assert followed["content"].strip() == "wait()"
 
 
+def test_tools_go_into_a_system_message_that_has_a_field_for_them(tmp_path):
+    tokenizer = save(tmp_path, "asks for a list")
+    field = "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text(TURNS % field)
+    call = {"id": "a", "type": "function", "function": {"name": "wait", "arguments": {}}}
+    later = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    listed = '<|tool_call|>[{"name": "wait", "arguments": {}}]<|/tool_call|>'
+    functions = json.dumps([tool["function"] for tool in TOOLS])
+    assert ask(tmp_path, [REQUEST | {"action": "prompt", "messages": later}]) == [
+        f"system:<|tool|>{functions}<|/tool|>|user:q|assistant:{listed}|assistant:"
+    ]
+    wanted = tokenizer.encode(listed + "<|im_end|>").ids
+    choices = [{"wanted": wanted, "tool_choice": choice} for choice in ("auto", "required")]
+    for reply in sample(tmp_path, tokenizer, choices):
+        assert (reply["ids"], reply["content"], calls_of(reply)) == (wanted, "", [("wait", {})])
+
+
+def test_tags_around_a_response_are_dropped_where_the_template_asks_for_them(tmp_path):
+    save(tmp_path, "asks for a list")
+    texts = ["<think>Hm.</think>\n<response>A <response>\n</response>", "Say <response></response>"]
+    requests = [REQUEST | {"action": "parse", "reply": text} for text in texts]
+    kept = ["<response>A <response>\n</response>", texts[1]]
+    assert [reply["content"] for reply in ask(tmp_path, requests)] == kept
+    (tmp_path / "chat_template.jinja").write_text("<think> <response></response>" + TURNS % "")
+    assert [reply["content"] for reply in ask(tmp_path, requests)] == ["A <response>", texts[1]]
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(tmp_path):
+    save(tmp_path, "python")
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% if enable_thinking and reasoning_effort not in ['low', 'medium', 'xhigh'] %}"
+        "{{ raise_exception('No') }}{% endif %}{{ reasoning_effort }}"
+    )
+    nearest = {"none": "none", "minimal": "low", "low": "low", "high": "xhigh", "max": "xhigh"}
+    request = {"action": "prompt", "messages": [QUESTION]}
+    prompts = ask(tmp_path, [request | {"reasoning_effort": effort} for effort in nearest])
+    assert prompts == list(nearest.values())
+
+
 def test_chat_shows_a_thought_whose_markers_are_control_tokens(tmp_path):
     script = {"muse": ["[THINK]", "Let me see.", "[/THINK]", "The ranks."]}
     served_models.save_scripted(tmp_path, script, markers=["[THINK]", "[/THINK]"])

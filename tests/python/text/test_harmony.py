@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 import tiny_models
 from data_support import assistant, user
-from program import flags, run, write_json_lines
+from program import flags, generate, run, write_json_lines
 from server import serve
 from text_support import ask, byte_level_style
 
@@ -200,6 +200,15 @@ def test_chat_shows_the_thought_and_keeps_only_the_answer(taught):
     result = run("chat", *flags(model=taught), stdin="Who?\nWho?\n")
     turn = "<think>\nWho else?\n</think>\n\nThe ranks.\n"
     assert (result.returncode, result.stdout) == (0, 2 * turn)
+
+
+def test_generate_shows_it_likewise_for_a_chat_alone(taught):
+    shown = "<think>\nWho else?\n</think>\n\nThe ranks."
+    assert run("generate", *flags(model=taught, chat=True, prompt="Who?")).stdout == shown + "\n"
+    [reply] = generate(taught, chat=True, prompt="Who?", stop="else")
+    assert reply["text"] == shown
+    [raw] = generate(taught, prompt_ids=",".join(map(str, reply["prompt_ids"])))
+    assert "<think>" not in raw["text"]
 
 
 def test_serve_gives_the_same_parts_streamed_or_not(taught):

@@ -254,7 +254,9 @@ TEST(ReplyParser, ReadsBackWhatATemplateWritesHoweverItIsCut) {
 }
 
 void check_any_text() {
-  ReplyForm form = with_tools(call_syntaxes.at(draw(call_syntaxes.size())));
+  const size_t kind = draw(call_syntaxes.size() + 1);
+  ReplyForm form =
+      with_tools(kind < call_syntaxes.size() ? call_syntaxes.at(kind) : CallSyntax::gemma);
   form.reasoning = static_cast<Reasoning>(draw(3));
   form.parallel_calls = draw(2) == 0;
   Strings parts{"<tool_call><function=note>",
@@ -266,6 +268,7 @@ void check_any_text() {
   parts.insert(parts.end(), {R"({"name": "note", "arguments": {)", R"({"name": )", R"("wait")"});
   parts.insert(parts.end(), {"{", "}", "[", "]", ",", "\"", "\\", "<", " ", "\n", "é", "🙂"});
   parts.insert(parts.end(), {"<function_calls>note(", "wait(", "text=", ")"});
+  parts.insert(parts.end(), {"<|tool_call>call:note{", "call:wait{", "text:", ":", "1"});
   parts.insert(parts.end(), reply_markers.begin(), reply_markers.end());
   const std::string text = draw_joined(parts, 30);
   RC_LOG(text);
