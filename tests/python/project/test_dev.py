@@ -176,8 +176,10 @@ def test_the_references_from_pip_are_installed_until_that_has_worked_once(machin
     (install,) = (call for call in calls if call.startswith("python -m pip install"))
     assert not any(call.startswith(("ctest", "pytest")) for call in calls)
     assert "--no-deps" in install
-    assert install in machine.dev("test")
-    assert install not in machine.dev("test")
+    references, transformers = (call for call in machine.dev("test") if "pip install" in call)
+    assert references == install
+    assert transformers == install.replace("/references", "/transformers")
+    assert not any("pip install" in call for call in machine.dev("test"))
 
 
 def test_a_changed_package_list_is_installed_and_configured_afresh(machine):
