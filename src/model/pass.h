@@ -67,11 +67,24 @@ struct AttentionHeads {
   float scale = 1;
   int64_t window = 0;
   Tensor sinks;
+  Sparsity sparsity;
 
   int64_t input_columns() const {
     const int64_t kv_parts = values_are_keys ? 1 : 2;
     return (query_heads.size() + (kv_layer ? 0 : kv_parts * kv_heads.size())) * head_dim;
   }
+};
+
+// Chooses what each token's heads see, as the ChooseGroups kernel describes it.
+struct Indexer {
+  int64_t head_dim = 0;
+  int64_t group_tokens = 1;
+  int64_t chosen_groups = 0;
+  // An index into ModelSpec::ropes.
+  int rope = 0;
+  Projection projection;
+  Norm query_norm;
+  Norm key_norm;
 };
 
 // Waits for the queue. A rehearsal has none to give.
@@ -121,6 +134,9 @@ class Pass {
                            const Projection& projection) = 0;
   virtual Value add_normalized(const Value& residual, const Value& input, const Norm& norm) = 0;
   virtual Value add_scaled(const Value& residual, const Value& input, float scale) = 0;
+  // For attend(), from the input of its projection. No gradient passes through it.
+  virtual Sparsity choose_groups(const Value& input, const Norm& norm, const Indexer& indexer,
+                                 int64_t layer) = 0;
   // The input starts with the queries, the keys and the values.
   virtual Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) = 0;
   // Multiplies this rank's columns by the sigmoid of the last columns of `gates`, and uses them up.

@@ -32,6 +32,7 @@ namespace shardlm::HWY_NAMESPACE {
 
 // Built by attention/attention.cpp, formats/ and matmul/matmul.cpp.
 void run_on_cpu(const Attention& kernel, KernelContext& context);
+void run_on_cpu(const ChooseGroups& kernel, KernelContext& context);
 void run_on_cpu(const SelfAttention& kernel, KernelContext& context);
 void run_on_cpu(const SelfAttentionGradient& kernel, KernelContext& context);
 void run_on_cpu(const RoundInput& kernel, KernelContext& context);

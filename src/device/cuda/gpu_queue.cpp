@@ -72,6 +72,9 @@ void require_options(const AnyKernel& kernel) {
   if constexpr (requires { kernel.sinks; }) {
     if (!kernel.sinks.empty()) refuse("attention sinks");
   }
+  if constexpr (requires { kernel.sparsity.groups; }) {
+    if (!kernel.sparsity.groups.empty()) refuse("sparse attention");
+  }
   if constexpr (requires { kernel.biases; }) {
     if (!kernel.biases.empty()) refuse("experts with biases");
   }

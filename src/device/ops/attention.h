@@ -1,6 +1,8 @@
 // Attention: inference's, over a paged KV cache, and training's, with its gradient.
 #pragma once
 
+#include <limits>
+
 #include "device/ops/norm.h"
 #include "device/storage.h"
 #include "device/tensor.h"
@@ -31,6 +33,27 @@ struct Batch {
   int64_t longest_run = 0;
 };
 
+// Sparse attention, which only CPUs have, and never with a window. A sequence's positions form
+// groups. Once a token has more complete groups than it may choose, it sees only those it lists.
+struct Sparsity {
+  // It divides page_tokens.
+  int64_t group_tokens = 1;
+  // i32 [tokens, chosen groups + 1] or none. Complete groups in ascending order, and last the group
+  // of the position after the token's. The rows of tokens that see everything are not used.
+  Tensor groups;
+
+  // The first position that does not see everything.
+  int64_t first_sparse() const {
+    if (groups.empty()) return std::numeric_limits<int32_t>::max();
+    return (groups.columns * group_tokens) - 1;
+  }
+  bool is_dense_at(int64_t position) const { return position < first_sparse(); }
+  int64_t count_seen(int64_t position) const {
+    if (is_dense_at(position)) return position + 1;
+    return ((groups.columns - 1) * group_tokens) + ((position + 1) % group_tokens);
+  }
+};
+
 // Causal attention. Normalizes each head of the queries and keys, rotates them, stores the keys
 // and values in the cache, then attends to what the cache holds. With a bf16 cache a device may
 // round queries and probabilities to bf16, and with an i8 cache to 16 bits.
@@ -59,6 +82,7 @@ struct Attention {
   // [1, query_heads] or none: for each head one more score, already scaled, whose value is zero.
   // Only CPUs have sinks.
   Tensor sinks;
+  Sparsity sparsity;
 
   bool stores() const { return qkv.columns > output.columns; }
 };
@@ -80,6 +104,7 @@ struct SelfAttention {
   Tensor output;    // narrow, like the queries
   Tensor log_sums;  // dense [query heads, tokens]: log(sum(exp(scaled scores)))
   Tensor sinks;     // narrow, and otherwise as in Attention
+  Sparsity sparsity;
 };
 
 struct SelfAttentionGradient {

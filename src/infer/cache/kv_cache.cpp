@@ -12,10 +12,14 @@ KvCache lay_out_kv_cache(const WeightLayout& weights, CacheSize size, std::byte*
     const KvShape shape{state.kv_heads, state.head_dim, weights.kv_dtype};
     const bool is_local = state.window > 0;
     const int64_t pages = is_local ? size.window_pages : size.pages;
+    // A choice is all or nothing, so an indexer's keys are never cut to 8 bits.
+    IndexShape keys = state.index;
+    keys.dtype = weights.kv_dtype == DType::f32 ? DType::f32 : DType::bf16;
     cache.layers[index] = {
         {shape, arena.take(pages * shape.page_bytes())},
         is_local,
-        {state.recurrent, arena.take(size.states * state.recurrent.slot_bytes())}};
+        {state.recurrent, arena.take(size.states * state.recurrent.slot_bytes())},
+        {keys, arena.take(pages * keys.page_bytes())}};
   };
   int64_t index = weights.layer_range.begin;
   for (const LayerWeights& layer : weights.layers) {

@@ -15,6 +15,7 @@ struct LayerCache {
   // Its pages are the window pages.
   bool is_local = false;
   StateSlots states;
+  IndexPages index;
 };
 
 struct KvCache {

@@ -79,11 +79,20 @@ class CostModel final : public IdleQueue, public IdleLink {
 
   double seconds_of(const Attention& kernel) const {
     const KvShape& cache = kernel.cache.shape;
-    const int64_t middle = step_.position + divide_up(step_.tokens, 2);
-    const int64_t seen = kernel.window > 0 ? std::min(middle, kernel.window) : middle;
+    const int64_t middle = middle_end();
+    const int64_t seen = kernel.window > 0 ? std::min(middle, kernel.window)
+                                           : kernel.sparsity.count_seen(middle - 1);
     const int64_t for_head = 2 * seen * cache.head_dim;
     return attention_seconds(for_head * cache.heads * size_of(cache.dtype),
                              for_head * kernel.query_heads * kernel.qkv.rows);
+  }
+
+  double seconds_of(const ChooseGroups& kernel) const {
+    if (kernel.choice().is_dense_at(middle_end() - 1)) return 0;
+    const IndexShape& cache = kernel.cache.shape;
+    const int64_t elements = middle_end() / cache.group_tokens * cache.head_dim;
+    return attention_seconds(elements * size_of(cache.dtype),
+                             elements * kernel.query_heads() * step_.tokens);
   }
 
   // A token takes four products in f32 with each element of the state, which a step reads and
@@ -101,6 +110,9 @@ class CostModel final : public IdleQueue, public IdleLink {
   double seconds_of(const ExpertsDown& kernel) const {
     return experts_seconds(kernel.weights, kernel.input.rows);
   }
+
+  // The positions up to the step's middle token.
+  int64_t middle_end() const { return step_.position + divide_up(step_.tokens, 2); }
 
   double attention_seconds(int64_t bytes, int64_t products) const {
     return (static_cast<double>(bytes) / rates_.read_bytes_per_s) +

@@ -180,6 +180,21 @@ Tensor InferencePass::with_values(const Tensor& input, const AttentionHeads& hea
   return qkv;
 }
 
+Sparsity InferencePass::choose_groups(const Value& input, const Norm& norm, const Indexer& indexer,
+                                      int64_t layer) {
+  const ChooseGroups kernel{
+      .heads = linear(input, indexer.projection, {norm}).tensor,
+      .query_norm = indexer.query_norm,
+      .key_norm = indexer.key_norm,
+      .frequencies = resources_.activations.frequencies.at(indexer.rope),
+      .rope_scale = resources_.spec.ropes.at(indexer.rope).scale,
+      .batch = step_.batch,
+      .cache = resources_.cache.layers.at(layer).index,
+      .output = scratch_.take(DType::i32, input.tensor.rows, indexer.chosen_groups + 1)};
+  run(kernel);
+  return kernel.choice();
+}
+
 Value InferencePass::attend(const Value& input, const AttentionHeads& heads, const Split& outputs) {
   const Tensor output = take_operand(input.tensor.rows, outputs.total());
   const LayerCache& cache = resources_.cache.layers.at(heads.kv_layer.value_or(heads.layer));
@@ -206,6 +221,7 @@ Value InferencePass::attend(const Value& input, const AttentionHeads& heads, con
       .cache = cache.pages,
       .output = own_columns(output, outputs),
       .sinks = heads.sinks,
+      .sparsity = heads.sparsity,
   });
   return {output};
 }

@@ -49,6 +49,8 @@ class InferencePass final : public ForwardOnlyPass {
                    const Projection& projection) override;
   Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
   Value add_scaled(const Value& residual, const Value& input, float scale) override;
+  Sparsity choose_groups(const Value& input, const Norm& norm, const Indexer& indexer,
+                         int64_t layer) override;
   Value attend(const Value& input, const AttentionHeads& heads, const Split& outputs) override;
   void all_gather(const Value& value, const Split& columns) override;
   Value all_gather_input(const Value& value, const Split& columns,

@@ -69,10 +69,16 @@ std::vector<LoraModule> choose_modules(const ModelSpec& spec, const LoraSettings
         return names_module(target, name);
       });
     };
-    if (std::ranges::none_of(modules, is_named)) {
-      throw InputError("--lora-targets: the model has no module \"{}\" to adapt; it has {}",
-                       printable(target), fmt::join(module_kinds(modules), ", "));
+    if (std::ranges::any_of(modules, is_named)) continue;
+    const auto is_fixed_and_named = [&](const Parameter& weight) {
+      return weight.is_fixed && !weight.is_vector && names_module(target, owner_of(weight.name));
+    };
+    if (std::ranges::any_of(spec.parameters, is_fixed_and_named)) {
+      throw InputError("--lora-targets: \"{}\" gets no gradient, so its adapter would never change",
+                       printable(target));
     }
+    throw InputError("--lora-targets: the model has no module \"{}\" to adapt; it has {}",
+                     printable(target), fmt::join(module_kinds(modules), ", "));
   }
   std::erase_if(modules, [&](const LoraModule& module) {
     const std::string tensor = names_of(spec, module).front() + ".weight";

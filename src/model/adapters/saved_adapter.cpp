@@ -242,6 +242,15 @@ class AdapterReader {
     set_size(module, key);
     const StoredMatrix a = take_whole(module.a);
     const StoredMatrix b = take_whole(module.b);
+    if (use_ == AdapterUse::training && weight.is_fixed) {
+      // With no gradient, PEFT leaves B at zero, so "all-linear" adds nothing here.
+      if (std::ranges::any_of(b.read(), [](float value) { return value != 0; })) {
+        refuse_training(fmt::format("it changes {}, which gets no gradient", module.name));
+      }
+      tensors_.keep(module.a.name);
+      tensors_.keep(module.b.name);
+      return;
+    }
     std::optional<StoredMatrix> magnitudes;
     if (config_.is_dora()) {
       const std::string name = module.name + ".lora_magnitude_vector";

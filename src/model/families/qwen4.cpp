@@ -1,5 +1,8 @@
-// Qwen4 has Qwen3.5's DeltaNet and gated attention. In place of the residual and its norms it has
-// several streams, which each branch and the head read through a gated mean.
+// Qwen4 has Qwen3.5's DeltaNet and gated attention, which an indexer makes sparse. In place of the
+// residual and its norms it has several streams, which each branch and the head read through a
+// gated mean.
+#include <fmt/format.h>
+
 #include "model/families/builder.h"
 #include "model/families/families.h"
 #include "model/families/hybrid.h"
@@ -31,18 +34,42 @@ StreamMixSpec add_stream_mix(LlamaBuilder& build, const JsonObject& config,
   return mix;
 }
 
-// Nothing reads it, but an export has it.
-void add_indexer(LlamaBuilder& build, const JsonObject& config, const std::string& module) {
+IndexerSpec add_indexer(LlamaBuilder& build, const JsonObject& config, const std::string& module,
+                        int64_t default_heads) {
   ModelSpec& spec = build.spec();
-  const size_t first = spec.parameters.size();
+  require_number(config, "indexer_kv_heads", 1);
+  const int64_t heads = config.find("indexer_n_heads", head_limits).value_or(default_heads);
   const int64_t width = config.find<int64_t>("indexer_head_dim", {1, max_head_dim}).value_or(256);
-  const int64_t heads = config.find("indexer_n_heads", head_limits).value_or(4);
-  add_matrix(spec, module + ".index_qk_proj", (heads + 1) * width, spec.hidden);
-  build.norm(module + ".q_layernorm", width);
-  build.norm(module + ".k_layernorm", width);
+  if (const int64_t turned = 2 * std::ssize(spec.ropes.front().frequencies); turned > width) {
+    config.fail("indexer_head_dim",
+                fmt::format("is {}, but rope turns {} elements of each head", width, turned));
+  }
+  const int64_t group = config.find("indexer_compress_ratio", position_limits).value_or(4);
+  if (page_tokens % group != 0) {
+    config.refuse("indexer_compress_ratio",
+                  fmt::format("a group must divide the {} positions of a KV page", page_tokens));
+  }
+  const int64_t budget = config.find<int64_t>("indexer_budget", {1, 1 << 16}).value_or(2048);
+  if (budget % group != 0) {
+    config.fail(
+        "indexer_budget",
+        fmt::format("is {}, which indexer_compress_ratio, {}, does not divide", budget, group));
+  }
+
+  const size_t first = spec.parameters.size();
+  const IndexerSpec indexer{.head_dim = width,
+                            .group_tokens = group,
+                            .chosen_groups = budget / group,
+                            .projection = add_linear(spec, module + ".index_qk_proj",
+                                                     (heads + 1) * width, spec.hidden, false),
+                            .query_norm = build.norm(module + ".q_layernorm", width),
+                            .key_norm = build.norm(module + ".k_layernorm", width)};
+  spec.parameters.at(indexer.projection.weight).stays_unquantized = true;
+  // They get no gradient, and PyTorch's optimizers then skip their decay too.
   for (Parameter& parameter : std::span(spec.parameters).subspan(first)) {
     parameter.is_fixed = true;
   }
+  return indexer;
 }
 
 Activation read_output_gate(const JsonObject& config) {
@@ -51,7 +78,8 @@ Activation read_output_gate(const JsonObject& config) {
   return config.find<std::string>(key) == "sigmoid" ? Activation::sigmoid : Activation::silu;
 }
 
-ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes) {
+ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes,
+                      int64_t default_indexer_heads) {
   if (config.is_set("ple_layer_ids")) config.refuse("ple_layer_ids", "that is not implemented");
   const std::vector<bool> recurs = read_recurrent_layers(config, sizes.dense, /*has_indexer=*/true);
   const Activation output_gate = read_output_gate(config);
@@ -59,9 +87,6 @@ ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes) {
   ModelSpec& spec = build.spec();
   spec.streams = config.find<int64_t>("hc_count", {2, 64}).value_or(4);
   spec.final_mix = add_stream_mix(build, config, "model.hyper_connection_mixer", /*adds=*/false);
-  // Within its budget, the indexer chooses every position.
-  spec.context =
-      std::min(spec.context, config.find("indexer_budget", position_limits).value_or(2048));
 
   return build.finish([&](const std::string& module, int64_t index) {
     LayerSpec layer{
@@ -72,7 +97,8 @@ ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes) {
     if (auto* net = std::get_if<DeltaNetSpec>(&layer.mixer)) {
       net->gate_activation = output_gate;
     } else {
-      add_indexer(build, config, module + ".self_attn.indexer");
+      std::get<AttentionSpec>(layer.mixer).indexer =
+          add_indexer(build, config, module + ".self_attn.indexer", default_indexer_heads);
     }
     return layer;
   });
@@ -82,13 +108,14 @@ ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes) {
 
 ModelSpec read_qwen4(const JsonObject& config) {
   const LlamaSizes sizes = read_llama_sizes(config, qwen4_defaults);
-  return build_qwen4(config, {sizes, {}, std::vector(sizes.layers, false)});
+  return build_qwen4(config, {sizes, {}, std::vector(sizes.layers, false)},
+                     /*default_indexer_heads=*/16);
 }
 
 ModelSpec read_qwen4_moe(const JsonObject& config) {
   HybridSizes sizes = read_hybrid_moe_sizes(config, qwen4_defaults, {.experts = 512, .chosen = 10});
   sizes.experts.normalizes = config.find<bool>("norm_topk_prob").value_or(true);
-  return build_qwen4(config, sizes);
+  return build_qwen4(config, sizes, /*default_indexer_heads=*/4);
 }
 
 }  // namespace shardlm

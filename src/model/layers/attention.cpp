@@ -17,9 +17,18 @@ Split cut_like(const Split& others, int64_t heads) {
 
 }  // namespace
 
+MixerState AttentionWeights::state() const {
+  MixerState kept{spec.kv_layer ? 0 : kv_heads.size(), spec.head_dim, spec.window};
+  if (indexer) kept.index = {indexer->head_dim, indexer->group_tokens};
+  return kept;
+}
+
 Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
   pass.begin_part("attention");
   const Value projected = pass.linear(branch.input, qkv, {branch.input_norm});
+  const Sparsity sparsity =
+      indexer ? pass.choose_groups(branch.input, branch.input_norm, *indexer, branch.layer)
+              : Sparsity{};
   const Value heads = pass.attend(projected,
                                   {.layer = branch.layer,
                                    .kv_layer = spec.kv_layer,
@@ -36,7 +45,8 @@ Value AttentionWeights::forward(Pass& pass, const Branch& branch) const {
                                    .rope = spec.rope,
                                    .scale = spec.scale,
                                    .window = spec.window,
-                                   .sinks = sinks},
+                                   .sinks = sinks,
+                                   .sparsity = sparsity},
                                   outputs);
   return branch.add_output(pass, spec.gated ? pass.gate(heads, outputs, projected) : heads, outputs,
                            output);
@@ -72,7 +82,9 @@ AttentionWeights AttentionSpec::arrange(const Arranger& arranger) const {
           .key_norm = arranger.norm(key_norm),
           .output = arranger.cut({output}),
           .sinks = sinks ? arranger.placer().place_rows(*sinks, {&own_queries, 1}) : Tensor{},
-          .value_norm = arranger.norm(value_norm)};
+          .value_norm = arranger.norm(value_norm),
+          .indexer = indexer && !own_queries.empty() ? std::optional(indexer->arrange(arranger))
+                                                     : std::nullopt};
 }
 
 LayerTraits AttentionSpec::traits() const {
@@ -83,12 +95,14 @@ LayerTraits AttentionSpec::traits() const {
   if (sinks) only_on_cpus = "attention sinks";
   if (value_norm.kind != NormKind::none) only_on_cpus = "normalized values";
   if (kv_layer) only_on_cpus = "shared keys and values";
+  if (indexer) only_on_cpus = "sparse attention";
   return {.name = only_on_cpus, .runs_on_gpus = only_on_cpus.empty(), .window = window};
 }
 
 std::string AttentionSpec::describe() const {
-  return fmt::format("{} {} {} {}{}", query_heads, kv_heads, leading_bits(scale), window,
-                     kv_layer ? fmt::format(" of {}", *kv_layer) : "");
+  return fmt::format("{} {} {} {}{}{}", query_heads, kv_heads, leading_bits(scale), window,
+                     kv_layer ? fmt::format(" of {}", *kv_layer) : "",
+                     indexer ? " " + indexer->describe() : "");
 }
 
 }  // namespace shardlm

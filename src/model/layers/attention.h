@@ -1,6 +1,7 @@
 // Causal self-attention with grouped KV heads (GQA), cut by query heads. It keeps KV pages.
 #pragma once
 
+#include "model/layers/indexer.h"
 #include "model/layers/layer.h"
 
 namespace shardlm {
@@ -35,6 +36,8 @@ struct AttentionSpec {
   std::optional<int64_t> kv_layer;
   // That layer's query heads, if it has another number of them.
   std::optional<int64_t> lender_heads;
+  // It makes the layer sparse, which then has no window.
+  std::optional<IndexerSpec> indexer;
 
   LayerTraits traits() const;
   std::string describe() const;
@@ -55,10 +58,10 @@ struct AttentionWeights {
   Projection output;
   Tensor sinks;
   Norm value_norm;
+  // A rank with no heads has none.
+  std::optional<Indexer> indexer;
 
-  MixerState state() const {
-    return {spec.kv_layer ? 0 : kv_heads.size(), spec.head_dim, spec.window};
-  }
+  MixerState state() const;
   Value forward(Pass& pass, const Branch& branch) const;
 };
 

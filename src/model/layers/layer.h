@@ -29,6 +29,8 @@ struct MixerState {
   int64_t head_dim = 0;
   int64_t window = 0;
   StateShape recurrent;
+  // Of an indexer's keys. The cache chooses their dtype.
+  IndexShape index;
 };
 
 // A mixer or an MLP reads its input through a norm, and adds its output to the residual. The two

@@ -31,7 +31,7 @@ Tensor half_of(const Tensor& both, int64_t half) {
 
 void Tape::lay_out_sequences() {
   const std::vector<int32_t>& own = tokens_.bounds;
-  std::vector<int32_t> bounds{0};
+  std::vector<int32_t>& bounds = whole_bounds_;
   std::vector<int32_t>& positions = whole_positions_;
   const auto add = [&](Range tokens, bool is_copy) {
     stretches_.push_back({tokens, shifted({0, tokens.size()}, std::ssize(positions)), is_copy});
@@ -52,6 +52,7 @@ void Tape::lay_out_sequences() {
     queue_.upload(Tensor::dense(const_cast<float*>(rope.frequencies.data()), DType::f32, 1,
                                 frequencies.columns),
                   frequencies);
+    frequencies_.push_back(frequencies);
     rotations_.push_back(
         memory_.take(DType::f32, whole_positions.columns, 2 * frequencies.columns));
     queue_.run(RopeAngles{whole_positions, frequencies, rope.scale, rotations_.back()});
@@ -155,6 +156,7 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
       .output = memory_.take(settings_.dtype, input.tensor.rows, outputs.total()),
       .log_sums = memory_.take(DType::f32, heads.query_heads.size(), input.tensor.rows),
       .sinks = heads.sinks,
+      .sparsity = heads.sparsity,
   };
   queue_.run(attention);
   if (!lent.values.empty() && !heads.kv_layer) {

@@ -85,6 +85,8 @@ class Tape final : public Pass {
                    const Projection& projection) override;
   Value add_normalized(const Value& residual, const Value& input, const Norm& norm) override;
   Value add_scaled(const Value& residual, const Value& input, float scale) override;
+  Sparsity choose_groups(const Value& input, const Norm& norm, const Indexer& indexer,
+                         int64_t layer) override;
   Value attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) override;
   Value gate(const Value& value, const Split& columns, const Value& gates) override;
   Value delta_rule(const Value& own_inputs, const Value& own_controls, DeltaRule kernel,
@@ -197,7 +199,7 @@ class Tape final : public Pass {
   Tensor losses_;
   Tensor token_costs_;
 
-  // These five are of the whole sequences.
+  // These are of the whole sequences.
   struct Stretch {
     Range tokens;
     Range whole;
@@ -205,9 +207,12 @@ class Tape final : public Pass {
   };
   std::vector<Stretch> stretches_;
   std::vector<int32_t> whole_positions_;
+  std::vector<int32_t> whole_bounds_{0};
   Tensor bounds_;
   int64_t longest_sequence_ = 0;
   std::vector<Tensor> rotations_;
+  // By rope, like those.
+  std::vector<Tensor> frequencies_;
 
   // Keys beside values, as attention takes them, of each layer whose later ones read them.
   struct LentHeads {

@@ -106,6 +106,9 @@ def rope_without(name, key):
         ("gemma4-options", {"rope_parameters": None}),
         ("gemma4_small", {"rms_norm_eps": 1e-6}),
         ("qwen4", {"output_gate_type": "silu"}),
+        ("qwen4-sparse", {"indexer_budget": 24}),
+        ("qwen4-sparse", {"indexer_compress_ratio": 2}),
+        ("qwen4-sparse-options", {"indexer_budget": 52}),
         ("gpt2-options", {"layer_norm_epsilon": 1e-5}),
         ("gpt2-options", {"scale_attn_by_inverse_layer_idx": False}),
         ("gpt2-unscaled", {"scale_attn_weights": True}),
@@ -172,7 +175,7 @@ def test_bf16_loses_no_more_than_in_transformers_on_a_real_model(name, request, 
     assert_bf16_is_close(folder, AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, tmp_path)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *NEWER_FAMILIES, "gpt2-options"])
+@pytest.mark.parametrize("name", [*FAMILIES, *NEWER_FAMILIES, "gpt2-options", "qwen4-sparse"])
 def test_every_logit_of_a_prompt_matches(name, tiny_model, tmp_path):
     # Ten times as strict, which tells the exact GELU from its tanh form.
     folder, ids = tiny_model(name), prompt_ids(200)

@@ -63,7 +63,8 @@ def baseline(run_batch):
         ("qwen3_5", "q8"),
         ("qwen3_5_moe", "q4"),
         ("qwen3_5_moe-wide-shared", "bf16"),
-        ("qwen4", "q4"),
+        ("qwen4-sparse", "q4"),
+        ("qwen4-sparse-options", "bf16"),
     ],
 )
 class TestTinyModels:

@@ -1,4 +1,4 @@
-"""Models with recurrent or local layers: the same bits whatever the cache holds, and its size."""
+"""Models with recurrent, local or sparse layers: the same bits whatever is cached, and its size."""
 
 import contextlib
 import shutil
@@ -29,6 +29,7 @@ CONTEXT = 8192
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 CONFIGS = {
     "recurrent": tiny_models.qwen3_5(),
+    "sparse": tiny_models.sparse_qwen4(),
     "local": tiny_models.llama(
         "qwen3",
         head_dim=16,

@@ -180,6 +180,12 @@ def qwen4(**changes):
     return qwen3_5_moe(**own | changes) | {"model_type": "qwen4_exp_text"}
 
 
+def sparse_qwen4(**changes):
+    """A token sees 5 groups. With so many heads hardly any scores zero, and so none tie at the
+    edge, where torch.topk may take either."""
+    return qwen4(**{"indexer_budget": 20, "indexer_n_heads": 11} | changes)
+
+
 def qwen2_moe(**changes):
     experts = {
         "num_experts": 5,
@@ -564,6 +570,19 @@ VARIANTS = {
             rms_norm_eps=0.01,
             rope_parameters={"rope_theta": 500.0, "partial_rotary_factor": 0.5},
             tie_word_embeddings=True,
+        ),
+        verbatim=True,
+    ),
+    "qwen4-sparse": Variant(sparse_qwen4()),
+    # The last layer is sparse too, and rope turns only a part of the indexer's heads.
+    "qwen4-sparse-options": Variant(
+        sparse_qwen4(
+            layer_types=["full_attention", "linear_attention", "full_attention"],
+            indexer_budget=50,
+            indexer_compress_ratio=2,
+            indexer_head_dim=18,
+            rms_norm_eps=0.01,
+            rope_parameters=YARN_SCALING | {"rope_type": "yarn", "partial_rotary_factor": 0.5},
         ),
         verbatim=True,
     ),

@@ -5,6 +5,7 @@ import math
 import random
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -89,7 +90,12 @@ def place(tmp_path_factory):
     place = tmp_path_factory.mktemp("preferences")
     text = model_folder(place / "text", "qwen", TEMPLATE)
     vocabulary = json.loads((text / "config.json").read_text())["vocab_size"]
-    for name, config in {"model": tiny_models.llama, "hybrid": tiny_models.qwen3_5_moe}.items():
+    configs = {
+        "model": tiny_models.llama,
+        "hybrid": tiny_models.qwen3_5_moe,
+        "sparse": partial(tiny_models.sparse_qwen4, indexer_budget=12),
+    }
+    for name, config in configs.items():
         tiny_models.save(tiny_models.Variant(config(vocab_size=vocabulary)), place / name)
         for file in text.glob("tokenizer*"):
             shutil.copy(file, place / name)
@@ -110,16 +116,16 @@ def train(place, output, recipe=RECIPE, model="model", **values):
 @pytest.fixture(scope="module")
 def trl(place):
     runs = [(place / "model", None), (place / "model", place / "tuned"), (place / "hybrid", None)]
-    runs.append((place / "hybrid", None, 0.3))
+    runs += [(place / "hybrid", None, 0.3), (place / "sparse", None)]
     logs = with_references(trl_logs, runs, ROWS, HELD_OUT, vars(RECIPE), BETA)
-    return dict(zip(["whole", "adapter", "hybrid", "balanced"], logs, strict=True))
+    return dict(zip(["whole", "adapter", "hybrid", "balanced", "sparse"], logs, strict=True))
 
 
 @pytest.mark.parametrize("cut", [{}, {"ranks": 3, "strategy": "fsdp"}], ids=["alone", "fsdp"])
-@pytest.mark.parametrize("kind", ["whole", "adapter", "hybrid"])
+@pytest.mark.parametrize("kind", ["whole", "adapter", "hybrid", "sparse"])
 def test_ten_steps_follow_trl(place, trl, tmp_path, kind, cut):
     adapter = place / "tuned" if kind == "adapter" else None
-    model = "hybrid" if kind == "hybrid" else "model"
+    model = kind if kind in ("hybrid", "sparse") else "model"
     ours = train(place, tmp_path / "out", model=model, adapter=adapter, **cut).metrics
     steps, evaluation = trl[kind]
     assert ours[0]["loss"] == pytest.approx(math.log(2))

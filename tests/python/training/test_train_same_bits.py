@@ -20,7 +20,7 @@ RUNS = {
     "gemma3": ("gemma3", {"same_bits": "on"}),
     "gemma4_moe": ("gemma4_moe", {"same_bits": "on", "precision": "bf16"}),
     "gemma4_small": ("gemma4_small", {"same_bits": "on"}),
-    "streams": ("qwen4", {"same_bits": "on", "precision": "bf16"}),
+    "streams": ("qwen4-sparse", {"same_bits": "on", "precision": "bf16"}),
     "gpt_oss": ("gpt_oss", {"same_bits": "on", "precision": "bf16"}),
     "mixture": ("qwen3_5_moe", {"same_bits": "on", "router_aux_loss_coef": 0.1}),
     "mixture-lora": ("qwen3_5_moe-wide-shared", {"lora_rank": 3, "precision": "bf16"}),

@@ -88,6 +88,13 @@ void AttentionDriver::step(const std::vector<int64_t>& tokens, std::optional<int
   if (replay_key && !replayed_) replayed_ = allocate(pieces);
   Attention kernel = replay_key && replayed_ ? *replayed_ : allocate(pieces);
   fill(kernel, pieces);
+  Values groups;
+  for (const Piece& piece : pieces) {
+    const Values& own = piece.sequence->groups;
+    if (own.rows > 0) groups.append_rows(own.slice_rows(piece.positions));
+  }
+  kernel.sparsity = {problem_->group_tokens,
+                     rig_->input(groups, DType::i32, problem_->shape.layout)};
   if (replay_key) {
     rig_->queue().replay(*replay_key, [&] { rig_->queue().run(kernel); });
   } else {

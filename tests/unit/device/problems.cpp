@@ -125,6 +125,24 @@ AttentionProblem random_problem(const AttentionShape& shape, const std::vector<R
   return problem;
 }
 
+Values random_groups(int64_t tokens, int64_t group_tokens, int64_t chosen, Random& random) {
+  Values groups(tokens, chosen + 1, -1e6);
+  for (int64_t position = 0; position < tokens; ++position) {
+    const int64_t complete = (position + 1) / group_tokens;
+    if (complete <= chosen) continue;
+    std::copy_n(random.permutation(complete).begin(), chosen, groups[position]);
+    std::sort(groups[position], groups[position] + chosen);
+    groups[position][chosen] = static_cast<double>(complete);
+  }
+  return groups;
+}
+
+bool is_chosen(const Values& groups, int64_t row, int64_t group_tokens, int64_t own_position,
+               int64_t position) {
+  if (groups.rows == 0 || (own_position + 1) / group_tokens < groups.columns) return true;
+  return std::binary_search(groups[row], groups[row] + groups.columns, position / group_tokens);
+}
+
 std::ostream& operator<<(std::ostream& stream, const AttentionProblem& problem) {
   const AttentionShape& shape = problem.shape;
   stream << "query heads " << shape.query_heads << ", group size " << shape.group_size
@@ -133,7 +151,7 @@ std::ostream& operator<<(std::ostream& stream, const AttentionProblem& problem) 
          << shape.pairs << ", window " << shape.window << ", query norm "
          << static_cast<int>(shape.query_norm) << ", key norm " << static_cast<int>(shape.key_norm)
          << ", sharpness " << shape.sharpness << ", layout " << static_cast<int>(shape.layout)
-         << ", positions";
+         << ", groups of " << problem.group_tokens << ", positions";
   for (const Sequence& sequence : problem.sequences) {
     stream << " [" << sequence.positions.begin << ", " << sequence.positions.end << ")";
   }

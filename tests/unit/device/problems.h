@@ -72,6 +72,7 @@ struct Sequence {
   Range positions;
   Values qkv;  // a row for each position from 0
   Values rotation;
+  Values groups;  // likewise Sparsity::groups, if the problem is sparse
 };
 
 struct AttentionProblem {
@@ -80,7 +81,14 @@ struct AttentionProblem {
   NormValues key_norm;
   std::vector<Sequence> sequences;
   Values sinks;
+  int64_t group_tokens = 1;
 };
+
+// Sparsity::groups for a sequence. The rows that no kernel should read name no group.
+Values random_groups(int64_t tokens, int64_t group_tokens, int64_t chosen, Random& random);
+// Of the positions up to a token's, with its row of such a table. Default Values hide nothing.
+bool is_chosen(const Values& groups, int64_t row, int64_t group_tokens, int64_t own_position,
+               int64_t position);
 
 // Picks every option but these three.
 AttentionShape random_attention_shape(int64_t query_heads, int64_t head_dim, DType dtype,

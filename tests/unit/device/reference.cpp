@@ -133,26 +133,26 @@ Estimate score(const Estimate* query, const Estimate* key, int64_t width, double
 // If score j is off by d[j], the output o moves by sum(p[j] * expm1(d[j]) * (v[j] - o)) over
 // sum(p[j] * exp(d[j])). Rounding a probability is one more such error.
 void attend(const AttentionShape& shape, const Estimate* query, const Estimates& keys,
-            const Values& values, Range seen, double sink, Estimate* output) {
+            const Values& values, const std::vector<int64_t>& seen, double sink, Estimate* output) {
   const double rounding = f32_error + (shape.dtype == DType::bf16 ? bf16_error : 0);
   const double scale = shape.scale();
   std::vector<Estimate> scores;
   double largest = sink;
-  for (int64_t position = seen.begin; position < seen.end; ++position) {
+  for (const int64_t position : seen) {
     scores.push_back(score(query, keys[position], shape.head_dim, scale));
     largest = std::max(largest, scores.back().value);
   }
   double total = std::exp(sink - largest);
   double least_total = total / (1 + rounding);
   double total_doubt = total * rounding;
-  for (int64_t position = seen.begin; position < seen.end; ++position) {
-    const auto [value, error] = scores[position - seen.begin];
+  for (size_t key = 0; key < seen.size(); ++key) {
+    const auto [value, error] = scores[key];
     const double weight = std::exp(value - largest);
     const double excess = std::expm1(error + rounding);
     total += weight;
     least_total += weight / (1 + excess);
     total_doubt += weight * excess;
-    const double* row = values[position];
+    const double* row = values[seen[key]];
     for (int64_t index = 0; index < shape.head_dim; ++index) {
       output[index].value += weight * row[index];
       output[index].error += weight * excess * std::abs(row[index]);
@@ -190,7 +190,13 @@ Estimates attention(const AttentionProblem& problem, const Sequence& sequence) {
     for (int64_t row = 0; row < output.rows; ++row) {
       const int64_t end = wanted.begin + row + 1;
       const int64_t begin = shape.window == 0 ? 0 : std::max<int64_t>(0, end - shape.window);
-      attend(shape, queries[row], keys, values, {begin, end}, sink, output[row] + column);
+      std::vector<int64_t> seen;
+      for (int64_t position = begin; position < end; ++position) {
+        if (is_chosen(sequence.groups, end - 1, problem.group_tokens, end - 1, position)) {
+          seen.push_back(position);
+        }
+      }
+      attend(shape, queries[row], keys, values, seen, sink, output[row] + column);
     }
   }
   return rounded_to(shape.output_dtype, output);
@@ -240,6 +246,8 @@ double activate(Activation activation, double x) {
       return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
     case Activation::silu:
       return x / (1 + std::exp(-x));
+    case Activation::sigmoid:
+      return 1 / (1 + std::exp(-x));
     case Activation::clamped_silu:
       return std::min(x, 7.0) / (1 + std::exp(-1.702 * std::min(x, 7.0)));
   }

@@ -17,12 +17,18 @@ struct Shape {
   DType dtype = DType::f32;
   bool aligned = false;
   bool has_sinks = false;
+  // With no groups to choose, it is dense.
+  int64_t group_tokens = 1;
+  int64_t chosen_groups = 0;
 };
 
 SelfAttentionProblem random_problem(const Shape& shape, Random& random) {
   std::vector<int64_t> bounds{0};
+  Values groups;
   for (const int64_t length : shape.lengths) {
     bounds.push_back(bounds.back() + length);
+    if (shape.chosen_groups == 0) continue;
+    groups.append_rows(random_groups(length, shape.group_tokens, shape.chosen_groups, random));
   }
   const auto heads = [&](int64_t count) {
     return rounded(random.values(bounds.back(), count * shape.head_dim), shape.dtype);
@@ -39,7 +45,9 @@ SelfAttentionProblem random_problem(const Shape& shape, Random& random) {
           .values = heads(shape.kv_heads),
           .sinks = shape.has_sinks ? rounded(random.values(1, shape.kv_heads * shape.group_size, 4),
                                              shape.dtype)
-                                   : Values()};
+                                   : Values(),
+          .group_tokens = shape.group_tokens,
+          .groups = groups};
 }
 
 void check(Rig& rig, const Shape& shape, Random& random) {
@@ -65,7 +73,8 @@ void check(Rig& rig, const Shape& shape, Random& random) {
       .longest_sequence = tokens > 0 ? std::ranges::max(shape.lengths) : 0,
       .output = like(problem.queries),
       .log_sums = rig.output(shape.kv_heads * shape.group_size, tokens, DType::f32, Layout::dense),
-      .sinks = rig.input(problem.sinks, dtype, Layout::dense)};
+      .sinks = rig.input(problem.sinks, dtype, Layout::dense),
+      .sparsity = {shape.group_tokens, rig.input(problem.groups, DType::i32, Layout::padded)}};
   const Values gradient = rounded(random.values(tokens, problem.queries.columns), dtype);
   const SelfAttentionGradient backward{
       forward,
@@ -165,6 +174,21 @@ TEST_P(Kernels, SelfAttentionAndItsGradientAreRightForRaggedAlignedHeads) {
     shape.dtype = DType::bf16;
     shape.aligned = true;
     with_seed([&](Random& random) { check(rig(), shape, random); });
+  }
+}
+
+TEST_P(HostKernels, SelfAttentionAndItsGradientSeeOnlyTheChosenGroups) {
+  for (const int64_t group_tokens : {1, 4, 64}) {
+    with_seeds_twice(2, [&](Random& random) {
+      check(rig(),
+            {.lengths = {3, random.between(515, 560), 133},
+             .group_size = 2,
+             .head_dim = 8,
+             .dtype = any_narrow(random),
+             .group_tokens = group_tokens,
+             .chosen_groups = random.pick<int64_t>({1, 3, 150 / group_tokens})},
+            random);
+    });
   }
 }
 

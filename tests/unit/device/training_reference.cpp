@@ -78,6 +78,8 @@ double slope_of(Activation activation, double x) {
       const double sigmoid = 1 / (1 + std::exp(-x));
       return sigmoid * (1 + (x * (1 - sigmoid)));
     }
+    case Activation::sigmoid:
+      return activate(activation, x) * activate(activation, -x);
     case Activation::clamped_silu:
       return x > 7 ? 0 : slope_of(Activation::silu, 1.702 * x);
   }
@@ -119,7 +121,7 @@ struct Query {
   // Where its head and its KV head start.
   int64_t column;
   int64_t kv_column;
-  Range seen;
+  std::vector<int64_t> seen;
 };
 
 std::vector<Query> queries_of(const SelfAttentionProblem& problem) {
@@ -128,12 +130,15 @@ std::vector<Query> queries_of(const SelfAttentionProblem& problem) {
   for (int64_t token = 0; token < problem.queries.rows; ++token) {
     const int64_t start = std::ranges::upper_bound(problem.bounds, token)[-1];
     const int64_t first = problem.window == 0 ? start : std::max(start, token + 1 - problem.window);
+    std::vector<int64_t> seen;
+    for (int64_t key = first; key <= token; ++key) {
+      if (is_chosen(problem.groups, token, problem.group_tokens, token - start, key - start)) {
+        seen.push_back(key);
+      }
+    }
     for (int64_t head = 0; head * problem.head_dim < problem.queries.columns; ++head) {
-      queries.push_back({token,
-                         head,
-                         head * problem.head_dim,
-                         head / group_size * problem.head_dim,
-                         {first, token + 1}});
+      queries.push_back(
+          {token, head, head * problem.head_dim, head / group_size * problem.head_dim, seen});
     }
   }
   return queries;
@@ -141,7 +146,7 @@ std::vector<Query> queries_of(const SelfAttentionProblem& problem) {
 
 Softmax softmax(const SelfAttentionProblem& problem, const Query& query) {
   std::vector<Estimate> scores;
-  for (int64_t key = query.seen.begin; key < query.seen.end; ++key) {
+  for (const int64_t key : query.seen) {
     scores.push_back(product(short_dot(problem.queries[query.token] + query.column,
                                        problem.keys[key] + query.kv_column, problem.head_dim),
                              {problem.scale, 0}));
@@ -235,9 +240,10 @@ Attended attended(const SelfAttentionProblem& problem) {
   for (const Query& query : queries_of(problem)) {
     const Softmax weights = softmax(problem, query);
     result.log_sums[query.head][query.token] = weights.log_sum;
-    for (int64_t key = query.seen.begin; key < query.seen.end; ++key) {
+    for (size_t index = 0; index < query.seen.size(); ++index) {
+      const int64_t key = query.seen[index];
       add_multiple(result.output[query.token] + query.column,
-                   maybe_rounded(problem.dtype, weights.probabilities[key - query.seen.begin]),
+                   maybe_rounded(problem.dtype, weights.probabilities[index]),
                    problem.values[key] + query.kv_column, problem.head_dim);
     }
   }
@@ -258,9 +264,9 @@ AttentionGradients attention_gradients(const SelfAttentionProblem& problem, cons
       result.sinks[query.token][query.head] =
           product(weights.probabilities.back(), {-mean.value, mean.error});
     }
-    for (int64_t key = query.seen.begin; key < query.seen.end; ++key) {
-      const Estimate weight =
-          maybe_rounded(problem.dtype, weights.probabilities[key - query.seen.begin]);
+    for (size_t index = 0; index < query.seen.size(); ++index) {
+      const int64_t key = query.seen[index];
+      const Estimate weight = maybe_rounded(problem.dtype, weights.probabilities[index]);
       const Estimate excess =
           minus(short_dot(gradient, problem.values[key] + query.kv_column, width), mean);
       const Estimate score_gradient =

@@ -37,6 +37,9 @@ struct SelfAttentionProblem {
   Values keys;
   Values values;
   Values sinks;
+  // As in Sparsity.
+  int64_t group_tokens = 1;
+  Values groups;
 };
 
 struct Attended {

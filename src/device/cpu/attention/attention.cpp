@@ -1,5 +1,5 @@
-// Cuts the attention kernels into tasks: Attention, over the paged KV cache, and SelfAttention with
-// its gradient.
+// Cuts the attention kernels into tasks: Attention, over the paged KV cache, SelfAttention with
+// its gradient, and the ChooseGroups that makes either sparse.
 #include <algorithm>
 
 #include "base/error.h"
@@ -10,9 +10,11 @@
 #include <hwy/foreach_target.h>
 
 #include "device/cpu/attention/cache_write-inl.h"
+#include "device/cpu/attention/indexer-inl.h"
 #include "device/cpu/attention/paged-inl.h"
 #include "device/cpu/attention/self_attention-inl.h"
 #include "device/cpu/attention/self_attention_gradient-inl.h"
+#include "device/cpu/attention/sparse-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardlm::HWY_NAMESPACE {
@@ -21,6 +23,7 @@ namespace {
 void share_segments(const Attention& kernel, KernelContext& context) {
   AttentionTasks& tasks = context.attention_tasks();
   tasks.list_blocks(kernel, max_block_queries);
+  if (tasks.blocks.empty()) return;
   const int64_t partials_bytes = tasks.list_segments(kernel) * size_of(DType::f32);
   auto* partials = reinterpret_cast<float*>(context.shared_scratch(partials_bytes));
   context.team().for_each(std::ssize(tasks.segments), [&](int64_t index) {
@@ -54,6 +57,8 @@ void run_on_cpu(const Attention& kernel, KernelContext& context) {
                           head_parts, index % head_parts);
   });
 
+  if (!kernel.sparsity.groups.empty()) attend_to_chosen_groups(kernel, context);
+
   // A few sequences' next tokens, with their drafts, have too few KV heads to go round evenly.
   const bool is_one_block = kernel.batch.longest_run * kernel.group_size <= max_block_queries;
   if (is_one_block && team.size() > 1 &&
@@ -68,6 +73,16 @@ void run_on_cpu(const Attention& kernel, KernelContext& context) {
   // Later queries see more keys, so starting with them leaves the short tasks for the end.
   team.for_each(std::ssize(tasks.blocks),
                 [&](int64_t task) { attend(kernel, tasks.blocks.rbegin()[task]); });
+}
+
+void run_on_cpu(const ChooseGroups& kernel, KernelContext& context) {
+  if (kernel.output.empty()) return;
+  invariant(kernel.cache.shape.head_dim <= max_head_dim, "a head is within the kernels' limit");
+  if (kernel.cache.shape.dtype == DType::f32) {
+    GroupChooser<float>(kernel, context).run();
+  } else {
+    GroupChooser<Bf16>(kernel, context).run();
+  }
 }
 
 void run_on_cpu(const SelfAttention& kernel, KernelContext& context) {

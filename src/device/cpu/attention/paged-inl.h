@@ -1,11 +1,19 @@
 // Attention's second pass. Each segment of keys yields a partial result, by an online softmax over
 // its pages, and those fold in position order. A key that a query cannot see adds exactly nothing,
 // so its result does not depend on the others in its block.
+#if defined(SHARDLM_CPU_ATTENTION_PAGED_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDLM_CPU_ATTENTION_PAGED_INL_H
+#undef SHARDLM_CPU_ATTENTION_PAGED_INL_H
+#else
+#define SHARDLM_CPU_ATTENTION_PAGED_INL_H
+#endif
+
 #include <algorithm>
 #include <limits>
 #include <utility>
 
 #include "device/cpu/attention/byte_cache-inl.h"
+#include "device/cpu/attention/chosen-inl.h"
 #include "device/cpu/attention/partials-inl.h"
 #include "device/cpu/matmul/product-inl.h"
 
@@ -84,6 +92,7 @@ class BlockAttention {
           (page + 1) * page_tokens < end ? look_ahead_to(pages[page + 1]) : Lookahead();
       products_.score(head, keys, scores_[0], ahead);
       hide_keys(page * page_tokens);
+      if (!kernel_.sparsity.is_dense_at(end - 1)) hide_unchosen_keys(page);
       weigh_keys(partials);
       products_.add_values(head, keys, partials, page > first_page, ahead);
     }
@@ -121,6 +130,18 @@ class BlockAttention {
                              splat(-std::numeric_limits<float>::infinity())),
               scores_[query] + key);
       }
+    }
+  }
+
+  void hide_unchosen_keys(int64_t page) {
+    uint64_t chosen = 0;
+    for (int64_t query = 0; query < count_; ++query) {
+      if (query == 0 || visible_[query] != visible_[query - 1]) {
+        const int64_t position = visible_[query].end - 1;
+        const int64_t token = block_.run.first_token + position - block_.run.position;
+        chosen = chosen_in_page(kernel_.sparsity, token, position, page);
+      }
+      hide_unchosen(chosen, scores_[query]);
     }
   }
 
@@ -222,3 +243,5 @@ inline void combine_partials(const Attention& kernel, const QueryBlock& block, f
 
 }  // namespace shardlm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#endif

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "device/cpu/attention/chosen-inl.h"
 #include "device/cpu/attention/sequences-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -50,13 +51,13 @@ class QueryBlockAttention {
     Range seen = keys_seen_by(kernel_, queries_);
     seen.begin = std::max(seen.begin, sequence.begin);
     for (int64_t block = 0; block < divide_up(seen.size(), block_tokens); ++block) {
-      attend_to(queries, block_of(seen, block_tokens, block));
+      attend_to(queries, block_of(seen, block_tokens, block), sequence.begin);
     }
     store_outputs();
   }
 
  private:
-  void attend_to(Side<Packed> queries, Range block) {
+  void attend_to(Side<Packed> queries, Range block, int64_t origin) {
     const int64_t head_dim = kernel_.head_dim;
     const int64_t kv_head = head_ / (kernel_.queries.columns / kernel_.keys.columns);
     const Side<Packed> keys =
@@ -77,6 +78,7 @@ class QueryBlockAttention {
       float maxima[score_rows];
       for (int64_t row = 0; row < rows.size(); ++row) {
         const Range token{rows.begin + row, rows.begin + row + 1};
+        hide_unchosen_keys(token.begin, block, origin, scratch_.scores[row]);
         maxima[row] = scale_and_mask(scratch_.scores[row], columns,
                                      within(block, keys_seen_by(kernel_, token)));
       }
@@ -89,6 +91,15 @@ class QueryBlockAttention {
       multiply(product_of({scratch_.weights[0], block_tokens}, values, {columns.begin, seen.end},
                           scratch_.outputs + (first * width_), width_, true),
                rows.size(), width_ / strip_rows);
+    }
+  }
+
+  // `origin` is the sequence's first token. With no window, a block starts a page's worth of it.
+  void hide_unchosen_keys(int64_t token, Range block, int64_t origin, float* scores) const {
+    if (kernel_.sparsity.is_dense_at(token - origin)) return;
+    for (int64_t key = 0; key < block.size(); key += page_tokens) {
+      const int64_t page = (block.begin + key - origin) / page_tokens;
+      hide_unchosen(chosen_in_page(kernel_.sparsity, token, token - origin, page), scores + key);
     }
   }
 

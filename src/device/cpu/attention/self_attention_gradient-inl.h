@@ -3,6 +3,7 @@
 // diagonals run in turn. That fixes the order of every sum without computing any score twice.
 #include <algorithm>
 
+#include "device/cpu/attention/chosen-inl.h"
 #include "device/cpu/attention/sequences-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -46,6 +47,8 @@ class Tile {
     alignas(line_bytes) float log_sums[tile_tokens];
     // Each query's mean of its weights' gradients, which is its output times that one's gradient.
     alignas(line_bytes) float means[tile_tokens];
+    // By key and query: 0 where sparsity hides the one from the other.
+    alignas(line_bytes) float is_chosen[tile_tokens][tile_tokens];
   };
 
   Tile(const SelfAttentionGradient& kernel, const GradientSums& sums, Range keys, Range queries,
@@ -58,7 +61,10 @@ class Tile {
         queries_(queries),
         width_(sums.keys.width) {}
 
-  void run(int64_t kv_head) {
+  // `origin` is the sequence's first token.
+  void run(int64_t kv_head, int64_t origin) {
+    is_sparse_ = !forward_.sparsity.is_dense_at(queries_.end - 1 - origin);
+    if (is_sparse_) mark_chosen(origin);
     const Tensor keys = head_of(forward_.keys, forward_.head_dim, kv_head, keys_);
     const Side<Packed> key_rows = scratch_.keys.operands({keys});
     const Side<Packed> keys_across = scratch_.keys_across.strips({keys, true});
@@ -77,6 +83,19 @@ class Tile {
  private:
   // The main diagonal comes first, and reaches every key and query.
   bool is_first() const { return keys_ == queries_; }
+
+  void mark_chosen(int64_t origin) {
+    for (int64_t query = 0; query < queries_.size(); ++query) {
+      const int64_t token = queries_.begin + query;
+      for (int64_t first = 0; first < keys_.size(); first += page_tokens) {
+        const uint64_t chosen = chosen_in_page(forward_.sparsity, token, token - origin,
+                                               (keys_.begin + first - origin) / page_tokens);
+        for (int64_t key = 0; key < page_tokens; ++key) {
+          scratch_.is_chosen[first + key][query] = static_cast<float>((chosen >> key) & 1);
+        }
+      }
+    }
+  }
 
   void measure_queries(int64_t head) {
     const int64_t head_dim = forward_.head_dim;
@@ -146,14 +165,16 @@ class Tile {
     const Range seeing = within(queries_, queries_that_see(forward_, token));
     const Vector scale = splat(forward_.scale);
     Scratch& scratch = scratch_;
+    const bool is_sparse = is_sparse_;
     for (int64_t query = columns.begin; query < columns.end; query += lanes) {
       Vector weight = fast_exp(hn::Sub(hn::Mul(load(scratch.scores[row] + query), scale),
                                        load(scratch.log_sums + query)));
       const Vector excess =
           hn::Sub(load(scratch.weight_gradients[row] + query), load(scratch.means + query));
       Vector gradient = hn::Mul(weight, hn::Mul(excess, scale));
-      if (query < seeing.begin || query + lanes > seeing.end) {
-        const auto sees = lanes_in(seeing, query);
+      if (is_sparse || query < seeing.begin || query + lanes > seeing.end) {
+        auto sees = lanes_in(seeing, query);
+        if (is_sparse) sees = hn::And(sees, hn::Gt(load(scratch.is_chosen[key] + query), splat(0)));
         weight = hn::IfThenElseZero(sees, weight);
         gradient = hn::IfThenElseZero(sees, gradient);
       }
@@ -185,6 +206,7 @@ class Tile {
   Range keys_;
   Range queries_;
   int64_t width_;
+  bool is_sparse_ = false;
 };
 
 template <class Packed>
@@ -204,7 +226,8 @@ void add_tiles(const SelfAttentionGradient& kernel, const GradientSums& sums,
           const Range keys = block_of(sequence, tile_tokens, task % tiles);
           const Range queries = block_of(sequence, tile_tokens, (task % tiles) + diagonal);
           if (queries.empty()) return;
-          Tile<Packed>(kernel, sums, keys, queries, scratch).run(task / tiles % kv_heads);
+          Tile<Packed>(kernel, sums, keys, queries, scratch)
+              .run(task / tiles % kv_heads, sequence.begin);
         });
   }
 }

@@ -32,6 +32,12 @@ constexpr Range visible_segments(const Attention& kernel, const QueryBlock& bloc
   return {begin / segment_tokens, divide_up(end, segment_tokens)};
 }
 
+// Up to here, masking what a token has not chosen was measured to cost less than copying the rest
+// together. The two round differently, so only the position may decide between them.
+inline int64_t first_copying_position(const Sparsity& sparsity) {
+  return 3 * sparsity.first_sparse();
+}
+
 // The floats of one query's partial result for a segment.
 constexpr int64_t partial_floats(const KvShape& shape) {
   return shape.padded_head_dim() + strip_rows;
@@ -51,15 +57,18 @@ struct AttentionTasks {
   // Of each block's first segment.
   std::vector<int64_t> block_offsets;
 
+  // Of the tokens before first_copying_position.
   void list_blocks(const Attention& kernel, int64_t block_size) {
     blocks.clear();
     for (int64_t index = 0; index < kernel.batch.runs.rows; ++index) {
       const Run& run = *kernel.batch.runs.row<Run>(index);
+      const int64_t tokens = std::clamp<int64_t>(
+          first_copying_position(kernel.sparsity) - run.position, 0, run.tokens);
       for (int64_t kv_head = 0; kv_head < kernel.cache.shape.heads; ++kv_head) {
         const int64_t group_start = (kv_head * kernel.group_size) - kernel.group_offset;
         const Range heads{std::max<int64_t>(0, group_start),
                           std::min(kernel.query_heads, group_start + kernel.group_size)};
-        const int64_t queries = run.tokens * heads.size();
+        const int64_t queries = tokens * heads.size();
         for (int64_t first = 0; first < queries; first += block_size) {
           blocks.push_back({run, kv_head, heads, {first, std::min(queries, first + block_size)}});
         }

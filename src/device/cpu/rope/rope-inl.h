@@ -28,17 +28,21 @@ void rotate(const float* rotation, int64_t pairs, float direction, Element* head
   }
 }
 
+// A row of RopeAngles' output.
+inline void fill_angles(const Tensor& frequencies, float scale, int64_t position, float* target) {
+  const int64_t pairs = frequencies.columns;
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const float angle = static_cast<float>(position) * frequencies.row<float>(0)[pair];
+    // In f64, so that hosts with unlike C libraries round to the same f32.
+    target[pair] = static_cast<float>(scale * std::cos(double{angle}));
+    target[pairs + pair] = static_cast<float>(scale * std::sin(double{angle}));
+  }
+}
+
 inline void run_on_cpu(const RopeAngles& kernel, KernelContext& context) {
-  const int64_t pairs = kernel.frequencies.columns;
   const auto fill_row = [&](int64_t token) {
-    const auto position = static_cast<float>(kernel.positions.row<int32_t>(0)[token]);
-    auto* target = kernel.output.row<float>(token);
-    for (int64_t pair = 0; pair < pairs; ++pair) {
-      const float angle = position * kernel.frequencies.row<float>(0)[pair];
-      // In f64, so that hosts with unlike C libraries round to the same f32.
-      target[pair] = static_cast<float>(kernel.scale * std::cos(double{angle}));
-      target[pairs + pair] = static_cast<float>(kernel.scale * std::sin(double{angle}));
-    }
+    fill_angles(kernel.frequencies, kernel.scale, kernel.positions.row<int32_t>(0)[token],
+                kernel.output.row<float>(token));
   };
   context.for_each_row(kernel.output, fill_row, tokens_per_task);
 }
