@@ -1,4 +1,4 @@
-"""Calls a test's function where the packages of env/references.txt can be imported."""
+"""Calls a test's function where packages from pip can be imported."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from program import run
-from small_runs import REFERENCES
+from small_runs import REFERENCES, TRANSFORMERS
 
 CALL = """
 import json, pathlib, runpy, sys
@@ -17,24 +17,21 @@ pathlib.Path(result).write_text(json.dumps(function(*json.load(sys.stdin))))
 """
 
 
-def with_references(function, *arguments):
+def call_beside(packages, function, *arguments):
     """Runs a top-level function, which does its own imports, in another process. Its arguments and
     its result travel as JSON, and paths as strings."""
     with tempfile.TemporaryDirectory() as scratch:
-        packages, result = Path(scratch, "packages"), Path(scratch, "result.json")
-        packages.mkdir()
-        for package in REFERENCES.iterdir():
-            # transformers would try to import it.
-            if not package.name.startswith("deepspeed"):
-                (packages / package.name).symlink_to(package)
+        file, result = Path(function.__code__.co_filename), Path(scratch, "result.json")
+        folders = [packages, Path(__file__).parent, *sorted(file.parents[1].iterdir())]
         environment = {
-            "PYTHONPATH": os.pathsep.join([str(packages), str(Path(__file__).parent)]),
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
             "HF_HOME": scratch,
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "USE_HUB_KERNELS": "NO",
         }
         called = run(
-            *("-c", CALL, function.__code__.co_filename, function.__name__, result),
+            *("-c", CALL, file, function.__name__, result),
             program=sys.executable,
             stdin=json.dumps(arguments, default=str),
             env=environment,
@@ -42,6 +39,22 @@ def with_references(function, *arguments):
         )
         assert called.returncode == 0, called.stderr
         return json.loads(result.read_text())
+
+
+def with_references(function, *arguments):
+    """With the packages of env/references.txt."""
+    with tempfile.TemporaryDirectory() as packages:
+        for package in REFERENCES.iterdir():
+            # transformers would try to import it.
+            if not package.name.startswith("deepspeed"):
+                Path(packages, package.name).symlink_to(package)
+        return call_beside(packages, function, *arguments)
+
+
+def with_newer_transformers(function, *arguments):
+    """With those of env/transformers.txt."""
+    assert TRANSFORMERS.is_dir(), f"{TRANSFORMERS} is missing; ./dev test installs it"
+    return call_beside(TRANSFORMERS, function, *arguments)
 
 
 def import_pyarrow():

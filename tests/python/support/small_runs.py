@@ -9,6 +9,7 @@ from program import ROOT, flags, run, write_json_lines
 
 # Where ./dev installs env/references.txt.
 REFERENCES = Path(os.environ.get("SHARDLM_REFERENCES", ROOT / ".env" / "references"))
+TRANSFORMERS = Path(os.environ.get("SHARDLM_TRANSFORMERS", ROOT / ".env" / "transformers"))
 
 CONFIG = {
     "model_type": "llama",
