@@ -9,6 +9,7 @@
 #include "comm/mpi/mpi_communicator.h"
 #include "device/cpu/cpu_device.h"
 #include "infer/generator.h"
+#include "infer/speculate/assistant_drafter.h"
 #include "infer/speculate/draft_model.h"
 #include "infer/speculate/head_drafter.h"
 #include "infer/speculate/speculator.h"
@@ -169,6 +170,67 @@ TEST_P(Speculation, APredictionHeadChangesNothing) {
   if (!has_head) return;
   expect_same_replies([](TpDecoder& decoder) { return std::make_unique<HeadDrafter>(decoder); },
                       /*with_head=*/true);
+}
+
+// A drafter that went wrong on some ranks would only be slower, so this looks at its logits.
+class RecordedAssistant final : public DraftNetwork {
+ public:
+  RecordedAssistant(TpDecoder& decoder, std::vector<float>& log_sums)
+      : inner_(decoder), log_sums_(log_sums) {}
+
+  Answer start(const StepRecord& step, std::span<const DraftQuery> queries,
+               int64_t candidates) override {
+    return record(inner_.start(step, queries, candidates));
+  }
+  Answer extend(std::span<const DraftQuery> queries, int64_t candidates) override {
+    return record(inner_.extend(queries, candidates));
+  }
+  void forget(SequenceId sequence) override { inner_.forget(sequence); }
+
+ private:
+  Answer record(Answer answer) {
+    for (const Forecast& forecast : answer.forecasts) {
+      EXPECT_FALSE(forecast.best.empty());
+      log_sums_.push_back(forecast.log_sum);
+    }
+    return answer;
+  }
+
+  AssistantDrafter inner_;
+  std::vector<float>& log_sums_;
+};
+
+TEST(Assistant, HasTheSameBitsOnAnyRanks) {
+  const std::string common = R"("model_type": "gemma4_text", "vocab_size": 24, "head_dim": 16,
+      "global_head_dim": 32, "intermediate_size": 40, "num_key_value_heads": 2,
+      "num_hidden_layers": 2, "sliding_window": 23, "hidden_size_per_layer_input": 0)";
+  const TempDir model;
+  model.write("config.json", "{" + common + R"(, "hidden_size": 48, "num_attention_heads": 6})");
+  const TempDir assistant;
+  assistant.write(
+      "config.json",
+      R"({"model_type": "gemma4_assistant", "backbone_hidden_size": 48, "text_config": {)" +
+          common + R"(, "hidden_size": 32, "num_attention_heads": 2}})");
+  const ModelSpec spec = add_assistant(assistant.path(), read_model_spec(model.path()));
+  const auto device = open_cpu_device({});
+  const auto log_sums_on = [&](Communicator& ranks) {
+    TpDecoder decoder(*device, ranks, spec, LargeParameters(),
+                      {.shares = std::vector(ranks.size(), 1.0),
+                       .limits = {.spare_rows = max_draft_tokens},
+                       .kv = {.most_pages = 30}});
+    std::vector<float> log_sums;
+    decoder.lead([&] {
+      std::mt19937 random(1);
+      Speculator speculator(decoder, std::make_unique<RecordedAssistant>(decoder, log_sums), 3);
+      complete(decoder, &speculator, random_requests(random));
+    });
+    return log_sums;
+  };
+  const auto world = mpi_communicator(MPI_COMM_WORLD);
+  const std::vector<float> found = log_sums_on(*world);
+  if (world->rank() != 0) return;
+  EXPECT_GT(found.size(), 100);
+  EXPECT_EQ(found, log_sums_on(*single_communicator()));
 }
 
 INSTANTIATE_TEST_SUITE_P(Mpi, Speculation, testing::ValuesIn(families),

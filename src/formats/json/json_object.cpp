@@ -74,7 +74,14 @@ JsonObject JsonObject::parse(std::string_view text, std::string_view where,
   return {std::move(value), fmt::format("{}: ", where)};
 }
 
+JsonObject JsonObject::noting(std::set<std::string>& asked) const {
+  JsonObject copy = *this;
+  copy.asked_ = &asked;
+  return copy;
+}
+
 const Json* JsonObject::member(std::string_view key) const {
+  if (asked_ != nullptr) asked_->emplace(key);
   return find_member(*value_, key);
 }
 

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -29,6 +30,9 @@ class JsonObject {
   static JsonObject read(const std::filesystem::path& path);
   static JsonObject parse(std::string_view text, std::string_view where,
                           DuplicateKeys duplicates = DuplicateKeys::last_wins);
+
+  // A copy that enters in `asked` each key that it is asked about.
+  JsonObject noting(std::set<std::string>& asked) const;
 
   bool has(std::string_view key) const { return member(key) != nullptr; }
   // Present, and not false, 0 or empty.
@@ -83,6 +87,7 @@ class JsonObject {
   std::shared_ptr<const Json> value_;
   // What comes before a key in a message: "config.json: rope_parameters."
   std::string prefix_;
+  std::set<std::string>* asked_ = nullptr;
 };
 
 // Text from a file, made fit for a one-line message: short, and with control characters escaped.

@@ -31,8 +31,9 @@ constexpr std::string_view config_name = "config.json";
 constexpr std::string_view generation_name = "generation_config.json";
 constexpr std::string_view single_name = "model.safetensors";
 constexpr std::string_view index_name = "model.safetensors.index.json";
-constexpr auto vocabulary_names = std::to_array<std::string_view>(
-    {"tokenizer.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"});
+constexpr auto vocabulary_names =
+    std::to_array<std::string_view>({"tokenizer.json", "added_tokens.json", "vocab.json",
+                                     "merges.txt", "tokenizer.model", "tiktoken.model"});
 constexpr auto tokenizer_settings_names = std::to_array<std::string_view>(
     {template_file_name, tokenizer_config_name, "special_tokens_map.json"});
 

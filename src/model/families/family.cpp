@@ -53,6 +53,11 @@ constexpr auto families = std::to_array<Family>({
     {"smollm3", read_smollm3},
 });
 
+// Their tuned copies have gathered too many stray keys for a name to tell anything.
+constexpr auto settled_families = std::to_array<std::string_view>(
+    {"gemma3_text", "gpt2", "llama", "ministral", "mistral", "qwen2", "qwen3", "qwen3_5_moe_text",
+     "qwen3_5_text", "qwen3_moe"});
+
 bool is_assistants(const JsonObject& config) {
   const auto model_type = config.find<std::string>("model_type");
   return model_type == "gemma4_assistant" || model_type == "gemma4_unified_assistant";
@@ -134,13 +139,17 @@ std::optional<int32_t> read_bos_id(const JsonObject& config, int64_t vocabulary)
 }  // namespace
 
 ModelSpec read_model_spec(const std::filesystem::path& folder) {
-  const JsonObject config = read_text_config(folder);
+  std::set<std::string> read_keys;
+  const JsonObject config = read_text_config(folder).noting(read_keys);
   const Family& family = find_family(config);
   refuse_unsupported(config, family.model_type);
 
   ModelSpec spec = family.read(config);
   spec.family = family.model_type;
   refuse_unimplemented_keys(config, spec);
+  if (std::ranges::count(settled_families, family.model_type) == 0) {
+    refuse_unknown_keys(config, read_keys);
+  }
   spec.bos_id = read_bos_id(config, spec.vocabulary);
   if (spec.has_experts() && config.find<bool>("output_router_logits").value_or(false)) {
     spec.balancing_coefficient =

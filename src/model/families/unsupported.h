@@ -23,4 +23,7 @@ void refuse_sliding_window(const JsonObject& config, int64_t max_positions);
 // The keys that `spec`'s family does not implement, and those that contradict what `spec` computes.
 void refuse_unimplemented_keys(const JsonObject& config, const ModelSpec& spec);
 
+// Those that are not among `read`, and whose names speak of the architecture.
+void refuse_unknown_keys(const JsonObject& config, const std::set<std::string>& read);
+
 }  // namespace shardlm

@@ -45,11 +45,12 @@ uint64_t summary_key(const Dataset& data, const std::filesystem::path& model_fol
                   settings.columns.ignored, settings.chat_template.has_value()));
   if (settings.chat_template) add(read_model_text(*settings.chat_template));
   const auto add_text_files = [&](const std::filesystem::path& folder) {
-    for (const char* name :
-         {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-          "special_tokens_map.json", "chat_template.jinja"}) {
+    for (const char* name : {"config.json", "generation_config.json", "tokenizer_config.json",
+                             "special_tokens_map.json", "chat_template.jinja"}) {
       add(has_model_file(folder / name) ? name + read_model_text(folder / name) : "");
     }
+    const std::filesystem::path vocabulary = find_tokenizer_file(folder);
+    if (has_model_file(vocabulary)) add(read_model_text(vocabulary));
   };
   add_text_files(model_folder);
   if (settings.adapter_folder) add_text_files(*settings.adapter_folder);

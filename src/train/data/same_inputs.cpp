@@ -62,13 +62,13 @@ std::vector<Input> describe_inputs(const TrainingJob& job) {
   const auto base = settings.from_scratch ? initial_parameters(folder, spec, settings.batches.seed)
                                           : open_checkpoint(folder, spec);
   const TextFiles text = job.text();
-  return {
-      {"--model", describe_copy(spec, *base)},
-      describe_files("--data", settings.data, DataUse::training),
-      describe_files("--eval-data", settings.eval_data, DataUse::evaluation),
-      describe_file("the model's tokenizer", if_present(text.tokenizer_folder / "tokenizer.json")),
-      {"--adapter", settings.lora ? describe_starting_adapter(spec, *settings.lora) : "none"},
-      describe_file("the chat template", text.find_template())};
+  return {{"--model", describe_copy(spec, *base)},
+          describe_files("--data", settings.data, DataUse::training),
+          describe_files("--eval-data", settings.eval_data, DataUse::evaluation),
+          describe_file("the model's tokenizer",
+                        if_present(find_tokenizer_file(text.tokenizer_folder))),
+          {"--adapter", settings.lora ? describe_starting_adapter(spec, *settings.lora) : "none"},
+          describe_file("the chat template", text.find_template())};
 }
 
 // Of the ranks that read the same files on one host, only the first has to look at them.

@@ -24,7 +24,13 @@ def test_bf16_loses_no_more_than_in_transformers(name, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("olmo3", "norms across heads"), ("ministral3", "scaled by position")]
+    ("name", "words"),
+    [
+        ("gemma4_small", "per-layer embeddings"),
+        ("ministral3", "scaled by position"),
+        ("olmo3", "norms across heads"),
+        ("qwen4", "several residual streams"),
+    ],
 )
 def test_a_gpu_refuses_an_option_by_name(name, words, tiny_model):
     result = run("plan", *flags(model=tiny_model(name), device="cuda"))

@@ -136,6 +136,19 @@ MULTIMODAL = {
         "vision_config": GEMMA_VISION,
         "mm_tokens_per_image": 4,
     },
+    "gemma4": {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "text_config": tiny_models.gemma4_small(),
+        "vision_config": GEMMA_VISION
+        | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+        "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+    },
+    "gemma4_unified": {
+        "architectures": ["Gemma4UnifiedForConditionalGeneration"],
+        "text_config": tiny_models.gemma4("gemma4_unified_text"),
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
+        "audio_config": {},
+    },
     "qwen3_5": {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
         "text_config": tiny_models.qwen3_5(),
@@ -168,6 +181,9 @@ def save_multimodal(folder, model_type, as_in_memory=False, **changes):
         ("gemma3", {}),
         ("gemma3", {"tie_word_embeddings": False}),
         ("gemma3", {"as_in_memory": True}),
+        ("gemma4", {}),
+        ("gemma4_unified", {}),
+        ("gemma4_unified", {"as_in_memory": True}),
         ("mistral3", {}),
         ("mistral3", {"text_config": tiny_models.llama("mistral"), "tie_word_embeddings": False}),
         ("qwen3_vl", {}),
@@ -242,7 +258,9 @@ def test_an_adapter_for_the_whole_model_applies_and_merges(model_type, tmp_path)
 @pytest.mark.parametrize(
     ("model_type", "lora_rank"),
     [
-        *itertools.product(["gemma3", "mistral3", "qwen3_vl"], [None, 2]),
+        *itertools.product(
+            ["gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_vl"], [None, 2]
+        ),
         ("qwen3_vl_moe", None),
     ],
 )
@@ -260,6 +278,19 @@ def test_transformers_loads_what_is_trained_from_a_multimodal_model(
         assert_runs_like(PeftModel.from_pretrained(whole, output), base, adapter=output)
     else:
         assert_runs_like(load(output), output)
+
+
+def test_an_adapter_may_have_factors_for_keys_that_a_layer_never_makes(tiny_model, tmp_path):
+    """Older versions of transformers had such projections in Gemma 4's last layers."""
+    config = LoraConfig(r=2, target_modules=["k_proj"], init_lora_weights=False)
+    reference = get_peft_model(load(tiny_model("gemma4_small")), config)
+    reference.save_pretrained(tmp_path)
+    factors = load_file(tmp_path / "adapter_model.safetensors")
+    unused = {name.replace(".1.", ".4."): each.clone() for name, each in factors.items()}
+    assert unused.keys() - factors.keys()
+    save_file(unused | factors, tmp_path / "copy.safetensors")
+    (tmp_path / "copy.safetensors").replace(tmp_path / "adapter_model.safetensors")
+    assert_runs_like(reference, tiny_model("gemma4_small"), adapter=tmp_path)
 
 
 def quantize(folder, block, scale_dtype=torch.float32):

@@ -38,6 +38,9 @@ CONFIGS = {
         sliding_window=70,
         layer_types=[LOCAL, GLOBAL, LOCAL],
     ),
+    "shared": tiny_models.gemma4_small(
+        sliding_window=70, vocab_size_per_layer_input=1000, tie_word_embeddings=False
+    ),
 }
 CUTS = {"1 rank": {}, "3 ranks": {"ranks": 3}, "3 stages": {"ranks": 3, "stages": 3}}
 

@@ -5,7 +5,6 @@ import math
 import random
 import shutil
 from dataclasses import replace
-from functools import partial
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -91,12 +90,13 @@ def place(tmp_path_factory):
     text = model_folder(place / "text", "qwen", TEMPLATE)
     vocabulary = json.loads((text / "config.json").read_text())["vocab_size"]
     configs = {
-        "model": tiny_models.llama,
-        "hybrid": tiny_models.qwen3_5_moe,
-        "sparse": partial(tiny_models.sparse_qwen4, indexer_budget=12),
+        "model": tiny_models.llama(),
+        "hybrid": tiny_models.qwen3_5_moe(),
+        "sparse": tiny_models.sparse_qwen4(indexer_budget=12),
+        "shared keys": tiny_models.gemma4_small(vocab_size_per_layer_input=vocabulary),
     }
     for name, config in configs.items():
-        tiny_models.save(tiny_models.Variant(config(vocab_size=vocabulary)), place / name)
+        tiny_models.save(tiny_models.Variant(config | {"vocab_size": vocabulary}), place / name)
         for file in text.glob("tokenizer*"):
             shutil.copy(file, place / name)
     write_json_lines(place / "pairs.jsonl", ROWS)
@@ -116,16 +116,18 @@ def train(place, output, recipe=RECIPE, model="model", **values):
 @pytest.fixture(scope="module")
 def trl(place):
     runs = [(place / "model", None), (place / "model", place / "tuned"), (place / "hybrid", None)]
-    runs += [(place / "hybrid", None, 0.3), (place / "sparse", None)]
+    runs += [(place / "hybrid", None, 0.3), (place / "shared keys", None), (place / "sparse", None)]
     logs = with_references(trl_logs, runs, ROWS, HELD_OUT, vars(RECIPE), BETA)
-    return dict(zip(["whole", "adapter", "hybrid", "balanced", "sparse"], logs, strict=True))
+    return dict(
+        zip(["whole", "adapter", "hybrid", "balanced", "shared keys", "sparse"], logs, strict=True)
+    )
 
 
 @pytest.mark.parametrize("cut", [{}, {"ranks": 3, "strategy": "fsdp"}], ids=["alone", "fsdp"])
-@pytest.mark.parametrize("kind", ["whole", "adapter", "hybrid", "sparse"])
+@pytest.mark.parametrize("kind", ["whole", "adapter", "hybrid", "shared keys", "sparse"])
 def test_ten_steps_follow_trl(place, trl, tmp_path, kind, cut):
     adapter = place / "tuned" if kind == "adapter" else None
-    model = kind if kind in ("hybrid", "sparse") else "model"
+    model = "model" if kind in ("whole", "adapter") else kind
     ours = train(place, tmp_path / "out", model=model, adapter=adapter, **cut).metrics
     steps, evaluation = trl[kind]
     assert ours[0]["loss"] == pytest.approx(math.log(2))

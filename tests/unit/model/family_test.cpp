@@ -135,6 +135,8 @@ TEST(Family, AcceptsTheValuesThatMeanWhatItComputes) {
   const std::vector<std::pair<const char*, const char*>> cases{
       {"llama", R"("rope_interleaved": false, "is_llama_config": true, "pretraining_tp": 1)"},
       {"gemma3_text", R"("attn_logit_softcapping": null, "use_bidirectional_attention": false)"},
+      {"gemma4_text", R"("tuned_with": "a tool", "attention_dropout": 0.1, "made_up_scale": 0,
+                         "use_bidirectional_attention": "vision", "num_experts": 8)"},
       {"qwen2", R"("use_mrope": false, "sliding_window": 32768, "use_sliding_window": false)"},
       {"qwen3_moe", R"("use_qk_norm": true, "shared_expert_intermediate_size": 0)"},
       {"qwen3_5_text", R"("attn_output_gate": true, "output_gate_type": "swish",
@@ -154,6 +156,21 @@ TEST(Family, RefusesByNameWhatItCannotCompute) {
     const char* words;
   };
   const std::vector<Case> cases{
+      {"gemma4_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping is 50"},
+      {"gemma4_text", R"("use_bidirectional_attention": "all")", "use_bidirectional_attention"},
+      {"gemma4_text", R"("enable_moe_block": true)", "top_k_experts is missing"},
+      {"gemma4_text", R"("num_kv_shared_layers": 26)", "layer 5 has keys of its own"},
+      {"gemma4_text", R"("vocab_size_per_layer_input": 9)", "needs a row"},
+      {"gemma4_text", R"("global_head_dim": 1024)", "global_head_dim is 1024"},
+      {"gemma4_text", R"("rope_theta": 1e4)", "belongs in rope_parameters"},
+      {"gemma4_text", R"("per_layer_config": {"05": {"head_dim": 64}})", "layer 5 other heads"},
+      {"gemma4_text", R"("per_layer_config": {"5x": {}})", "not the number of a layer"},
+      {"gemma4_text", R"("per_layer_config": {"1": {"hidden_size": 8}})", "only the heads"},
+      {"gemma4_text", R"("value_norm_scale": 2)", "value_norm_scale is set"},
+      {"gemma4_unified_text", R"("hidden_size_per_layer_input": 8)", "per_layer_input is 8"},
+      {"granite", R"("use_sandwich_norm": true)", "use_sandwich_norm is set"},
+      {"qwen4_text", R"("hc_count": 1)", "hc_count is 1"},
+      {"qwen4_text", R"("output_gate_type": "tanh")", "output_gate_type"},
       {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping is 50"},
       {"gemma3_text", R"("final_logit_softcapping": 30)", "final_logit_softcapping is 30"},
       {"gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
