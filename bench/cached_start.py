@@ -98,7 +98,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--program", type=Path, default=Path("build/release/bin/shardlm"))
     add("--scratch", type=Path, required=True, help="a folder on the disk to time, not in memory")
     add("--shape", choices=SHAPES, default="Qwen3-30B-A3B")
-    add("--layers", type=int, default=MIXTURE_LAYERS, help="the most for a mixture of experts")
+    add("--layers", type=int, default=MIXTURE_LAYERS, help="the most for a mixture or Gemma 4")
     add("--model", type=Path, help="a Hugging Face folder, instead of a shape with random weights")
     add("--weights", default="q4")
     add("--ranks", type=int, default=1)

@@ -84,7 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--shapes", nargs="+", choices=SHAPES, help="default: each work's own")
     add("--formats", nargs="+", choices=FORMATS, help="default: each work's own")
     add("--input-length", type=int, default=WORKS["single"].input_length, help=lengths_help)
-    add("--layers", type=int, default=MIXTURE_LAYERS, help="the most for a mixture of experts")
+    add("--layers", type=int, default=MIXTURE_LAYERS, help="the most for a mixture or Gemma 4")
     add("--rounds", type=int, default=5, help="0 only writes the models' files")
     add("--isa", help="shardlm's instruction set; give peers that were built for the same")
     add("--all-settings", action="store_true", help="also the peers' settings that seldom win")

@@ -8,12 +8,13 @@ import math
 import sys
 from pathlib import Path
 
+import gemma4_files
 import gguf
 import numpy as np
 from engines import appearing_whole, output_of
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
-from shapes import Config, Recurrence, Sizes, sizes_of
+from shapes import Config, Gemma4Sizes, Recurrence, Sizes, sizes_of
 
 # What stands against each of shardlm's formats.
 TYPES = {"f32": Type.F32, "bf16": Type.BF16, "q8": Type.Q8_0, "q4": Type.Q4_0}
@@ -22,6 +23,7 @@ TYPES = {"f32": Type.F32, "bf16": Type.BF16, "q8": Type.Q8_0, "q4": Type.Q4_0}
 SCALES = {Type.Q8_0: (0, 2.7e-4), Type.Q4_0: (0, 4.3e-3), Type.Q6_K: (208, 1.5e-5)}
 
 ARCHITECTURES = {"gpt_oss": "gpt-oss", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
+ARCHITECTURES |= dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "gemma4")
 
 # A tensor repeats this many random blocks. It is a prime, so that few rows are alike.
 POOL_BLOCKS = 262139
@@ -34,6 +36,8 @@ MIXTURE_EMBEDDING_GAIN = 256
 RANGES = {"ffn_gate_inp.weight": (-0.035, 0.035), "ssm_a": (-1.0, -0.01)}
 # Larger biases would have every token choose the same experts.
 RANGES["ffn_gate_inp.bias"] = (-0.035, 0.035)
+# These multiply the whole residual, which must not fade.
+RANGES["layer_output_scale.weight"] = (0.95, 1.05)
 UNQUANTIZED_MATRICES = ("ffn_gate_inp.weight", "ssm_conv1d.weight", ".bias")
 
 Shape = tuple[int, ...]
@@ -86,6 +90,8 @@ def mlp_weights(sizes: Sizes) -> dict[str, Shape]:
 
 
 def layer_tensors(family: str, sizes: Sizes, layer: int, is_joined: bool) -> dict[str, Shape]:
+    if isinstance(sizes, Gemma4Sizes):
+        return gemma4_files.layer_tensors(sizes, layer)
     mlp_norm = "post_attention_norm" if sizes.recurrence or family == "gpt_oss" else "ffn_norm"
     weights = {"attn_norm": (sizes.hidden,), mlp_norm: (sizes.hidden,), **mlp_weights(sizes)}
     others: dict[str, Shape] = {}
@@ -107,6 +113,8 @@ def list_tensors(
     family, sizes = config["model_type"], sizes_of(config)
     table = (sizes.vocabulary, sizes.hidden)
     shapes: dict[str, Shape] = {"output_norm.weight": (sizes.hidden,)}
+    if isinstance(sizes, Gemma4Sizes):
+        shapes |= gemma4_files.outer_tensors(sizes)
     for layer in range(sizes.layers):
         for name, shape in layer_tensors(family, sizes, layer, is_joined).items():
             shapes[f"blk.{layer}.{name}"] = shape
@@ -124,6 +132,9 @@ def list_tensors(
         tensors[name] = (shape, matrix_type if is_quantized else Type.F32)
         if family == "gpt2":
             tensors[name.replace(".weight", ".bias")] = (shape[:1], Type.F32)
+    for name, kind in {"per_layer_token_embd": head_type, "per_layer_model_proj": Type.BF16}.items():
+        if own := shapes.get(f"{name}.weight"):
+            tensors[f"{name}.weight"] = (own, kind)
     if not sizes.is_tied:
         tensors["output.weight"] = (table, head_type)
     return tensors
@@ -149,6 +160,8 @@ def random_blocks(
 def random_bytes(
     random: np.random.Generator, name: str, count: int, kind: Type, is_mixture: bool
 ) -> NDArray[np.uint8]:
+    if name == gemma4_files.ROPE_DIVISORS:
+        return gemma4_files.rope_divisors(count).view(np.uint8)
     if kind == Type.F32:
         least, most = RANGES.get(name.split(".", 2)[-1], (-1, 1))
         return random.uniform(least, most, count).astype(np.float32).view(np.uint8)
@@ -176,9 +189,16 @@ def describe(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_vocab_size(sizes.vocabulary)
     writer.add_context_length(sizes.context)
     writer.add_embedding_length(sizes.hidden)
-    writer.add_feed_forward_length(sizes.mlp)
     writer.add_block_count(sizes.layers)
     writer.add_head_count(sizes.heads)
+    if sizes.experts:
+        writer.add_expert_count(sizes.experts)
+        writer.add_expert_used_count(sizes.chosen_experts)
+        writer.add_expert_feed_forward_length(sizes.mlp)
+    if isinstance(sizes, Gemma4Sizes):
+        gemma4_files.describe(writer, sizes, config["final_logit_softcapping"])
+        return
+    writer.add_feed_forward_length(sizes.mlp)
     if config["model_type"] == "gpt2":
         writer.add_layer_norm_eps(1e-5)
         return
@@ -189,10 +209,6 @@ def describe(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_rope_dimension_count(rotated)
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(1e-5)
-    if sizes.experts:
-        writer.add_expert_count(sizes.experts)
-        writer.add_expert_used_count(sizes.chosen_experts)
-        writer.add_expert_feed_forward_length(sizes.mlp)
     if config["model_type"] == "gpt_oss":
         writer.add_sliding_window(config["sliding_window"])
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)

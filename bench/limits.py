@@ -89,14 +89,12 @@ class Gemm:
 
 
 def flop_per_prompt_token(sizes: Sizes, length: int) -> float:
-    """Past the last layer's keys and values, only a prompt's last token needs computing."""
-    attention = (sizes.attention_layers - 1) * sizes.query_width * length
-    return 2.0 * (sizes.layer_weights - sizes.weights_after_attention + attention)
+    return 2.0 * sizes.prompt_products(length)
 
 
 def bytes_per_step(sizes: Sizes, weight_bytes: float, sequences: int, depth: float) -> float:
     """The weights that one token is multiplied by, and each sequence's KV cache and states."""
     read_share = sizes.multiplied_weights / (sizes.multiplied_weights + sizes.idle_weights)
-    cache_bytes = depth * 2 * sizes.attention_layers * sizes.kv_width * KV_VALUE_BYTES
+    cache_bytes = sizes.cached_values(depth) * KV_VALUE_BYTES
     state_bytes = sizes.state_values * STATE_VALUE_BYTES
     return read_share * weight_bytes + sequences * (cache_bytes + state_bytes)

@@ -21,6 +21,7 @@ struct Architecture {
 // first architecture that has it.
 constexpr auto architectures = std::to_array<Architecture>({
     {"gemma3", "gemma3_text", "Gemma3ForCausalLM"},
+    {"gemma4", "gemma4_text", "Gemma4ForCausalLM"},
     {"gpt-oss", "gpt_oss", "GptOssForCausalLM"},
     {"gpt2", "gpt2", "GPT2LMHeadModel"},
     {"granite", "granite", "GraniteForCausalLM"},
@@ -52,6 +53,12 @@ const Architecture& find_architecture(const JsonObject& metadata) {
                   fmt::format("the supported ones are {}", fmt::join(known, ", ")));
 }
 
+// Whoever multiplies it back rounds down.
+double part_of(int64_t width, int64_t whole) {
+  const double part = static_cast<double>(width) / static_cast<double>(whole);
+  return part * static_cast<double>(whole) < static_cast<double>(width) ? part + 1e-9 : part;
+}
+
 class ConfigReader {
  public:
   explicit ConfigReader(const ModelFile& file)
@@ -70,6 +77,10 @@ class ConfigReader {
     const std::string_view name = architecture_.name;
     if (name == "gpt2") {
       read_gpt2();
+      return config_;
+    }
+    if (name == "gemma4") {
+      read_gemma4();
       return config_;
     }
     read_llama_like();
@@ -120,7 +131,8 @@ class ConfigReader {
   // For some families Ollama has a converter of its own, whose files leave out settings that it
   // knows by itself.
   void refuse_ollamas_layout() const {
-    const auto is_ollamas = [](const auto& named) {
+    const auto is_ollamas = [&](const auto& named) {
+      if (!tower_of(file_, named.first).empty()) return false;
       return named.first.starts_with("v.") || named.first.starts_with("mtp.");
     };
     if (metadata_.has(own("rope.global.freq_base")) ||
@@ -140,8 +152,8 @@ class ConfigReader {
     if (!metadata_.find<bool>(own("attention.causal")).value_or(true)) {
       metadata_.refuse(own("attention.causal"), "only causal language models are supported");
     }
-    for (const std::string_view key : {"attention.clamp_kqv", "attention.max_alibi_bias",
-                                       "attn_logit_softcapping", "final_logit_softcapping"}) {
+    for (const std::string_view key :
+         {"attention.clamp_kqv", "attention.max_alibi_bias", "attn_logit_softcapping"}) {
       require(key, 0);
     }
     const auto require_no_factor = [&](std::string_view key) {
@@ -149,6 +161,7 @@ class ConfigReader {
     };
     const std::string_view name = architecture_.name;
     require_no_factor("expert_weights_scale");
+    if (name != "gemma4") require("final_logit_softcapping", 0);
     if (name != "granite") {
       require("attention.scale", 0);
       std::ranges::for_each(std::array{"embedding_scale", "logit_scale", "residual_scale"},
@@ -158,7 +171,9 @@ class ConfigReader {
     if (name != "phi3" || file_.find(long_factors_name) == nullptr) {
       require_no_factor("rope.scaling.attn_factor");
     }
-    if (!has_experts() && name != "llama" && name != "gpt-oss") require("expert_count", 0);
+    if (!has_experts() && name != "llama" && name != "gpt-oss" && name != "gemma4") {
+      require("expert_count", 0);
+    }
   }
 
   void read_outer() {
@@ -198,7 +213,8 @@ class ConfigReader {
                                [&](const auto& named) { return named.first.ends_with(ending); });
   }
 
-  void read_llama_like() {
+  // Returns the size of a head.
+  int64_t read_shared_sizes() {
     const int64_t hidden = size("embedding_length");
     const int64_t heads = size("attention.head_count");
     const int64_t head_dim = size_or("attention.key_length", hidden / heads);
@@ -208,10 +224,20 @@ class ConfigReader {
          {"max_position_embeddings", size("context_length")},
          {"num_hidden_layers", layers()},
          {"num_attention_heads", heads},
-         {"num_key_value_heads", size_or("attention.head_count_kv", heads)},
          {"head_dim", head_dim},
-         {"rms_norm_eps", metadata_.get<double>(own("attention.layer_norm_rms_epsilon"))},
-         {"rope_parameters", read_rope(head_dim)}});
+         {"rms_norm_eps", metadata_.get<double>(own("attention.layer_norm_rms_epsilon"))}});
+    return head_dim;
+  }
+
+  void read_llama_like() {
+    const int64_t head_dim = read_shared_sizes();
+    config_["num_key_value_heads"] =
+        size_or("attention.head_count_kv", size("attention.head_count"));
+    config_["rope_parameters"] = read_rope(head_dim);
+    // Of Llama 3's scaling, a file keeps only what divides each frequency. LongRoPE can say that.
+    if (file_.find(rope_divisors_name) != nullptr) {
+      add_divisors(rope_divisors_name, rope_divisors_name, config_["rope_parameters"]);
+    }
     if (!has_experts()) {
       config_["intermediate_size"] = size("feed_forward_length");
     }
@@ -225,12 +251,8 @@ class ConfigReader {
                              ? number_or("rope.freq_base", 10000)
                              : metadata_.get<double>(own("rope.freq_base"));
     Json rope{{"rope_type", "default"}, {"rope_theta", theta}};
-    const auto width = static_cast<double>(size_or("rope.dimension_count", head_dim));
     if (is_hybrid() || architecture_.name == "phi3") {
-      // Whoever multiplies it back rounds down.
-      const double part = width / static_cast<double>(head_dim);
-      rope["partial_rotary_factor"] =
-          part * static_cast<double>(head_dim) < width ? part + 1e-9 : part;
+      rope["partial_rotary_factor"] = part_of(size_or("rope.dimension_count", head_dim), head_dim);
     } else {
       require("rope.dimension_count", static_cast<double>(head_dim));
     }
@@ -243,10 +265,6 @@ class ConfigReader {
       metadata_.refuse(own("rope.scaling.type"), "only linear and yarn are supported");
     } else if (type == "linear" && factor != 0 && factor != 1) {
       rope.update({{"rope_type", "linear"}, {"factor", factor}});
-    }
-    // Of Llama 3's scaling, a file keeps only what divides each frequency. LongRoPE can say that.
-    if (file_.find(rope_divisors_name) != nullptr) {
-      add_divisors(rope_divisors_name, rope_divisors_name, rope);
     }
     return rope;
   }
@@ -269,10 +287,9 @@ class ConfigReader {
 
   // Empty if the file ends before them. A header alone is enough for a plan, and whoever needs the
   // weights finds them missing.
-  std::vector<float> read_divisors(std::string_view name, const Json& rope) const {
+  std::vector<float> read_divisors(std::string_view name, bool are_allowed) const {
     const TensorEntry* tensor = file_.find(name);
-    if (tensor == nullptr || tensor->shape.size() != 1 || tensor->shape[0] > 4096 ||
-        rope["rope_type"] != "default") {
+    if (tensor == nullptr || tensor->shape.size() != 1 || tensor->shape[0] > 4096 || !are_allowed) {
       throw InputError("{}: {} does not fit the rope that the header describes",
                        file_.path().string(), name);
     }
@@ -285,8 +302,9 @@ class ConfigReader {
   }
 
   void add_divisors(std::string_view short_name, std::string_view long_name, Json& rope) const {
-    const std::vector<float> within = read_divisors(short_name, rope);
-    const std::vector<float> past = read_divisors(long_name, rope);
+    const bool is_unscaled = rope["rope_type"] == "default";
+    const std::vector<float> within = read_divisors(short_name, is_unscaled);
+    const std::vector<float> past = read_divisors(long_name, is_unscaled);
     if (within.empty() || past.empty()) return;
     rope.update({{"rope_type", "longrope"},
                  {"short_factor", within},
@@ -415,6 +433,105 @@ class ConfigReader {
         layers(), size("embedding_length"), size("attention.head_count"), config_["head_dim"]);
   }
 
+  void read_gemma4() {
+    const int64_t global_dim = read_shared_sizes();
+    const int64_t local_dim = size("attention.key_length_swa");
+    require("attention.value_length_swa", static_cast<double>(local_dim));
+    require("rope.dimension_count_swa", static_cast<double>(local_dim));
+    const int64_t shared =
+        metadata_.find<int64_t>(own("attention.shared_kv_layers"), {0, layers() - 1}).value_or(0);
+    const double cap = number_or("final_logit_softcapping", 0);
+    config_.update({{"head_dim", local_dim},
+                    {"num_kv_shared_layers", shared},
+                    {"hidden_size_per_layer_input",
+                     metadata_.get<int64_t>(own("embedding_length_per_layer_input"))},
+                    {"vocab_size_per_layer_input", config_["vocab_size"]},
+                    {"final_logit_softcapping", cap != 0 ? Json(cap) : Json()},
+                    {"sliding_window", size("attention.sliding_window")},
+                    {"rope_parameters", read_proportional_rope(global_dim)}});
+    read_local_layers(6, number_or("rope.freq_base_swa", 10000));
+    read_gemma4_heads(global_dim);
+
+    constexpr std::string_view width_key = "feed_forward_length";
+    const int64_t first_shared = layers() - shared;
+    const auto [width, later_width] =
+        sizes_of_two_kinds(width_key, [&](int64_t layer) { return layer >= first_shared; });
+    if (later_width != width && later_width != 2 * width) {
+      metadata_.refuse(own(width_key), "a layer that shares keys may only be twice as wide");
+    }
+    config_.update({{"intermediate_size", width}, {"use_double_wide_mlp", later_width != width}});
+    // llama.cpp goes by the tensors too.
+    if (!has_tensor(".ffn_gate_inp.weight")) return;
+    config_.update({{"enable_moe_block", true},
+                    {"num_experts", size("expert_count")},
+                    {"top_k_experts", size("expert_used_count")},
+                    {"moe_intermediate_size", size("expert_feed_forward_length")}});
+  }
+
+  // Of the layers of the first kind and of the second, from one size or a list with each layer's.
+  // A kind with no layers has the other's.
+  template <class IsSecond>
+  std::array<int64_t, 2> sizes_of_two_kinds(std::string_view key, const IsSecond& is_second) const {
+    if (!metadata_.is_list(own(key))) return {size(key), size(key)};
+    const auto all = metadata_.get<std::vector<int64_t>>(own(key));
+    if (std::ssize(all) != layers()) metadata_.refuse(own(key), "each layer needs one entry");
+    std::array<std::optional<int64_t>, 2> sizes;
+    for (int64_t layer = 0; layer < std::ssize(all); ++layer) {
+      std::optional<int64_t>& of_kind = sizes.at(is_second(layer) ? 1 : 0);
+      if (!Range{1, 1 << 30}.contains(all[layer]) || of_kind.value_or(all[layer]) != all[layer]) {
+        metadata_.refuse(own(key), "layers of one kind must have one positive size");
+      }
+      of_kind = all[layer];
+    }
+    return {sizes[0].value_or(all[0]), sizes[1].value_or(all[0])};
+  }
+
+  void read_gemma4_heads(int64_t global_dim) {
+    const Json types = config_["layer_types"];
+    const auto is_global = [&](int64_t layer) { return types[layer] == "full_attention"; };
+    const auto [local_heads, global_heads] =
+        sizes_of_two_kinds("attention.head_count_kv", is_global);
+    const auto first_global = std::find(types.begin(), types.end(), "full_attention");
+    const auto lacks = [&](std::string_view module) {
+      return file_.find(fmt::format("blk.{}.{}.weight", first_global - types.begin(), module)) ==
+             nullptr;
+    };
+    const bool values_are_keys = lacks("attn_v") && lacks("attn_qkv");
+    config_.update({{"num_key_value_heads", local_heads}, {"attention_k_eq_v", values_are_keys}});
+    if (values_are_keys || global_heads == local_heads) {
+      config_.update(
+          {{"global_head_dim", global_dim}, {"num_global_key_value_heads", global_heads}});
+      return;
+    }
+    // transformers heeds the key above only where the values are the keys.
+    for (int64_t layer = 0; layer < std::ssize(types); ++layer) {
+      if (!is_global(layer)) continue;
+      config_["per_layer_config"][std::to_string(layer)] = {{"head_dim", global_dim},
+                                                            {"num_key_value_heads", global_heads}};
+    }
+  }
+
+  // A file turns the whole head, and divides the later pairs' frequencies down to nothing.
+  Json read_proportional_rope(int64_t head_dim) const {
+    Json rope = read_rope(head_dim);
+    if (rope["rope_type"] == "yarn") {
+      metadata_.refuse(own("rope.scaling.type"), "this family has only linear scaling");
+    }
+    const std::vector<float> divisors = read_divisors(rope_divisors_name, /*are_allowed=*/true);
+    rope["rope_type"] = "proportional";
+    if (divisors.empty()) return rope;
+    const auto stopped = std::ranges::find_if(divisors, [](float each) { return each != 1; });
+    if (std::ssize(divisors) != head_dim / 2 ||
+        !std::all_of(stopped, divisors.end(),
+                     [](float each) { return each >= stopping_divisor; })) {
+      throw InputError(
+          "{}: {} must have a 1 for each pair of a head that turns, then {} for the rest",
+          file_.path().string(), rope_divisors_name, stopping_divisor);
+    }
+    rope["partial_rotary_factor"] = part_of(stopped - divisors.begin(), head_dim / 2);
+    return rope;
+  }
+
   void read_gpt_oss() {
     constexpr std::string_view pattern = "attention.sliding_window_pattern";
     config_.update({{"num_local_experts", size("expert_count")},
@@ -440,6 +557,7 @@ Json read_config(const ModelFile& file) {
 
 std::string_view architecture_of(std::string_view model_type) {
   if (model_type == "olmo3") return "olmo2";
+  if (model_type == "gemma4_unified_text") return "gemma4";
   const auto* found = std::ranges::find(architectures, model_type, &Architecture::model_type);
   if (found != architectures.end()) return found->name;
   if (model_type == "ministral" || model_type == "mistral" || model_type == "mixtral") {
@@ -451,6 +569,15 @@ std::string_view architecture_of(std::string_view model_type) {
 bool has_prediction_head(const ModelFile& file) {
   return file.find(fmt::format("blk.{}.nextn.eh_proj.weight", ConfigReader(file).layers())) !=
          nullptr;
+}
+
+std::string_view tower_of(const ModelFile& file, std::string_view tensor) {
+  if (file.metadata().find<std::string>("general.architecture") != "gemma4") return "";
+  if (tensor.starts_with("a.")) return "audio tower";
+  if (tensor.starts_with("mm.a.")) return "audio projector";
+  if (tensor.starts_with("mm.")) return "vision projector";
+  return tensor.starts_with("v.") || tensor.starts_with("model.vision_tower.") ? "vision tower"
+                                                                               : "";
 }
 
 int64_t gemma_attention_divisor(int64_t layers, int64_t hidden, int64_t heads, int64_t head_dim) {

@@ -156,7 +156,11 @@ std::set<std::string_view> list_skipped_parts(const fs::path& folder) {
     }
   };
   if (gguf::is_model_file(folder)) {
-    if (has_prediction_head(gguf::ModelFile(folder))) parts.insert(prediction_head_part);
+    const gguf::ModelFile file(folder);
+    if (has_prediction_head(file)) parts.insert(prediction_head_part);
+    for (const auto& [name, entry] : file.tensors()) {
+      if (const std::string_view tower = tower_of(file, name); !tower.empty()) parts.insert(tower);
+    }
   } else if (has_entry(folder / single_name)) {
     add_parts(open_safetensors(folder / single_name));
   } else if (has_entry(folder / index_name)) {

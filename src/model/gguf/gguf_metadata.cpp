@@ -23,8 +23,12 @@ int64_t window_of(const LayerSpec& layer) {
   return attention == nullptr ? 0 : attention->window;
 }
 
+const AttentionSpec& attention_of(const LayerSpec& layer) {
+  return std::get<AttentionSpec>(layer.mixer);
+}
+
 bool has_local_layers(std::string_view architecture) {
-  return architecture == "gpt-oss" || architecture == "gemma3" || architecture == "olmo2";
+  return architecture == "gpt-oss" || architecture.starts_with("gemma") || architecture == "olmo2";
 }
 
 class ArchitectureWriter {
@@ -45,6 +49,7 @@ class ArchitectureWriter {
     if (attention == nullptr)
       throw InputError("a GGUF file cannot describe a model with no attention");
     add_size("attention.head_count", attention->query_heads);
+    if (name_ == "gemma4") return write_gemma4();
     add_size("attention.head_count_kv", attention->kv_heads);
     add_size("attention.key_length", attention->head_dim);
     add_size("attention.value_length", attention->head_dim);
@@ -77,6 +82,10 @@ class ArchitectureWriter {
     }
     add_size("feed_forward_length",
              (name_ == "llama" ? 1 : experts.chosen) * width_of(experts.routed.front()));
+    write_expert_sizes(experts);
+  }
+
+  void write_expert_sizes(const ExpertsSpec& experts) {
     add_size("expert_count", std::ssize(experts.routed));
     add_size("expert_used_count", experts.chosen);
     add_size("expert_feed_forward_length", width_of(experts.routed.front()));
@@ -131,6 +140,73 @@ class ArchitectureWriter {
     if (name_ == "gemma3") header_.add_f32(own("rope.freq_base_swa"), spec_.ropes.at(1).theta);
     constexpr std::string_view key = "attention.sliding_window_pattern";
     write_layer_kinds(key, key, [](const LayerSpec& layer) { return window_of(layer) > 0; });
+  }
+
+  // One number if the layers agree, and otherwise a list.
+  template <class SizeOf>
+  void add_size_by_layer(std::string_view key, const SizeOf& size_of_layer) {
+    std::vector<int32_t> sizes;
+    for (const LayerSpec& layer : spec_.layers) {
+      sizes.push_back(static_cast<int32_t>(size_of_layer(layer)));
+    }
+    if (std::ranges::count(sizes, sizes[0]) == std::ssize(sizes)) return add_size(key, sizes[0]);
+    header_.add_list(own(key), sizes);
+  }
+
+  void write_gemma4() {
+    const LayerSpec& local = *std::ranges::max_element(spec_.layers, {}, window_of);
+    if (window_of(local) == 0) {
+      throw InputError("a GGUF file cannot describe a Gemma 4 with no sliding window");
+    }
+    std::vector<uint8_t> are_local(spec_.layers.size());
+    std::ranges::transform(spec_.layers, are_local.begin(),
+                           [](const LayerSpec& layer) { return window_of(layer) > 0; });
+    header_.add_flags(own("attention.sliding_window_pattern"), are_local);
+    add_size("attention.sliding_window", window_of(local));
+    add_size_by_layer("attention.head_count_kv",
+                      [](const LayerSpec& layer) { return attention_of(layer).kv_heads; });
+    for (const std::string key : {"attention.key_length", "attention.value_length"}) {
+      add_size(key, attention_of(spec_.layers.back()).head_dim);
+      add_size(key + "_swa", attention_of(local).head_dim);
+    }
+    write_rope(spec_.ropes.front());
+    add_size("rope.dimension_count_swa", attention_of(local).head_dim);
+    header_.add_f32(own("rope.freq_base_swa"), spec_.ropes.at(1).theta);
+    // Without the key, llama.cpp caps them at 30.
+    header_.add_f32(own("final_logit_softcapping"), spec_.logit_cap);
+    add_size_by_layer("feed_forward_length", [&](const LayerSpec& layer) {
+      const auto* both = std::get_if<MlpAndExpertsSpec>(&layer.mlp);
+      return width_of(both != nullptr ? both->dense : std::get<DenseMlpSpec>(layer.mlp));
+    });
+    if (const ExpertsSpec* experts = local.experts()) write_expert_sizes(*experts);
+    write_shared_layers();
+    write_layer_inputs();
+  }
+
+  void write_shared_layers() {
+    const int64_t shared = std::ranges::count_if(spec_.layers, [](const LayerSpec& layer) {
+      return attention_of(layer).kv_layer.has_value();
+    });
+    add_size("attention.shared_kv_layers", shared);
+    const int64_t first = std::ssize(spec_.layers) - shared;
+    for (const LayerSpec& layer : std::span(spec_.layers).last(shared)) {
+      if (first >= 2 && attention_of(layer).kv_layer == first - (window_of(layer) > 0 ? 2 : 1)) {
+        continue;
+      }
+      throw InputError(
+          "llama.cpp needs the last two layers before those of num_kv_shared_layers to be a local "
+          "one and then a global one");
+    }
+  }
+
+  void write_layer_inputs() {
+    const auto& inputs = spec_.layer_inputs;
+    const Parameter* table = inputs ? &spec_.parameters.at(inputs->table) : nullptr;
+    if (table != nullptr && table->rows != spec_.vocabulary) {
+      throw InputError("llama.cpp needs vocab_size_per_layer_input to equal vocab_size");
+    }
+    add_size("embedding_length_per_layer_input",
+             table != nullptr ? table->columns / std::ssize(spec_.layers) : 0);
   }
 
   void write_gpt_oss(const AttentionSpec& attention) {
@@ -199,6 +275,14 @@ std::vector<float> divisors_of(const RopeSpec& rope) {
   return divisors;
 }
 
+std::vector<float> proportional_divisors_of(const RopeSpec& rope) {
+  std::vector<float> divisors(rope.frequencies.size());
+  std::ranges::transform(rope.frequencies, divisors.begin(), [](float frequency) {
+    return frequency == 0 ? gguf::stopping_divisor : 1;
+  });
+  return divisors;
+}
+
 // Each returns what differs, or "".
 std::string_view difference_of(const DenseMlpSpec& one, const DenseMlpSpec& other) {
   return one.activation == other.activation ? "" : "activation function";
@@ -210,11 +294,13 @@ std::string_view difference_of(const ExpertsSpec& one, const ExpertsSpec& other)
 }
 
 std::string_view difference_of(const MlpAndExpertsSpec& one, const MlpAndExpertsSpec& other) {
-  return difference_of(one.experts, other.experts);
+  const std::string_view of_dense = difference_of(one.dense, other.dense);
+  return of_dense.empty() ? difference_of(one.experts, other.experts) : of_dense;
 }
 
 std::string_view difference_of(const AttentionSpec& one, const AttentionSpec& other) {
   if (one.rope.has_value() != other.rope.has_value()) return "choice of layers without rope";
+  if (one.output.bias.has_value() != other.output.bias.has_value()) return "attention_bias";
   return are_close(one.scale, other.scale) ? "" : "scale of attention";
 }
 
@@ -240,6 +326,9 @@ void add_gguf_architecture(const ModelSpec& spec, gguf::HeaderWriter& header) {
 
 std::vector<RopeDivisors> gguf_rope_divisors(const ModelSpec& spec) {
   const std::string_view name = gguf::architecture_of(spec.family);
+  if (name == "gemma4") {
+    return {{gguf::rope_divisors_name, proportional_divisors_of(spec.ropes.front())}};
+  }
   if ((name != "llama" && name != "phi3") || spec.ropes.front().factor != 1) return {};
   const RopeSpec& rope = spec.ropes.front();
   const std::vector<float> divisors = divisors_of(rope);

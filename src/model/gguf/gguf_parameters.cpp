@@ -69,10 +69,14 @@ void check_none_unused(const gguf::ModelFile& file, const GgufSources& sources,
   for (const auto& [name, source] : sources) {
     used.insert(source.entry);
   }
+  for (const std::string& name : unused_gguf_tensors(spec)) {
+    used.insert(file.find(name));
+  }
   const std::string head_block = fmt::format("blk.{}.", spec.layers.size());
   const bool has_head = has_prediction_head(file);
   for (const auto& [name, entry] : file.tensors()) {
     if (used.contains(&entry) || (has_head && name.starts_with(head_block))) continue;
+    if (!tower_of(file, name).empty()) continue;
     throw InputError("{}: holds {}, but the model that its header describes has no such weight",
                      file.path().string(), printable(name));
   }
@@ -219,7 +223,8 @@ WeightFormat keep_gguf_formats(const std::filesystem::path& file, ModelSpec& spe
     const WeightFormat format = format_for(source.entry->type);
     parameter.format = format;
     if (is_coded(format)) parameter.column_order = source.column_order;
-    weights[format] += parameter.rows * parameter.columns;
+    // Gemma 4's can outweigh all its layers, and often has another type.
+    if (!parameter.is_table) weights[format] += parameter.rows * parameter.columns;
   }
   return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })
       ->first;

@@ -7,16 +7,18 @@
 #include <limits>
 
 #include "formats/gguf/blocks.h"
+#include "formats/gguf/config.h"
 #include "model/parameters/float_rows.h"
 #include "model/parameters/random_bits.h"
 
 namespace shardlm {
 namespace {
 
-// Q4_K_M spends 6 bits on the head, and on the values and the down projection of the first and the
-// last eighth of the layers and of each third one between.
+// Q4_K_M spends 6 bits on the head, on a table beside a tied one, and on the values and the down
+// projection of the first and the last eighth of the layers and of each third one between.
 bool gets_more_bits(const ModelSpec& spec, const Parameter& parameter, std::string_view tensor) {
   if (&parameter == &spec.parameters.at(spec.head)) return true;
+  if (parameter.is_table) return spec.head == spec.embedding;
   const auto has = [&](std::string_view part) { return tensor.find(part) != std::string::npos; };
   if (!has(".attn_v.") && !has(".attn_qkv.") && !has(".ffn_down")) return false;
   int64_t layer = 0;
@@ -35,6 +37,8 @@ gguf::Type choose_type(const ModelSpec& spec, const Parameter& parameter, std::s
   }
   if (type == GgufFileType::bf16) return gguf::Type::bf16;
   if (type == GgufFileType::f16 || parameter.columns % 32 != 0) return gguf::Type::f16;
+  // llama-quantize leaves it alone.
+  if (tensor == "per_layer_model_proj.weight") return gguf::Type::f16;
   if (type == GgufFileType::q8_0) return gguf::Type::q8_0;
   const bool has_long_blocks = parameter.columns % 256 == 0;
   if (gets_more_bits(spec, parameter, tensor)) {
@@ -120,7 +124,11 @@ std::string_view name_of(GgufFileType type) {
 }
 
 std::vector<GgufTensor> plan_gguf_tensors(const ModelSpec& spec, GgufFileType type) {
-  const auto places = find_gguf_places(spec, [](std::string_view /*name*/) { return false; });
+  // ik_llama.cpp reads Gemma 4's experts in no other form.
+  const bool joins_experts = gguf::architecture_of(spec.family) == "gemma4";
+  const auto places = find_gguf_places(spec, [&](std::string_view name) {
+    return joins_experts && name.ends_with(".ffn_gate_up_exps.weight");
+  });
   std::vector<GgufTensor> tensors;
   std::map<std::string, size_t> index_of;
   for (const Parameter& parameter : spec.parameters) {

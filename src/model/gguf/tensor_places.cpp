@@ -21,6 +21,11 @@ class GgufPlacer {
     put(spec_.embedding, "token_embd.weight");
     put(spec_.position_embedding, "position_embd.weight");
     put(spec_.final_norm, "output_norm");
+    if (const auto& inputs = spec_.layer_inputs) {
+      put(inputs->table, "per_layer_token_embd.weight");
+      put(inputs->projection, "per_layer_model_proj");
+      put(inputs->norm, "per_layer_proj_norm");
+    }
     for (size_t layer = 0; layer < spec_.layers.size(); ++layer) {
       put_block(spec_.layers[layer], layer);
     }
@@ -79,6 +84,12 @@ class GgufPlacer {
     put(layer.mlp_output_norm, "post_ffw_norm");
     std::visit([&](const auto& mixer) { put_layer(mixer); }, layer.mixer);
     std::visit([&](const auto& mlp) { put_layer(mlp); }, layer.mlp);
+    if (const auto& input = layer.input_gate) {
+      put(input->gate, "inp_gate");
+      put(input->output, "proj");
+      put(input->output_norm, "post_norm");
+    }
+    put(layer.residual_scale, "layer_output_scale.weight");
   }
 
   void put_layer(const AttentionSpec& attention) {
@@ -94,10 +105,18 @@ class GgufPlacer {
                                    ? Interleaving{2, attention.head_dim / 2}
                                    : Interleaving{};
     put(attention.query, "attn_q", pairs);
-    put(attention.key, "attn_k", pairs);
-    put(attention.value, "attn_v");
     put(attention.query_norm, "attn_q_norm");
+    if (attention.kv_layer) {
+      // The unused keys and values may be joined to the queries.
+      if (!has_tensor_(block_ + "attn_qkv.weight")) return;
+      put(attention.query, "attn_qkv");
+      at(attention.query.weight).rows += 2 * attention.kv_heads * attention.head_dim;
+      return;
+    }
+    put(attention.key, "attn_k", pairs);
     put(attention.key_norm, "attn_k_norm");
+    if (attention.values_are_keys) return;
+    put(attention.value, "attn_v");
     fuse({attention.query.weight, attention.key.weight, attention.value.weight}, "attn_qkv.weight");
     fuse({attention.query.bias, attention.key.bias, attention.value.bias}, "attn_qkv.bias");
   }
@@ -145,11 +164,18 @@ class GgufPlacer {
 
   void put_layer(const MlpAndExpertsSpec& both) {
     put_layer(both.dense);
+    put(both.dense_output_norm, "post_ffw_norm_1");
+    put(both.experts_norm, "pre_ffw_norm_2");
     put_layer(both.experts);
+    put(both.experts_output_norm, "post_ffw_norm_2");
   }
 
   void put_layer(const ExpertsSpec& experts) {
     put(experts.router, "ffn_gate_inp");
+    put(experts.router_norm.weight, "ffn_gate_inp.scale");
+    const std::string ollamas_name = "ffn_gate_inp.per_expert_scale";
+    put(experts.expert_scales,
+        has_tensor_(block_ + ollamas_name) ? ollamas_name : "ffn_down_exps.scale");
     for (int64_t index = 0; index < std::ssize(experts.routed); ++index) {
       const DenseMlpSpec& expert = experts.routed[index];
       put_layer(expert, "_exps");
@@ -186,6 +212,18 @@ std::vector<int64_t> GgufPlace::shape(const Parameter& parameter) const {
 std::map<std::string, GgufPlace, std::less<>> find_gguf_places(
     const ModelSpec& spec, const std::function<bool(std::string_view name)>& has_tensor) {
   return GgufPlacer(spec, has_tensor).place_all();
+}
+
+std::set<std::string> unused_gguf_tensors(const ModelSpec& spec) {
+  std::set<std::string> names;
+  for (size_t layer = 0; layer < spec.layers.size(); ++layer) {
+    const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer);
+    if (attention == nullptr || !attention->kv_layer) continue;
+    for (const std::string_view module : {"attn_k", "attn_v", "attn_k_norm"}) {
+      names.insert(fmt::format("blk.{}.{}.weight", layer, module));
+    }
+  }
+  return names;
 }
 
 }  // namespace shardlm

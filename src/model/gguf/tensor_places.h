@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,5 +36,8 @@ struct GgufPlace {
 // By the parameters' names. Some tensors may be fused, and are taken to be if `has_tensor` says so.
 std::map<std::string, GgufPlace, std::less<>> find_gguf_places(
     const ModelSpec& spec, const std::function<bool(std::string_view name)>& has_tensor);
+
+// Published files may have keys and values for the layers that read another's.
+std::set<std::string> unused_gguf_tensors(const ModelSpec& spec);
 
 }  // namespace shardlm

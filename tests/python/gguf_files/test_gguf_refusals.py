@@ -76,7 +76,7 @@ def test_a_truncated_file_is_refused(kept, gguf_model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"general__architecture": "mamba"}, '"mamba", but the supported ones are gemma3, gpt-oss'),
+        ({"general__architecture": "mamba"}, '"mamba", but the supported ones are gemma3, gemma4,'),
         ({"general__type": "adapter"}, "only a language model"),
         ({"qwen3__block_count": 3}, "lacks blk.2.attn_norm.weight"),
         ({"qwen3__block_count": 1}, "holds blk.1."),

@@ -18,10 +18,13 @@ from engines import Rates, Workload
 from shapes import SHAPES, cut_to, llama, sizes_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import llama_cpp
 from program import BIN, SHARDLM
 from test_reference import load, logits_of
 
 SMALL = {"vocab_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+SMALL_GEMMA = SMALL | {"hidden_size": 256, "intermediate_size": 64}
+SMALL_GEMMA |= {"head_dim": 64, "global_head_dim": 128}
 TINY_SHAPES = {
     "llama": llama(256, 64, 2, **SMALL),
     "qwen3": SHAPES["Qwen3-0.6B"] | SMALL | {"hidden_size": 64, "num_hidden_layers": 1},
@@ -36,6 +39,13 @@ TINY_SHAPES = {
     | SMALL
     | {"hidden_size": 256, "num_hidden_layers": 4, "intermediate_size": 64}
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "gemma-small": cut_to("gemma-4-E4B", 12)[1]
+    | SMALL_GEMMA
+    | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 96},
+    "gemma-dense": cut_to("gemma-4-12B", 6)[1] | SMALL_GEMMA,
+    "gemma-mixture": cut_to("gemma-4-26B-A4B", 6)[1]
+    | SMALL_GEMMA
+    | {"num_experts": 16, "moe_intermediate_size": 32},
 }
 
 # Its first run is slow, as a warm-up is, and -rtr speeds up prompts alone.
@@ -115,7 +125,14 @@ def test_ik_times_a_mixture_on_the_program_that_varies_its_tokens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "billions", "active"), [("Qwen3-30B-A3B", 30.5, 3.0), ("Qwen3.5-0.8B", 0.8, 0.8)]
+    ("name", "billions", "active"),
+    [
+        ("Qwen3-30B-A3B", 30.5, 3.0),
+        ("Qwen3.5-0.8B", 0.8, 0.8),
+        ("gemma-4-E4B", 7.5, 4.6),
+        ("gemma-4-12B", 11.9, 11.9),
+        ("gemma-4-26B-A4B", 25.2, 3.8),
+    ],
 )
 def test_a_shape_is_as_large_as_its_name_says(name, billions, active):
     sizes = sizes_of(SHAPES[name])
@@ -123,11 +140,29 @@ def test_a_shape_is_as_large_as_its_name_says(name, billions, active):
     assert round(sizes.multiplied_weights / 1e9, 1) == active
 
 
-def test_only_mixtures_lose_layers_and_their_names_say_so():
+def test_mixtures_lose_layers_and_their_names_say_so():
     name, config = cut_to("Qwen3-30B-A3B", 3)
     assert (name, sizes_of(config).layers) == ("Qwen3-30B-A3B-3-layers", 3)
     for name, layers in [("Qwen3-30B-A3B", 99), ("Qwen3.5-0.8B", 3)]:
         assert cut_to(name, layers) == (name, SHAPES[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "kept", "shared"),
+    [("gemma-4-12B", 1, 6, 0), ("gemma-4-26B-A4B", 13, 12, 0), ("gemma-4-E4B", 8, 12, 6)],
+)
+def test_gemma_4_keeps_whole_groups_of_layers(name, asked, kept, shared):
+    cut, config = cut_to(name, asked)
+    assert cut == f"{name}-{kept}-layers"
+    assert (config["num_hidden_layers"], config["num_kv_shared_layers"]) == (kept, shared)
+
+
+@pytest.mark.parametrize("name", ["gemma-small", "gemma-dense", "gemma-mixture"])
+def test_llama_cpp_takes_a_random_gemma_4(name, tmp_path):
+    path = gguf_files.random_file(tmp_path, name, TINY_SHAPES[name], "q4")
+    work = ("-p", 16, "-n", 0, "-r", 1, "-t", 1, "-o", "json")
+    [result] = json.loads(llama_cpp.call("llama-bench", "-m", path, *work))
+    assert result["model_type"].startswith("gemma4")
 
 
 def test_a_ratio_pairs_the_timings_of_one_round():
@@ -151,7 +186,9 @@ def test_a_random_file_has_the_models_size_and_lifelike_weights(name, may_join, 
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     path = gguf_files.random_file(tmp_path, name, config, weights, may_join)
     tensors = gguf.GGUFReader(path).tensors
-    assert sum(tensor.n_elements for tensor in tensors) == model.num_parameters()
+    buffers = ("rope_freqs.weight", "layer_output_scale.weight")
+    learned = [tensor for tensor in tensors if not tensor.name.endswith(buffers)]
+    assert sum(tensor.n_elements for tensor in learned) == model.num_parameters()
     assert any("attn_qkv_gate" in tensor.name for tensor in tensors) == may_join
     f32 = gguf.GGMLQuantizationType.F32
     matrices = [each for each in tensors if each.tensor_type != f32 or "inp.weight" in each.name]

@@ -13,6 +13,8 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_siz
 EXPERTS = {"moe_intermediate_size": 256, "num_experts": 3, "num_experts_per_tok": 2}
 # llama.cpp needs keys and values of one width.
 HYBRID = {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+# As in the published models, not every row is a multiple of 256.
+GEMMA4 = WIDE | {"global_head_dim": 128, "intermediate_size": 96}
 MODELS = {
     "gpt2": tiny_models.gpt2(n_embd=256, n_head=4, n_inner=256, vocab_size=416),
     "gpt_oss": tiny_models.gpt_oss(
@@ -28,6 +30,11 @@ MODELS = {
         query_pre_attn_scalar=64,
         rope_local_base_freq=200.0,
         rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "gemma4": tiny_models.gemma4("gemma4_unified_text", **GEMMA4),
+    "gemma4_moe": tiny_models.gemma4_moe(**GEMMA4, num_experts=3, moe_intermediate_size=160),
+    "gemma4_small": tiny_models.gemma4_small(
+        **GEMMA4, hidden_size_per_layer_input=128, vocab_size_per_layer_input=416
     ),
     "qwen3_moe": tiny_models.qwen3_moe(**WIDE, **EXPERTS, norm_topk_prob=True),
     "qwen3_5": tiny_models.qwen3_5(**WIDE, **HYBRID),
@@ -70,7 +77,7 @@ def tokenizer_for(name):
     """And its EOS token."""
     if name in ("llama", "mistral"):
         return text_support.sentencepiece_style(old_layout=name == "llama"), "</s>"
-    if name == "gemma3":
+    if name.startswith("gemma"):
         return text_support.gemma_style(), "<eos>"
     if name == "llama3":
         return cutting_by(text_support.llama3_style(), WORDS % r"\p{N}{1,3}"), "<|eot_id|>"
