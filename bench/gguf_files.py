@@ -7,6 +7,7 @@ import argparse
 import math
 import sys
 from pathlib import Path
+from typing import cast
 
 import gemma4_files
 import gguf
@@ -20,7 +21,17 @@ from shapes import Config, Gemma4Sizes, Recurrence, Sizes, sizes_of
 TYPES = {"f32": Type.F32, "bf16": Type.BF16, "q8": Type.Q8_0, "q4": Type.Q4_0}
 
 # Where a block keeps its scale, and the scale that gives random integers a deviation near 0.02.
-SCALES = {Type.Q8_0: (0, 2.7e-4), Type.Q4_0: (0, 4.3e-3), Type.Q6_K: (208, 1.5e-5)}
+SCALES: dict[int, tuple[int, float]] = {
+    Type.Q8_0: (0, 2.7e-4),
+    Type.Q4_0: (0, 4.3e-3),
+    Type.Q6_K: (208, 1.5e-5),
+}
+MXFP4_EXPONENT = 120
+
+# Our version of the gguf package lacks this type.
+MXFP4 = 39
+# The values and the bytes of each type's block.
+BLOCKS: dict[int, tuple[int, int]] = dict([*gguf.GGML_QUANT_SIZES.items(), (MXFP4, (32, 17))])
 
 ARCHITECTURES = {"gpt_oss": "gpt-oss", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
 ARCHITECTURES |= dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "gemma4")
@@ -106,9 +117,14 @@ def layer_tensors(family: str, sizes: Sizes, layer: int, is_joined: bool) -> dic
     return {f"{name}.weight": shape for name, shape in weights.items()} | others
 
 
+def keeps_mxfp4(config: Config, matrix_type: Type) -> bool:
+    """As shardlm does in a quantized format."""
+    return "quantization_config" in config and matrix_type in (Type.Q8_0, Type.Q4_0)
+
+
 def list_tensors(
     config: Config, matrix_type: Type, is_joined: bool
-) -> dict[str, tuple[Shape, Type]]:
+) -> dict[str, tuple[Shape, int]]:
     """Each tensor with the type that llama-quantize would give it."""
     family, sizes = config["model_type"], sizes_of(config)
     table = (sizes.vocabulary, sizes.hidden)
@@ -122,7 +138,7 @@ def list_tensors(
     head_type = matrix_type
     if matrix_type == Type.Q4_0:
         head_type = Type.Q6_K if sizes.hidden % gguf.QK_K == 0 else Type.Q8_0
-    tensors: dict[str, tuple[Shape, Type]] = {
+    tensors: dict[str, tuple[Shape, int]] = {
         "token_embd.weight": (table, head_type if sizes.is_tied else matrix_type)
     }
     if family == "gpt2":
@@ -130,9 +146,14 @@ def list_tensors(
     for name, shape in shapes.items():
         is_quantized = len(shape) > 1 and not name.endswith(UNQUANTIZED_MATRICES)
         tensors[name] = (shape, matrix_type if is_quantized else Type.F32)
+        if name.endswith("_exps.weight") and keeps_mxfp4(config, matrix_type):
+            tensors[name] = (shape, MXFP4)
         if family == "gpt2":
             tensors[name.replace(".weight", ".bias")] = (shape[:1], Type.F32)
-    for name, kind in {"per_layer_token_embd": head_type, "per_layer_model_proj": Type.BF16}.items():
+    for name, kind in {
+        "per_layer_token_embd": head_type,
+        "per_layer_model_proj": Type.BF16,
+    }.items():
         if own := shapes.get(f"{name}.weight"):
             tensors[f"{name}.weight"] = (own, kind)
     if not sizes.is_tied:
@@ -141,14 +162,17 @@ def list_tensors(
 
 
 def random_blocks(
-    random: np.random.Generator, count: int, kind: Type, gain: int
+    random: np.random.Generator, count: int, kind: int, gain: int
 ) -> NDArray[np.uint8]:
     """Valid blocks of that type. Drawing the bits is far quicker than quantizing."""
     if kind == Type.BF16:
         # Either sign, from 2^-7 to 2^-5 times the gain.
         bits = random.integers(2**16, size=(count, 1), dtype=np.uint16) & 0x80FF | 0x3C00
         return (bits + (int(math.log2(gain)) << 7)).view(np.uint8)
-    blocks = random.integers(256, size=(count, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    blocks = random.integers(256, size=(count, BLOCKS[kind][1]), dtype=np.uint8)
+    if kind == MXFP4:
+        blocks[:, 0] = MXFP4_EXPONENT
+        return blocks
     if kind == Type.Q8_0:
         blocks[blocks == 0x80] = 0  # The format never holds -128.
     place, scale = SCALES[kind]
@@ -158,7 +182,7 @@ def random_blocks(
 
 
 def random_bytes(
-    random: np.random.Generator, name: str, count: int, kind: Type, is_mixture: bool
+    random: np.random.Generator, name: str, count: int, kind: int, is_mixture: bool
 ) -> NDArray[np.uint8]:
     if name == gemma4_files.ROPE_DIVISORS:
         return gemma4_files.rope_divisors(count).view(np.uint8)
@@ -166,7 +190,7 @@ def random_bytes(
         least, most = RANGES.get(name.split(".", 2)[-1], (-1, 1))
         return random.uniform(least, most, count).astype(np.float32).view(np.uint8)
     gain = MIXTURE_EMBEDDING_GAIN if is_mixture and name == "token_embd.weight" else 1
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    block_values, block_bytes = BLOCKS[kind]
     blocks = count // block_values
     pool = random_blocks(random, min(blocks, POOL_BLOCKS), kind, gain)
     return np.resize(pool, blocks * block_bytes)
@@ -225,7 +249,8 @@ def random_file(
     """llama.cpp's converter joins a recurrent layer's inputs, which ik_llama.cpp cannot read."""
     family, sizes = config["model_type"], sizes_of(config)
     is_joined = may_join and sizes.recurrence is not None
-    path = cache / f"random-{name}-{TYPES[weights].name}{'-joined' if is_joined else ''}.gguf"
+    form = "-joined" * is_joined + "-MXFP4" * keeps_mxfp4(config, TYPES[weights])
+    path = cache / f"random-{name}-{TYPES[weights].name}{form}.gguf"
     if path.exists():
         return path
     tensors = list_tensors(config, TYPES[weights], is_joined)
@@ -233,8 +258,9 @@ def random_file(
         writer = gguf.GGUFWriter(partial, ARCHITECTURES.get(family) or family)
         describe(writer, config)
         for key, (shape, kind) in tensors.items():
-            in_bytes = gguf.quant_shape_to_byte_shape(shape, kind)
-            writer.add_tensor_info(key, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), kind)
+            size_bytes = math.prod(shape) // BLOCKS[kind][0] * BLOCKS[kind][1]
+            # Given unsigned bytes, the writer would look the type up.
+            writer.add_tensor_info(key, shape, np.dtype(np.int8), size_bytes, cast("Type", kind))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()

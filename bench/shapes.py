@@ -121,6 +121,7 @@ SHAPES = {
         num_experts=32,
         num_experts_per_tok=4,
         tie_word_embeddings=False,
+        quantization_config={"quant_method": "mxfp4"},
     ),
     "gemma-4-E4B": gemma4(
         2560,
@@ -389,7 +390,7 @@ def sizes_of(config: Config) -> Sizes:
         is_gated=not is_gpt2,
         is_tied=config.get("tie_word_embeddings", is_gpt2),
         experts=config.get("num_experts", 0),
-        chosen_experts=config.get("num_experts_per_tok", config.get("top_k_experts", 0)),
+        chosen_experts=config.get("top_k_experts") or config.get("num_experts_per_tok", 0),
         recurrence=recurrence_of(config),
     )
     if not is_gemma4(config):

@@ -23,9 +23,11 @@ def seconds_for(work: Callable[[], object], device: str) -> float:
 
 
 def build_transformers(config: Config, weights: str, device: str) -> Any:
+    # Its random weights are floats, and a folder that it saves must say so.
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config),
+            transformers.AutoConfig.for_model(**plain),
             dtype=DTYPES[weights],
             attn_implementation="sdpa",
         ).eval()

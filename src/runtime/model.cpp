@@ -231,13 +231,11 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
     // Random attention averages its inputs, so after a few layers all tokens would be alike and
     // choose the same experts. A large embedding keeps them apart.
     opened.spec.embedding_scale *= 256;
-    // Random rows are floats.
-    for (Parameter& parameter : opened.spec.parameters) {
-      if (parameter.stacked) parameter.stacked->is_mxfp4 = false;
-    }
   }
   std::optional<WeightFormat> asked = weights;
-  if (random_weights) asked = weights.value_or(default_format(opened.spec));
+  if (random_weights && gguf::is_model_file(opened.folder)) {
+    asked = weights.value_or(default_format(opened.spec));
+  }
   if (keeps_quantized_file) {
     ModelSpec own = opened.spec;
     if (is_coded(choose_format({}, opened.folder, own))) asked.reset();

@@ -160,6 +160,12 @@ std::unique_ptr<ParameterSource> merge_adapter(std::unique_ptr<ParameterSource> 
       adapted, spec, [&](ParameterId id, const LoraModule& /*module*/, const SharedMatrix& matrix) {
         own.emplace(spec.parameters[id].name, matrix_reader(matrix, &AdaptedMatrix::read_merged));
       });
+  // A coded format held the base's values alone.
+  for (Parameter& weight : spec.parameters) {
+    if (own.contains(weight.name) || adapted.adapter.replaced.contains(weight.name)) {
+      weight.format.reset();
+    }
+  }
   return overlay(std::move(adapted.parameters), std::move(own));
 }
 

@@ -25,6 +25,11 @@ class RoundedParameters final : public ParameterSource {
                          target);
   }
 
+  void read_coded_rows(const Parameter& parameter, Range rows,
+                       std::span<std::byte> target) const override {
+    source_->read_coded_rows(parameter, rows, target);
+  }
+
  private:
   std::unique_ptr<ParameterSource> source_;
 };

@@ -102,4 +102,17 @@ void code_row(gguf::Type type, std::span<const std::byte> blocks, std::span<std:
   }
 }
 
+void uncode_mxfp4_row(std::span<const std::byte> words, std::span<std::byte> blocks) {
+  constexpr size_t code_bytes = 16;
+  for (size_t index = 0; index < blocks.size() / (1 + code_bytes); ++index) {
+    const std::byte* pair = &words[index / 2 * (4 + (2 * code_bytes))];
+    std::byte* block = &blocks[index * (1 + code_bytes)];
+    uint16_t scale = 0;
+    std::memcpy(&scale, pair + (index % 2 * sizeof(scale)), sizeof(scale));
+    // The two smallest scales are subnormal.
+    block[0] = static_cast<std::byte>(scale < 0x80 ? scale >> 6 : (scale >> 7) + 1);
+    std::memcpy(block + 1, pair + 4 + (index % 2 * code_bytes), code_bytes);
+  }
+}
+
 }  // namespace shardlm

@@ -28,4 +28,7 @@ bool needs_no_coding(gguf::Type type);
 
 void code_row(gguf::Type type, std::span<const std::byte> blocks, std::span<std::byte> words);
 
+// The inverse, for MXFP4.
+void uncode_mxfp4_row(std::span<const std::byte> words, std::span<std::byte> blocks);
+
 }  // namespace shardlm

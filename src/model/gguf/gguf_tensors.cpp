@@ -8,6 +8,7 @@
 
 #include "formats/gguf/blocks.h"
 #include "formats/gguf/config.h"
+#include "model/gguf/coded_rows.h"
 #include "model/parameters/float_rows.h"
 #include "model/parameters/random_bits.h"
 
@@ -47,6 +48,10 @@ gguf::Type choose_type(const ModelSpec& spec, const Parameter& parameter, std::s
   return has_long_blocks ? gguf::Type::q4_k : gguf::Type::q5_0;
 }
 
+bool is_mxfp4_expert(const GgufTensor::Part& part) {
+  return part.place.experts > 0 && part.parameter->format == WeightFormat::mxfp4;
+}
+
 void pad_after(int64_t bytes, DurableFile& file) {
   file.write(std::vector<std::byte>(round_up(bytes, gguf::default_alignment) - bytes));
 }
@@ -60,7 +65,22 @@ std::vector<float> dither_for(const Parameter& parameter, int64_t row) {
   return dither;
 }
 
-// Returns its bytes.
+// Each of these returns its bytes.
+int64_t copy_mxfp4_expert(const Parameter& parameter, const ParameterSource& source,
+                          DurableFile& file) {
+  const int64_t coded_bytes = MatrixShape{1, parameter.columns, WeightFormat::mxfp4}.row_bytes();
+  const int64_t row_bytes = traits_of(gguf::Type::mxfp4).row_bytes(parameter.columns);
+  std::vector<std::byte> words(parameter.rows * coded_bytes);
+  source.read_coded_rows(parameter, {0, parameter.rows}, words);
+  std::vector<std::byte> blocks(parameter.rows * row_bytes);
+  for (int64_t row = 0; row < parameter.rows; ++row) {
+    uncode_mxfp4_row(std::span(words).subspan(row * coded_bytes, coded_bytes),
+                     std::span(blocks).subspan(row * row_bytes, row_bytes));
+  }
+  file.write(blocks);
+  return std::ssize(blocks);
+}
+
 int64_t write_part(const GgufTensor& tensor, const GgufTensor::Part& part,
                    const ParameterSource& source, ThreadTeam& team, DurableFile& file) {
   const gguf::Type type = tensor.type;
@@ -140,6 +160,9 @@ std::vector<GgufTensor> plan_gguf_tensors(const ModelSpec& spec, GgufFileType ty
   for (GgufTensor& tensor : tensors) {
     std::ranges::sort(tensor.parts, {},
                       [](const auto& part) { return part.place.row_of(*part.parameter, 0); });
+    if (type != GgufFileType::f32 && std::ranges::all_of(tensor.parts, is_mxfp4_expert)) {
+      tensor.type = gguf::Type::mxfp4;
+    }
   }
   return tensors;
 }
@@ -153,7 +176,8 @@ void write_gguf_tensor(const GgufTensor& tensor, const ParameterSource& source, 
                        DurableFile& file) {
   int64_t bytes = 0;
   for (const GgufTensor::Part& part : tensor.parts) {
-    bytes += write_part(tensor, part, source, team, file);
+    bytes += tensor.type == gguf::Type::mxfp4 ? copy_mxfp4_expert(*part.parameter, source, file)
+                                              : write_part(tensor, part, source, team, file);
   }
   pad_after(bytes, file);
 }

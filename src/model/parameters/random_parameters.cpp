@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "model/gguf/coded_rows.h"
 #include "model/parameters/parameter_source.h"
 #include "model/parameters/random_bits.h"
 
@@ -15,6 +16,7 @@ namespace {
 
 // Small enough to stay in a core's cache.
 constexpr size_t pool_elements = size_t{1} << 17;
+constexpr size_t pool_blocks = size_t{1} << 14;
 constexpr float deviation = 0.02F;
 
 // The sum of four uniform values is close to normal, and needs no libm, whose results vary.
@@ -44,6 +46,18 @@ std::vector<std::byte> make_pool(DType dtype, float mean) {
       const uint16_t bits = dtype == DType::bf16 ? bf16_from_float(value) : f16_from_float(value);
       std::memcpy(element, &bits, sizeof(bits));
     }
+  }
+  return pool;
+}
+
+// Random codes, at the scale that brings them nearest to `deviation`.
+std::vector<std::byte> make_mxfp4_pool() {
+  constexpr std::byte exponent{120};
+  const auto block_bytes = static_cast<size_t>(traits_of(gguf::Type::mxfp4).block_bytes);
+  std::vector<std::byte> pool(pool_blocks * block_bytes);
+  for (size_t index = 0; index < pool.size(); ++index) {
+    pool[index] =
+        index % block_bytes == 0 ? exponent : static_cast<std::byte>(random_bits(0, index));
   }
   return pool;
 }
@@ -84,10 +98,25 @@ class RandomParameters final : public ParameterSource {
     }
   }
 
+  void read_coded_rows(const Parameter& parameter, Range rows,
+                       std::span<std::byte> target) const override {
+    invariant(parameter.format == WeightFormat::mxfp4, "a config names no other coded format");
+    const gguf::TypeTraits& traits = traits_of(gguf::Type::mxfp4);
+    const int64_t row_bytes = MatrixShape{1, parameter.columns, WeightFormat::mxfp4}.row_bytes();
+    const uint64_t seed = hash_name(parameter.name);
+    std::vector<std::byte> blocks(traits.row_bytes(parameter.columns));
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const uint64_t bits = random_bits(seed, static_cast<uint64_t>(row));
+      copy_around(mxfp4_, (bits % pool_blocks) * traits.block_bytes, blocks);
+      code_row(traits.type, blocks, target.subspan((row - rows.begin) * row_bytes, row_bytes));
+    }
+  }
+
  private:
   DType dtype_;
   std::vector<std::byte> near_zero_;
   std::vector<std::byte> near_one_;
+  std::vector<std::byte> mxfp4_ = make_mxfp4_pool();
 };
 
 }  // namespace

@@ -3,13 +3,16 @@
 import json
 import shutil
 
+import numpy
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tiny_models
-from program import flags, generate, run, write_json_lines
+from gguf_folders import add_tokenizer, export
+from gguf_models import dequantized, mxfp4_tensors, rewrite, tensors_of
+from program import flags, generate, report, run, write_json_lines
 from test_checkpoint_forms import OPTIONS, PROMPT, WEIGHTS, assert_runs_like, load, refusal
 from test_reference import logits_of
 from tiny_models import edit_json, edit_tensors
@@ -21,7 +24,7 @@ MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """A model with random blocks, and the same with the values that transformers makes of them."""
-    config = tiny_models.gpt_oss(hidden_size=96, intermediate_size=160)
+    config = tiny_models.gpt_oss(hidden_size=96, intermediate_size=160, vocab_size=416)
     root, generator, blocks = tmp_path_factory.mktemp("m"), torch.Generator().manual_seed(0), {}
 
     def draw(low, high, *shape):
@@ -86,6 +89,52 @@ def test_an_adapter_trains_on_the_kept_experts_and_merges_into_plain_ones(folder
     assert result.returncode == 0, result.stderr
     assert load_file(merged / WEIGHTS).keys() == load_file(wide / WEIGHTS).keys()
     assert "quantization_config" not in (merged / "config.json").read_text()
+
+
+@pytest.fixture(scope="module")
+def exportable(folders, tmp_path_factory):
+    return add_tokenizer("gpt_oss", shutil.copytree(folders[0], tmp_path_factory.mktemp("e") / "m"))
+
+
+@pytest.mark.parametrize("kind", [None, "q4_k_m"])
+def test_an_export_keeps_the_experts_and_their_values(kind, exportable, tmp_path):
+    exact = export(tmp_path / "exact.gguf", model=exportable, type="f32")
+    file = export(tmp_path / "model.gguf", model=exportable, type=kind)
+    expected, theirs = tensors_of(exact), dequantized(file)
+    experts = [name for name in expected if name.endswith("_exps.weight")]
+    assert (mxfp4_tensors(exact), mxfp4_tensors(file), len(experts)) == ([], experts, 9)
+    for name in experts:
+        assert numpy.array_equal(theirs[name], expected[name]), name
+
+
+def test_an_export_of_a_file_copies_blocks_of_every_scale(exportable, tmp_path):
+    name = "blk.0.ffn_down_exps.weight"
+    blocks = numpy.random.default_rng(0).integers(0, 256, (5 * 96 * 5, 17), numpy.uint8)
+    blocks[:256, 0] = range(256)
+    file = export(tmp_path / "model.gguf", model=exportable, type="f32")
+    other = rewrite(file, tmp_path / "other.gguf", {name: (blocks, (5, 96, 160), 39)})
+    again = export(tmp_path / "again.gguf", model=other)
+    assert (mxfp4_tensors(again), blocks.tobytes() in again.read_bytes()) == ([name], True)
+
+
+@pytest.mark.parametrize(("targets", "kept"), [("q_proj", 9), (None, 0)])
+def test_an_export_widens_only_experts_that_an_adapter_changes(targets, kept, exportable, tmp_path):
+    data = write_json_lines(tmp_path / "rows.jsonl", unequal_rows(longest=20))
+    values = {"lora_rank": 2, "lora_targets": targets, "steps": 1, "output": tmp_path / "adapter"}
+    result = run("train", *flags(model=exportable, data=data, **values))
+    assert result.returncode == 0, result.stderr
+    file = export(tmp_path / "model.gguf", adapter=tmp_path / "adapter", type="bf16")
+    assert len(mxfp4_tensors(file)) == kept
+
+
+@pytest.mark.parametrize("weights", [None, "q8", "bf16"])
+def test_random_weights_take_as_many_bytes_as_real_ones(weights, folders, tmp_path):
+    work = {"model": folders[0], "weights": weights, "input_length": 4, "output_length": 2}
+    sizes = []
+    for name, are_random in {"real": None, "random": True}.items():
+        report("bench", random_weights=are_random, weight_cache=tmp_path / name, **work)
+        sizes.append(max(file.stat().st_size for file in (tmp_path / name).iterdir()))
+    assert sizes[0] == sizes[1]
 
 
 def test_plan_counts_four_and_a_half_bits_for_an_experts_weight(tmp_path):

@@ -19,6 +19,7 @@ from shapes import SHAPES, cut_to, llama, sizes_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import llama_cpp
+from gguf_models import mxfp4_tensors
 from program import BIN, SHARDLM
 from test_reference import load, logits_of
 
@@ -185,6 +186,10 @@ def test_a_random_file_has_the_models_size_and_lifelike_weights(name, may_join, 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     path = gguf_files.random_file(tmp_path, name, config, weights, may_join)
+    stacks = mxfp4_tensors(path)
+    assert len(stacks) == (6 if name == "gpt-oss" and weights != "bf16" else 0)
+    if stacks:
+        path = llama_cpp.quantize(path, tmp_path / "wide.gguf", "BF16", "--allow-requantize")
     tensors = gguf.GGUFReader(path).tensors
     buffers = ("rope_freqs.weight", "layer_output_scale.weight")
     learned = [tensor for tensor in tensors if not tensor.name.endswith(buffers)]

@@ -87,6 +87,10 @@ def tokenizer_for(name):
 
 def save(name, folder, **changes):
     tiny_models.save(Variant(MODELS[name] | changes), folder)
+    return add_tokenizer(name, folder)
+
+
+def add_tokenizer(name, folder):
     tokenizer, eos = tokenizer_for(name)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos}

@@ -1,6 +1,8 @@
 """The GGUF files of gguf_folders.py's models, as llama.cpp and its package read and change them."""
 
 import functools
+import re
+import struct
 
 import gguf
 import numpy
@@ -22,6 +24,14 @@ TEXTS = [
 def tensors_of(file):
     """Float tensors, or the bytes of quantized ones."""
     return {tensor.name: numpy.array(tensor.data) for tensor in gguf.GGUFReader(file).tensors}
+
+
+def mxfp4_tensors(file):
+    """The names of the stacks of experts in that type, which the package cannot read."""
+    entry = rb"(blk\.\d+\.ffn_[a-z]+_exps\.weight)\x03\0\0\0.{24}" + re.escape(
+        struct.pack("<I", 39)
+    )
+    return [name.decode() for name in re.findall(entry, file.read_bytes(), re.DOTALL)]
 
 
 def dequantized(file):
