@@ -214,6 +214,15 @@ void check_places(const TensorEntries& tensors, int64_t alignment, const HeaderC
   }
 }
 
+// Ollama's files call Gemma 4's tokenizer SentencePiece, but their scores are only the ids.
+void mend_tokenizer_model(Json& values) {
+  const auto model = values.find("tokenizer.ggml.model");
+  if (model != values.end() && *model == "llama" &&
+      values.value("tokenizer.ggml.pre", Json()) == "gemma4") {
+    *model = "gemma4";
+  }
+}
+
 }  // namespace
 
 Header::Header(const std::filesystem::path& path)
@@ -231,6 +240,7 @@ Header::Header(const std::filesystem::path& path)
     values[key] =
         type == ValueType::list ? read_list(cursor, lists_[key]) : read_value(cursor, type);
   }
+  mend_tokenizer_model(values);
   metadata_ =
       JsonObject::parse(values.dump(-1, ' ', false, Json::error_handler_t::replace), path.string());
 

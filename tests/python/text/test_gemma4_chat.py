@@ -14,6 +14,7 @@ import llama_cpp
 import served_models
 import text_support
 from data_support import CONFIG, IGNORED, assistant, token_rows, user
+from gguf_models import rewrite
 from program import flags, generate, run
 from server import serve
 from text_support import ask
@@ -382,9 +383,12 @@ def test_a_gguf_file_has_llama_cpps_gemma4_vocabulary(tokenizer, tmp_path):
     assert (types["<turn|>"], types[Q]) == (gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED)
     texts = [*text_support.CORPUS, written("note{text:« the ranks»}") + "<|tool_response>"]
     ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    assert (
-        ask(file, [{"action": "encode", "text": text, "special": False} for text in texts]) == ids
-    )
+    as_ollama = {"model": "llama", "pre": "gemma4", "add_space_prefix": None}
+    as_ollama["scores"] = list(map(float, range(448)))
+    changes = {f"tokenizer.ggml.{key}": value for key, value in as_ollama.items()}
+    questions = [{"action": "encode", "text": text, "special": False} for text in texts]
+    for each in (file, rewrite(file, tmp_path / "ollama.gguf", **changes)):
+        assert ask(each, questions) == ids
     with llama_cpp.serving(file) as server:
         assert [server.ids_of(text) for text in texts] == [tokenizer.encode(text) for text in texts]
     assert ask(file, [{"action": "decode", "ids": each} for each in ids]) == [
