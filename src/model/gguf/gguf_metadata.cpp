@@ -146,6 +146,7 @@ class ArchitectureWriter {
   template <class SizeOf>
   void add_size_by_layer(std::string_view key, const SizeOf& size_of_layer) {
     std::vector<int32_t> sizes;
+    sizes.reserve(spec_.layers.size());
     for (const LayerSpec& layer : spec_.layers) {
       sizes.push_back(static_cast<int32_t>(size_of_layer(layer)));
     }
