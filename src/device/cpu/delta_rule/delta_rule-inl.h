@@ -18,6 +18,7 @@ namespace shardlm::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t block_tokens = 64;
+constexpr int usual_taps = 4;
 
 // One run's view of the kernel's tensors.
 class Sequence {
@@ -89,10 +90,30 @@ void fetch_channels(const float* row, Range channels) {
   }
 }
 
+// The published models' convolution, for a token whose inputs are all there. With nothing to decide
+// in the loop, the activations of several vectors overlap.
+HWY_INLINE void convolve_usual(const Tensor& filters, const float* const* inputs, Range channels,
+                               float* target) {
+  const float* weights = filters.row<float>(0);
+  const int64_t stride = filters.stride;
+  const std::array rows{inputs[0], inputs[1], inputs[2], inputs[3]};
+#pragma GCC unroll 2
+  for (int64_t channel = channels.begin; channel < channels.end; channel += lanes) {
+    Vector sum = splat(0);
+#pragma GCC unroll 4
+    for (int tap = 0; tap < usual_taps; ++tap) {
+      sum = hn::MulAdd(load(rows[tap] + channel), load(weights + (tap * stride) + channel), sum);
+    }
+    store(activate(Activation::silu, sum), target + (channel - channels.begin));
+  }
+}
+
 // Fills a row of `target` for each token, with zeros up to the row's end.
 void convolve(const DeltaRule& kernel, const Sequence& sequence, Range tokens, Range channels,
               float* target, int64_t stride) {
   const int64_t taps = kernel.filters.rows;
+  const bool is_usual =
+      taps == usual_taps && kernel.activation == Activation::silu && channels.size() == stride;
   const Activation activation = kernel.activation;
   for (int64_t token = tokens.begin; token < tokens.end; ++token, target += stride) {
     const float* inputs[max_taps];
@@ -100,6 +121,10 @@ void convolve(const DeltaRule& kernel, const Sequence& sequence, Range tokens, R
       inputs[tap] = sequence.input(token - (taps - 1) + tap);
     }
     if (token + 8 < sequence.run.tokens) fetch_channels(sequence.input(token + 8), channels);
+    if (is_usual && inputs[0] != nullptr) {
+      convolve_usual(kernel.filters, inputs, channels, target);
+      continue;
+    }
     for (int64_t index = 0; index < stride; index += lanes) {
       const int64_t channel = channels.begin + index;
       const int64_t left = channels.end - channel;
