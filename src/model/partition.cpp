@@ -14,12 +14,12 @@ Split Partition::of_vocabulary(int64_t ids) const {
 Split Partition::of_layers(int64_t layers, std::optional<int64_t> first_together) const {
   const Split free = Split::weighted(layers, stage_shares);
   const int64_t limit = first_together.value_or(layers);
-  std::vector<int64_t> sizes;
-  for (int part = 0; part < free.parts(); ++part) {
-    const Range own = free.share(part);
-    sizes.push_back(std::min(own.end, limit) - std::min(own.begin, limit));
+  if (free.share(free.parts() - 1).begin <= limit) return free;
+  const Split earlier = Split::weighted(limit, std::span(stage_shares).first(free.parts() - 1));
+  std::vector<int64_t> sizes(free.parts(), layers - limit);
+  for (int part = 0; part < earlier.parts(); ++part) {
+    sizes[part] = earlier.share(part).size();
   }
-  sizes.back() += layers - limit;
   return Split::of_sizes(sizes);
 }
 

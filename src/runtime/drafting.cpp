@@ -58,10 +58,6 @@ bool share_vocabulary(const OpenedModel& model, const OpenedModel& draft) {
   return unlike <= model.spec.vocabulary / 100;
 }
 
-ModelSpec vet_drafter(const std::filesystem::path& folder) {
-  return is_assistant(folder) ? ModelSpec{} : read_model_spec(folder);
-}
-
 void attach_assistant(const std::filesystem::path& folder, WeightFormat format,
                       OpenedModel& model) {
   model.assistant_origin = identify_weights(folder, /*are_random=*/false, {});
@@ -69,6 +65,9 @@ void attach_assistant(const std::filesystem::path& folder, WeightFormat format,
   model.spec = add_assistant(folder, std::move(model.spec));
   for (Parameter& parameter : std::span(model.spec.parameters).subspan(first)) {
     if (!parameter.is_vector) parameter.format = format;
+  }
+  if (format == WeightFormat::q4) {
+    model.spec.parameters.at(model.spec.assistant.value().head).format = WeightFormat::q6;
   }
   model.parameters =
       with_prediction_head(std::move(model.parameters), open_assistant(folder, model.spec));
@@ -79,7 +78,8 @@ void open_draft_model(const ModelSettings& settings, const Console& console, boo
   // Rounding costs a draft model far less acceptance than it saves time.
   const WeightFormat format = code_bits(model.format) <= 4 ? WeightFormat::q4 : WeightFormat::q8;
   try {
-    const auto folder = model_folder(settings.draft, console, ModelFiles::all, vet_drafter);
+    const auto folder =
+        model_folder(settings.draft, console, ModelFiles::all, vet_model_or_assistant);
     if (is_assistant(folder)) return attach_assistant(folder, format, model);
     model.draft_model = std::make_unique<OpenedModel>(ModelSettings{.name = settings.draft,
                                                                     .weights = format,

@@ -120,10 +120,14 @@ std::string_view name_of(KvType type) {
   return std::array{"f32", "bf16", "q8"}.at(static_cast<size_t>(type));
 }
 
-DType choose_kv_dtype(std::optional<KvType> asked, WeightFormat format, bool on_host) {
+DType choose_kv_dtype(std::optional<KvType> asked, const ModelSpec& spec, WeightFormat format,
+                      bool on_host) {
   const DType usual = activation_dtype(format);
-  // It adds about a hundredth to what q4 loses, but up to a tenth to what q8 does.
-  if (!asked) return on_host && format == WeightFormat::q4 ? DType::i8 : usual;
+  // It adds about a hundredth to what q4 loses, but up to a tenth to what q8 does. That is not
+  // known of Gemma 4, whose scores are far sharper, and whose heads have 512 elements to a scale.
+  const bool takes_bytes =
+      on_host && format == WeightFormat::q4 && !spec.family.starts_with("gemma4");
+  if (!asked) return takes_bytes ? DType::i8 : usual;
   const DType dtype =
       std::array{DType::f32, DType::bf16, DType::i8}.at(static_cast<size_t>(*asked));
   if (!on_host && dtype != usual) {
@@ -241,7 +245,7 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
     if (is_coded(choose_format({}, opened.folder, own))) asked.reset();
   }
   opened.format = choose_format(asked, opened.folder, opened.spec);
-  opened.spec.kv_dtype = choose_kv_dtype(kv, opened.format, on_host);
+  opened.spec.kv_dtype = choose_kv_dtype(kv, opened.spec, opened.format, on_host);
   opened.text = find_text_files(opened.folder, adapter);
   return opened;
 }

@@ -46,7 +46,8 @@ enum class KvType { f32, bf16, q8 };
 std::string_view name_of(KvType type);
 
 // What was asked for, or else the default. Throws InputError if the device lacks it.
-DType choose_kv_dtype(std::optional<KvType> asked, WeightFormat format, bool on_host);
+DType choose_kv_dtype(std::optional<KvType> asked, const ModelSpec& spec, WeightFormat format,
+                      bool on_host);
 
 int64_t count_parameters(const ModelSpec& spec);
 

@@ -24,7 +24,8 @@ class DownloadCommand final : public Command {
   }
 
   void run(Launcher& /*launcher*/) override {
-    const std::string folder = model_folder(model_, console()).string();
+    const std::string folder =
+        model_folder(model_, console(), ModelFiles::all, vet_model_or_assistant).string();
     const Json result{{"model", model_}, {"folder", folder}};
     const std::string json = result.dump(-1, ' ', false, Json::error_handler_t::replace);
     print_output((json_ ? json : folder) + "\n");

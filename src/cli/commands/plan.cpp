@@ -94,7 +94,7 @@ class PlanCommand final : public Command {
     }
     const bool on_host = device_ == DeviceKind::cpu;
     const WeightFormat format = choose_format(model_.weights, folder, spec);
-    spec.kv_dtype = choose_kv_dtype(model_.kv, format, on_host);
+    spec.kv_dtype = choose_kv_dtype(model_.kv, spec, format, on_host);
     if (const auto& adapter = training_.adapter) {
       attach_adapter(random_parameters(DType::f32), spec, format, *adapter);
     }

@@ -85,7 +85,7 @@ std::vector<SavedTensor> lay_out_trained(const ModelSpec& spec, const AdapterPla
 // gives the experts' gates and ups twice the rank.
 bool is_ambiguous_in_mixture(std::string_view target) {
   constexpr auto kinds = std::to_array<std::string_view>(
-      {"gate", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "router"});
+      {"gate", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "router", "proj"});
   return std::ranges::count(kinds, last_part_of(target)) > 0;
 }
 

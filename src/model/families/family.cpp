@@ -171,6 +171,10 @@ bool is_assistant(const std::filesystem::path& folder) {
   return is_assistants(read_text_config(folder));
 }
 
+ModelSpec vet_model_or_assistant(const std::filesystem::path& folder) {
+  return is_assistant(folder) ? ModelSpec{} : read_model_spec(folder);
+}
+
 ModelSpec add_assistant(const std::filesystem::path& folder, ModelSpec spec) {
   return add_gemma4_assistant(read_text_config(folder), std::move(spec));
 }

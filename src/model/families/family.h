@@ -17,6 +17,8 @@ ModelSpec add_prediction_head(const std::filesystem::path& folder, ModelSpec spe
 
 // Whether the folder has a drafter that runs only inside its model.
 bool is_assistant(const std::filesystem::path& folder);
+// As read_model_spec, but an assistant passes too, with an empty spec.
+ModelSpec vet_model_or_assistant(const std::filesystem::path& folder);
 // The model with the drafter of that folder. Throws InputError if it was made for another.
 ModelSpec add_assistant(const std::filesystem::path& folder, ModelSpec spec);
 

@@ -63,6 +63,14 @@ def test_every_rank_holds_an_even_part_of_the_published_mixture(tmp_path):
         assert rank["weights_mb"] == pytest.approx(30.5e9 * 4.375 / 8 / 4 / 2**20, rel=0.02)
 
 
+def test_layers_that_share_keys_stay_in_the_last_stage(tmp_path):
+    types = (["sliding_attention"] * 4 + ["full_attention"]) * 7
+    sizes = {"num_hidden_layers": 35, "layer_types": types, "num_kv_shared_layers": 21}
+    model = write_config(tmp_path, model_type="gemma4_text", **sizes)
+    plan = report("plan", model=model, ranks=4, stages=4)
+    assert [rank["layers"] for rank in plan["ranks"]] == [[0, 3], [3, 6], [6, 9], [9, 35]]
+
+
 def test_peak_memory_stays_within_the_plan(tmp_path):
     """Qwen3.5-35B-A3B's two kinds of layer, with fewer experts and tokens."""
     sizes = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 32}

@@ -493,6 +493,11 @@ def test_a_model_we_cannot_use_is_refused_before_its_large_files(hub, user, file
     assert {request.file for request in hub.downloads()} <= {"config.json", INDEX}
 
 
+def test_an_assistant_can_be_fetched_ahead(hub, user):
+    hub.publish(FILES | {"config.json": b'{"model_type": "gemma4_assistant"}'})
+    assert contents(user.download())[WEIGHTS] == FILES[WEIGHTS]
+
+
 def test_a_model_we_cannot_train_is_refused_before_its_weights(hub, user):
     config = {"model_type": "mamba", "num_hidden_layers": 1}
     hub.publish(FILES | {"config.json": json.dumps(config).encode()})

@@ -49,6 +49,7 @@ NEW = {
     "saved interleaved experts": ("gpt_oss", {"lora_save_modules": "mlp"}),
     "layer inputs and shared keys": ("gemma4_small", {}),
     "experts beside an MLP": ("gemma4_moe", {}),
+    "routers that are modules": ("gemma4_moe", {"lora_targets": "proj,q_proj"}),
     "streams": ("qwen4", {}),
     "tied tables": ("gemma3", {"lora_targets": "embed_tokens,lm_head"}),
     "own tables": ("mistral", {"lora_targets": "embed_tokens,lm_head,v_proj"}),

@@ -159,6 +159,7 @@ class BytePageProducts {
 
  private:
   static constexpr float highest_level = 32767;
+  static_assert(int64_t{32767} * byte_zero * max_head_dim <= INT32_MAX, "a score fits its sum");
 
   static HWY_INLINE Vector dots_at(const float* sums, Rounding rounding) {
     return hn::ConvertTo(
