@@ -8,7 +8,7 @@
 namespace shardlm {
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 6> names{"f32", "f16", "bf16", "i32", "i8", "f64"};
+  constexpr std::array<std::string_view, 7> names{"f32", "f16", "bf16", "i32", "i8", "f64", "i64"};
   return names.at(static_cast<size_t>(dtype));
 }
 

@@ -9,11 +9,11 @@
 
 namespace shardlm {
 
-enum class DType { f32, f16, bf16, i32, i8, f64 };
+enum class DType { f32, f16, bf16, i32, i8, f64, i64 };
 
 constexpr int64_t size_of(DType dtype) {
   if (dtype == DType::i8) return 1;
-  if (dtype == DType::f64) return 8;
+  if (dtype == DType::f64 || dtype == DType::i64) return 8;
   return dtype == DType::f16 || dtype == DType::bf16 ? 2 : 4;
 }
 

@@ -14,6 +14,7 @@
 #include "device/ops/delta_rule.h"
 #include "device/ops/elementwise.h"
 #include "device/ops/experts.h"
+#include "device/ops/history.h"
 #include "device/ops/indexer.h"
 #include "device/ops/loss.h"
 #include "device/ops/matmul.h"
@@ -27,8 +28,8 @@ namespace shardlm {
 
 using Kernel =
     std::variant<Activate, ActivateGradient, AdamUpdate, AddSquares, Attention, ChooseGroups, Clear,
-                 ColumnSums, Convert, Convolve, ConvolveGradient, CrossEntropy, DeltaRule,
-                 DeltaScan, DeltaScanGradient, Embed, ExpertsDown, ExpertsUp, GatherRows,
+                 ColumnSums, Convert, Convolve, ConvolveGradient, ConvolveRuns, CrossEntropy,
+                 DeltaRule, DeltaScan, DeltaScanGradient, Embed, ExpertsDown, ExpertsUp, GatherRows,
                  GridMatmul, Linear, Matmul, Multiply, Normalize, NormalizeGradient, RopeAngles,
                  Rotate, RoundInput, Route, RouteGradient, ScaleChoices, ScaleChoicesGradient,
                  ScatterRows, SelectRows, SelfAttention, SelfAttentionGradient, SgdUpdate,

@@ -61,8 +61,8 @@ constexpr auto wrappers = std::to_array<Wrapper>({
 
 // These speak of the whole checkpoint, so the outer value wins.
 constexpr auto outer_keys = std::to_array<const char*>(
-    {"compression_config", "dtype", "eos_token_id", "is_encoder_decoder", "quantization",
-     "quantization_config", "tokenizer_class", "torch_dtype", "transformers_weights"});
+    {"compression_config", "dtype", "is_encoder_decoder", "quantization", "quantization_config",
+     "tokenizer_class", "torch_dtype", "transformers_weights"});
 
 struct ConfigFile {
   std::string path;
@@ -144,6 +144,7 @@ Json unwrap(const ConfigFile& file) {
   for (const char* key : outer_keys) {
     if (outer.has(key)) config[key] = whole.at(key);
   }
+  if (outer.has("eos_token_id")) set_eos_ids(config, whole.at("eos_token_id"));
   return config;
 }
 
@@ -158,6 +159,22 @@ JsonObject read_text_config(const fs::path& folder) {
   const ConfigFile file = read_file(folder);
   if (file.wrapper == nullptr) return file.members;
   return JsonObject::parse(unwrap(file).dump(), file.path + " (the text model)");
+}
+
+void set_eos_ids(Json& config, const Json& ids) {
+  const auto as_list = [](const Json& value) {
+    return value.is_array() ? value : Json::array({value});
+  };
+  const bool has_ngrams = !config.value("ple_layer_ids", Json()).empty();
+  Json& own = config["eos_token_id"];
+  if (!has_ngrams || own.empty()) {
+    own = ids;
+    return;
+  }
+  own = Json::array({as_list(own).front()});
+  for (const Json& id : as_list(ids)) {
+    if (id != own.front()) own.push_back(id);
+  }
 }
 
 bool is_multimodal(const fs::path& folder) {

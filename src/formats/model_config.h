@@ -19,4 +19,7 @@ bool is_multimodal(const std::filesystem::path& folder);
 // The model_type of the multimodal models around such a text model, or "".
 std::string_view multimodal_type_of(std::string_view text_type);
 
+// `ids` is one id or a list. A model with n-gram embeddings hashes its first, which so stays first.
+void set_eos_ids(Json& config, const Json& ids);
+
 }  // namespace shardlm

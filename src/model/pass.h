@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/device.h"
+#include "model/ngram_table.h"
 #include "model/query_growth.h"
 #include "model/weights/projection.h"
 
@@ -146,6 +147,11 @@ class Pass {
   virtual Value delta_rule(const Value& inputs, const Value& controls, DeltaRule kernel,
                            int64_t layer, const Split& outputs) = 0;
   virtual Choices route(const Value& scores, Route kernel, const Tensor& expert_scales) = 0;
+
+  // These two are only for CPUs. The first is cut, and the second takes a whole, normalized value
+  // and a kernel as delta_rule() does.
+  virtual Value look_up_ngrams(const NgramLookup& lookup) = 0;
+  virtual Value convolve(const Value& input, ConvolveRuns kernel, int64_t layer) = 0;
 
   // From a row for each token to one for each of the latest route()'s choices, and back.
   virtual Value grouped_linear(const Value& input, const GroupedProjection& projection,

@@ -67,6 +67,14 @@ void ModelSpec::drop_drafter() {
                 [](const Parameter& parameter) { return is_in_prediction_head(parameter.name); });
 }
 
+int64_t ModelSpec::ngram_table_bytes() const {
+  int64_t bytes = 0;
+  for (const LayerSpec& layer : layers) {
+    if (layer.ngrams) bytes += layer.ngrams->table.stored_bytes;
+  }
+  return bytes;
+}
+
 void ModelSpec::stretch_context(std::optional<int64_t> tokens) {
   if (!long_rope || tokens <= context) return;
   ropes.front() = long_rope->rope;

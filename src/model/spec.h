@@ -91,6 +91,8 @@ struct ModelSpec {
   bool has_experts() const;
   bool has_drafter() const { return prediction_head || assistant; }
   void drop_drafter();
+  // On the disk. No count of parameters or of memory includes them.
+  int64_t ngram_table_bytes() const;
   // Whether the last MLP also takes the tokens that predict nothing, as a prediction head needs.
   bool keeps_all_rows() const { return prediction_head || rounds_as_with_head; }
 

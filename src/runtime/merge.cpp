@@ -10,6 +10,7 @@
 #include "model/adapters/adapter.h"
 #include "model/export/export.h"
 #include "model/export/stochastic_rounding.h"
+#include "model/parameters/ngram_tables.h"
 #include "runtime/output_folder.h"
 #include "text/tokenizer/end_tokens.h"
 
@@ -50,6 +51,7 @@ void save_merged_model(const ModelSettings& settings, const std::filesystem::pat
   check_export_folder(model.folder, output);
   // A small change to a weight fits no narrower type.
   const DType dtype = activation_dtype(settings.weights.value_or(WeightFormat::f32));
+  open_ngram_tables(model.folder, model.spec);
   auto merged =
       merge_adapter(open_checkpoint(model.folder, model.spec), model.spec, *settings.adapter);
   if (dtype == DType::bf16 &&

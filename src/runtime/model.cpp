@@ -16,6 +16,7 @@
 #include "model/gguf/gguf_parameters.h"
 #include "model/parameters/checkpoint.h"
 #include "model/parameters/deferred_parameters.h"
+#include "model/parameters/ngram_tables.h"
 #include "runtime/auto_split.h"
 #include "runtime/drafting.h"
 
@@ -263,6 +264,11 @@ OpenedModel ModelSettings::open(const Console& console, bool on_host) const {
         [folder = opened.folder, spec = opened.spec] { return open_checkpoint(folder, spec); });
   } else {
     opened.parameters = open_checkpoint(opened.folder, opened.spec);
+  }
+  if (random_weights) {
+    generate_ngram_tables(random_parameters(activation_dtype(opened.format)), opened.spec);
+  } else {
+    open_ngram_tables(opened.folder, opened.spec);
   }
   if (opened.format == WeightFormat::bf16 && needs_stochastic_rounding(opened.folder)) {
     opened.parameters = rounded_stochastically(std::move(opened.parameters));

@@ -7,6 +7,7 @@
 #include "model/gguf/gguf_parameters.h"
 #include "model/parameters/checkpoint.h"
 #include "model/parameters/initial_parameters.h"
+#include "model/parameters/ngram_tables.h"
 
 namespace shardlm {
 namespace {
@@ -32,11 +33,20 @@ ModelSpec read_base_spec(const std::filesystem::path& folder, const TrainSetting
 
 }  // namespace
 
+std::unique_ptr<ParameterSource> open_starting_values(const std::filesystem::path& folder,
+                                                      const TrainSettings& settings,
+                                                      ModelSpec& spec) {
+  if (settings.from_scratch) {
+    generate_ngram_tables(initial_parameters(folder, spec, settings.batches.seed), spec);
+    return initial_parameters(folder, spec, settings.batches.seed);
+  }
+  open_ngram_tables(folder, spec);
+  return open_checkpoint(folder, spec);
+}
+
 BaseModel open_base_model(const std::filesystem::path& folder, const TrainSettings& settings) {
   BaseModel base{.spec = read_base_spec(folder, settings)};
-  base.parameters = settings.from_scratch
-                        ? initial_parameters(folder, base.spec, settings.batches.seed)
-                        : open_checkpoint(folder, base.spec);
+  base.parameters = open_starting_values(folder, settings, base.spec);
   if (settings.lora) {
     base.parameters = base_for_adapter(std::move(base.parameters), base.spec, *settings.lora);
   }

@@ -15,6 +15,11 @@ struct BaseModel {
   std::unique_ptr<ParameterSource> parameters;
 };
 
+// The checkpoint's, or those from scratch. It gives the spec's n-gram tables theirs too.
+std::unique_ptr<ParameterSource> open_starting_values(const std::filesystem::path& folder,
+                                                      const TrainSettings& settings,
+                                                      ModelSpec& spec);
+
 // The settings have been through settle_for_device(). The second needs no weights.
 BaseModel open_base_model(const std::filesystem::path& folder, const TrainSettings& settings);
 ModelSpec read_training_spec(const std::filesystem::path& folder, const TrainSettings& settings);

@@ -14,6 +14,7 @@
 #include "infer/tp_decoder.h"
 #include "model/families/family.h"
 #include "model/gguf/gguf_parameters.h"
+#include "model/parameters/ngram_tables.h"
 
 namespace shardlm {
 namespace {
@@ -68,6 +69,7 @@ void write_logits(const std::vector<std::string>& arguments) {
   const bool drafts = option.starts_with("head=");
   ModelSpec spec = read_model_spec(folder);
   std::unique_ptr<ParameterSource> parameters = open_checkpoint(folder, spec);
+  open_ngram_tables(folder, spec);
   if (drafts && arguments.size() > 6) {
     spec = add_assistant(arguments.at(5), spec);
     parameters = with_prediction_head(std::move(parameters), open_assistant(arguments.at(5), spec));

@@ -9,6 +9,7 @@
 #include "model/export/export.h"
 #include "model/families/family.h"
 #include "model/parameters/float_rows.h"
+#include "model/parameters/ngram_tables.h"
 
 namespace shardlm {
 namespace {
@@ -69,7 +70,8 @@ void save_dequantized(const std::vector<std::string>& arguments) {
   const std::string& folder = arguments.at(1);
   const WeightFormat format = *std::ranges::find_if(
       model_formats, [&](WeightFormat each) { return name_of(each) == arguments.at(2); });
-  const ModelSpec spec = read_model_spec(folder);
+  ModelSpec spec = read_model_spec(folder);
+  open_ngram_tables(folder, spec);
   const auto stored = open_checkpoint(folder, spec);
   const auto device = open_cpu_device({});
   const auto queue = device->create_queue();

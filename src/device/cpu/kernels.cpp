@@ -20,6 +20,7 @@
 #include "device/cpu/delta_rule/scan-inl.h"
 #include "device/cpu/elementwise/elementwise-inl.h"
 #include "device/cpu/experts/weigh_rows-inl.h"
+#include "device/cpu/history/history-inl.h"
 #include "device/cpu/loss/cross_entropy-inl.h"
 #include "device/cpu/norm/norm-inl.h"
 #include "device/cpu/optimizer/optimizer-inl.h"

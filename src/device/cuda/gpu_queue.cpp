@@ -62,6 +62,10 @@ void require_options(const AnyKernel& kernel) {
   if constexpr (requires { kernel.activation; }) {
     if (kernel.activation == Activation::clamped_silu) refuse("the clamped activation");
     if (kernel.activation == Activation::sigmoid) refuse("the sigmoid activation");
+    if (kernel.activation == Activation::root_sigmoid) refuse("the sigmoid of a root");
+  }
+  if constexpr (requires { kernel.dilation; }) {
+    if (kernel.dilation != 1) refuse("a dilated convolution");
   }
   if constexpr (requires { kernel.gate_activation; }) {
     if (kernel.gate_activation != Activation::silu) refuse("DeltaNet with another gate than SiLU");

@@ -7,11 +7,13 @@ namespace shardlm {
 
 // clamped_silu is gpt-oss's, and only CPUs have it. It is x * sigmoid(clamped_steepness * x) of an
 // x that is cut off above at clamp_limit. The values that it gates are held to that limit on both
-// sides, and then raised by one. Only CPUs have sigmoid, too.
-enum class Activation { none, relu, gelu, gelu_tanh, silu, clamped_silu, sigmoid };
+// sides, and then raised by one. Only CPUs have the last two, too. root_sigmoid is
+// sigmoid(sign(x) * sqrt(max(|x|, root_floor))).
+enum class Activation { none, relu, gelu, gelu_tanh, silu, clamped_silu, sigmoid, root_sigmoid };
 
 constexpr float clamp_limit = 7;
 constexpr float clamped_steepness = 1.702F;
+constexpr float root_floor = 1e-6F;
 
 // output = activation(input). An input of twice the output's columns is gated, as in Linear.
 struct Activate {

@@ -101,6 +101,8 @@ struct Convolve {
   Activation activation = Activation::none;
   Tensor bounds;  // as in SelfAttention
   Tensor output;  // narrow
+  // How many tokens apart the taps are. A GPU has only 1.
+  int64_t dilation = 1;
 };
 
 struct ConvolveGradient {
@@ -108,7 +110,8 @@ struct ConvolveGradient {
   Convolve forward;  // its output is not read
   Tensor output_gradient;
   Tensor input_gradient;
-  // Or none. In f64 it is on the grid of device/grid.h, with a term for each sequence.
+  // Or none. In f64 it is on the grid of device/grid.h, with a term for each sequence and each
+  // remainder of its positions by the dilation.
   Tensor filter_gradient;
   bool accumulate_filters = false;
 };

@@ -53,6 +53,10 @@ void widen_row(std::span<const std::byte> row, std::span<const float> scales, si
 
 }  // namespace
 
+void widen_fp8(std::span<const std::byte> values, float scale, float* target) {
+  widen_row(values, {&scale, 1}, values.size(), reinterpret_cast<std::byte*>(target));
+}
+
 std::vector<int64_t> Fp8Tensor::expected_scales_shape() const {
   std::vector<int64_t> shape = values.shape;
   const size_t last = shape.size() - 1;

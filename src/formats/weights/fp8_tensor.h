@@ -16,6 +16,9 @@ constexpr std::string_view fp8_dtype_name = "F8_E4M3";
 // A tensor's scales have its name with this at the end.
 constexpr std::string_view fp8_scales_suffix = "_scale_inv";
 
+// `target` gets each of those E4M3 values times the scale.
+void widen_fp8(std::span<const std::byte> values, float scale, float* target);
+
 // Both tensors must outlive it.
 struct Fp8Tensor {
   const StoredTensor& values;

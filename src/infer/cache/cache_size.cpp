@@ -7,11 +7,13 @@ namespace shardlm {
 CacheShape cache_shape_of(const ModelSpec& spec) {
   int64_t widest = 0;
   bool is_recurrent = false;
+  int64_t earlier_ids = 0;
   for (const LayerTraits& traits : spec.layer_traits()) {
     widest = std::max(widest, traits.window);
     is_recurrent = is_recurrent || traits.is_recurrent;
+    earlier_ids = std::max(earlier_ids, traits.earlier_ids);
   }
-  return {widest > 0 ? std::optional(Window{widest}) : std::nullopt, is_recurrent};
+  return {widest > 0 ? std::optional(Window{widest}) : std::nullopt, is_recurrent, earlier_ids};
 }
 
 KvDemand demand_of_batch(int64_t sequences, int64_t tokens) {

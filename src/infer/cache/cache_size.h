@@ -29,6 +29,8 @@ struct CacheShape {
   // The widest of the local layers' windows.
   std::optional<Window> window;
   bool is_recurrent = false;
+  // As in LayerTraits.
+  int64_t earlier_ids = 0;
 };
 
 CacheShape cache_shape_of(const ModelSpec& spec);

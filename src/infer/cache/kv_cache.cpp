@@ -20,6 +20,10 @@ KvCache lay_out_kv_cache(const WeightLayout& weights, CacheSize size, std::byte*
         is_local,
         {state.recurrent, arena.take(size.states * state.recurrent.slot_bytes())},
         {keys, arena.take(pages * keys.page_bytes())}};
+    if (layer.ngrams) {
+      const HistoryShape history = layer.ngrams->history;
+      cache.layers[index].history = {history, arena.take(size.states * history.slot_bytes())};
+    }
   };
   int64_t index = weights.layer_range.begin;
   for (const LayerWeights& layer : weights.layers) {

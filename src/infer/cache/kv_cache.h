@@ -16,6 +16,8 @@ struct LayerCache {
   bool is_local = false;
   StateSlots states;
   IndexPages index;
+  // Of its n-gram embeddings, with the numbers of those slots.
+  HistorySlots history;
 };
 
 struct KvCache {

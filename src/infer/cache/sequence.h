@@ -80,6 +80,10 @@ struct Sequence {
   int64_t drafted = 0;
   int64_t accepted = 0;
 
+  // The draft follows the tokens.
+  int32_t token_at(int64_t position) const {
+    return position < std::ssize(tokens) ? tokens[position] : draft[position - std::ssize(tokens)];
+  }
   // Where its next run starts.
   int64_t read() const { return cached + cached_drafts; }
   // The first token whose logits are wanted. It has to be read, even if it is in some page.

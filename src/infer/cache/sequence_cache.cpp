@@ -20,7 +20,7 @@ std::span<const int32_t> tokens_of_page(const Sequence& sequence, int64_t page_n
 }  // namespace
 
 SequenceCache::SequenceCache(CacheShape shape, CacheSize size, CacheSize idle)
-    : pages_(size.pages, idle.pages) {
+    : pages_(size.pages, idle.pages), earlier_ids_(shape.earlier_ids) {
   if (shape.window) windows_.emplace(*shape.window, size.window_pages, idle.window_pages);
   if (shape.is_recurrent) states_.emplace(size.states, idle.states);
 }
@@ -100,6 +100,11 @@ int64_t SequenceCache::add_run(Sequence& sequence, int64_t end, StepPlan& plan) 
   if (windows_) end = windows_->stretch(sequence, end);
   if (states_) end = states_->add_run(sequence, end, plan);
   if (windows_) windows_->add_run(sequence, end, plan);
+  const int64_t begin = sequence.read();
+  for (int64_t position = std::max<int64_t>(0, begin - earlier_ids_); position < begin;
+       ++position) {
+    plan.earlier_ids.push_back(sequence.token_at(position));
+  }
   plan.pages.insert(plan.pages.end(), sequence.pages.begin(),
                     sequence.pages.begin() + divide_up(end, page_tokens));
   return end;

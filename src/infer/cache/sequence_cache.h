@@ -49,6 +49,7 @@ class SequenceCache {
   bool can_resume(std::span<const int32_t> pages) const;
 
   PagePool pages_;
+  int64_t earlier_ids_;
   std::optional<WindowPages> windows_;
   std::optional<RecurrentStates> states_;
 };

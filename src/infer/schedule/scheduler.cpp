@@ -272,9 +272,8 @@ void Scheduler::add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction
                        .first_page = static_cast<int32_t>(first_page)});
   planned_.push_back(turn.id);
   for (int64_t position = begin; position < end; ++position) {
-    const bool is_draft = position >= length;
-    plan.tokens.push_back(is_draft ? sequence.draft[position - length] : sequence.tokens[position]);
-    plan.drafts += is_draft ? 1 : 0;
+    plan.tokens.push_back(sequence.token_at(position));
+    plan.drafts += position >= length ? 1 : 0;
     if (position < sequence.first_predicting()) continue;
     plan.predicting.push_back(static_cast<int32_t>(first_token + position - begin));
     predicted.push_back({turn.id, position + 1});

@@ -66,6 +66,8 @@ class InferencePass final : public ForwardOnlyPass {
                     const Projection& projection) override;
   void predict_draft(const Value& residual, const Norm& norm, const Projection& head,
                      const Value& hidden) override;
+  Value look_up_ngrams(const NgramLookup& lookup) override;
+  Value convolve(const Value& input, ConvolveRuns kernel, int64_t layer) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,
                        const Choices& choices, const Fused& fused) override;
   Value add_grouped_linear(const Value& residual, const Value& input,

@@ -24,6 +24,8 @@ struct StepTensors {
   Tensor predicting_positions;
   Batch predicting_batch;
   Batch predicting_local_batch;
+  // The plan's own, which only the host reads.
+  std::span<const int32_t> earlier_ids;
 };
 
 class StepInput {

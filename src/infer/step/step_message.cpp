@@ -25,6 +25,7 @@ void for_each_field(AnyOrder& message, const Visit& visit) {
   visit(message.plan.window_pages);
   visit(message.plan.window_origins);
   visit(message.plan.state_runs);
+  visit(message.plan.earlier_ids);
   visit(message.plan.drafts);
   visit(message.plan.hidden_rows);
   visit(message.residual);

@@ -35,6 +35,8 @@ struct StepPlan {
   std::vector<int32_t> window_origins;
   // With recurrent layers: one for each run.
   std::vector<StateRun> state_runs;
+  // With n-gram embeddings: for each run in turn, the ids before it that they hash.
+  std::vector<int32_t> earlier_ids;
   // How many of the tokens are drafts.
   int32_t drafts = 0;
   // Only in a step of the prediction head: for each token, the row of the last step's hidden states
@@ -55,6 +57,7 @@ struct StepPlan {
     window_pages.clear();
     window_origins.clear();
     state_runs.clear();
+    earlier_ids.clear();
     drafts = 0;
     hidden_rows.clear();
   }

@@ -28,6 +28,17 @@ std::string describe_range(const Json& pair) {
   return fmt::format("{}-{}", range.begin, range.end - 1);
 }
 
+void add_table_size(const ModelSpec& spec, Json& plan) {
+  if (const int64_t bytes = spec.ngram_table_bytes(); bytes > 0)
+    plan["ngram_tables_mb"] = in_mebibytes(bytes);
+}
+
+std::string describe_table_size(const Json& plan) {
+  if (!plan.contains("ngram_tables_mb")) return "";
+  return fmt::format("Beside these, {:.1f} MiB of n-gram tables stay on the disk\n",
+                     plan["ngram_tables_mb"].get<double>());
+}
+
 std::string rank_table(const Json& plan) {
   Table table{{"rank", "layers", "query heads", "KV heads", "MLP rows", "vocabulary", "weights MiB",
                "KV cache MiB", "working MiB", "total MiB"}};
@@ -45,10 +56,11 @@ std::string rank_table(const Json& plan) {
 
 std::string inference_as_text(const Json& plan) {
   return fmt::format(
-      "{}, {} layers, {:.1f} million parameters in {}; KV cache for {} x {} tokens\n\n{}",
+      "{}, {} layers, {:.1f} million parameters in {}; KV cache for {} x {} tokens\n{}\n{}",
       plan["family"].get<std::string>(), plan["layers"].get<int64_t>(),
       plan["parameters"].get<double>() / 1e6, plan["weights"].get<std::string>(),
       plan["batch_size"].get<int64_t>(), plan["max_context"].get<int64_t>(),
+      describe_table_size(plan),
       plan.contains("estimate") ? describe_estimate(plan["estimate"]) : rank_table(plan));
 }
 
@@ -64,12 +76,12 @@ std::string training_as_text(const Json& plan) {
   }
   return fmt::format(
       "{}, {} layers; training {} parameters in {} with {}\n"
-      "{} rows of up to {} tokens in an update, and up to {} tokens at a time on a rank\n\n{}",
+      "{} rows of up to {} tokens in an update, and up to {} tokens at a time on a rank\n{}\n{}",
       plan["family"].get<std::string>(), plan["layers"].get<int64_t>(),
       format_count(plan["trained_parameters"].get<int64_t>()), plan["precision"].get<std::string>(),
       plan["strategy"].get<std::string>(), plan["batch_size"].get<int64_t>(),
       plan["max_length"].get<int64_t>(), plan["micro_batch_tokens"].get<int64_t>(),
-      format_table(table));
+      describe_table_size(plan), format_table(table));
 }
 
 }  // namespace
@@ -103,6 +115,7 @@ std::string RankPlan::describe_inference(const ModelSpec& spec, WeightFormat for
             {"batch_size", batch_size},
             {"max_context", context},
             {"stages", cut_.stages}};
+  add_table_size(spec, plan);
   const KvDemand demand = demand_of_batch(batch_size, context);
   for (int rank = 0; rank < std::ssize(shares_); ++rank) {
     plan["ranks"].push_back(plan_rank(spec, format, rank, demand));
@@ -161,6 +174,7 @@ std::string RankPlan::describe_training(const ModelSpec& spec, TrainSettings set
             {"batch_size", settings.batches.batch_size},
             {"max_length", max_length},
             {"micro_batch_tokens", largest.limits.tokens}};
+  add_table_size(spec, plan);
   for (int rank = 0; rank < std::ssize(shares_); ++rank) {
     // All ranks reserve the same, but on a host only what is used takes up memory.
     const TapePlan tape =

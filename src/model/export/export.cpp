@@ -4,6 +4,8 @@
 #include <array>
 #include <deque>
 #include <fstream>
+#include <functional>
+#include <iterator>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -101,7 +103,7 @@ void add_tokenizer(const ExportSettings& settings, std::string_view implied_clas
 void replace_eos_ids(const std::vector<int32_t>& ids, PreparedExport& prepared) {
   const std::string name(prepared.texts.contains(generation_name) ? generation_name : config_name);
   Json config = parse_json(prepared.texts.at(name), name);
-  config["eos_token_id"] = ids;
+  set_eos_ids(config, ids);
   prepared.texts.at(name) = as_file_text(config);
 }
 
@@ -203,14 +205,19 @@ Json model_config(const fs::path& base_folder, const ModelSpec& spec, DType dtyp
   return config;
 }
 
+// Each is then aligned, for readers that map the file.
+void put_widest_first(std::vector<SavedTensor>& tensors) {
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const SavedTensor& tensor) { return size_of(tensor.header.dtype); });
+}
+
 void keep_f32_vectors(std::vector<SavedTensor>& tensors, const ParameterSource& source) {
   for (SavedTensor& tensor : tensors) {
+    if (tensor.parts.empty()) continue;
     const Parameter& part = tensor.parts.front();
     if (part.is_vector && source.dtype(part) == DType::f32) tensor.header.dtype = DType::f32;
   }
-  // They go first, where they are aligned for readers that map the file.
-  std::ranges::stable_partition(
-      tensors, [](const SavedTensor& tensor) { return tensor.header.dtype == DType::f32; });
+  put_widest_first(tensors);
 }
 
 std::vector<std::span<const SavedTensor>> deal_to_files(std::span<const SavedTensor> tensors,
@@ -331,6 +338,12 @@ PreparedExport prepare_model_export(const ExportSettings& settings, const ModelS
     const std::string& published = tensor.parts.front().published_name;
     if (!published.empty()) tensor.header.name = published;
   }
+  for (const LayerSpec& layer : spec.layers) {
+    if (!layer.ngrams) continue;
+    std::ranges::move(lay_out_ngram_table(layer.ngrams->table),
+                      std::back_inserter(prepared.tensors));
+  }
+  put_widest_first(prepared.tensors);
   return prepared;
 }
 

@@ -56,7 +56,8 @@ bool holds_export(const std::filesystem::path& output);
 // What the export in that folder takes now, of either kind.
 int64_t export_bytes_in(const std::filesystem::path& output);
 
-// All of an export but its weights' values. It needs the base model's folder no more.
+// All of an export but its weights' values. It needs the base model's folder no more, as an
+// n-gram table's files are open.
 struct PreparedExport {
   std::filesystem::path output;
   // The configs, the tokenizer and the template, by their files' names.
@@ -69,7 +70,7 @@ struct PreparedExport {
   int64_t size_bytes() const;
 };
 
-// Of the spec's parameters. `dtype` is f32 or bf16.
+// Of the spec's parameters. `dtype` is f32 or bf16, but an n-gram table keeps its own.
 PreparedExport prepare_model_export(const ExportSettings& settings, const ModelSpec& spec,
                                     DType dtype);
 

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "model/parameters/checkpoint.h"
 #include "model/parameters/float_rows.h"
+#include "model/parameters/ngram_tables.h"
 
 namespace shardlm {
 namespace {
@@ -103,6 +104,18 @@ void write_copy(const StoredTensor& original, SafetensorsWriter& writer) {
   }
 }
 
+void write_table_rows(const RowTable& table, Range rows, int64_t columns,
+                      SafetensorsWriter& writer) {
+  const int64_t piece_rows = divide_up(piece_elements, columns);
+  std::vector<std::byte> bytes;
+  for (int64_t first = rows.begin; first < rows.end; first += piece_rows) {
+    const Range piece{first, std::min(rows.end, first + piece_rows)};
+    bytes.resize(piece.size() * columns * size_of(table.dtype()));
+    table.read_rows(piece, bytes);
+    writer.write(bytes);
+  }
+}
+
 }  // namespace
 
 std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, DType dtype,
@@ -129,8 +142,32 @@ std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, 
   return tensors;
 }
 
+std::vector<SavedTensor> lay_out_ngram_table(const NgramTable& table) {
+  invariant(table.values != nullptr, "a table is opened before it is exported");
+  std::vector<SavedTensor> tensors;
+  for (const HashBuffer& buffer : hash_buffers_of(table)) {
+    const auto write = [values = buffer.values](SafetensorsWriter& writer) {
+      writer.write(std::as_bytes(std::span(values)));
+    };
+    tensors.push_back(
+        {.header = {buffer.name, DType::i64, {std::ssize(buffer.values)}}, .write = write});
+  }
+  for (int64_t shard = 0; shard < table.shards(); ++shard) {
+    const Range rows = table.rows_of_shard(shard);
+    const auto write = [values = table.values, rows,
+                        columns = table.columns](SafetensorsWriter& writer) {
+      write_table_rows(*values, rows, columns, writer);
+    };
+    tensors.push_back(
+        {.header = {table.shard_name(shard), table.values->dtype(), {rows.size(), table.columns}},
+         .write = write});
+  }
+  return tensors;
+}
+
 void write_tensor(const SavedTensor& tensor, const ParameterSource& source,
                   SafetensorsWriter& writer) {
+  if (tensor.write) return tensor.write(writer);
   if (tensor.original) return write_copy(*tensor.original, writer);
   if (tensor.is_stack) return write_stack(tensor, source, writer);
   if (tensor.interleaves_columns) return write_interleaved(tensor, source, writer);

@@ -1,6 +1,7 @@
 // Puts parameters back into the tensors that a checkpoint has: fused, stacked and transposed.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -25,11 +26,16 @@ struct SavedTensor {
   Interleaving row_order;
   // The parts go to their StackedPlace, and are in the order of their experts.
   bool is_stack = false;
+  // Of a tensor that has neither parts nor an original.
+  std::function<void(SafetensorsWriter&)> write;
 };
 
 // `dtype` is f32 or bf16, and `prefix` goes before each name.
 std::vector<SavedTensor> lay_out_tensors(std::span<const Parameter> parameters, DType dtype,
                                          std::string_view prefix = "");
+
+// The hash's integers and the table's shards, which are read only as they are written.
+std::vector<SavedTensor> lay_out_ngram_table(const NgramTable& table);
 
 void write_tensor(const SavedTensor& tensor, const ParameterSource& source,
                   SafetensorsWriter& writer);

@@ -15,6 +15,7 @@
 #include "model/families/families.h"
 #include "model/families/unsupported.h"
 #include "model/parameters/checkpoint.h"
+#include "model/parameters/ngram_tables.h"
 
 namespace shardlm {
 namespace {
@@ -157,6 +158,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   }
   const StoredEmbedding stored = inspect_embedding(folder, spec);
   spec.stored_dtype = stored.dtype ? stored.dtype : read_stored_dtype(config);
+  measure_ngram_tables(folder, spec);
   if (stored.has_distinct_head) spec.head = add_head(spec, /*tied=*/false);
   return spec;
 }

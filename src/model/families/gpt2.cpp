@@ -82,12 +82,11 @@ ModelSpec read_gpt2(const JsonObject& config) {
   spec.position_embedding = add_matrix(spec, "transformer.wpe", spec.context, spec.hidden);
   for (int64_t layer = 0; layer < layers; ++layer) {
     const std::string module = fmt::format("transformer.h.{}", layer);
-    spec.layers.push_back({
-        .mixer_norm = norm(module + ".ln_1"),
-        .mixer = add_attention(spec, config, module + ".attn", layer),
-        .mlp_norm = norm(module + ".ln_2"),
-        .mlp = add_mlp(spec, config, module + ".mlp"),
-    });
+    LayerSpec& block = spec.layers.emplace_back();
+    block.mixer_norm = norm(module + ".ln_1");
+    block.mixer = add_attention(spec, config, module + ".attn", layer);
+    block.mlp_norm = norm(module + ".ln_2");
+    block.mlp = add_mlp(spec, config, module + ".mlp");
   }
   spec.final_norm = norm("transformer.ln_f");
   spec.head = add_head(spec, config.find<bool>("tie_word_embeddings").value_or(true));

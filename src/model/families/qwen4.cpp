@@ -6,6 +6,7 @@
 #include "model/families/builder.h"
 #include "model/families/families.h"
 #include "model/families/hybrid.h"
+#include "model/families/ngrams.h"
 #include "model/families/unsupported.h"
 
 namespace shardlm {
@@ -80,7 +81,6 @@ Activation read_output_gate(const JsonObject& config) {
 
 ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes,
                       int64_t default_indexer_heads) {
-  if (config.is_set("ple_layer_ids")) config.refuse("ple_layer_ids", "that is not implemented");
   const std::vector<bool> recurs = read_recurrent_layers(config, sizes.dense, /*has_indexer=*/true);
   const Activation output_gate = read_output_gate(config);
   LlamaBuilder build = hybrid_builder(config, sizes.dense, /*default_turned_part=*/1);
@@ -100,6 +100,7 @@ ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes,
       std::get<AttentionSpec>(layer.mixer).indexer =
           add_indexer(build, config, module + ".self_attn.indexer", default_indexer_heads);
     }
+    layer.ngrams = add_ngrams(build, config, recurs, module, index);
     return layer;
   });
 }
@@ -107,6 +108,9 @@ ModelSpec build_qwen4(const JsonObject& config, const HybridSizes& sizes,
 }  // namespace
 
 ModelSpec read_qwen4(const JsonObject& config) {
+  if (config.is_set("ple_layer_ids")) {
+    config.refuse("ple_layer_ids", "only Qwen4's mixtures of experts have n-gram embeddings");
+  }
   const LlamaSizes sizes = read_llama_sizes(config, qwen4_defaults);
   return build_qwen4(config, {sizes, {}, std::vector(sizes.layers, false)},
                      /*default_indexer_heads=*/16);

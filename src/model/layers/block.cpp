@@ -15,6 +15,7 @@ Value LayerWeights::forward(Pass& pass, int64_t layer, Value residual) const {
     const Value output = run(mix.input, pass.zeros(mix.input, mix.input.tensor.columns));
     return streams->add(pass, residual, output, mix);
   };
+  if (ngrams) residual = ngrams->forward(pass, layer, residual);
   residual = add(mixer, mixer_norm, mixer_output_norm, mixer_streams);
   residual = pass.drop_idle_rows(residual, layer);
   residual = add(mlp, mlp_norm, mlp_output_norm, mlp_streams);
@@ -38,6 +39,7 @@ std::vector<LayerTraits> LayerSpec::traits() const {
   if (mixer_streams) parts.push_back(StreamMixSpec::traits());
   if (input_gate) parts.push_back(InputGateSpec::traits());
   if (residual_scale) parts.push_back({.name = "scaled residuals", .runs_on_gpus = false});
+  if (ngrams) parts.push_back(ngrams->traits());
   return parts;
 }
 
@@ -59,6 +61,7 @@ LayerWeights LayerSpec::arrange(const Arranger& arranger) const {
   if (mlp_streams) weights.mlp_streams = mlp_streams->arrange(arranger);
   if (input_gate) weights.input_gate = input_gate->arrange(arranger);
   weights.residual_scale = arranger.vector(residual_scale);
+  if (ngrams) weights.ngrams = ngrams->arrange(arranger);
   return weights;
 }
 

@@ -8,6 +8,7 @@
 #include "model/layers/delta_net.h"
 #include "model/layers/layer_inputs.h"
 #include "model/layers/mlp_and_experts.h"
+#include "model/layers/ngrams.h"
 #include "model/layers/streams.h"
 
 namespace shardlm {
@@ -24,6 +25,7 @@ struct LayerWeights {
   std::optional<StreamMixWeights> mlp_streams;
   std::optional<InputGateWeights> input_gate;
   Tensor residual_scale;
+  std::optional<NgramWeights> ngrams;
 
   const Split& mlp_hidden() const;
   // Null if it has none.
@@ -48,6 +50,8 @@ struct LayerSpec {
   // These two come after the MLP. The scale is a fixed number, which multiplies the whole residual.
   std::optional<InputGateSpec> input_gate;
   std::optional<ParameterId> residual_scale;
+  // It comes before the mixer.
+  std::optional<NgramSpec> ngrams;
 
   // Of each of its parts.
   std::vector<LayerTraits> traits() const;

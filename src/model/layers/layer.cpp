@@ -37,6 +37,8 @@ std::string_view checksum_name(Activation activation) {
       return "clamped_silu";
     case Activation::sigmoid:
       return "sigmoid";
+    case Activation::root_sigmoid:
+      return "root_sigmoid";
     case Activation::none:
       break;
   }

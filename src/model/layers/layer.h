@@ -21,6 +21,8 @@ struct LayerTraits {
   // As in Attention::window.
   int64_t window = 0;
   bool is_recurrent = false;
+  // How many ids before a token's own it reads. All layers that read any read as many.
+  int64_t earlier_ids = 0;
 };
 
 // What a mixer keeps of a sequence on one rank: keys and values, or a state of one size.

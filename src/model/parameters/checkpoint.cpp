@@ -21,6 +21,7 @@
 #include "model/gguf/coded_rows.h"
 #include "model/gguf/gguf_parameters.h"
 #include "model/parameters/parameter_source.h"
+#include "model/parameters/text_tensors.h"
 
 namespace shardlm {
 namespace {
@@ -29,53 +30,6 @@ namespace {
 // The last are FP8 checkpoints' scales for activations, which we do not round to FP8.
 constexpr auto buffer_suffixes = std::to_array<std::string_view>(
     {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "position_ids", "activation_scale"});
-
-// "model." of "model.norm.weight".
-std::string_view first_module(std::string_view name) {
-  return name.substr(0, name.find('.') + 1);
-}
-
-// The name in a checkpoint that was saved from the base model, without the head around it.
-std::string_view bare_name(std::string_view name) {
-  return name == head_name ? name : name.substr(first_module(name).size());
-}
-
-using NamedTensor = TensorTable::value_type;
-
-// A folder's tensors, by the names that a text model has for them.
-class TextTensors {
- public:
-  explicit TextTensors(TensorTable table)
-      : table_(std::move(table)), names_(TextModelNames::found_in(table_)) {}
-
-  const TensorTable& table() const { return table_; }
-  const TextModelNames& names() const { return names_; }
-
-  // Null if there is none.
-  const NamedTensor* find(std::string_view name) const {
-    auto found = table_.find(names_.stored(name));
-    if (found == table_.end()) found = table_.find(bare_name(name));
-    return found == table_.end() ? nullptr : &*found;
-  }
-
- private:
-  TensorTable table_;
-  TextModelNames names_;
-};
-
-void check_shape(const NamedTensor& named, const std::vector<int64_t>& expected) {
-  const auto& [name, tensor] = named;
-  if (tensor.shape == expected) return;
-  throw InputError("{}: {} has shape {}, but config.json calls for {}",
-                   tensor.file->path().string(), name, describe_shape(tensor.shape),
-                   describe_shape(expected));
-}
-
-[[noreturn]] void refuse_type(const NamedTensor& named, std::string_view reason) {
-  const auto& [name, tensor] = named;
-  throw InputError("{}: {} has type {}, but {}", tensor.file->path().string(), name,
-                   tensor.dtype_name, reason);
-}
 
 // Weights left over inside the model mean that the config describes another one. Those outside it,
 // such as a value head, have no part in the logits.
@@ -89,18 +43,18 @@ void check_none_left_over(const TextTensors& tensors,
     modules.insert(first_module(parameter.name));
     modules.insert(first_module(bare_name(parameter.name)));
   }
+  std::vector<std::string> spared = spec.unused_modules;
+  for (const LayerSpec& layer : spec.layers) {
+    // open_ngram_tables checks these.
+    if (layer.ngrams) spared.push_back(layer.ngrams->table.module);
+  }
   for (const NamedTensor& named : tensors.table()) {
-    const auto& [name, tensor] = named;
+    const std::string& name = named.first;
     if (used.contains(&named) || !modules.contains(first_module(name))) continue;
     const auto ends_name = [&](std::string_view suffix) { return name.ends_with(suffix); };
     if (std::ranges::any_of(buffer_suffixes, ends_name)) continue;
-    const auto holds_it = [&](const std::string& module) {
-      return name.starts_with(tensors.names().stored(module) + ".") ||
-             name.starts_with(std::string(bare_name(module)) + ".");
-    };
-    if (std::ranges::any_of(spec.unused_modules, holds_it)) continue;
-    throw InputError("{}: holds {}, but the model that config.json describes has no such weight",
-                     tensor.file->path().string(), printable(name));
+    const auto holds_it = [&](const std::string& module) { return tensors.is_in(module, name); };
+    if (std::ranges::none_of(spared, holds_it)) refuse_left_over(named);
   }
 }
 

@@ -26,6 +26,7 @@ std::string describe_extras(const ModelSpec& spec) {
     for (const NormSpec& norm : {layer.mixer_output_norm, layer.mlp_output_norm}) {
       if (norm.kind != NormKind::none) text += fmt::format("norm {};", leading_bits(norm.epsilon));
     }
+    if (layer.ngrams) text += layer.ngrams->describe() + ';';
     const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
     if (attention == nullptr) continue;
     if (spec.ropes.size() > 1 || (!spec.ropes.empty() && !attention->rope)) {
@@ -79,6 +80,18 @@ class Checksum {
     add(bytes);
   }
 
+  // Each shard may be a file of its own.
+  void add_shard_ends(const NgramTable& table) {
+    add(std::as_bytes(std::span(table.multipliers)));
+    std::vector<float> values(table.shards() * table.columns);
+    std::vector<RowTable::Request> requests(table.shards());
+    for (int64_t shard = 0; shard < table.shards(); ++shard) {
+      requests[shard] = {table.rows_of_shard(shard).end - 1, &values[shard * table.columns]};
+    }
+    table.values->look_up(requests);
+    add(std::as_bytes(std::span(values)));
+  }
+
   uint64_t value() const { return value_; }
 
  private:
@@ -114,6 +127,9 @@ std::string describe_copy(const ModelSpec& spec, const ParameterSource& paramete
     // A row of a transposed matrix takes a read for each element.
     if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
     checksum.add_row(parameters, parameter, parameter.rows - 1);
+  }
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.ngrams) checksum.add_shard_ends(layer.ngrams->table);
   }
   return fmt::format("{} and {:016x}, context {}", describe_model(spec, parameters),
                      checksum.value(), spec.context);

@@ -12,8 +12,8 @@ namespace shardlm {
 // only two experts in each layer. Checkpoints store this text, so it must stay as it is.
 std::string describe_model(const ModelSpec& spec, const ParameterSource& base);
 
-// The same with a few more rows of each parameter and of its adapter, for ranks to compare their
-// copies.
+// The same with a few more rows of each parameter and of its adapter, and some of any n-gram table,
+// for ranks to compare their copies.
 std::string describe_copy(const ModelSpec& spec, const ParameterSource& parameters);
 
 // A checksum of the scales and all the values of the adapter to start from, or "none".

@@ -86,7 +86,8 @@ class InitialModel final : public SeededRows {
       const bool is_one = parameter.is_gain || parameter.name.ends_with(".weight") ||
                           parameter.name.ends_with(".dt_bias");
       values[0] = is_one ? 1 - parameter.offset : 0;
-    } else if (row == padding_row_ && (parameter.is_table || parameter.name == embedding_name_)) {
+    } else if (parameter.name.ends_with(".ple.conv1d.weight") ||
+               (row == padding_row_ && (parameter.is_table || parameter.name == embedding_name_))) {
       std::ranges::fill(values, 0.0F);
     } else {
       const bool is_scaled = parameter.name.ends_with(".c_proj.weight");

@@ -92,6 +92,8 @@ class Tape final : public Pass {
   Value delta_rule(const Value& own_inputs, const Value& own_controls, DeltaRule kernel,
                    int64_t layer, const Split& outputs) override;
   Choices route(const Value& scores, Route kernel, const Tensor& expert_scales) override;
+  Value look_up_ngrams(const NgramLookup& lookup) override;
+  Value convolve(const Value& own_input, ConvolveRuns kernel, int64_t layer) override;
   Value grouped_linear(const Value& input, const GroupedProjection& projection,
                        const Choices& choices, const Fused& fused) override;
   Value add_grouped_linear(const Value& residual, const Value& input,

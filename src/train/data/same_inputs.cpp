@@ -9,7 +9,7 @@
 #include "formats/files/file_checksum.h"
 #include "model/families/family.h"
 #include "model/parameters/fingerprint.h"
-#include "model/parameters/initial_parameters.h"
+#include "train/trainable.h"
 
 namespace shardlm {
 namespace {
@@ -58,9 +58,8 @@ std::optional<fs::path> if_present(const fs::path& path) {
 std::vector<Input> describe_inputs(const TrainingJob& job) {
   const TrainSettings& settings = job.settings;
   const fs::path& folder = job.model_folder;
-  const ModelSpec spec = read_model_spec(folder);
-  const auto base = settings.from_scratch ? initial_parameters(folder, spec, settings.batches.seed)
-                                          : open_checkpoint(folder, spec);
+  ModelSpec spec = read_model_spec(folder);
+  const auto base = open_starting_values(folder, settings, spec);
   const TextFiles text = job.text();
   return {{"--model", describe_copy(spec, *base)},
           describe_files("--data", settings.data, DataUse::training),

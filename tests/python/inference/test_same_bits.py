@@ -59,6 +59,7 @@ def baseline(run_batch):
         ("gpt_oss", "q4"),
         ("qwen3_moe", "f32"),
         ("qwen3_moe", "q4"),
+        ("qwen4-ngrams", "q4"),
         ("qwen3_5", "f32"),
         ("qwen3_5", "q8"),
         ("qwen3_5_moe", "q4"),

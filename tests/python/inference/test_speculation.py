@@ -99,7 +99,7 @@ def test_a_draft_model_of_another_family_changes_nothing(tiny_model, tmp_path):
     assert_same_replies(tiny_model("gemma3"), tmp_path, drafts, weights="q8", kv="q8")
 
 
-@pytest.mark.parametrize("name", ["gemma4_small", "gpt_oss", "qwen4-sparse"])
+@pytest.mark.parametrize("name", ["gemma4_small", "gpt_oss", "qwen4-ngrams", "qwen4-sparse"])
 def test_drafts_change_nothing_beside_other_kinds_of_layer(name, tiny_model, tmp_path):
     assert_same_replies(tiny_model(name), tmp_path, [tiny_model(name)] * 3, weights="bf16")
 

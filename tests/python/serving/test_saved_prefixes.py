@@ -30,6 +30,7 @@ LOCAL, GLOBAL = "sliding_attention", "full_attention"
 CONFIGS = {
     "recurrent": tiny_models.qwen3_5(),
     "sparse": tiny_models.sparse_qwen4(),
+    "n-grams": tiny_models.ngram_qwen4(indexer_budget=CONTEXT),
     "local": tiny_models.llama(
         "qwen3",
         head_dim=16,

@@ -1,7 +1,7 @@
 """Seeded random models of each family, small enough to save and run in milliseconds.
 
-They have no tokenizer and no EOS token. Their sizes are awkward on purpose: few are multiples of a
-vector's width, or of any rank count.
+They have no tokenizer, and no EOS token unless they hash it. Their sizes are awkward on purpose:
+few are multiples of a vector's width, or of any rank count.
 """
 
 import json
@@ -18,6 +18,8 @@ transformers.logging.disable_progress_bar()
 
 VOCABULARY = 211
 CONTEXT = 512
+# Most prompts of some hundred tokens have it.
+NGRAM_EOS = 7
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,21 @@ def sparse_qwen4(**changes):
     """A token sees 5 groups. With so many heads hardly any scores zero, and so none tie at the
     edge, where torch.topk may take either."""
     return qwen4(**{"indexer_budget": 20, "indexer_n_heads": 11} | changes)
+
+
+# Both recurrent layers have a table, whose last shard is short.
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 54,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 89,
+    "split_ngram_parts": 11,
+    "eos_token_id": NGRAM_EOS,
+}
+
+
+def ngram_qwen4(**changes):
+    return qwen4(**NGRAMS | changes)
 
 
 def qwen2_moe(**changes):
@@ -562,6 +579,21 @@ VARIANTS = {
         verbatim=True,
     ),
     "qwen4": Variant(qwen4()),
+    "qwen4-ngrams": Variant(ngram_qwen4()),
+    "qwen4-ngrams-options": Variant(
+        ngram_qwen4(
+            ple_layer_ids=[3, 1, 3],
+            ple_embed_dim=None,
+            ngram_size=5,
+            heads_per_ngram=2,
+            ple_conv_kernel_size=3,
+            make_ngram_vocab_size_divisible_by=5,
+            split_ngram_parts=2,
+            seed=5,
+            eos_token_id=[NGRAM_EOS, 9],
+        ),
+        verbatim=True,
+    ),
     "qwen4-options": Variant(
         qwen4(
             layer_types=["full_attention", "linear_attention", "full_attention"],
@@ -610,6 +642,7 @@ NEWER_FAMILIES = [
     "qwen3_5",
     "qwen3_5_moe",
     "qwen4",
+    "qwen4-ngrams",
 ]
 # Those that are made of the same layers with other options, and so need fewer tests.
 DERIVED_FAMILIES = [

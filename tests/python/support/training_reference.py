@@ -76,7 +76,15 @@ def mean_loss(model, rows):
     return total / max(targets, 1)
 
 
+def freeze_ngram_tables(model):
+    for name, parameter in model.named_parameters():
+        if name.endswith("ngram_embedding.weight"):
+            parameter.requires_grad = False
+    return model
+
+
 def train_with_pytorch(model, rows, recipe, autocast=False, find_loss=mean_loss):
+    freeze_ngram_tables(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # A stack of experts' biases has two dimensions, and transformers' Trainer spares it too.
     spared = {p for name, p in model.named_parameters() if p.ndim == 1 or name.endswith("_bias")}

@@ -51,6 +51,7 @@ NEW = {
     "experts beside an MLP": ("gemma4_moe", {}),
     "routers that are modules": ("gemma4_moe", {"lora_targets": "proj,q_proj"}),
     "streams": ("qwen4", {}),
+    "n-grams": ("qwen4-ngrams", {}),
     "tied tables": ("gemma3", {"lora_targets": "embed_tokens,lm_head"}),
     "own tables": ("mistral", {"lora_targets": "embed_tokens,lm_head,v_proj"}),
     "saved tables": ("llama", {"lora_save_modules": "embed_tokens,lm_head,norm"}),

@@ -13,7 +13,7 @@ import tiny_models
 from data_support import assistant, model_folder, user
 from program import flags, run, write_json_lines
 from references import dataset_of, with_references
-from training_reference import Recipe, train_with_shardlm
+from training_reference import Recipe, freeze_ngram_tables, train_with_shardlm
 
 TEMPLATE = """{% for m in messages %}[{{ m.role }}]{{ '\n' + m.content + eos_token }}{% endfor %}
 {%- if add_generation_prompt %}[assistant]{{ '\n' }}{% endif %}"""
@@ -50,7 +50,7 @@ def trl_logs(runs, rows, held_out, recipe, beta):
         def load():
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             if not adapter:
-                return model
+                return freeze_ngram_tables(model)
             return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
 
         settings = DPOConfig(
@@ -94,6 +94,7 @@ def place(tmp_path_factory):
         "hybrid": tiny_models.qwen3_5_moe(),
         "sparse": tiny_models.sparse_qwen4(indexer_budget=12),
         "shared keys": tiny_models.gemma4_small(vocab_size_per_layer_input=vocabulary),
+        "n-grams": tiny_models.ngram_qwen4(),
     }
     for name, config in configs.items():
         tiny_models.save(tiny_models.Variant(config | {"vocab_size": vocabulary}), place / name)
@@ -117,14 +118,14 @@ def train(place, output, recipe=RECIPE, model="model", **values):
 def trl(place):
     runs = [(place / "model", None), (place / "model", place / "tuned"), (place / "hybrid", None)]
     runs += [(place / "hybrid", None, 0.3), (place / "shared keys", None), (place / "sparse", None)]
+    runs.append((place / "n-grams", None))
     logs = with_references(trl_logs, runs, ROWS, HELD_OUT, vars(RECIPE), BETA)
-    return dict(
-        zip(["whole", "adapter", "hybrid", "balanced", "shared keys", "sparse"], logs, strict=True)
-    )
+    kinds = ["whole", "adapter", "hybrid", "balanced", "shared keys", "sparse", "n-grams"]
+    return dict(zip(kinds, logs, strict=True))
 
 
 @pytest.mark.parametrize("cut", [{}, {"ranks": 3, "strategy": "fsdp"}], ids=["alone", "fsdp"])
-@pytest.mark.parametrize("kind", ["whole", "adapter", "hybrid", "shared keys", "sparse"])
+@pytest.mark.parametrize("kind", ["whole", "adapter", "hybrid", "shared keys", "sparse", "n-grams"])
 def test_ten_steps_follow_trl(place, trl, tmp_path, kind, cut):
     adapter = place / "tuned" if kind == "adapter" else None
     model = "model" if kind in ("whole", "adapter") else kind

@@ -71,7 +71,7 @@ def test_each_derived_family_matches_and_keeps_its_tensors_names(
     assert ours.keys() == theirs.keys()
 
 
-@pytest.mark.parametrize("family", ["gemma4_moe", "granite", "olmo2", "qwen4"])
+@pytest.mark.parametrize("family", ["gemma4_moe", "granite", "olmo2", "qwen4", "qwen4-ngrams"])
 def test_branches_other_than_llamas_train_in_bf16(tiny_model, train, family):
     folder, recipe = tiny_model(family), replace(SGD, steps=3)
     ours = train(folder, recipe, precision="bf16")
@@ -94,6 +94,7 @@ def test_rows_past_longropes_original_context_train_with_its_long_factors(train,
         "gemma3-old-keys",
         "gemma4-defaults",
         "gemma4-options",
+        "qwen4-ngrams-options",
         "qwen4-options",
         "qwen4-sparse-options",
         "gemma3-options",

@@ -24,6 +24,7 @@ RUNS = {
     "gpt_oss": ("gpt_oss", {"same_bits": "on", "precision": "bf16"}),
     "mixture": ("qwen3_5_moe", {"same_bits": "on", "router_aux_loss_coef": 0.1}),
     "mixture-lora": ("qwen3_5_moe-wide-shared", {"lora_rank": 3, "precision": "bf16"}),
+    "ngrams": ("qwen4-ngrams", {"same_bits": "on", "precision": "bf16"}),
     "qlora": ("qwen2", {"lora_rank": 4, "weights": "q4", "precision": "bf16", "pack": True}),
 }
 

@@ -250,6 +250,10 @@ double activate(Activation activation, double x) {
       return 1 / (1 + std::exp(-x));
     case Activation::clamped_silu:
       return std::min(x, 7.0) / (1 + std::exp(-1.702 * std::min(x, 7.0)));
+    case Activation::root_sigmoid:
+      return x == 0 ? 0.5
+                    : activate(Activation::sigmoid,
+                               std::copysign(std::sqrt(std::max(std::abs(x), 1e-6)), x));
   }
   return x;
 }

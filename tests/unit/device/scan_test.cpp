@@ -49,14 +49,15 @@ void expect_slope(Values& input, const Values& gradient, const std::function<dou
 }
 
 Values plain_convolution(const Values& input, const Values& filters,
-                         const std::vector<int64_t>& bounds) {
+                         const std::vector<int64_t>& bounds, int64_t dilation) {
   Values output(input.rows, input.columns);
   for (int64_t token = 0; token < input.rows; ++token) {
     const int64_t start = *(std::ranges::upper_bound(bounds, token) - 1);
     for (int64_t channel = 0; channel < input.columns; ++channel) {
       double sum = 0;
-      for (int64_t back = 0; back < filters.columns && token - back >= start; ++back) {
-        sum += input[token - back][channel] * filters[channel][filters.columns - 1 - back];
+      for (int64_t back = 0; back < filters.columns && token - (back * dilation) >= start; ++back) {
+        sum += input[token - (back * dilation)][channel] *
+               filters[channel][filters.columns - 1 - back];
       }
       output[token][channel] = sum / (1 + std::exp(-sum));
     }
@@ -76,17 +77,20 @@ TEST_P(Kernels, ConvolveAndItsGradientAreRight) {
     const auto like = [&](const Values& values, DType dtype = DType::f32) {
       return rig().output(values.rows, values.columns, dtype, any_layout(random));
     };
-    const Convolve forward{upload(input), upload(filters), Activation::silu,
-                           rig().input(row_of(bounds), DType::i32, Layout::dense), like(input)};
+    const int64_t dilation = rig().device().is_host() ? random.between(1, 3) : 1;
+    const Convolve forward{upload(input),    upload(filters),
+                           Activation::silu, rig().input(row_of(bounds), DType::i32, Layout::dense),
+                           like(input),      dilation};
     const bool is_on_grid = random.coin() && rig().device().is_host();
     const ConvolveGradient back{forward, upload(weights), like(input),
                                 like(filters, is_on_grid ? DType::f64 : DType::f32)};
     rig().queue().run(forward);
     rig().queue().run(back);
 
-    expect_near_all(rig().read(forward.output), plain_convolution(input, filters, bounds));
+    expect_near_all(rig().read(forward.output),
+                    plain_convolution(input, filters, bounds, dilation));
     const auto loss = [&] {
-      return inner_product_of(plain_convolution(input, filters, bounds), weights);
+      return inner_product_of(plain_convolution(input, filters, bounds, dilation), weights);
     };
     expect_slope(input, rig().read(back.input_gradient), loss, random);
     Values gradient = rig().read(back.filter_gradient);

@@ -49,6 +49,9 @@ void encode(double value, DType dtype, std::byte* element) {
     case DType::i32:
       store(static_cast<int32_t>(value), element);
       break;
+    case DType::i64:
+      store(static_cast<int64_t>(value), element);
+      break;
     case DType::i8:
       store(static_cast<int8_t>(value), element);
       break;

@@ -137,6 +137,36 @@ TEST_P(HostKernels, TheClampedActivationAndItsGradientAreRight) {
   });
 }
 
+TEST_P(HostKernels, TheSigmoidsAndTheirGradientsAreRight) {
+  with_seeds(24, [&](Random& random) {
+    const Activation activation = random.pick({Activation::sigmoid, Activation::root_sigmoid});
+    Values input =
+        random.values(3, awkward_size(200, random), random.pick({1e-7, 1e-4, 1.0, 30.0}));
+    input[0][0] = 0;
+    const Values gradient = random.values(input.rows, input.columns);
+    const auto like_input = [&] {
+      return rig().output(input.rows, input.columns, DType::f32, any_layout(random));
+    };
+    const Activate forward{rig().input(input, DType::f32, any_layout(random)), activation,
+                           like_input()};
+    const ActivateGradient backward{forward.input, activation,
+                                    rig().input(gradient, DType::f32, any_layout(random)),
+                                    like_input()};
+    rig().queue().run(forward);
+    rig().queue().run(backward);
+    const auto with_relative_error = [](Estimates estimates) {
+      for (Estimate& each : estimates.cells) {
+        each.error = f32_error * std::abs(each.value);
+      }
+      return estimates;
+    };
+    EXPECT_TRUE(within(rig().read(forward.output),
+                       with_relative_error(activated(input, activation, /*gated=*/false))));
+    EXPECT_TRUE(within(rig().read(backward.input_gradient),
+                       with_relative_error(activation_gradient(input, activation, gradient))));
+  });
+}
+
 TEST_P(Kernels, ActivateAndItsGradientAreRight) {
   for (const Activation activation : {Activation::none, Activation::relu, Activation::gelu,
                                       Activation::gelu_tanh, Activation::silu}) {

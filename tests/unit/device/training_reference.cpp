@@ -82,6 +82,10 @@ double slope_of(Activation activation, double x) {
       return activate(activation, x) * activate(activation, -x);
     case Activation::clamped_silu:
       return x > 7 ? 0 : slope_of(Activation::silu, 1.702 * x);
+    case Activation::root_sigmoid: {
+      const double root = std::sqrt(std::abs(x));
+      return std::abs(x) < 1e-6 ? 0 : slope_of(Activation::sigmoid, root) / (2 * root);
+    }
   }
   return 1;
 }

@@ -52,6 +52,13 @@ HWY_INLINE Vector capped(Vector value) {
   return hn::IfThenElse(hn::Gt(value, splat(clamp_limit)), splat(clamp_limit), value);
 }
 
+// Zero and NaN stay as they are.
+HWY_INLINE Vector signed_root(Vector value) {
+  const Vector size = hn::Abs(value);
+  const Vector root = hn::Sqrt(hn::Max(size, splat(root_floor)));
+  return hn::IfThenElse(hn::Gt(size, splat(0)), hn::CopySign(root, value), value);
+}
+
 HWY_INLINE Vector activate(Activation activation, Vector value) {
   switch (activation) {
     case Activation::none:
@@ -68,6 +75,8 @@ HWY_INLINE Vector activate(Activation activation, Vector value) {
       return times_sigmoid(capped(value), hn::Mul(capped(value), splat(clamped_steepness)));
     case Activation::sigmoid:
       return times_sigmoid(splat(1), value);
+    case Activation::root_sigmoid:
+      return times_sigmoid(splat(1), signed_root(value));
   }
   return value;
 }
@@ -130,6 +139,12 @@ HWY_INLINE ActivationSlope slope_of(Activation activation, Vector value) {
     }
     case Activation::sigmoid:
       return sigmoid_slope(value);
+    case Activation::root_sigmoid: {
+      const Vector root = signed_root(value);
+      const ActivationSlope outer = sigmoid_slope(root);
+      const Vector slope = hn::Div(outer.slope, hn::Abs(hn::Add(root, root)));
+      return {outer.value, hn::IfThenZeroElse(hn::Lt(hn::Abs(value), splat(root_floor)), slope)};
+    }
   }
   return {value, splat(1)};
 }

@@ -11,13 +11,24 @@ namespace {
 
 constexpr int64_t filter_channels = 256;
 
+// Tokens of a sequence that are a dilation apart. They meet no others, so they are convolved as if
+// they were a sequence.
+struct Strand {
+  Range rows;
+  int64_t dilation = 1;
+
+  Tensor of(const Tensor& tensor, Range channels) const {
+    Tensor own = tensor.slice_rows(rows).slice_columns(channels);
+    own.rows = divide_up(rows.size(), dilation);
+    own.stride *= dilation;
+    return own;
+  }
+};
+
 class FilterBlock {
  public:
   FilterBlock(const Convolve& kernel, Range channels)
-      : kernel_(kernel),
-        input_(kernel.input.slice_columns(channels)),
-        channels_(channels),
-        taps_(kernel.filters.columns) {
+      : kernel_(kernel), channels_(channels), taps_(kernel.filters.columns) {
     for (int64_t channel = 0; channel < channels.size(); ++channel) {
       float own[max_taps];
       widen(kernel.filters.dtype, kernel.filters.row(channels.begin + channel),
@@ -28,31 +39,35 @@ class FilterBlock {
     }
   }
 
-  void convolve(Range sequence) const {
-    for (int64_t token = sequence.begin; token < sequence.end; ++token) {
-      fetch_ahead(input_, token);
-      const Row output(kernel_.output, token, channels_.begin);
+  void convolve(Strand strand) const {
+    const Tensor input = strand.of(kernel_.input, channels_);
+    const Tensor outputs = strand.of(kernel_.output, channels_);
+    for (int64_t token = 0; token < input.rows; ++token) {
+      fetch_ahead(input, token);
+      const Row output(outputs, token);
       for (int64_t index = 0; index < channels_.size(); index += lanes) {
-        output.set(activate(kernel_.activation, sum_at(sequence, token, index)), index,
+        output.set(activate(kernel_.activation, sum_at(input, token, index)), index,
                    channels_.size() - index);
       }
     }
   }
 
   // An input's gradient is whole once the `taps` tokens that read it have passed.
-  void differentiate(const ConvolveGradient& kernel, Range sequence, bool accumulate) const {
+  void differentiate(const ConvolveGradient& kernel, Strand strand, bool accumulate) const {
     HWY_ALIGN float sums[max_taps][filter_channels];
     // By the input's token, modulo the taps.
     HWY_ALIGN float pending[max_taps][filter_channels];
     std::fill_n(sums[0], taps_ * filter_channels, 0.0F);
     std::fill_n(pending[0], taps_ * filter_channels, 0.0F);
-    const Tensor output_gradient = kernel.output_gradient.slice_columns(channels_);
-    for (int64_t token = sequence.begin; token < sequence.end + taps_ - 1; ++token) {
-      if (token < sequence.end) spread(output_gradient, sequence, token, sums, pending);
+    const Tensor input = strand.of(kernel_.input, channels_);
+    const Tensor output_gradient = strand.of(kernel.output_gradient, channels_);
+    const Tensor input_gradient = strand.of(kernel.input_gradient, channels_);
+    for (int64_t token = 0; token < input.rows + taps_ - 1; ++token) {
+      if (token < input.rows) spread(output_gradient, input, token, sums, pending);
       const int64_t whole = token - (taps_ - 1);
-      if (whole < sequence.begin) continue;
+      if (whole < 0) continue;
       float* gradient = pending[whole % taps_];
-      Row(kernel.input_gradient, whole, channels_.begin)
+      Row(input_gradient, whole)
           .take(Row(Tensor::dense(gradient, DType::f32, 1, filter_channels), 0), channels_.size(),
                 false);
       std::fill_n(gradient, filter_channels, 0.0F);
@@ -71,37 +86,35 @@ class FilterBlock {
     }
   }
 
-  int64_t first_tap(Range sequence, int64_t token) const {
-    return std::max<int64_t>(0, taps_ - 1 - (token - sequence.begin));
+  int64_t first_tap(int64_t token) const { return std::max<int64_t>(0, taps_ - 1 - token); }
+
+  HWY_INLINE Vector input_at(const Tensor& input, int64_t token, int64_t tap, int64_t index) const {
+    return Row(input, token - (taps_ - 1) + tap).get(index, channels_.size() - index);
   }
 
-  HWY_INLINE Vector input_at(int64_t token, int64_t tap, int64_t index) const {
-    return Row(input_, token - (taps_ - 1) + tap).get(index, channels_.size() - index);
-  }
-
-  HWY_INLINE Vector sum_at(Range sequence, int64_t token, int64_t index) const {
+  HWY_INLINE Vector sum_at(const Tensor& input, int64_t token, int64_t index) const {
     Vector sum = splat(0);
-    for (int64_t tap = first_tap(sequence, token); tap < taps_; ++tap) {
-      sum = hn::MulAdd(input_at(token, tap, index), load(&filters_[tap][index]), sum);
+    for (int64_t tap = first_tap(token); tap < taps_; ++tap) {
+      sum = hn::MulAdd(input_at(input, token, tap, index), load(&filters_[tap][index]), sum);
     }
     return sum;
   }
 
-  void spread(const Tensor& output_gradient, Range sequence, int64_t token, ByTap& sums,
+  void spread(const Tensor& output_gradient, const Tensor& input, int64_t token, ByTap& sums,
               ByTap& pending) const {
-    fetch_ahead(input_, token);
+    fetch_ahead(input, token);
     fetch_ahead(output_gradient, token);
     HWY_ALIGN float gradient[filter_channels];
     for (int64_t index = 0; index < channels_.size(); index += lanes) {
-      const Vector slope = slope_of(kernel_.activation, sum_at(sequence, token, index)).slope;
+      const Vector slope = slope_of(kernel_.activation, sum_at(input, token, index)).slope;
       store(hn::Mul(Row(output_gradient, token).get(index, channels_.size() - index), slope),
             gradient + index);
     }
-    for (int64_t tap = first_tap(sequence, token); tap < taps_; ++tap) {
+    for (int64_t tap = first_tap(token); tap < taps_; ++tap) {
       float* target = pending[(token - (taps_ - 1) + tap) % taps_];
       for (int64_t index = 0; index < channels_.size(); index += lanes) {
         const Vector own = load(gradient + index);
-        store(hn::MulAdd(own, input_at(token, tap, index), load(&sums[tap][index])),
+        store(hn::MulAdd(own, input_at(input, token, tap, index), load(&sums[tap][index])),
               &sums[tap][index]);
         store(hn::MulAdd(own, load(&filters_[tap][index]), load(target + index)), target + index);
       }
@@ -126,7 +139,6 @@ class FilterBlock {
   }
 
   const Convolve& kernel_;
-  Tensor input_;
   Range channels_;
   int64_t taps_;
   HWY_ALIGN ByTap filters_{};
@@ -139,19 +151,23 @@ void for_each_filter_block(const Convolve& kernel, KernelContext& context, const
   context.team().for_ranges(kernel.input.columns, filter_channels, [&](Range channels) {
     const FilterBlock block(kernel, channels);
     for (int64_t index = 0; index + 1 < kernel.bounds.columns; ++index) {
-      task(block, Range{bounds[index], bounds[index + 1]});
+      const int64_t end = bounds[index + 1];
+      for (int64_t first = bounds[index]; first < std::min(end, bounds[index] + kernel.dilation);
+           ++first) {
+        task(block, Strand{{first, end}, kernel.dilation});
+      }
     }
   });
 }
 
 void run_on_cpu(const Convolve& kernel, KernelContext& context) {
   for_each_filter_block(kernel, context,
-                        [](const FilterBlock& block, Range sequence) { block.convolve(sequence); });
+                        [](const FilterBlock& block, Strand strand) { block.convolve(strand); });
 }
 
 void run_on_cpu(const ConvolveGradient& kernel, KernelContext& context) {
-  for_each_filter_block(kernel.forward, context, [&](const FilterBlock& block, Range sequence) {
-    block.differentiate(kernel, sequence, kernel.accumulate_filters || sequence.begin > 0);
+  for_each_filter_block(kernel.forward, context, [&](const FilterBlock& block, Strand strand) {
+    block.differentiate(kernel, strand, kernel.accumulate_filters || strand.rows.begin > 0);
   });
 }
 

@@ -22,8 +22,9 @@ GPU_FUNCTION Activated activate(Activation activation, float x) {
   constexpr float cubic = 0.044715F;
   switch (activation) {
     case Activation::none:
-    case Activation::clamped_silu:  // the queue refuses these two
+    case Activation::clamped_silu:  // the queue refuses these three
     case Activation::sigmoid:
+    case Activation::root_sigmoid:
       break;
     case Activation::relu:
       return {x < 0 ? 0.0F : x, x > 0 ? 1.0F : 0.0F};
