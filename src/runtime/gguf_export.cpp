@@ -10,6 +10,8 @@
 #include "model/adapters/adapter.h"
 #include "model/export/stochastic_rounding.h"
 #include "model/gguf/gguf_metadata.h"
+#include "model/gguf/gguf_ngrams.h"
+#include "model/parameters/ngram_tables.h"
 #include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
 #include "text/gguf_text.h"
@@ -61,6 +63,7 @@ void note_gguf_limits(const OpenedModel& model, const ReplyDefaults& defaults,
 std::unique_ptr<ParameterSource> open_exported(OpenedModel& model, const ModelSettings& settings,
                                                GgufFileType type) {
   std::unique_ptr<ParameterSource> source = open_checkpoint(model.folder, model.spec);
+  open_ngram_tables(model.folder, model.spec);
   if (settings.adapter) source = merge_adapter(std::move(source), model.spec, *settings.adapter);
   const bool has_small_changes = (settings.adapter && model.spec.stored_dtype != DType::f32) ||
                                  needs_stochastic_rounding(model.folder);
@@ -89,6 +92,12 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   for (GgufTensor& tensor : tensors) {
     tensor.rounds_stochastically = is_near_grid;
   }
+  // The header refuses a second one.
+  std::optional<NgramTableSource> table;
+  for (const LayerSpec& layer : model.spec.layers) {
+    if (layer.ngrams) table.emplace(layer.ngrams->table);
+  }
+  if (table) tensors.push_back(table->plan(model.spec, chosen));
   const Tokenizer tokenizer = model.text.open_tokenizer();
   const ReplyDefaults defaults = read_reply_defaults(model.text, tokenizer);
 
@@ -130,7 +139,7 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
 
   ThreadTeam team({.threads = static_cast<int>(HostCpus().allowed_cores().size())});
   for (const GgufTensor& tensor : tensors) {
-    write_gguf_tensor(tensor, *source, team, file);
+    write_gguf_tensor(tensor, table && &tensor == &tensors.back() ? *table : *source, team, file);
   }
   file.publish();
   console.log(fmt::format("Saved {}, as {}: {} MiB\n", output.string(), name_of(chosen),

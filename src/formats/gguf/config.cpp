@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/gguf/blocks.h"
+#include "formats/model_config.h"
 
 namespace shardlm::gguf {
 namespace {
@@ -38,6 +39,7 @@ constexpr auto architectures = std::to_array<Architecture>({
     {"qwen3next", "qwen3_next", "Qwen3NextForCausalLM"},
     {"qwen3vl", "qwen3", "Qwen3ForCausalLM"},
     {"qwen3vlmoe", "qwen3_moe", "Qwen3MoeForCausalLM"},
+    {"qwen4exp", "qwen4_exp_text", "Qwen4ExpForCausalLM"},
     {"smollm3", "smollm3", "SmolLM3ForCausalLM"},
 });
 
@@ -91,6 +93,7 @@ class ConfigReader {
     if (name == "mistral3") read_ministral();
     if (name == "olmo2") read_olmo();
     if (name == "phi3") read_phi();
+    if (name == "qwen4exp") read_qwen4();
     if (name == "smollm3") config_["pad_token_id"] = nullptr;
     if (name == "gemma3") read_gemma();
     if (name == "gpt-oss") read_gpt_oss();
@@ -102,11 +105,10 @@ class ConfigReader {
     return fmt::format("{}.{}", architecture_.name, key);
   }
 
-  bool is_hybrid() const {
-    return architecture_.name.starts_with("qwen35") || architecture_.name == "qwen3next";
-  }
-  bool has_experts() const {
-    return architecture_.name.ends_with("moe") || architecture_.name == "qwen3next";
+  bool is_hybrid() const { return architecture_.name.starts_with("qwen35") || is_always_mixture(); }
+  bool has_experts() const { return architecture_.name.ends_with("moe") || is_always_mixture(); }
+  bool is_always_mixture() const {
+    return architecture_.name == "qwen3next" || architecture_.name == "qwen4exp";
   }
 
   void change_type(std::string_view model_type, std::string_view model_class) {
@@ -414,6 +416,63 @@ class ConfigReader {
     }
   }
 
+  void read_qwen4() {
+    const Json types = config_["layer_types"];
+    const auto is_sparse = [&](int64_t layer) { return types[layer] == "full_attention"; };
+    constexpr std::string_view ratios_key = "attention.compress_ratios";
+    const auto ratios = metadata_.is_list(own(ratios_key))
+                            ? metadata_.get<std::vector<int64_t>>(own(ratios_key))
+                            : std::vector(types.size(), size(ratios_key));
+    if (ratios.size() < types.size()) metadata_.refuse(own(ratios_key), "there are more layers");
+    for (int64_t layer = 0; layer < std::ssize(types); ++layer) {
+      if (!is_sparse(layer)) continue;
+      const int64_t ratio = ratios[layer];
+      if (ratio < 1 || config_.value("indexer_compress_ratio", ratio) != ratio) {
+        metadata_.refuse(own(ratios_key), "the layers of attention must have one positive ratio");
+      }
+      config_["indexer_compress_ratio"] = ratio;
+    }
+    config_.update({{"hc_count", size("hyper_connection.count")},
+                    {"hc_lowrank", size("hyper_connection.low_rank")},
+                    {"indexer_n_heads", size("attention.indexer.head_count")},
+                    {"indexer_kv_heads", 1},
+                    {"indexer_head_dim", size("attention.indexer.key_length")},
+                    {"indexer_budget", size("attention.indexer.top_k")},
+                    {"output_gate_type", "sigmoid"}});
+    if (metadata_.is_set(own("ple.layers"))) read_ngrams();
+  }
+
+  // The hash's multipliers have no place in a config, and are read with the table.
+  void read_ngrams() {
+    const auto numbers = metadata_.get<std::vector<int64_t>>(own("ple.layers"));
+    if (numbers.size() != 1 || !Range{0, layers()}.contains(numbers.front())) {
+      metadata_.refuse(own("ple.layers"), "it must name one of the layers");
+    }
+    const TensorEntry* table = file_.find(ngram_table_name);
+    if (table == nullptr) {
+      throw InputError("{}: lacks {}, which its header calls for", file_.path().string(),
+                       ngram_table_name);
+    }
+    const auto sizes = metadata_.get<std::vector<int64_t>>(own("ple.head_vocab_sizes"));
+    if (sizes.empty()) metadata_.refuse(own("ple.head_vocab_sizes"), "each head needs one");
+    const int64_t length = metadata_.get<int64_t>(own("ple.ngram_size"), {2, 8});
+    const int64_t heads = metadata_.get<int64_t>(own("ple.heads_per_ngram"), {1, 64});
+    const int64_t rows = table->shape.front();
+    const Json ends = config_["eos_token_id"];
+    config_.update(
+        {{"ple_layer_ids", {numbers.front() + 1}},
+         {"ple_embed_dim", (length - 1) * heads * size("embedding_length_per_layer_input")},
+         {"ple_conv_kernel_size", size("ple.conv_kernel")},
+         {"ngram_size", length},
+         {"heads_per_ngram", heads},
+         {"ngram_vocab_size_base", sizes.front()},
+         // Whatever the heads add up to is thus padded as in the file.
+         {"make_ngram_vocab_size_divisible_by", rows},
+         {"split_ngram_parts", rows >= (1 << 20) ? 128 : 1},
+         {"eos_token_id", metadata_.get<int64_t>(own("ple.eos_token_id"))}});
+    if (!ends.is_null()) set_eos_ids(config_, ends);
+  }
+
   void read_local_layers(int64_t usual_interval, double local_theta) {
     constexpr std::string_view pattern = "attention.sliding_window_pattern";
     int64_t interval = 1;
@@ -557,6 +616,7 @@ Json read_config(const ModelFile& file) {
 
 std::string_view architecture_of(std::string_view model_type) {
   if (model_type == "olmo3") return "olmo2";
+  if (model_type == "qwen4_moe_text") return "qwen4exp";
   if (model_type == "gemma4_unified_text") return "gemma4";
   const auto* found = std::ranges::find(architectures, model_type, &Architecture::model_type);
   if (found != architectures.end()) return found->name;

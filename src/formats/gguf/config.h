@@ -11,6 +11,7 @@ namespace shardlm::gguf {
 constexpr std::string_view rope_divisors_name = "rope_freqs.weight";
 constexpr std::string_view short_factors_name = "rope_factors_short.weight";
 constexpr std::string_view long_factors_name = "rope_factors_long.weight";
+constexpr std::string_view ngram_table_name = "per_layer_token_embd.weight";
 // Gemma 4 has it for each pair that its rope does not turn.
 constexpr float stopping_divisor = 1e30F;
 

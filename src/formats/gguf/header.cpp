@@ -57,6 +57,10 @@ double value_at(ValueType type, std::string_view bytes) {
 }
 
 Json json_at(ValueType type, std::string_view bytes) {
+  // A double would round the multipliers of a hash.
+  if (type == ValueType::i64 || (type == ValueType::u64 && number_at<int64_t>(bytes) >= 0)) {
+    return number_at<int64_t>(bytes);
+  }
   double value = value_at(type, bytes);
   if (!std::isfinite(value)) return fmt::to_string(value);
   if (type == ValueType::f32) {

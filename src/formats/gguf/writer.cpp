@@ -76,6 +76,11 @@ void HeaderWriter::add_list(std::string_view key, std::span<const float> values)
   append_numbers(values_, values);
 }
 
+void HeaderWriter::add_u64s(std::string_view key, std::span<const int64_t> values) {
+  start_list(key, ValueType::u64, values.size());
+  append_numbers(values_, values);
+}
+
 void HeaderWriter::add_flags(std::string_view key, std::span<const uint8_t> values) {
   start_list(key, ValueType::flag, values.size());
   append_numbers(values_, values);

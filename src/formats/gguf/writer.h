@@ -22,6 +22,7 @@ class HeaderWriter {
   void add_list(std::string_view key, std::span<const std::string> values);
   void add_list(std::string_view key, std::span<const int32_t> values);
   void add_list(std::string_view key, std::span<const float> values);
+  void add_u64s(std::string_view key, std::span<const int64_t> values);
   // Each is 0 or 1.
   void add_flags(std::string_view key, std::span<const uint8_t> values);
 

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "formats/gguf/config.h"
+#include "model/gguf/gguf_ngrams.h"
 
 namespace shardlm {
 namespace {
@@ -42,9 +43,10 @@ class ArchitectureWriter {
     add_size("context_length", gguf_context(spec_));
     add_size("embedding_length", spec_.hidden);
     add_size("vocab_size", spec_.vocabulary);
-    header_.add_f32(own(spec_.final_norm.kind == NormKind::rms ? "attention.layer_norm_rms_epsilon"
-                                                               : "attention.layer_norm_epsilon"),
-                    spec_.final_norm.epsilon);
+    const NormSpec& norm = spec_.final_mix ? spec_.final_mix->norm : spec_.final_norm;
+    header_.add_f32(own(norm.kind == NormKind::rms ? "attention.layer_norm_rms_epsilon"
+                                                   : "attention.layer_norm_epsilon"),
+                    norm.epsilon);
     const auto* attention = first_of<AttentionSpec>(spec_, &LayerSpec::mixer);
     if (attention == nullptr)
       throw InputError("a GGUF file cannot describe a model with no attention");
@@ -65,6 +67,7 @@ class ArchitectureWriter {
     if (name_ == "granite") write_factors(*attention);
     if (name_ == "mistral3") write_query_growth(attention->growth);
     if (name_ == "phi3") write_long_rope(*attention);
+    if (name_ == "qwen4exp") write_qwen4(*attention);
     refuse_other_shapes(*attention);
   }
 
@@ -122,7 +125,7 @@ class ArchitectureWriter {
     const auto pairs = static_cast<int32_t>(rope.frequencies.size());
     add_size("rope.dimension_count", 2 * int64_t{pairs});
     header_.add_f32(own("rope.freq_base"), rope.theta);
-    if (name_.starts_with("qwen35")) {
+    if (name_.starts_with("qwen35") || name_ == "qwen4exp") {
       // Time, height and width take the pairs in turn. For text, all three are the position.
       const std::array sections{(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0};
       header_.add_list(own("rope.dimension_sections"), sections);
@@ -208,6 +211,26 @@ class ArchitectureWriter {
     }
     add_size("embedding_length_per_layer_input",
              table != nullptr ? table->columns / std::ssize(spec_.layers) : 0);
+  }
+
+  void write_qwen4(const AttentionSpec& attention) {
+    const IndexerSpec& indexer = attention.indexer.value();
+    if (indexer.group_tokens == 1 || attention.output.bias) {
+      throw InputError("llama.cpp needs an indexer_compress_ratio above 1, and no attention_bias");
+    }
+    const auto rows_of = [&](ProjectionSpec part) { return spec_.parameters.at(part.weight).rows; };
+    add_size("hyper_connection.count", spec_.streams);
+    add_size("hyper_connection.low_rank", rows_of(spec_.final_mix.value().down));
+    add_size("attention.indexer.head_count", (rows_of(indexer.projection) / indexer.head_dim) - 1);
+    add_size("attention.indexer.key_length", indexer.head_dim);
+    add_size("attention.indexer.top_k", indexer.chosen_groups * indexer.group_tokens);
+    std::vector<int32_t> ratios(spec_.layers.size());
+    std::ranges::transform(spec_.layers, ratios.begin(), [&](const LayerSpec& layer) {
+      const bool is_sparse = std::holds_alternative<AttentionSpec>(layer.mixer);
+      return static_cast<int32_t>(is_sparse ? indexer.group_tokens : 0);
+    });
+    header_.add_list(own("attention.compress_ratios"), ratios);
+    add_gguf_ngram_keys(spec_, header_);
   }
 
   void write_gpt_oss(const AttentionSpec& attention) {
@@ -306,6 +329,7 @@ std::string_view difference_of(const AttentionSpec& one, const AttentionSpec& ot
 }
 
 std::string_view difference_of(const DeltaNetSpec& one, const DeltaNetSpec& other) {
+  if (one.gate_activation != other.gate_activation) return "output_gate_type";
   return one.activation == other.activation ? "" : "activation function";
 }
 

@@ -20,6 +20,8 @@ namespace {
 
 struct GgufSource : GgufPlace {
   const gguf::TensorEntry* entry = nullptr;
+  // Null, or of the same type.
+  const gguf::TensorEntry* rest_entry = nullptr;
 };
 
 using GgufSources = std::unordered_map<std::string, GgufSource>;
@@ -31,6 +33,25 @@ std::vector<int64_t> without_leading_ones(std::vector<int64_t> shape) {
   return shape;
 }
 
+const gguf::TensorEntry* find_entry(const gguf::ModelFile& file, const Parameter& parameter,
+                                    const GgufPlace& place) {
+  const gguf::TensorEntry* entry = file.find(place.tensor);
+  if (entry == nullptr) {
+    throw InputError("{}: lacks {}, which its header calls for", file.path().string(),
+                     place.tensor);
+  }
+  const std::vector<int64_t> shape = place.shape(parameter);
+  if (without_leading_ones(entry->shape) != without_leading_ones(shape)) {
+    throw InputError("{}: {} has shape {}, but the header calls for {}", file.path().string(),
+                     place.tensor, describe_shape(entry->shape), describe_shape(shape));
+  }
+  if (parameter.is_vector && !traits_of(entry->type).element) {
+    throw InputError("{}: {} has the type {}, but a vector must be F32, F16 or BF16",
+                     file.path().string(), place.tensor, traits_of(entry->type).name);
+  }
+  return entry;
+}
+
 template <class IsWanted>
 GgufSources find_sources(const gguf::ModelFile& file, const ModelSpec& spec,
                          const IsWanted& is_wanted) {
@@ -40,21 +61,15 @@ GgufSources find_sources(const gguf::ModelFile& file, const ModelSpec& spec,
   for (const Parameter& parameter : spec.parameters) {
     if (!is_wanted(parameter)) continue;
     const GgufPlace& place = places.at(parameter.name);
-    const gguf::TensorEntry* entry = file.find(place.tensor);
-    if (entry == nullptr) {
-      throw InputError("{}: lacks {}, which its header calls for", file.path().string(),
-                       place.tensor);
+    GgufSource source{place, find_entry(file, parameter, place)};
+    if (!place.rest.empty()) {
+      source.rest_entry = find_entry(file, parameter, place.place_of_rest(parameter));
+      if (source.rest_entry->type != source.entry->type) {
+        throw InputError("{}: {} and {} have different types, which is not supported",
+                         file.path().string(), place.tensor, place.rest);
+      }
     }
-    const std::vector<int64_t> shape = place.shape(parameter);
-    if (without_leading_ones(entry->shape) != without_leading_ones(shape)) {
-      throw InputError("{}: {} has shape {}, but the header calls for {}", file.path().string(),
-                       place.tensor, describe_shape(entry->shape), describe_shape(shape));
-    }
-    if (parameter.is_vector && !traits_of(entry->type).element) {
-      throw InputError("{}: {} has the type {}, but a vector must be F32, F16 or BF16",
-                       file.path().string(), place.tensor, traits_of(entry->type).name);
-    }
-    sources.emplace(parameter.name, GgufSource{place, entry});
+    sources.emplace(parameter.name, std::move(source));
   }
   return sources;
 }
@@ -67,7 +82,11 @@ void check_none_unused(const gguf::ModelFile& file, const GgufSources& sources,
     used.insert({file.find(gguf::short_factors_name), file.find(gguf::long_factors_name)});
   }
   for (const auto& [name, source] : sources) {
-    used.insert(source.entry);
+    used.insert({source.entry, source.rest_entry});
+  }
+  if (std::ranges::any_of(spec.layers,
+                          [](const auto& layer) { return layer.ngrams.has_value(); })) {
+    used.insert(file.find(gguf::ngram_table_name));
   }
   for (const std::string& name : unused_gguf_tensors(spec)) {
     used.insert(file.find(name));
@@ -133,7 +152,13 @@ class StoredRows {
   int64_t stored(int64_t row) const { return source_.row_of(parameter_, row); }
 
   void read_run(int64_t first, std::span<std::byte> target) const {
-    source_.entry->file->read(source_.entry->bytes.begin + (first * row_bytes_), target);
+    const gguf::TensorEntry& entry = *source_.entry;
+    const int64_t start = first * row_bytes_;
+    const int64_t own = std::clamp<int64_t>(entry.bytes.size() - start, 0, std::ssize(target));
+    if (own > 0) entry.file->read(entry.bytes.begin + start, target.first(own));
+    if (own == std::ssize(target)) return;
+    const gguf::TensorEntry& rest = *source_.rest_entry;
+    rest.file->read(rest.bytes.begin + start + own - entry.bytes.size(), target.subspan(own));
   }
 
   const GgufSource& source_;

@@ -28,26 +28,6 @@ bool gets_more_bits(const ModelSpec& spec, const Parameter& parameter, std::stri
   return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - (layers / 8)) % 3 == 2;
 }
 
-gguf::Type choose_type(const ModelSpec& spec, const Parameter& parameter, std::string_view tensor,
-                       GgufFileType type) {
-  const bool is_positions =
-      spec.position_embedding && &parameter == &spec.parameters.at(*spec.position_embedding);
-  if (type == GgufFileType::f32 || parameter.is_vector || parameter.is_filter ||
-      parameter.stays_unquantized || is_positions) {
-    return gguf::Type::f32;
-  }
-  if (type == GgufFileType::bf16) return gguf::Type::bf16;
-  if (type == GgufFileType::f16 || parameter.columns % 32 != 0) return gguf::Type::f16;
-  // llama-quantize leaves it alone.
-  if (tensor == "per_layer_model_proj.weight") return gguf::Type::f16;
-  if (type == GgufFileType::q8_0) return gguf::Type::q8_0;
-  const bool has_long_blocks = parameter.columns % 256 == 0;
-  if (gets_more_bits(spec, parameter, tensor)) {
-    return has_long_blocks ? gguf::Type::q6_k : gguf::Type::q8_0;
-  }
-  return has_long_blocks ? gguf::Type::q4_k : gguf::Type::q5_0;
-}
-
 bool is_mxfp4_expert(const GgufTensor::Part& part) {
   return part.place.experts > 0 && part.parameter->format == WeightFormat::mxfp4;
 }
@@ -94,8 +74,8 @@ int64_t write_part(const GgufTensor& tensor, const GgufTensor::Part& part,
   const int64_t piece_rows =
       place.row_order.keeps_order() ? divide_up(4 * mebibyte, columns) : parameter.rows;
 
-  for (int64_t first = 0; first < parameter.rows; first += piece_rows) {
-    const Range rows{first, std::min(parameter.rows, first + piece_rows)};
+  for (int64_t first = part.rows.begin; first < part.rows.end; first += piece_rows) {
+    const Range rows{first, std::min(part.rows.end, first + piece_rows)};
     std::vector<float> values(rows.size() * columns);
     read_float_rows(source, parameter, rows, values);
     std::vector<float> changed(values.size());
@@ -122,7 +102,7 @@ int64_t write_part(const GgufTensor& tensor, const GgufTensor::Part& part,
     }
     file.write(blocks);
   }
-  return parameter.rows * row_bytes;
+  return part.rows.size() * row_bytes;
 }
 
 }  // namespace
@@ -143,6 +123,26 @@ std::string_view name_of(GgufFileType type) {
   return "q4_k_m";
 }
 
+gguf::Type choose_gguf_type(const ModelSpec& spec, const Parameter& parameter,
+                            std::string_view tensor, GgufFileType type) {
+  const bool is_positions =
+      spec.position_embedding && &parameter == &spec.parameters.at(*spec.position_embedding);
+  if (type == GgufFileType::f32 || parameter.is_vector || parameter.is_filter ||
+      parameter.stays_unquantized || is_positions) {
+    return gguf::Type::f32;
+  }
+  if (type == GgufFileType::bf16) return gguf::Type::bf16;
+  if (type == GgufFileType::f16 || parameter.columns % 32 != 0) return gguf::Type::f16;
+  // llama-quantize leaves it alone.
+  if (tensor == "per_layer_model_proj.weight") return gguf::Type::f16;
+  if (type == GgufFileType::q8_0) return gguf::Type::q8_0;
+  const bool has_long_blocks = parameter.columns % 256 == 0;
+  if (gets_more_bits(spec, parameter, tensor)) {
+    return has_long_blocks ? gguf::Type::q6_k : gguf::Type::q8_0;
+  }
+  return has_long_blocks ? gguf::Type::q4_k : gguf::Type::q5_0;
+}
+
 std::vector<GgufTensor> plan_gguf_tensors(const ModelSpec& spec, GgufFileType type) {
   // ik_llama.cpp reads Gemma 4's experts in no other form.
   const bool joins_experts = gguf::architecture_of(spec.family) == "gemma4";
@@ -154,8 +154,12 @@ std::vector<GgufTensor> plan_gguf_tensors(const ModelSpec& spec, GgufFileType ty
   for (const Parameter& parameter : spec.parameters) {
     const GgufPlace& place = places.at(parameter.name);
     const auto [found, is_new] = index_of.emplace(place.tensor, tensors.size());
-    if (is_new) tensors.push_back({choose_type(spec, parameter, place.tensor, type), {}});
-    tensors[found->second].parts.push_back({&parameter, place});
+    if (is_new) tensors.push_back({choose_gguf_type(spec, parameter, place.tensor, type), {}});
+    const Range rows{0, place.rest.empty() ? parameter.rows : place.rows};
+    tensors[found->second].parts.push_back({&parameter, place, rows});
+    if (place.rest.empty()) continue;
+    tensors.push_back({tensors[found->second].type,
+                       {{&parameter, place.place_of_rest(parameter), {rows.end, parameter.rows}}}});
   }
   for (GgufTensor& tensor : tensors) {
     std::ranges::sort(tensor.parts, {},

@@ -21,6 +21,8 @@ struct GgufTensor {
   struct Part {
     const Parameter* parameter;
     GgufPlace place;
+    // The parameter's, which are all of them unless it has a GgufPlace::rest.
+    Range rows;
   };
 
   gguf::Type type = gguf::Type::f32;
@@ -32,6 +34,9 @@ struct GgufTensor {
   const std::string& name() const { return parts.front().place.tensor; }
   std::vector<int64_t> shape() const { return parts.front().place.shape(*parts.front().parameter); }
 };
+
+gguf::Type choose_gguf_type(const ModelSpec& spec, const Parameter& parameter,
+                            std::string_view tensor, GgufFileType type);
 
 // They point into `spec`.
 std::vector<GgufTensor> plan_gguf_tensors(const ModelSpec& spec, GgufFileType type);

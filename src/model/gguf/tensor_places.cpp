@@ -21,6 +21,7 @@ class GgufPlacer {
     put(spec_.embedding, "token_embd.weight");
     put(spec_.position_embedding, "position_embd.weight");
     put(spec_.final_norm, "output_norm");
+    put(spec_.final_mix, "output_hc");
     if (const auto& inputs = spec_.layer_inputs) {
       put(inputs->table, "per_layer_token_embd.weight");
       put(inputs->projection, "per_layer_model_proj");
@@ -60,6 +61,33 @@ class GgufPlacer {
     put(norm.bias, module + ".bias");
   }
 
+  void put(const std::optional<StreamMixSpec>& mix, const std::string& module) {
+    if (!mix) return;
+    put(mix->norm, module + "_norm");
+    put(mix->down, module + "_down");
+    put(mix->up, module + "_up");
+    if (!mix->shares) return;
+    put(*mix->shares, module + "_inject");
+    fuse({mix->down.weight, mix->shares->weight}, module + "_down_inject.weight");
+  }
+
+  void put_indexer(const IndexerSpec& indexer) {
+    put(indexer.projection, "indexer.q_proj");
+    at(indexer.projection.weight).rows -= indexer.head_dim;
+    at(indexer.projection.weight).rest = block_ + "indexer.k_proj.weight";
+    put(indexer.query_norm, "indexer.q_norm");
+    put(indexer.key_norm, "indexer.k_norm");
+  }
+
+  void put_ngrams(const NgramSpec& ngrams) {
+    put(ngrams.key, "ple_key");
+    put(ngrams.value, "ple_value");
+    put(ngrams.key_norm, "ple_norm_key");
+    put(ngrams.query_norm, "ple_norm_query");
+    put(ngrams.convolution_norm, "ple_norm_conv");
+    put(ngrams.filters, "ple_conv1d.weight");
+  }
+
   // If the file has them in one tensor, one below another.
   void fuse(std::initializer_list<std::optional<ParameterId>> parts, const std::string& name) {
     if (!*parts.begin() || !has_tensor_(block_ + name)) return;
@@ -76,6 +104,9 @@ class GgufPlacer {
 
   void put_block(const LayerSpec& layer, size_t index) {
     block_ = fmt::format("blk.{}.", index);
+    put(layer.mixer_streams, "hc_attn");
+    put(layer.mlp_streams, "hc_ffn");
+    if (layer.ngrams) put_ngrams(*layer.ngrams);
     put(layer.mixer_norm, "attn_norm");
     put(layer.mixer_output_norm, "post_attention_norm");
     const bool is_hybrid = architecture_.starts_with("qwen35") || architecture_ == "qwen3next";
@@ -95,6 +126,7 @@ class GgufPlacer {
   void put_layer(const AttentionSpec& attention) {
     put(attention.output, "attn_output");
     put(attention.sinks, "attn_sinks.weight");
+    if (attention.indexer) put_indexer(*attention.indexer);
     if (spec_.parameters.at(attention.query.weight).fused_rows > 0) {
       return put(attention.query, "attn_qkv");
     }

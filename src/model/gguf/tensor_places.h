@@ -24,6 +24,12 @@ struct GgufPlace {
   Interleaving column_order;
   // The file has -exp(value). Otherwise it has the value plus its Parameter::offset.
   bool is_negated_exponential = false;
+  // If the parameter has more rows than `tensor`, this one has the others, in order.
+  std::string rest;
+
+  GgufPlace place_of_rest(const Parameter& parameter) const {
+    return {.tensor = rest, .rows = parameter.rows - rows};
+  }
 
   // Counted through the whole tensor.
   int64_t row_of(const Parameter& parameter, int64_t row) const {

@@ -4,9 +4,11 @@
 #include <set>
 #include <utility>
 
+#include "formats/gguf/model_file.h"
 #include "formats/model_config.h"
 #include "formats/weights/fp8_tensor.h"
 #include "formats/weights/weight_files.h"
+#include "model/gguf/gguf_ngrams.h"
 #include "model/parameters/float_rows.h"
 #include "model/parameters/text_tensors.h"
 
@@ -172,6 +174,7 @@ int64_t table_element_bytes(const std::filesystem::path& folder, const ModelSpec
 void open_ngram_tables(const std::filesystem::path& folder, ModelSpec& spec) {
   const std::vector<NgramTable*> tables = tables_in(spec);
   if (tables.empty()) return;
+  if (gguf::is_model_file(folder)) return open_gguf_ngram_table(folder, *tables.front());
   const TextTensors tensors(open_weight_files(folder));
   for (NgramTable* table : tables) {
     TableReader(folder, tensors, *table).open();
@@ -187,6 +190,10 @@ void generate_ngram_tables(const std::shared_ptr<const ParameterSource>& source,
 void measure_ngram_tables(const std::filesystem::path& folder, ModelSpec& spec) {
   const std::vector<NgramTable*> tables = tables_in(spec);
   if (tables.empty()) return;
+  if (gguf::is_model_file(folder)) {
+    tables.front()->stored_bytes = gguf_ngram_table_bytes(folder);
+    return;
+  }
   const int64_t element_bytes = table_element_bytes(folder, spec);
   for (NgramTable* table : tables) {
     table->stored_bytes = table->rows * table->columns * element_bytes;
