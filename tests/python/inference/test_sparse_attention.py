@@ -62,6 +62,6 @@ def test_an_indexer_that_is_not_implemented_is_refused(changes, words, tmp_path)
 
 
 def test_a_gpu_refuses_it_by_name(tmp_path):
-    model = with_config(tmp_path, full_attention_interval=1)
+    model = with_config(tmp_path, layer_types=["full_attention"] + ["linear_attention"] * 2)
     result = run("plan", *flags(model=model, device="cuda"))
     assert (result.returncode, "sparse attention" in result.stderr) == (2, True), result.stderr

@@ -668,7 +668,7 @@ def randomize(model):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith(("router.scale", "per_expert_scale")):
             parameter.data = (1 + 0.3 * noise) * (1 if "expert" in name else len(noise) ** 0.5)
-        elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+        elif name.endswith("q_norm.weight") and type(model).__name__.startswith("Gemma4"):
             # Nothing else scales its scores.
             parameter.data = (1 + 0.3 * noise) / len(noise) ** 0.5
         elif name.endswith("A_log"):
