@@ -43,7 +43,7 @@ def test_a_format_loses_about_as_much_as_ggufs(whole_blocks, weights, rounded, t
 def test_stages_change_no_bit(name, tiny_model, tmp_path):
     rows = [{"prompt_ids": prompt_ids(length)} for length in (1, 130, 7, 400)]
     settings = {"input": write_json_lines(tmp_path / "prompts.jsonl", rows), "weights": "q4"}
-    settings |= {"max_tokens": 10, "temperature": 1, "seed": 3}
+    settings |= {"max_tokens": 10, "temperature": 1, "seed": 3, "ignore_eos": True}
     expected = generate(tiny_model(name), **settings)
     assert [len(result["logprobs"]) for result in expected] == [10] * len(rows)
     for cut in ({"ranks": 3, "stages": 3}, {"ranks": 5, "stages": 2}):

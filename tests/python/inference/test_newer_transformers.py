@@ -31,7 +31,7 @@ SPARSE = tiny_models.sparse_qwen4()
 TEXT_CONFIGS = {
     # With its default number of heads in the indexer, which is not that of the other.
     "qwen4": without(SPARSE, "expert", "moe", "indexer_n_heads") | {"model_type": "qwen4_text"},
-    "qwen4_moe": SPARSE | tiny_models.NGRAMS | {"model_type": "qwen4_moe_text"},
+    "qwen4_moe": SPARSE | tiny_models.NGRAMS | {"model_type": "qwen4_moe_text", "seed": 1},
 }
 
 

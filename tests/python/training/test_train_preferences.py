@@ -94,7 +94,7 @@ def place(tmp_path_factory):
         "hybrid": tiny_models.qwen3_5_moe(),
         "sparse": tiny_models.sparse_qwen4(indexer_budget=12),
         "shared keys": tiny_models.gemma4_small(vocab_size_per_layer_input=vocabulary),
-        "n-grams": tiny_models.ngram_qwen4(),
+        "n-grams": tiny_models.ngram_qwen4(seed=7),
     }
     for name, config in configs.items():
         tiny_models.save(tiny_models.Variant(config | {"vocab_size": vocabulary}), place / name)
