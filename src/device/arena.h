@@ -4,17 +4,20 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "device/tensor.h"
 
 namespace shardlm {
 
 class Arena {
  public:
-  explicit Arena(std::byte* memory) : memory_(memory) {}
+  explicit Arena(std::byte* memory, int64_t capacity_bytes = INT64_MAX)
+      : memory_(memory), capacity_bytes_(capacity_bytes) {}
 
   std::byte* take(int64_t bytes) {
     std::byte* piece = memory_ == nullptr ? nullptr : memory_ + used_bytes_;
     used_bytes_ += round_up(bytes, 256);
+    invariant(used_bytes_ <= capacity_bytes_, "a pass takes no more memory than its rehearsal");
     peak_bytes_ = std::max(peak_bytes_, used_bytes_);
     return piece;
   }
@@ -31,6 +34,7 @@ class Arena {
 
  private:
   std::byte* memory_;
+  int64_t capacity_bytes_;
   int64_t used_bytes_ = 0;
   int64_t peak_bytes_ = 0;
 };

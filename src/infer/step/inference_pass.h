@@ -76,7 +76,7 @@ class InferencePass final : public ForwardOnlyPass {
   Footprint footprint() const { return {scratch_.peak_bytes(), largest_operand_}; }
 
  private:
-  void run(const Kernel& kernel);
+  void run(const Kernel& kernel) { resources_.queue.run(kernel); }
   void find_rotations();
   void read_rows(const Projection& table, float scale, const Tensor& output);
 

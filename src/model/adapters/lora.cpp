@@ -107,7 +107,12 @@ std::vector<ParameterId> choose_saved(const ModelSpec& spec,
     return found;
   };
   for (const std::string& target : targets) {
-    if (!find_named({target}).empty()) continue;
+    const std::vector<ParameterId> named = find_named({target});
+    const auto is_fixed = [&](ParameterId id) { return spec.parameters[id].is_fixed; };
+    if (!named.empty() && std::ranges::all_of(named, is_fixed)) {
+      throw InputError("--lora-save-modules: nothing in \"{}\" has a gradient", printable(target));
+    }
+    if (!named.empty()) continue;
     const NormSpec& last_norm = spec.final_mix ? spec.final_mix->norm : spec.final_norm;
     throw InputError(
         "--lora-save-modules: the model has no module \"{}\"; name one such as {}, {} or {}{}",

@@ -13,7 +13,7 @@ Indexer IndexerSpec::arrange(const Arranger& arranger) const {
           .group_tokens = group_tokens,
           .chosen_groups = chosen_groups,
           .rope = rope,
-          .projection = arranger.stack({{projection, {0, arranger.rows_of(projection.weight)}}}),
+          .projection = arranger.whole(projection),
           .query_norm = arranger.norm(query_norm),
           .key_norm = arranger.norm(key_norm)};
 }

@@ -82,8 +82,10 @@ RunOutput::RunOutput(const TrainingJob& job, Strategy& strategy, const ModelSpec
     export_ = settings.lora
                   ? prepare_adapter_export(target, spec, *settings.lora)
                   : prepare_model_export(target, spec, activation_dtype(settings.precision));
-    for (const Parameter& parameter : spec.parameters) {
-      if (parameter.is_fixed) fixed_values_.emplace(parameter.name, copy_of(base, parameter));
+    for (const SavedTensor& tensor : export_.tensors) {
+      for (const Parameter& part : tensor.parts) {
+        if (part.is_fixed) fixed_values_.emplace(part.name, copy_of(base, part));
+      }
     }
   });
 }

@@ -20,7 +20,7 @@ ShardedModel::ShardedModel(Device& device, Queue& queue, CommStream& stream, con
                              layout.view(parameters_.layout().weight_addresses(&FlatBuffer::start)))
                        : views_),
       tape_memory_(device.allocate(plan.bytes, MemoryUse::dense)),
-      arena_(tape_memory_.get()) {}
+      arena_(tape_memory_.get(), plan_.bytes) {}
 
 void ShardedModel::load_quantized(const ParameterSource& base, const MeasuredInputs& measured) {
   for (int64_t unit = 0; unit <= layers(); ++unit) {
@@ -36,7 +36,6 @@ PassLosses ShardedModel::accumulate_gradients(const TrainingTokens& tokens, cons
   run_forward_and_backward(*this, layers(), tape, plan_.recompute, [&] {
     if (goal.expert_costs) tape.set_expert_costs(goal.expert_costs(tape.expert_loads()));
   });
-  invariant(arena_.peak_bytes() <= plan_.bytes, "a pass takes no more memory than its rehearsal");
   return {tape.losses(), tape.token_costs()};
 }
 
