@@ -18,10 +18,11 @@ constexpr auto words_of_architecture = std::to_array<std::string_view>(
      "rope",    "rotary",     "router",      "routing",  "scale",     "scaling",   "sink",
      "sinks",   "softcap",    "softcapping", "window",   "embedding", "embeddings"});
 
-// They say how to train, to draft or to take images, or what to return or keep in memory.
+// They say how to train, to draft or to take images, or belong to a kind of layer that reads all
+// its keys if the model has one.
 constexpr auto harmless_words = std::to_array<std::string_view>(
-    {"audio", "aux", "dropout", "image", "implementation", "initializer", "jitter", "mm", "mtp",
-     "nextn", "pdrop", "token", "video", "vision"});
+    {"audio", "aux", "dropout", "image", "implementation", "indexer", "linear", "initializer",
+     "jitter", "mm", "mtp", "nextn", "pdrop", "token", "video", "vision"});
 
 // The families read these only where other keys give them a meaning.
 constexpr auto dormant_keys = std::to_array<std::string_view>({"full_attention_interval",

@@ -8,9 +8,9 @@ namespace {
 // Each head goes with the other layer's head at its place, and so finds its KV head on its rank.
 Split cut_like(const Split& others, int64_t heads) {
   const auto first_at = [&](int64_t other) { return divide_up(other * heads, others.total()); };
-  std::vector<int64_t> sizes;
+  std::vector<int64_t> sizes(others.parts());
   for (int rank = 0; rank < others.parts(); ++rank) {
-    sizes.push_back(first_at(others.share(rank).end) - first_at(others.share(rank).begin));
+    sizes[rank] = first_at(others.share(rank).end) - first_at(others.share(rank).begin);
   }
   return Split::of_sizes(sizes);
 }

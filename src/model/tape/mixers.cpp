@@ -121,27 +121,26 @@ void Tape::grow_queries(const Tensor& queries, QueryGrowth growth) {
                       [&](Range rows, float factor) { rescale(queries.slice_rows(rows), factor); });
 }
 
+void Tape::rotate(const Tensor& part, const AttentionHeads& heads, bool reverse) {
+  if (heads.rope) queue_.run(Rotate{part, heads.head_dim, rotations_.at(*heads.rope), reverse});
+}
+
+Tape::LentHeads Tape::lent_heads(const AttentionHeads& heads) const {
+  const auto found = lent_.find(heads.kv_layer.value_or(heads.layer));
+  return found != lent_.end() ? found->second : LentHeads{};
+}
+
 Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Split& outputs) {
   const Value input = spread(projected, {0, heads.input_columns()});
-  const Tensor rotation = heads.rope ? rotations_.at(*heads.rope) : Tensor{};
-  const auto rotate = [=, this](const Tensor& part, bool reverse) {
-    if (!rotation.empty()) queue_.run(Rotate{part, heads.head_dim, rotation, reverse});
-  };
   const auto position = [&](const Tensor& part, const Norm& norm) {
     const Tensor positioned = norm.kind == NormKind::none ? part : normalized(part, norm);
-    rotate(positioned, /*reverse=*/false);
+    rotate(positioned, heads, /*reverse=*/false);
     return positioned;
-  };
-  const auto unposition = [this, rotate](const Tensor& part, const Norm& norm,
-                                         const Tensor& gradient, const Gradients& gradients) {
-    rotate(gradient, /*reverse=*/true);
-    if (norm.kind != NormKind::none) run_with_weights({part, norm, gradient, gradient}, gradients);
   };
 
   const Heads parts(input.tensor, heads);
   grow_queries(parts.queries, heads.growth);
-  const auto found = lent_.find(heads.kv_layer.value_or(heads.layer));
-  const LentHeads lent = found != lent_.end() ? found->second : LentHeads{};
+  const LentHeads lent = lent_heads(heads);
   const bool has_value_norm = heads.value_norm.kind != NormKind::none;
   const Tensor values = has_value_norm ? normalized(parts.values, heads.value_norm) : parts.values;
   const SelfAttention attention{
@@ -166,32 +165,43 @@ Value Tape::attend(const Value& projected, const AttentionHeads& heads, const Sp
 
   const Value output = new_value(attention.output);
   steps_.emplace_back([=, this](const Gradients& gradients) {
-    Heads gradient(gradient_columns(input, {0, input.tensor.columns}), heads);
-    if (heads.kv_layer) gradient.keys = narrow_like(attention.keys);
-    if (heads.kv_layer || heads.values_are_keys) gradient.values = narrow_like(attention.values);
-    const Tensor by_token = memory_.take(DType::f32, input.tensor.rows, heads.sinks.columns);
-    queue_.run(SelfAttentionGradient{attention, gradient_of(output), gradient.queries,
-                                     gradient.keys, gradient.values, by_token});
-    if (!by_token.empty()) {
-      queue_.run(ColumnSums{by_token, gradients.accumulate, gradients.of(heads.sinks)});
-    }
-    unposition(parts.queries, heads.query_norm, gradient.queries, gradients);
-    grow_queries(gradient.queries, heads.growth);
-    // The lender comes last, and takes the sum of all that read them.
-    for (int64_t half = 0; half < 2 && !lent.gradient.empty(); ++half) {
-      const Tensor own = half == 0 ? gradient.keys : gradient.values;
-      queue_.run(Convert{own, /*accumulate=*/true, half_of(lent.gradient, half)});
-      if (!heads.kv_layer)
-        queue_.run(Convert{.input = half_of(lent.gradient, half), .output = own});
-    }
-    if (heads.kv_layer) return;
-    unposition(parts.keys, heads.key_norm, gradient.keys, gradients);
-    if (!has_value_norm) return;
-    queue_.run(NormalizeGradient{parts.values, heads.value_norm, gradient.values,
-                                 heads.values_are_keys ? gradient.keys : gradient.values,
-                                 /*accumulate_input=*/heads.values_are_keys});
+    differentiate_attention(input, heads, attention, gradient_of(output), gradients);
   });
   return keep_own_rows(output);
+}
+
+void Tape::differentiate_attention(const Value& input, const AttentionHeads& heads,
+                                   const SelfAttention& attention, const Tensor& output_gradient,
+                                   const Gradients& gradients) {
+  const auto unposition = [&](const Tensor& part, const Norm& norm, const Tensor& own) {
+    rotate(own, heads, /*reverse=*/true);
+    if (norm.kind != NormKind::none) run_with_weights({part, norm, own, own}, gradients);
+  };
+  const Heads parts(input.tensor, heads);
+  const LentHeads lent = lent_heads(heads);
+  Heads gradient(gradient_columns(input, {0, input.tensor.columns}), heads);
+  if (heads.kv_layer) gradient.keys = narrow_like(attention.keys);
+  if (heads.kv_layer || heads.values_are_keys) gradient.values = narrow_like(attention.values);
+  const Tensor by_token = memory_.take(DType::f32, input.tensor.rows, heads.sinks.columns);
+  queue_.run(SelfAttentionGradient{attention, output_gradient, gradient.queries, gradient.keys,
+                                   gradient.values, by_token});
+  if (!by_token.empty()) {
+    queue_.run(ColumnSums{by_token, gradients.accumulate, gradients.of(heads.sinks)});
+  }
+  unposition(parts.queries, heads.query_norm, gradient.queries);
+  grow_queries(gradient.queries, heads.growth);
+  // The lender comes last, and takes the sum of all that read them.
+  for (int64_t half = 0; half < 2 && !lent.gradient.empty(); ++half) {
+    const Tensor own = half == 0 ? gradient.keys : gradient.values;
+    queue_.run(Convert{own, /*accumulate=*/true, half_of(lent.gradient, half)});
+    if (!heads.kv_layer) queue_.run(Convert{.input = half_of(lent.gradient, half), .output = own});
+  }
+  if (heads.kv_layer) return;
+  unposition(parts.keys, heads.key_norm, gradient.keys);
+  if (heads.value_norm.kind == NormKind::none) return;
+  queue_.run(NormalizeGradient{parts.values, heads.value_norm, gradient.values,
+                               heads.values_are_keys ? gradient.keys : gradient.values,
+                               /*accumulate_input=*/heads.values_are_keys});
 }
 
 Value Tape::gate(const Value& value, const Split& /*columns*/, const Value& gates) {

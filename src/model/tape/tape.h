@@ -159,7 +159,18 @@ class Tape final : public Pass {
   void lay_out_sequences();
   Value spread(const Value& value, Range columns);
   Value keep_own_rows(const Value& whole);
+  // Keys beside values, as attention takes them, of a layer whose later ones read them.
+  struct LentHeads {
+    Tensor values;
+    Tensor gradient;
+  };
   void lay_out_lent_heads();
+  // None if no layer shares that one's.
+  LentHeads lent_heads(const AttentionHeads& heads) const;
+  void rotate(const Tensor& part, const AttentionHeads& heads, bool reverse);
+  void differentiate_attention(const Value& input, const AttentionHeads& heads,
+                               const SelfAttention& attention, const Tensor& output_gradient,
+                               const Gradients& gradients);
   // In place. It is its own gradient.
   void grow_queries(const Tensor& queries, QueryGrowth growth);
 
@@ -216,11 +227,6 @@ class Tape final : public Pass {
   // By rope, like those.
   std::vector<Tensor> frequencies_;
 
-  // Keys beside values, as attention takes them, of each layer whose later ones read them.
-  struct LentHeads {
-    Tensor values;
-    Tensor gradient;
-  };
   std::map<int64_t, LentHeads> lent_;
   Value layer_inputs_;
 
