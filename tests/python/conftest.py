@@ -47,13 +47,14 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """tiny_model(name) is the folder of one of tiny_models.VARIANTS, saved on first use."""
+    """tiny_model(name) is the folder of one of tiny_variants.VARIANTS, saved on first use."""
     # Imported here so that tests that need no PyTorch start at once.
     import tiny_models
+    import tiny_variants
 
     @functools.cache
     def folder(name):
-        return tiny_models.save(tiny_models.VARIANTS[name], tmp_path_factory.mktemp(name))
+        return tiny_models.save(tiny_variants.VARIANTS[name], tmp_path_factory.mktemp(name))
 
     return folder
 

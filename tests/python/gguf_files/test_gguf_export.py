@@ -16,7 +16,8 @@ from gguf_models import TEXTS, dequantized, rewrite, tensors_of
 from program import flags, generate, run, write_json_lines
 from test_reference import load, logits_of
 from text_support import ask
-from tiny_models import YARN_SCALING, edit_json, edit_tensors, prompt_ids
+from tiny_configs import YARN_SCALING
+from tiny_models import edit_json, edit_tensors, prompt_ids
 
 
 def our_ids(model):

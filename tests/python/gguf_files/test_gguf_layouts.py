@@ -9,7 +9,8 @@ import llama_cpp
 from gguf_models import export, rewrite, save, tensors_of
 from program import flags, generate, run
 from test_reference import assert_greedy_under, load, logits_of, our_logits
-from tiny_models import longrope, prompt_ids
+from tiny_configs import longrope
+from tiny_models import prompt_ids
 
 IDS = prompt_ids(150)
 

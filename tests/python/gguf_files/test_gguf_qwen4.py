@@ -6,16 +6,16 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-import tiny_models
+import tiny_configs
 from gguf_folders import EXPERTS, HYBRID, WIDE
 from gguf_models import export, rewrite, save, tensors_of
 from program import flags, generate, report, run, write_json_lines
 from test_reference import load, logits_of, mean_divergence, our_logits
 from tiny_models import prompt_ids
 
-IDS = [*prompt_ids(60), tiny_models.NGRAM_EOS, *prompt_ids(60, seed=1)]
+IDS = [*prompt_ids(60), tiny_configs.NGRAM_EOS, *prompt_ids(60, seed=1)]
 TABLE = "per_layer_token_embd.weight"
-CONFIG = tiny_models.ngram_qwen4(
+CONFIG = tiny_configs.ngram_qwen4(
     **WIDE,
     **HYBRID,
     **EXPERTS,

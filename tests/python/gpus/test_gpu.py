@@ -11,7 +11,8 @@ from peft import PeftModel
 from program import BIN, generate, run, write_json_lines
 from test_adapter import save_adapter
 from test_reference import TEXT, TOLERANCE, assert_greedy_under, load, logits_of, mean_divergence
-from tiny_models import FAMILIES, prompt_ids
+from tiny_models import prompt_ids
+from tiny_variants import FAMILIES
 
 DEVICE = os.environ.get("SHARDLM_TEST_DEVICE")
 

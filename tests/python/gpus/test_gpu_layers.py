@@ -11,7 +11,9 @@ from test_adapter import save_adapter_of_every_matrix
 from test_gpu import DEVICE, device_logits, generate_on_device, logprobs_under, needs_gpu
 from test_reference import TEXT, TOLERANCE, assert_greedy_under, load, logits_of, mean_divergence
 from test_train_reference import balanced_loss
-from tiny_models import Variant, edit_json, edit_tensors, qwen3_5_moe, save
+from tiny_configs import qwen3_5_moe
+from tiny_models import edit_json, edit_tensors, save
+from tiny_variants import Variant
 from training_reference import (
     SGD,
     assert_same_metrics,

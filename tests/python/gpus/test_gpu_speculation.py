@@ -9,7 +9,8 @@ from program import generate_with_counts, without_counts, write_json_lines
 from server import serve
 from test_gpu import DEVICE, needs_gpu
 from test_speculation import add_head
-from tiny_models import CONTEXT, edit_json, edit_tensors, prompt_ids
+from tiny_configs import CONTEXT
+from tiny_models import edit_json, edit_tensors, prompt_ids
 
 pytestmark = needs_gpu
 

@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from program import BIN, flags, generate_with_counts, run, without_counts, write_json_lines
 from test_speculation import SAMPLED
-from tiny_models import VARIANTS, VOCABULARY, Variant, edit_tensors, gemma4, prompt_ids, save
+from tiny_configs import VOCABULARY, gemma4
+from tiny_models import edit_tensors, prompt_ids, save
+from tiny_variants import VARIANTS, Variant
 
 WINDOW = 23
 

@@ -4,7 +4,9 @@ import pytest
 
 from program import flags, generate, report, run, write_json_lines
 from test_reference import assert_bf16_is_close, assert_greedy_under, load
-from tiny_models import DERIVED_FAMILIES, Variant, longrope, phi3, prompt_ids, save
+from tiny_configs import longrope, phi3
+from tiny_models import prompt_ids, save
+from tiny_variants import DERIVED_FAMILIES, Variant
 
 
 @pytest.mark.parametrize("name", DERIVED_FAMILIES)

@@ -8,7 +8,9 @@ from program import generate, report, write_json_lines
 from test_memory import SHORT
 from test_quantized import as_gguf, q4_0, q8_0
 from test_reference import load, logits_of, mean_divergence, our_logits
-from tiny_models import NEWER_FAMILIES, Variant, prompt_ids, qwen3_5_moe, save
+from tiny_configs import qwen3_5_moe
+from tiny_models import prompt_ids, save
+from tiny_variants import NEWER_FAMILIES, Variant
 
 
 @pytest.fixture(scope="module")

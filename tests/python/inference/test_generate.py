@@ -6,6 +6,7 @@ import shutil
 import pytest
 import transformers
 
+import tiny_configs
 import tiny_models
 from program import flags, generate, run, without_counts, write_json_lines
 
@@ -92,7 +93,7 @@ def test_without_a_tokenizer_the_reply_is_ids(tiny_model):
 
 
 def test_filling_the_context_finishes_with_length(tiny_model):
-    prompt = tiny_models.prompt_ids(tiny_models.CONTEXT - 2)
+    prompt = tiny_models.prompt_ids(tiny_configs.CONTEXT - 2)
     [result] = generate(tiny_model("gpt2"), prompt_ids=prompt, max_tokens=1000)
     assert (len(result["token_ids"]), result["finish_reason"]) == (2, "length")
 

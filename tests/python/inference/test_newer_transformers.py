@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from program import write_json_lines
 from references import with_newer_transformers
 from test_checkpoint_forms import QWEN_VISION, load
@@ -27,11 +29,11 @@ def without(config, *words):
     return {key: value for key, value in config.items() if not any(w in key for w in words)}
 
 
-SPARSE = tiny_models.sparse_qwen4()
+SPARSE = tiny_configs.sparse_qwen4()
 TEXT_CONFIGS = {
     # With its default number of heads in the indexer, which is not that of the other.
     "qwen4": without(SPARSE, "expert", "moe", "indexer_n_heads") | {"model_type": "qwen4_text"},
-    "qwen4_moe": SPARSE | tiny_models.NGRAMS | {"model_type": "qwen4_moe_text", "seed": 1},
+    "qwen4_moe": SPARSE | tiny_configs.NGRAMS | {"model_type": "qwen4_moe_text", "seed": 1},
 }
 
 
@@ -53,7 +55,7 @@ def check_training(folder, output):
 def check_type(model_type, scratch):
     """Returns the class of each model that it has compared."""
     scratch, config = Path(scratch), TEXT_CONFIGS[model_type]
-    text = tiny_models.save(tiny_models.Variant(config, verbatim=True), scratch / "text")
+    text = tiny_models.save(tiny_variants.Variant(config, verbatim=True), scratch / "text")
     check_generation(load(text), text, scratch)
     check_training(text, scratch / "trained-text")
 

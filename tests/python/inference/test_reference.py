@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from program import BIN, generate, run, write_json_lines
-from tiny_models import FAMILIES, NEWER_FAMILIES, VARIANTS, edit_json, prompt_ids
+from tiny_models import edit_json, prompt_ids
+from tiny_variants import FAMILIES, NEWER_FAMILIES, VARIANTS
 
 TOLERANCE = 1e-3
 

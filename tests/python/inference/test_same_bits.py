@@ -8,7 +8,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from program import generate, report, write_json_lines
-from tiny_models import Variant, gemma3, llama, prompt_ids, qwen3_5, save
+from tiny_configs import gemma3, llama, qwen3_5
+from tiny_models import prompt_ids, save
+from tiny_variants import Variant
 
 # Heads: 12; 9 with 3 KV heads; 2 with 1; a window; norms on queries and keys; biases.
 MODELS = ["gpt2", "llama", "llama-two-heads", "mistral", "qwen3", "llama-biases"]

@@ -7,7 +7,9 @@ import torch
 
 from program import flags, generate, report, run, write_json_lines
 from test_reference import load, logits_of, mean_divergence, our_logits
-from tiny_models import Variant, prompt_ids, save, sparse_qwen4
+from tiny_configs import sparse_qwen4
+from tiny_models import prompt_ids, save
+from tiny_variants import Variant
 
 
 @pytest.mark.parametrize("kv", ["f32", "bf16", "q8"])

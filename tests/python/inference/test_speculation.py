@@ -22,7 +22,8 @@ from program import (
     write_json_lines,
 )
 from server import serve
-from tiny_models import VOCABULARY, edit_json, edit_tensors, prompt_ids, randomize
+from tiny_configs import VOCABULARY
+from tiny_models import edit_json, edit_tensors, prompt_ids, randomize
 
 CUTS = [{}, {"ranks": 2}, {"ranks": 3, "stages": 2}]
 SAMPLED = {"temperature": 0.3, "seed": 3, "repetition_penalty": 1.05}

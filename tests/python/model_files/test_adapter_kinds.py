@@ -7,7 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from gguf_folders import export
 from peft_versions import STACKS, TABLES, edit_adapter, load_base, save_tuned
 from program import generate, write_json_lines
@@ -19,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 
 TIED = {"ensure_weight_tying": True}
 DORA = {"use_dora": True, "target_modules": "all-linear"}
-MORE, FEWER = tiny_models.VOCABULARY + 9, tiny_models.VOCABULARY - 1
+MORE, FEWER = tiny_configs.VOCABULARY + 9, tiny_configs.VOCABULARY - 1
 
 KINDS = {
     "experts and routers": ("qwen3_moe", {"target_modules": "all-linear"}),
@@ -106,7 +108,7 @@ def test_an_older_peft_saves_every_module_whose_name_ends_so(tiny_model, tmp_pat
 @pytest.mark.parametrize("is_current", [False, True])
 def test_the_version_tells_the_factors_of_square_stacks_apart(request, tmp_path, is_current):
     peft = request.getfixturevalue("current_peft") if is_current else older_peft
-    square = tiny_models.Variant(tiny_models.qwen3_moe(moe_intermediate_size=32))
+    square = tiny_variants.Variant(tiny_configs.qwen3_moe(moe_intermediate_size=32))
     model, adapter = tiny_models.save(square, tmp_path / "model"), tmp_path / "adapter"
     reference = save_tuned(peft, load_model(model), adapter, target_parameters=STACKS[:1])
     assert_runs_as(reference, model, adapter=adapter)

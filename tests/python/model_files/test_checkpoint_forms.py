@@ -15,6 +15,7 @@ from transformers import (
     GenerationConfig,
 )
 
+import tiny_configs
 import tiny_models
 from program import flags, generate, run, without_counts, write_json_lines
 from tiny_models import edit_json, edit_tensors, prompt_ids
@@ -107,7 +108,7 @@ GEMMA_TEXT = {
     "hidden_size": 32,
     "intermediate_size": 40,
     "num_hidden_layers": 6,
-    "vocab_size": tiny_models.VOCABULARY,
+    "vocab_size": tiny_configs.VOCABULARY,
     "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
     "sliding_window": 8,
 }
@@ -116,18 +117,18 @@ QWEN_VL_TEXT = {"head_dim": 16, "rope_scaling": QWEN_VL_ROPE}
 MULTIMODAL = {
     "mistral3": {
         "architectures": ["Mistral3ForConditionalGeneration"],
-        "text_config": tiny_models.ministral3(),
+        "text_config": tiny_configs.ministral3(),
         "vision_config": GEMMA_VISION,
     },
     "qwen3_vl": {
         "architectures": ["Qwen3VLForConditionalGeneration"],
-        "text_config": tiny_models.llama("qwen3_vl_text", **QWEN_VL_TEXT),
+        "text_config": tiny_configs.llama("qwen3_vl_text", **QWEN_VL_TEXT),
         "vision_config": QWEN_VISION,
         "tie_word_embeddings": True,
     },
     "qwen3_vl_moe": {
         "architectures": ["Qwen3VLMoeForConditionalGeneration"],
-        "text_config": tiny_models.qwen3_moe(**QWEN_VL_TEXT) | {"model_type": "qwen3_vl_moe_text"},
+        "text_config": tiny_configs.qwen3_moe(**QWEN_VL_TEXT) | {"model_type": "qwen3_vl_moe_text"},
         "vision_config": QWEN_VISION,
     },
     "gemma3": {
@@ -138,26 +139,26 @@ MULTIMODAL = {
     },
     "gemma4": {
         "architectures": ["Gemma4ForConditionalGeneration"],
-        "text_config": tiny_models.gemma4_small(),
+        "text_config": tiny_configs.gemma4_small(),
         "vision_config": GEMMA_VISION
         | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
         "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
     },
     "gemma4_unified": {
         "architectures": ["Gemma4UnifiedForConditionalGeneration"],
-        "text_config": tiny_models.gemma4("gemma4_unified_text"),
+        "text_config": tiny_configs.gemma4("gemma4_unified_text"),
         "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
         "audio_config": {},
     },
     "qwen3_5": {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "text_config": tiny_models.qwen3_5(),
+        "text_config": tiny_configs.qwen3_5(),
         "vision_config": QWEN_VISION,
         "tie_word_embeddings": True,
     },
     "qwen3_5_moe": {
         "architectures": ["Qwen3_5MoeForConditionalGeneration"],
-        "text_config": tiny_models.qwen3_5_moe(),
+        "text_config": tiny_configs.qwen3_5_moe(),
         "vision_config": QWEN_VISION,
     },
 }
@@ -185,7 +186,7 @@ def save_multimodal(folder, model_type, as_in_memory=False, **changes):
         ("gemma4_unified", {}),
         ("gemma4_unified", {"as_in_memory": True}),
         ("mistral3", {}),
-        ("mistral3", {"text_config": tiny_models.llama("mistral"), "tie_word_embeddings": False}),
+        ("mistral3", {"text_config": tiny_configs.llama("mistral"), "tie_word_embeddings": False}),
         ("qwen3_vl", {}),
         ("qwen3_vl_moe", {}),
         ("qwen3_5", {}),
@@ -230,7 +231,7 @@ def test_a_layer_too_many_in_the_nested_model_is_refused(tmp_path):
 def test_the_outer_eos_wins_over_the_text_models(tmp_path):
     save_multimodal(tmp_path, "qwen3_5")
     tokens = generate(tmp_path, **OPTIONS)[0]["token_ids"]
-    text_config = tiny_models.qwen3_5(eos_token_id=tokens[0])
+    text_config = tiny_configs.qwen3_5(eos_token_id=tokens[0])
     for outer in (None, [tokens[2]]):
         edit_json(tmp_path / "config.json", text_config=text_config, eos_token_id=outer)
         config = json.loads((tmp_path / "config.json").read_text())

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from gguf_folders import add_tokenizer, export
 from gguf_models import dequantized, mxfp4_tensors, rewrite, tensors_of
 from program import flags, generate, report, run, write_json_lines
@@ -24,7 +26,7 @@ MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """A model with random blocks, and the same with the values that transformers makes of them."""
-    config = tiny_models.gpt_oss(hidden_size=96, intermediate_size=160, vocab_size=416)
+    config = tiny_configs.gpt_oss(hidden_size=96, intermediate_size=160, vocab_size=416)
     root, generator, blocks = tmp_path_factory.mktemp("m"), torch.Generator().manual_seed(0), {}
 
     def draw(low, high, *shape):
@@ -39,7 +41,7 @@ def folders(tmp_path_factory):
             tensors[name] = convert_moe_packed_tensors(codes, scales)
         return tensors
 
-    variant = tiny_models.Variant(config, torch.bfloat16, verbatim=True, edit_tensors=widen)
+    variant = tiny_variants.Variant(config, torch.bfloat16, verbatim=True, edit_tensors=widen)
     wide = tiny_models.save(variant, root / "wide")
     packed = shutil.copytree(wide, root / "packed")
     edit_tensors(packed, lambda old: {n: old[n] for n in old if not n.endswith("_proj")} | blocks)

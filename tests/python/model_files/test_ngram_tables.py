@@ -16,7 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from program import BIN, flags, generate, report, run, write_json_lines
 from served_models import JSON_CALL, save_with_tokenizer
 from server import serve
-from tiny_models import NGRAM_EOS, edit_json, edit_tensors, ngram_qwen4, prompt_ids
+from tiny_configs import NGRAM_EOS, ngram_qwen4
+from tiny_models import edit_json, edit_tensors, prompt_ids
 from training_reference import SGD, load_model, mean_loss, train_with_shardlm, unequal_rows
 
 MODULE = "model.layers.0.ple.ple_embedding."

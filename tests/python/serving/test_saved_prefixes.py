@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 import served_models
+import tiny_configs
 import tiny_models
 from program import flags, generate, report, run, write_json_lines
 from server import serve
@@ -28,10 +29,10 @@ from test_serve_engine import (
 CONTEXT = 8192
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 CONFIGS = {
-    "recurrent": tiny_models.qwen3_5(),
-    "sparse": tiny_models.sparse_qwen4(),
-    "n-grams": tiny_models.ngram_qwen4(indexer_budget=CONTEXT),
-    "local": tiny_models.llama(
+    "recurrent": tiny_configs.qwen3_5(),
+    "sparse": tiny_configs.sparse_qwen4(),
+    "n-grams": tiny_configs.ngram_qwen4(indexer_budget=CONTEXT),
+    "local": tiny_configs.llama(
         "qwen3",
         head_dim=16,
         num_hidden_layers=3,
@@ -39,7 +40,7 @@ CONFIGS = {
         sliding_window=70,
         layer_types=[LOCAL, GLOBAL, LOCAL],
     ),
-    "shared": tiny_models.gemma4_small(
+    "shared": tiny_configs.gemma4_small(
         sliding_window=70, vocab_size_per_layer_input=1000, tie_word_embeddings=False
     ),
 }
@@ -205,14 +206,14 @@ def test_a_long_context_fits_in_the_memory_that_plan_gives(folder):
         assert server.json("/ranks")["ranks"][0]["kv_cache_bytes"] <= memory * 2**20
 
 
-@pytest.mark.parametrize("config", [tiny_models.qwen3_moe(), tiny_models.qwen3_5()])
+@pytest.mark.parametrize("config", [tiny_configs.qwen3_moe(), tiny_configs.qwen3_5()])
 def test_experts_and_recurrent_layers_are_planned_for_a_gpu(tmp_path, config):
     result = run("plan", "--model", config_alone(tmp_path, config), "--device", "cuda")
     assert result.returncode == 0, result.stderr
 
 
 def test_a_gpu_is_refused_by_the_name_of_what_it_lacks(tmp_path):
-    folder = config_alone(tmp_path, tiny_models.gpt_oss())
+    folder = config_alone(tmp_path, tiny_configs.gpt_oss())
     result = run("plan", "--model", folder, "--device", "cuda")
     assert result.returncode == 2
     assert "has attention sinks and clamped experts," in result.stderr

@@ -8,11 +8,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from tokenizers import pre_tokenizers as pre
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from text_support import add_bos
 
 BOS, EOS, OTHER_EOS = "<s>", "<|im_end|>", "<|endoftext|>"
-CONTEXT = tiny_models.CONTEXT
+CONTEXT = tiny_configs.CONTEXT
 
 # The variable `cue` is the prompt's last token, which picks a script.
 TEMPLATE = """{{ bos_token }}
@@ -61,7 +63,7 @@ def save_with_tokenizer(folder, words, call, markers=(), **config):
     add_bos(tokenizer, BOS)
     ids = tokenizer.get_vocab()
 
-    variant = tiny_models.Variant(tiny_models.llama(vocab_size=len(ids), **config))
+    variant = tiny_variants.Variant(tiny_configs.llama(vocab_size=len(ids), **config))
     tiny_models.save(variant, folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": BOS, "eos_token": EOS}

@@ -6,7 +6,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-import tiny_models
+import tiny_configs
 from data_support import assistant, token_rows, user
 from program import flags, run, write_json_lines
 from server import serve
@@ -32,7 +32,7 @@ CONVERSATION = [SYSTEM, user(QUESTION), assistant(ANSWER)]
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("gemma"), gemma_style()
-    config = tiny_models.gemma3(vocab_size=tokenizer.get_vocab_size() + 1)
+    config = tiny_configs.gemma3(vocab_size=tokenizer.get_vocab_size() + 1)
     stop_ids = [tokenizer.token_to_id(token) for token in ("<eos>", "<end_of_turn>")]
     settings = {"tokenizer_class": "GemmaTokenizer", "chat_template": unmarked(TEMPLATE)}
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-import tiny_models
+import tiny_configs
 from data_support import assistant, user
 from program import flags, generate, run, write_json_lines
 from server import serve
@@ -59,7 +59,7 @@ def call(name, n, **more):
 def base(tmp_path_factory):
     """Its config ends a reply at <|end|>, and not at <|call|>."""
     folder, tokenizer = tmp_path_factory.mktemp("harmony"), byte_level_style(3, MARKERS)
-    config = tiny_models.gpt_oss(vocab_size=tokenizer.get_vocab_size(), num_hidden_layers=2)
+    config = tiny_configs.gpt_oss(vocab_size=tokenizer.get_vocab_size(), num_hidden_layers=2)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|return|>"}
     tokenizer.save(str(folder / "tokenizer.json"))
     ends = {"eos_token_id": tokenizer.token_to_id("<|end|>")}

@@ -8,7 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from peft_versions import STACKS, TABLES, load_base, save_tuned
 from program import flags, report, run, write_json_lines
 from small_runs import contents_of
@@ -135,7 +137,7 @@ def test_an_adapter_of_pefts_goes_on_as_in_peft(current_peft, tiny_model, data, 
 
 
 def test_an_older_pefts_experts_are_saved_for_the_current_one(request, data, tmp_path):
-    square = tiny_models.Variant(tiny_models.qwen3_moe(moe_intermediate_size=32))
+    square = tiny_variants.Variant(tiny_configs.qwen3_moe(moe_intermediate_size=32))
     model, start = tiny_models.save(square, tmp_path / "model"), tmp_path / "start"
     older = save_tuned(older_peft, load_model(model), start, target_parameters=STACKS[:1])
     output, ids = tmp_path / "out", torch.tensor([tiny_models.prompt_ids(9)])

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from program import flags, generate, run, write_json_lines
-from tiny_models import VARIANTS, edit_json, prompt_ids
+from tiny_models import edit_json, prompt_ids
+from tiny_variants import VARIANTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

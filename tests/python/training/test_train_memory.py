@@ -4,18 +4,20 @@ import json
 
 import pytest
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from program import flags, report, run, write_json_lines
 
 LENGTH = 96
-CONFIG = tiny_models.llama(
+CONFIG = tiny_configs.llama(
     vocab_size=4096, hidden_size=384, intermediate_size=1024, num_hidden_layers=12
 )
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny_models.save(tiny_models.Variant(CONFIG), tmp_path_factory.mktemp("model"))
+    return tiny_models.save(tiny_variants.Variant(CONFIG), tmp_path_factory.mktemp("model"))
 
 
 def train(tmp_path, **values):

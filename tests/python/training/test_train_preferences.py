@@ -9,7 +9,9 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from data_support import assistant, model_folder, user
 from program import flags, run, write_json_lines
 from references import dataset_of, with_references
@@ -90,14 +92,14 @@ def place(tmp_path_factory):
     text = model_folder(place / "text", "qwen", TEMPLATE)
     vocabulary = json.loads((text / "config.json").read_text())["vocab_size"]
     configs = {
-        "model": tiny_models.llama(),
-        "hybrid": tiny_models.qwen3_5_moe(),
-        "sparse": tiny_models.sparse_qwen4(indexer_budget=12),
-        "shared keys": tiny_models.gemma4_small(vocab_size_per_layer_input=vocabulary),
-        "n-grams": tiny_models.ngram_qwen4(seed=7),
+        "model": tiny_configs.llama(),
+        "hybrid": tiny_configs.qwen3_5_moe(),
+        "sparse": tiny_configs.sparse_qwen4(indexer_budget=12),
+        "shared keys": tiny_configs.gemma4_small(vocab_size_per_layer_input=vocabulary),
+        "n-grams": tiny_configs.ngram_qwen4(seed=7),
     }
     for name, config in configs.items():
-        tiny_models.save(tiny_models.Variant(config | {"vocab_size": vocabulary}), place / name)
+        tiny_models.save(tiny_variants.Variant(config | {"vocab_size": vocabulary}), place / name)
         for file in text.glob("tokenizer*"):
             shutil.copy(file, place / name)
     write_json_lines(place / "pairs.jsonl", ROWS)

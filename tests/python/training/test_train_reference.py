@@ -9,7 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import tiny_configs
 import tiny_models
+import tiny_variants
 from program import write_json_lines
 from training_reference import (
     ADAMW,
@@ -54,14 +56,14 @@ def assert_matches(folder, recipe, ours, theirs=None):
 
 
 @each_optimizer
-@pytest.mark.parametrize("family", tiny_models.FAMILIES + tiny_models.NEWER_FAMILIES)
+@pytest.mark.parametrize("family", tiny_variants.FAMILIES + tiny_variants.NEWER_FAMILIES)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_each_family_matches(tiny_model, train, family, recipe, ranks):
     folder = tiny_model(family)
     assert_matches(folder, recipe, train(folder, recipe, strategy="fsdp", ranks=ranks))
 
 
-@pytest.mark.parametrize("family", tiny_models.DERIVED_FAMILIES)
+@pytest.mark.parametrize("family", tiny_variants.DERIVED_FAMILIES)
 def test_each_derived_family_matches_and_keeps_its_tensors_names(
     tiny_model, train, tmp_path, family
 ):
@@ -80,8 +82,8 @@ def test_branches_other_than_llamas_train_in_bf16(tiny_model, train, family):
 
 
 def test_rows_past_longropes_original_context_train_with_its_long_factors(train, tmp_path):
-    config = tiny_models.phi3(**tiny_models.longrope(pairs=8, original=20))
-    folder = tiny_models.save(tiny_models.Variant(config, verbatim=True), tmp_path / "model")
+    config = tiny_configs.phi3(**tiny_configs.longrope(pairs=8, original=20))
+    folder = tiny_models.save(tiny_variants.Variant(config, verbatim=True), tmp_path / "model")
     rows = [{"input_ids": tiny_models.prompt_ids(length)} for length in (25, 40)]
     recipe = replace(SGD, steps=3)
     theirs = train_with_pytorch(load_model(folder), rows, recipe)
@@ -143,7 +145,7 @@ def test_accumulation_matches(deep_model, train, strategy, overlap):
 @pytest.fixture(scope="module")
 def deep_model(tmp_path_factory):
     """It has more layers than there are slots to gather them in."""
-    variant = tiny_models.Variant(tiny_models.llama("qwen2", num_hidden_layers=5))
+    variant = tiny_variants.Variant(tiny_configs.llama("qwen2", num_hidden_layers=5))
     return tiny_models.save(variant, tmp_path_factory.mktemp("deep"))
 
 
