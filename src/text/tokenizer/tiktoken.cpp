@@ -115,14 +115,23 @@ class TokenAdder {
   Json added_ = Json::array();
 };
 
+// The file has no pattern for words. transformers takes Llama 3's for any model, but that would cut
+// a Qwen's Hindi or Thai at each vowel sign.
+gguf::PreTokenizer way_of(TokenizerClass kind) {
+  const bool is_qwen = kind == TokenizerClass::qwen2 || kind == TokenizerClass::qwen3_5;
+  if (!is_qwen) return {.patterns = {gguf::llama3_pattern}};
+  const std::string_view name = kind == TokenizerClass::qwen2 ? "qwen2" : "qwen35";
+  return *std::ranges::find(gguf::known_pre_tokenizers(), name,
+                            [](const gguf::PreTokenizer& way) { return way.names.front(); });
+}
+
 }  // namespace
 
 std::string convert_tiktoken(const std::filesystem::path& file) {
   const std::vector<std::string> tokens = read_tiktoken_file(file);
   const TokenizerSettings settings(file.parent_path());
   const TokenAdder adder(tokens, settings);
-  // The file has no pattern for words, and transformers takes this one for any model.
-  Json steps = gguf::byte_level_steps({.patterns = {gguf::llama3_pattern}});
+  Json steps = gguf::byte_level_steps(way_of(settings.tokenizer_class));
   steps["post_processor"] = adder.post_processor();
   steps["added_tokens"] = adder.added();
   return fmt::format(R"({{"version":"1.0","model":{},{})", bpe_by_ranks(tokens).dump(),

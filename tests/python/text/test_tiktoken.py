@@ -7,7 +7,7 @@ import sys
 import types
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import gguf_folders
@@ -63,10 +63,20 @@ def our_ids(folder, texts):
 
 
 @pytest.mark.parametrize("name", ["tiktoken.model", "tokenizer.model"])
-@pytest.mark.parametrize("tokenizer_class", ["PreTrainedTokenizerFast", "Qwen3_5Tokenizer"])
-def test_ids_are_transformers(name, tokenizer_class, their_tokenizer, tmp_path):
+def test_ids_are_transformers(name, their_tokenizer, tmp_path):
     texts = CORPUS + random_texts()
-    theirs = their_tokenizer(save(tmp_path, name, tokenizer_class=tokenizer_class))
+    theirs = their_tokenizer(save(tmp_path, name))
+    assert our_ids(tmp_path, texts) == [theirs.encode(text) for text in texts]
+
+
+@pytest.mark.parametrize("kind", [Qwen2Tokenizer, Qwen3_5Tokenizer])
+def test_a_qwen_cuts_its_words_as_it_was_trained_to(kind, their_tokenizer, tmp_path):
+    texts = CORPUS + random_texts()
+    theirs = their_tokenizer(save(tmp_path, tokenizer_class=kind.__name__))
+    # transformers' conversion drops these two steps of the class.
+    own = kind().backend_tokenizer
+    theirs.backend_tokenizer.normalizer = own.normalizer
+    theirs.backend_tokenizer.pre_tokenizer = own.pre_tokenizer
     assert our_ids(tmp_path, texts) == [theirs.encode(text) for text in texts]
 
 
