@@ -18,17 +18,24 @@ constexpr auto words_of_architecture = std::to_array<std::string_view>(
      "rope",    "rotary",     "router",      "routing",  "scale",     "scaling",   "sink",
      "sinks",   "softcap",    "softcapping", "window",   "embedding", "embeddings"});
 
-// They say how to train, to draft or to take images, or belong to a kind of layer that reads all
-// its keys if the model has one.
+// They say how to train, to draft or to take images.
 constexpr auto harmless_words = std::to_array<std::string_view>(
-    {"audio", "aux", "dropout", "image", "implementation", "indexer", "linear", "initializer",
-     "jitter", "mm", "mtp", "nextn", "pdrop", "token", "video", "vision"});
+    {"audio", "aux", "dropout", "image", "implementation", "initializer", "jitter", "mm", "mtp",
+     "nextn", "pdrop", "token", "video", "vision"});
 
 // The families read these only where other keys give them a meaning.
 constexpr auto dormant_keys = std::to_array<std::string_view>({"full_attention_interval",
                                                                "global_head_dim",
                                                                "heads_per_ngram",
                                                                "hidden_act",
+                                                               "indexer_head_dim",
+                                                               "indexer_kv_heads",
+                                                               "indexer_n_heads",
+                                                               "linear_conv_kernel_dim",
+                                                               "linear_key_head_dim",
+                                                               "linear_num_key_heads",
+                                                               "linear_num_value_heads",
+                                                               "linear_value_head_dim",
                                                                "max_window_layers",
                                                                "moe_intermediate_size",
                                                                "no_rope_layer_interval",
