@@ -175,6 +175,8 @@ void set_eos_ids(Json& config, const Json& ids) {
   for (const Json& id : as_list(ids)) {
     if (id != own.front()) own.push_back(id);
   }
+  // transformers hashes with the first, and llama.cpp's converter with the last.
+  if (own.size() > 1) own.push_back(Json(own.front()));
 }
 
 bool is_multimodal(const fs::path& folder) {

@@ -109,6 +109,9 @@ std::string describe_model(const ModelSpec& spec, const ParameterSource& base) {
     if (is_sampled(parameter)) checksum.add_row(base, parameter, 0);
     count += parameter.rows * parameter.columns;
   }
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.ngrams && layer.ngrams->table.values) checksum.add_shard_ends(layer.ngrams->table);
+  }
   return fmt::format("{} with {} parameters, checksum {:016x}", spec.family, count,
                      checksum.value());
 }
@@ -127,9 +130,6 @@ std::string describe_copy(const ModelSpec& spec, const ParameterSource& paramete
     // A row of a transposed matrix takes a read for each element.
     if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
     checksum.add_row(parameters, parameter, parameter.rows - 1);
-  }
-  for (const LayerSpec& layer : spec.layers) {
-    if (layer.ngrams) checksum.add_shard_ends(layer.ngrams->table);
   }
   return fmt::format("{} and {:016x}, context {}", describe_model(spec, parameters),
                      checksum.value(), spec.context);
