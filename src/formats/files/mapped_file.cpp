@@ -41,9 +41,11 @@ void MappedFile::foresee(std::span<std::byte> part) {
 }
 
 bool MappedFile::fetch(std::span<std::byte> part) {
-  // MADV_POPULATE_READ, which old headers lack. Kernels before 5.14 call it invalid.
+  // MADV_POPULATE_READ, which old headers lack. Kernels before 5.14 call it invalid, and a sandbox
+  // may forbid it. Only these errors speak of the file.
   constexpr int populate_for_reading = 22;
-  return advise_pages_of(part, populate_for_reading) == 0 || errno == EINVAL;
+  return advise_pages_of(part, populate_for_reading) == 0 ||
+         (errno != EFAULT && errno != EHWPOISON);
 }
 
 }  // namespace shardlm
