@@ -51,7 +51,7 @@ class Kernels : public testing::TestWithParam<TestDevice> {
   void use_threads(int threads);
 
   static bool small_cases_only() { return GetParam().small_cases_only; }
-  static int64_t widest_head() { return GetParam().needs_gpu ? max_gpu_head_dim : max_head_dim; }
+  int64_t widest_head() { return rig().device().is_host() ? max_head_dim : max_gpu_head_dim; }
   static int64_t sized(int64_t full, int64_t small) { return small_cases_only() ? small : full; }
 
   // Runs one case with the next seed and frees its memory. Does nothing once the test has failed.
