@@ -45,7 +45,7 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
   const KvCache cache = lay_out_kv_cache(weights, {});
   // As on a CPU, whose rounded gathers take more scratch than a GPU needs.
   InferencePass pass({queue, link, weights.rank, spec, activations, cache, /*gathers_logits=*/false,
-                      /*is_host=*/true},
+                      /*rounds_gathered_inputs=*/true},
                      {.ids = nowhere.take(DType::i32, 1, size.tokens),
                       .positions = nowhere.take(DType::i32, 1, size.tokens),
                       .predicting = nowhere.take(DType::i32, 1, size.logit_rows())});

@@ -19,6 +19,13 @@ import tiny_configs
 import tiny_models
 from program import flags, generate, run, without_counts, write_json_lines
 from tiny_models import edit_json, edit_tensors, prompt_ids
+from training_reference import (
+    ADAMW,
+    assert_same_metrics,
+    train_with_pytorch,
+    train_with_shardlm,
+    unequal_rows,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -279,6 +286,14 @@ def test_transformers_loads_what_is_trained_from_a_multimodal_model(
         assert_runs_like(PeftModel.from_pretrained(whole, output), base, adapter=output)
     else:
         assert_runs_like(load(output), output)
+
+
+@pytest.mark.parametrize("model_type", ["mistral3", "qwen3_vl", "qwen3_vl_moe"])
+def test_ten_steps_on_the_text_model_are_those_of_the_whole(model_type, tmp_path):
+    whole, rows = save_multimodal(tmp_path / "base", model_type), unequal_rows()
+    data = write_json_lines(tmp_path / "rows.jsonl", rows)
+    ours = train_with_shardlm(tmp_path / "base", data, tmp_path / "output", ADAMW, ranks=2)
+    assert_same_metrics(ours, train_with_pytorch(whole, rows, ADAMW))
 
 
 def test_an_adapter_may_have_factors_for_keys_that_a_layer_never_makes(tiny_model, tmp_path):
