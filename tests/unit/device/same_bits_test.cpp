@@ -210,7 +210,7 @@ TEST_P(Kernels, AttentionGivesAShortRunTheBitsOfSingleTokens) {
         Case{DType::bf16, sized(128, 72), 4, 0, sized(33, 1)},
         Case{DType::bf16, sized(128, 8), 1, 5, 2}, Case{DType::bf16, sized(64, 8), 7, 130, 4},
         Case{DType::bf16, 8, 17, 70, 2},
-        Case{DType::bf16, widest_head(), sized(2, 1), 0, sized(17, 1)},
+        Case{DType::bf16, max_gpu_head_dim, sized(2, 1), 0, sized(17, 1)},
         Case{DType::bf16, widest_head(), sized(2, 1), 66, 2},
         Case{DType::f32, sized(64, 8), 2, 0, sized(16, 3)}, Case{DType::f32, 12, 1, 130, 4}}) {
     with_seed([&](Random& random) {
