@@ -90,9 +90,14 @@ def assert_same_replies(model, tmp_path, drafts, **options):
         plain = generate_with_counts(model, draft="off", **options, **sampling)
         assert [(each["drafted"], each["accepted"]) for each in plain] == [(0, 0)] * 3
         for draft, cut in zip(drafts, CUTS, strict=True):
-            results = generate_with_counts(model, draft=draft, **options, **sampling, **cut)
-            assert list(map(without_counts, results)) == list(map(without_counts, plain))
-            assert sum(each["drafted"] for each in results) > 0
+            # Drafts follow the clock, so on a busy machine a run may rightly have none.
+            for _ in range(5):
+                results = generate_with_counts(model, draft=draft, **options, **sampling, **cut)
+                assert list(map(without_counts, results)) == list(map(without_counts, plain))
+                if any(each["drafted"] for each in results):
+                    break
+            else:
+                pytest.fail(f"nothing was drafted with {cut}")
 
 
 def test_a_draft_model_of_another_family_changes_nothing(tiny_model, tmp_path):
