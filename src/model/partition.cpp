@@ -12,7 +12,7 @@ Split Partition::of_vocabulary(int64_t ids) const {
 }
 
 Split Partition::of_layers(int64_t layers, std::optional<int64_t> first_together) const {
-  const Split free = Split::weighted(layers, stage_shares);
+  Split free = Split::weighted(layers, stage_shares);
   const int64_t limit = first_together.value_or(layers);
   if (free.share(free.parts() - 1).begin <= limit) return free;
   const Split earlier = Split::weighted(limit, std::span(stage_shares).first(free.parts() - 1));

@@ -11,7 +11,7 @@
 namespace shardlm {
 namespace {
 
-constexpr int64_t width = 2048;
+constexpr int64_t probe_columns = 2048;
 // A trial is the median of this many rounds.
 constexpr size_t trial_rounds = 5;
 // A round of the long trials spans the usual period of a cgroup's quota, which is 0.1 s.
@@ -40,7 +40,7 @@ SpeedTrial::SpeedTrial(Communicator& communicator, Device& device, int threads, 
       linear_(random_linear(device.is_host() ? std::clamp(256 * threads, 1024, 4096) : 8192)) {}
 
 double SpeedTrial::products_per_s() {
-  const int64_t products = linear_.input.rows * linear_.weights.shape.rows() * width;
+  const int64_t products = linear_.input.rows * linear_.weights.shape.rows() * probe_columns;
   return static_cast<double>(products) * calls_per_s(long_trial_s, [&] { queue_->run(linear_); });
 }
 
@@ -74,7 +74,7 @@ double SpeedTrial::read_bytes_per_s(int64_t bytes) {
 
 double SpeedTrial::inputs_per_s() {
   const Linear narrow = random_linear(strip_rows);
-  return static_cast<double>(narrow.input.rows * width) *
+  return static_cast<double>(narrow.input.rows * probe_columns) *
          calls_per_s(short_trial_s, [&] { queue_->run(narrow); });
 }
 
@@ -124,10 +124,10 @@ Tensor SpeedTrial::tensor_of(std::vector<int32_t> values) {
 
 // The first product of a gated MLP, which is most of a model's work.
 Linear SpeedTrial::random_linear(int64_t outputs) {
-  const MatrixShape shape{outputs, width, format_, /*gated=*/true};
+  const MatrixShape shape{outputs, probe_columns, format_, /*gated=*/true};
   const Matrix weights{shape, allocate(shape.bytes())};
   const int64_t piece_rows = std::min<int64_t>(outputs, 256);
-  std::vector<float> values = random_values(piece_rows, width);
+  std::vector<float> values = random_values(piece_rows, probe_columns);
   for (int64_t row = 0; row < shape.rows(); row += piece_rows) {
     if (is_coded(format_)) {
       // Integer products take the same time for any codes, and these make finite scales.
@@ -136,18 +136,19 @@ Linear SpeedTrial::random_linear(int64_t outputs) {
       };
       queue_->upload_coded_rows(fill, {0, piece_rows}, weights, row);
     } else {
-      queue_->upload_rows(Tensor::dense(values.data(), DType::f32, piece_rows, width), weights,
-                          row);
+      queue_->upload_rows(Tensor::dense(values.data(), DType::f32, piece_rows, probe_columns),
+                          weights, row);
     }
   }
   const int64_t tokens = device_.is_host() ? 256 : 2048;
   const DType rounded = activation_dtype(format_);
-  return {.input = random_tensor(tokens, width),
-          .norm = {.kind = NormKind::rms, .epsilon = 1e-5F, .weight = random_tensor(1, width)},
-          .weights = weights,
-          .activation = Activation::silu,
-          .output = Tensor::dense(allocate(tokens * outputs * size_of(rounded)), rounded, tokens,
-                                  outputs)};
+  return {
+      .input = random_tensor(tokens, probe_columns),
+      .norm = {.kind = NormKind::rms, .epsilon = 1e-5F, .weight = random_tensor(1, probe_columns)},
+      .weights = weights,
+      .activation = Activation::silu,
+      .output =
+          Tensor::dense(allocate(tokens * outputs * size_of(rounded)), rounded, tokens, outputs)};
 }
 
 double SpeedTrial::calls_per_s(double seconds, const std::function<void()>& call) {

@@ -150,6 +150,7 @@ std::vector<Query> queries_of(const SelfAttentionProblem& problem) {
 
 Softmax softmax(const SelfAttentionProblem& problem, const Query& query) {
   std::vector<Estimate> scores;
+  scores.reserve(query.seen.size());
   for (const int64_t key : query.seen) {
     scores.push_back(product(short_dot(problem.queries[query.token] + query.column,
                                        problem.keys[key] + query.kv_column, problem.head_dim),
