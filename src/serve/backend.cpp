@@ -95,6 +95,7 @@ Listener listener_for(const std::shared_ptr<Delivery>& delivery, WorkQueue& queu
 void submit(Engine& engine, std::vector<Request> requests,
             const std::shared_ptr<Delivery>& delivery, WorkQueue& queue) {
   const http::Usage usage{.prompt_tokens = delivery->reply->usage().prompt_tokens};
+  delivery->writer->begin(delivery->reply->usage(), *delivery->exchange);
   delivery->exchange->hold(engine.submit(std::move(requests), listener_for(delivery, queue)));
   delivery->exchange->set_usage(usage);
   if (delivery->stream) delivery->exchange->start_events();
@@ -115,8 +116,8 @@ Backend::Backend(Engine& running, ServedModel served)
       chat_template(template_source(model.text)),
       compilers_(small_schema_bytes) {}
 
-void Backend::check_model(std::string_view name) const {
-  if (name.empty() || name == model.name) return;
+const std::string& Backend::find_model(std::string_view name) const {
+  if (name.empty() || name == model.name) return model.name;
   throw chat::Error(fmt::format(R"(the model "{}" does not exist; this server has "{}")",
                                 printable(name), model.name),
                     chat::ErrorKind::unknown_model, "model");
@@ -124,6 +125,7 @@ void Backend::check_model(std::string_view name) const {
 
 void Backend::generate(const RouteCall& call, const chat::Request& request, bool stream,
                        std::shared_ptr<ReplyWriter> writer) {
+  find_model(request.model);
   chat::Job job = service.prepare(request);
   const auto delivery = std::make_shared<Delivery>(call.protocol, call.exchange, job.reply,
                                                    std::move(writer), stream);

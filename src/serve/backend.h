@@ -22,8 +22,8 @@ class Backend {
  public:
   Backend(Engine& running, ServedModel served);
 
-  // Throws chat::Error unless the name is the model's, or empty.
-  void check_model(std::string_view name) const;
+  // The served name that a request's stands for. Throws chat::Error if there is none.
+  const std::string& find_model(std::string_view name) const;
 
   // Throws for a request that is refused at once. Otherwise the writer gets its events later, and
   // an error ends the response. The end of the exchange cancels the request.

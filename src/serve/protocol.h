@@ -48,11 +48,14 @@ struct Protocol {
   http::Response refusal(const std::exception& error) const;
 };
 
-// Writes a reply's events in a protocol's form, all on one thread.
+// Writes a reply's events in a protocol's form, one call at a time.
 class ReplyWriter {
  public:
   virtual ~ReplyWriter() = default;
 
+  // Just before the request is queued, and on another thread than the rest. If it is then refused,
+  // these events are dropped. `usage` has the prompt's tokens.
+  virtual void begin(const chat::Usage& /*usage*/, http::Exchange& /*exchange*/) {}
   virtual void add(chat::Delta delta, http::Exchange& exchange) = 0;
   // After the last delta of the last choice.
   virtual void finish(const chat::Usage& usage, http::Exchange& exchange) = 0;

@@ -54,6 +54,8 @@ using Input = std::variant<Conversation, RawPrompts>;
 struct Request {
   Input input;
   ReplyOptions options;
+  // Empty if it names none.
+  std::string model;
 };
 
 enum class ErrorKind : uint8_t {

@@ -215,7 +215,7 @@ Connection::Task<bool> Connection::relay_answer() {
                                          options_.chunked ? "Transfer-Encoding: chunked\r\n" : "");
         co_await write(head);
       } else if (silent && output.events.empty() && !output.ended) {
-        output.events = ": waiting\n\n";
+        output.events = exchange_->event_style().keep_alive();
       }
       if (co_await send_events(std::move(output))) co_return true;
     }
@@ -243,7 +243,7 @@ Connection::Task<bool> Connection::send_events(Exchange::Output output) {
     std::string part(events.substr(0, end == std::string_view::npos ? end : end + 2));
     events.remove_prefix(part.size());
     if (output.overflowed || (parting_error_ && !events.empty())) {
-      part = fmt::format("data: {}\n\n", parting_error_->body);
+      part = exchange_->event_style().error(*parting_error_);
       events = {};
       output.ended = true;
       output.error_status = parting_error_->status;

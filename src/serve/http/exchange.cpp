@@ -4,6 +4,12 @@
 
 namespace shardlm::http {
 
+std::string event_text(std::string_view data, std::string_view name) {
+  std::string text;
+  if (!name.empty()) text.append("event: ").append(name).append("\n");
+  return text.append("data: ").append(data).append("\n\n");
+}
+
 template <class Change>
 void Exchange::update(const Change& change) {
   const std::scoped_lock lock(mutex_);
@@ -20,12 +26,17 @@ void Exchange::start_events() {
   update([&] { output_.streams = true; });
 }
 
-void Exchange::send_event(std::string_view data) {
+void Exchange::set_event_style(EventStyle style) {
+  const std::scoped_lock lock(mutex_);
+  style_ = std::move(style);
+}
+
+void Exchange::send_event(std::string_view data, std::string_view name) {
   update([&] {
     if (output_.events.size() > max_backlog_bytes_) {
       output_.overflowed = true;
     } else {
-      output_.events.append("data: ").append(data).append("\n\n");
+      output_.events += event_text(data, name);
     }
   });
 }
@@ -39,7 +50,7 @@ void Exchange::fail(Response error) {
     has_failed_ = true;
     if (output_.response || output_.ended) return;
     if (output_.streams) {
-      output_.events.append("data: ").append(error.body).append("\n\n");
+      output_.events += style_.error(error);
       output_.ended = true;
       output_.error_status = error.status;
     } else {
@@ -76,6 +87,11 @@ Exchange::Output Exchange::take() {
   woken_ = false;
   if (!output_.response && !output_.streams) return {};
   return std::exchange(output_, {.streams = output_.streams});
+}
+
+EventStyle Exchange::event_style() const {
+  const std::scoped_lock lock(mutex_);
+  return style_;
 }
 
 void Exchange::close() {

@@ -13,6 +13,19 @@
 
 namespace shardlm::http {
 
+// One server-sent event. `data` is one line.
+std::string event_text(std::string_view data, std::string_view name = {});
+
+// The events that a stream gets from the server itself. These are called on any thread.
+struct EventStyle {
+  // After a silence.
+  std::function<std::string()> keep_alive = [] { return std::string(": waiting\n\n"); };
+  // The last of a stream that fails.
+  std::function<std::string(const Response&)> error = [](const Response& response) {
+    return event_text(response.body);
+  };
+};
+
 // No call waits for the network, and those after close() do nothing.
 class Exchange {
  public:
@@ -24,8 +37,8 @@ class Exchange {
 
   // Answers with server-sent events instead. Those that were sent before this call wait for it.
   void start_events();
-  // `data` is one line.
-  void send_event(std::string_view data);
+  void set_event_style(EventStyle style);
+  void send_event(std::string_view data, std::string_view name = {});
   void end_events();
 
   // Ends an unfinished answer with this response, or with its body as the last event.
@@ -53,6 +66,7 @@ class Exchange {
   };
 
   Output take();
+  EventStyle event_style() const;
   void close();
 
  private:
@@ -65,6 +79,7 @@ class Exchange {
   size_t max_backlog_bytes_;
   bool woken_ = false;
   bool has_failed_ = false;
+  EventStyle style_;
   Output output_;
   std::optional<Usage> usage_;
   std::shared_ptr<void> work_;

@@ -3,27 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <limits>
 #include <nlohmann/json.hpp>
 #include <span>
 
 #include "infer/request.h"
-#include "serve/field.h"
+#include "serve/request_fields.h"
 
 namespace shardlm::serve::openai {
 namespace {
 
 // Of one request: n times its prompts.
 constexpr int64_t max_choices = 128;
-constexpr size_t max_stop_strings = 64;
-constexpr size_t max_stop_bytes = 1024;
-constexpr size_t max_salt_bytes = 1024;
 constexpr size_t max_biased_tokens = 4096;
 constexpr size_t max_detokenized_tokens = 1 << 17;
 
-constexpr int64_t unbounded = std::numeric_limits<int64_t>::max();
-// OpenAI's, for a model that asks for none.
-constexpr float default_temperature = 1;
 // OpenAI's, for /v1/completions alone.
 constexpr int64_t default_completion_tokens = 16;
 
@@ -143,32 +136,6 @@ void refuse_unsupported(const Field& body, bool is_chat) {
   }
 }
 
-std::shared_ptr<const Json> read_body(std::string_view bytes) {
-  return std::make_shared<const Json>(parse_json(bytes, "the request's body"));
-}
-
-std::string read_model(const Field& body) {
-  return body["model"].text().value_or("");
-}
-
-// One value stands for the list of that value alone.
-std::vector<Field> one_or_more(const Field& field, size_t most) {
-  return field && !field.json()->is_array() ? std::vector{field} : field.items(most);
-}
-
-std::vector<std::string> read_stop_strings(const Field& stop) {
-  std::vector<std::string> strings;
-  for (const Field& item : one_or_more(stop, max_stop_strings)) {
-    std::string text = item.text().value_or("");
-    if (text.size() > max_stop_bytes) {
-      item.refuse(fmt::format("is longer than {} bytes, the limit", max_stop_bytes));
-    }
-    // Front ends send an empty box as an empty string.
-    if (!text.empty()) strings.push_back(std::move(text));
-  }
-  return strings;
-}
-
 std::vector<LogitBias> read_logit_bias(const Field& field) {
   std::vector<LogitBias> biases;
   for (const auto& [key, bias] : field.members(max_biased_tokens)) {
@@ -180,20 +147,6 @@ std::vector<LogitBias> read_logit_bias(const Field& field) {
     biases.push_back({id, *bias.required().number({-100, 100})});
   }
   return biases;
-}
-
-std::optional<uint64_t> read_seed(const Field& seed) {
-  if (seed && seed.json()->is_number_integer()) return seed.json()->get<uint64_t>();
-  return seed.integer({-unbounded, unbounded});
-}
-
-std::string read_cache_salt(const Field& field) {
-  std::string salt = field.text().value_or("");
-  // An empty one is a secret that was not filled in, and would keep nothing apart.
-  if (field && (salt.empty() || salt.size() > max_salt_bytes)) {
-    field.refuse(fmt::format("must have 1 to {} bytes, or be left out", max_salt_bytes));
-  }
-  return salt;
 }
 
 std::optional<std::string> read_schema(const Field& format) {
@@ -222,29 +175,19 @@ std::optional<int64_t> read_max_tokens(const Field& body, int64_t least) {
 
 // All but the length and the log-probabilities, which each route has in its own way.
 ReplyRequest read_reply_request(const Field& body, std::string model, chat::Input input) {
-  chat::ReplyOptions options{.default_temperature = default_temperature};
+  chat::ReplyOptions options = read_common_options(body);
   options.choices = body["n"].integer({1, max_choices}).value_or(1);
   if (body["best_of"].integer({1, unbounded}).value_or(1) > options.choices) {
     body["best_of"].refuse("is not supported, unless it equals n", chat::ErrorKind::unsupported);
   }
-  options.temperature = body["temperature"].number({0, 2});
-  // vLLM's clients turn it off with -1.
-  if (const auto top_k = body["top_k"].integer({-1, unbounded})) {
-    options.top_k = std::max<int64_t>(*top_k, 0);
-  }
-  options.top_p = body["top_p"].number({0, 1});
-  options.min_p = body["min_p"].number({0, 1});
   options.repetition_penalty = body["repetition_penalty"].number({0.01, 100});
   options.presence_penalty = body["presence_penalty"].number({-2, 2}).value_or(0);
   options.frequency_penalty = body["frequency_penalty"].number({-2, 2}).value_or(0);
   options.logit_bias = read_logit_bias(body["logit_bias"]);
-  options.seed = read_seed(body["seed"]);
   options.stop_strings = read_stop_strings(body["stop"]);
   options.ignore_eos = body["ignore_eos"].flag().value_or(false);
   options.schema = read_schema(body["response_format"]);
-  options.cache_salt = read_cache_salt(body["cache_salt"]);
-  return {.model = std::move(model),
-          .request = {std::move(input), std::move(options)},
+  return {.request = {std::move(input), std::move(options), std::move(model)},
           .stream = body["stream"].flag().value_or(false),
           .stream_usage = body["stream_options"]["include_usage"].flag().value_or(false)};
 }

@@ -12,14 +12,13 @@
 
 namespace shardlm::serve::openai {
 
-// In each request, `model` is empty if it names none.
 struct ReplyRequest {
-  std::string model;
   chat::Request request;
   bool stream = false;
   bool stream_usage = false;
 };
 
+// In these two, `model` is empty if it names none.
 struct TokenizeRequest {
   std::string model;
   std::variant<std::string, chat::Conversation> input;

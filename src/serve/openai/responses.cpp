@@ -140,8 +140,9 @@ struct Unwritten {
 
 class ChoicesWriter final : public ReplyWriter {
  public:
-  ChoicesWriter(const ReplyRequest& asked, const ServedModel& model)
-      : model_(model),
+  ChoicesWriter(const ReplyRequest& asked, std::string model, Tokenizer tokenizer)
+      : model_(std::move(model)),
+        tokenizer_(std::move(tokenizer)),
         is_chat_(std::holds_alternative<chat::Conversation>(asked.request.input)),
         has_logprobs_(asked.request.options.top_logprobs.has_value()),
         stream_(asked.stream),
@@ -211,7 +212,7 @@ class ChoicesWriter final : public ReplyWriter {
   Json take_logprobs(Unwritten& choice) const {
     if (!has_logprobs_) return nullptr;
     const std::vector<PlacedToken> tokens = std::exchange(choice.tokens, {});
-    return (is_chat_ ? chat_logprobs : completion_logprobs)(model_.tokenizer, tokens);
+    return (is_chat_ ? chat_logprobs : completion_logprobs)(tokenizer_, tokens);
   }
 
   static Json item(size_t index, const char* key, Json value, Json logprobs, Json reason) {
@@ -233,11 +234,12 @@ class ChoicesWriter final : public ReplyWriter {
     return {{"id", id_},
             {"object", is_chat_ ? chat_object : "text_completion"},
             {"created", created_s_},
-            {"model", model_.name},
+            {"model", model_},
             {"choices", Json::array()}};
   }
 
-  const ServedModel& model_;
+  std::string model_;
+  Tokenizer tokenizer_;
   bool is_chat_;
   bool has_logprobs_;
   bool stream_;
@@ -261,8 +263,9 @@ Json error_code(int status, chat::ErrorKind kind) {
 
 }  // namespace
 
-std::shared_ptr<ReplyWriter> writer_for(const ReplyRequest& asked, const ServedModel& model) {
-  return std::make_shared<ChoicesWriter>(asked, model);
+std::shared_ptr<ReplyWriter> writer_for(const ReplyRequest& asked, std::string model,
+                                        Tokenizer tokenizer) {
+  return std::make_shared<ChoicesWriter>(asked, std::move(model), std::move(tokenizer));
 }
 
 Json error_body(int status, const chat::Error& error) {

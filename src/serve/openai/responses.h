@@ -5,12 +5,11 @@
 
 #include "serve/openai/requests.h"
 #include "serve/protocol.h"
-#include "serve/server.h"
 
 namespace shardlm::serve::openai {
 
-// The model must outlive it.
-std::shared_ptr<ReplyWriter> writer_for(const ReplyRequest& asked, const ServedModel& model);
+std::shared_ptr<ReplyWriter> writer_for(const ReplyRequest& asked, std::string model,
+                                        Tokenizer tokenizer);
 
 Json error_body(int status, const chat::Error& error);
 

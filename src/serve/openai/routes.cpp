@@ -11,8 +11,10 @@ namespace shardlm::serve::openai {
 namespace {
 
 void generate(const RouteCall& call, const ReplyRequest& asked) {
-  call.backend.check_model(asked.model);
-  call.backend.generate(call, asked.request, asked.stream, writer_for(asked, call.backend.model));
+  Backend& backend = call.backend;
+  backend.generate(
+      call, asked.request, asked.stream,
+      writer_for(asked, backend.find_model(asked.request.model), backend.model.tokenizer));
 }
 
 void answer_chat(const RouteCall& call) {
@@ -36,13 +38,13 @@ void answer_models(const RouteCall& call) {
 }
 
 void answer_model(const RouteCall& call) {
-  call.backend.check_model(call.name);
+  call.backend.find_model(call.name);
   call.respond(describe_model(call.backend));
 }
 
 void answer_tokenize(const RouteCall& call) {
   const TokenizeRequest asked = read_tokenize_request(call.body);
-  call.backend.check_model(asked.model);
+  call.backend.find_model(asked.model);
   const auto ids = call.backend.service.tokenize(asked.input, asked.add_special_tokens);
   const int64_t context = call.backend.engine.info().context;
   call.respond({{"count", ids.size()}, {"max_model_len", context}, {"tokens", ids}});
@@ -50,7 +52,7 @@ void answer_tokenize(const RouteCall& call) {
 
 void answer_detokenize(const RouteCall& call) {
   const DetokenizeRequest asked = read_detokenize_request(call.body);
-  call.backend.check_model(asked.model);
+  call.backend.find_model(asked.model);
   call.respond({{"prompt", call.backend.service.detokenize(asked.tokens)}});
 }
 
