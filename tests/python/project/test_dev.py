@@ -15,9 +15,8 @@ import yaml
 from mock_hub import LoopbackServer
 
 ROOT = Path(__file__).resolve().parents[3]
-REAL_TOOLS = (
-    "bash cat chmod cmp cp curl dirname env mkdir mv nproc realpath rm rmdir sha256sum touch tr"
-)
+REAL_TOOLS = """bash cat chmod cmp cp curl dirname env grep mkdir mv nproc realpath rm rmdir
+sha256sum touch tr"""
 
 LOGGER = '#!/usr/bin/env bash\necho "${0##*/} $*" >>"$HOME/calls"\n'
 INSTALLER = f"""{LOGGER}
@@ -57,6 +56,7 @@ class Machine:
         packages = {"cmake": CMAKE, "ctest": LOGGER, "pytest": LOGGER, "shardlm": shardlm}
         packages["patchelf"] = LOGGER
         packages["python"] = f"{LOGGER}[[ -z $PIP_FAILS ]]"
+        packages["npm"] = f"{LOGGER}[[ -z $NPM_FAILS ]]"
         for name, text in packages.items():
             write_program(home / "packages" / name, text)
         self.env = {"HOME": home, "PATH": home / "bin", "SHARDLM_MICROMAMBA_URL": release_url}
@@ -180,6 +180,16 @@ def test_the_references_from_pip_are_installed_until_that_has_worked_once(machin
     assert references == install
     assert transformers == install.replace("/references", "/transformers")
     assert not any("pip install" in call for call in machine.dev("test"))
+
+
+def test_the_agents_are_installed_at_exact_versions_until_that_has_worked_once(machine):
+    machine.install("conda")
+    calls = machine.dev("test", status=1, NPM_FAILS="1")
+    assert not any(call.startswith(("ctest", "pytest")) for call in calls)
+    (install,) = (call for call in machine.dev("test") if call.startswith("npm"))
+    assert install.startswith(f"npm install --global --prefix {machine.checkout}/.env/agents ")
+    assert re.search(r" error( @?[\w/-]+@\d+\.\d+\.\d+){3}$", install)
+    assert not any(call.startswith("npm") for call in machine.dev("test"))
 
 
 def test_a_changed_package_list_is_installed_and_configured_afresh(machine):

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 
-import torch
 from tokenizers import Tokenizer, decoders, models
 from tokenizers import pre_tokenizers as pre
 
@@ -52,12 +51,13 @@ def spell(text):
     return letters[0][0]
 
 
-def save_with_tokenizer(folder, words, call, markers=(), **config):
+def save_with_tokenizer(folder, words, call, markers=(), merges=(), **config):
     """Saves a model whose tokens are the bytes, `words` and some special ones, and returns their
-    ids. Text is encoded as single bytes."""
-    spellings = [*sorted(pre.ByteLevel.alphabet()), *words]
-    tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(spellings)}, []))
-    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    ids. Text is encoded as single bytes, but for the pairs in `merges`."""
+    spellings = dict.fromkeys([*sorted(pre.ByteLevel.alphabet()), *words, *map("".join, merges)])
+    numbered = {word: index for index, word in enumerate(spellings)}
+    tokenizer = Tokenizer(models.BPE(numbered, list(merges)))
+    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=bool(merges))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([BOS, EOS, OTHER_EOS, "<|im_start|>", *markers])
     add_bos(tokenizer, BOS)
@@ -95,9 +95,10 @@ def cut_into_new_words(text, taken):
     return words
 
 
-def save_scripted(folder, scripts, call=JSON_CALL, markers=()):
+def save_scripted(folder, scripts, call=JSON_CALL, markers=(), **settings):
     """A model that follows the token `<NAME>` with scripts[NAME], and then with its second EOS. A
-    script is a list of texts, and of `markers`, which are special tokens."""
+    script is a list of texts, and of `markers`, which are special tokens. `settings` are
+    save_with_tokenizer's."""
     words, chains = [], []
     for name, script in scripts.items():
         parts = [[part] if part in markers else cut_into_new_words(part, words) for part in script]
@@ -105,16 +106,18 @@ def save_scripted(folder, scripts, call=JSON_CALL, markers=()):
     cues = [chain[0] for chain in chains]
     width = 512 * math.ceil((260 + len(words) + len(cues) + len(markers)) / 512)
     config = {"hidden_size": width, "max_position_embeddings": 2 * CONTEXT}
-    ids = save_with_tokenizer(folder, words, call, [*cues, *markers], **config)
+    ids = save_with_tokenizer(folder, words, call, [*cues, *markers], **config | settings)
 
     def recite(tensors):
         # No layer adds anything, so the next token depends on the last one alone.
         for name, tensor in tensors.items():
             tensor.fill_(1 if name.endswith("norm.weight") else 0)
-        tensors["model.embed_tokens.weight"].copy_(torch.eye(len(ids), width))
+        columns = {}
         for chain in chains:
             for word, following in itertools.pairwise(chain):
-                tensors["lm_head.weight"][ids[following], ids[word]] = 2
+                column = columns.setdefault(word, len(columns))
+                tensors["model.embed_tokens.weight"][ids[word], column] = 1
+                tensors["lm_head.weight"][ids[following], column] = 2
         return tensors
 
     tiny_models.edit_tensors(folder, recite)
