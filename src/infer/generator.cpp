@@ -135,6 +135,9 @@ void Generator::admit(Job job) {
   }
   SamplingRules rules{request.sampling, request.top_logprobs};
   if (request.grammar) rules.grammar = *request.grammar;
+  if (tokenizer_ && request.form && request.form->thought_budget) {
+    rules.thought_budget.emplace(*tokenizer_, *request.form);
+  }
   const SequenceId sequence =
       decoder_.scheduler().add(request.prompt, request.scores_prompt, request.owner);
   logits_.set_rules(sequence, std::move(rules));
@@ -186,6 +189,7 @@ bool Generator::extend_reply(Job& job, const Choice& choice) {
     if (!is_eos) text = job.text->push(token.id);
     if (is_last) text += job.text->finish();
     stops = stops || job.text->stopped();
+    completion.stop_string = job.text->stop_string();
   }
   completion.text += text;
   if (job.listener->on_token) job.listener->on_token(job.index, token, text);

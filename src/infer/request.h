@@ -34,7 +34,7 @@ struct Request {
   // What the reply must match, if anything. The request follows a copy of it.
   std::shared_ptr<const GrammarMatcher> grammar;
   // Stop strings count only in its content, and the reply ends with the only call that it allows.
-  // Unset: see presumed_form().
+  // A thought is closed at its budget. Unset: see presumed_form().
   std::shared_ptr<const ReplyForm> form;
   Owner owner;
 };
@@ -63,6 +63,8 @@ struct Completion {
   // Without EOS or the stop string. Empty if there is no tokenizer.
   std::string text;
   FinishReason finish_reason = FinishReason::length;
+  // The one that ended it, if one did.
+  std::optional<std::string> stop_string;
   int64_t prompt_tokens = 0;
   // How many of those did not have to be read.
   int64_t cached_tokens = 0;

@@ -13,7 +13,14 @@ static_assert(max_top_logprobs <= max_candidates);
 // How many of the device's best candidates settle the choice, or 0 if they cannot.
 int64_t best_needed(const SamplingRules& rules, int64_t vocabulary) {
   const int64_t count = std::min(deciding_candidates(rules.sampling), vocabulary);
-  return count <= max_candidates && !rules.grammar ? count : 0;
+  return count <= max_candidates && !rules.grammar && !rules.thought_budget ? count : 0;
+}
+
+// The token that closes a thought, if it is due and the grammar has room for it.
+std::optional<int32_t> dictated_token(SamplingRules& rules, int64_t vocabulary) {
+  const auto id = rules.thought_budget ? rules.thought_budget->next() : std::nullopt;
+  const bool fits = id && *id < vocabulary && (!rules.grammar || rules.grammar->allows(*id));
+  return fits ? id : std::nullopt;
 }
 
 void keep_allowed(std::span<const uint32_t> mask, std::span<float> logits) {
@@ -127,10 +134,14 @@ Candidate LogitProcessor::choose_among_all(SamplingRules& rules, SequenceId id, 
   std::span<const TokenCounts::Count> counts;
   if (has_penalty(rules.sampling)) counts = scheduler.count_tokens(id);
   RowSampler::penalize(rules.sampling, counts, all_logits_);
-  if (rules.grammar) keep_allowed(rules.grammar->allowed_tokens(), all_logits_);
-  const auto token = sampler_.choose(rules.sampling, all_logits_, std::ssize(sequence.tokens));
+  std::optional<int32_t> token = dictated_token(rules, logits.columns);
+  if (!token) {
+    if (rules.grammar) keep_allowed(rules.grammar->allowed_tokens(), all_logits_);
+    token = sampler_.choose(rules.sampling, all_logits_, std::ssize(sequence.tokens));
+  }
   if (!token) throw InputError("the model gives no chance to any token that may come next");
   if (rules.grammar) rules.grammar->accept(*token);
+  if (rules.thought_budget) rules.thought_budget->accept(*token);
 
   Candidate chosen{*token, all_logits_[*token]};
   if (has_penalty(rules.sampling) || !rules.sampling.logit_bias.empty()) {

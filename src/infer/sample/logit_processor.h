@@ -12,6 +12,7 @@
 #include "infer/sample/row_sampler.h"
 #include "infer/tp_decoder.h"
 #include "text/grammar/grammar.h"
+#include "text/reply/thought_budget.h"
 
 namespace shardlm {
 
@@ -19,6 +20,7 @@ struct SamplingRules {
   Sampling sampling;
   int64_t top_logprobs = 0;
   std::optional<GrammarMatcher> grammar;
+  std::optional<ThoughtBudget> thought_budget;
 };
 
 struct Choice {

@@ -151,6 +151,7 @@ class Reply::Choice {
     emit(Kind::arguments, arguments_filter_.finish());
     delta_.finish = has_calls_ ? Finish::tool_calls : Finish::stop;
     if (!stopped && !(parser_ && parser_->done())) delta_.finish = Finish::length;
+    delta_.stop_string = completion.stop_string;
     return take();
   }
 

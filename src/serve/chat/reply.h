@@ -36,6 +36,8 @@ struct Delta {
   std::vector<PlacedToken> logprobs;
   // Set in the choice's last delta.
   std::optional<Finish> finish;
+  // With that, if a stop string ended the choice.
+  std::optional<std::string> stop_string;
 };
 
 struct Usage {

@@ -23,6 +23,8 @@ struct ReplyOptions : ReplySettings {
   std::vector<LogitBias> logit_bias;
   // The text of a JSON schema.
   std::optional<std::string> schema;
+  // The most tokens that a reply to a conversation may think for.
+  std::optional<int64_t> thought_budget;
   // Set if log-probabilities are wanted.
   std::optional<int64_t> top_logprobs;
   // Empty if there is none.
@@ -82,6 +84,17 @@ class Error : public InputError {
  private:
   ErrorKind kind_;
   std::string field_;
+};
+
+// For a protocol whose clients look for other words.
+class PromptTooLong : public Error {
+ public:
+  PromptTooLong(const Error& error, int64_t least_tokens, int64_t most_tokens)
+      : Error(error), prompt_tokens(least_tokens), limit(most_tokens) {}
+
+  // A huge prompt is not counted to its end.
+  int64_t prompt_tokens;
+  int64_t limit;
 };
 
 }  // namespace shardlm::chat

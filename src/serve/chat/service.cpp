@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/integers.h"
+#include "text/grammar/unique_items.h"
 
 namespace shardlm::chat {
 namespace {
@@ -18,11 +19,13 @@ std::optional<ChatFormat> read_chat_format(const TextFiles& files, const Tokeniz
 }
 
 // Clients look for the words "maximum context length".
-Error too_long(const char* field, int64_t context, const std::string& count) {
-  return Error(fmt::format("this model's maximum context length is {} tokens, which is too short "
-                           "for a prompt of {} and a reply; shorten the {}",
-                           context, count, field),
-               ErrorKind::context_too_short, field);
+PromptTooLong too_long(const char* field, int64_t context, size_t count, bool is_exact) {
+  const std::string message = fmt::format(
+      "this model's maximum context length is {} tokens, which is too short for a prompt of {}{} "
+      "and a reply; shorten the {}",
+      context, is_exact ? "" : "at least ", count, field);
+  return {Error(message, ErrorKind::context_too_short, field), static_cast<int64_t>(count),
+          context - 1};
 }
 
 // ChatFormat's messages start with the input at fault.
@@ -78,13 +81,20 @@ Job Service::prepare(const Conversation& conversation, const ReplyOptions& optio
   std::vector<int32_t> ids = encode(prompt.text, /*add_special_tokens=*/false, "messages",
                                     /*needs_reply=*/true, prompt.literal);
   prompt.reply.content_schema = options.schema;
+  prompt.reply.thought_budget = options.thought_budget;
+  // Repeats are taken out of whole JSON, and a prefill cannot be changed.
+  if (options.schema && may_ask_for_sets(*options.schema) &&
+      !prompt.reply.prefill.value_or("").empty()) {
+    throw Error("a message cannot be continued under a schema with uniqueItems",
+                ErrorKind::unsupported, "messages");
+  }
   shardlm::Request request = request_for(options, std::move(prompt.reply));
   request.prompt = std::move(ids);
   Job job{.form = request.form, .reply = std::make_shared<Reply>(tokenizer_)};
   const bool splits_reply = conversation.splits_reply || job.form->hides_thought_markers();
   if (splits_reply) {
     request.markers = Markers::shown;
-  } else if (!job.form->needs_grammar()) {
+  } else if (!job.form->needs_grammar() && !options.thought_budget) {
     // Its thought is still in the text, where a stop string may be meant to end it.
     request.form = nullptr;
   }
@@ -181,7 +191,7 @@ std::vector<int32_t> Service::encode(std::string_view text, bool add_special_tok
     least = tokenizer_.locate(text, add_special_tokens, too_many, literal).size();
   }
   if (std::cmp_greater_equal(least, too_many)) {
-    throw too_long(field, context_, fmt::format("at least {}", least));
+    throw too_long(field, context_, least, /*is_exact=*/false);
   }
   std::vector<int32_t> ids = tokenizer_.encode(text, add_special_tokens, literal);
   check_fits(ids, field, needs_reply);
@@ -194,7 +204,7 @@ void Service::check_fits(std::span<const int32_t> prompt, const char* field,
     throw Error("the prompt is empty; give it at least one token", ErrorKind::other, field);
   }
   if (std::ssize(prompt) + (needs_reply ? 1 : 0) > context_) {
-    throw too_long(field, context_, std::to_string(prompt.size()));
+    throw too_long(field, context_, prompt.size(), /*is_exact=*/true);
   }
   check_ids(prompt, field);
 }

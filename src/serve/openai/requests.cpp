@@ -33,7 +33,6 @@ constexpr std::string_view use_format = "use response_format";
 // These would change how `messages` are rendered.
 constexpr auto in_rendering = std::to_array<Unsupported>({
     {"chat_template"},
-    {"continue_final_message", "false"},
     {"documents"},
     {"functions", "null", "use tools"},
 });
@@ -105,13 +104,14 @@ constexpr auto in_chat = std::to_array<Unsupported>({
     {"reasoning", "null", use_effort},
     {"think", "null", use_effort},
     {"thinking", "null", use_effort},
-    {"thinking_token_budget", "null", use_effort},
 });
 
 constexpr std::string_view use_chat = "use /v1/chat/completions";
 
 constexpr auto in_completions = std::to_array<Unsupported>({
+    {"continue_final_message", "false", use_chat},
     {"messages", "null", use_chat},
+    {"thinking_token_budget", "-1", use_chat},
     {"tools", "null", use_chat},
     {"top_logprobs", "0", "give the number as logprobs"},
 });
@@ -192,6 +192,15 @@ ReplyRequest read_reply_request(const Field& body, std::string model, chat::Inpu
           .stream_usage = body["stream_options"]["include_usage"].flag().value_or(false)};
 }
 
+// transformers also takes the name of the field to continue.
+Continued read_continued(const Field& field) {
+  if (!field || *field.json() == false) return Continued::nothing;
+  const Json& value = *field.json();
+  if (value == true || value == "content") return Continued::content;
+  if (value == "reasoning_content" || value == "reasoning") return Continued::thought;
+  field.refuse(R"(must be true, false, "content" or "reasoning_content")");
+}
+
 chat::Conversation read_conversation(std::shared_ptr<const Json> json) {
   const Field body(*json);
   ChatInputs inputs;
@@ -201,7 +210,12 @@ chat::Conversation read_conversation(std::shared_ptr<const Json> json) {
   inputs.chat_template_kwargs = body["chat_template_kwargs"].json();
   inputs.reasoning_effort = body["reasoning_effort"].text();
   inputs.parallel_tool_calls = body["parallel_tool_calls"].flag().value_or(true);
-  inputs.add_generation_prompt = body["add_generation_prompt"].flag().value_or(true);
+  inputs.continue_final_message = read_continued(body["continue_final_message"]);
+  const bool continues = inputs.continue_final_message != Continued::nothing;
+  inputs.add_generation_prompt = body["add_generation_prompt"].flag().value_or(!continues);
+  if (continues && inputs.add_generation_prompt) {
+    body["continue_final_message"].refuse("cannot go with add_generation_prompt");
+  }
   return {std::move(inputs), std::move(json)};
 }
 
@@ -230,6 +244,9 @@ ReplyRequest read_chat_request(std::string_view bytes) {
   ReplyRequest asked = read_reply_request(body, std::move(model), read_conversation(json));
   chat::ReplyOptions& options = asked.request.options;
   options.max_tokens = read_max_tokens(body, 1);
+  // vLLM's clients ask for no limit with -1.
+  const auto budget = body["thinking_token_budget"].integer({-1, unbounded});
+  if (budget != -1) options.thought_budget = budget;
 
   const int64_t top = body["top_logprobs"].integer({0, max_top_logprobs}).value_or(0);
   if (body["logprobs"].flag().value_or(false)) {

@@ -244,6 +244,9 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   if (inputs.messages == nullptr) throw InputError("messages is missing");
   Json given_variables = template_variables(inputs, traits_->taken_efforts);
   given_variables["messages"] = normalize_messages(*inputs.messages);
+  const Continued part = inputs.continue_final_message;
+  const bool continues = part != Continued::nothing;
+  if (continues) check_prefill(given_variables["messages"], part);
   if (!reply.tools.empty()) given_variables["tools"] = *inputs.tools;
   if (reply.is_harmony()) fit_to_harmony(given_variables);
 
@@ -261,9 +264,13 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
     }
     if (is_mistrals(reply.call_syntax)) shorten_call_ids(messages);
     messages = place_system_messages(std::move(messages), traits_->system_messages);
-    return template_.render(messages, {.add_generation_prompt = inputs.add_generation_prompt,
-                                       .tools = tools,
-                                       .variables = &variables});
+    RenderOptions options{.tools = tools, .variables = &variables};
+    if (continues) {
+      mark_prefill_end(messages, part);
+      return cut_at_prefill_end(template_.render(messages, options));
+    }
+    options.add_generation_prompt = inputs.add_generation_prompt;
+    return template_.render(messages, options);
   });
   // A tag that a message ends with opens no thought.
   if (reply.is_harmony()) {
@@ -273,6 +280,10 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
                               prompt.text.rfind(markers->begin.front()) <= prompt.literal.back();
     reply.thought = *markers;
     reply.reasoning = ends_in_text ? Reasoning::possible : reasoning_after(prompt.text, *markers);
+  }
+  if (continues) {
+    resume_form(reply, given_variables["messages"], part, prompt.text,
+                reply.is_harmony() || traits_->thought);
   }
   return {std::move(prompt.text), std::move(prompt.literal), std::move(reply)};
 }

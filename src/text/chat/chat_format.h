@@ -10,6 +10,7 @@
 
 #include "text/chat/chat_template.h"
 #include "text/chat/control_tokens.h"
+#include "text/chat/prefill.h"
 #include "text/reply/reply_form.h"
 
 namespace shardlm {
@@ -24,6 +25,8 @@ struct ChatInputs {
   std::optional<std::string> reasoning_effort;
   bool parallel_tool_calls = true;
   bool add_generation_prompt = true;
+  // It overrides add_generation_prompt.
+  Continued continue_final_message = Continued::nothing;
 };
 
 struct ChatPrompt {

@@ -1,6 +1,7 @@
 #include "text/grammar/grammar.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <mutex>
 #include <string>
@@ -126,6 +127,8 @@ struct GrammarCompiler::Vocabulary {
   std::vector<int32_t> eos_ids;
   // The special tokens that are no markers, such as Llama's <|python_tag|>, and the EOS ids.
   std::vector<int32_t> silent_ids;
+  // The token that is each byte alone, if there is one.
+  std::array<std::optional<int32_t>, 256> byte_ids;
   std::mutex indexing;
   std::shared_ptr<BridgeGrammarCompiler> compiler;
 
@@ -142,6 +145,7 @@ struct GrammarCompiler::Vocabulary {
                                            : tokenizer.token_bytes(id, /*starts_text=*/false);
       if (std::ranges::count(eos_ids, id) > 0) tokens[id].clear();
       if (tokens[id].empty()) silent_ids.push_back(id);
+      if (tokens[id].size() == 1) byte_ids[static_cast<unsigned char>(tokens[id].front())] = id;
       if (tokens[id].size() > max_token_bytes) tokens[id].clear();
     }
     std::vector<BridgeText> texts(tokens.size());
@@ -164,6 +168,19 @@ GrammarCompiler::GrammarCompiler(Tokenizer tokenizer, int64_t vocab_size,
 
 std::optional<GrammarMatcher> GrammarCompiler::compile(const ReplyForm& form) const {
   if (!form.needs_grammar()) return std::nullopt;
+  GrammarMatcher matcher = compile_whole(form);
+  for (const char byte : form.lead_in()) {
+    const std::optional<int32_t> id = vocabulary_->byte_ids[static_cast<unsigned char>(byte)];
+    if (!id || !matcher.allows(*id)) {
+      throw InputError(
+          "the message to continue is not the start of a reply that fits the schema or the tools");
+    }
+    matcher.accept(*id);
+  }
+  return matcher;
+}
+
+GrammarMatcher GrammarCompiler::compile_whole(const ReplyForm& form) const {
   check_schema_bytes(form);
   const BridgeGrammarCompiler* compiler = vocabulary_->indexed();
   const auto matcher_of = [&](const std::string& grammar) {

@@ -80,12 +80,16 @@ class GrammarCompiler {
   // indexed when the first grammar needs it.
   GrammarCompiler(Tokenizer tokenizer, int64_t vocab_size, std::span<const int32_t> eos_ids);
 
-  // A matcher at the start of a reply, or none if the form leaves the model free. This may take a
-  // second. Throws InputError for a strict schema that is invalid, unsupported or too large.
+  // A matcher at the reply's first token, or none if the form leaves the model free. This may take a
+  // second. Throws InputError for a strict schema that is invalid, unsupported or too large, and
+  // for a prefill that does not fit.
   std::optional<GrammarMatcher> compile(const ReplyForm& form) const;
 
  private:
   struct Vocabulary;
+
+  GrammarMatcher compile_whole(const ReplyForm& form) const;
+
   std::shared_ptr<Vocabulary> vocabulary_;
 };
 

@@ -38,7 +38,11 @@ const Tool* find_recipient(std::span<const Tool> tools, std::string_view header)
 
 class HarmonyReader final : public ReplyReader {
  public:
-  explicit HarmonyReader(ReplyForm form) : form_(std::move(form)) {}
+  explicit HarmonyReader(ReplyForm form) : form_(std::move(form)) {
+    for (const char byte : form_.lead_in())
+      read(byte);
+    pieces_.clear();
+  }
 
   std::vector<ReplyPiece> push(std::string_view text) override {
     for (const char byte : text) {
@@ -63,6 +67,11 @@ class HarmonyReader final : public ReplyReader {
 
   // The model waits for each call's result, so a reply has no second one.
   bool done() const override { return place_ == Place::after_call; }
+
+  ThoughtState thought_state() const override {
+    if (place_ != Place::body || kind_ != Part::reasoning) return ThoughtState::outside;
+    return held_.empty() ? ThoughtState::inside : ThoughtState::undecided;
+  }
 
  private:
   enum class Place : uint8_t { header, body, arguments, after_call };

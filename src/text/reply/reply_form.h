@@ -63,6 +63,8 @@ constexpr std::array harmony_markers{harmony_start, harmony_channel, harmony_con
 // A message ends only where the next one starts, so that a reply can speak of either marker.
 constexpr std::string_view harmony_boundary = "<|end|><|start|>";
 constexpr std::string_view harmony_recipient = "to=functions.";
+constexpr std::string_view harmony_thought_header = "<|channel|>analysis<|message|>";
+constexpr std::string_view harmony_answer_header = "<|channel|>final<|message|>";
 
 enum class Reasoning : uint8_t {
   none,
@@ -137,6 +139,10 @@ struct ReplyForm {
   ThoughtMarkers thought;
   // Whether the content may stand between <response> tags, which are no part of it.
   bool wraps_content = false;
+  // Set if the prompt ends inside the reply: its text there, from the place that `reasoning` tells.
+  std::optional<std::string> prefill;
+  // The most tokens that the model may think for.
+  std::optional<int64_t> thought_budget;
 
   // Then its thought and its content are messages too, with or without tools.
   bool is_harmony() const { return call_syntax == CallSyntax::harmony; }
@@ -145,6 +151,14 @@ struct ReplyForm {
   // Whether the model may write any text, and end where it likes, outside of calls.
   bool is_free_text() const { return !call_required && !content_schema; }
   bool needs_grammar() const { return !is_free_text() || !tools.empty(); }
+
+  // What a parser or a grammar has to pass before the reply's first token.
+  std::string lead_in() const {
+    if (!prefill || !is_harmony()) return prefill.value_or("");
+    if (reasoning == Reasoning::open) return std::string(harmony_thought_header);
+    // In a prompt, what a message's text spells is no marker.
+    return std::string(harmony_answer_header) + (content_schema ? *prefill : "");
+  }
 };
 
 }  // namespace shardlm

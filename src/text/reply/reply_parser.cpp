@@ -49,6 +49,7 @@ class TagReader final : public ReplyReader {
   explicit TagReader(ReplyForm form) : form_(std::move(form)) {
     if (form_.reasoning == Reasoning::open) enter(Place::reasoning);
     if (form_.reasoning == Reasoning::none) place_ = Place::before_content;
+    if (form_.prefill) pass_prefill();
   }
 
   std::vector<ReplyPiece> push(std::string_view text) override {
@@ -63,9 +64,9 @@ class TagReader final : public ReplyReader {
     } else if (reader_ && reader_->started()) {
       reader_->cut_short(pieces_);
     } else if (place_ == Place::reasoning) {
-      if (!marker_.empty()) add_piece(pieces_, Kind::reasoning, space_ + marker_);
+      if (!marker_.empty()) show(space_ + marker_);
     } else if (place_ != Place::after_call) {
-      add_piece(pieces_, Kind::content, space_ + marker_ + call_text_);
+      show(space_ + marker_ + call_text_);
     }
     return std::exchange(pieces_, {});
   }
@@ -74,7 +75,12 @@ class TagReader final : public ReplyReader {
 
   size_t undecided_bytes() const override {
     if (place_ == Place::reasoning || (reader_ && reader_->started())) return 0;
-    return space_.size() + marker_.size() + call_text_.size();
+    return held_bytes() - prefilled_bytes_;
+  }
+
+  ThoughtState thought_state() const override {
+    if (place_ != Place::reasoning) return ThoughtState::outside;
+    return marker_.empty() ? ThoughtState::inside : ThoughtState::undecided;
   }
 
  private:
@@ -92,6 +98,18 @@ class TagReader final : public ReplyReader {
     std::string_view text;
     Effect effect;
   };
+
+  size_t held_bytes() const { return space_.size() + marker_.size() + call_text_.size(); }
+
+  void pass_prefill() {
+    skips_line_ends_ = false;
+    for (const char byte : form_.lead_in())
+      read(byte);
+    std::erase_if(pieces_, [](const ReplyPiece& piece) {
+      return piece.kind == Kind::reasoning || piece.kind == Kind::content;
+    });
+    prefilled_bytes_ = held_bytes();
+  }
 
   // Those that count at this place.
   std::vector<Marker> markers() const {
@@ -176,6 +194,9 @@ class TagReader final : public ReplyReader {
 
   void show(std::string_view text) {
     if (place_ != Place::reasoning) place_ = Place::content;
+    const size_t known = std::min(prefilled_bytes_, text.size());
+    prefilled_bytes_ -= known;
+    text.remove_prefix(known);
     add_piece(pieces_, place_ == Place::reasoning ? Kind::reasoning : Kind::content, text);
   }
 
@@ -195,6 +216,7 @@ class TagReader final : public ReplyReader {
     }
     space_.clear();
     marker_.clear();
+    prefilled_bytes_ = 0;
     if (effect == Effect::end_calls) takes_unmarked_call_ = false;
     if (effect == Effect::begin_reasoning) enter(Place::reasoning);
     if (effect == Effect::end_reasoning) enter(Place::before_content);
@@ -235,6 +257,7 @@ class TagReader final : public ReplyReader {
 
     if (std::exchange(reader_, nullptr)->started()) {
       has_ended_call_ = true;
+      prefilled_bytes_ = 0;
       enter(Place::after_call);
     } else {
       show(space_ + marker_ + call_text_.substr(0, call_text_.size() - unread->size()));
@@ -295,6 +318,8 @@ class TagReader final : public ReplyReader {
   std::string space_;
   std::string marker_;
   std::string call_text_;
+  // So many of their first bytes are the prompt's, and are not shown again.
+  size_t prefilled_bytes_ = 0;
   std::unique_ptr<CallReader> reader_;
   std::unique_ptr<TagReader> draft_;
   bool has_ended_call_ = false;
@@ -325,6 +350,10 @@ size_t ReplyParser::undecided_bytes() const {
 
 bool ReplyParser::done() const {
   return reader_->done();
+}
+
+ThoughtState ReplyParser::thought_state() const {
+  return reader_->thought_state();
 }
 
 }  // namespace shardlm

@@ -30,10 +30,17 @@ struct ReplyPiece {
 // Whether the model ended its reply, or a limit did.
 enum class ReplyEnd : uint8_t { chosen, cut_off };
 
+enum class ThoughtState : uint8_t {
+  outside,
+  inside,
+  undecided,  // inside, but in what may be a marker or a call
+};
+
 class ReplyReader;
 
 // Joined by kind, the pieces do not depend on how the text was cut. Text that is not the start of a
-// call to one of the form's tools is content. No text makes it throw.
+// call to one of the form's tools is content. No text makes it throw. Of the form's prefill, only
+// calls are among the pieces, since a part of one would be of no use.
 class ReplyParser {
  public:
   explicit ReplyParser(const ReplyForm& form);
@@ -53,6 +60,8 @@ class ReplyParser {
 
   // Whether the only call that the form allows has ended. Any more text is dropped.
   bool done() const;
+
+  ThoughtState thought_state() const;
 
  private:
   std::unique_ptr<ReplyReader> reader_;

@@ -18,6 +18,7 @@ class ReplyReader {
   virtual std::vector<ReplyPiece> finish(ReplyEnd end) = 0;
   virtual size_t undecided_bytes() const = 0;
   virtual bool done() const = 0;
+  virtual ThoughtState thought_state() const = 0;
 };
 
 std::unique_ptr<ReplyReader> make_harmony_reader(const ReplyForm& form);

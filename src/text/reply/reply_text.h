@@ -44,6 +44,7 @@ class ReplyText {
 
   // Whether a stop string has appeared, or the only call that the form allows has ended.
   bool stopped() const { return stops_.stopped() || (parser_ && parser_->done()); }
+  const std::optional<std::string>& stop_string() const { return stops_.found(); }
 
   // Returns what was held back. Call it once, after the last token.
   std::string finish();

@@ -31,7 +31,7 @@ StopFilter::StopFilter(std::vector<std::string> stop_strings) {
 }
 
 std::string StopFilter::push(std::string_view text) {
-  if (stopped_ || text.empty()) return {};
+  if (stopped() || text.empty()) return {};
   size_t longest_start = 0;
   for (const char byte : text) {
     held_ += byte;
@@ -43,7 +43,7 @@ std::string StopFilter::push(std::string_view text) {
       longest = std::max(longest, search.matched);
     }
     if (longest_whole > 0) {
-      stopped_ = true;
+      found_ = held_.substr(held_.size() - longest_whole);
       held_.resize(held_.size() - longest_whole);
       return finish();
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,7 +23,8 @@ class StopFilter {
   std::string finish();
 
   bool has_strings() const { return !searches_.empty(); }
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return found_.has_value(); }
+  const std::optional<std::string>& found() const { return found_; }
 
  private:
   // A Knuth-Morris-Pratt search for one string.
@@ -36,7 +38,7 @@ class StopFilter {
 
   std::vector<Search> searches_;
   std::string held_;
-  bool stopped_ = false;
+  std::optional<std::string> found_;
 };
 
 }  // namespace shardlm

@@ -101,8 +101,8 @@ def test_a_missing_feature_is_refused_unless_it_is_off(server, path, field, valu
 
 
 def test_tokenize_refuses_what_would_render_otherwise(server):
-    response = server.request("POST", "/tokenize", BODIES[CHAT] | {"continue_final_message": True})
-    assert error_in(response, 400)["param"] == "continue_final_message"
+    response = server.request("POST", "/tokenize", BODIES[CHAT] | {"chat_template": "{{ 1 }}"})
+    assert error_in(response, 400)["param"] == "chat_template"
 
 
 def test_other_servers_ways_to_say_none_are_taken(server):

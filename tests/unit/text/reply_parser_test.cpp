@@ -46,6 +46,21 @@ TEST(ReplyParser, TakesOnlyTheStartOfAThinkingModelsReplyForReasoning) {
             ParsedReply{.content = "Use <think>a</think>"});
 }
 
+TEST(ReplyParser, RepeatsNothingOfAPrefillButItsCalls) {
+  const auto after = [](const std::string& prefill, const std::string& text) {
+    ReplyForm form = with_tools();
+    form.reasoning = Reasoning::possible;
+    form.prefill = prefill;
+    return parse_reply(form, text);
+  };
+  EXPECT_EQ(after("Use \n<tool", "s>"), ParsedReply{.content = "s>"});
+  EXPECT_EQ(after("Use <tool_call>{", "1}"), ParsedReply{.content = "1}"});
+  EXPECT_EQ(after("<think>a </thi", "nk>\nYes"), ParsedReply{.content = "Yes"});
+  EXPECT_EQ(after("<think>a </thi", "s</think>b"), (ParsedReply{.reasoning = "s", .content = "b"}));
+  EXPECT_EQ(after(R"(So <tool_call>{"name": "note", "arguments": {"count")", ": 1}}</tool_call>"),
+            only_call("note", R"({"count": 1})"));
+}
+
 TEST(ReplyParser, LeavesACallWithinJsonContentAsText) {
   const std::string call = R"(<tool_call>{"name": "wait", "arguments": {}}</tool_call>)";
   ReplyForm form = with_tools();
