@@ -11,6 +11,7 @@
 #include "serve/chat/service.h"
 #include "serve/engine.h"
 #include "serve/protocol.h"
+#include "serve/responses/store.h"
 #include "serve/server.h"
 #include "serve/work_queue.h"
 #include "text/tokenizer/settings.h"
@@ -37,6 +38,7 @@ class Backend {
   // Its source.
   const std::optional<std::string> chat_template;
   const int64_t started_s = std::time(nullptr);
+  responses::Store stored_responses;
 
  private:
   // Log-probabilities are a hundred times the JSON, so replies without them do not wait for those.

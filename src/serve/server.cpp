@@ -9,6 +9,7 @@
 #include "serve/http/endpoint.h"
 #include "serve/log_writer.h"
 #include "serve/openai/routes.h"
+#include "serve/responses/routes.h"
 #include "serve/router.h"
 #include "serve/work_queue.h"
 
@@ -20,6 +21,7 @@ constexpr size_t small_body_bytes = 16 * size_t{1024};
 std::vector<serve::Protocol> protocols() {
   return {
       serve::openai::protocol(),
+      serve::responses::protocol(),
   };
 }
 

@@ -93,5 +93,9 @@ TEST(Fuzz, Requests) {
   fuzz(requests_target());
 }
 
+TEST(Fuzz, Responses) {
+  fuzz(responses_target());
+}
+
 }  // namespace
 }  // namespace shardlm

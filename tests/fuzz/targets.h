@@ -25,5 +25,6 @@ FuzzTarget data_sets_target();
 FuzzTarget packed_data_target();
 FuzzTarget checkpoints_target();
 FuzzTarget requests_target();
+FuzzTarget responses_target();
 
 }  // namespace shardlm

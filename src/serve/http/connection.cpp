@@ -201,7 +201,7 @@ Connection::Task<bool> Connection::relay_answer() {
   bool silent = false;
   while (socket_.is_open()) {
     woken_ = false;
-    Exchange::Output output = exchange_->take();
+    Exchange::Output output = exchange_->take(silent);
     if (output.response) {
       co_await send(std::move(*output.response));
       co_return true;
@@ -214,8 +214,6 @@ Connection::Task<bool> Connection::relay_answer() {
                                           .headers = {{"X-Accel-Buffering", "no"}}},
                                          options_.chunked ? "Transfer-Encoding: chunked\r\n" : "");
         co_await write(head);
-      } else if (silent && output.events.empty() && !output.ended) {
-        output.events = exchange_->event_style().keep_alive();
       }
       if (co_await send_events(std::move(output))) co_return true;
     }

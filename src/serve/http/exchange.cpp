@@ -36,7 +36,7 @@ void Exchange::send_event(std::string_view data, std::string_view name) {
     if (output_.events.size() > max_backlog_bytes_) {
       output_.overflowed = true;
     } else {
-      output_.events += event_text(data, name);
+      output_.events += style_.event(data, name);
     }
   });
 }
@@ -82,10 +82,13 @@ bool Exchange::closed() const {
   return !wake_;
 }
 
-Exchange::Output Exchange::take() {
+Exchange::Output Exchange::take(bool after_silence) {
   const std::scoped_lock lock(mutex_);
   woken_ = false;
   if (!output_.response && !output_.streams) return {};
+  if (after_silence && output_.streams && output_.events.empty() && !output_.ended) {
+    output_.events = style_.keep_alive();
+  }
   return std::exchange(output_, {.streams = output_.streams});
 }
 

@@ -16,7 +16,7 @@ namespace shardlm::http {
 // One server-sent event. `data` is one line.
 std::string event_text(std::string_view data, std::string_view name = {});
 
-// The events that a stream gets from the server itself. These are called on any thread.
+// How a stream's events are written. These are called on any thread, in the order of the events.
 struct EventStyle {
   // After a silence.
   std::function<std::string()> keep_alive = [] { return std::string(": waiting\n\n"); };
@@ -24,6 +24,8 @@ struct EventStyle {
   std::function<std::string(const Response&)> error = [](const Response& response) {
     return event_text(response.body);
   };
+  // Any other.
+  std::function<std::string(std::string_view data, std::string_view name)> event = event_text;
 };
 
 // No call waits for the network, and those after close() do nothing.
@@ -65,7 +67,8 @@ class Exchange {
     bool overflowed = false;
   };
 
-  Output take();
+  // `after_silence`, a stream that has nothing new gets a keep-alive.
+  Output take(bool after_silence);
   EventStyle event_style() const;
   void close();
 

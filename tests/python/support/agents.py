@@ -92,6 +92,32 @@ class Opencode(Agent):
         return ["run", *["--continue"] * self.has_session, prompt]
 
 
+class Codex(Agent):
+    program = "codex"
+    # Codex picks its prompt and its tools by this name.
+    model = MODEL
+
+    def configure(self, url, context):
+        settings = f"""
+model = "{self.model}"
+model_provider = "shardlm"
+model_context_window = {context}
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+features.plugins = false
+model_providers.shardlm = {{ name = "shardlm", base_url = "{url}/v1" }}
+# Its sandbox needs namespaces, and every command here is a script's.
+sandbox_mode = "danger-full-access"
+"""
+        self.write_settings(".codex/config.toml", settings)
+        return {}
+
+    def arguments(self, prompt):
+        resume = ["resume", "--last"] * self.has_session
+        return ["exec", "--strict-config", "--skip-git-repo-check", *resume, prompt]
+
+
 class Session:
     """An agent's run through `prompts`, against a model that gives `replies` in turn."""
 

@@ -1,0 +1,10 @@
+// OpenAI's Responses API.
+#pragma once
+
+#include "serve/protocol.h"
+
+namespace shardlm::serve::responses {
+
+Protocol protocol();
+
+}  // namespace shardlm::serve::responses
