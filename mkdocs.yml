@@ -50,6 +50,7 @@ nav:
       - Models: models.md
       - GGUF files: gguf.md
       - Serving: serving.md
+      - The Messages API: messages.md
       - Speculation: speculation.md
       - Clusters and Slurm: clusters.md
       - GPUs: gpu.md

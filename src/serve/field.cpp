@@ -1,5 +1,8 @@
 #include "serve/field.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -36,6 +39,14 @@ std::optional<std::string> Field::text() const {
   return value_->get<std::string>();
 }
 
+std::optional<std::string> Field::one_of(std::initializer_list<std::string_view> words) const {
+  std::optional<std::string> word = text();
+  if (word && std::ranges::count(words, *word) == 0) {
+    refuse(fmt::format(R"(must be "{}")", fmt::join(words.begin(), words.end(), R"(" or ")")));
+  }
+  return word;
+}
+
 std::optional<float> Field::number(Limits<double> limits) const {
   if (value_ == nullptr) return std::nullopt;
   expect(value_->is_number(), "a number");
@@ -61,6 +72,11 @@ std::optional<int64_t> Field::integer(Limits<int64_t> limits) const {
     refuse(fmt::format("is {}, but must be at most {}", value_->dump(), limits.most));
   }
   return value;
+}
+
+const Json& Field::object() const {
+  expect(required().value_->is_object(), "an object");
+  return *value_;
 }
 
 std::vector<int32_t> Field::token_ids() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,9 +29,12 @@ class Field {
 
   std::optional<bool> flag() const;
   std::optional<std::string> text() const;
+  std::optional<std::string> one_of(std::initializer_list<std::string_view> words) const;
   std::optional<float> number(Limits<double> limits) const;
   // One too large for the type counts as the largest.
   std::optional<int64_t> integer(Limits<int64_t> limits) const;
+  // These two are required.
+  const Json& object() const;
   std::vector<int32_t> token_ids() const;
   std::vector<Field> items(size_t most) const;
   std::vector<std::pair<std::string, Field>> members(size_t most) const;

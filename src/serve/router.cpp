@@ -134,7 +134,8 @@ std::optional<http::Response> Router::screen(const http::Request& head) {
   if (asset) return page_response(*asset);
   if (head.path != health_path && !access_.is_authorized(head)) {
     return protocol.refusal(
-        401, "the API key is missing or wrong; send it as Authorization: Bearer KEY");
+        401,
+        "the API key is missing or wrong; send it as Authorization: Bearer KEY, or x-api-key: KEY");
   }
   if (backend_ == nullptr) {
     return protocol.refusal(503, "the model is still loading; try again shortly");

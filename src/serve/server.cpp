@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "serve/anthropic/routes.h"
 #include "serve/backend.h"
 #include "serve/engine.h"
 #include "serve/http/endpoint.h"
@@ -22,6 +23,7 @@ std::vector<serve::Protocol> protocols() {
   return {
       serve::openai::protocol(),
       serve::responses::protocol(),
+      serve::anthropic::protocol(),
   };
 }
 

@@ -89,6 +89,10 @@ TEST(Fuzz, Checkpoints) {
   fuzz(checkpoints_target());
 }
 
+TEST(Fuzz, Messages) {
+  fuzz(messages_target());
+}
+
 TEST(Fuzz, Requests) {
   fuzz(requests_target());
 }

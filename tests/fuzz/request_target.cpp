@@ -35,21 +35,33 @@ std::vector<std::string> seeds() {
           "anyOf": [{"$ref": "#/$defs/n"}, {"enum": ["a", 1]},
             {"type": "array", "items": {"$ref": "#"}, "minItems": 1, "maxItems": 3},
             {"allOf": [{"type": "string", "pattern": "^a+$"}, {"maxLength": 4}]}]}}}})",
+      R"(c{"messages": [{"role": "assistant", "content": "{\"a\": ", "reasoning": "b"}],
+        "continue_final_message": true, "thinking_token_budget": 2,
+        "response_format": {"type": "json_object"}})",
       R"(p{"model": "m", "prompt": [[1, 2], "text"], "n": 2, "max_tokens": 5, "temperature": 0.5,
         "top_k": 3, "top_p": 1, "min_p": 0.25, "repetition_penalty": 2, "presence_penalty": -2,
         "seed": 1, "logit_bias": {"7": -100}, "stop": ["end"], "stream": true, "echo": true,
         "stream_options": {"include_usage": true}, "logprobs": 1})",
-      R"(t{"prompt": "a", "add_special_tokens": false})", R"(d{"tokens": [1, 2]})"};
+      R"(t{"prompt": "a", "add_special_tokens": false})",
+      R"(d{"tokens": [1, 2]})"};
 }
 
 }  // namespace
 
-// An input's first byte picks the route.
-FuzzTarget requests_target() {
+std::function<void(const chat::Request&)> conversation_follower() {
   constexpr int32_t eos_id = bos_id + 1;
   const GrammarCompiler grammars(load_tokenizer(byte_level_json()), eos_id + 1,
                                  std::vector{eos_id});
-  return {seeds(), [grammars, format = format_with_calls()](std::string_view input) {
+  return [grammars, format = format_with_calls()](const chat::Request& request) {
+    ReplyForm form = format.prompt(std::get<chat::Conversation>(request.input).inputs).reply;
+    form.content_schema = request.options.schema;
+    if (auto matcher = grammars.compile(form)) matcher->allowed_tokens();
+  };
+}
+
+// An input's first byte picks the route.
+FuzzTarget requests_target() {
+  return {seeds(), [follow = conversation_follower()](std::string_view input) {
             const std::string_view body = input.substr(input.empty() ? 0 : 1);
             if (input.starts_with('p')) {
               openai::read_completion_request(body);
@@ -58,11 +70,7 @@ FuzzTarget requests_target() {
             } else if (input.starts_with('d')) {
               openai::read_detokenize_request(body);
             } else {
-              const chat::Request request = openai::read_chat_request(body).request;
-              ReplyForm form =
-                  format.prompt(std::get<chat::Conversation>(request.input).inputs).reply;
-              form.content_schema = request.options.schema;
-              if (auto matcher = grammars.compile(form)) matcher->allowed_tokens();
+              follow(openai::read_chat_request(body).request);
             }
           }};
 }

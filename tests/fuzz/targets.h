@@ -9,6 +9,10 @@
 
 namespace shardlm {
 
+namespace chat {
+struct Request;
+}
+
 struct FuzzTarget {
   // Inputs that it takes.
   std::vector<std::string> seeds;
@@ -18,12 +22,16 @@ struct FuzzTarget {
 
 void read_every_row(const std::filesystem::path& path);
 
+// Takes a request with a conversation as far as its prompt's text and the grammar of its reply.
+std::function<void(const chat::Request&)> conversation_follower();
+
 FuzzTarget safetensors_target();
 FuzzTarget gguf_target();
 FuzzTarget configs_target();
 FuzzTarget data_sets_target();
 FuzzTarget packed_data_target();
 FuzzTarget checkpoints_target();
+FuzzTarget messages_target();
 FuzzTarget requests_target();
 FuzzTarget responses_target();
 

@@ -165,6 +165,8 @@ class Reply::Choice {
 
   void add(std::vector<ReplyPiece> pieces) {
     for (auto& [kind, text] : pieces) {
+      // A call's arguments come before whatever follows the call.
+      if (kind != Kind::arguments) emit(Kind::arguments, arguments_filter_.finish());
       switch (kind) {
         case Kind::reasoning:
           emit(kind, std::move(text));
@@ -183,7 +185,6 @@ class Reply::Choice {
   }
 
   void begin_call(std::string name) {
-    emit(Kind::arguments, arguments_filter_.finish());
     arguments_filter_ = SetFilter(std::ranges::find(form().tools, name, &Tool::name)->parameters);
     // Mistral's templates take back no id but one of nine letters and digits.
     std::string id = is_mistrals(form().call_syntax) ? random_id("", 9) : random_id("call_");

@@ -22,6 +22,13 @@ std::array<unsigned char, SHA256_DIGEST_LENGTH> digest_of(std::string_view text)
   return digest;
 }
 
+// Digests have one length, so not even that of the key shows.
+bool is_same_key(std::string_view sent, std::string_view key) {
+  const auto given = digest_of(trim(sent));
+  const auto wanted = digest_of(key);
+  return CRYPTO_memcmp(given.data(), wanted.data(), given.size()) == 0;
+}
+
 // As a browser would send it.
 std::string normal_origin(const std::string& given) {
   if (given == "*") return given;
@@ -100,11 +107,10 @@ bool Access::is_authorized(const Request& head) const {
   if (settings_.api_key.empty()) return true;
   constexpr std::string_view scheme = "bearer ";
   const std::string_view credentials = head.header("authorization");
-  if (lower_case(credentials.substr(0, scheme.size())) != scheme) return false;
-  // Digests have one length, so not even that of the key shows.
-  const auto given = digest_of(trim(credentials.substr(scheme.size())));
-  const auto wanted = digest_of(settings_.api_key);
-  return CRYPTO_memcmp(given.data(), wanted.data(), given.size()) == 0;
+  const bool is_bearer = lower_case(credentials.substr(0, scheme.size())) == scheme;
+  // Anthropic's clients may send both, from two settings.
+  return (is_bearer && is_same_key(credentials.substr(scheme.size()), settings_.api_key)) ||
+         is_same_key(head.header("x-api-key"), settings_.api_key);
 }
 
 Headers Access::cross_origin_headers(const Request& head) const {

@@ -48,6 +48,16 @@ SystemMessages find_system_messages(const ChatTemplate& chat) {
              : SystemMessages::first_only;
 }
 
+bool refuses_question_after_result(const ChatTemplate& chat) {
+  Json messages = Json::parse(R"([{"role": "user", "content": "a"},
+      {"role": "assistant", "content": "", "tool_calls": [{"id": "000000000", "type": "function",
+       "function": {"name": "sample_tool", "arguments": {}}}]},
+      {"role": "tool", "tool_call_id": "000000000", "content": "b"}])");
+  if (chat.sample(messages).empty()) return false;
+  messages.push_back({{"role", "user"}, {"content", "c"}});
+  return chat.sample(messages).empty();
+}
+
 struct CallForm {
   CallSyntax syntax = CallSyntax::tagged_json;
   // Some templates ask for a syntax, but expect earlier calls in the messages' text.
@@ -149,15 +159,17 @@ Tool read_tool(const Json& tool, size_t index) {
           .strict = member_or_null(function, "strict") == true};
 }
 
-std::vector<Tool> read_tools(const Json* list) {
-  if (list == nullptr) return {};
-  if (!list->is_array()) throw InputError("tools must be a list");
+std::vector<Tool> read_tools(const ChatInputs& inputs) {
   std::vector<Tool> tools;
   std::set<std::string> names;
-  for (const Json& tool : *list) {
-    tools.push_back(read_tool(tool, tools.size()));
-    if (!names.insert(tools.back().name).second) {
-      throw InputError("tools has two functions named {}", tools.back().name);
+  for (const Json* list : {given(inputs.tools), given(inputs.unlisted_tools)}) {
+    if (list == nullptr) continue;
+    if (!list->is_array()) throw InputError("tools must be a list");
+    for (const Json& tool : *list) {
+      tools.push_back(read_tool(tool, tools.size()));
+      if (!names.insert(tools.back().name).second) {
+        throw InputError("tools has two functions named {}", tools.back().name);
+      }
     }
   }
   return tools;
@@ -222,18 +234,19 @@ struct ChatFormat::Traits {
   std::optional<ThoughtMarkers> thought;
   std::vector<std::string_view> taken_efforts;
   bool wraps_content;
+  bool refuses_question_after_result;
 };
 
 ChatFormat::ChatFormat(ChatTemplate chat_template, ControlTokens controls)
     : template_(std::move(chat_template)),
       controls_(std::move(controls)),
-      traits_(std::make_shared<Traits>(find_system_messages(template_), find_call_form(template_),
-                                       find_thought_markers(template_),
-                                       find_taken_efforts(template_),
-                                       template_.mentions(response_end))) {}
+      traits_(std::make_shared<Traits>(
+          find_system_messages(template_), find_call_form(template_),
+          find_thought_markers(template_), find_taken_efforts(template_),
+          template_.mentions(response_end), refuses_question_after_result(template_))) {}
 
 ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
-  ReplyForm reply{.tools = read_tools(given(inputs.tools)),
+  ReplyForm reply{.tools = read_tools(inputs),
                   .call_syntax = traits_->calls.value_or(CallForm{}).syntax,
                   .wraps_content = traits_->wraps_content};
   // A template without markers has no way to write a second call, and in Harmony one ends a reply.
@@ -247,7 +260,8 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
   const Continued part = inputs.continue_final_message;
   const bool continues = part != Continued::nothing;
   if (continues) check_prefill(given_variables["messages"], part);
-  if (!reply.tools.empty()) given_variables["tools"] = *inputs.tools;
+  if (!reply.tools.empty() && given(inputs.tools) != nullptr)
+    given_variables["tools"] = *inputs.tools;
   if (reply.is_harmony()) fit_to_harmony(given_variables);
 
   // The tags in which tools are spelled out are markup, like the template's own.
@@ -264,6 +278,8 @@ ChatPrompt ChatFormat::prompt(const ChatInputs& inputs) const {
     }
     if (is_mistrals(reply.call_syntax)) shorten_call_ids(messages);
     messages = place_system_messages(std::move(messages), traits_->system_messages);
+    if (traits_->refuses_question_after_result)
+      messages = join_questions_to_results(std::move(messages));
     RenderOptions options{.tools = tools, .variables = &variables};
     if (continues) {
       mark_prefill_end(messages, part);

@@ -27,6 +27,8 @@ struct ChatInputs {
   bool add_generation_prompt = true;
   // It overrides add_generation_prompt.
   Continued continue_final_message = Continued::nothing;
+  // More tools that may be called, which the messages describe and the template does not get.
+  const nlohmann::ordered_json* unlisted_tools = nullptr;
 };
 
 struct ChatPrompt {

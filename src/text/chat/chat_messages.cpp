@@ -18,7 +18,6 @@ namespace {
 
 // Templates tend to skip a message of any other role without a word.
 constexpr std::array<std::string_view, 4> roles{"system", "user", "assistant", "tool"};
-constexpr size_t max_messages = 16384;
 // Copying an object a member at a time takes the square of its size.
 constexpr size_t max_message_fields = 64;
 
@@ -165,6 +164,18 @@ Json place_system_messages(Json messages, SystemMessages allowed) {
   return fold_into_user_turns(std::move(messages), [&](const Json& message, size_t index) {
     return is_system(message) && (index > 0 || allowed == SystemMessages::nowhere);
   });
+}
+
+Json join_questions_to_results(Json messages) {
+  Json joined = Json::array();
+  for (Json& message : messages) {
+    if (message["role"] == "user" && !joined.empty() && joined.back()["role"] == "tool") {
+      append_text(joined.back(), "\n\n", message["content"].get<std::string>());
+    } else {
+      joined.push_back(std::move(message));
+    }
+  }
+  return joined;
 }
 
 void spell_out_calls(Json& messages, CallSyntax syntax, std::string_view list_end) {

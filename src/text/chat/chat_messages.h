@@ -1,12 +1,15 @@
 // Brings messages as clients send them into the shapes that chat templates take.
 #pragma once
 
+#include <cstddef>
 #include <nlohmann/json_fwd.hpp>
 #include <string_view>
 
 #include "text/reply/reply_form.h"
 
 namespace shardlm {
+
+constexpr size_t max_messages = 16384;
 
 // Checks them, and gives each a known role, one string as its content and no null field. A call's
 // arguments become an object. Throws InputError with the place of a fault.
@@ -20,6 +23,10 @@ enum class SystemMessages { anywhere, first_only, nowhere };
 // so that the prompt's start remains the same from turn to turn.
 nlohmann::ordered_json place_system_messages(nlohmann::ordered_json messages,
                                              SystemMessages allowed);
+
+// For a template that refuses a user's message right after a call's result, as Mistral's do. Agents
+// put their reminders there, and send them again with every turn.
+nlohmann::ordered_json join_questions_to_results(nlohmann::ordered_json messages);
 
 // Writes the tools, earlier calls and their results into the messages' text, with calls as JSON in
 // <tool_call> tags. `tools` is a list, or null.

@@ -68,7 +68,8 @@ void resume_form(ReplyForm& form, const Json& messages, Continued part, std::str
   std::string_view content = trim_start(messages.back()["content"].get_ref<const std::string&>());
   if (prompt == trim_end(prompt)) content = trim_end(content);
   form.prefill = content;
-  if (thinks && !form.is_harmony()) form.reasoning = reasoning_before(content, prompt, form.thought);
+  if (thinks && !form.is_harmony())
+    form.reasoning = reasoning_before(content, prompt, form.thought);
 }
 
 }  // namespace shardlm

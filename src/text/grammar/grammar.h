@@ -80,7 +80,7 @@ class GrammarCompiler {
   // indexed when the first grammar needs it.
   GrammarCompiler(Tokenizer tokenizer, int64_t vocab_size, std::span<const int32_t> eos_ids);
 
-  // A matcher at the reply's first token, or none if the form leaves the model free. This may take a
+  // A matcher at a reply's first token, or none if the form leaves the model free. This may take a
   // second. Throws InputError for a strict schema that is invalid, unsupported or too large, and
   // for a prefill that does not fit.
   std::optional<GrammarMatcher> compile(const ReplyForm& form) const;

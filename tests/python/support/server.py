@@ -38,6 +38,13 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=self.url + "/v1", http_client=direct, **settings | options)
 
+    def anthropic_client(self, **options):
+        import anthropic
+
+        settings = {"api_key": self.api_key or "unused", "max_retries": 0, "timeout": 120}
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, http_client=direct, **settings | options)
+
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
 

@@ -112,6 +112,24 @@ TEST(ChatFormat, MovesASystemMessageOnlyIfTheTemplateCannotTakeItThere) {
             "user:a\n\nb\n\nc|assistant:d|user:e\n\nf|");
 }
 
+TEST(ChatFormat, JoinsAQuestionToAResultOnlyIfTheTemplateRefusesItThere) {
+  constexpr std::string_view messages = R"([{"role": "user", "content": "a"},
+      {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]},
+      {"role": "tool", "content": "b"}, {"role": "user", "content": "c"}])";
+  const auto format = [](std::string_view check) {
+    return format_with(fmt::format("{}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{}"
+                                   "{{% endfor %}}",
+                                   check, named_call),
+                       "{{ tools | tojson }}");
+  };
+  EXPECT_THAT(text_of(format(""), messages), EndsWith("|tool:b|user:c|"));
+  EXPECT_THAT(text_of(format("{% if m.role == 'user' and not loop.first and "
+                             "loop.previtem.role == 'tool' %}{{ raise_exception('order') }}"
+                             "{% endif %}"),
+                      messages),
+              EndsWith("|tool:b\n\nc|"));
+}
+
 // Users and the assistant take turns, with rules, calls and results in between. Each text is the
 // next number.
 Json draw_conversation(int& count) {
