@@ -127,11 +127,8 @@ Json& MessageBuilder::message_of(std::string_view role) {
 }
 
 void MessageBuilder::add_message(const Field& item, bool is_last) {
-  std::string role = *item["role"].required().text();
+  std::string role = *item["role"].required().one_of({"system", "developer", "user", "assistant"});
   if (role == "developer") role = "system";
-  if (role != "system" && role != "user" && role != "assistant") {
-    item["role"].refuse(R"(must be "system", "developer", "user" or "assistant")");
-  }
   add_text(role, text_of(item["content"].required(), is_last));
 }
 

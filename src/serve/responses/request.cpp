@@ -46,15 +46,10 @@ bool is_turned_on(const Field& field) {
 }
 
 std::optional<std::string> read_format(const Field& format) {
-  const std::string type = format ? *format["type"].required().text() : "text";
+  if (!format) return std::nullopt;
+  const auto type = format["type"].required().one_of({"text", "json_object", "json_schema"});
   if (type == "text") return std::nullopt;
-  if (type == "json_object") return std::string(any_object_schema);
-  if (type != "json_schema") {
-    format["type"].refuse(R"(must be "text", "json_object" or "json_schema")");
-  }
-  const Json& schema = *format["schema"].required().json();
-  if (schema.is_object()) return schema.dump();
-  format["schema"].refuse("must be an object", chat::ErrorKind::invalid_type);
+  return type == "json_object" ? std::string(any_object_schema) : format["schema"].object().dump();
 }
 
 // Gathers a conversation's items from a request, and from the stored responses that it names.

@@ -39,19 +39,13 @@ std::string read_name(const Field& field) {
 
 Json custom_parameters(const Field& format) {
   Json input{{"type", "string"}, {"description", "The tool's whole input, as plain text."}};
-  const std::string type = format ? *format["type"].required().text() : "text";
-  if (type == "grammar") {
-    const std::string syntax = *format["syntax"].required().text();
+  if (format && format["type"].required().one_of({"text", "grammar"}) == "grammar") {
     const std::string definition = *format["definition"].required().text();
-    if (syntax == "regex") {
+    if (format["syntax"].required().one_of({"lark", "regex"}) == "regex") {
       input["pattern"] = fmt::format("^(?:{})$", definition);
-    } else if (syntax == "lark") {
-      input["description"] = "The tool's whole input, as text in this Lark grammar:\n" + definition;
     } else {
-      format["syntax"].refuse(R"(must be "lark" or "regex")");
+      input["description"] = "The tool's whole input, as text in this Lark grammar:\n" + definition;
     }
-  } else if (type != "text") {
-    format["type"].refuse(R"(must be "text" or "grammar")");
   }
   return {{"type", "object"},
           {"properties", {{custom_input, std::move(input)}}},
@@ -60,11 +54,8 @@ Json custom_parameters(const Field& format) {
 
 Json function_parameters(const Field& parameters) {
   if (!parameters) return {{"type", "object"}, {"properties", Json::object()}};
-  if (const Field properties = parameters["properties"];
-      properties && !properties.json()->is_object()) {
-    properties.refuse("must be an object", chat::ErrorKind::invalid_type);
-  }
-  return *parameters.json();
+  if (const Field properties = parameters["properties"]) properties.object();
+  return parameters.object();
 }
 
 ClientTool read_named_tool(const Field& tool, std::string name_space) {
@@ -127,11 +118,7 @@ void ToolTable::write(const Field& tool_choice, Json& chat) const {
   chat["tools"] = functions_;
   if (!tool_choice) return;
   if (tool_choice.json()->is_string()) {
-    const std::string mode = *tool_choice.text();
-    if (mode != "none" && mode != "auto" && mode != "required") {
-      tool_choice.refuse(R"(must be "none", "auto", "required" or an object)");
-    }
-    chat["tool_choice"] = mode;
+    chat["tool_choice"] = *tool_choice.one_of({"none", "auto", "required"});
     return;
   }
   if (tool_choice["type"].required().text() != "allowed_tools") {
@@ -139,16 +126,12 @@ void ToolTable::write(const Field& tool_choice, Json& chat) const {
                            {"function", {{"name", chosen_function(tool_choice)}}}};
     return;
   }
-  const std::string mode = tool_choice["mode"].text().value_or("auto");
-  if (mode != "auto" && mode != "required") {
-    tool_choice["mode"].refuse(R"(must be "auto" or "required")");
-  }
   std::set<size_t> allowed;
   for (const Field& tool : tool_choice["tools"].required().items(max_tools)) {
     if (is_built_in(*tool["type"].required().text())) continue;
     allowed.insert(entries_.at(chosen_function(tool)).index);
   }
-  chat["tool_choice"] = mode;
+  chat["tool_choice"] = tool_choice["mode"].one_of({"auto", "required"}).value_or("auto");
   chat["tools"] = Json::array();
   for (const size_t index : allowed)
     chat["tools"].push_back(functions_[index]);
