@@ -82,10 +82,10 @@ def ended(metrics, outcome):
 
 
 @contextlib.contextmanager
-def sent(server, body):
+def sent(server, body, path="/v1/completions"):
     """Yields the connection, and then hangs up."""
     with contextlib.closing(server.connect()) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body))
+        connection.request("POST", path, json.dumps(body))
         yield connection
 
 
@@ -239,6 +239,25 @@ def test_a_cache_too_small_for_the_context_is_bad_input(folder):
     assert "--kv-memory 1 is too little for 9999 tokens" in result.stderr
 
 
+# Once the allocator has settled, after the first of a soak's requests, memory must not grow.
+WARM_UP, SOAKED = 1500, 3000
+
+
+def kind_of_request(generator):
+    return generator.choices(["whole", "stream", "disconnect", "malformed"], [4, 4, 1, 1])[0]
+
+
+def hang_up(server, body, generator, path="/v1/completions"):
+    with sent(server, body | {"stream": True}, path) as connection:
+        if generator.random() < 0.7:
+            connection.getresponse().readline()
+
+
+def stream_data(server, body, path="/v1/completions"):
+    lines = server.request("POST", path, body | {"stream": True}).body.split(b"\n")
+    return [line.removeprefix(b"data: ") for line in lines if line.startswith(b"data")]
+
+
 class Soak:
     """Each request has a prompt of its own, so a reply fits no other. Many start alike."""
 
@@ -264,16 +283,14 @@ class Soak:
     def send(self, server, index):
         """Checks the answer, and returns the kind of request that it was."""
         generator = random.Random(index)
-        [kind] = generator.choices(["whole", "stream", "disconnect", "malformed"], [4, 4, 1, 1])
+        kind = kind_of_request(generator)
         length = generator.randint(1, self.LONGEST_REPLY)
         body = SAMPLED | {"prompt": self.prompts[index], "max_tokens": length, "logprobs": 0}
         if kind == "malformed":
             malformed = generator.choice(self.MALFORMED)
             assert server.request("POST", "/v1/completions", malformed).status == 400
         elif kind == "disconnect":
-            with sent(server, body | {"max_tokens": 10**9, "stream": True}) as connection:
-                if generator.random() < 0.7:
-                    connection.getresponse().readline()
+            hang_up(server, body | {"max_tokens": 10**9}, generator)
         else:
             chunks = self.stream(server, body) if kind == "stream" else [complete(server, body)]
             scores = [chunk["choices"][0]["logprobs"] for chunk in chunks]
@@ -284,21 +301,72 @@ class Soak:
 
     @staticmethod
     def stream(server, body):
-        lines = server.request("POST", "/v1/completions", body | {"stream": True}).body.split(b"\n")
-        *events, last = [line.removeprefix(b"data: ") for line in lines if line.startswith(b"data")]
+        *events, last = stream_data(server, body)
         assert last == b"[DONE]"
         return [json.loads(event) for event in events]
 
 
-@pytest.fixture(scope="module")
-def soak(folder, tmp_path_factory):
-    return Soak(folder, 2000, tmp_path_factory.mktemp("soak"))
+class ChatSoak:
+    """Conversations for the other two protocols, with the replies of Chat Completions."""
+
+    CONVERSATIONS = 48
+    # The fields for the messages and for the reply's length.
+    ROUTES = (
+        ("/v1/responses", "input", "max_output_tokens"),
+        ("/v1/messages", "messages", "max_tokens"),
+    )
+
+    def __init__(self, folder):
+        with serve(folder, weights="f32") as server:
+            bodies = (self.body(index) for index in range(self.CONVERSATIONS))
+            replies = [server.json("/v1/chat/completions", body) for body in bodies]
+        self.expected = [reply["choices"][0]["message"]["content"] for reply in replies]
+        assert len(set(self.expected)) > self.CONVERSATIONS // 2
+
+    @staticmethod
+    def body(index, messages="messages", limit="max_tokens"):
+        # The prompt nearly fills its last page, so that the reply has to find one more.
+        question = {"role": "user", "content": f"{index:>27}".ljust(27 + index % 3 * PAGE_TOKENS)}
+        # As in Messages, where a request has to ask for a thought.
+        same = {"model": "", "seed": index, "chat_template_kwargs": {"enable_thinking": False}}
+        return same | {messages: [question], limit: 3 + index % 9}
+
+    def send(self, server, index):
+        generator = random.Random(index)
+        kind = kind_of_request(generator)
+        path, messages, limit = generator.choice(self.ROUTES)
+        number = generator.randrange(self.CONVERSATIONS)
+        # The store grows up to its bound, which would hide a leak once memory is being watched.
+        body = self.body(number, messages, limit) | {"store": index < WARM_UP}
+        if kind == "malformed":
+            wrong = generator.choice([[], [{"role": "user"}], [{"role": "a", "content": "b"}]])
+            assert server.request("POST", path, body | {messages: wrong}).status == 400
+        elif kind == "disconnect":
+            hang_up(server, body | {limit: 10**9}, generator, path)
+        elif kind == "stream":
+            *events, last = map(json.loads, stream_data(server, body, path))
+            assert last["type"] in ("response.completed", "response.incomplete", "message_stop")
+            deltas = (event.get("delta", "") for event in events)
+            texts = (each if isinstance(each, str) else each.get("text", "") for each in deltas)
+            assert "".join(texts) == self.expected[number]
+        else:
+            reply = server.json(path, body)
+            parts = (part for item in reply.get("output", [reply]) for part in item["content"])
+            assert "".join(part["text"] for part in parts) == self.expected[number]
+        return kind
+
+
+@pytest.fixture(scope="module", params=["completions", "responses and messages"])
+def soak(request, folder, tmp_path_factory):
+    if request.param == "completions":
+        return Soak(folder, SOAKED, tmp_path_factory.mktemp("soak"))
+    return ChatSoak(folder)
 
 
 def test_a_soak_loses_no_reply_and_leaks_neither_pages_nor_memory(folder, ranks, soak):
     kinds, resident_mib = [], []
     with serve_with_pages(folder, ranks, 16) as server, ThreadPoolExecutor(32) as clients:
-        for part in (range(500), range(500, 2000)):
+        for part in (range(WARM_UP), range(WARM_UP, SOAKED)):
             kinds += clients.map(lambda index: soak.send(server, index), part)
             metrics = wait_for_open(server, 0)
             resident_mib.append(
