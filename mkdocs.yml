@@ -51,6 +51,8 @@ nav:
       - GGUF files: gguf.md
       - Serving: serving.md
       - The Messages API: messages.md
+      - The Responses API: responses.md
+      - Coding agents: agents.md
       - Speculation: speculation.md
       - Clusters and Slurm: clusters.md
       - GPUs: gpu.md
