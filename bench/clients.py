@@ -21,6 +21,8 @@ UNREAD_BYTES = 2**16
 class Ask:
     prompt: list[int]
     reply_length: int
+    # An adapter's name.
+    model: str | None = None
 
 
 def is_ready(port: int) -> bool:
@@ -66,7 +68,7 @@ def time_first_token(port: int, ask: Ask) -> float:
         "top_k": 1,
         "stream": True,
         "stream_options": {"include_usage": True},
-    }
+    } | ({"model": ask.model} if ask.model else {})
     headers = {"Content-Type": "application/json", "Connection": "close"}
     with contextlib.closing(http.client.HTTPConnection(HOST, port, PATIENCE_S)) as connection:
         start = time.perf_counter()

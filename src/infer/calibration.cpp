@@ -120,6 +120,8 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
   // Neither the cache's type nor the way of drafting may change the weights.
   spec.kv_dtype = sample_kv_dtype;
   spec.drop_drafter();
+  // Its text is sampled from logits.
+  spec.embeds = false;
   const CacheSize cache = calibration_cache(spec);
   WeightLayout layout = lay_out_weights(spec, format, place.partition, weights);
   MeasuringQueue queue(place.queue, layout);

@@ -1,6 +1,7 @@
 #include "infer/generator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <limits>
 #include <numeric>
@@ -69,6 +70,17 @@ void Generator::step() {
   if (Clock::now() >= next_admission_) admit_waiting();
   if (running_.empty()) return;
   invariant(decoder_.step(), "a running request has a token to read");
+  take_results();
+}
+
+void Generator::end_steps() {
+  while (decoder_.end_step()) {
+    take_results();
+  }
+}
+
+void Generator::take_results() {
+  if (decoder_.spec().embeds) return take_hidden_states();
   logits_.forward([this](const Choice& choice) { take(choice); });
   if (speculator_ != nullptr) speculator_->draft();
 }
@@ -127,11 +139,13 @@ void Generator::admit_waiting() {
 void Generator::admit(Job job) {
   const Request& request = job.request;
   job.completion.prompt_tokens = std::ssize(request.prompt);
-  if (tokenizer_) {
-    job.text.emplace(*tokenizer_, request.prompt, request.stop_strings, request.markers,
+  job.pooler = Pooler(request.poolings);
+  if (const std::optional<Tokenizer>& tokenizer =
+          request.tokenizer ? request.tokenizer : tokenizer_) {
+    job.text.emplace(*tokenizer, request.prompt, request.stop_strings, request.markers,
                      request.form
                          ? *request.form
-                         : presumed_form(*tokenizer_, request.prompt, request.stop_strings));
+                         : presumed_form(*tokenizer, request.prompt, request.stop_strings));
   }
   SamplingRules rules{request.sampling, request.top_logprobs};
   if (request.grammar) rules.grammar = *request.grammar;
@@ -139,10 +153,38 @@ void Generator::admit(Job job) {
     rules.thought_budget.emplace(*tokenizer_, *request.form);
   }
   const SequenceId sequence =
-      decoder_.scheduler().add(request.prompt, request.scores_prompt, request.owner);
+      decoder_.scheduler().add(request.prompt, request.reads_whole_prompt(), request.owner);
   logits_.set_rules(sequence, std::move(rules));
   if (speculator_ != nullptr) speculator_->begin(sequence, request, job.max_tokens);
   running_.emplace(sequence, std::move(job));
+}
+
+void Generator::take_hidden_states() {
+  const std::span<const Prediction> predictions = decoder_.take_predictions();
+  if (predictions.empty()) return;
+  const Tensor rows = decoder_.hidden_states({0, std::ssize(predictions)});
+  std::vector<float> states(rows.rows * rows.columns);
+  decoder_.queue().download(rows,
+                            Tensor::dense(states.data(), DType::f32, rows.rows, rows.columns));
+  decoder_.queue().sync();
+  for (int64_t row = 0; row < rows.rows; ++row) {
+    const auto [id, position] = predictions[row];
+    const auto entry = running_.find(id);
+    if (entry == running_.end()) continue;
+    Job& job = entry->second;
+    const std::span state = std::span(states).subspan(row * rows.columns, rows.columns);
+    if (!std::ranges::all_of(state, [](float value) { return std::isfinite(value); })) {
+      Choice failed{.sequence = id, .has_finite_logits = false};
+      failed.fault = "the model's hidden states are not finite; its weights may be damaged";
+      take(failed);
+      continue;
+    }
+    job.pooler.add(state);
+    if (position < std::ssize(job.request.prompt)) continue;
+    job.completion.embedding = job.pooler.result();
+    job.completion.finish_reason = FinishReason::stop;
+    take({.sequence = id});
+  }
 }
 
 void Generator::take(const Choice& choice) {

@@ -10,6 +10,7 @@
 
 #include "infer/request.h"
 #include "infer/sample/logit_processor.h"
+#include "infer/sample/pooler.h"
 #include "text/reply/reply_text.h"
 
 namespace shardlm {
@@ -37,6 +38,9 @@ class Generator {
   // Runs one step of the model, unless no request is open.
   void step();
 
+  // Ends the steps that are under way in the stages, and starts none.
+  void end_steps();
+
   // Checks the requests, and runs them to their end.
   void generate(std::span<const Request> requests, const Listener& listener);
 
@@ -59,6 +63,7 @@ class Generator {
     int64_t max_tokens;
     std::optional<ReplyText> text;
     std::vector<ScoredToken> scored_prompt;
+    Pooler pooler;
     Completion completion;
     Clock::time_point arrival = Clock::now();
   };
@@ -66,6 +71,8 @@ class Generator {
 
   void admit_waiting();
   void admit(Job job);
+  void take_results();
+  void take_hidden_states();
   void take(const Choice& choice);
   // Returns whether the reply has ended.
   static bool extend_reply(Job& job, const Choice& choice);

@@ -1,6 +1,7 @@
 #include "infer/request.h"
 
 #include "base/error.h"
+#include "infer/sample/pooler.h"
 #include "text/reply/stop_filter.h"
 
 namespace shardlm {
@@ -14,6 +15,10 @@ void check_id(int32_t id, int64_t vocabulary) {
 }
 
 }  // namespace
+
+bool Request::reads_whole_prompt() const {
+  return scores_prompt || needs_every_state(poolings);
+}
 
 void check_prompt(std::span<const int32_t> prompt, int64_t vocabulary, int64_t context) {
   if (prompt.empty()) throw InputError("the prompt is empty; give it at least one token");

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/embedding_recipe.h"
 #include "infer/cache/sequence.h"
 #include "infer/sample/sampling.h"
 #include "text/reply/reply_text.h"
@@ -37,6 +38,14 @@ struct Request {
   // A thought is closed at its budget. Unset: see presumed_form().
   std::shared_ptr<const ReplyForm> form;
   Owner owner;
+  // In place of the generator's, as an adapter may have its own.
+  std::optional<Tokenizer> tokenizer;
+  // For a model that embeds, which only reads the prompt.
+  std::vector<Pooling> poolings;
+
+  // Whether it wants something of each of the prompt's tokens, so that none can come from the
+  // cache.
+  bool reads_whole_prompt() const;
 };
 
 // Log-probabilities are under the logits as the model gave them.
@@ -71,6 +80,8 @@ struct Completion {
   // How many guessed tokens were checked, and how many of those were right.
   int64_t drafted = 0;
   int64_t accepted = 0;
+  // From the request's poolings.
+  std::vector<float> embedding;
 };
 
 // Hears of a batch of requests, each by its index. A request that is not cancelled ends with one

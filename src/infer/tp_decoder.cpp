@@ -76,12 +76,17 @@ void TpDecoder::sync() {
 }
 
 void TpDecoder::abandon_steps() {
-  while (!under_way_.empty()) {
-    end_oldest_step();
+  while (end_step()) {
   }
   predicted_.clear();
   ended_.reset();
   filled_rows_ = 0;
+}
+
+bool TpDecoder::end_step() {
+  if (under_way_.empty()) return false;
+  end_oldest_step();
+  return true;
 }
 
 std::span<const Prediction> TpDecoder::take_predictions() {
@@ -108,6 +113,25 @@ const LogitSummary& TpDecoder::summarize_logits(int64_t count,
   return summary_;
 }
 
+void TpDecoder::copy_piece(PieceCopy copy, std::span<std::byte> whole) {
+  message_.reset(StepMessage::Kind::copy);
+  message_.piece_copy = copy;
+  announce();
+  queue().sync();
+  transfer().lead(copy, whole);
+}
+
+PieceTransfer& TpDecoder::transfer() {
+  if (transfer_) return *transfer_;
+  invariant(device_.is_host(), "pieces are copied from the host's memory");
+  std::vector<Partition> cuts;
+  cuts.reserve(communicator_.size());
+  for (int rank = 0; rank < communicator_.size(); ++rank) {
+    cuts.push_back(settings_.partition(rank));
+  }
+  return transfer_.emplace(communicator_, shard_.cache(), spec_, settings_.format, cuts);
+}
+
 int64_t TpDecoder::context() const {
   return std::min(settings_.max_context.value_or(spec_.context), cache_size_.pages * page_tokens);
 }
@@ -129,12 +153,9 @@ bool TpDecoder::advance(int64_t depth) {
   scheduler_.plan_step(message_.plan, predicted_, depth);
   if (!message_.plan.empty()) {
     start_step();
-  } else if (!under_way_.empty()) {
-    end_oldest_step();
-  } else {
-    return false;
+    return true;
   }
-  return true;
+  return end_step();
 }
 
 bool TpDecoder::follow() {
@@ -146,8 +167,10 @@ bool TpDecoder::follow() {
 
   const bool is_release = message_.kind == StepMessage::Kind::release;
   const int next = first_rank_of_stage(1);
-  if (is_first_of_stage && !(is_release && next == 0)) {
-    if (next == 0 && !spec_.keeps_all_rows()) message_.plan.clear();
+  const bool ends_here = next == 0 && (is_release || message_.kind == StepMessage::Kind::copy);
+  if (is_first_of_stage && !ends_here) {
+    // The head needs no more of the plan than that.
+    if (next == 0 && !spec_.keeps_all_rows()) message_.plan = {.adapters = message_.plan.adapters};
     // Rank 0 may be waiting for its output to be read, with the whole ring held up behind it.
     broadcast_.send_when_ready(communicator_, message_, next);
   }
@@ -160,10 +183,14 @@ void TpDecoder::advance_to_end(int64_t depth) {
 }
 
 void TpDecoder::release() {
-  while (!under_way_.empty()) {
-    end_oldest_step();
+  while (end_step()) {
   }
   message_.reset(StepMessage::Kind::release);
+  announce();
+}
+
+void TpDecoder::announce() {
+  invariant(under_way_.empty(), "the ring of stages is empty");
   broadcast_.share(stage(), message_);
   if (own_stage_) broadcast_.send(communicator_, message_, first_rank_of_stage(1));
 }
@@ -221,6 +248,9 @@ void TpDecoder::carry_out(StepMessage& message) {
       return shard_.run_prediction_head(message.plan);
     case StepMessage::Kind::summary:
       return summary_.make(message.count, message.requested_ids);
+    case StepMessage::Kind::copy:
+      queue().sync();
+      return transfer().follow(message.piece_copy);
     case StepMessage::Kind::release:
       return;
   }

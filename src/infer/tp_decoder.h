@@ -89,6 +89,8 @@ class TpDecoder {
 
   // Ends the steps under way, and forgets all predictions.
   void abandon_steps();
+  // Ends the oldest step under way, and starts none. Returns false if there is none.
+  bool end_step();
   // Hands over the predictions made since the last call. Each one's index is its row of logits,
   // until the next step.
   std::span<const Prediction> take_predictions();
@@ -99,6 +101,11 @@ class TpDecoder {
   const LogitSummary& summarize_logits(int64_t count, std::span<const int32_t> requested_ids);
   // On the device. With several ranks, a row is whole only once a summary has asked for that.
   Tensor logits(Range rows) const { return shard_.logits().slice_rows(rows); }
+  // In their place, if the model embeds.
+  Tensor hidden_states(Range rows) const { return shard_.hidden_states().slice_rows(rows); }
+  // A piece of the cache, in a form that does not depend on the cut. Only on CPUs, and with no step under way.
+  int64_t piece_bytes(PieceKind kind) { return transfer().whole_bytes(kind); }
+  void copy_piece(PieceCopy copy, std::span<std::byte> whole);
 
   // The model's context, or less if memory is short.
   int64_t context() const;
@@ -126,6 +133,9 @@ class TpDecoder {
   bool follow();
   void advance_to_end(int64_t depth);
   void release();
+  // To every other rank, with no step under way.
+  void announce();
+  PieceTransfer& transfer();
   void start_step();
   void end_oldest_step();
   void take_back_step();
@@ -150,6 +160,8 @@ class TpDecoder {
   ModelShard shard_;
   LogitSummary summary_;
   Scheduler scheduler_;
+  // Made at its first use.
+  std::optional<PieceTransfer> transfer_;
   StepBroadcast broadcast_;
   StepMessage message_;
   StepMessage returned_;

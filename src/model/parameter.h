@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -32,6 +33,20 @@ struct StackedPlace {
 
   // Among the expert's rows in the tensor.
   int64_t place_of(int64_t row) const { return row_order(first_row + row); }
+};
+
+// Which adapter a sequence runs with. 0 is the model as it was opened, with its one adapter or
+// none. Adapters that share a base count from 1.
+using AdapterId = int32_t;
+
+// What a saved adapter runs beside a matrix in inference.
+struct AttachedFactors {
+  // Of what it adds to the matrix's outputs, or 0.
+  int64_t rank = 0;
+  // Its A is the one of the matrix before, as an expert's up has its gate's.
+  bool shares_a = false;
+  // Of what it adds to the rows which are looked up in the matrix, or 0.
+  int64_t lookup_rank = 0;
 };
 
 // A matrix with a row for each output, or a vector as a single column.
@@ -67,12 +82,12 @@ struct Parameter {
   Interleaving column_order;
   // Small, and decides too much to be rounded.
   bool stays_unquantized = false;
-  // Of the saved adapter that inference runs beside this matrix. 0: it has none.
-  int64_t adapter_rank = 0;
-  // That adapter's A is the one of the matrix before, as an expert's up has its gate's.
-  bool shares_adapter = false;
-  // Of the saved adapter that adds to the rows which are looked up in it.
-  int64_t lookup_rank = 0;
+  std::map<AdapterId, AttachedFactors> adapters;
+
+  AttachedFactors factors_of(AdapterId adapter) const {
+    const auto found = adapters.find(adapter);
+    return found == adapters.end() ? AttachedFactors{} : found->second;
+  }
 };
 
 struct NormSpec {

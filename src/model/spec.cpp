@@ -6,6 +6,8 @@
 
 #include "formats/weights/tensor_names.h"
 
+#include "base/error.h"
+
 namespace shardlm {
 
 namespace {
@@ -58,6 +60,15 @@ std::string ModelSpec::layers_without(bool LayerTraits::* trait) const {
 
 bool ModelSpec::has_experts() const {
   return std::ranges::any_of(layers, &LayerSpec::experts);
+}
+
+void ModelSpec::drop_head() {
+  embeds = true;
+  if (head == embedding) return;
+  invariant(head + 1 == std::ssize(parameters), "a head of its own is the last parameter");
+  unused_modules.push_back(parameters.back().name.substr(0, parameters.back().name.rfind('.')));
+  parameters.pop_back();
+  head = embedding;
 }
 
 void ModelSpec::drop_drafter() {

@@ -71,7 +71,12 @@ struct ModelSpec {
   // Steps are to multiply as many rows as they would beside that head, even without it.
   bool rounds_as_with_head = false;
 
+  // It is run for its last hidden states, and gives no logits.
+  bool embeds = false;
+
   std::vector<Parameter> parameters;
+  // Those that the parameters have factors of.
+  std::vector<AdapterId> adapters;
   // Checkpoints and adapters may have tensors in these, which nothing reads.
   std::vector<std::string> unused_modules;
 
@@ -91,6 +96,8 @@ struct ModelSpec {
   bool has_experts() const;
   bool has_drafter() const { return prediction_head || assistant; }
   void drop_drafter();
+  // Sets `embeds`. A checkpoint may then lack the head.
+  void drop_head();
   // On the disk. No count of parameters or of memory includes them.
   int64_t ngram_table_bytes() const;
   // Whether the last MLP also takes the tokens that predict nothing, as a prediction head needs.

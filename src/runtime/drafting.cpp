@@ -60,7 +60,7 @@ bool share_vocabulary(const OpenedModel& model, const OpenedModel& draft) {
 
 void attach_assistant(const std::filesystem::path& folder, WeightFormat format,
                       OpenedModel& model) {
-  model.assistant_origin = identify_weights(folder, /*are_random=*/false, {});
+  model.assistant_origin = identify_weights(folder, /*are_random=*/false);
   const size_t first = model.spec.parameters.size();
   model.spec = add_assistant(folder, std::move(model.spec));
   for (Parameter& parameter : std::span(model.spec.parameters).subspan(first)) {

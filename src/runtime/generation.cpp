@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "formats/generation_config.h"
+#include "formats/weights/tensor_names.h"
 #include "runtime/drafting.h"
 
 namespace shardlm {
@@ -14,7 +15,8 @@ namespace {
 
 // Without --max-context, the server is refused for lack of memory only if it could not hold this.
 constexpr int64_t least_context = 1024;
-// Without --kv-memory, old prefixes take up the host's memory for this many tokens, or one context.
+// Without --kv-memory, old prefixes take up the host's memory for this many tokens at least. A
+// longer context gets as many beside it, for the requests between a conversation's turns.
 constexpr int64_t kept_tokens = 32768;
 // And for this many, a recurrent state and a window.
 constexpr int64_t kept_prefixes = 32;
@@ -160,12 +162,32 @@ void follow_generation(const Rank& rank, const OpenedModel& model) {
   decoder.sync();
 }
 
+std::vector<std::string> identify_cached_bits(const OpenedModel& model, const TpDecoder& decoder) {
+  const ModelSpec& spec = decoder.spec();
+  std::string common =
+      fmt::format("{:x} {} {} {} {} {} ", identify_program(), decoder.device().description(),
+                  name_of(model.format), name_of(spec.kv_dtype.value()), spec.context,
+                  spec.prediction_head.has_value());
+  for (const Parameter& parameter : spec.parameters) {
+    if (parameter.name.starts_with(prediction_head_prefix)) break;
+    if (parameter.format) common += name_of(*parameter.format);
+    common += ',';
+  }
+  std::vector<std::string> identities;
+  identities.reserve(model.origins.size());
+  for (const WeightOrigin origin : model.origins) {
+    identities.push_back(fmt::format("{:x} {:x} {}", origin.place, origin.contents, common));
+  }
+  return identities;
+}
+
 TpDecoder load_for_serving(const Rank& rank, const OpenedModel& model,
                            const ServingLimits& limits) {
   DecoderSettings settings = model.settings_for(rank);
   settings.max_context = limits.max_context;
   const int64_t context = limits.max_context.value_or(model.spec.context);
-  const int64_t kept_pages = divide_up(std::max(context, kept_tokens), page_tokens);
+  const int64_t kept_pages =
+      divide_up(std::max(context + std::min(context, kept_tokens), kept_tokens), page_tokens);
   settings.kv = {
       .least_tokens = limits.max_context.value_or(std::min(context, least_context)),
       .most_pages = (settings.limits.sequences * divide_up(context, page_tokens)) + kept_pages,

@@ -84,6 +84,10 @@ struct ServingLimits {
   std::optional<double> kv_memory_mb;
 };
 
+// For each of the model's origins: a text that changes with all that changes the bits in the cache,
+// but not with the cut.
+std::vector<std::string> identify_cached_bits(const OpenedModel& model, const TpDecoder& decoder);
+
 // Collective. Its cache suits requests that are not known yet.
 TpDecoder load_for_serving(const Rank& rank, const OpenedModel& model, const ServingLimits& limits);
 

@@ -34,6 +34,42 @@ std::string base_of(const std::string& adapter) {
       adapter, adapter_config_name);
 }
 
+// Without --model, they must agree on their base.
+std::optional<std::string> adapter_for_base(const ModelSettings& settings) {
+  if (settings.named_adapters.empty() || settings.name) return settings.adapter;
+  const NamedAdapter& first = settings.named_adapters.front();
+  for (const NamedAdapter& other : settings.named_adapters) {
+    if (base_of(other.folder) == base_of(first.folder)) continue;
+    throw InputError(
+        "the adapters {} and {} name different bases, {} and {}. If those are one model, give it "
+        "as --model",
+        first.name, other.name, base_of(first.folder), base_of(other.folder));
+  }
+  return first.folder;
+}
+
+std::vector<std::filesystem::path> adapter_folders(const ModelSettings& settings) {
+  if (settings.adapter) return {*settings.adapter};
+  std::vector<std::filesystem::path> folders;
+  folders.reserve(settings.named_adapters.size());
+  for (const NamedAdapter& adapter : settings.named_adapters) {
+    folders.emplace_back(adapter.folder);
+  }
+  return folders;
+}
+
+std::vector<WeightOrigin> identify_each(const ModelSettings& settings,
+                                        const std::filesystem::path& base) {
+  std::vector<WeightOrigin> origins;
+  if (!settings.adapter) origins.push_back(identify_weights(base, settings.random_weights));
+  for (const std::filesystem::path& folder : adapter_folders(settings)) {
+    origins.push_back(identify_weights(base, settings.random_weights, {&folder, 1}));
+    // Alone, an adapter may replace tables that it only shares with others.
+    if (!settings.adapter) ++origins.back().place;
+  }
+  return origins;
+}
+
 void check_cache_folder(const std::filesystem::path& folder) {
   if (folder.empty()) throw InputError("--weight-cache needs the name of a folder");
   std::error_code ignored;
@@ -168,6 +204,7 @@ void OpenedModel::note_skipped_parts(const Console& console) const {
 DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
   StepLimits limits = default_step_limits(rank.device.is_host());
   if (speculates) limits.spare_rows = max_draft_tokens;
+  if (embedding) limits.spare_rows = limits.tokens - limits.sequences;
   return {.format = format, .shares = rank.shares, .limits = limits, .stages = rank.stages};
 }
 
@@ -218,16 +255,21 @@ TpDecoder OpenedModel::load_when_ready(const Rank& rank, DecoderSettings setting
 
 OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
   if (weight_cache) check_cache_folder(*weight_cache);
-  const NamedFolder base = find_base_folder(name, adapter, console,
-                                            random_weights ? ModelFiles::config : ModelFiles::all);
+  const ModelFiles files = may_embed ? ModelFiles::all_and_pooling : ModelFiles::all;
+  const NamedFolder base = find_base_folder(name, adapter_for_base(*this), console,
+                                            random_weights ? ModelFiles::config : files);
   OpenedModel opened{
       .name = base.name, .folder = base.folder, .has_random_weights = random_weights};
   if (weight_cache) {
-    opened.weight_cache = {.folder = *weight_cache,
-                           .label = last_part(opened.name),
-                           .origin = identify_weights(opened.folder, random_weights, adapter)};
+    opened.weight_cache = {
+        .folder = *weight_cache,
+        .label = last_part(opened.name),
+        .origin = identify_weights(opened.folder, random_weights, adapter_folders(*this))};
+    if (!named_adapters.empty()) opened.weight_cache->origin.place += 4;
   }
+  if (identifies_weights) opened.origins = identify_each(*this, opened.folder);
   opened.spec = read_model_spec(opened.folder);
+  if (may_embed) opened.embedding = read_embedding_recipe(opened.folder);
   const int64_t usual_context = opened.spec.context;
   opened.spec.stretch_context(context);
   // Calibration runs the model, so each rope has weights of its own. A prediction head adds 1.
@@ -246,6 +288,7 @@ OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
     if (is_coded(choose_format({}, opened.folder, own))) asked.reset();
   }
   opened.format = choose_format(asked, opened.folder, opened.spec);
+  if (opened.embedding) opened.spec.drop_head();
   opened.spec.kv_dtype = choose_kv_dtype(kv, opened.spec, opened.format, on_host);
   opened.text = find_text_files(opened.folder, adapter);
   return opened;
@@ -277,7 +320,11 @@ OpenedModel ModelSettings::open(const Console& console, bool on_host) const {
     opened.parameters =
         attach_adapter(std::move(opened.parameters), opened.spec, opened.format, *adapter);
   }
-  open_drafters(*this, console, on_host, opened);
+  for (const NamedAdapter& named : named_adapters) {
+    opened.parameters =
+        attach_shared_adapter(std::move(opened.parameters), opened.spec, named.folder);
+  }
+  if (!opened.embedding) open_drafters(*this, console, on_host, opened);
   return opened;
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "formats/embedding_recipe.h"
 #include "infer/tp_decoder.h"
 #include "model/families/family.h"
 #include "model/weights/weight_cache.h"
@@ -56,6 +57,12 @@ int64_t count_parameters(const ModelSpec& spec);
 int64_t within_context(const ModelSpec& spec, std::string_view flag, std::optional<int64_t> asked,
                        int64_t usual);
 
+// One of several that share a base. The first has the AdapterId 1.
+struct NamedAdapter {
+  std::string name;
+  std::string folder;
+};
+
 // Checked, but not yet loaded.
 struct OpenedModel {
   std::string name;
@@ -66,6 +73,9 @@ struct OpenedModel {
   WeightFormat format = WeightFormat::f32;
   TextFiles text;
   bool has_random_weights = false;
+  std::optional<EmbeddingRecipe> embedding;
+  // By AdapterId, if ModelSettings::identifies_weights was set.
+  std::vector<WeightOrigin> origins;
   // Without what only a rank knows.
   std::optional<WeightCache::Settings> weight_cache;
   // With lookup, and also with the spec's drafter or this model, if either is there.
@@ -94,6 +104,8 @@ struct ModelSettings {
   std::optional<WeightFormat> weights;
   bool random_weights = false;
   std::optional<std::string> adapter;
+  // In place of that.
+  std::vector<NamedAdapter> named_adapters;
   std::optional<std::string> weight_cache;
   std::optional<KvType> kv;
   // "auto", "off", "lookup", or a draft model's folder or hub id.
@@ -102,6 +114,9 @@ struct ModelSettings {
   bool keeps_quantized_file = false;
   // The longest sequence that the user has asked for, which may choose the model's rope.
   std::optional<int64_t> context;
+  // A model that was trained to embed is opened for that, and then gives no logits.
+  bool may_embed = false;
+  bool identifies_weights = false;
 
   ModelSettings with_context(std::optional<int64_t> tokens) const {
     ModelSettings changed = *this;

@@ -1,5 +1,9 @@
 #include "serve/backend.h"
 
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <ranges>
 #include <utility>
 
 #include "formats/chat_template_file.h"
@@ -106,30 +110,83 @@ std::optional<std::string> template_source(const TextFiles& files) {
   return file ? std::optional(read_chat_template(*file)) : std::nullopt;
 }
 
+std::deque<Model> open_models(std::span<const ServedModel> served, const EngineInfo& engine) {
+  std::deque<Model> models;
+  for (const ServedModel& model : served) {
+    models.emplace_back(model, static_cast<AdapterId>(models.size()), engine);
+  }
+  return models;
+}
+
 }  // namespace
 
-Backend::Backend(Engine& running, ServedModel served)
-    : engine(running),
-      model(std::move(served)),
-      service(model.text, model.tokenizer, engine.info().vocabulary, engine.info().context),
-      tokenizer_settings(model.text.settings_folder),
-      chat_template(template_source(model.text)),
-      compilers_(small_schema_bytes) {}
+Model::Model(const ServedModel& served, AdapterId id, const EngineInfo& engine)
+    : ServedModel(served),
+      adapter(id),
+      service(text, tokenizer, engine.vocabulary, engine.context),
+      tokenizer_settings(text.settings_folder),
+      chat_template(template_source(text)) {}
 
-const std::string& Backend::find_model(std::string_view name) const {
-  if (name.empty() || name == model.name) return model.name;
-  throw chat::Error(fmt::format(R"(the model "{}" does not exist; this server has "{}")",
-                                printable(name), model.name),
-                    chat::ErrorKind::unknown_model, "model");
+Backend::Backend(Engine& running, std::span<const ServedModel> served)
+    : engine(running), models(open_models(served, engine.info())), compilers_(small_schema_bytes) {}
+
+const Model& Backend::find_model(std::string_view name) const {
+  const auto found = name.empty() ? models.begin() : std::ranges::find(models, name, &Model::name);
+  if (found != models.end()) return *found;
+  throw chat::Error(
+      fmt::format(R"(the model "{}" does not exist; this server has "{}")", printable(name),
+                  fmt::join(models | std::views::transform(&Model::name), R"(", ")")),
+      chat::ErrorKind::unknown_model, "model");
+}
+
+void Backend::embed(const RouteCall& call, std::vector<Request> requests,
+                    std::function<Json(Vectors)> write) {
+  // Only the engine's thread touches it.
+  struct Gathered {
+    Vectors vectors;
+    size_t missing = 0;
+    http::Usage usage;
+  };
+  const auto gathered = std::make_shared<Gathered>(Vectors(requests.size()), requests.size());
+  for (const Request& request : requests) {
+    gathered->usage.prompt_tokens += std::ssize(request.prompt);
+  }
+  const http::Usage usage = gathered->usage;
+  Listener listener;
+  listener.on_finish = [this, gathered, exchange = call.exchange, write = std::move(write)](
+                           size_t index, Completion completion) {
+    gathered->vectors[index] = std::move(completion.embedding);
+    gathered->usage.cached_tokens += completion.cached_tokens;
+    if (--gathered->missing > 0) return;
+    exchange->set_usage(gathered->usage);
+    bulk_writer_.post(
+        [=] { exchange->respond(json_response(write(std::move(gathered->vectors)))); });
+  };
+  listener.on_error = [&protocol = call.protocol, exchange = call.exchange](
+                          size_t /*index*/, const std::string& message) {
+    exchange->fail(protocol.refusal(500, message));
+  };
+  call.exchange->hold(engine.submit(std::move(requests), std::move(listener)));
+  call.exchange->set_usage(usage);
 }
 
 void Backend::generate(const RouteCall& call, const chat::Request& request, bool stream,
                        std::shared_ptr<ReplyWriter> writer) {
-  find_model(request.model);
-  chat::Job job = service.prepare(request);
+  const Model& model = find_model(request.model);
+  if (model.embedding) {
+    throw chat::Error(
+        fmt::format("{} was trained to embed, and gives no replies; use /v1/embeddings",
+                    model.name),
+        chat::ErrorKind::unsupported, "model");
+  }
+  chat::Job job = model.service.prepare(request);
+  for (Request& choice : job.requests) {
+    choice.owner.adapter = model.adapter;
+    choice.tokenizer = model.tokenizer;
+  }
   const auto delivery = std::make_shared<Delivery>(call.protocol, call.exchange, job.reply,
                                                    std::move(writer), stream);
-  WorkQueue& queue = request.options.top_logprobs ? logprob_writer_ : writer_;
+  WorkQueue& queue = request.options.top_logprobs ? bulk_writer_ : writer_;
   if (!job.form->needs_grammar()) {
     submit(engine, std::move(job.requests), delivery, queue);
     return;
@@ -137,10 +194,10 @@ void Backend::generate(const RouteCall& call, const chat::Request& request, bool
   size_t bytes = job.form->content_schema ? job.form->content_schema->size() : 0;
   for (const Tool& tool : job.form->tools)
     bytes += tool.parameters.size();
-  compilers_.post(bytes, [this, job = std::move(job), delivery, &queue]() mutable {
+  compilers_.post(bytes, [this, &model, job = std::move(job), delivery, &queue]() mutable {
     if (delivery->exchange->closed()) return;
     try {
-      service.compile_grammar(job);
+      model.service.compile_grammar(job);
       submit(engine, std::move(job.requests), delivery, queue);
     } catch (const std::exception& error) {
       delivery->exchange->respond(delivery->protocol.refusal(error));

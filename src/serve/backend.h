@@ -3,6 +3,8 @@
 #pragma once
 
 #include <ctime>
+#include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,32 +20,45 @@
 
 namespace shardlm::serve {
 
+// The base, or one of its adapters.
+struct Model : ServedModel {
+  Model(const ServedModel& served, AdapterId id, const EngineInfo& engine);
+
+  AdapterId adapter;
+  chat::Service service;
+  TokenizerSettings tokenizer_settings;
+  // Its source.
+  std::optional<std::string> chat_template;
+};
+
 // Safe to use from several threads.
 class Backend {
  public:
-  Backend(Engine& running, ServedModel served);
+  Backend(Engine& running, std::span<const ServedModel> served);
 
-  // The served name that a request's stands for. Throws chat::Error if there is none.
-  const std::string& find_model(std::string_view name) const;
+  // The base, for an empty name. Throws chat::Error if there is none.
+  const Model& find_model(std::string_view name) const;
 
   // Throws for a request that is refused at once. Otherwise the writer gets its events later, and
   // an error ends the response. The end of the exchange cancels the request.
   void generate(const RouteCall& call, const chat::Request& request, bool stream,
                 std::shared_ptr<ReplyWriter> writer);
 
+  // Likewise for prompts of a model that embeds. `write` makes the response of their vectors.
+  using Vectors = std::vector<std::vector<float>>;
+  void embed(const RouteCall& call, std::vector<Request> requests,
+             std::function<Json(Vectors)> write);
+
   Engine& engine;
-  const ServedModel model;
-  const chat::Service service;
-  const TokenizerSettings tokenizer_settings;
-  // Its source.
-  const std::optional<std::string> chat_template;
+  const std::deque<Model> models;
   const int64_t started_s = std::time(nullptr);
   responses::Store stored_responses;
 
  private:
-  // Log-probabilities are a hundred times the JSON, so replies without them do not wait for those.
+  // Log-probabilities and embeddings are a hundred times the JSON, so plain replies do not wait for
+  // those.
   WorkQueue writer_{1};
-  WorkQueue logprob_writer_{1};
+  WorkQueue bulk_writer_{1};
   // Its tasks use all the rest, so it is the first to end.
   SizedQueues compilers_;
 };

@@ -1,6 +1,7 @@
 #include "serve/engine.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <list>
@@ -9,11 +10,14 @@
 #include "base/error.h"
 #include "infer/generator.h"
 #include "serve/metrics.h"
+#include "serve/prefixes/store.h"
+#include "serve/reading_progress.h"
 
 namespace shardlm {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
 
 RankShard shard_of(const ModelSpec& spec, WeightFormat format, const Partition& partition,
                    CacheSize cache) {
@@ -39,6 +43,7 @@ EngineInfo info_of(const TpDecoder& decoder) {
   EngineInfo info{.vocabulary = spec.vocabulary,
                   .context = decoder.context(),
                   .layers = std::ssize(spec.layers),
+                  .hidden = spec.hidden,
                   .weights = std::string(name_of(settings.format)),
                   .device = decoder.device().description()};
   for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
@@ -59,6 +64,8 @@ struct Submission {
 
   // Until the generator has them.
   std::vector<Request> requests;
+  // Until then too, once it is known: what is being loaded of their prompts.
+  std::optional<std::vector<std::weak_ptr<void>>> loads;
   Listener client;
   std::weak_ptr<void> ticket;
   Clock::time_point arrival = Clock::now();
@@ -74,10 +81,11 @@ struct Submission {
 
 class Engine::State {
  public:
-  State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator)
+  State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Helpers helpers)
       : info(info_of(decoder)),
+        helpers_(std::move(helpers)),
         scheduler_(decoder.scheduler()),
-        generator_(decoder, std::move(tokenizer), speculator) {
+        generator_(decoder, std::move(tokenizer), helpers_.speculator) {
     read_gauges();
   }
 
@@ -121,9 +129,12 @@ class Engine::State {
         start_arrivals();
         cancel_abandoned();
         read_gauges();
-        if (generator_.is_idle()) continue;
-        count([](Metrics& metrics) { ++metrics.steps; });
-        generator_.step();
+        if (!generator_.is_idle()) step();
+        if (helpers_.prefixes != nullptr && helpers_.prefixes->can_work()) {
+          generator_.end_steps();
+          // As long as a step, so that neither holds the other up by much.
+          helpers_.prefixes->work(std::max<Clock::duration>(last_step_, 50ms));
+        }
         started_.remove_if([](const Submission& submission) { return submission.open.empty(); });
         read_gauges();
       }
@@ -153,9 +164,38 @@ class Engine::State {
   // Returns false when there will be no more.
   bool wait_for_work() {
     std::unique_lock lock(mutex_);
-    const auto has_work = [this] { return !inbox_.empty() || !generator_.is_idle(); };
+    const auto has_work = [this] { return !inbox_.empty() || !started_.empty(); };
+    if (helpers_.prefixes != nullptr && !helpers_.prefixes->is_idle()) {
+      if (!helpers_.prefixes->can_work()) has_news_.wait_for(lock, 5ms, has_work);
+      return true;
+    }
     has_news_.wait(lock, [&] { return has_work() || is_draining_; });
     return has_work();
+  }
+
+  void step() {
+    count([](Metrics& metrics) { ++metrics.steps; });
+    const Clock::time_point start = Clock::now();
+    generator_.step();
+    last_step_ = Clock::now() - start;
+    if (helpers_.prefixes != nullptr) helpers_.prefixes->note_progress();
+    if (!helpers_.log) return;
+    for (const std::string& line : progress_.report(
+             scheduler_.sequences(), std::chrono::duration<double>(last_step_).count())) {
+      helpers_.log(line);
+    }
+  }
+
+  bool waits_for_prefixes(Submission& submission) const {
+    if (helpers_.prefixes == nullptr) return false;
+    if (!submission.loads) {
+      submission.loads.emplace();
+      for (const Request& request : submission.requests) {
+        if (request.sampling.choice > 0) continue;
+        submission.loads->push_back(helpers_.prefixes->load(request, submission.ticket));
+      }
+    }
+    return !std::ranges::all_of(*submission.loads, &std::weak_ptr<void>::expired);
   }
 
   void take_inbox() {
@@ -166,7 +206,7 @@ class Engine::State {
   void start_arrivals() {
     take_inbox();
     for (Submission& submission : started_) {
-      if (submission.requests.empty()) continue;
+      if (submission.requests.empty() || waits_for_prefixes(submission)) continue;
       submission.relay = relay_for(submission);
       ++last_group_;
       for (auto& [index, progress] : submission.open) {
@@ -182,7 +222,8 @@ class Engine::State {
     for (Submission& submission : started_) {
       while (!submission.open.empty() && submission.ticket.expired()) {
         const auto [index, progress] = *submission.open.begin();
-        invariant(generator_.cancel(progress.id), "an open request is in the generator");
+        invariant(!submission.requests.empty() || generator_.cancel(progress.id),
+                  "an open request that was started is in the generator");
         close(submission, index, &Metrics::cancelled);
       }
     }
@@ -253,6 +294,8 @@ class Engine::State {
     count([&](Metrics& metrics) {
       metrics.running = generator_.running();
       metrics.preemptions = scheduler_.preemptions();
+      if (helpers_.prefixes != nullptr)
+        metrics.loaded_prompt_tokens = helpers_.prefixes->loaded_tokens();
       metrics.used_pages = pool.used();
       metrics.cached_pages = pool.idle();
       metrics.free_pages = pool.available() - pool.idle();
@@ -260,10 +303,13 @@ class Engine::State {
   }
 
   // Only run()'s thread touches these.
+  const Helpers helpers_;
   const Scheduler& scheduler_;
   Generator generator_;
   std::list<Submission> started_;
   int64_t last_group_ = 0;
+  Clock::duration last_step_{};
+  serve::ReadingProgress progress_;
 
   mutable std::mutex mutex_;
   std::condition_variable has_news_;
@@ -273,8 +319,8 @@ class Engine::State {
   Metrics metrics_;
 };
 
-Engine::Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator)
-    : state_(std::make_unique<State>(decoder, std::move(tokenizer), speculator)) {}
+Engine::Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Helpers helpers)
+    : state_(std::make_unique<State>(decoder, std::move(tokenizer), std::move(helpers))) {}
 
 Engine::~Engine() = default;
 
@@ -287,7 +333,7 @@ Ticket Engine::submit(std::vector<Request> requests, Listener listener) {
     check_request(request, info().vocabulary, info().context);
   }
   Ticket ticket = std::make_shared<bool>();
-  state_->queue({std::move(requests), std::move(listener), ticket});
+  state_->queue({.requests = std::move(requests), .client = std::move(listener), .ticket = ticket});
   return ticket;
 }
 

@@ -2,6 +2,7 @@
 // One thread calls run(). Everything else is safe from any thread, and never waits for a step.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -16,6 +17,10 @@ namespace shardlm {
 
 class Speculator;
 class TpDecoder;
+
+namespace serve {
+class PrefixStore;
+}  // namespace serve
 
 // The queue is full, or the engine is stopping. The same request may do well later.
 class Unavailable : public std::runtime_error {
@@ -40,6 +45,7 @@ struct EngineInfo {
   // The most tokens of a prompt and its reply.
   int64_t context = 0;
   int64_t layers = 0;
+  int64_t hidden = 0;
   // "q8"
   std::string weights;
   // "avx2", or a GPU's name.
@@ -56,7 +62,15 @@ class Engine {
   // The most requests, running and waiting. Each choice of each prompt is one.
   static constexpr int64_t max_open_requests = 1024;
 
-  Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator = nullptr);
+  // Each may be null.
+  struct Helpers {
+    Speculator* speculator = nullptr;
+    serve::PrefixStore* prefixes = nullptr;
+    // Gets lines on the reading of long prompts, and must not wait.
+    std::function<void(std::string_view)> log;
+  };
+
+  Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Helpers helpers);
   ~Engine();
 
   // Takes all the requests or none, and throws InputError for one that cannot run, or Unavailable.
@@ -68,8 +82,8 @@ class Engine {
   void drain();
   bool is_draining() const;
 
-  // Returns once drained, with no request left, and releases the other ranks. If it throws, every
-  // open request has had its on_error.
+  // Returns once drained, with no request left and every prefix saved, and releases the other
+  // ranks. If it throws, every open request has had its on_error.
   void run();
 
   const EngineInfo& info() const;

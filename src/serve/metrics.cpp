@@ -74,6 +74,8 @@ std::string prometheus_text(const Metrics& metrics) {
                 metrics.prompt_tokens) +
          single("cached_prompt_tokens_total", "Those of them that came from the prefix cache.",
                 metrics.cached_prompt_tokens) +
+         single("loaded_prompt_tokens_total", "Tokens whose pages were loaded from the disk.",
+                metrics.loaded_prompt_tokens) +
          single("generated_tokens_total", "Tokens generated.", metrics.generated_tokens) +
          single("drafted_tokens_total", "Guessed tokens that were checked, in finished replies.",
                 metrics.drafted_tokens) +

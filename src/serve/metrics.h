@@ -38,6 +38,7 @@ struct Metrics {
   // Of each prompt once, however many choices it has.
   int64_t prompt_tokens = 0;
   int64_t cached_prompt_tokens = 0;
+  int64_t loaded_prompt_tokens = 0;
 
   int64_t generated_tokens = 0;
   // Of the replies that have finished.

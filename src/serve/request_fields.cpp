@@ -53,6 +53,21 @@ std::vector<std::string> read_stop_strings(const Field& stop) {
   return strings;
 }
 
+std::vector<chat::Prompt> read_prompts(const Field& field, size_t most) {
+  const Json& json = *field.required().json();
+  if (json.is_array() && json.empty()) field.refuse("is an empty list");
+  if (json.is_array() && json.front().is_number()) return {field.token_ids()};
+  std::vector<chat::Prompt> prompts;
+  for (const Field& item : one_or_more(field, most)) {
+    if (item.required().json()->is_array()) {
+      prompts.emplace_back(item.token_ids());
+    } else {
+      prompts.emplace_back(*item.text());
+    }
+  }
+  return prompts;
+}
+
 chat::ReplyOptions read_common_options(const Field& body) {
   chat::ReplyOptions options{.default_temperature = default_temperature};
   options.temperature = body["temperature"].number({0, 2});

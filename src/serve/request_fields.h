@@ -23,6 +23,9 @@ std::vector<Field> one_or_more(const Field& field, size_t most);
 
 std::vector<std::string> read_stop_strings(const Field& stop);
 
+// A text or token ids, or a list of either.
+std::vector<chat::Prompt> read_prompts(const Field& field, size_t most);
+
 // temperature, top_k, top_p, min_p, seed and cache_salt.
 chat::ReplyOptions read_common_options(const Field& body);
 

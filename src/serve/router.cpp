@@ -38,7 +38,7 @@ void answer_ranks(const RouteCall& call) {
                      {"weights_bytes", rank.weights_bytes},
                      {"kv_cache_bytes", rank.kv_cache_bytes}});
   }
-  call.respond({{"model", call.backend.model.name},
+  call.respond({{"model", call.backend.models.front().name},
                 {"layers", info.layers},
                 {"context", info.context},
                 {"weights", info.weights},

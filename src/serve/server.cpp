@@ -88,10 +88,10 @@ void Server::log(std::string_view line) {
   state_->log.add(line);
 }
 
-void Server::serve(Engine& engine, const ServedModel& model,
+void Server::serve(Engine& engine, std::span<const ServedModel> models,
                    const std::function<void()>& on_ready) {
   // Each of these uses those before it, and so has to end first.
-  serve::Backend backend(engine, model);
+  serve::Backend backend(engine, models);
   SizedQueues readers(small_body_bytes);
   const std::unique_ptr<http::Endpoint, CloseEndpoint> open(&state_->endpoint);
 

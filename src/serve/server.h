@@ -1,12 +1,15 @@
-// OpenAI's HTTP API and the chat page, in front of an Engine. It lives on rank 0.
+// The HTTP APIs and the chat page, in front of an Engine. It lives on rank 0.
 #pragma once
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "formats/embedding_recipe.h"
 #include "text/text_files.h"
 
 namespace shardlm {
@@ -30,6 +33,8 @@ struct ServedModel {
   std::string name;
   TextFiles text;
   Tokenizer tokenizer;
+  // Set if it embeds, and then it gives no replies.
+  std::optional<EmbeddingRecipe> embedding;
 };
 
 class Server {
@@ -49,8 +54,10 @@ class Server {
   void log(std::string_view line);
 
   // Takes requests, calls `on_ready`, and runs the engine on this thread until it has drained.
-  // Then it sends what is left of the replies, and closes. Call it once.
-  void serve(Engine& engine, const ServedModel& model, const std::function<void()>& on_ready);
+  // Then it sends what is left of the replies, and closes. Call it once. The models are in the
+  // order of their AdapterIds.
+  void serve(Engine& engine, std::span<const ServedModel> models,
+             const std::function<void()>& on_ready);
 
  private:
   class State;

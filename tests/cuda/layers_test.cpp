@@ -129,8 +129,9 @@ TEST(Layers, AnAdapterOnExpertsGivesTheTokensOfTheCpu) {
   const Replies plain = replies_on(*open_cpu_device({}), spec, WeightFormat::f32);
   for (const DenseMlpSpec& expert :
        std::span(std::get<ExpertsSpec>(spec.layers[0].mlp).routed).subspan(1)) {
-    spec.parameters[expert.up.weight].adapter_rank = 40;
-    spec.parameters[expert.down.weight].adapter_rank = 60;
+    spec.parameters[expert.up.weight].adapters[0].rank = 40;
+    spec.parameters[expert.down.weight].adapters[0].rank = 60;
+    spec.adapters = {0};
   }
   EXPECT_THAT(replies_on(*open_cpu_device({}), spec, WeightFormat::f32).logprobs,
               testing::Not(testing::Pointwise(testing::FloatNear(1e-4), plain.logprobs)));

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "formats/data/data_file.h"
+#include "formats/embedding_recipe.h"
 #include "formats/generation_config.h"
 #include "formats/weights/safetensors.h"
 #include "fuzz/targets.h"
@@ -70,6 +71,21 @@ FuzzTarget safetensors_target() {
             read_tensors(folder->write("model.safetensors",
                                        is_whole ? std::string(input) : take_safetensors(input)));
           }};
+}
+
+FuzzTarget embedding_recipes_target() {
+  return {
+      {R"([{"path": "", "type": "a.Transformer"}, {"path": "", "type": "a.Pooling"}]|
+    {"pooling_mode": ["mean", "max"], "pooling_mode_lasttoken": true, "include_prompt": true}|
+    {"prompts": {"q": "Q: "}, "default_prompt_name": "q", "truncate_dim": 8}|
+    {"max_seq_length": 9, "do_lower_case": false, "modality_config": {"message": {}}})"},
+      [folder = std::make_shared<TempDir>()](std::string_view input) {
+        for (const char* name : {"modules.json", "config.json", "config_sentence_transformers.json",
+                                 "sentence_bert_config.json"}) {
+          folder->write(name, take_part(input));
+        }
+        read_embedding_recipe(folder->path());
+      }};
 }
 
 FuzzTarget configs_target() {

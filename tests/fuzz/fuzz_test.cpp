@@ -77,6 +77,10 @@ TEST(Fuzz, Configs) {
   fuzz(configs_target());
 }
 
+TEST(Fuzz, EmbeddingRecipes) {
+  fuzz(embedding_recipes_target());
+}
+
 TEST(Fuzz, DataSets) {
   fuzz(data_sets_target());
 }

@@ -1,5 +1,6 @@
 // Follows a request's body as far as the prompt's text and the grammar of its reply.
 #include "fuzz/targets.h"
+#include "serve/openai/embeddings.h"
 #include "serve/openai/requests.h"
 #include "support/temp_dir.h"
 #include "text/grammar/grammar.h"
@@ -43,7 +44,8 @@ std::vector<std::string> seeds() {
         "seed": 1, "logit_bias": {"7": -100}, "stop": ["end"], "stream": true, "echo": true,
         "stream_options": {"include_usage": true}, "logprobs": 1})",
       R"(t{"prompt": "a", "add_special_tokens": false})",
-      R"(d{"tokens": [1, 2]})"};
+      R"(d{"tokens": [1, 2]})",
+      R"(e{"model": "m", "input": ["a", [1, 2]], "dimensions": 8, "encoding_format": "base64"})"};
 }
 
 }  // namespace
@@ -67,6 +69,8 @@ FuzzTarget requests_target() {
               openai::read_completion_request(body);
             } else if (input.starts_with('t')) {
               openai::read_tokenize_request(body);
+            } else if (input.starts_with('e')) {
+              openai::read_embedding_request(body);
             } else if (input.starts_with('d')) {
               openai::read_detokenize_request(body);
             } else {

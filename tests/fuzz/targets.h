@@ -28,6 +28,7 @@ std::function<void(const chat::Request&)> conversation_follower();
 FuzzTarget safetensors_target();
 FuzzTarget gguf_target();
 FuzzTarget configs_target();
+FuzzTarget embedding_recipes_target();
 FuzzTarget data_sets_target();
 FuzzTarget packed_data_target();
 FuzzTarget checkpoints_target();

@@ -1,5 +1,6 @@
-// shardlm serve: OpenAI's HTTP API and a chat page on rank 0, while the others run its steps.
+// shardlm serve: the HTTP APIs and a chat page on rank 0, while the others run its steps.
 #include <fmt/format.h>
+#include <algorithm>
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
@@ -14,6 +15,7 @@
 #include "runtime/generation.h"
 #include "runtime/host_cpus.h"
 #include "serve/engine.h"
+#include "serve/prefixes/store.h"
 #include "serve/server.h"
 
 namespace shardlm {
@@ -35,15 +37,52 @@ std::jthread drain_on_sigterm(Engine& engine, Server& server) {
   });
 }
 
+// A folder's own name may have "=" in it, as in runs/lr=1e-4.
+void add_adapter(const std::string& text, ModelSettings& model) {
+  const size_t equals = text.find('=');
+  std::error_code ignored;
+  const bool is_named =
+      equals != std::string::npos && !std::filesystem::is_directory(text, ignored);
+  if (model.adapter == text) return;
+  if (model.adapter || (!is_named && !model.named_adapters.empty())) {
+    throw InputError("with several adapters, each needs a name: --adapter NAME=DIR");
+  }
+  if (!is_named) {
+    model.adapter = text;
+    return;
+  }
+  const NamedAdapter adapter{text.substr(0, equals), text.substr(equals + 1)};
+  if (adapter.name.empty() || adapter.folder.empty()) {
+    throw InputError("--adapter {}: expected DIR, or NAME=DIR", text);
+  }
+  if (std::ranges::count(model.named_adapters, adapter.name, &NamedAdapter::name) > 0) {
+    throw InputError("two adapters have the name {}", adapter.name);
+  }
+  model.named_adapters.push_back(adapter);
+}
+
+// Adapters that bring none share the base's.
+Tokenizer tokenizer_for(const TextFiles& files, std::span<const ServedModel> earlier) {
+  const auto has_same = [&](const ServedModel& other) {
+    return other.text.tokenizer_folder == files.tokenizer_folder &&
+           other.text.settings_folder == files.settings_folder;
+  };
+  const auto found = std::ranges::find_if(earlier, has_same);
+  return found != earlier.end() ? found->tokenizer : files.open_tokenizer();
+}
+
 class ServeCommand final : public JobCommand {
  public:
   Usage usage() const override {
-    return {"serve", "Serve a model over OpenAI's HTTP API, with a chat page",
+    return {"serve", "Serve a model over OpenAI's and Anthropic's APIs, with a chat page",
             "shardlm serve --ranks 2 --port 8000"};
   }
 
   void add_flags(Flags& flags) override {
-    add_model_flags(flags, model_);
+    add_model_flags(flags, model_, {"--adapter"});
+    flags.add_texts({"--adapter", "[NAME=]DIR",
+                     "A LoRA adapter; with names, several are served beside their base"},
+                    adapters_);
     add_draft_flag(flags, model_);
     flags.add_text({"--chat-template", "FILE", "A Jinja template to use in place of the model's"},
                    chat_template_);
@@ -61,6 +100,10 @@ class ServeCommand final : public JobCommand {
         limits_.max_context, {2, 2e9});
     flags.add_number({"--kv-memory", "MIB", "The KV cache of all ranks (default: as needed)"},
                      limits_.kv_memory_mb, {0.001, 1e9});
+    flags.add({"--prefix-cache", "DIR", "Keep read prompts here, so that a restart reuses them"},
+              path_setter(prefix_cache_));
+    flags.add_number({"--prefix-cache-size", "MIB", "The most that those take on the disk"},
+                     prefix_cache_mb_, {0.001, 1e9});
     job.add_to(flags);
     job.cut.add_stages_to(flags);
   }
@@ -73,6 +116,11 @@ class ServeCommand final : public JobCommand {
     }
     const OpenedModel model = checked(model_settings().open(console()));
     if (chat_template_) model.text.open_template();
+    for (const NamedAdapter& adapter : model_settings().named_adapters) {
+      if (adapter.name != name_.value_or(model.name)) continue;
+      throw InputError("the adapter {} has the base's name; choose another", adapter.name);
+    }
+    if (prefix_cache_) check_prefix_cache();
     launcher.run_job(*this, "");
   }
 
@@ -91,7 +139,35 @@ class ServeCommand final : public JobCommand {
   }
 
  private:
-  ModelSettings model_settings() const { return model_.with_context(limits_.max_context); }
+  ModelSettings model_settings() const {
+    ModelSettings settings = model_.with_context(limits_.max_context);
+    settings.may_embed = true;
+    settings.identifies_weights = prefix_cache_.has_value();
+    for (const std::string& adapter : adapters_) {
+      add_adapter(adapter, settings);
+    }
+    return settings;
+  }
+
+  void check_prefix_cache() const {
+    if (job.device == DeviceKind::cuda) {
+      throw InputError("--prefix-cache is for CPUs, and does not work with --device cuda");
+    }
+    if (std::error_code ignored;
+        exists(*prefix_cache_, ignored) && !is_directory(*prefix_cache_, ignored)) {
+      throw InputError("--prefix-cache: {} is not a folder", prefix_cache_->string());
+    }
+  }
+
+  std::vector<ServedModel> served_models(const OpenedModel& model) const {
+    std::vector<ServedModel> served{
+        {name_.value_or(model.name), model.text, model.text.open_tokenizer(), model.embedding}};
+    for (const auto& [name, folder] : model_settings().named_adapters) {
+      const TextFiles files = find_text_files(model.folder, folder, chat_template_);
+      served.push_back({name, files, tokenizer_for(files, served), model.embedding});
+    }
+    return served;
+  }
 
   OpenedModel checked(OpenedModel model) const {
     within_context(model.spec, "--max-context", limits_.max_context, model.spec.context);
@@ -100,7 +176,7 @@ class ServeCommand final : public JobCommand {
   }
 
   void lead(const Rank& rank, const OpenedModel& model) const {
-    const ServedModel served{name_.value_or(model.name), model.text, model.text.open_tokenizer()};
+    const std::vector<ServedModel> served = served_models(model);
     // The server's threads start out with this one's cores.
     use_all_cores(rank.placement);
     const ServerSettings settings = server_settings();
@@ -115,12 +191,20 @@ class ServeCommand final : public JobCommand {
     TpDecoder decoder = load_for_serving(rank, model, limits_);
     if (!limits_.max_context) note_short_context(rank, decoder, model.spec.context);
     const std::unique_ptr<Speculator> speculator = load_speculator(model, decoder);
-    Engine engine(decoder, served.tokenizer, speculator.get());
-    const std::jthread watcher = drain_on_sigterm(engine, server);
     use_all_cores(rank.placement);
+    const auto log = [&server](std::string_view line) { server.log(line); };
+    std::optional<serve::PrefixStore> prefixes;
+    if (prefix_cache_) {
+      prefixes.emplace(decoder, identify_cached_bits(model, decoder),
+                       serve::PrefixCacheSettings{
+                           *prefix_cache_, static_cast<int64_t>(prefix_cache_mb_ * mebibyte), log});
+    }
+    Engine engine(decoder, served.front().tokenizer,
+                  {speculator.get(), prefixes ? &*prefixes : nullptr, log});
+    const std::jthread watcher = drain_on_sigterm(engine, server);
     server.serve(engine, served, [&] {
       use_first_core(rank.placement);
-      print_log(fmt::format("serving {} at {} ({})\n", served.name, server.url(),
+      print_log(fmt::format("serving {} at {} ({})\n", served.front().name, server.url(),
                             model.describe_job(rank)));
     });
   }
@@ -139,6 +223,9 @@ class ServeCommand final : public JobCommand {
   ServerSettings server_;
   std::optional<std::string> api_key_;
   ServingLimits limits_;
+  std::vector<std::string> adapters_;
+  std::optional<std::filesystem::path> prefix_cache_;
+  double prefix_cache_mb_ = 16384;
 };
 
 }  // namespace

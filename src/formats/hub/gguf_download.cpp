@@ -110,7 +110,7 @@ class GgufDownload {
     const fs::path snapshot = cache_.snapshot(commit_);
     if (has_all(snapshot)) return snapshot / first;
     const fs::path headers = cache_.gguf_folder() / commit_;
-    const bool needs_weights = request_.files == ModelFiles::all;
+    const bool needs_weights = request_.files != ModelFiles::config;
     if (!needs_weights && has_all(headers)) return headers / first;
     if (settings_.offline) refuse_offline();
 

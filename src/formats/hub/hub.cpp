@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "formats/embedding_recipe.h"
 #include "formats/gguf/model_file.h"
 #include "formats/hub/cache.h"
 #include "formats/hub/client.h"
@@ -89,10 +90,11 @@ class Download {
     commit_ = config->commit;
     if (!is_cached(config_file)) fetch_all({&*config, 1});
 
-    if (request_.files == ModelFiles::all) {
+    if (request_.files != ModelFiles::config) {
       if (request_.vet_config) request_.vet_config(cache_.snapshot(commit_));
       const std::vector<RemoteFile> weights = look_up_weights();
       fetch_side_files(look_up_side_files(Retries::usual));
+      fetch_recipe();
       fetch_all(weights);
     }
     // Last, so that an older snapshot stays in use until this one is whole.
@@ -125,7 +127,27 @@ class Download {
     fetch_side_files(found);
   }
 
+  // Likewise. Nearly every model lacks modules.json, so the hub's silence on that is no news.
+  void complete_recipe(const std::string& commit) {
+    commit_ = commit;
+    try {
+      if (!is_cached(sentence_modules_name) && !look_up(sentence_modules_name, Retries::none))
+        return;
+    } catch (const InputError&) {
+      if (cache_.state(commit_, sentence_modules_name) == FileState::wanted) throw;
+      return;
+    }
+    fetch_recipe();
+  }
+
  private:
+  void fetch_recipe() {
+    if (!fetch_if_any(sentence_modules_name)) return;
+    for (const std::string& file : list_recipe_files(cache_.snapshot(commit_))) {
+      fetch_if_any(file);
+    }
+  }
+
   bool is_cached(const std::string& file) const {
     return cache_.state(commit_, file) == FileState::cached;
   }
@@ -229,6 +251,9 @@ fs::path find_hub_model(const ModelRequest& request, const HubSettings& settings
       // Offline, like transformers, we make do with the side files that are there.
       if (!settings.offline && !has_side_files(cache, *commit)) {
         Download(request, settings, name).complete(*commit);
+      }
+      if (!settings.offline && request.files == ModelFiles::all_and_pooling) {
+        Download(request, settings, name).complete_recipe(*commit);
       }
       return snapshot;
     }

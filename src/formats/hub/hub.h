@@ -15,8 +15,11 @@ namespace shardlm {
 enum class ModelFiles {
   // config.json alone, or the header of a GGUF file.
   config,
-  // Also the generation config, the tokenizer, the chat template and the safetensors weights.
+  // Also the generation config, the tokenizer, the chat template and the safetensors weights. A
+  // download brings the files that say how a model embeds, too.
   all,
+  // The hub is asked about those even if the rest is cached.
+  all_and_pooling,
 };
 
 struct DownloadProgress {

@@ -35,6 +35,8 @@ struct CacheShape {
 
 CacheShape cache_shape_of(const ModelSpec& spec);
 
+enum class PieceKind : int32_t { page, window_page, state };
+
 struct CacheSize {
   // Every sequence has these, even in a model where no layer stores anything in them.
   int64_t pages = 0;

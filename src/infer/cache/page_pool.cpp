@@ -1,6 +1,7 @@
 #include "infer/cache/page_pool.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -30,6 +31,25 @@ std::optional<int32_t> PagePool::share(int32_t previous, std::span<const int32_t
 int32_t PagePool::publish(int32_t page, int32_t previous, std::span<const int32_t> tokens,
                           std::string_view salt) {
   return pool_.publish(page, key_of(previous, tokens, salt));
+}
+
+bool PagePool::add_idle(std::span<const int32_t> earlier, std::span<const int32_t> tokens,
+                        std::string_view salt, const std::function<void(int32_t)>& fill) {
+  // So that none of them makes the room, and all outlast the new one.
+  for (const int32_t page : earlier) {
+    pool_.share(page);
+  }
+  const bool has_room = available() > 0;
+  if (has_room) {
+    std::vector<int32_t> overwritten;
+    const int32_t page = take(overwritten);
+    fill(page);
+    release(publish(page, earlier.empty() ? root : earlier.back(), tokens, salt));
+  }
+  for (const int32_t page : std::views::reverse(earlier)) {
+    release(page);
+  }
+  return has_room;
 }
 
 void PagePool::distrust_unused() {

@@ -53,7 +53,8 @@ int64_t RecurrentStates::add_run(Sequence& sequence, int64_t end, StepPlan& plan
     held.saved = pool_.take();
     run.saved = held.saved;
     run.saved_after = static_cast<int32_t>(held.saved_at - sequence.cached);
-    if (points > 1) end = held.saved_at;
+    // Past a fallback point, the run would leave no state near its end for a retry.
+    if (points > 1 || sequence.fallback_points.contains(held.saved_at)) end = held.saved_at;
   }
   run.replayed = static_cast<int32_t>(sequence.read() - held.settled);
   held.settled = std::min(end, std::ssize(sequence.tokens));
@@ -72,6 +73,7 @@ void RecurrentStates::publish(Sequence& sequence, const PagePool& tree) {
   }
   const int32_t slot = pool_.publish(held.saved, prefix_up_to(held.saved_at, sequence, tree));
   const bool is_wanted = slot != held.saved || sequence.save_points.contains(held.saved_at);
+  pool_.set_worth(slot, held.saved_at);
   pool_.release(slot, is_wanted ? Eviction::last : Eviction::first);
   held.saved = no_slot;
   held.published_at = held.saved_at;
@@ -85,7 +87,21 @@ void RecurrentStates::release(Sequence& sequence, const PagePool& tree) {
   let_go(held.source);
   let_go(held.saved);
   let_go(held.own);
+  weigh(sequence, tree);
   held = {};
+}
+
+// The next turn is likely to go on from where this one did, or from near its end. The loss of any
+// other state on its way would only mean going back to the one before.
+void RecurrentStates::weigh(const Sequence& sequence, const PagePool& tree) {
+  int64_t previous = 0;
+  for (int64_t end = page_tokens; end <= sequence.published * page_tokens; end += page_tokens) {
+    const std::optional<int32_t> slot = pool_.find(prefix_up_to(end, sequence, tree));
+    if (!slot) continue;
+    const bool is_likely = sequence.is_likely_point(end) || end == sequence.states.published_at;
+    pool_.set_worth(*slot, is_likely ? end : end - previous);
+    previous = end;
+  }
 }
 
 std::optional<int32_t> RecurrentStates::last_published(const Sequence& sequence,

@@ -23,7 +23,8 @@ class RecurrentStates {
   void provide(Sequence& sequence);
   // How far a draft may reach. It stops short of a page's end, where a state may have to be saved.
   static int64_t draft_limit(const Sequence& sequence);
-  // Plans a run up to `end`, or less if that passes two save points. Returns where it ends.
+  // Plans a run up to `end`, or less if that passes two save points or a fallback point. Returns
+  // where it ends.
   int64_t add_run(Sequence& sequence, int64_t end, StepPlan& plan);
 
   // Between steps, after the sequence's full pages have been published in `tree`.
@@ -31,11 +32,14 @@ class RecurrentStates {
   // Before its pages are released.
   void release(Sequence& sequence, const PagePool& tree);
 
+  SharedPool<PrefixId>& pool() { return pool_; }
+  const SharedPool<PrefixId>& pool() const { return pool_; }
   void forget_idle() { pool_.forget_idle(); }
   int64_t used() const { return pool_.used(); }
 
  private:
   std::optional<int32_t> last_published(const Sequence& sequence, const PagePool& tree) const;
+  void weigh(const Sequence& sequence, const PagePool& tree);
   void let_go(int32_t& slot);
 
   SharedPool<PrefixId> pool_;

@@ -11,6 +11,7 @@
 
 #include "device/kernels.h"
 #include "infer/sample/token_counts.h"
+#include "model/parameter.h"
 
 namespace shardlm {
 
@@ -20,8 +21,12 @@ using SequenceId = int64_t;
 struct Owner {
   // Places and room go to each group's first sequence, then to each one's second, and so on.
   int64_t group = 0;
-  // Only sequences with the same salt share what is cached.
+  // Only sequences with the same salt and the same adapter share what is cached.
   std::string cache_salt;
+  AdapterId adapter = 0;
+
+  // The two, as PagePool takes them.
+  std::string cache_tree() const { return std::to_string(adapter) + ':' + cache_salt; }
 };
 
 // The pages of the local layers, from the sequence's page number `first` on.
@@ -66,8 +71,10 @@ struct Sequence {
   int64_t published = 0;
   HeldWindow window;
   HeldStates states;
-  // Ends of pages, as positions, from which another sequence is likely to go on.
+  // Ends of pages, as positions, from which another sequence may go on.
   std::set<int64_t> save_points;
+  // Those of them that are only there in case a prompt differs further from its end than is usual.
+  std::set<int64_t> fallback_points;
   // Logits are wanted for each token from this one on, and always for the last.
   int64_t next_scored = std::numeric_limits<int64_t>::max();
   // The last step in which it had a place, counted from 1.
@@ -80,6 +87,13 @@ struct Sequence {
   int64_t drafted = 0;
   int64_t accepted = 0;
 
+  void expect_to_resume_at(int64_t position) {
+    save_points.insert(position);
+    fallback_points.erase(position);
+  }
+  bool is_likely_point(int64_t position) const {
+    return save_points.contains(position) && !fallback_points.contains(position);
+  }
   // The draft follows the tokens.
   int32_t token_at(int64_t position) const {
     return position < std::ssize(tokens) ? tokens[position] : draft[position - std::ssize(tokens)];

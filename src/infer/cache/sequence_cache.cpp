@@ -13,8 +13,8 @@ int32_t last_published_page(const Sequence& sequence) {
   return sequence.published == 0 ? PagePool::root : sequence.pages[sequence.published - 1];
 }
 
-std::span<const int32_t> tokens_of_page(const Sequence& sequence, int64_t page_number) {
-  return std::span(sequence.tokens).subspan(page_number * page_tokens, page_tokens);
+std::span<const int32_t> tokens_of_page(std::span<const int32_t> tokens, int64_t page_number) {
+  return tokens.subspan(page_number * page_tokens, page_tokens);
 }
 
 }  // namespace
@@ -23,6 +23,12 @@ SequenceCache::SequenceCache(CacheShape shape, CacheSize size, CacheSize idle)
     : pages_(size.pages, idle.pages), earlier_ids_(shape.earlier_ids) {
   if (shape.window) windows_.emplace(*shape.window, size.window_pages, idle.window_pages);
   if (shape.is_recurrent) states_.emplace(size.states, idle.states);
+  if (!windows_ && !states_) return;
+  int64_t saved = states_ ? idle.states : max_kv_pages;
+  // With as many as the other pages, any number of windows fit.
+  if (shape.window && idle.window_pages < idle.pages)
+    saved = std::min(saved, idle.window_pages / shape.window->pages());
+  most_fallback_points_ = (saved - conversation_prefixes) / 2;
 }
 
 int64_t SequenceCache::find_resumable(Sequence& sequence) const {
@@ -31,20 +37,59 @@ int64_t SequenceCache::find_resumable(Sequence& sequence) const {
     return sequence.cached;
   }
   std::vector<int32_t> known(sequence.pages.begin(), sequence.pages.begin() + sequence.published);
-  while (std::ssize(known) < most_pages) {
-    const std::optional<int32_t> page =
-        pages_.find(known.empty() ? PagePool::root : known.back(),
-                    tokens_of_page(sequence, std::ssize(known)), sequence.owner.cache_salt);
-    if (!page) break;
-    known.push_back(*page);
-  }
+  find_pages(std::span(sequence.tokens).first(most_pages * page_tokens), sequence.owner, known);
   if (std::ssize(known) > sequence.published) {
-    sequence.save_points.insert(std::ssize(known) * page_tokens);
+    sequence.expect_to_resume_at(std::ssize(known) * page_tokens);
   }
   while (std::ssize(known) > sequence.published && !can_resume(known)) {
     known.pop_back();
   }
   return std::ssize(known) * page_tokens;
+}
+
+void SequenceCache::find_pages(std::span<const int32_t> tokens, const Owner& owner,
+                               std::vector<int32_t>& known) const {
+  const std::string tree = owner.cache_tree();
+  while (std::ssize(known) < std::ssize(tokens) / page_tokens) {
+    const std::optional<int32_t> page =
+        pages_.find(known.empty() ? PagePool::root : known.back(),
+                    tokens_of_page(tokens, std::ssize(known)), tree);
+    if (!page) break;
+    known.push_back(*page);
+  }
+}
+
+std::vector<PrefixPiece> SequenceCache::needed_to_resume(int64_t pages) const {
+  std::vector<PrefixPiece> pieces;
+  if (states_) pieces.push_back({PieceKind::state, pages - 1});
+  if (!windows_) return pieces;
+  for (int64_t page = windows_->window().first_page(pages * page_tokens); page < pages; ++page) {
+    pieces.push_back({PieceKind::window_page, page});
+  }
+  return pieces;
+}
+
+std::optional<int32_t> SequenceCache::find(PrefixPiece piece,
+                                           std::span<const int32_t> pages) const {
+  const int32_t page = pages[piece.page_number];
+  if (piece.kind == PieceKind::page) return page;
+  return (piece.kind == PieceKind::state ? states_.value().pool() : windows_.value().pool())
+      .find(pages_.prefix_of(page));
+}
+
+bool SequenceCache::add(PrefixPiece piece, std::span<const int32_t> tokens, const Owner& owner,
+                        const std::function<void(int32_t)>& fill) {
+  const int64_t end = (piece.page_number + 1) * page_tokens;
+  std::vector<int32_t> known;
+  find_pages(tokens.first(end), owner, known);
+  if (std::ssize(known) > piece.page_number) {
+    if (find(piece, known)) return true;
+    return (piece.kind == PieceKind::state ? states_.value().pool() : windows_.value().pool())
+        .add_idle(pages_.prefix_of(known.back()), end, fill);
+  }
+  if (piece.kind != PieceKind::page || std::ssize(known) < piece.page_number) return false;
+  return pages_.add_idle(known, tokens_of_page(tokens, piece.page_number), owner.cache_tree(),
+                         fill);
 }
 
 bool SequenceCache::can_resume(std::span<const int32_t> pages) const {
@@ -57,8 +102,8 @@ void SequenceCache::resume(Sequence& sequence, int64_t position) {
   for (; sequence.published < position / page_tokens; ++sequence.published) {
     const int32_t page =
         pages_
-            .share(last_published_page(sequence), tokens_of_page(sequence, sequence.published),
-                   sequence.owner.cache_salt)
+            .share(last_published_page(sequence),
+                   tokens_of_page(sequence.tokens, sequence.published), sequence.owner.cache_tree())
             .value();
     if (sequence.published == std::ssize(sequence.pages)) {
       sequence.pages.push_back(page);
@@ -67,7 +112,7 @@ void SequenceCache::resume(Sequence& sequence, int64_t position) {
     }
   }
   sequence.cached = position;
-  sequence.save_points.insert(position);
+  sequence.expect_to_resume_at(position);
   if (windows_) windows_->resume(sequence, pages_);
   if (states_) states_->resume(sequence, pages_.prefix_of(last_published_page(sequence)));
 }
@@ -114,7 +159,8 @@ void SequenceCache::publish(Sequence& sequence) {
   for (; sequence.published < sequence.cached / page_tokens; ++sequence.published) {
     int32_t& page = sequence.pages[sequence.published];
     page = pages_.publish(page, last_published_page(sequence),
-                          tokens_of_page(sequence, sequence.published), sequence.owner.cache_salt);
+                          tokens_of_page(sequence.tokens, sequence.published),
+                          sequence.owner.cache_tree());
     if (windows_) windows_->publish(sequence, sequence.published, pages_.prefix_of(page));
   }
   if (windows_) windows_->slide(sequence);
@@ -128,6 +174,7 @@ void SequenceCache::publish(Sequence& sequence) {
 
 void SequenceCache::release(Sequence& sequence) {
   if (windows_) windows_->release(sequence);
+  if (windows_) windows_->weigh(sequence, pages_);
   if (states_) states_->release(sequence, pages_);
   for (const int32_t page : std::views::reverse(sequence.pages)) {
     pages_.release(page);

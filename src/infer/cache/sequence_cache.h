@@ -2,6 +2,7 @@
 // states. A sequence can go on from the end of another's page only where all three are at hand.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "infer/cache/cache_size.h"
@@ -11,10 +12,19 @@
 
 namespace shardlm {
 
+// What a prefix has in the cache at one of its pages. A state is that at the page's end.
+struct PrefixPiece {
+  PieceKind kind = PieceKind::page;
+  int64_t page_number = 0;
+};
+
 class SequenceCache {
  public:
   // `idle` is how much of each kind may take up memory only in case its tokens come again.
   SequenceCache(CacheShape shape, CacheSize size, CacheSize idle);
+
+  // Of a sequence, so that they leave room for the likelier points of several.
+  int64_t most_fallback_points() const { return most_fallback_points_; }
 
   // How many of the sequence's tokens need not be read: its own `cached`, or more. If a further
   // prefix is known but cannot be resumed, sequences part there, so that becomes a save point.
@@ -39,6 +49,20 @@ class SequenceCache {
   void publish(Sequence& sequence);
   void release(Sequence& sequence);
 
+  // These four are for prefixes that no sequence has.
+
+  // Extends `known` with the pages that hold the start of these tokens.
+  void find_pages(std::span<const int32_t> tokens, const Owner& owner,
+                  std::vector<int32_t>& known) const;
+  // What a sequence needs beside so many pages, to go on from their end.
+  std::vector<PrefixPiece> needed_to_resume(int64_t pages) const;
+  // Its number in its pool. `pages` are the prefix's.
+  std::optional<int32_t> find(PrefixPiece piece, std::span<const int32_t> pages) const;
+  // Unless it is there, `fill` gets the number of a piece to write it in. Returns false if there is
+  // no room, or a page that it depends on is gone.
+  bool add(PrefixPiece piece, std::span<const int32_t> tokens, const Owner& owner,
+           const std::function<void(int32_t)>& fill);
+
   void forget_idle();
   void distrust_unused();
 
@@ -50,6 +74,7 @@ class SequenceCache {
 
   PagePool pages_;
   int64_t earlier_ids_;
+  int64_t most_fallback_points_ = 0;
   std::optional<WindowPages> windows_;
   std::optional<RecurrentStates> states_;
 };

@@ -1,7 +1,12 @@
 // Numbered pieces of the cache: who uses them, and which ones can be found again by a key. One that
 // nobody uses can still be found, until its room is needed.
+//
+// The newer half of those is never evicted. Of the older half, the one of least worth goes, and
+// its worth is taken off all the others' (GreedyDual). So a long conversation outlasts many short
+// requests, but not for ever. Among pieces of one worth, that is the longest unused.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <list>
 #include <map>
@@ -10,10 +15,12 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/integers.h"
 
 namespace shardlm {
 
-// Where a piece goes among those that nobody uses, of which the first is the next to be evicted.
+// Where a piece goes among those that nobody uses. The first is the next to be evicted, whatever
+// its worth.
 enum class Eviction { first, last };
 
 template <class Key>
@@ -27,7 +34,7 @@ class SharedPool {
   int32_t take() {
     invariant(available() > 0, "a piece of the cache is available");
     if (blank_.empty() && (std::ssize(pieces_) == capacity_ || idle() > most_idle_)) {
-      withdraw(idle_.front());
+      evict();
     }
     if (blank_.empty()) {
       blank_.push_back(static_cast<int32_t>(pieces_.size()));
@@ -35,7 +42,7 @@ class SharedPool {
     }
     const int32_t piece = blank_.back();
     blank_.pop_back();
-    pieces_[piece].users = 1;
+    pieces_[piece] = {.users = 1};
     return piece;
   }
 
@@ -76,16 +83,36 @@ class SharedPool {
     invariant(state.users > 0, "only a user releases a piece of the cache");
     if (--state.users > 0) return;
     if (state.in_index) {
+      state.priority = eviction == Eviction::last ? floor_ + state.worth : unwanted;
       state.in_idle = idle_.insert(eviction == Eviction::last ? idle_.end() : idle_.begin(), piece);
     } else {
       blank_.push_back(piece);
     }
   }
 
+  // Any positive number, such as the tokens that it may spare from being read.
+  void set_worth(int32_t piece, int64_t worth) {
+    Piece& state = pieces_[piece];
+    state.worth = worth;
+    if (state.priority != unwanted) state.priority = floor_ + worth;
+  }
+
   void forget_idle() {
     while (!idle_.empty()) {
       withdraw(idle_.front());
     }
+  }
+
+  // Adds a piece that nobody uses, and that `fill` has written. Returns false if there is no room.
+  template <class Fill>
+  bool add_idle(const Key& key, int64_t worth, const Fill& fill) {
+    if (available() == 0) return false;
+    const int32_t blank = take();
+    fill(blank);
+    const int32_t piece = publish(blank, key);
+    set_worth(piece, worth);
+    release(piece);
+    return true;
   }
 
   int64_t users(int32_t piece) const { return pieces_[piece].users; }
@@ -100,12 +127,32 @@ class SharedPool {
 
   struct Piece {
     int64_t users = 0;
+    int64_t worth = 1;
+    // While it is idle.
+    int64_t priority = 0;
     std::optional<typename Index::iterator> in_index;
     std::list<int32_t>::iterator in_idle;
   };
 
+  static constexpr int64_t unwanted = -1;
+
+  void evict() {
+    // As many as a request or two leave behind.
+    constexpr int64_t least_spared = 8;
+    constexpr int64_t most_compared = 512;
+    const auto end = std::next(
+        idle_.begin(),
+        std::clamp<int64_t>(idle() - std::max(idle() / 2, least_spared), 1, most_compared));
+    const int32_t piece = *std::ranges::min_element(
+        idle_.begin(), end, {}, [&](int32_t each) { return pieces_[each].priority; });
+    floor_ = std::max(floor_, pieces_[piece].priority);
+    withdraw(piece);
+  }
+
   int64_t capacity_;
   int64_t most_idle_;
+  // The highest priority that has been evicted.
+  int64_t floor_ = 0;
   // Those that have ever been used.
   std::vector<Piece> pieces_;
   Index index_;

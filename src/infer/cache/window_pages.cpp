@@ -48,6 +48,7 @@ void WindowPages::add_run(const Sequence& sequence, int64_t end, StepPlan& plan)
 void WindowPages::publish(Sequence& sequence, int64_t page_number, PrefixId prefix) {
   int32_t& page = sequence.window.pages.at(page_number - sequence.window.first);
   page = pool_.publish(page, prefix);
+  pool_.set_worth(page, (page_number + 1) * page_tokens);
 }
 
 void WindowPages::slide(Sequence& sequence) {
@@ -75,6 +76,17 @@ void WindowPages::release(Sequence& sequence) {
     pool_.release(page);
   }
   sequence.window = {};
+}
+
+void WindowPages::weigh(const Sequence& sequence, const PagePool& tree) {
+  int64_t next_likely = sequence.published * page_tokens;
+  for (int64_t number = sequence.published - 1; number >= 0; --number) {
+    const int64_t end = (number + 1) * page_tokens;
+    if (sequence.is_likely_point(end)) next_likely = end;
+    const std::optional<int32_t> page = pool_.find(tree.prefix_of(sequence.pages[number]));
+    if (!page) continue;
+    pool_.set_worth(*page, window_.first_page(next_likely) <= number ? next_likely : page_tokens);
+  }
 }
 
 int64_t WindowPages::missing(const Sequence& sequence) const {

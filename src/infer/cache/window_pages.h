@@ -35,7 +35,12 @@ class WindowPages {
   // Releases those that only a draft reached.
   void cut_back(Sequence& sequence);
   void release(Sequence& sequence);
+  // For a sequence that ends: which of the pages on its way are worth keeping.
+  void weigh(const Sequence& sequence, const PagePool& tree);
 
+  Window window() const { return window_; }
+  SharedPool<PrefixId>& pool() { return pool_; }
+  const SharedPool<PrefixId>& pool() const { return pool_; }
   void forget_idle() { pool_.forget_idle(); }
   int64_t used() const { return pool_.used(); }
 

@@ -13,6 +13,30 @@ namespace {
 // The next turn of a chat may spell this many of a prompt's last tokens differently.
 constexpr int64_t rewritten_tokens = 16;
 
+// At doubling distances from the end, so that a prompt which differs in its last n tokens, as an
+// agent's next task does, reads no more than about n of the others again.
+void add_save_points(Sequence& sequence, int64_t most_fallbacks) {
+  const int64_t length = sequence.prompt_length;
+  for (int64_t changed = 2 * page_tokens; changed + page_tokens <= length && most_fallbacks-- > 0;
+       changed *= 2) {
+    sequence.fallback_points.insert(page_boundary(length - changed));
+  }
+  sequence.save_points = sequence.fallback_points;
+  for (const int64_t changed : {int64_t{1}, rewritten_tokens}) {
+    sequence.expect_to_resume_at(page_boundary(std::max<int64_t>(0, length - changed)));
+  }
+}
+
+// For a plan's last run.
+void count_adapter_rows(AdapterId adapter, StepPlan& plan) {
+  if (plan.adapters.empty() || plan.adapters.back().adapter != adapter) {
+    const AdapterRows last = plan.adapters.empty() ? AdapterRows{} : plan.adapters.back();
+    plan.adapters.push_back({adapter, {last.tokens.end, 0}, {last.predicting.end, 0}});
+  }
+  plan.adapters.back().tokens.end = std::ssize(plan.tokens);
+  plan.adapters.back().predicting.end = std::ssize(plan.predicting);
+}
+
 }  // namespace
 
 // A pipeline idles for one chunk in each stage, but short chunks make slow products.
@@ -29,9 +53,7 @@ SequenceId Scheduler::add(std::span<const int32_t> prompt, bool scores_prompt, O
   sequence.prompt_length = std::ssize(prompt);
   sequence.owner = std::move(owner);
   line_.clear();
-  for (const int64_t changed : {int64_t{1}, rewritten_tokens}) {
-    sequence.save_points.insert(page_boundary(std::max<int64_t>(0, std::ssize(prompt) - changed)));
-  }
+  add_save_points(sequence, cache_.most_fallback_points());
   if (scores_prompt) sequence.next_scored = 0;
   return next_id_++;
 }
@@ -97,6 +119,7 @@ void Scheduler::remove(SequenceId id) {
   // Without a draft its last token would be unread, and leave less for others to share.
   if (sequence.ends_in_draft) --sequence.cached;
   cache_.publish(sequence);
+  if (on_remove_) on_remove_(id, sequence);
   cache_.release(sequence);
   sequences_.erase(id);
 }
@@ -130,10 +153,14 @@ void Scheduler::plan_step(StepPlan& plan, std::vector<Prediction>& predicted, in
   add_drafts({left.tokens + limits_.tokens - tokens, left.logit_rows + free_rows - places}, plan);
   ++steps_;
   planned_.clear();
+  std::ranges::sort(turns_, {}, [](const Turn& turn) {
+    return std::pair(turn.sequence->owner.adapter, turn.id);
+  });
   for (const Turn& turn : turns_) {
     turn.sequence->last_turn = steps_;
     if (turn.end > turn.sequence->read()) add_run(turn, plan, predicted);
   }
+  if (plan.adapters.size() == 1 && plan.adapters.front().adapter == 0) plan.adapters.clear();
 }
 
 void Scheduler::line_up() {
@@ -172,17 +199,18 @@ bool Scheduler::waits_for_an_older(const Sequence& sequence, int64_t resumable) 
   const auto shareable =
       std::span(sequence.tokens).first(page_boundary(sequence.first_predicting()));
   if (resumable % page_tokens != 0 || resumable >= std::ssize(shareable)) return false;
+  const std::string tree = sequence.owner.cache_tree();
   Sequence* leader = nullptr;
   int64_t longest = resumable;
   for (const Turn& turn : turns_) {
-    if (turn.sequence->owner.cache_salt != sequence.owner.cache_salt) continue;
+    if (turn.sequence->owner.cache_tree() != tree) continue;
     const auto differs = std::ranges::mismatch(shareable, turn.sequence->tokens).in1;
     const int64_t common = page_boundary(differs - shareable.begin());
     if (common <= std::max(longest, turn.sequence->cached)) continue;
     leader = turn.sequence;
     longest = common;
   }
-  if (leader != nullptr) leader->save_points.insert(longest);
+  if (leader != nullptr) leader->expect_to_resume_at(longest);
   return leader != nullptr;
 }
 
@@ -278,6 +306,7 @@ void Scheduler::add_run(const Turn& turn, StepPlan& plan, std::vector<Prediction
     plan.predicting.push_back(static_cast<int32_t>(first_token + position - begin));
     predicted.push_back({turn.id, position + 1});
   }
+  count_adapter_rows(sequence.owner.adapter, plan);
   if (!sequence.reused) sequence.reused = begin;
   sequence.cached = std::min(end, length);
   sequence.drafted += end - sequence.cached - sequence.cached_drafts;

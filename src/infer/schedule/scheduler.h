@@ -6,6 +6,7 @@
 // room meanwhile. None of that, nor what is shared with another sequence, changes any result.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <vector>
@@ -28,6 +29,9 @@ int64_t pipelined_chunk(int64_t prompt_tokens, int64_t depth);
 
 class Scheduler {
  public:
+  using Sequences = std::map<SequenceId, Sequence>;
+  using OnRemove = std::function<void(SequenceId, const Sequence&)>;
+
   Scheduler(StepLimits limits, SequenceCache cache) : limits_(limits), cache_(std::move(cache)) {}
 
   // With `scores_prompt`, each token of the prompt gives a prediction, not only the last.
@@ -49,6 +53,8 @@ class Scheduler {
 
   // Its full pages and saved states stay, for any later sequence that starts with the same tokens.
   void remove(SequenceId id);
+  // It sees each sequence for the last time, with all that it leaves published.
+  void set_on_remove(OnRemove watch) { on_remove_ = std::move(watch); }
 
   // After a sequence that was not finite has been removed. Attention gives no weight to what is
   // left in a page from before, but zero times NaN is not zero.
@@ -70,16 +76,16 @@ class Scheduler {
 
   bool has(SequenceId id) const { return sequences_.contains(id); }
   const Sequence& sequence(SequenceId id) const { return sequences_.at(id); }
+  const Sequences& sequences() const { return sequences_; }
   // Whether a sequence of the last step is in the middle of its prompt.
   bool is_reading_prompt() const;
   const SequenceCache& cache() const { return cache_; }
+  SequenceCache& cache() { return cache_; }
   const PagePool& pool() const { return cache_.pages(); }
   int64_t free_pages() const { return pool().available(); }
   int64_t preemptions() const { return preemptions_; }
 
  private:
-  using Sequences = std::map<SequenceId, Sequence>;
-
   struct Budget {
     int64_t tokens = 0;
     int64_t logit_rows = 0;
@@ -106,6 +112,7 @@ class Scheduler {
 
   StepLimits limits_;
   SequenceCache cache_;
+  OnRemove on_remove_;
   bool confines_drafts_ = false;
   Sequences sequences_;
   // Emptied when a sequence comes or goes, and made again for the next step.

@@ -1,4 +1,6 @@
 // An inference step's mixture of experts.
+#include <algorithm>
+
 #include "infer/step/inference_pass.h"
 
 namespace shardlm {
@@ -11,18 +13,31 @@ struct ExpertRows {
 };
 
 // Only adapters need them on the host, whose wait for them keeps a step from being replayed.
-std::vector<int32_t> bounds_for_terms(Queue& queue, const Choices& choices,
-                                      const GroupedProjection& group) {
-  return group.terms.empty() ? std::vector<int32_t>{} : download_bounds(queue, choices);
-}
+class HostChoices {
+ public:
+  HostChoices(Queue& queue, const Choices& choices, const GroupedProjection& group)
+      : first_expert_(group.experts.begin) {
+    if (group.terms.empty() || choices.tokens.data == nullptr) return;
+    tokens_.resize(choices.tokens.columns);
+    queue.download(choices.tokens, Tensor::dense(tokens_.data(), DType::i32, 1, std::ssize(tokens_)));
+    bounds_ = download_bounds(queue, choices);
+  }
 
-// In a rehearsal there are no bounds, and every token may choose the expert.
-ExpertRows rows_of_expert(std::span<const int32_t> bounds, const GroupedProjection& group,
-                          int64_t expert, int64_t tokens) {
-  if (bounds.empty()) return {{0, tokens}, {0, tokens}};
-  const Range own{bounds[expert], bounds[expert + 1]};
-  return {own, shifted(own, -bounds[group.experts.begin])};
-}
+  // Those that these tokens made. In a rehearsal, every token may choose the expert.
+  ExpertRows of(int64_t expert, Range tokens) const {
+    if (bounds_.empty()) return {tokens, tokens};
+    const auto first_from = [&](int64_t token) {
+      return std::lower_bound(tokens_.begin() + bounds_[expert], tokens_.begin() + bounds_[expert + 1], token) - tokens_.begin();
+    };
+    const Range own{first_from(tokens.begin), first_from(tokens.end)};
+    return {own, shifted(own, -bounds_[first_expert_])};
+  }
+
+ private:
+  int64_t first_expert_;
+  std::vector<int32_t> bounds_;
+  std::vector<int32_t> tokens_;
+};
 
 }  // namespace
 
@@ -55,15 +70,15 @@ Value InferencePass::grouped_linear(const Value& input, const GroupedProjection&
       run(ExpertsUp{tokens, fused.norm, projection.values, Activation::none, own_choices,
                     sums.slice_columns({first_columns, sums.columns}), projection.value_biases});
     }
-    const int64_t start = scratch_.used_bytes();
-    const std::vector<int32_t> bounds = bounds_for_terms(resources_.queue, choices, projection);
-    for (const auto& [expert, term] : projection.terms) {
-      const ExpertRows rows = rows_of_expert(bounds, projection, expert, tokens.rows);
-      if (rows.in_step.empty()) continue;
-      const Tensor selected = take_sums(rows.in_step.size(), tokens.columns);
-      run(SelectRows{tokens, choices.tokens.slice_columns(rows.in_step), selected});
-      add_term(selected, fused.norm, term, sums.slice_rows(rows.in_group));
-      scratch_.rewind(start);
+    const HostChoices made(resources_.queue, choices, projection);
+    for (const auto& [expert, terms] : projection.terms) {
+      for_each_term(terms, tokens.rows, [&](const LowRankTerm& term, Range adapted) {
+        const ExpertRows rows = made.of(expert, adapted);
+        if (rows.in_step.empty()) return;
+        const Tensor selected = take_sums(rows.in_step.size(), tokens.columns);
+        run(SelectRows{tokens, choices.tokens.slice_columns(rows.in_step), selected});
+        add_term(selected, fused.norm, term, sums.slice_rows(rows.in_group));
+      });
     }
     activate(sums, fused.activation, own);
   }
@@ -76,15 +91,18 @@ Value InferencePass::add_grouped_linear(const Value& residual, const Value& inpu
   const Tensor own = own_columns(residual.tensor, projection.outputs);
   run(ExpertsDown{input.tensor, projection.matrices, choices.of(projection.experts), own,
                   projection.biases});
-  const int64_t start = scratch_.used_bytes();
-  const std::vector<int32_t> bounds = bounds_for_terms(resources_.queue, choices, projection);
-  for (const auto& [expert, term] : projection.terms) {
-    const Range rows = rows_of_expert(bounds, projection, expert, own.rows).in_group;
-    if (rows.empty()) continue;
-    const Tensor reduced = take_operand(rows.size(), term.a.shape.outputs);
-    run(Linear{.input = input.tensor.slice_rows(rows), .weights = term.a, .output = reduced});
-    run(ExpertsDown{reduced, {&term.parts.front().b, 1}, choices.of({expert, expert + 1}), own});
-    scratch_.rewind(start);
+  const HostChoices made(resources_.queue, choices, projection);
+  for (const auto& [expert, terms] : projection.terms) {
+    const Range all = made.of(expert, {0, own.rows}).in_group;
+    for_each_term(terms, own.rows, [&](const LowRankTerm& term, Range adapted) {
+      const Range rows = made.of(expert, adapted).in_group;
+      if (rows.empty()) return;
+      const Tensor reduced = take_operand(all.size(), term.a.shape.outputs);
+      // The kernel takes all of an expert's choices, so other adapters' tokens add zeros.
+      if (rows.size() < all.size()) run(Clear{reduced});
+      run(Linear{.input = input.tensor.slice_rows(rows), .weights = term.a, .output = reduced.slice_rows(shifted(rows, -all.begin))});
+      run(ExpertsDown{reduced, {&term.parts.front().b, 1}, choices.of({expert, expert + 1}), own});
+    });
   }
   return residual;
 }

@@ -16,7 +16,7 @@ bool rounds_by_shares(const Split& columns, const Projection& reader) {
     if (columns.share(rank).begin % block_columns != 0) return false;
     if (reader.outputs.share(rank).empty()) return false;
   }
-  return reader.matrices.size() == 1 && reader.term.empty() &&
+  return reader.matrices.size() == 1 && reader.terms.empty() &&
          traits_of(reader.matrices.front().shape.format).input == InputRounding::mixed_blocks;
 }
 
@@ -62,12 +62,12 @@ void InferencePass::read_rows(const Projection& table, float scale, const Tensor
   run(Embed{
       .table = table.matrices.front(), .first_id = first_id, .ids = step_.ids, .output = output});
   // To another rank's token, it adds zeros.
-  if (const LowRankTerm& term = table.lookup_term; !term.empty()) {
-    const Tensor reduced = take_sums(output.rows, term.a.shape.columns);
-    run(Embed{.table = term.a, .first_id = first_id, .ids = step_.ids, .output = reduced});
+  for_each_term(table.lookup_terms, output.rows, [&](const LowRankTerm& term, Range rows) {
+    const Tensor reduced = take_sums(rows.size(), term.a.shape.columns);
+    run(Embed{.table = term.a, .first_id = first_id, .ids = step_.ids.slice_columns(rows), .output = reduced});
     run(Linear{
-        .input = reduced, .weights = term.parts.front().b, .accumulate = true, .output = output});
-  }
+        .input = reduced, .weights = term.parts.front().b, .accumulate = true, .output = output.slice_rows(rows)});
+  });
   resources_.link.merge(output);
   if (scale != 1) run(Convert{.input = output, .output = output, .scale = scale});
 }
@@ -148,8 +148,12 @@ void InferencePass::predict(const Value& residual, const Norm& norm, const Proje
     run(Normalize{rows, norm, resources_.activations.hidden.slice_rows({0, rows.rows})});
   }
   if (keeps_all_rows()) rows = select_predicting(rows);
-  const Tensor logits =
-      resources_.activations.logits.slice_rows(shifted({0, rows.rows}, step_.first_logit_row));
+  const Range target = shifted({0, rows.rows}, step_.first_logit_row);
+  if (resources_.spec.embeds) {
+    if (!target.empty()) run(Normalize{rows, norm, resources_.activations.hidden.slice_rows(target)});
+    return;
+  }
+  const Tensor logits = resources_.activations.logits.slice_rows(target);
   multiply({.input = rows, .norm = norm, .output = logits}, head);
   if (const float scale = resources_.spec.logit_scale; scale != 1 && !logits.empty()) {
     const Tensor own = own_columns(logits, head.outputs);
@@ -211,7 +215,7 @@ void InferencePass::multiply(Linear kernel, const Projection& projection) {
   if (kernel.output.empty()) return;
   const Tensor output = own_columns(kernel.output, projection.outputs);
   // One kernel can finish a projection only if it has all of every sum, and the gate's too.
-  const bool is_one_kernel = projection.matrices.size() == 1 && projection.term.empty();
+  const bool is_one_kernel = projection.matrices.size() == 1 && projection.terms.empty();
   const Activation last_step =
       is_one_kernel ? Activation::none : std::exchange(kernel.activation, Activation::none);
   const Tensor sums =
@@ -227,8 +231,27 @@ void InferencePass::multiply(Linear kernel, const Projection& projection) {
     if (!projection.bias.empty()) kernel.bias = projection.bias.slice_columns(rows);
     run(kernel);
   }
-  if (!projection.term.empty()) add_term(input, kernel.norm, projection.term, sums);
+  for_each_term(projection.terms, input.rows, [&](const LowRankTerm& term, Range own) {
+    add_term(input.slice_rows(own), kernel.norm, term, sums.slice_rows(own));
+  });
   if (last_step != Activation::none) activate(sums, last_step, output);
+}
+
+void InferencePass::for_each_term(const LowRankTerms& terms, int64_t rows,
+                                  const std::function<void(const LowRankTerm&, Range)>& use) {
+  if (terms.empty()) return;
+  const AdapterRows all{0, {0, rows}, {0, rows}};
+  const std::span parts = step_.adapters.empty() ? std::span(&all, 1) : step_.adapters;
+  // If every token predicts, the two are the same.
+  const auto own = rows == parts.back().tokens.end ? &AdapterRows::tokens : &AdapterRows::predicting;
+  invariant(rows == (parts.back().*own).end, "a row belongs to one token");
+  const int64_t start = scratch_.used_bytes();
+  for (const AdapterRows& part : parts) {
+    const auto term = terms.find(static_cast<AdapterId>(part.adapter));
+    if (term == terms.end() || (part.*own).empty()) continue;
+    use(term->second, part.*own);
+    scratch_.rewind(start);
+  }
 }
 
 Tensor InferencePass::interleave(const Tensor& input, Interleaving order) {

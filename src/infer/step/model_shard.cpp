@@ -18,7 +18,7 @@ std::optional<int64_t> replay_key(const StepPlan& plan) {
   const int64_t predictions = std::ssize(plan.predicting);
   const bool recurs = runs == 1 ? tokens <= short_step_tokens
                                 : tokens == runs && (predictions == tokens || predictions == 0);
-  if (!recurs || plan.first_logit_row != 0) return std::nullopt;
+  if (!recurs || plan.first_logit_row != 0 || !plan.adapters.empty()) return std::nullopt;
   const int64_t is_of_head = plan.hidden_rows.empty() ? 0 : 1;
   return (is_of_head << 60) | (tokens << 40) | (runs << 20) | predictions;
 }
@@ -86,7 +86,7 @@ void ModelShard::run_head(const StepPlan& plan, std::vector<float>& residual) {
   const bool has_all_rows = spec_.keeps_all_rows();
   InferencePass pass =
       pass_over(has_all_rows ? input_.upload(queue_, plan)
-                             : StepTensors{.first_logit_row = plan.first_logit_row});
+                             : StepTensors{.first_logit_row = plan.first_logit_row, .adapters = plan.adapters});
   decoder().head(
       pass, {upload(residual, has_all_rows ? activations_.residual : activations_.predicting)});
 }

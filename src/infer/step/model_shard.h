@@ -43,7 +43,9 @@ class ModelShard {
   void run_prediction_head(const StepPlan& plan);
 
   const Tensor& logits() const { return activations_.logits; }
-  // Which columns of them each rank computes.
+  const Tensor& hidden_states() const { return activations_.hidden; }
+  const KvCache& cache() const { return cache_; }
+  // Which columns of the logits each rank computes.
   const Split& logit_columns() const { return weights_.layout().outer.head.outputs; }
   bool gathers_logits() const { return gathers_logits_; }
 

@@ -89,6 +89,7 @@ StepTensors StepInput::upload(Queue& queue, const StepPlan& plan, int32_t rope_l
   StepTensors step{.batch = add_batch(plan.runs, plan.pages, 0),
                    .first_logit_row = plan.first_logit_row};
   step.earlier_ids = plan.earlier_ids;
+  step.adapters = plan.adapters;
   step.ids = add_list(plan.tokens);
   step.positions = add_positions(plan.runs, rope_lead);
   step.predicting = add_list(plan.predicting);

@@ -26,6 +26,7 @@ struct StepTensors {
   Batch predicting_local_batch;
   // The plan's own, which only the host reads.
   std::span<const int32_t> earlier_ids;
+  std::span<const AdapterRows> adapters;
 };
 
 class StepInput {

@@ -16,6 +16,7 @@ void for_each_field(AnyOrder& message, const Visit& visit) {
   visit(message.kind);
   visit(message.count);
   visit(message.requested_ids);
+  visit(message.piece_copy);
   visit(message.plan.tokens);
   visit(message.plan.runs);
   visit(message.plan.pages);
@@ -26,6 +27,7 @@ void for_each_field(AnyOrder& message, const Visit& visit) {
   visit(message.plan.window_origins);
   visit(message.plan.state_runs);
   visit(message.plan.earlier_ids);
+  visit(message.plan.adapters);
   visit(message.plan.drafts);
   visit(message.plan.hidden_rows);
   visit(message.residual);
@@ -78,7 +80,7 @@ void StepBroadcast::pack(const StepMessage& message) {
     size += bytes.size();
   };
   for_each_field(message, [&]<class Field>(const Field& field) {
-    if constexpr (std::is_scalar_v<Field>) {
+    if constexpr (std::is_trivially_copyable_v<Field>) {
       write(&field, 1);
     } else {
       const uint64_t length = field.size();
@@ -97,7 +99,7 @@ void StepBroadcast::unpack(StepMessage& message) const {
     next += bytes.size();
   };
   for_each_field(message, [&]<class Field>(Field& field) {
-    if constexpr (std::is_scalar_v<Field>) {
+    if constexpr (std::is_trivially_copyable_v<Field>) {
       read(&field, 1);
     } else {
       uint64_t length = 0;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "infer/cache/piece_transfer.h"
 #include "infer/step/step_plan.h"
 
 namespace shardlm {
@@ -23,6 +24,8 @@ struct StepMessage {
     draft,
     // Help with LogitSummary::make(count, requested_ids).
     summary,
+    // Take part in `piece_copy`. It passes every stage, and does not come back.
+    copy,
   };
 
   Kind kind = Kind::release;
@@ -30,6 +33,7 @@ struct StepMessage {
   std::vector<float> residual;
   int32_t count = 0;
   std::vector<int32_t> requested_ids;
+  PieceCopy piece_copy;
 
   // Keeps the vectors' memory.
   void reset(Kind new_kind) {

@@ -19,6 +19,14 @@ struct StepLimits {
   int64_t logit_rows() const { return sequences + spare_rows; }
 };
 
+// A step's tokens that run with one adapter, which are consecutive.
+struct AdapterRows {
+  int64_t adapter = 0;
+  Range tokens;
+  // Among those that predict.
+  Range predicting;
+};
+
 struct StepPlan {
   std::vector<int32_t> tokens;
   std::vector<Run> runs;
@@ -37,6 +45,8 @@ struct StepPlan {
   std::vector<StateRun> state_runs;
   // With n-gram embeddings: for each run in turn, the ids before it that they hash.
   std::vector<int32_t> earlier_ids;
+  // Empty if all the runs have adapter 0.
+  std::vector<AdapterRows> adapters;
   // How many of the tokens are drafts.
   int32_t drafts = 0;
   // Only in a step of the prediction head: for each token, the row of the last step's hidden states
@@ -58,6 +68,7 @@ struct StepPlan {
     window_origins.clear();
     state_runs.clear();
     earlier_ids.clear();
+    adapters.clear();
     drafts = 0;
     hidden_rows.clear();
   }

@@ -1,5 +1,6 @@
 #include "model/adapters/adapter.h"
 
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -112,6 +113,61 @@ RowReader rounded_for(const Parameter& parameter, WeightFormat format, RowReader
   };
 }
 
+// Enters the factors in the spec, and adds their values to `own`.
+void attach_factors(const AdaptedBase& adapted, ModelSpec& spec, AdapterId adapter, RowReaders& own,
+   const std::function<void(ParameterId, const SharedMatrix&)>& on_matrix = {}) {
+  spec.adapters.push_back(adapter);
+  for_each_matrix(
+      adapted, spec, [&](ParameterId id, const LoraModule& module, const SharedMatrix& matrix) {
+        if (on_matrix) on_matrix(id, matrix);
+        if (id == spec.position_embedding) return;
+        Parameter& weight = spec.parameters[id];
+        AttachedFactors& factors = weight.adapters[adapter];
+        (module.is_lookup ? factors.lookup_rank : factors.rank) = module.rank();
+        factors.shares_a = id != module.weight;
+        const LoraModule names = attached_module_of(weight, adapter, module.is_lookup);
+        own.emplace(names.a.name, matrix_reader(matrix, &AdaptedMatrix::read_a));
+        own.emplace(names.b.name, matrix_reader(matrix, &AdaptedMatrix::read_b));
+      });
+  // The other slices of a fused tensor.
+  std::map<std::string_view, int64_t> ranks;
+  for (Parameter& weight : spec.parameters) {
+    if (weight.fused_rows == 0) continue;
+    const int64_t rank = ranks.try_emplace(weight.name, weight.factors_of(adapter).rank).first->second;
+    if (rank > 0) weight.adapters[adapter].rank = rank;
+  }
+}
+
+bool has_same_values(const StoredMatrix& copy, const RowReader& original) {
+  const int64_t piece_rows = divide_up(mebibyte, copy.columns());
+  for (int64_t first = 0; first < copy.rows(); first += piece_rows) {
+    const Range rows{first, std::min(copy.rows(), first + piece_rows)};
+    if (copy.read_rows(rows) != original(rows)) return false;
+  }
+  return true;
+}
+
+// Empty if it changes nothing. `fitted` is what open_adapter() made of the spec.
+std::string change_to_base(const SavedAdapter& adapter, const ModelSpec& fitted,
+                           const ModelSpec& spec, const ParameterSource& base) {
+  if (adapter.config.is_dora()) return "is DoRA, which rescales the base's weights";
+  if (!adapter.saved.empty()) {
+    return "replaces the base's " + fitted.parameters.at(adapter.saved.front()).name;
+  }
+  if (fitted.vocabulary != spec.vocabulary) return "resizes the base's vocabulary";
+  for (const SavedModule& each : adapter.modules) {
+    if (each.module.weight == spec.position_embedding) return "changes the base's positions";
+  }
+  // PEFT saves a copy of a table that is a target, changed or not.
+  for (const Parameter& weight : spec.parameters) {
+    const auto copy = adapter.replaced.find(weight.name);
+    if (copy != adapter.replaced.end() && !has_same_values(copy->second, reader_of(base, weight))) {
+      return "replaces the base's " + weight.name;
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource> base,
@@ -127,27 +183,30 @@ std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource>
       change(weight, reader_of(*adapted.parameters, weight));
     }
   }
-  for_each_matrix(
-      adapted, spec, [&](ParameterId id, const LoraModule& module, const SharedMatrix& matrix) {
-        Parameter& weight = spec.parameters[id];
-        if (id == spec.position_embedding) {
-          return change(weight, matrix_reader(matrix, &AdaptedMatrix::read_merged));
-        }
-        if (adapted.adapter.config.is_dora()) {
-          change(weight, matrix_reader(matrix, &AdaptedMatrix::read_weights));
-        }
-        const LoraModule names = (module.is_lookup ? lookup_module_of : lora_module_of)(weight, 0);
-        own.emplace(names.a.name, matrix_reader(matrix, &AdaptedMatrix::read_a));
-        own.emplace(names.b.name, matrix_reader(matrix, &AdaptedMatrix::read_b));
-        (module.is_lookup ? weight.lookup_rank : weight.adapter_rank) = module.rank();
-        weight.shares_adapter = id != module.weight;
-      });
-  // The other slices of a fused tensor.
-  std::map<std::string_view, int64_t> ranks;
-  for (Parameter& weight : spec.parameters) {
-    if (weight.fused_rows == 0) continue;
-    weight.adapter_rank = ranks.try_emplace(weight.name, weight.adapter_rank).first->second;
+  attach_factors(adapted, spec, 0, own, [&](ParameterId id, const SharedMatrix& matrix) {
+    if (id == spec.position_embedding) {
+      change(spec.parameters[id], matrix_reader(matrix, &AdaptedMatrix::read_merged));
+    } else if (adapted.adapter.config.is_dora()) {
+      change(spec.parameters[id], matrix_reader(matrix, &AdaptedMatrix::read_weights));
+    }
+  });
+  return overlay(std::move(adapted.parameters), std::move(own));
+}
+
+std::unique_ptr<ParameterSource> attach_shared_adapter(std::unique_ptr<ParameterSource> base,
+                                                       ModelSpec& spec,
+                                                       const std::filesystem::path& folder) {
+  ModelSpec fitted = spec;
+  AdaptedBase adapted{open_adapter(folder, fitted, AdapterUse::inference), std::move(base)};
+  adapted.adapter.check_factors();
+  if (const std::string change = change_to_base(adapted.adapter, fitted, spec, *adapted.parameters);
+      !change.empty()) {
+    throw InputError(
+        "{}: this adapter {}, and named adapters share one base. Serve it alone, with --adapter DIR and no name",
+        folder.string(), change);
   }
+  RowReaders own;
+  attach_factors(adapted, spec, static_cast<AdapterId>(spec.adapters.size() + 1), own);
   return overlay(std::move(adapted.parameters), std::move(own));
 }
 

@@ -12,12 +12,16 @@
 
 namespace shardlm {
 
-// For a model in that format. Sets the spec's Parameter::adapter_rank and lookup_rank. The result
-// also has the `a` and `b` of lora_module_of() and lookup_module_of(), in f32, and `b` times the
-// adapter's scale. DoRA's gains are in `b` and in the weight.
+// For a model in that format. Enters it in the spec as adapter 0. The result also has the `a` and `b` of attached_module_of(), in f32, and `b` times the adapter's scale. DoRA's gains are in `b` and in the weight.
 std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource> base,
                                                 ModelSpec& spec, WeightFormat format,
                                                 const std::filesystem::path& folder);
+
+// Likewise as the next of several adapters, which share the base. So it throws InputError for one
+// that would change the base's own weights.
+std::unique_ptr<ParameterSource> attach_shared_adapter(std::unique_ptr<ParameterSource> base,
+                                                       ModelSpec& spec,
+                                                       const std::filesystem::path& folder);
 
 // An adapted weight comes merged, in f32, and a row has the same bits whichever rows are read with
 // it.

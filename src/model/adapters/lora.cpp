@@ -217,6 +217,16 @@ bool is_router(const ModelSpec& spec, ParameterId weight) {
   });
 }
 
+LoraModule attached_module_of(const Parameter& weight, AdapterId adapter, bool is_lookup) {
+  const AttachedFactors factors = weight.factors_of(adapter);
+  LoraModule module = is_lookup ? lookup_module_of(weight, factors.lookup_rank)
+                                : lora_module_of(weight, factors.rank);
+  for (Parameter* factor : {&module.a, &module.b}) {
+    factor->name += fmt::format("#{}", adapter);
+  }
+  return module;
+}
+
 void untie_head(ModelSpec& spec) {
   if (spec.head != spec.embedding) return;
   Parameter head = spec.parameters.at(spec.embedding);

@@ -63,6 +63,8 @@ constexpr std::string_view adapter_tensor_prefix = "base_model.model.";
 // look rows up in. Only the names and the shapes are set.
 LoraModule lora_module_of(const Parameter& weight, int64_t rank);
 LoraModule lookup_module_of(const Parameter& table, int64_t rank);
+// One of those two, as an attached adapter has it. Its factors' names are no other adapter's.
+LoraModule attached_module_of(const Parameter& weight, AdapterId adapter, bool is_lookup);
 
 // All that an adapter may have, with no rank yet. An expert's matrices are there both stacked and
 // each by itself, as PEFT had them before transformers stacked the experts.

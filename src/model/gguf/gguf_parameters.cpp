@@ -81,6 +81,7 @@ void check_none_unused(const gguf::ModelFile& file, const GgufSources& sources,
   if (spec.family == "phi3") {
     used.insert({file.find(gguf::short_factors_name), file.find(gguf::long_factors_name)});
   }
+  if (spec.embeds) used.insert(file.find("output.weight"));
   for (const auto& [name, source] : sources) {
     used.insert({source.entry, source.rest_entry});
   }

@@ -12,7 +12,7 @@ void add_expert(const Arranger& arranger, GroupedProjection& group, Projection e
     group.whole.push_back(std::move(expert));
     return;
   }
-  if (!expert.term.empty()) group.terms.emplace(index, std::move(expert.term));
+  if (!expert.terms.empty()) group.terms.emplace(index, std::move(expert.terms));
   group.matrices.push_back(expert.matrices.front());
   if (expert.matrices.size() > 1) group.values.push_back(expert.matrices.back());
   if (expert.bias.empty()) return;

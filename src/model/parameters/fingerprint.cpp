@@ -125,8 +125,10 @@ std::string describe_copy(const ModelSpec& spec, const ParameterSource& paramete
   };
   for (const Parameter& parameter : spec.parameters) {
     if (!is_sampled(parameter)) continue;
-    if (parameter.adapter_rank > 0) add_factors(lora_module_of(parameter, parameter.adapter_rank));
-    if (parameter.lookup_rank > 0) add_factors(lookup_module_of(parameter, parameter.lookup_rank));
+    for (const auto& [adapter, factors] : parameter.adapters) {
+      if (factors.rank > 0) add_factors(attached_module_of(parameter, adapter, /*is_lookup=*/false));
+      if (factors.lookup_rank > 0) add_factors(attached_module_of(parameter, adapter, /*is_lookup=*/true));
+    }
     // A row of a transposed matrix takes a read for each element.
     if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);
     checksum.add_row(parameters, parameter, parameter.rows - 1);

@@ -63,8 +63,7 @@ Parameter parameter_of(const ModelSpec& spec, const PlacedRows& placement) {
   if (placement.part == ParameterPart::values) return weight;
   const ParameterPart part = placement.part;
   const bool is_lookup = part == ParameterPart::lookup_a || part == ParameterPart::lookup_b;
-  const LoraModule module = is_lookup ? lookup_module_of(weight, weight.lookup_rank)
-                                      : lora_module_of(weight, weight.adapter_rank);
+  const LoraModule module = attached_module_of(weight, placement.adapter, is_lookup);
   return part == ParameterPart::adapter_a || part == ParameterPart::lookup_a ? module.a : module.b;
 }
 

@@ -7,7 +7,7 @@
 #include "base/split.h"
 #include "device/storage.h"
 #include "device/tensor.h"
-#include "model/interleaving.h"
+#include "model/parameter.h"
 
 namespace shardlm {
 
@@ -34,7 +34,7 @@ struct TrainingParts {
   std::vector<Range> output_order;
 };
 
-// What saved adapters add to this rank's rows of a matrix: B (A x). It is kept apart from the
+// What a saved adapter adds to this rank's rows of a matrix: B (A x). It is kept apart from the
 // matrix, whose rounding would erase most of a small change.
 struct LowRankTerm {
   struct Part {
@@ -45,25 +45,26 @@ struct LowRankTerm {
     Range outputs;
   };
 
-  // Each adapter's A, whole, one below another.
+  // Each module's A, whole, one below another.
   Matrix a;
   std::vector<Part> parts;
-
-  bool empty() const { return parts.empty(); }
 };
+
+// Of the adapters that have one.
+using LowRankTerms = std::map<AdapterId, LowRankTerm>;
 
 struct Projection {
   // One below another. Parameters that read the same input share a matrix if they share a format.
   std::vector<Matrix> matrices;
   Tensor bias;
   TrainingParts training;
-  // Only in inference. It comes before the gate, so with it, as with several matrices, the gate's
+  // Only in inference. They come before the gate, so with any, as with several matrices, the gate's
   // rows and the values' are plain rows.
-  LowRankTerm term;
-  // Likewise of an embedding. Its `a` has a row to look up for each of this rank's, and its one `b`
+  LowRankTerms terms;
+  // Likewise of an embedding. Each `a` has a row to look up for each of this rank's, and its one `b`
   // is whole.
-  LowRankTerm lookup_term;
-  // Where the matrices have each column of the input. The term has them in order.
+  LowRankTerms lookup_terms;
+  // Where the matrices have each column of the input. The terms have them in order.
   Interleaving column_order;
   // Which outputs each rank computes. Empty for outputs that never leave their rank.
   Split outputs;
@@ -90,7 +91,7 @@ struct GroupedProjection {
   std::vector<Tensor> biases;
   std::vector<Tensor> value_biases;
   // By expert.
-  std::map<int64_t, LowRankTerm> terms;
+  std::map<int64_t, LowRankTerms> terms;
   // In training, each expert's projection stands for the five members above.
   std::vector<Projection> whole;
   Split outputs;

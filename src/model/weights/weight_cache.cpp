@@ -64,11 +64,6 @@ std::string describe_place(const fs::path& folder) {
   return canonical(folder, ignored).string() + '\0';
 }
 
-// All of its bytes, since two builds of one version may pack differently.
-uint64_t identify_program() {
-  return checksum_of_file(BinaryFile("/proc/self/exe"));
-}
-
 // By the rows themselves, since shares that differ a little often give the same ones.
 uint64_t identify_cut(const WeightLayout& layout) {
   std::vector<int64_t> numbers{layout.bytes};
@@ -127,8 +122,12 @@ Buffer map_file(const fs::path& path, const Header& wanted, int64_t bytes, const
 
 }  // namespace
 
+uint64_t identify_program() {
+  return checksum_of_file(BinaryFile("/proc/self/exe"));
+}
+
 WeightOrigin identify_weights(const fs::path& model_folder, bool are_random,
-                              const std::optional<fs::path>& adapter_folder) {
+                              std::span<const fs::path> adapter_folders) {
   std::string place = describe_place(model_folder) + (are_random ? "random" : "stored");
   std::string contents = read_model_text(model_folder / "config.json");
   if (!are_random) {
@@ -136,10 +135,10 @@ WeightOrigin identify_weights(const fs::path& model_folder, bool are_random,
       contents += describe_file(file);
     }
   }
-  if (adapter_folder) {
-    place += describe_place(*adapter_folder);
-    contents += describe_file(*adapter_folder / adapter_config_name);
-    contents += describe_file(*adapter_folder / adapter_weights_name);
+  for (const fs::path& adapter : adapter_folders) {
+    place += describe_place(adapter);
+    contents += describe_file(adapter / adapter_config_name);
+    contents += describe_file(adapter / adapter_weights_name);
   }
   return {checksum_of_text(place), checksum_of_text(contents)};
 }

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -23,7 +23,10 @@ struct WeightOrigin {
 
 // Call it before the files are opened: a change in between then costs only a second packing.
 WeightOrigin identify_weights(const std::filesystem::path& model_folder, bool are_random,
-                              const std::optional<std::filesystem::path>& adapter_folder);
+                              std::span<const std::filesystem::path> adapter_folders = {});
+
+// Of all its bytes, since two builds of one version may pack or round differently.
+uint64_t identify_program();
 
 class WeightCache {
  public:

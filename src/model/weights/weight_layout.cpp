@@ -13,6 +13,7 @@ namespace {
 struct SliceGroup {
   std::vector<ProjectionRows> slices;
   Range outputs;
+  int64_t rank = 0;
 };
 
 class PackedPlacer final : public WeightPlacer {
@@ -51,8 +52,8 @@ class PackedPlacer final : public WeightPlacer {
       return format_of(one.projection.weight) != format_of(next.projection.weight);
     };
     Projection stacked{.bias = place_biases(slices),
-                       .term = place_term(slices),
-                       .lookup_term = place_lookup_term(slices[0]),
+                       .terms = place_terms(slices),
+                       .lookup_terms = place_lookup_terms(slices[0]),
                        .column_order = weight_of(slices[0]).column_order};
     for (std::span rest = slices; !rest.empty();) {
       const auto last = std::ranges::adjacent_find(rest, differ);
@@ -86,49 +87,58 @@ class PackedPlacer final : public WeightPlacer {
                            place_matrix(pair.last(1), false, column_scales)};
       }
       placed.bias = place_biases(pair);
-      placed.term = place_term(pair);
+      placed.terms = place_terms(pair);
     }
     return pairs;
   }
 
  private:
-  // From the slices that have a Parameter::adapter_rank.
-  LowRankTerm place_term(std::span<const ProjectionRows> slices) {
-    const std::vector<SliceGroup> groups = adapted_groups(slices);
-    if (groups.empty()) return {};
+  LowRankTerms place_terms(std::span<const ProjectionRows> slices) {
+    LowRankTerms terms;
+    for (const AdapterId adapter : spec_.adapters) {
+      const std::vector<SliceGroup> groups = adapted_groups(slices, adapter);
+      if (!groups.empty()) terms.emplace(adapter, place_term(groups, adapter));
+    }
+    return terms;
+  }
+
+  LowRankTerm place_term(std::span<const SliceGroup> groups, AdapterId adapter) {
     int64_t inputs = 0;
     for (const SliceGroup& group : groups) {
-      inputs += weight_of(group.slices[0]).adapter_rank;
+      inputs += group.rank;
     }
-    LowRankTerm term{.a = take_factor(inputs, weight_of(slices[0]).columns)};
+    LowRankTerm term{.a = take_factor(inputs, weight_of(groups[0].slices[0]).columns)};
     int64_t input = 0;
     for (const SliceGroup& group : groups) {
-      const int64_t rank = weight_of(group.slices[0]).adapter_rank;
       layout_.placements.push_back({group.slices[0].projection.weight,
-                                    {0, rank},
+                                    {0, group.rank},
                                     MatrixRows{term.a, input},
-                                    ParameterPart::adapter_a});
-      term.parts.push_back({place_b(group), {input, input + rank}, group.outputs});
-      input += rank;
+                                    ParameterPart::adapter_a, adapter});
+      term.parts.push_back({place_b(group, adapter), {input, input + group.rank}, group.outputs});
+      input += group.rank;
     }
     return term;
   }
 
-  LowRankTerm place_lookup_term(const ProjectionRows& table) {
-    const int64_t rank = weight_of(table).lookup_rank;
-    if (rank == 0 || table.rows.empty()) return {};
+  LowRankTerms place_lookup_terms(const ProjectionRows& table) {
+    LowRankTerms terms;
     const Range columns{0, weight_of(table).columns};
-    const Matrix a = take_factor(table.rows.size(), rank);
-    const Matrix b = take_factor(columns.size(), rank);
     const ParameterId weight = table.projection.weight;
-    layout_.placements.push_back({weight, table.rows, MatrixRows{a}, ParameterPart::lookup_a});
-    layout_.placements.push_back({weight, columns, MatrixRows{b}, ParameterPart::lookup_b});
-    return {a, {{b, {0, rank}, columns}}};
+    for (const auto& [adapter, factors] : weight_of(table).adapters) {
+      const int64_t rank = factors.lookup_rank;
+      if (rank == 0 || table.rows.empty()) continue;
+      const Matrix a = take_factor(table.rows.size(), rank);
+      const Matrix b = take_factor(columns.size(), rank);
+      layout_.placements.push_back({weight, table.rows, MatrixRows{a}, ParameterPart::lookup_a, adapter});
+      layout_.placements.push_back({weight, columns, MatrixRows{b}, ParameterPart::lookup_b, adapter});
+      terms[adapter] = {a, {{b, {0, rank}, columns}}};
+    }
+    return terms;
   }
 
   bool can_fuse_gate(std::span<const ProjectionRows> slices) const {
-    return fuses_gates_ && std::ranges::none_of(slices, [&](const ProjectionRows& slice) {
-             return weight_of(slice).adapter_rank > 0;
+    return fuses_gates_ && std::ranges::all_of(slices, [&](const ProjectionRows& slice) {
+             return weight_of(slice).adapters.empty();
            });
   }
 
@@ -144,16 +154,17 @@ class PackedPlacer final : public WeightPlacer {
   }
 
   // The slices of a fused tensor share an adapter, and so do those of one matrix.
-  std::vector<SliceGroup> adapted_groups(std::span<const ProjectionRows> slices) const {
+  std::vector<SliceGroup> adapted_groups(std::span<const ProjectionRows> slices, AdapterId adapter) const {
     std::vector<SliceGroup> groups;
     int64_t row = 0;
     for (const ProjectionRows& slice : slices) {
       const Parameter& weight = weight_of(slice);
-      if (weight.adapter_rank > 0 && !slice.rows.empty()) {
+      const AttachedFactors factors = weight.factors_of(adapter);
+      if (factors.rank > 0 && !slice.rows.empty()) {
         if (groups.empty() || groups.back().outputs.end != row ||
             (weight_of(groups.back().slices.front()).name != weight.name &&
-             !weight.shares_adapter)) {
-          groups.push_back({.outputs = {row, row}});
+             !factors.shares_a)) {
+          groups.push_back({.outputs = {row, row}, .rank = factors.rank});
         }
         groups.back().slices.push_back(slice);
         groups.back().outputs.end += slice.rows.size();
@@ -163,15 +174,15 @@ class PackedPlacer final : public WeightPlacer {
     return groups;
   }
 
-  Matrix place_b(const SliceGroup& group) {
-    const Matrix b = take_factor(group.outputs.size(), weight_of(group.slices[0]).adapter_rank);
+  Matrix place_b(const SliceGroup& group, AdapterId adapter) {
+    const Matrix b = take_factor(group.outputs.size(), group.rank);
     int64_t row = 0;
     for (const ProjectionRows& slice : group.slices) {
       const int64_t first = weight_of(slice).first_row;
       layout_.placements.push_back({slice.projection.weight,
                                     {first + slice.rows.begin, first + slice.rows.end},
                                     MatrixRows{b, row},
-                                    ParameterPart::adapter_b});
+                                    ParameterPart::adapter_b, adapter});
       row += slice.rows.size();
     }
     return b;

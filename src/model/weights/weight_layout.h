@@ -35,6 +35,8 @@ struct PlacedRows {
   Range rows;
   std::variant<MatrixRows, Tensor> target;
   ParameterPart part = ParameterPart::values;
+  // Whose factor it is.
+  AdapterId adapter = 0;
 };
 
 // The Matrix::column_scales of these parameters, which are stacked.

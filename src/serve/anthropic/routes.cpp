@@ -14,14 +14,14 @@ void answer_message(const RouteCall& call) {
   const MessageRequest asked = read_message_request(call.body);
   Backend& backend = call.backend;
   backend.generate(call, asked.request, asked.stream,
-                   writer_for(asked, backend.find_model(asked.request.model)));
+                   writer_for(asked, backend.find_model(asked.request.model).name));
 }
 
 void answer_count(const RouteCall& call) {
   const chat::Request asked = read_count_request(call.body);
-  call.backend.find_model(asked.model);
-  const auto ids = call.backend.service.tokenize(std::get<chat::Conversation>(asked.input),
-                                                 /*add_special_tokens=*/false);
+  const auto ids = call.backend.find_model(asked.model)
+                       .service.tokenize(std::get<chat::Conversation>(asked.input),
+                                         /*add_special_tokens=*/false);
   call.respond({{"input_tokens", ids.size()}});
 }
 

@@ -219,21 +219,6 @@ chat::Conversation read_conversation(std::shared_ptr<const Json> json) {
   return {std::move(inputs), std::move(json)};
 }
 
-std::vector<chat::Prompt> read_prompts(const Field& field) {
-  const Json& json = *field.required().json();
-  if (json.is_array() && json.empty()) field.refuse("is an empty list");
-  if (json.is_array() && json.front().is_number()) return {field.token_ids()};
-  std::vector<chat::Prompt> prompts;
-  for (const Field& item : one_or_more(field, max_choices)) {
-    if (item.required().json()->is_array()) {
-      prompts.emplace_back(item.token_ids());
-    } else {
-      prompts.emplace_back(*item.text());
-    }
-  }
-  return prompts;
-}
-
 }  // namespace
 
 ReplyRequest read_chat_request(std::string_view bytes) {
@@ -262,7 +247,7 @@ ReplyRequest read_completion_request(std::string_view bytes) {
   const Field body(*json);
   refuse_unsupported(body, /*is_chat=*/false);
   std::string model = read_model(body);
-  chat::RawPrompts raw{.prompts = read_prompts(body["prompt"]),
+  chat::RawPrompts raw{.prompts = read_prompts(body["prompt"], max_choices),
                        .add_special_tokens = body["add_special_tokens"].flag().value_or(true),
                        .echo = body["echo"].flag().value_or(false)};
   const int64_t prompts = std::ssize(raw.prompts);

@@ -1,4 +1,5 @@
-// OpenAI's Chat Completions, Completions and Models, and vLLM's routes for the tokenizer.
+// OpenAI's Chat Completions, Completions, Embeddings and Models, and vLLM's routes for the
+// tokenizer.
 #pragma once
 
 #include "serve/protocol.h"

@@ -14,16 +14,16 @@ namespace {
 void answer_create(const RouteCall& call) {
   Backend& backend = call.backend;
   ResponseRequest asked = read_request(call.body, backend.stored_responses);
-  const std::string& model = backend.find_model(asked.request.model);
+  const std::string& model = backend.find_model(asked.request.model).name;
   backend.generate(call, asked.request, asked.stream,
                    writer_for(asked, model, backend.stored_responses));
 }
 
 void answer_input_tokens(const RouteCall& call) {
   const chat::Request request = read_request(call.body, call.backend.stored_responses).request;
-  call.backend.find_model(request.model);
-  const auto ids = call.backend.service.tokenize(std::get<chat::Conversation>(request.input),
-                                                 /*add_special_tokens=*/false);
+  const auto ids = call.backend.find_model(request.model)
+                       .service.tokenize(std::get<chat::Conversation>(request.input),
+                                         /*add_special_tokens=*/false);
   call.respond({{"object", "response.input_tokens"}, {"input_tokens", ids.size()}});
 }
 

@@ -300,7 +300,7 @@ def test_only_the_hubs_own_word_marks_a_file_as_absent(hub, user, name):
     hub.refusals[name] = [(404, {})]
     assert name not in contents(user.download())
     stand_ins = {"tiktoken.model", "tokenizer.model"} if name == "tokenizer.json" else set()
-    assert absence_marks(user) == {"special_tokens_map.json", *stand_ins}
+    assert absence_marks(user) == {"modules.json", "special_tokens_map.json", *stand_ins}
     assert huggingface_hub.try_to_load_from_cache(MODEL, name, cache_dir=user.cache) is None
     assert huggingface_hub.scan_cache_dir(user.cache).warnings == []
 

@@ -11,10 +11,10 @@ using Tokens = std::vector<int32_t>;
 
 class SavedPrefixes : public testing::TestWithParam<CacheShape> {
  protected:
-  static Scheduler serving(int64_t sequences, int64_t pages = 100) {
+  static Scheduler serving(int64_t sequences, int64_t pages = 100,
+                           int64_t prefixes = conversation_prefixes) {
     const CacheRange range = cache_range(
-        GetParam(),
-        {.most_pages = pages, .most_sequences = sequences, .saved_prefixes = conversation_prefixes},
+        GetParam(), {.most_pages = pages, .most_sequences = sequences, .saved_prefixes = prefixes},
         {});
     return {{}, {GetParam(), range.most, range.idle}};
   }
@@ -85,6 +85,57 @@ TEST_P(SavedPrefixes, ACommonStartIsSavedOnceASecondPromptShowsWhereItEnds) {
   complete(counting(400, 20000, system));
   for (int32_t user = 3; user < 20; ++user) {
     EXPECT_EQ(complete(counting(400, 10000 * user, system), counting(100)), page_boundary(1400));
+  }
+}
+
+TEST_P(SavedPrefixes, APromptThatDiffersFarFromItsEndReadsAboutAsMuchAgainAsIsNew) {
+  constexpr int64_t length = 12000;
+  for (const int64_t changed : {20, 100, 300, 700, 1500, 4000}) {
+    scheduler = serving(1, 1000, 32);
+    complete(counting(length), counting(100));
+    const int64_t common = length - changed;
+    const int64_t reused = complete(counting(changed, 100000, counting(common)));
+    EXPECT_LE(common - reused, std::max<int64_t>(changed, 128) + page_tokens) << changed;
+  }
+}
+
+TEST_P(SavedPrefixes, AnAgentOutlastsItsSideRequestsAndALongSubagent) {
+  scheduler = serving(1, 4000, 32);
+  const auto take_turn = [&](Tokens& chat, int32_t first) {
+    const int64_t expected = page_boundary(std::ssize(chat));
+    chat = counting(400, first, chat);
+    const int64_t reused = complete(chat, counting(100));
+    chat = counting(100, 0, chat);
+    return expected - reused;
+  };
+  int32_t fresh = 0;
+  Tokens agent = counting(15000);
+  take_turn(agent, fresh += 100000);
+  for (int turn = 0; turn < 6; ++turn) {
+    for (int side = 0; side < 40; ++side) {
+      complete(counting(600, fresh += 100000), counting(70));
+    }
+    EXPECT_EQ(take_turn(agent, fresh += 100000), 0) << turn;
+  }
+  Tokens subagent = counting(9000, fresh += 100000);
+  take_turn(subagent, fresh += 100000);
+  for (int turn = 0; turn < 30; ++turn) {
+    EXPECT_EQ(take_turn(subagent, fresh += 100000), 0) << turn;
+  }
+  EXPECT_EQ(take_turn(agent, fresh += 100000), 0);
+}
+
+TEST_P(SavedPrefixes, LongPromptsThatAreOverDoNotCrowdOutAShortChat) {
+  scheduler = serving(1, 4000, 32);
+  for (int32_t user = 1; user <= 20; ++user) {
+    complete(counting(10000, 100000 * user), counting(100));
+  }
+  Tokens chat = counting(200);
+  for (int32_t turn = 1; turn <= 5; ++turn) {
+    const int64_t expected = turn == 1 ? 0 : page_boundary(std::ssize(chat));
+    chat = counting(30, 1000 * turn, chat);
+    EXPECT_EQ(complete(chat, counting(100)), expected);
+    chat = counting(100, 0, chat);
   }
 }
 
