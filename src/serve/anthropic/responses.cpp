@@ -104,8 +104,9 @@ class MessageWriter final : public ReplyWriter {
     block.text += text;
     if (block.kind == Kind::content) send_delta("text_delta", "text", text, exchange);
     if (block.kind == Kind::call) send_delta("input_json_delta", "partial_json", text, exchange);
-    if (block.kind == Kind::reasoning && shows_thoughts_) {
-      send_delta("thinking_delta", "thinking", text, exchange);
+    // Claude Code gives up on a stream that has had only pings for ten minutes.
+    if (block.kind == Kind::reasoning) {
+      send_delta("thinking_delta", "thinking", shows_thoughts_ ? text : "", exchange);
     }
   }
 

@@ -125,8 +125,9 @@ def test_a_loop_of_tool_calls(ask):
     assert second.usage.cache_read_input_tokens == (read - 1) // 64 * 64 > 0
 
 
-def test_the_events_of_a_stream_come_in_order_under_their_names(server):
-    asked = ASKED | {"tools": TOOLS, "thinking": ADAPTIVE, "stream": True}
+@pytest.mark.parametrize("display", ["summarized", "omitted"])
+def test_the_events_of_a_stream_come_in_order_under_their_names(server, display):
+    asked = ASKED | {"tools": TOOLS, "thinking": ADAPTIVE | {"display": display}, "stream": True}
     steps = []
     for lines in server.request("POST", MESSAGES, asked).body.decode().strip().split("\n\n"):
         name, data = lines.split("\n")
@@ -174,6 +175,13 @@ def test_tool_choice(ask):
     assert shown(ask(tool_choice={"type": "none"})) == [agent_models.ASIDE]
     forced = ask(messages=after_a_call(result("Wet")), tool_choice={"type": "any"})
     assert {block.type for block in forced.content} - {"thinking"} == {"tool_use"}
+
+
+def test_a_thought_can_be_prefilled(ask):
+    begun = assistant([{"type": "thinking", "thinking": "So", "signature": ""}])
+    # Off its script the model repeats the first token.
+    message = ask(messages=[user("A"), begun], max_tokens=3, extra_body={"temperature": 0})
+    assert [(block.type, block.thinking) for block in message.content] == [("thinking", "!!!")]
 
 
 def test_a_stop_sequence_is_reported(ask):
@@ -310,10 +318,10 @@ def test_a_silent_stream_gets_pings_and_a_failing_one_an_error_event(tmp_path):
 
     tiny_models.edit_tensors(folder, spoil)
     tiny_models.edit_json(folder / "config.json", max_position_embeddings=2**20)
-    # Off its script the model repeats itself, here in a thought that is not shown.
-    thought = assistant([{"type": "thinking", "thinking": "!", "signature": ""}])
-    endless = {"messages": [user("A"), thought], "max_tokens": 10**9, "temperature": 0}
-    endless |= {"thinking": ADAPTIVE | {"display": "omitted"}, "stream": True}
+    # Off its script the model never ends a string, and a set is sent only once it is whole.
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 1, "uniqueItems": True}
+    endless = ASKED | {"max_tokens": 10**9, "temperature": 0, "thinking": {"type": "disabled"}}
+    endless |= {"output_format": {"type": "json_schema", "schema": schema}, "stream": True}
     with serve(folder, served_model_name="m", draft="off") as server:
         with contextlib.closing(server.connect()) as connection:
             connection.request("POST", MESSAGES, json.dumps(endless))
