@@ -52,7 +52,9 @@ nav:
       - Serving: serving.md
       - The Messages API: messages.md
       - The Responses API: responses.md
+      - Embeddings: embeddings.md
       - Coding agents: agents.md
+      - The prefix cache: prefix-cache.md
       - Speculation: speculation.md
       - Clusters and Slurm: clusters.md
       - GPUs: gpu.md
