@@ -1,7 +1,7 @@
 """Times the first token of a long prompt in a server that has just started, with --prefix-cache.
 
-A round reads the prompt with no such cache, then with an empty one, and then loads it twice: with
-the files dropped from the system's page cache, and with them in it.
+A round reads the prompt with no such cache, then with an empty one, and then loads it with
+the files dropped from the system's page cache.
 """
 
 import argparse
@@ -58,7 +58,6 @@ def main() -> None:
             times["An empty cache"] = first_token_s(ask, *cached)
             drop_from_page_cache(Path(folder))
             times["From the disk"] = first_token_s(ask, *cached)
-            times["From the page cache"] = first_token_s(ask, *cached)
             stored = sum(path.stat().st_size for path in Path(folder).glob("*/*"))
         rounds.append(times)
 

@@ -96,6 +96,8 @@ std::optional<PrefixFiles::Bytes> PrefixFiles::read_now(const std::string& name,
       Bytes contents(bytes);
       file.read(0, std::as_writable_bytes(std::span(&header, 1)));
       file.read(piece_header_bytes, contents);
+      // The KV cache will have it, and the next file can reuse the memory.
+      posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
       if (header == header_for(name, contents)) return contents;
     }
     report("has a damaged file", file.path().string());
