@@ -21,7 +21,8 @@ std::string describe_settings(const Device& device, const ModelSpec& spec,
       name_of(settings.format), device.is_host() ? "CPUs" : "GPUs",
       name_of(spec.kv_dtype.value_or(activation_dtype(settings.format))),
       fmt::join(settings.shares, ","), settings.stages, settings.limits.tokens,
-      settings.limits.sequences, settings.limits.spare_rows > 0 && !spec.embeds ? ", drafts" : "", spec.embeds ? ", for embeddings" : "");
+      settings.limits.sequences, settings.limits.spare_rows > 0 && !spec.embeds ? ", drafts" : "",
+      spec.embeds ? ", for embeddings" : "");
 }
 
 ModelSpec without_own_formats(ModelSpec spec, WeightFormat format) {

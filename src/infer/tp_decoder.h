@@ -103,7 +103,8 @@ class TpDecoder {
   Tensor logits(Range rows) const { return shard_.logits().slice_rows(rows); }
   // In their place, if the model embeds.
   Tensor hidden_states(Range rows) const { return shard_.hidden_states().slice_rows(rows); }
-  // A piece of the cache, in a form that does not depend on the cut. Only on CPUs, and with no step under way.
+  // A piece of the cache, in a form that does not depend on the cut. Only on CPUs, and with no step
+  // under way.
   int64_t piece_bytes(PieceKind kind) { return transfer().whole_bytes(kind); }
   void copy_piece(PieceCopy copy, std::span<std::byte> whole);
 

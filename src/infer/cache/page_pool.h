@@ -1,7 +1,8 @@
 // The KV pages of layers that see a whole sequence.
 //
 // A full page is known by its own tokens and by the page before it, so pages form a tree of
-// prefixes, and a match is exact. A first page is known by a salt too, so each salt has a tree of its own.
+// prefixes, and a match is exact. A first page is known by a salt too, so each salt has a tree of
+// its own.
 #pragma once
 
 #include <array>
@@ -43,9 +44,10 @@ class PagePool {
   // is another if one with these tokens came first.
   int32_t publish(int32_t page, int32_t previous, std::span<const int32_t> tokens,
                   std::string_view salt = {});
-  // Adds a page that nobody uses after a prefix's `earlier` ones, and has `fill` write all of it. Returns false if there is no room.
-  bool add_idle(std::span<const int32_t> earlier, std::span<const int32_t> tokens, std::string_view salt,
-                const std::function<void(int32_t)>& fill);
+  // Adds a page that nobody uses after a prefix's `earlier` ones, and has `fill` write all of it.
+  // Returns false if there is no room.
+  bool add_idle(std::span<const int32_t> earlier, std::span<const int32_t> tokens,
+                std::string_view salt, const std::function<void(int32_t)>& fill);
   PrefixId prefix_of(int32_t page) const { return pages_[page].prefix; }
 
   // A sequence releases its last page first, so that no page is evicted before those after it.

@@ -9,7 +9,8 @@ constexpr int64_t float_bytes = sizeof(float);
 
 // Null if the rank's stage lacks it.
 const LayerWeights* find_layer(const WeightLayout& weights, int64_t layer) {
-  if (weights.layer_range.contains(layer)) return &weights.layers[layer - weights.layer_range.begin];
+  if (weights.layer_range.contains(layer))
+    return &weights.layers[layer - weights.layer_range.begin];
   const auto& head = weights.prediction_head;
   return head && head->layer == layer ? &head->block : nullptr;
 }
@@ -40,18 +41,22 @@ PieceMap::PieceMap(PieceKind kind, const WeightLayout& whole, const WeightLayout
   }
 }
 
-void PieceMap::add_pages(int64_t layer, const LayerCache& whole, const LayerCache& own, const LayerWeights& weights) {
+void PieceMap::add_pages(int64_t layer, const LayerCache& whole, const LayerCache& own,
+                         const LayerWeights& weights) {
   const auto* attention = std::get_if<AttentionWeights>(&weights.mixer);
   if (attention == nullptr) return;
   const KvShape& shape = whole.pages.shape;
-  stretches_.push_back({layer, Store::pages, 0, whole_bytes_ + (attention->kv_heads.begin * shape.head_bytes()),
+  stretches_.push_back({layer, Store::pages, 0,
+                        whole_bytes_ + (attention->kv_heads.begin * shape.head_bytes()),
                         own.pages.shape.page_bytes()});
-  stretches_.push_back({layer, Store::index, 0, whole_bytes_ + shape.page_bytes(), own.index.shape.page_bytes()});
+  stretches_.push_back(
+      {layer, Store::index, 0, whole_bytes_ + shape.page_bytes(), own.index.shape.page_bytes()});
 }
 
 void PieceMap::add_state(int64_t layer, const LayerCache& whole, const LayerWeights& weights) {
   const StateShape& shape = whole.states.shape;
-  stretches_.push_back({layer, Store::history, 0, whole_bytes_ + shape.state_bytes(), saved_bytes(whole.history.shape)});
+  stretches_.push_back({layer, Store::history, 0, whole_bytes_ + shape.state_bytes(),
+                        saved_bytes(whole.history.shape)});
   const auto* net = std::get_if<DeltaNetWeights>(&weights.mixer);
   if (net == nullptr) return;
 
@@ -67,7 +72,8 @@ void PieceMap::add_state(int64_t layer, const LayerCache& whole, const LayerWeig
   int64_t own_offset = 0;
   for (const Range range : floats) {
     const Range bytes = range.scaled(float_bytes);
-    stretches_.push_back({layer, Store::states, own_offset, whole_bytes_ + bytes.begin, bytes.size()});
+    stretches_.push_back(
+        {layer, Store::states, own_offset, whole_bytes_ + bytes.begin, bytes.size()});
     own_offset += bytes.size();
   }
 }
@@ -97,11 +103,12 @@ std::vector<std::span<std::byte>> PieceMap::in_cache(const KvCache& cache, int32
   for (const Stretch& stretch : stretches_) {
     const LayerCache& layer = cache.layers.at(stretch.layer);
     // In the order of Store.
-    const auto [data, piece_bytes] = std::array{
-        std::pair(layer.pages.data, layer.pages.shape.page_bytes()),
-        std::pair(layer.index.data, layer.index.shape.page_bytes()),
-        std::pair(layer.states.data, layer.states.shape.slot_bytes()),
-        std::pair(layer.history.data, layer.history.shape.slot_bytes())}.at(static_cast<size_t>(stretch.store));
+    const auto [data, piece_bytes] =
+        std::array{std::pair(layer.pages.data, layer.pages.shape.page_bytes()),
+                   std::pair(layer.index.data, layer.index.shape.page_bytes()),
+                   std::pair(layer.states.data, layer.states.shape.slot_bytes()),
+                   std::pair(layer.history.data, layer.history.shape.slot_bytes())}
+            .at(static_cast<size_t>(stretch.store));
     places.emplace_back(data + (piece * piece_bytes) + stretch.own_offset, stretch.bytes);
   }
   return places;

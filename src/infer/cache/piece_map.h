@@ -18,7 +18,8 @@ class PieceMap {
   // Of the rank's part, packed end to end, as it travels.
   int64_t packed_bytes() const { return packed_bytes_; }
 
-  // Where each stretch of the part is: in the whole piece, in the packed part, and in the rank's cache as its piece number `piece`.
+  // Where each stretch of the part is: in the whole piece, in the packed part, and in the rank's
+  // cache as its piece number `piece`.
   std::vector<std::span<std::byte>> in_whole(std::span<std::byte> whole) const;
   std::vector<std::span<std::byte>> in_packed(std::span<std::byte> packed) const;
   std::vector<std::span<std::byte>> in_cache(const KvCache& cache, int32_t piece) const;
@@ -34,7 +35,8 @@ class PieceMap {
     int64_t bytes = 0;
   };
 
-  void add_pages(int64_t layer, const LayerCache& whole, const LayerCache& own, const LayerWeights& weights);
+  void add_pages(int64_t layer, const LayerCache& whole, const LayerCache& own,
+                 const LayerWeights& weights);
   void add_state(int64_t layer, const LayerCache& whole, const LayerWeights& weights);
 
   std::vector<Stretch> stretches_;

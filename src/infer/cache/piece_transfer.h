@@ -22,7 +22,8 @@ struct PieceCopy {
 class PieceTransfer {
  public:
   // `cuts` has each rank's. The communicator and the cache must outlive it.
-  PieceTransfer(Communicator& ranks, const KvCache& cache, const ModelSpec& spec, WeightFormat format, std::span<const Partition> cuts);
+  PieceTransfer(Communicator& ranks, const KvCache& cache, const ModelSpec& spec,
+                WeightFormat format, std::span<const Partition> cuts);
 
   int64_t whole_bytes(PieceKind kind) const { return map_of(ranks_.rank(), kind).whole_bytes(); }
 

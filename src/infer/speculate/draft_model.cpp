@@ -54,7 +54,8 @@ void DraftModel::catch_up(SequenceId sequence) {
   const std::span<const int32_t> news = std::span(original.tokens).subspan(known);
   if (!can_read(news, std::ssize(original.tokens))) return forget(sequence);
   if (id == ids_.end()) {
-    ids_[sequence] = own.add(news, /*scores_prompt=*/false, {original.owner.group, original.owner.cache_salt});
+    ids_[sequence] =
+        own.add(news, /*scores_prompt=*/false, {original.owner.group, original.owner.cache_salt});
     return;
   }
   for (const int32_t token : news.first(news.size() - 1)) {

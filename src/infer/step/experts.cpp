@@ -19,7 +19,8 @@ class HostChoices {
       : first_expert_(group.experts.begin) {
     if (group.terms.empty() || choices.tokens.data == nullptr) return;
     tokens_.resize(choices.tokens.columns);
-    queue.download(choices.tokens, Tensor::dense(tokens_.data(), DType::i32, 1, std::ssize(tokens_)));
+    queue.download(choices.tokens,
+                   Tensor::dense(tokens_.data(), DType::i32, 1, std::ssize(tokens_)));
     bounds_ = download_bounds(queue, choices);
   }
 
@@ -27,7 +28,9 @@ class HostChoices {
   ExpertRows of(int64_t expert, Range tokens) const {
     if (bounds_.empty()) return {tokens, tokens};
     const auto first_from = [&](int64_t token) {
-      return std::lower_bound(tokens_.begin() + bounds_[expert], tokens_.begin() + bounds_[expert + 1], token) - tokens_.begin();
+      return std::lower_bound(tokens_.begin() + bounds_[expert],
+                              tokens_.begin() + bounds_[expert + 1], token) -
+             tokens_.begin();
     };
     const Range own{first_from(tokens.begin), first_from(tokens.end)};
     return {own, shifted(own, -bounds_[first_expert_])};
@@ -100,7 +103,9 @@ Value InferencePass::add_grouped_linear(const Value& residual, const Value& inpu
       const Tensor reduced = take_operand(all.size(), term.a.shape.outputs);
       // The kernel takes all of an expert's choices, so other adapters' tokens add zeros.
       if (rows.size() < all.size()) run(Clear{reduced});
-      run(Linear{.input = input.tensor.slice_rows(rows), .weights = term.a, .output = reduced.slice_rows(shifted(rows, -all.begin))});
+      run(Linear{.input = input.tensor.slice_rows(rows),
+                 .weights = term.a,
+                 .output = reduced.slice_rows(shifted(rows, -all.begin))});
       run(ExpertsDown{reduced, {&term.parts.front().b, 1}, choices.of({expert, expert + 1}), own});
     });
   }

@@ -64,9 +64,14 @@ void InferencePass::read_rows(const Projection& table, float scale, const Tensor
   // To another rank's token, it adds zeros.
   for_each_term(table.lookup_terms, output.rows, [&](const LowRankTerm& term, Range rows) {
     const Tensor reduced = take_sums(rows.size(), term.a.shape.columns);
-    run(Embed{.table = term.a, .first_id = first_id, .ids = step_.ids.slice_columns(rows), .output = reduced});
-    run(Linear{
-        .input = reduced, .weights = term.parts.front().b, .accumulate = true, .output = output.slice_rows(rows)});
+    run(Embed{.table = term.a,
+              .first_id = first_id,
+              .ids = step_.ids.slice_columns(rows),
+              .output = reduced});
+    run(Linear{.input = reduced,
+               .weights = term.parts.front().b,
+               .accumulate = true,
+               .output = output.slice_rows(rows)});
   });
   resources_.link.merge(output);
   if (scale != 1) run(Convert{.input = output, .output = output, .scale = scale});
@@ -150,7 +155,8 @@ void InferencePass::predict(const Value& residual, const Norm& norm, const Proje
   if (keeps_all_rows()) rows = select_predicting(rows);
   const Range target = shifted({0, rows.rows}, step_.first_logit_row);
   if (resources_.spec.embeds) {
-    if (!target.empty()) run(Normalize{rows, norm, resources_.activations.hidden.slice_rows(target)});
+    if (!target.empty())
+      run(Normalize{rows, norm, resources_.activations.hidden.slice_rows(target)});
     return;
   }
   const Tensor logits = resources_.activations.logits.slice_rows(target);
@@ -243,7 +249,8 @@ void InferencePass::for_each_term(const LowRankTerms& terms, int64_t rows,
   const AdapterRows all{0, {0, rows}, {0, rows}};
   const std::span parts = step_.adapters.empty() ? std::span(&all, 1) : step_.adapters;
   // If every token predicts, the two are the same.
-  const auto own = rows == parts.back().tokens.end ? &AdapterRows::tokens : &AdapterRows::predicting;
+  const auto own =
+      rows == parts.back().tokens.end ? &AdapterRows::tokens : &AdapterRows::predicting;
   invariant(rows == (parts.back().*own).end, "a row belongs to one token");
   const int64_t start = scratch_.used_bytes();
   for (const AdapterRows& part : parts) {

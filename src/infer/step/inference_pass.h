@@ -104,7 +104,9 @@ class InferencePass final : public ForwardOnlyPass {
 
   // Runs `kernel`, whose output has all the columns, with this rank's rows of the projection.
   void multiply(Linear kernel, const Projection& projection);
-  // Calls use(term, rows) for each adapter that has a term, and some of these many rows: one for each of the step's tokens, or for each that predicts. What it takes of the scratch is given back.
+  // Calls use(term, rows) for each adapter that has a term, and some of these many rows: one for
+  // each of the step's tokens, or for each that predicts. What it takes of the scratch is given
+  // back.
   void for_each_term(const LowRankTerms& terms, int64_t rows,
                      const std::function<void(const LowRankTerm&, Range)>& use);
   Tensor interleave(const Tensor& input, Interleaving order);

@@ -84,9 +84,9 @@ void ModelShard::run_layers(const StepPlan& plan, std::vector<float>& residual) 
 
 void ModelShard::run_head(const StepPlan& plan, std::vector<float>& residual) {
   const bool has_all_rows = spec_.keeps_all_rows();
-  InferencePass pass =
-      pass_over(has_all_rows ? input_.upload(queue_, plan)
-                             : StepTensors{.first_logit_row = plan.first_logit_row, .adapters = plan.adapters});
+  InferencePass pass = pass_over(has_all_rows ? input_.upload(queue_, plan)
+                                              : StepTensors{.first_logit_row = plan.first_logit_row,
+                                                            .adapters = plan.adapters});
   decoder().head(
       pass, {upload(residual, has_all_rows ? activations_.residual : activations_.predicting)});
 }

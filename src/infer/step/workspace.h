@@ -23,7 +23,8 @@ struct Activations {
   Tensor residual;
   Tensor predicting;
   Tensor logits;
-  // For a drafter: what the last step's final norm gave. A model that embeds has those rows here in place of logits.
+  // For a drafter: what the last step's final norm gave. A model that embeds has those rows here in
+  // place of logits.
   Tensor hidden;
   // One for each of the model's ropes.
   std::vector<Tensor> frequencies;

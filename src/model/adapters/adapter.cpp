@@ -115,25 +115,26 @@ RowReader rounded_for(const Parameter& parameter, WeightFormat format, RowReader
 
 // Enters the factors in the spec, and adds their values to `own`.
 void attach_factors(const AdaptedBase& adapted, ModelSpec& spec, AdapterId adapter, RowReaders& own,
-   const std::function<void(ParameterId, const SharedMatrix&)>& on_matrix = {}) {
+                    const std::function<void(ParameterId, const SharedMatrix&)>& on_matrix = {}) {
   spec.adapters.push_back(adapter);
-  for_each_matrix(
-      adapted, spec, [&](ParameterId id, const LoraModule& module, const SharedMatrix& matrix) {
-        if (on_matrix) on_matrix(id, matrix);
-        if (id == spec.position_embedding) return;
-        Parameter& weight = spec.parameters[id];
-        AttachedFactors& factors = weight.adapters[adapter];
-        (module.is_lookup ? factors.lookup_rank : factors.rank) = module.rank();
-        factors.shares_a = id != module.weight;
-        const LoraModule names = attached_module_of(weight, adapter, module.is_lookup);
-        own.emplace(names.a.name, matrix_reader(matrix, &AdaptedMatrix::read_a));
-        own.emplace(names.b.name, matrix_reader(matrix, &AdaptedMatrix::read_b));
-      });
+  for_each_matrix(adapted, spec,
+                  [&](ParameterId id, const LoraModule& module, const SharedMatrix& matrix) {
+                    if (on_matrix) on_matrix(id, matrix);
+                    if (id == spec.position_embedding) return;
+                    Parameter& weight = spec.parameters[id];
+                    AttachedFactors& factors = weight.adapters[adapter];
+                    (module.is_lookup ? factors.lookup_rank : factors.rank) = module.rank();
+                    factors.shares_a = id != module.weight;
+                    const LoraModule names = attached_module_of(weight, adapter, module.is_lookup);
+                    own.emplace(names.a.name, matrix_reader(matrix, &AdaptedMatrix::read_a));
+                    own.emplace(names.b.name, matrix_reader(matrix, &AdaptedMatrix::read_b));
+                  });
   // The other slices of a fused tensor.
   std::map<std::string_view, int64_t> ranks;
   for (Parameter& weight : spec.parameters) {
     if (weight.fused_rows == 0) continue;
-    const int64_t rank = ranks.try_emplace(weight.name, weight.factors_of(adapter).rank).first->second;
+    const int64_t rank =
+        ranks.try_emplace(weight.name, weight.factors_of(adapter).rank).first->second;
     if (rank > 0) weight.adapters[adapter].rank = rank;
   }
 }
@@ -202,7 +203,8 @@ std::unique_ptr<ParameterSource> attach_shared_adapter(std::unique_ptr<Parameter
   if (const std::string change = change_to_base(adapted.adapter, fitted, spec, *adapted.parameters);
       !change.empty()) {
     throw InputError(
-        "{}: this adapter {}, and named adapters share one base. Serve it alone, with --adapter DIR and no name",
+        "{}: this adapter {}, and named adapters share one base. Serve it alone, with --adapter "
+        "DIR and no name",
         folder.string(), change);
   }
   RowReaders own;

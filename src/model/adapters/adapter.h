@@ -12,7 +12,9 @@
 
 namespace shardlm {
 
-// For a model in that format. Enters it in the spec as adapter 0. The result also has the `a` and `b` of attached_module_of(), in f32, and `b` times the adapter's scale. DoRA's gains are in `b` and in the weight.
+// For a model in that format. Enters it in the spec as adapter 0. The result also has the `a` and
+// `b` of attached_module_of(), in f32, and `b` times the adapter's scale. DoRA's gains are in `b`
+// and in the weight.
 std::unique_ptr<ParameterSource> attach_adapter(std::unique_ptr<ParameterSource> base,
                                                 ModelSpec& spec, WeightFormat format,
                                                 const std::filesystem::path& folder);

@@ -126,8 +126,10 @@ std::string describe_copy(const ModelSpec& spec, const ParameterSource& paramete
   for (const Parameter& parameter : spec.parameters) {
     if (!is_sampled(parameter)) continue;
     for (const auto& [adapter, factors] : parameter.adapters) {
-      if (factors.rank > 0) add_factors(attached_module_of(parameter, adapter, /*is_lookup=*/false));
-      if (factors.lookup_rank > 0) add_factors(attached_module_of(parameter, adapter, /*is_lookup=*/true));
+      if (factors.rank > 0)
+        add_factors(attached_module_of(parameter, adapter, /*is_lookup=*/false));
+      if (factors.lookup_rank > 0)
+        add_factors(attached_module_of(parameter, adapter, /*is_lookup=*/true));
     }
     // A row of a transposed matrix takes a read for each element.
     if (!parameter.transposed) checksum.add_row(parameters, parameter, parameter.rows / 2);

@@ -61,8 +61,8 @@ struct Projection {
   // Only in inference. They come before the gate, so with any, as with several matrices, the gate's
   // rows and the values' are plain rows.
   LowRankTerms terms;
-  // Likewise of an embedding. Each `a` has a row to look up for each of this rank's, and its one `b`
-  // is whole.
+  // Likewise of an embedding. Each `a` has a row to look up for each of this rank's, and its one
+  // `b` is whole.
   LowRankTerms lookup_terms;
   // Where the matrices have each column of the input. The terms have them in order.
   Interleaving column_order;

@@ -113,7 +113,8 @@ class PackedPlacer final : public WeightPlacer {
       layout_.placements.push_back({group.slices[0].projection.weight,
                                     {0, group.rank},
                                     MatrixRows{term.a, input},
-                                    ParameterPart::adapter_a, adapter});
+                                    ParameterPart::adapter_a,
+                                    adapter});
       term.parts.push_back({place_b(group, adapter), {input, input + group.rank}, group.outputs});
       input += group.rank;
     }
@@ -129,8 +130,10 @@ class PackedPlacer final : public WeightPlacer {
       if (rank == 0 || table.rows.empty()) continue;
       const Matrix a = take_factor(table.rows.size(), rank);
       const Matrix b = take_factor(columns.size(), rank);
-      layout_.placements.push_back({weight, table.rows, MatrixRows{a}, ParameterPart::lookup_a, adapter});
-      layout_.placements.push_back({weight, columns, MatrixRows{b}, ParameterPart::lookup_b, adapter});
+      layout_.placements.push_back(
+          {weight, table.rows, MatrixRows{a}, ParameterPart::lookup_a, adapter});
+      layout_.placements.push_back(
+          {weight, columns, MatrixRows{b}, ParameterPart::lookup_b, adapter});
       terms[adapter] = {a, {{b, {0, rank}, columns}}};
     }
     return terms;
@@ -154,7 +157,8 @@ class PackedPlacer final : public WeightPlacer {
   }
 
   // The slices of a fused tensor share an adapter, and so do those of one matrix.
-  std::vector<SliceGroup> adapted_groups(std::span<const ProjectionRows> slices, AdapterId adapter) const {
+  std::vector<SliceGroup> adapted_groups(std::span<const ProjectionRows> slices,
+                                         AdapterId adapter) const {
     std::vector<SliceGroup> groups;
     int64_t row = 0;
     for (const ProjectionRows& slice : slices) {
@@ -162,8 +166,7 @@ class PackedPlacer final : public WeightPlacer {
       const AttachedFactors factors = weight.factors_of(adapter);
       if (factors.rank > 0 && !slice.rows.empty()) {
         if (groups.empty() || groups.back().outputs.end != row ||
-            (weight_of(groups.back().slices.front()).name != weight.name &&
-             !factors.shares_a)) {
+            (weight_of(groups.back().slices.front()).name != weight.name && !factors.shares_a)) {
           groups.push_back({.outputs = {row, row}, .rank = factors.rank});
         }
         groups.back().slices.push_back(slice);
@@ -182,7 +185,8 @@ class PackedPlacer final : public WeightPlacer {
       layout_.placements.push_back({slice.projection.weight,
                                     {first + slice.rows.begin, first + slice.rows.end},
                                     MatrixRows{b, row},
-                                    ParameterPart::adapter_b, adapter});
+                                    ParameterPart::adapter_b,
+                                    adapter});
       row += slice.rows.size();
     }
     return b;
