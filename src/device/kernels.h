@@ -26,14 +26,13 @@
 
 namespace shardlm {
 
-using Kernel =
-    std::variant<Activate, ActivateGradient, AdamUpdate, AddSquares, Attention, ChooseGroups, Clear,
-                 ColumnSums, Convert, Convolve, ConvolveGradient, ConvolveRuns, CrossEntropy,
-                 DeltaRule, DeltaScan, DeltaScanGradient, Embed, ExpertsDown, ExpertsUp, GatherRows,
-                 GridMatmul, Linear, Matmul, Multiply, Normalize, NormalizeGradient, RopeAngles,
-                 Rotate, RoundInput, Route, RouteGradient, ScaleChoices, ScaleChoicesGradient,
-                 ScatterRows, SelectRows, SelfAttention, SelfAttentionGradient, SgdUpdate,
-                 SigmoidGate, SigmoidGateGradient, SoftCap, SoftCapGradient, SumSquares,
-                 TopCandidates, TransposeWeights, WeighRows, WeighRowsGradient>;
+using Kernel = std::variant<
+    Activate, ActivateGradient, AdamUpdate, AddSquares, Attention, ChooseGroups, Clear, ColumnSums,
+    Convert, Convolve, ConvolveGradient, ConvolveRuns, CopyBytes, CrossEntropy, DeltaRule,
+    DeltaScan, DeltaScanGradient, Embed, ExpertsDown, ExpertsUp, GatherRows, GridMatmul, Linear,
+    Matmul, Multiply, Normalize, NormalizeGradient, RopeAngles, Rotate, RoundInput, Route,
+    RouteGradient, ScaleChoices, ScaleChoicesGradient, ScatterRows, SelectRows, SelfAttention,
+    SelfAttentionGradient, SgdUpdate, SigmoidGate, SigmoidGateGradient, SoftCap, SoftCapGradient,
+    SumSquares, TopCandidates, TransposeWeights, WeighRows, WeighRowsGradient>;
 
 }  // namespace shardlm

@@ -117,7 +117,6 @@ void TpDecoder::copy_piece(PieceCopy copy, std::span<std::byte> whole) {
   message_.reset(StepMessage::Kind::copy);
   message_.piece_copy = copy;
   announce();
-  queue().sync();
   transfer().lead(copy, whole);
 }
 
@@ -129,7 +128,7 @@ PieceTransfer& TpDecoder::transfer() {
   for (int rank = 0; rank < communicator_.size(); ++rank) {
     cuts.push_back(settings_.partition(rank));
   }
-  return transfer_.emplace(communicator_, shard_.cache(), spec_, settings_.format, cuts);
+  return transfer_.emplace(communicator_, queue(), shard_.cache(), spec_, settings_.format, cuts);
 }
 
 int64_t TpDecoder::context() const {
@@ -249,7 +248,6 @@ void TpDecoder::carry_out(StepMessage& message) {
     case StepMessage::Kind::summary:
       return summary_.make(message.count, message.requested_ids);
     case StepMessage::Kind::copy:
-      queue().sync();
       return transfer().follow(message.piece_copy);
     case StepMessage::Kind::release:
       return;

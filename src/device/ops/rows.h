@@ -1,6 +1,8 @@
 // Kernels that look up, copy and add rows.
 #pragma once
 
+#include <span>
+
 #include "device/storage.h"
 #include "device/tensor.h"
 
@@ -51,6 +53,14 @@ struct Convert {
   bool accumulate = false;
   Tensor output;
   float scale = 1;
+};
+
+// Each source to the target of the same size at its index. Only CPUs have it, whose threads then
+// share the faults of targets that were never touched.
+struct CopyBytes {
+  static constexpr const char* name = "copy bytes";
+  std::span<const std::span<std::byte>> sources;
+  std::span<const std::span<std::byte>> targets;
 };
 
 // Zeros, in any dtype.

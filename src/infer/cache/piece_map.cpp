@@ -78,8 +78,8 @@ void PieceMap::add_state(int64_t layer, const LayerCache& whole, const LayerWeig
   }
 }
 
-std::vector<std::span<std::byte>> PieceMap::in_whole(std::span<std::byte> whole) const {
-  std::vector<std::span<std::byte>> places;
+Stretches PieceMap::in_whole(std::span<std::byte> whole) const {
+  Stretches places;
   places.reserve(stretches_.size());
   for (const Stretch& stretch : stretches_) {
     places.push_back(whole.subspan(stretch.whole_offset, stretch.bytes));
@@ -87,8 +87,8 @@ std::vector<std::span<std::byte>> PieceMap::in_whole(std::span<std::byte> whole)
   return places;
 }
 
-std::vector<std::span<std::byte>> PieceMap::in_packed(std::span<std::byte> packed) const {
-  std::vector<std::span<std::byte>> places;
+Stretches PieceMap::in_packed(std::span<std::byte> packed) const {
+  Stretches places;
   places.reserve(stretches_.size());
   for (const Stretch& stretch : stretches_) {
     places.push_back(packed.first(stretch.bytes));
@@ -97,8 +97,8 @@ std::vector<std::span<std::byte>> PieceMap::in_packed(std::span<std::byte> packe
   return places;
 }
 
-std::vector<std::span<std::byte>> PieceMap::in_cache(const KvCache& cache, int32_t piece) const {
-  std::vector<std::span<std::byte>> places;
+Stretches PieceMap::in_cache(const KvCache& cache, int32_t piece) const {
+  Stretches places;
   places.reserve(stretches_.size());
   for (const Stretch& stretch : stretches_) {
     const LayerCache& layer = cache.layers.at(stretch.layer);

@@ -9,6 +9,8 @@
 
 namespace shardlm {
 
+using Stretches = std::vector<std::span<std::byte>>;
+
 class PieceMap {
  public:
   // `whole` is the layout for one rank.
@@ -20,9 +22,9 @@ class PieceMap {
 
   // Where each stretch of the part is: in the whole piece, in the packed part, and in the rank's
   // cache as its piece number `piece`.
-  std::vector<std::span<std::byte>> in_whole(std::span<std::byte> whole) const;
-  std::vector<std::span<std::byte>> in_packed(std::span<std::byte> packed) const;
-  std::vector<std::span<std::byte>> in_cache(const KvCache& cache, int32_t piece) const;
+  Stretches in_whole(std::span<std::byte> whole) const;
+  Stretches in_packed(std::span<std::byte> packed) const;
+  Stretches in_cache(const KvCache& cache, int32_t piece) const;
 
  private:
   enum class Store { pages, index, states, history };

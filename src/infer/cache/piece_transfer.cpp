@@ -3,21 +3,11 @@
 #include <algorithm>
 
 namespace shardlm {
-namespace {
 
-using Stretches = std::vector<std::span<std::byte>>;
-
-void copy_stretches(const Stretches& source, const Stretches& target) {
-  for (size_t index = 0; index < source.size(); ++index) {
-    std::ranges::copy(source[index], target[index].begin());
-  }
-}
-
-}  // namespace
-
-PieceTransfer::PieceTransfer(Communicator& ranks, const KvCache& cache, const ModelSpec& spec,
-                             WeightFormat format, std::span<const Partition> cuts)
-    : ranks_(ranks), cache_(cache) {
+PieceTransfer::PieceTransfer(Communicator& ranks, Queue& queue, const KvCache& cache,
+                             const ModelSpec& spec, WeightFormat format,
+                             std::span<const Partition> cuts)
+    : ranks_(ranks), queue_(queue), cache_(cache) {
   const WeightLayout whole = lay_out_weights(spec, format, {});
   for (int rank = 0; rank < ranks.size(); ++rank) {
     if (ranks.rank() != 0 && rank != ranks.rank()) continue;
@@ -59,6 +49,11 @@ void PieceTransfer::follow(PieceCopy copy) {
     copy_stretches(map.in_cache(cache_, copy.piece), map.in_packed(packed));
     ranks_.send(packed, 0);
   }
+}
+
+void PieceTransfer::copy_stretches(const Stretches& sources, const Stretches& targets) {
+  queue_.run(CopyBytes{sources, targets});
+  queue_.sync();
 }
 
 std::span<std::byte> PieceTransfer::packed_for(const PieceMap& map) {

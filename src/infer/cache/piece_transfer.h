@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "device/device.h"
 #include "infer/cache/piece_map.h"
 
 namespace shardlm {
@@ -21,8 +22,8 @@ struct PieceCopy {
 
 class PieceTransfer {
  public:
-  // `cuts` has each rank's. The communicator and the cache must outlive it.
-  PieceTransfer(Communicator& ranks, const KvCache& cache, const ModelSpec& spec,
+  // `cuts` has each rank's. The communicator, the queue and the cache must outlive it.
+  PieceTransfer(Communicator& ranks, Queue& queue, const KvCache& cache, const ModelSpec& spec,
                 WeightFormat format, std::span<const Partition> cuts);
 
   int64_t whole_bytes(PieceKind kind) const { return map_of(ranks_.rank(), kind).whole_bytes(); }
@@ -33,9 +34,11 @@ class PieceTransfer {
 
  private:
   const PieceMap& map_of(int rank, PieceKind kind) const { return maps_.at({rank, kind}); }
+  void copy_stretches(const Stretches& sources, const Stretches& targets);
   std::span<std::byte> packed_for(const PieceMap& map);
 
   Communicator& ranks_;
+  Queue& queue_;
   const KvCache& cache_;
   // Rank 0 has every rank's.
   std::map<std::pair<int, PieceKind>, PieceMap> maps_;

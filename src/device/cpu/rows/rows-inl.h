@@ -66,6 +66,12 @@ void run_on_cpu(const Convert& kernel, KernelContext& context) {
   });
 }
 
+void run_on_cpu(const CopyBytes& kernel, KernelContext& context) {
+  context.team().for_each(std::ssize(kernel.sources), [&](int64_t index) {
+    std::ranges::copy(kernel.sources[index], kernel.targets[index].begin());
+  });
+}
+
 void run_on_cpu(const Clear& kernel, KernelContext& context) {
   context.for_each_piece(kernel.output, [&](int64_t row, Range columns) {
     const Tensor piece = kernel.output.slice_columns(columns);
