@@ -140,8 +140,8 @@ void Generator::admit(Job job) {
   const Request& request = job.request;
   job.completion.prompt_tokens = std::ssize(request.prompt);
   job.pooler = Pooler(request.poolings);
-  if (const std::optional<Tokenizer>& tokenizer =
-          request.tokenizer ? request.tokenizer : tokenizer_) {
+  const std::optional<Tokenizer>& tokenizer = request.tokenizer ? request.tokenizer : tokenizer_;
+  if (tokenizer) {
     job.text.emplace(*tokenizer, request.prompt, request.stop_strings, request.markers,
                      request.form
                          ? *request.form
@@ -149,8 +149,8 @@ void Generator::admit(Job job) {
   }
   SamplingRules rules{request.sampling, request.top_logprobs};
   if (request.grammar) rules.grammar = *request.grammar;
-  if (tokenizer_ && request.form && request.form->thought_budget) {
-    rules.thought_budget.emplace(*tokenizer_, *request.form);
+  if (tokenizer && request.form && request.form->thought_budget) {
+    rules.thought_budget.emplace(*tokenizer, *request.form);
   }
   const SequenceId sequence =
       decoder_.scheduler().add(request.prompt, request.reads_whole_prompt(), request.owner);

@@ -206,7 +206,12 @@ class Engine::State {
   void start_arrivals() {
     take_inbox();
     for (Submission& submission : started_) {
-      if (submission.requests.empty() || waits_for_prefixes(submission)) continue;
+      if (submission.requests.empty()) continue;
+      if (waits_for_prefixes(submission)) {
+        // Or newer requests could keep taking the room.
+        if (helpers_.prefixes->waits_for_room()) break;
+        continue;
+      }
       submission.relay = relay_for(submission);
       ++last_group_;
       for (auto& [index, progress] : submission.open) {

@@ -2,6 +2,7 @@
 
 #include <fmt/chrono.h>
 #include <fmt/ranges.h>
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <chrono>
@@ -109,6 +110,12 @@ Router::Match Router::find(std::string_view path) const {
     for (const Route& route : protocol.routes) {
       if (name_in(path, route)) return {protocol, &route};
     }
+  }
+  for (const Protocol& protocol : protocols_) {
+    const auto is_above = [&](const Route& route) {
+      return path.starts_with(std::string(route.path) + '/');
+    };
+    if (std::ranges::any_of(protocol.routes, is_above)) return {protocol, nullptr};
   }
   return {protocols_.front(), nullptr};
 }

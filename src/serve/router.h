@@ -17,7 +17,7 @@ namespace shardlm::serve {
 
 class Router final : public http::Handler {
  public:
-  // An error on a path that is no protocol's has the shape of the first one's.
+  // An error on a path that is under no protocol's routes has the shape of the first one's.
   Router(std::vector<Protocol> protocols, http::Access access, LogWriter& log);
 
   // Until this is called, the routes that need the model answer 503. The backend and the queues, on

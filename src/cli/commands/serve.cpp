@@ -23,6 +23,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr double default_prefix_cache_mb = 16384;
+
 // A signal handler may do no more than set a flag, so a thread looks at it.
 std::jthread drain_on_sigterm(Engine& engine, Server& server) {
   defer_termination();
@@ -102,7 +104,9 @@ class ServeCommand final : public JobCommand {
                      limits_.kv_memory_mb, {0.001, 1e9});
     flags.add({"--prefix-cache", "DIR", "Keep read prompts here, so that a restart reuses them"},
               path_setter(prefix_cache_));
-    flags.add_number({"--prefix-cache-size", "MIB", "The most that those take on the disk"},
+    flags.add_number({"--prefix-cache-size", "MIB",
+                      fmt::format("The most that those take on the disk (default: {})",
+                                  default_prefix_cache_mb)},
                      prefix_cache_mb_, {0.001, 1e9});
     job.add_to(flags);
     job.cut.add_stages_to(flags);
@@ -120,7 +124,7 @@ class ServeCommand final : public JobCommand {
       if (adapter.name != name_.value_or(model.name)) continue;
       throw InputError("the adapter {} has the base's name; choose another", adapter.name);
     }
-    if (prefix_cache_) check_prefix_cache();
+    check_prefix_cache(model);
     launcher.run_job(*this, "");
   }
 
@@ -149,7 +153,15 @@ class ServeCommand final : public JobCommand {
     return settings;
   }
 
-  void check_prefix_cache() const {
+  void check_prefix_cache(const OpenedModel& model) const {
+    if (!prefix_cache_ && prefix_cache_mb_)
+      throw InputError("--prefix-cache-size needs --prefix-cache");
+    if (!prefix_cache_) return;
+    if (model.embedding && needs_every_state(model.embedding->poolings)) {
+      throw InputError(
+          "--prefix-cache is of no use to {}, whose pooling reads every token of each text",
+          model.name);
+    }
     if (job.device == DeviceKind::cuda) {
       throw InputError("--prefix-cache is for CPUs, and does not work with --device cuda");
     }
@@ -195,9 +207,12 @@ class ServeCommand final : public JobCommand {
     const auto log = [&server](std::string_view line) { server.log(line); };
     std::optional<serve::PrefixStore> prefixes;
     if (prefix_cache_) {
-      prefixes.emplace(decoder, identify_cached_bits(model, decoder),
-                       serve::PrefixCacheSettings{
-                           *prefix_cache_, static_cast<int64_t>(prefix_cache_mb_ * mebibyte), log});
+      prefixes.emplace(
+          decoder, identify_cached_bits(model, decoder),
+          serve::PrefixCacheSettings{
+              *prefix_cache_,
+              static_cast<int64_t>(prefix_cache_mb_.value_or(default_prefix_cache_mb) * mebibyte),
+              log});
     }
     Engine engine(decoder, served.front().tokenizer,
                   {speculator.get(), prefixes ? &*prefixes : nullptr, log});
@@ -225,7 +240,7 @@ class ServeCommand final : public JobCommand {
   ServingLimits limits_;
   std::vector<std::string> adapters_;
   std::optional<std::filesystem::path> prefix_cache_;
-  double prefix_cache_mb_ = 16384;
+  std::optional<double> prefix_cache_mb_;
 };
 
 }  // namespace

@@ -58,6 +58,7 @@ class PagePool {
   // Forgets the idle pages, and has each page that is now unused zeroed before its next use.
   void distrust_unused();
 
+  bool is_used(int32_t page) const { return pool_.users(page) > 0; }
   int64_t capacity() const { return pool_.capacity(); }
   int64_t idle() const { return pool_.idle(); }
   int64_t used() const { return pool_.used(); }

@@ -91,15 +91,18 @@ void RecurrentStates::release(Sequence& sequence, const PagePool& tree) {
   held = {};
 }
 
-// The next turn is likely to go on from where this one did, or from near its end. The loss of any
-// other state on its way would only mean going back to the one before.
+// The next turn can surely use the first state near the prompt's end, and is likely to use a few
+// others. The loss of any other state on its way would only mean going back to the one before.
 void RecurrentStates::weigh(const Sequence& sequence, const PagePool& tree) {
+  constexpr int64_t likely_share = 4;
+  const int64_t surest = page_boundary(sequence.prompt_length - rewritten_tokens);
   int64_t previous = 0;
   for (int64_t end = page_tokens; end <= sequence.published * page_tokens; end += page_tokens) {
     const std::optional<int32_t> slot = pool_.find(prefix_up_to(end, sequence, tree));
     if (!slot) continue;
     const bool is_likely = sequence.is_likely_point(end) || end == sequence.states.published_at;
-    pool_.set_worth(*slot, is_likely ? end : end - previous);
+    const int64_t worth = std::max(end - previous, is_likely ? end / likely_share : 0);
+    pool_.set_worth(*slot, previous < surest && end >= surest ? end : worth);
     previous = end;
   }
 }

@@ -17,6 +17,9 @@ namespace shardlm {
 
 using SequenceId = int64_t;
 
+// The next turn of a chat may spell this many of a prompt's last tokens differently.
+constexpr int64_t rewritten_tokens = 16;
+
 // Whose a sequence is.
 struct Owner {
   // Places and room go to each group's first sequence, then to each one's second, and so on.

@@ -176,6 +176,7 @@ void SequenceCache::release(Sequence& sequence) {
   if (windows_) windows_->release(sequence);
   if (windows_) windows_->weigh(sequence, pages_);
   if (states_) states_->release(sequence, pages_);
+  if (windows_ || states_) weigh_other_branches(sequence);
   for (const int32_t page : std::views::reverse(sequence.pages)) {
     pages_.release(page);
   }
@@ -184,6 +185,30 @@ void SequenceCache::release(Sequence& sequence) {
   sequence.cached_drafts = 0;
   sequence.ends_in_draft = false;
   sequence.published = 0;
+}
+
+// What an earlier sequence has beyond where this one left it, such as a reply that the template
+// rewrote, spares only the way from there.
+void SequenceCache::weigh_other_branches(const Sequence& sequence) {
+  constexpr size_t most_branches = 32;
+  if (sequence.published == 0) return;
+  std::vector<PrefixId> own(sequence.published);
+  std::ranges::transform(std::span(sequence.pages).first(own.size()), own.begin(),
+                         [&](int32_t page) { return pages_.prefix_of(page); });
+  std::erase_if(branches_, [&](const std::vector<PrefixId>& other) {
+    const std::span beyond(std::ranges::mismatch(other, own).in1, other.end());
+    if (beyond.size() == other.size()) return false;
+    for (SharedPool<PrefixId>* pool :
+         {states_ ? &states_->pool() : nullptr, windows_ ? &windows_->pool() : nullptr}) {
+      for (const PrefixId prefix : pool != nullptr ? beyond : beyond.first(0)) {
+        if (const auto piece = pool->find(prefix))
+          pool->limit_worth(*piece, std::ssize(beyond) * page_tokens);
+      }
+    }
+    return beyond.empty();
+  });
+  if (branches_.size() == most_branches) branches_.pop_front();
+  branches_.push_back(std::move(own));
 }
 
 void SequenceCache::forget_idle() {

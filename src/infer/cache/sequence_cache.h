@@ -2,6 +2,7 @@
 // states. A sequence can go on from the end of another's page only where all three are at hand.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <optional>
 
@@ -71,12 +72,15 @@ class SequenceCache {
 
  private:
   bool can_resume(std::span<const int32_t> pages) const;
+  void weigh_other_branches(const Sequence& sequence);
 
   PagePool pages_;
   int64_t earlier_ids_;
   int64_t most_fallback_points_ = 0;
   std::optional<WindowPages> windows_;
   std::optional<RecurrentStates> states_;
+  // The prefixes of the latest sequences that were released.
+  std::deque<std::vector<PrefixId>> branches_;
 };
 
 }  // namespace shardlm

@@ -1,9 +1,10 @@
 // Numbered pieces of the cache: who uses them, and which ones can be found again by a key. One that
 // nobody uses can still be found, until its room is needed.
 //
-// The newer half of those is never evicted. Of the older half, the one of least worth goes, and
-// its worth is taken off all the others' (GreedyDual). So a long conversation outlasts many short
-// requests, but not for ever. Among pieces of one worth, that is the longest unused.
+// The newer half of those is never evicted. Of the older half, the one of least worth goes, and a
+// part of its worth is taken off all the others' (as in GreedyDual). So a long conversation
+// outlasts many short requests, but not for ever. Among pieces of one worth, that is the longest
+// unused.
 #pragma once
 
 #include <algorithm>
@@ -97,6 +98,14 @@ class SharedPool {
     if (state.priority != unwanted) state.priority = floor_ + worth;
   }
 
+  // Unlike that, it leaves the piece as old as it is.
+  void limit_worth(int32_t piece, int64_t most) {
+    Piece& state = pieces_[piece];
+    const int64_t excess = std::max<int64_t>(0, state.worth - most);
+    state.worth -= excess;
+    if (state.priority >= excess) state.priority -= excess;
+  }
+
   void forget_idle() {
     while (!idle_.empty()) {
       withdraw(idle_.front());
@@ -140,18 +149,18 @@ class SharedPool {
     // As many as a request or two leave behind.
     constexpr int64_t least_spared = 8;
     constexpr int64_t most_compared = 512;
-    const auto end = std::next(
-        idle_.begin(),
-        std::clamp<int64_t>(idle() - std::max(idle() / 2, least_spared), 1, most_compared));
+    const int64_t spared = std::max(idle() / 2, least_spared);
+    const auto end =
+        std::next(idle_.begin(), std::clamp<int64_t>(idle() - spared, 1, most_compared));
     const int32_t piece = *std::ranges::min_element(
         idle_.begin(), end, {}, [&](int32_t each) { return pieces_[each].priority; });
-    floor_ = std::max(floor_, pieces_[piece].priority);
+    if (pieces_[piece].priority != unwanted) floor_ += pieces_[piece].worth / spared;
     withdraw(piece);
   }
 
   int64_t capacity_;
   int64_t most_idle_;
-  // The highest priority that has been evicted.
+  // What has been taken off all pieces' worth, and so is added to a new one's.
   int64_t floor_ = 0;
   // Those that have ever been used.
   std::vector<Piece> pieces_;

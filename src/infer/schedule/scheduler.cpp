@@ -10,9 +10,6 @@
 namespace shardlm {
 namespace {
 
-// The next turn of a chat may spell this many of a prompt's last tokens differently.
-constexpr int64_t rewritten_tokens = 16;
-
 // At doubling distances from the end, so that a prompt which differs in its last n tokens, as an
 // agent's next task does, reads no more than about n of the others again.
 void add_save_points(Sequence& sequence, int64_t most_fallbacks) {

@@ -150,13 +150,13 @@ Value InferencePass::drop_idle_rows(const Value& residual, int64_t layer) {
 void InferencePass::predict(const Value& residual, const Norm& norm, const Projection& head) {
   Tensor rows = residual.tensor;
   if (resources_.spec.has_drafter()) {
-    run(Normalize{rows, norm, resources_.activations.hidden.slice_rows({0, rows.rows})});
+    normalize_or_copy(rows, norm, resources_.activations.hidden.slice_rows({0, rows.rows}));
   }
   if (keeps_all_rows()) rows = select_predicting(rows);
   const Range target = shifted({0, rows.rows}, step_.first_logit_row);
   if (resources_.spec.embeds) {
     if (!target.empty())
-      run(Normalize{rows, norm, resources_.activations.hidden.slice_rows(target)});
+      normalize_or_copy(rows, norm, resources_.activations.hidden.slice_rows(target));
     return;
   }
   const Tensor logits = resources_.activations.logits.slice_rows(target);
@@ -177,13 +177,8 @@ Value InferencePass::join_hidden(const Value& embedded, const Norm& embedding_no
   const Tensor joined = take_sums(embedded.tensor.rows, 2 * columns);
   const Tensor hidden = take_sums(embedded.tensor.rows, columns);
   run(SelectRows{resources_.activations.hidden, step_.hidden_rows, hidden});
-  const auto put = [&](const Tensor& half, const Norm& norm, int64_t first) {
-    const Tensor target = joined.slice_columns({first, first + columns});
-    if (norm.kind == NormKind::none) return run(Convert{.input = half, .output = target});
-    run(Normalize{half, norm, target});
-  };
-  put(embedded.tensor, embedding_norm, 0);
-  put(hidden, hidden_norm, columns);
+  normalize_or_copy(embedded.tensor, embedding_norm, joined.slice_columns({0, columns}));
+  normalize_or_copy(hidden, hidden_norm, joined.slice_columns({columns, 2 * columns}));
   const Tensor residual = embedded.tensor.slice_columns({0, projection.outputs.total()});
   multiply({.input = joined, .output = residual}, projection);
   return {residual};
@@ -196,6 +191,11 @@ void InferencePass::predict_draft(const Value& residual, const Norm& norm, const
   const Tensor logits = resources_.activations.logits.slice_rows(rows);
   multiply({.input = residual.tensor, .norm = norm, .output = logits}, head);
   if (resources_.gathers_logits) all_gather({logits}, head.outputs);
+}
+
+void InferencePass::normalize_or_copy(const Tensor& input, const Norm& norm, const Tensor& output) {
+  if (norm.kind == NormKind::none) return run(Convert{.input = input, .output = output});
+  run(Normalize{input, norm, output});
 }
 
 Tensor InferencePass::select_predicting(const Tensor& rows) {

@@ -86,6 +86,7 @@ class InferencePass final : public ForwardOnlyPass {
     return resources_.spec.keeps_all_rows() && step_.hidden_rows.empty();
   }
   Tensor select_predicting(const Tensor& rows);
+  void normalize_or_copy(const Tensor& input, const Norm& norm, const Tensor& output);
 
   Tensor take_sums(int64_t rows, int64_t columns) {
     return scratch_.take(DType::f32, rows, columns);

@@ -75,8 +75,10 @@ PrefixFiles::~PrefixFiles() {
 }
 
 bool PrefixFiles::has(const std::string& name) const {
-  std::error_code ignored;
-  return is_regular_file(folder_ / name, ignored);
+  // The folder may once have been open to others.
+  struct stat status{};
+  return lstat((folder_ / name).c_str(), &status) == 0 && S_ISREG(status.st_mode) &&
+         status.st_uid == geteuid();
 }
 
 std::future<std::optional<PrefixFiles::Bytes>> PrefixFiles::read(const std::string& name,

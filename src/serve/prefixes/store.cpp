@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <utility>
 
 namespace shardlm::serve {
 namespace {
@@ -66,8 +67,22 @@ std::vector<int32_t> PrefixStore::pages_in_memory(const Prefix& prefix) const {
   return pages;
 }
 
+bool PrefixStore::has_room_for(const Prefix& prefix) const {
+  const PagePool& pool = cache_.pages();
+  const auto shared = std::ranges::count_if(pages_in_memory(prefix),
+                                            [&](int32_t page) { return pool.is_used(page); });
+  return pool.used() == 0 || std::ssize(prefix.hashes) + 1 - shared <= pool.available();
+}
+
+bool PrefixStore::waits_for_room() const {
+  if (loads_.empty()) return false;
+  const Load& next = *loads_.front();
+  return !next.is_planned && !next.wanted.expired() && !has_room_for(next.prefix);
+}
+
 bool PrefixStore::can_work() const {
-  return !loads_.empty() || (!saves_.empty() && files_.backlog() < most_backlog_bytes / 2);
+  return (!loads_.empty() && !waits_for_room()) ||
+         (!saves_.empty() && files_.backlog() < most_backlog_bytes / 2);
 }
 
 void PrefixStore::work(std::chrono::steady_clock::duration time) {
@@ -77,10 +92,10 @@ void PrefixStore::work(std::chrono::steady_clock::duration time) {
     if (!saves_.front().pieces.empty()) break;
     saves_.pop_front();
   }
-  const auto deadline = std::chrono::steady_clock::now() + time;
-  while (!loads_.empty() && go_on(*loads_.front(), deadline)) {
-    loads_.pop_front();
-  }
+  if (loads_.empty() || waits_for_room()) return;
+  Load& load = *loads_.front();
+  const bool has_pieces = std::exchange(load.is_planned, true) || plan(load);
+  if (!has_pieces || go_on(load, std::chrono::steady_clock::now() + time)) loads_.pop_front();
 }
 
 std::weak_ptr<void> PrefixStore::load(const Request& request, std::weak_ptr<void> wanted) {
@@ -88,14 +103,21 @@ std::weak_ptr<void> PrefixStore::load(const Request& request, std::weak_ptr<void
   // The last token is always read, for its logits.
   Load load{prefix_of(std::span(request.prompt).first(request.prompt.size() - 1), request.owner),
             std::move(wanted)};
+  // While it waits for room, memory may lose what it has now.
+  const bool may_have_it = !load.prefix.hashes.empty() && files_.has(load.prefix.file_of({}));
+  if (!plan(load) && (!may_have_it || has_room_for(load.prefix))) return {};
+  return loads_.emplace_back(std::make_shared<Load>(std::move(load)));
+}
+
+bool PrefixStore::plan(Load& load) const {
+  load.pieces.clear();
   load.most_pages = std::ssize(load.prefix.hashes);
   for (PrefixPiece page{PieceKind::page, std::ssize(pages_in_memory(load.prefix))};
        page.page_number < load.most_pages && files_.has(load.prefix.file_of(page));
        ++page.page_number) {
     load.pieces.push_back(page);
   }
-  if (load.pieces.empty() && !plan_resumption(load)) return {};
-  return loads_.emplace_back(std::make_shared<Load>(std::move(load)));
+  return !load.pieces.empty() || plan_resumption(load);
 }
 
 // Finds the last of the pages in memory whose state and window are at hand. Returns whether any of

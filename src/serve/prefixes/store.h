@@ -32,13 +32,18 @@ class PrefixStore {
   // is over. It is given up once `wanted` has expired.
   std::weak_ptr<void> load(const Request& request, std::weak_ptr<void> wanted);
 
+  // Whether the next load waits for other requests to give up pages. What was loaded without room
+  // for all of its prompt would be evicted before its use.
+  bool waits_for_room() const;
+
   // After each step: finds what the running sequences have added to the cache.
   void note_progress();
 
   bool is_idle() const { return loads_.empty() && saves_.empty(); }
   // If not, all that is left waits for the disk.
   bool can_work() const;
-  // With no step under way. It loads for about that long, and saves what the disk can take soon.
+  // With no step under way. It loads for about that long, or to the end of one prompt, which must
+  // take its pages before the next call. It also saves what the disk can take soon.
   void work(std::chrono::steady_clock::duration time);
 
   int64_t loaded_tokens() const { return loaded_tokens_; }
@@ -57,6 +62,7 @@ class PrefixStore {
   struct Load {
     Prefix prefix;
     std::weak_ptr<void> wanted;
+    bool is_planned = false;
     // The first of them are being read.
     std::deque<PrefixPiece> pieces;
     std::deque<std::future<std::optional<PrefixFiles::Bytes>>> reads;
@@ -73,6 +79,9 @@ class PrefixStore {
   Prefix prefix_of(std::span<const int32_t> tokens, const Owner& owner) const;
   std::vector<int32_t> pages_in_memory(const Prefix& prefix) const;
 
+  bool has_room_for(const Prefix& prefix) const;
+  // These two return whether there is anything to load.
+  bool plan(Load& load) const;
   bool plan_resumption(Load& load) const;
   // Returns false if the time ran out first.
   bool go_on(Load& load, std::chrono::steady_clock::time_point deadline);

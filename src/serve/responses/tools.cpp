@@ -1,7 +1,6 @@
 #include "serve/responses/tools.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 #include <utility>
 
@@ -11,14 +10,10 @@ namespace {
 constexpr size_t max_tools = 4096;
 constexpr size_t max_name_bytes = 127;
 
-// The starts of their types, some of which end in a date. OpenAI runs them, or has trained its own
-// models on them, so they come with no description.
-constexpr auto built_in_tools = std::to_array<std::string_view>(
-    {"apply_patch", "code_interpreter", "computer", "file_search", "image_generation",
-     "local_shell", "mcp", "shell", search_tool, "web_search"});
-
-bool is_built_in(std::string_view type) {
-  return std::ranges::any_of(built_in_tools, [&](auto start) { return type.starts_with(start); });
+// OpenAI runs any other kind, or has trained its own models on it, so it has no name.
+bool is_built_in(const Field& tool) {
+  const std::string type = *tool.required()["type"].required().text();
+  return type != "function" && type != "custom" && !tool["name"];
 }
 
 // Not with a dot, which some syntaxes of calls give a meaning.
@@ -87,7 +82,7 @@ void ToolTable::add_list(const Field& tools, bool may_repeat) {
       }
     } else if (type == search_tool && tool["execution"].text() == "client") {
       add_tool(tool, {.kind = ToolKind::search, .name = search_tool}, {}, may_repeat);
-    } else if (!is_built_in(type)) {
+    } else if (!is_built_in(tool)) {
       add_tool(tool, read_named_tool(tool, {}), {}, may_repeat);
     }
   }
@@ -119,6 +114,10 @@ void ToolTable::write(const Field& tool_choice, Json& chat) const {
   if (!tool_choice) return;
   if (tool_choice.json()->is_string()) {
     chat["tool_choice"] = *tool_choice.one_of({"none", "auto", "required"});
+    if (chat["tool_choice"] == "required" && functions_.empty()) {
+      tool_choice.refuse(
+          "is \"required\", but there is no function to call; built-in tools are not run here");
+    }
     return;
   }
   if (tool_choice["type"].required().text() != "allowed_tools") {
@@ -128,7 +127,7 @@ void ToolTable::write(const Field& tool_choice, Json& chat) const {
   }
   std::set<size_t> allowed;
   for (const Field& tool : tool_choice["tools"].required().items(max_tools)) {
-    if (is_built_in(*tool["type"].required().text())) continue;
+    if (is_built_in(tool)) continue;
     allowed.insert(entries_.at(chosen_function(tool)).index);
   }
   chat["tool_choice"] = tool_choice["mode"].one_of({"auto", "required"}).value_or("auto");

@@ -5,6 +5,7 @@ import random
 import shutil
 import stat
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -14,7 +15,7 @@ import tiny_models
 from program import run
 from server import serve
 from test_adapter import save_adapter
-from test_saved_prefixes import CONFIGS, CONTEXT, LONG, branch
+from test_saved_prefixes import CONFIGS, CONTEXT, LONG, branch, cache_mb
 from test_serve_engine import (
     PAGE_MIB,
     PAGE_TOKENS,
@@ -128,6 +129,25 @@ def test_what_memory_has_lost_is_loaded_without_a_restart(plain, cache, cold):
             complete(server, LONG | {"prompt": prompt_of(1400, 8)})
 
 
+@pytest.mark.parametrize("kind", ["plain", "recurrent"])
+def test_prompts_that_do_not_fit_together_are_each_loaded_in_their_turn(kind, tmp_path):
+    folder, cache = save_kind(kind, tmp_path / "model"), tmp_path / "cache"
+    bodies = [LONG | {"prompt": prompt_of(1300, seed)} for seed in range(4)]
+    memory = cache_mb(folder, max_context=1536) + 0.001
+    for expected in (0, WHOLE):
+        with (
+            serve(
+                folder,
+                prefix_cache=cache,
+                weights="f32",
+                **({"kv_memory": memory, "max_context": 1536} if expected else {}),
+            ) as server,
+            ThreadPoolExecutor(4) as clients,
+        ):
+            responses = clients.map(lambda body: complete(server, body), bodies)
+            assert list(map(cached_tokens, responses)) == [expected] * 4
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -179,6 +199,9 @@ def test_a_folder_that_is_anothers_or_a_link_is_neither_read_nor_written(plain, 
         own.unlink()
         os.chown((cache / "elsewhere").rename(own), 1, 1)
         assert ask_once(plain, cache) == (cold, 0)
+        os.chown(own, 0, 0)
+        os.chown(files_in(cache)[3], 1, 1)
+        assert ask_once(plain, cache) == (cold, 3 * PAGE_TOKENS)
 
 
 def flip_a_bit(path, _):
@@ -257,7 +280,8 @@ def test_a_disk_that_takes_nothing_more_costs_only_time(plain, cold, tmp_path, f
         assert server.log().count("warning: the prefix cache") == 1
 
 
-def test_a_file_is_refused_as_the_folder(plain):
+def test_a_file_is_refused_as_the_folder_and_a_size_without_one(plain):
+    assert "needs --prefix-cache" in run("serve", "--model", plain, "--prefix-cache-size", 5).stderr
     result = run("serve", "--model", plain, "--prefix-cache", plain / "config.json")
     assert (result.returncode, "config.json is not a folder" in result.stderr) == (2, True)
 

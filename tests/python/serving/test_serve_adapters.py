@@ -125,6 +125,23 @@ def test_each_has_its_own_pages_template_and_entry(model, adapters):
         assert (absent.status, b'\\"one\\", \\"a/b\\"' in absent.body) == (404, True)
 
 
+def test_an_adapters_own_tokenizer_closes_its_thought(current_peft, tmp_path):
+    scripts = {"go": ["<think>", "Some long thought", "</think>", "The answer."]}
+    base = served_models.save_scripted(tmp_path / "base", scripts, markers=["<think>", "</think>"])
+    adapter = tmp_path / "adapter"
+    save_tuned(current_peft, load_base(base), adapter)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(base / name, adapter)
+    file = base / "tokenizer.json"
+    file.write_text(file.read_text().replace("think>", "reserved>"))
+    body = {"messages": [{"role": "user", "content": "Hi"}], "model": "tuned", "max_tokens": 30}
+    body |= {"chat_template_kwargs": {"cue": "<go>"}, "thinking_token_budget": 2, "temperature": 0}
+    with serve(base, adapter=f"tuned={adapter}") as server:
+        message = server.json("/v1/chat/completions", body)["choices"][0]["message"]
+    assert message["content"] == "The answer."
+    assert 0 < len(message["reasoning_content"]) < len("Some long thought")
+
+
 def test_a_folder_with_an_equals_sign_is_still_one_adapter(model, adapters, tmp_path):
     cache = {"weight_cache": tmp_path / "weights"}
     with serve(model, adapter=adapters["a/b"], **cache) as server:

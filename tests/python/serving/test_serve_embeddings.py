@@ -6,6 +6,7 @@ import shutil
 import numpy
 import openai
 import pytest
+import torch
 
 import gguf_models
 import served_models
@@ -16,6 +17,7 @@ from mock_hub import MockHub
 from program import run
 from references import with_references
 from server import serve
+from training_reference import load_model
 
 TEXTS = ["Hi", " Ein längerer Satz, 🙂\n", "".join(f"line {n}\n" for n in range(90))]
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -164,10 +166,22 @@ def test_a_model_either_embeds_or_replies(server, tmp_path):
         embed(other, "Hi")
 
 
+def test_a_model_with_no_final_norm_embeds_its_mixed_streams(tmp_path):
+    config = {key: value for key, value in tiny_configs.qwen4().items() if key != "vocab_size"}
+    served_models.save_with_tokenizer(tmp_path, [], served_models.JSON_CALL, **config)
+    write_recipe(tmp_path, {"pooling_mode": "lasttoken"}, ("Transformer", "Pooling"))
+    ids = [5, 6, 7, 8]
+    with torch.no_grad():
+        states = load_model(tmp_path).model(torch.tensor([ids])).last_hidden_state
+    with serve(tmp_path) as server:
+        numpy.testing.assert_allclose(embed(server, ids), states[:, -1], atol=1e-4)
+
+
 def test_a_recipe_that_cannot_be_followed_is_refused(folders, tmp_path):
     folder = shutil.copytree(folders["last"], tmp_path / "model")
     write_recipe(folder, {}, ("Transformer", "Pooling", "Dense"))
     assert "module 2 is Dense" in run("serve", "--model", folder).stderr
+    assert "no use" in run("serve", "--model", folders["all"], "--prefix-cache", tmp_path).stderr
     write_recipe(folder, {"pooling_mode": "median"})
     assert "median" in run("serve", "--model", folder).stderr
 

@@ -165,7 +165,8 @@ def test_a_response_holds_only_so_many_log_probabilities(server):
 def test_unknown_routes_and_methods_are_refused(server):
     missing = error_in(server.request("POST", "/chat/completions", {}), 404)["message"]
     assert missing.endswith(
-        "replies come from /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages"
+        "replies come from /v1/chat/completions, /v1/completions, /v1/embeddings, "
+        "/v1/responses, /v1/messages"
     )
     response = server.request("GET", CHAT)
     error_in(response, 405)

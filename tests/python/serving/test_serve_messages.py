@@ -297,6 +297,7 @@ def test_a_malformed_request_gets_anthropics_error(server):
     for path in MESSAGES, COUNT:
         unknown = server.request("POST", path, ASKED | {"model": "claude"})
         assert error_in(unknown)[:2] == (404, "not_found_error")
+    assert error_in(server.request("POST", MESSAGES + "/batches", {}))[0] == 404
     large = server.request("POST", MESSAGES, headers={"Content-Length": str(1 << 30)})
     assert error_in(large)[:2] == (413, "request_too_large")
 

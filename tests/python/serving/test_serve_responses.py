@@ -279,6 +279,8 @@ def test_tool_choice_decides_what_may_be_called(server):
     allowed = {"type": "allowed_tools", "mode": "auto", "tools": [weather, {"type": "web_search"}]}
     fields = {"input": [QUESTION], "tools": TOOLS, "tool_choice": allowed}
     assert_prompt(server, fields, messages=[QUESTION], tools=CHAT_TOOLS[:1])
+    fields = {"input": [QUESTION], "tools": [*TOOLS, {"type": "a_newer_built_in"}]}
+    assert_prompt(server, fields, messages=[QUESTION], tools=CHAT_TOOLS)
     # The script calls another tool.
     empty = function("weather")
     for choice in ("required", weather, allowed | {"mode": "required"}):
@@ -392,6 +394,7 @@ MALFORMED = [
     ({"input": [QUESTION] * 16385}, "input"),
     ({"instructions": ["a"]}, "instructions"),
     ({"tools": [in_chat(WEATHER)]}, "tools[0].name"),
+    ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
     ({"tools": [{"type": "funtion", "name": "f"}]}, "tools[0].type"),
     ({"tools": [MAPS, function("maps__find")]}, "tools[1]"),
     ({"tools": [MAPS | {"tools": [MAPS]}]}, "tools[0].tools[0].type"),

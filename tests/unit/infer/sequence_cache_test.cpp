@@ -125,6 +125,20 @@ TEST_P(SavedPrefixes, AnAgentOutlastsItsSideRequestsAndALongSubagent) {
   EXPECT_EQ(take_turn(agent, fresh += 100000), 0);
 }
 
+TEST_P(SavedPrefixes, AShortAgentOutlastsASubagentWhoseRepliesAreRewritten) {
+  scheduler = serving(1, 4000, 32);
+  for (int32_t round = 1; round <= 4; ++round) {
+    const Tokens agent = counting(3200, 1000000 * round);
+    complete(agent, counting(100));
+    Tokens subagent = counting(3000, (1000000 * round) + 100000);
+    for (int32_t turn = 1; turn <= 40; ++turn) {
+      subagent = counting(150, 10000 * turn, subagent);
+      complete(subagent, counting(100, -500));
+    }
+    EXPECT_GE(complete(counting(50, -100, agent)), page_boundary(3200 - 1)) << round;
+  }
+}
+
 TEST_P(SavedPrefixes, LongPromptsThatAreOverDoNotCrowdOutAShortChat) {
   scheduler = serving(1, 4000, 32);
   for (int32_t user = 1; user <= 20; ++user) {

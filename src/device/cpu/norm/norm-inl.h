@@ -42,6 +42,7 @@ void normalize_group(const Norm& norm, const Input* input, Narrow* output) {
 template <class Input, class Narrow>
 void normalize_as(const Normalize& kernel, KernelContext& context) {
   const int64_t width = kernel.norm.width();
+  invariant(width > 0 || kernel.output.empty(), "a norm has a width");
   context.for_each_row(kernel.output, [&](int64_t row) {
     for (int64_t first = 0; first < kernel.output.columns; first += width) {
       normalize_group(kernel.norm, kernel.input.row<Input>(row) + first,
