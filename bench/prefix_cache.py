@@ -5,11 +5,11 @@ the files dropped from the system's page cache.
 """
 
 import argparse
-import mmap
 import os
 import random
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import clients
@@ -25,13 +25,8 @@ def drop_from_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def first_token_s(ask: clients.Ask, touched_mb: int, *command: object) -> float:
+def first_token_s(ask: clients.Ask, *command: object) -> float:
     with clients.running(*command) as port:
-        # A virtual machine may have given its free memory back, and is then slow to touch it.
-        if touched_mb:
-            with mmap.mmap(-1, touched_mb * 2**20, mmap.MAP_PRIVATE) as memory:
-                memory.madvise(mmap.MADV_HUGEPAGE)
-                memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
         return clients.time_first_token(port, ask)
 
 
@@ -44,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", type=int, default=8000, help="in the prompt")
     add("--ranks", type=int, default=1)
     add("--folder", type=Path, default=Path("build"), help="on the disk that is to be timed")
-    add("--touch", type=int, default=0, help="MiB to touch and free before each request")
+    add("--pause", type=float, default=0, help="seconds between the stop and the restart")
     add("--rounds", type=int, default=3)
     given = parser.parse_args()
     if min(given.tokens, given.rounds) < 1:
@@ -61,10 +56,12 @@ def main() -> None:
     for _ in range(given.rounds):
         with tempfile.TemporaryDirectory(dir=given.folder) as folder:
             cached = [*command, "--prefix-cache", folder]
-            times = {"No cache": first_token_s(ask, given.touch, *command)}
-            times["An empty cache"] = first_token_s(ask, given.touch, *cached)
+            times = {"No cache": first_token_s(ask, *command)}
+            times["An empty cache"] = first_token_s(ask, *cached)
             drop_from_page_cache(Path(folder))
-            times["From the disk"] = first_token_s(ask, given.touch, *cached)
+            # A virtual machine may give its free memory back meanwhile, and be slow to touch it.
+            time.sleep(given.pause)
+            times["From the disk"] = first_token_s(ask, *cached)
             stored = sum(path.stat().st_size for path in Path(folder).glob("*/*"))
         rounds.append(times)
 
