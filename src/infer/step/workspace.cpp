@@ -45,6 +45,7 @@ Footprint rehearse_layers(const ModelSpec& spec, const WeightLayout& weights, St
   const Activations activations = take_lasting(spec, weights, size, nowhere);
   const KvCache cache = lay_out_kv_cache(weights, {});
   std::vector<AdapterRows> adapters;
+  adapters.reserve(spec.adapters.size());
   for (const AdapterId adapter : spec.adapters) {
     adapters.push_back({adapter, {0, size.tokens}, {0, size.logit_rows()}});
   }

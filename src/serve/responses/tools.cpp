@@ -88,7 +88,7 @@ void ToolTable::add_list(const Field& tools, bool may_repeat) {
   }
 }
 
-void ToolTable::add_tool(const Field& tool, ClientTool known_as, std::string description,
+void ToolTable::add_tool(const Field& tool, const ClientTool& known_as, std::string description,
                          bool may_repeat) {
   const std::string name = qualified(known_as.name_space, known_as.name);
   const std::string own_description = tool["description"].text().value_or("");

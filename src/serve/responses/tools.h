@@ -52,7 +52,8 @@ class ToolTable {
   };
 
   void add_list(const Field& tools, bool may_repeat);
-  void add_tool(const Field& tool, ClientTool known_as, std::string description, bool may_repeat);
+  void add_tool(const Field& tool, const ClientTool& known_as, std::string description,
+                bool may_repeat);
   std::string chosen_function(const Field& choice) const;
 
   std::map<std::string, Entry> entries_;
