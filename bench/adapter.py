@@ -15,7 +15,7 @@ from pathlib import Path
 
 import ratios
 import torch
-from engines import output_of, print_header, print_row
+from engines import output_of, print_header, print_row, real_model_parser
 from first_token import PROMPT_IDS
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -52,11 +52,8 @@ def tokens_per_s(*command: object) -> float:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = real_model_parser(__doc__)
     add = parser.add_argument
-    add("--program", type=Path, default=Path("build/release/bin/shardlm"))
-    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
-    add("--weights", default="q8")
     add("--lora-rank", type=int, default=16)
     add("--threads", type=int, default=2)
     add("--tokens", type=int, default=128, help="in each reply")

@@ -1,5 +1,6 @@
 """What the benchmarks share: a workload, shardlm's rates on it, and Markdown tables."""
 
+import argparse
 import contextlib
 import json
 import statistics
@@ -27,6 +28,15 @@ class Rates:
 
     prompt: float
     generation: float
+
+
+def real_model_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--program", type=Path, default=Path("build/release/bin/shardlm"))
+    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
+    add("--weights", default="q8")
+    return parser
 
 
 def output_of(*command: object) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import clients
 import ratios
-from engines import print_header, print_row
+from engines import print_header, print_row, real_model_parser
 from serving import random_prompt
 
 
@@ -31,11 +31,8 @@ def first_token_s(ask: clients.Ask, *command: object) -> float:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = real_model_parser(__doc__)
     add = parser.add_argument
-    add("--program", type=Path, default=Path("build/release/bin/shardlm"))
-    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
-    add("--weights", default="q8")
     add("--tokens", type=int, default=8000, help="in the prompt")
     add("--ranks", type=int, default=1)
     add("--folder", type=Path, default=Path("build"), help="on the disk that is to be timed")

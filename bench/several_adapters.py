@@ -14,17 +14,14 @@ from pathlib import Path
 
 import ratios
 from adapter import save_random_adapter
-from engines import output_of, print_header, print_row
+from engines import output_of, print_header, print_row, real_model_parser
 from serving import Timing, random_batch, time_server
 from trials import take_turns
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = real_model_parser(__doc__)
     add = parser.add_argument
-    add("--program", type=Path, default=Path("build/release/bin/shardlm"))
-    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
-    add("--weights", default="q8")
     add("--adapters", type=int, default=4)
     add("--lora-rank", type=int, default=16)
     add("--threads", type=int, default=2)

@@ -70,14 +70,6 @@ std::vector<WeightOrigin> identify_each(const ModelSettings& settings,
   return origins;
 }
 
-void check_cache_folder(const std::filesystem::path& folder) {
-  if (folder.empty()) throw InputError("--weight-cache needs the name of a folder");
-  std::error_code ignored;
-  if (exists(folder, ignored) && !is_directory(folder, ignored)) {
-    throw InputError("--weight-cache: {} is not a folder", folder.string());
-  }
-}
-
 // "name" of a hub's owner/name, or of a folder.
 std::string last_part(const std::string& model) {
   const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
@@ -112,6 +104,14 @@ std::vector<double> decoder_shares(const Rank& rank, const ModelSpec& spec,
 }
 
 }  // namespace
+
+void check_cache_folder(std::string_view flag, const std::filesystem::path& folder) {
+  if (folder.empty()) throw InputError("{} needs the name of a folder", flag);
+  std::error_code ignored;
+  if (exists(folder, ignored) && !is_directory(folder, ignored)) {
+    throw InputError("{}: {} is not a folder", flag, folder.string());
+  }
+}
 
 std::filesystem::path model_folder(const std::string& model, const Console& console,
                                    ModelFiles files,
@@ -254,7 +254,7 @@ TpDecoder OpenedModel::load_when_ready(const Rank& rank, DecoderSettings setting
 }
 
 OpenedModel ModelSettings::find(const Console& console, bool on_host) const {
-  if (weight_cache) check_cache_folder(*weight_cache);
+  if (weight_cache) check_cache_folder("--weight-cache", *weight_cache);
   const ModelFiles files = may_embed ? ModelFiles::all_and_pooling : ModelFiles::all;
   const NamedFolder base = find_base_folder(name, adapter_for_base(*this), console,
                                             random_weights ? ModelFiles::config : files);

@@ -18,6 +18,9 @@ namespace shardlm {
 
 constexpr std::string_view default_model = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
+// Throws InputError unless it is a folder, or is not there yet.
+void check_cache_folder(std::string_view flag, const std::filesystem::path& folder);
+
 // Downloads what is missing, but no weights if `vet` throws for the config. It needs no MPI, and
 // any number of ranks may call it at once.
 std::filesystem::path model_folder(

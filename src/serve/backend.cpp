@@ -139,6 +139,13 @@ const Model& Backend::find_model(std::string_view name) const {
       chat::ErrorKind::unknown_model, "model");
 }
 
+size_t Backend::count_tokens(const chat::Request& request) const {
+  const auto& conversation = std::get<chat::Conversation>(request.input);
+  return find_model(request.model)
+      .service.tokenize(conversation, /*add_special_tokens=*/false)
+      .size();
+}
+
 void Backend::embed(const RouteCall& call, std::vector<Request> requests,
                     std::function<Json(Vectors)> write) {
   // Only the engine's thread touches it.

@@ -39,6 +39,9 @@ class Backend {
   // The base, for an empty name. Throws chat::Error if there is none.
   const Model& find_model(std::string_view name) const;
 
+  // Of a conversation's prompt.
+  size_t count_tokens(const chat::Request& request) const;
+
   // Throws for a request that is refused at once. Otherwise the writer gets its events later, and
   // an error ends the response. The end of the exchange cancels the request.
   void generate(const RouteCall& call, const chat::Request& request, bool stream,

@@ -165,10 +165,7 @@ class ServeCommand final : public JobCommand {
     if (job.device == DeviceKind::cuda) {
       throw InputError("--prefix-cache is for CPUs, and does not work with --device cuda");
     }
-    if (std::error_code ignored;
-        exists(*prefix_cache_, ignored) && !is_directory(*prefix_cache_, ignored)) {
-      throw InputError("--prefix-cache: {} is not a folder", prefix_cache_->string());
-    }
+    check_cache_folder("--prefix-cache", *prefix_cache_);
   }
 
   std::vector<ServedModel> served_models(const OpenedModel& model) const {

@@ -16,7 +16,6 @@ class RecurrentStates {
   // With no `idle_slots`, nothing is saved.
   RecurrentStates(int64_t slots, int64_t idle_slots) : pool_(slots, idle_slots) {}
 
-  bool can_resume(PrefixId prefix) const { return pool_.find(prefix).has_value(); }
   void resume(Sequence& sequence, PrefixId prefix);
 
   bool can_provide(const Sequence& sequence) const;

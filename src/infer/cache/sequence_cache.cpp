@@ -93,8 +93,8 @@ bool SequenceCache::add(PrefixPiece piece, std::span<const int32_t> tokens, cons
 }
 
 bool SequenceCache::can_resume(std::span<const int32_t> pages) const {
-  return (!states_ || states_->can_resume(pages_.prefix_of(pages.back()))) &&
-         (!windows_ || windows_->can_resume(pages, pages_));
+  return std::ranges::all_of(needed_to_resume(std::ssize(pages)),
+                             [&](PrefixPiece piece) { return find(piece, pages).has_value(); });
 }
 
 void SequenceCache::resume(Sequence& sequence, int64_t position) {
@@ -198,13 +198,14 @@ void SequenceCache::weigh_other_branches(const Sequence& sequence) {
   std::erase_if(branches_, [&](const std::vector<PrefixId>& other) {
     const std::span beyond(std::ranges::mismatch(other, own).in1, other.end());
     if (beyond.size() == other.size()) return false;
-    for (SharedPool<PrefixId>* pool :
-         {states_ ? &states_->pool() : nullptr, windows_ ? &windows_->pool() : nullptr}) {
-      for (const PrefixId prefix : pool != nullptr ? beyond : beyond.first(0)) {
-        if (const auto piece = pool->find(prefix))
-          pool->limit_worth(*piece, std::ssize(beyond) * page_tokens);
+    const auto limit_in = [&](SharedPool<PrefixId>& pool) {
+      for (const PrefixId prefix : beyond) {
+        if (const auto piece = pool.find(prefix))
+          pool.limit_worth(*piece, std::ssize(beyond) * page_tokens);
       }
-    }
+    };
+    if (states_) limit_in(states_->pool());
+    if (windows_) limit_in(windows_->pool());
     return beyond.empty();
   });
   if (branches_.size() == most_branches) branches_.pop_front();

@@ -4,12 +4,6 @@
 
 namespace shardlm {
 
-bool WindowPages::can_resume(std::span<const int32_t> pages, const PagePool& tree) const {
-  const auto seen = pages.subspan(window_.first_page(std::ssize(pages) * page_tokens));
-  return std::ranges::all_of(
-      seen, [&](int32_t page) { return pool_.find(tree.prefix_of(page)).has_value(); });
-}
-
 void WindowPages::resume(Sequence& sequence, const PagePool& tree) {
   release(sequence);
   HeldWindow& held = sequence.window;

@@ -17,9 +17,7 @@ class WindowPages {
   WindowPages(Window window, int64_t pages, int64_t idle_pages)
       : window_(window), pool_(pages, idle_pages) {}
 
-  // `pages` are a prefix's, all published in `tree`.
-  bool can_resume(std::span<const int32_t> pages, const PagePool& tree) const;
-  // For a sequence whose `cached` has just moved on to such a prefix's end.
+  // For a sequence whose `cached` has just moved on to the end of a prefix that has its window.
   void resume(Sequence& sequence, const PagePool& tree);
 
   // A sequence gets the pages of one window, which take it at least to the end of a page.

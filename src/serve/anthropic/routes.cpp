@@ -19,10 +19,7 @@ void answer_message(const RouteCall& call) {
 
 void answer_count(const RouteCall& call) {
   const chat::Request asked = read_count_request(call.body);
-  const auto ids = call.backend.find_model(asked.model)
-                       .service.tokenize(std::get<chat::Conversation>(asked.input),
-                                         /*add_special_tokens=*/false);
-  call.respond({{"input_tokens", ids.size()}});
+  call.respond({{"input_tokens", call.backend.count_tokens(asked)}});
 }
 
 constexpr auto routes = std::to_array<Route>({

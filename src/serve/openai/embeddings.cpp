@@ -76,10 +76,7 @@ EmbeddingRequest read_embedding_request(std::string_view bytes) {
   request.inputs = read_prompts(body["input"], Engine::max_open_requests);
   request.dimensions = body["dimensions"].integer({1, unbounded});
   request.cache_salt = read_common_options(body).cache_salt;
-  const std::string format = body["encoding_format"].text().value_or("float");
-  request.wants_base64 = format == "base64";
-  if (!request.wants_base64 && format != "float")
-    body["encoding_format"].refuse(R"(must be "float" or "base64")");
+  request.wants_base64 = body["encoding_format"].one_of({"float", "base64"}) == "base64";
   if (std::ranges::count(request.inputs, chat::Prompt("")) > 0)
     body["input"].refuse("has an empty text");
   return request;

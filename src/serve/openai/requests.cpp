@@ -159,10 +159,7 @@ std::optional<std::string> read_schema(const Field& format) {
   // llama.cpp's clients put a schema beside "json_object".
   const Field schema =
       (type == "json_schema" ? format["json_schema"].required() : format)["schema"];
-  if (!schema) return std::string(any_object_schema);
-  if (!schema.json()->is_object())
-    schema.refuse("must be an object", chat::ErrorKind::invalid_type);
-  return schema.json()->dump();
+  return schema ? schema.object().dump() : std::string(any_object_schema);
 }
 
 std::optional<int64_t> read_max_tokens(const Field& body, int64_t least) {

@@ -21,10 +21,8 @@ void answer_create(const RouteCall& call) {
 
 void answer_input_tokens(const RouteCall& call) {
   const chat::Request request = read_request(call.body, call.backend.stored_responses).request;
-  const auto ids = call.backend.find_model(request.model)
-                       .service.tokenize(std::get<chat::Conversation>(request.input),
-                                         /*add_special_tokens=*/false);
-  call.respond({{"object", "response.input_tokens"}, {"input_tokens", ids.size()}});
+  call.respond(
+      {{"object", "response.input_tokens"}, {"input_tokens", call.backend.count_tokens(request)}});
 }
 
 // A GET has no place for a salt, so a response that was made with one stays hidden.
