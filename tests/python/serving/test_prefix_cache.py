@@ -12,9 +12,11 @@ import pytest
 import served_models
 import tiny_configs
 import tiny_models
+from jobs import own_launch
 from program import run
 from server import serve
 from test_adapter import save_adapter
+from test_hosts import CROWDED
 from test_saved_prefixes import CONFIGS, CONTEXT, LONG, branch, cache_mb
 from test_serve_engine import (
     PAGE_MIB,
@@ -43,9 +45,9 @@ def save_kind(kind, folder):
     return folder
 
 
-def ask_once(folder, cache, body=LONG, **values):
+def ask_once(folder, cache, body=LONG, arguments=(), **values):
     """Starts a server for one request. Returns the reply's bits, and its reused tokens."""
-    with serve(folder, prefix_cache=cache, **{"weights": "f32"} | values) as server:
+    with serve(folder, *arguments, prefix_cache=cache, **{"weights": "f32"} | values) as server:
         response = complete(server, body)
     return bits_of(response), cached_tokens(response)
 
@@ -93,6 +95,40 @@ def test_a_restart_on_another_cut_reuses_the_prompt_and_changes_no_bit(kind, tmp
     # It shares 900 tokens, and no state or window was saved just there.
     bits, reused = ask_once(folder, cache, branch(4), ranks=2)
     assert (bits, reused >= 12 * PAGE_TOKENS) == (other, True)
+
+
+def test_hosts_trade_prefixes_with_one_rank_and_only_the_first_stores_them(cluster, tmp_path):
+    folder, cache = save_kind("recurrent", tmp_path / "model"), cluster.private / "cache"
+    first_hosts, *others = (host.path(cache) for host in cluster.hosts)
+    before, after = own_launch(cluster)
+
+    def ask_hosts(**values):
+        with cluster.hosts[0].network():
+            return ask_once(folder, cache, arguments=[*after, *CROWDED], prefix=before, **values)
+
+    cold, _ = ask_once(folder, first_hosts)
+    assert ask_hosts() == (cold, WHOLE)
+    shutil.rmtree(first_hosts)
+    assert ask_hosts(stages=2) == (cold, 0)
+    assert ask_once(folder, first_hosts) == (cold, WHOLE)
+    assert not any(path.exists() for path in others)
+
+
+def test_two_servers_share_a_folder(plain, cold, tmp_path):
+    with (
+        serve(plain, prefix_cache=tmp_path, weights="f32") as first,
+        serve(plain, prefix_cache=tmp_path, weights="f32", ranks=2) as second,
+        ThreadPoolExecutor(2) as clients,
+    ):
+        responses = clients.map(lambda server: complete(server, LONG), (first, second))
+        assert list(map(bits_of, responses)) == [cold, cold]
+        new = LONG | {"prompt": prompt_of(1300, 8)}
+        bits = bits_of(complete(first, new))
+        assert first.stop() == 0
+        response = complete(second, new)
+        assert (bits_of(response), cached_tokens(response)) == (bits, WHOLE)
+        assert "warning: the prefix cache" not in first.log() + second.log()
+    assert ask_once(plain, tmp_path) == (cold, WHOLE)
 
 
 def test_a_prediction_heads_pages_and_an_8_bit_cache_come_back_too(tmp_path):
