@@ -1,5 +1,6 @@
 """Model folders for the tests. They are shared: copy one before changing it."""
 
+import dataclasses
 import functools
 import os
 import signal
@@ -48,24 +49,32 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """tiny_model(name) is the folder of one of tiny_variants.VARIANTS, saved on first use."""
+    """tiny_model(name) is the folder of one of tiny_variants.VARIANTS, saved on first use.
+    Keywords change its config."""
     # Imported here so that tests that need no PyTorch start at once.
     import tiny_models
     import tiny_variants
 
     @functools.cache
-    def folder(name):
-        return tiny_models.save(tiny_variants.VARIANTS[name], tmp_path_factory.mktemp(name))
+    def folder(name, **changes):
+        variant = tiny_variants.VARIANTS[name]
+        changed = dataclasses.replace(variant, config=variant.config | changes)
+        return tiny_models.save(changed, tmp_path_factory.mktemp(name))
 
     return folder
 
 
 @pytest.fixture(scope="session")
 def gguf_model(tmp_path_factory):
-    """gguf_model(name) is one of gguf_folders.MODELS, saved and exported on first use."""
+    """gguf_model(name) is one of gguf_folders.MODELS, saved and exported on first use.
+    Keywords change its config."""
     import gguf_models
 
-    return functools.cache(lambda name: gguf_models.Exported(name, tmp_path_factory.mktemp(name)))
+    @functools.cache
+    def exported(name, **changes):
+        return gguf_models.Exported(name, tmp_path_factory.mktemp(name), **changes)
+
+    return exported
 
 
 @pytest.fixture

@@ -73,8 +73,8 @@ def rewrite(source, target, tensors=None, **changes):
 class Exported:
     """A folder, and its export in f32."""
 
-    def __init__(self, name, place):
-        self.folder = save(name, place / "model")
+    def __init__(self, name, place, **changes):
+        self.folder = save(name, place / "model", **changes)
         self.file = export(place / "model.gguf", model=self.folder, type="f32")
         self.quantized = functools.cache(self._quantized)
 

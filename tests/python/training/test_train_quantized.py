@@ -21,6 +21,9 @@ ROWS = [
     for row in unequal_rows(10, longest=60)
 ]
 RECIPE = replace(SGD, lr=0.005)
+# At a row's first token a random recurrent head puts out next to zero. With the usual epsilon its
+# norm magnifies 8-bit rounding into nats of loss, in PyTorch too, and luck would decide the test.
+CONFIG_CHANGES = {"qwen3_5": {"rms_norm_eps": 0.01}}
 
 
 def assert_close_metrics(ours, theirs):
@@ -29,7 +32,6 @@ def assert_close_metrics(ours, theirs):
         return [abs(our[key] / their[key] - 1) for our, their in steps]
 
     assert max(errors("loss")) < 5e-3
-    # Where a recurrent head's output is next to zero, its norm magnifies any rounding.
     assert statistics.median(errors("grad_norm")) < 1e-2
 
 
@@ -75,7 +77,7 @@ def distance_from_peft(tmp_path, current_peft):
 def test_the_base_is_the_one_that_inference_runs(
     tiny_model, tmp_path, distance_from_peft, variant, weights, values
 ):
-    folder, rounded = tiny_model(variant), tmp_path / "rounded"
+    folder, rounded = tiny_model(variant, **CONFIG_CHANGES.get(variant, {})), tmp_path / "rounded"
     result = run(folder, weights, rounded, program=BIN / "train_tool")
     assert result.returncode == 0, result.stderr
     references = [load_model(rounded), load_model(folder)]
@@ -94,7 +96,7 @@ def test_the_base_is_the_one_that_inference_runs(
     ],
 )
 def test_a_gguf_base_keeps_its_own_values(gguf_model, distance_from_peft, name, kind, ranks):
-    model = gguf_model(name)
+    model = gguf_model(name, **CONFIG_CHANGES.get(name, {}))
     file = model.quantized(kind)
     references = [model.with_values_of(file), load_model(model.folder)]
     own, unrounded = distance_from_peft(file, references, strategy="fsdp", ranks=ranks)
