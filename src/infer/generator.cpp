@@ -71,6 +71,20 @@ void Generator::step() {
   if (running_.empty()) return;
   invariant(decoder_.step(), "a running request has a token to read");
   take_results();
+  report_progress();
+}
+
+void Generator::report_progress() {
+  for (auto& [id, job] : running_) {
+    if (!job.listener->on_progress) continue;
+    const Sequence& sequence = decoder_.scheduler().sequence(id);
+    // One that gave up its room starts again, which is no news until it is further than before.
+    if (sequence.cached <= job.read_tokens || sequence.cached >= sequence.prompt_length) continue;
+    if (!sequence.reused) continue;
+    job.read_tokens = sequence.cached;
+    job.listener->on_progress(job.index,
+                              {sequence.cached, *sequence.reused, sequence.prompt_length});
+  }
 }
 
 void Generator::end_steps() {

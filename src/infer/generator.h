@@ -65,6 +65,8 @@ class Generator {
     std::vector<ScoredToken> scored_prompt;
     Pooler pooler;
     Completion completion;
+    // As the listener last heard.
+    int64_t read_tokens = 0;
     Clock::time_point arrival = Clock::now();
   };
   using Running = std::map<SequenceId, Job>;
@@ -72,6 +74,7 @@ class Generator {
   void admit_waiting();
   void admit(Job job);
   void take_results();
+  void report_progress();
   void take_hidden_states();
   void take(const Choice& choice);
   // Returns whether the reply has ended.

@@ -84,9 +84,19 @@ struct Completion {
   std::vector<float> embedding;
 };
 
+// How far a prompt has been read.
+struct PromptProgress {
+  // With those that were cached already.
+  int64_t read_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t prompt_tokens = 0;
+};
+
 // Hears of a batch of requests, each by its index. A request that is not cancelled ends with one
 // call of on_finish or on_error. All but on_finish may be left empty.
 struct Listener {
+  // After each step that read some of the prompt and left some.
+  std::function<void(size_t request, PromptProgress progress)> on_progress;
   // When the prompt has been read, with how many of its tokens did not have to be.
   std::function<void(size_t request, int64_t cached_tokens)> on_read;
   // Before the reply, if scores_prompt is set: each token of the prompt but the first.

@@ -133,6 +133,20 @@ TEST(Generator, GivesTheSameBitsFromTheLastRequestsCache) {
   EXPECT_EQ(second.cached_tokens, page_tokens);
 }
 
+TEST(Generator, TellsHowFarAPromptHasBeenReadUntilItsLastChunk) {
+  Engine engine({.limits = {.tokens = 40, .sequences = 1}, .kv = {.most_pages = 3}});
+  std::vector<std::array<int64_t, 3>> heard;
+  const auto keep = [&](size_t /*index*/, PromptProgress progress) {
+    heard.push_back({progress.read_tokens, progress.cached_tokens, progress.prompt_tokens});
+  };
+  Request request = sampled(100);
+  const Listener listener{.on_progress = keep, .on_finish = [](auto&&...) {}};
+  engine.generator.generate({&request, 1}, listener);
+  request.prompt.resize(130, 1);
+  engine.generator.generate({&request, 1}, listener);
+  EXPECT_EQ(heard, (decltype(heard){{40, 0, 100}, {80, 0, 100}, {104, 64, 130}}));
+}
+
 TEST(Generator, ACancelledRequestSaysNoMoreAndLeavesItsPagesToTheRetry) {
   Engine engine({.limits = {.sequences = 1}, .kv = {.most_pages = 3}});
   int64_t tokens = 0;
