@@ -66,6 +66,9 @@ Listener listener_for(const std::shared_ptr<Delivery>& delivery, WorkQueue& queu
     queue.post([delivery, step = std::move(step)]() mutable { delivery->attempt(step); });
   };
   Listener listener;
+  listener.on_progress = [later](size_t choice, PromptProgress progress) {
+    later([=](const Delivery& to) { to.writer->add_progress(choice, progress, *to.exchange); });
+  };
   listener.on_read = [later](size_t choice, int64_t cached_tokens) {
     later([=](const Delivery& to) {
       to.reply->add_cached(choice, cached_tokens);

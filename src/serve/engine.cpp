@@ -246,7 +246,8 @@ class Engine::State {
   }
 
   Listener relay_for(Submission& submission) {
-    return {.on_read = std::bind_front(&State::pass_read, this, std::ref(submission)),
+    return {.on_progress = submission.client.on_progress,
+            .on_read = std::bind_front(&State::pass_read, this, std::ref(submission)),
             .on_prompt = submission.client.on_prompt,
             .on_token = std::bind_front(&State::pass_token, this, std::ref(submission)),
             .on_finish = std::bind_front(&State::finish, this, std::ref(submission)),

@@ -56,6 +56,9 @@ class ReplyWriter {
   // Just before the request is queued, and on another thread than the rest. If it is then refused,
   // these events are dropped. `usage` has the prompt's tokens.
   virtual void begin(const chat::Usage& /*usage*/, http::Exchange& /*exchange*/) {}
+  // While a long prompt is read.
+  virtual void add_progress(size_t /*choice*/, PromptProgress /*progress*/,
+                            http::Exchange& /*exchange*/) {}
   virtual void add(chat::Delta delta, http::Exchange& exchange) = 0;
   // After the last delta of the last choice.
   virtual void finish(const chat::Usage& usage, http::Exchange& exchange) = 0;

@@ -186,7 +186,8 @@ ReplyRequest read_reply_request(const Field& body, std::string model, chat::Inpu
   options.schema = read_schema(body["response_format"]);
   return {.request = {std::move(input), std::move(options), std::move(model)},
           .stream = body["stream"].flag().value_or(false),
-          .stream_usage = body["stream_options"]["include_usage"].flag().value_or(false)};
+          .stream_usage = body["stream_options"]["include_usage"].flag().value_or(false),
+          .stream_progress = body["return_progress"].flag().value_or(false)};
 }
 
 // transformers also takes the name of the field to continue.

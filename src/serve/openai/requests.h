@@ -16,6 +16,7 @@ struct ReplyRequest {
   chat::Request request;
   bool stream = false;
   bool stream_usage = false;
+  bool stream_progress = false;
 };
 
 // In these two, `model` is empty if it names none.

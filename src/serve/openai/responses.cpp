@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <chrono>
 #include <ctime>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -147,7 +148,21 @@ class ChoicesWriter final : public ReplyWriter {
         has_logprobs_(asked.request.options.top_logprobs.has_value()),
         stream_(asked.stream),
         stream_usage_(asked.stream_usage),
+        stream_progress_(asked.stream && asked.stream_progress),
         id_(chat::random_id(is_chat_ ? "chatcmpl-" : "cmpl-")) {}
+
+  // In llama.cpp's form.
+  void add_progress(size_t choice, PromptProgress progress, http::Exchange& exchange) override {
+    if (!stream_progress_) return;
+    Json chunk = chunk_of(is_chat_ ? item(choice, "delta", Json::object(), {}, {})
+                                   : item(choice, "text", "", {}, {}));
+    chunk["prompt_progress"] = {
+        {"total", progress.prompt_tokens},
+        {"cache", progress.cached_tokens},
+        {"processed", progress.read_tokens},
+        {"time_ms", (std::chrono::steady_clock::now() - arrival_) / std::chrono::milliseconds(1)}};
+    exchange.send_event(json_text(chunk));
+  }
 
   void add(chat::Delta delta, http::Exchange& exchange) override {
     const size_t index = delta.choice;
@@ -222,11 +237,15 @@ class ChoicesWriter final : public ReplyWriter {
             {"finish_reason", std::move(reason)}};
   }
 
-  void send_chunk(Json choice, http::Exchange& exchange) const {
+  Json chunk_of(Json choice) const {
     Json chunk = envelope();
     chunk["choices"].push_back(std::move(choice));
     if (stream_usage_) chunk["usage"] = nullptr;
-    exchange.send_event(json_text(chunk));
+    return chunk;
+  }
+
+  void send_chunk(Json choice, http::Exchange& exchange) const {
+    exchange.send_event(json_text(chunk_of(std::move(choice))));
   }
 
   Json envelope() const {
@@ -244,8 +263,10 @@ class ChoicesWriter final : public ReplyWriter {
   bool has_logprobs_;
   bool stream_;
   bool stream_usage_;
+  bool stream_progress_;
   std::string id_;
   int64_t created_s_ = std::time(nullptr);
+  std::chrono::steady_clock::time_point arrival_ = std::chrono::steady_clock::now();
   std::vector<Unwritten> choices_;
 };
 

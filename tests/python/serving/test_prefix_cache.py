@@ -338,6 +338,20 @@ def test_a_retry_goes_on_from_where_the_reading_was(kind, tmp_path):
         assert cached_tokens(complete(server, again)) >= read
 
 
+def test_a_stream_tells_how_far_its_prompt_has_been_read_only_if_asked(plain):
+    def progress_of(prompt, **fields):
+        asked = {"model": "m", "prompt": prompt, "max_tokens": 1, "extra_body": fields}
+        chunks = server.client().completions.create(**asked, stream=True)
+        told = [chunk.prompt_progress for chunk in chunks if hasattr(chunk, "prompt_progress")]
+        assert all(each["time_ms"] >= 0 for each in told)
+        return [(each["cache"], each["processed"], each["total"]) for each in told]
+
+    with serve(plain, served_model_name="m") as server:
+        prompt = prompt_of(1800, 0)
+        assert progress_of(prompt[:700]) == []
+        assert progress_of(prompt, return_progress=True) == [(640, 1152, 1800), (640, 1664, 1800)]
+
+
 def test_a_long_prompt_has_keep_alives_and_progress_in_the_log(plain, tmp_path):
     folder = shutil.copytree(plain, tmp_path / "model")
     tiny_models.edit_json(folder / "config.json", max_position_embeddings=2**20)
