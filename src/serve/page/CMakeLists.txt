@@ -8,8 +8,10 @@ set(type.svg "image/svg+xml")
 file(GLOB files CONFIGURE_DEPENDS *.html *.css *.js *.svg)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
 
+include(markdown-it.cmake)
+
 set(entries "")
-foreach(file IN LISTS files)
+foreach(file IN LISTS files ITEMS ${CMAKE_CURRENT_BINARY_DIR}/markdown-it.js)
   cmake_path(GET file FILENAME name)
   cmake_path(GET file EXTENSION LAST_ONLY extension)
   file(READ ${file} body)

@@ -2,9 +2,16 @@
 
 /**
  * @typedef {{content?: string, reasoning_content?: string}} Delta
- * @typedef {{completion_tokens: number}} Usage
- * @typedef {{choices: {delta: Delta, finish_reason: string | null}[], usage?: Usage}} Chunk
+ * @typedef {{completion_tokens: number, total_tokens: number}} Usage
+ * @typedef {{total: number, cache: number, processed: number, time_ms: number}} Progress
+ * @typedef {object} Chunk
+ * @property {{delta: Delta, finish_reason: string | null}[]} choices
+ * @property {Usage} [usage]
+ * @property {Progress} [prompt_progress]
  */
+
+/** A server that says nothing for this long is frozen or cut off. A stream has keep-alives. */
+export const silenceMs = 8000;
 
 export class ServerError extends Error {
   /**
@@ -45,13 +52,17 @@ async function call(path, options = {}) {
   throw new ServerError(message, response.status, error?.code);
 }
 
-/** @returns {Promise<import("./ranks.js").Job>} */
-export async function fetchJob() {
-  return (await call("ranks")).json();
+/** @returns {Promise<{job: import("./ranks.js").Job, adapters: string[]}>} */
+export async function fetchServed() {
+  const signal = AbortSignal.timeout(silenceMs);
+  const job = await (await call("ranks", { signal })).json();
+  /** @type {{data: {id: string, parent?: string}[]}} */
+  const { data } = await (await call("v1/models", { signal })).json();
+  return { job, adapters: data.filter(({ parent }) => parent).map(({ id }) => id) };
 }
 
 /**
- * The data of each server-sent event, until the connection ends in any way.
+ * The data of the server-sent events in each read, until the connection ends in any way.
  * @param {Response} response
  */
 async function* eventsOf(response) {
@@ -62,30 +73,32 @@ async function* eventsOf(response) {
     if (!read || read.done) return;
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop() ?? "";
-    for (const line of lines) {
-      if (line.startsWith("data:")) yield line.slice("data:".length).trim();
-    }
+    const events = lines.filter((line) => line.startsWith("data:"));
+    yield events.map((line) => line.slice("data:".length).trim());
   }
 }
 
 /**
- * Throws unless the reply is whole.
+ * Yields the chunks that came together, which for a keep-alive are none. Throws unless the reply
+ * is whole.
  * @param {object} request
  * @param {AbortSignal} signal
- * @returns {AsyncGenerator<Chunk>}
+ * @returns {AsyncGenerator<Chunk[]>}
  */
 export async function* streamChat(request, signal) {
   const body = JSON.stringify({
     ...request,
     stream: true,
     stream_options: { include_usage: true },
+    return_progress: true,
   });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  for await (const data of eventsOf(response)) {
-    if (data === "[DONE]") return;
-    const chunk = JSON.parse(data);
-    if (chunk.error) throw new ServerError(chunk.error.message);
-    yield chunk;
+  for await (const events of eventsOf(response)) {
+    const chunks = events.filter((data) => data !== "[DONE]").map((data) => JSON.parse(data));
+    yield chunks.filter(({ error }) => !error);
+    const error = chunks.at(-1)?.error;
+    if (error) throw new ServerError(error.message, response.status);
+    if (events.includes("[DONE]")) return;
   }
   throw new ServerError("the connection to the server was lost before the reply ended");
 }

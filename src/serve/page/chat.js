@@ -1,212 +1,162 @@
-// Runs the page: connects, sends messages, and tells of errors.
-
-import { fetchJob, ServerError, streamChat, useKey } from "./api.js";
-import { find } from "./dom.js";
-import { drawRanks } from "./ranks.js";
-import { checkSettings, isPanelOpen, requestFor, setPanel } from "./settings.js";
-import { Turn } from "./turn.js";
-
-const retryMs = 1000;
-
-const modelLine = find("model", HTMLElement);
-const scroller = find("scroller", HTMLElement);
-const turnList = find("turns", HTMLElement);
-const errorLine = find("error", HTMLElement);
-const unlock = find("unlock", HTMLFormElement);
-const keyBox = find("key", HTMLInputElement);
-const composer = find("composer", HTMLFormElement);
-const messageBox = find("message", HTMLTextAreaElement);
-const sendButton = find("send", HTMLButtonElement);
-
-/** @type {Turn[]} */
-const turns = [];
-/** @type {AbortController | undefined} */
-let replying;
-let retryTimer = 0;
-let followsReply = true;
-let lastTop = 0;
-
-/** @param {string} text */
-function showStatus(text) {
-  // A screen reader would repeat it on every write.
-  if (modelLine.textContent !== text) modelLine.textContent = text;
-}
-
-/** @param {unknown} error */
-function showError(error) {
-  let text = error instanceof Error ? error.message : `${error}`;
-  if (error instanceof ServerError && error.code === "context_length_exceeded") {
-    text += ", or start a new chat";
-  }
-  errorLine.textContent = `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
-}
-
-/** @param {unknown} error */
-function statusOf(error) {
-  return error instanceof ServerError ? error.status : 0;
-}
-
-/** @param {boolean} isLocked */
-function setLocked(isLocked) {
-  if (unlock.hidden !== isLocked) return;
-  unlock.hidden = !isLocked;
-  composer.hidden = isLocked;
-  (isLocked ? keyBox : messageBox).focus();
-}
-
-/** Learns what the server runs, and keeps trying while it is away or loading. */
-async function connect() {
-  clearTimeout(retryTimer);
-  try {
-    const job = await fetchJob();
-    setLocked(false);
-    // An owner's name or a long path would crowd out the part that matters.
-    const name = job.model.split("/").filter(Boolean).at(-1) ?? job.model;
-    showStatus(name);
-    document.title = `${name} · shardlm`;
-    drawRanks(job);
-  } catch (error) {
-    const status = statusOf(error);
-    setLocked(status === 401);
-    showStatus(status === 503 ? "Loading the model…" : "Not connected");
-    if (status === 401) {
-      if (keyBox.value) showError("the server does not accept this key");
-      keyBox.select();
-    } else if (status === 403) {
-      showError(error);
-    } else {
-      clearTimeout(retryTimer);
-      retryTimer = setTimeout(connect, retryMs);
-    }
-  }
-}
-
-function isTouchScreen() {
-  return matchMedia("(pointer: coarse)").matches;
-}
+// A chat is a tree of turns, so that editing or retrying loses nothing. One path of it is shown.
 
 /**
- * Keeps a growing reply's end in view, unless the user has scrolled up from it. Whatever shortens
- * the scroll range calls it at once: the browser then scrolls up too, and by the next frame that
- * cannot be told from the user's doing.
+ * @typedef {"stop" | "length" | "context" | "stopped" | "broken"} Ending
+ *
+ * @typedef {object} Turn A message and its reply.
+ * @property {string} chat
+ * @property {string} id
+ * @property {string} parent The turn before it, or empty.
+ * @property {number} createdMs
+ * @property {string} message
+ * @property {string} system
+ * @property {string} adapter Empty for the base.
+ * @property {number} forgotten How many of the turns before it the model was not shown.
+ * @property {string} reasoning
+ * @property {string} content
+ * @property {Ending} ending A reply under way is "broken", which is what a reload makes of it.
+ * @property {Figures} figures
+ *
+ * @typedef {object} Figures
+ * @property {number} tokens
+ * @property {boolean} [isEstimate]
+ * @property {number} [tokensPerS]
+ * @property {number} [firstS]
+ * @property {[used: number, most: number]} [context]
+ *
+ * @typedef {{id: string, title: string, updatedMs: number, leaf: string}} Header
  */
-function follow() {
-  if (!followsReply) return;
-  scroller.scrollTop = scroller.scrollHeight;
-  lastTop = scroller.scrollTop;
+
+const titleLength = 60;
+
+// randomUUID() needs HTTPS.
+function newId() {
+  return [...crypto.getRandomValues(new Uint32Array(3))].map((part) => part.toString(36)).join("");
 }
 
-function fitMessageBox() {
-  messageBox.style.height = "auto";
-  // A hidden box measures 0.
-  if (messageBox.scrollHeight > 0) messageBox.style.height = `${messageBox.scrollHeight}px`;
-  follow();
-}
-
-/** @param {string} text */
-function setMessage(text) {
-  messageBox.value = text;
-  fitMessageBox();
+/** @param {Turn} turn */
+export function hasReply(turn) {
+  return turn.content !== "" || turn.reasoning !== "" || turn.ending === "stop";
 }
 
 /**
- * Puts a message that got no reply back in the box, before what has been typed since.
+ * The model's template decides what reasoning stays.
  * @param {Turn} turn
+ * @returns {object[]}
  */
-function takeBack(turn) {
-  if (turns.at(-1) !== turn) return;
-  turns.pop();
-  turn.element.remove();
-  setMessage([turn.message, messageBox.value].filter(Boolean).join("\n"));
+function messagesOf(turn) {
+  const { message, content, reasoning } = turn;
+  const reply = { role: "assistant", content, reasoning_content: reasoning || undefined };
+  return [{ role: "user", content: message }, ...(hasReply(turn) ? [reply] : [])];
 }
 
-async function send() {
-  const message = messageBox.value;
-  if (replying || message.trim() === "" || !checkSettings()) return;
-  const earlier = turns.flatMap((turn) => turn.messages);
-  const request = requestFor([...earlier, { role: "user", content: message }]);
-  const turn = new Turn(message);
-  turns.push(turn);
-  turnList.append(turn.element);
-  followsReply = true;
-  errorLine.textContent = "";
-  setMessage("");
+/** @param {Turn} turn */
+function systemOf({ system }) {
+  return system ? [{ role: "system", content: system }] : [];
+}
 
-  replying = new AbortController();
-  sendButton.textContent = "Stop";
-  try {
-    for await (const chunk of streamChat(request, replying.signal)) turn.add(chunk);
-    turn.end();
-  } catch (error) {
-    const isStopped = replying.signal.aborted;
-    turn.end(isStopped ? "Stopped" : "Broken off");
-    if (!turn.hasReply) takeBack(turn);
-    if (!isStopped && statusOf(error) !== 401) showError(error);
+export class Chat {
+  /** @type {Map<string, Turn>} */
+  turns = new Map();
+  /** @type {import("./reply.js").Reply | undefined} */
+  reply;
+  /** @type {import("./notices.js").Notice | undefined} What went wrong with the last request. */
+  problem;
+
+  /** @param {Header} header */
+  constructor(header = { id: newId(), title: "", updatedMs: 0, leaf: "" }) {
+    this.header = header;
   }
-  replying = undefined;
-  sendButton.textContent = "Send";
-  // The server may have gone, or come back with another model or key.
-  await connect();
-}
 
-function startOver() {
-  replying?.abort();
-  turns.length = 0;
-  turnList.replaceChildren();
-  errorLine.textContent = "";
-  setPanel(false);
-  messageBox.focus();
-}
-
-function followReplies() {
-  scroller.addEventListener("scroll", () => {
-    const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 4;
-    if (isAtEnd || scroller.scrollTop < lastTop) followsReply = isAtEnd;
-    lastTop = scroller.scrollTop;
-  });
-  const observer = new ResizeObserver(follow);
-  observer.observe(turnList);
-  observer.observe(scroller);
-  new MutationObserver(follow).observe(turnList, { subtree: true, attributeFilter: ["open"] });
-}
-
-composer.addEventListener("submit", (event) => {
-  event.preventDefault();
-  // There a keyboard would come up and cover the reply.
-  if (!isTouchScreen()) messageBox.focus();
-  if (replying) {
-    replying.abort();
-  } else {
-    void send();
+  /** From the first turn to this one. */
+  path(id = this.header.leaf) {
+    const turns = [];
+    for (let turn = this.turns.get(id); turn; turn = this.turns.get(turn.parent)) turns.push(turn);
+    return turns.reverse();
   }
-});
 
-window.addEventListener("resize", fitMessageBox);
-messageBox.addEventListener("input", fitMessageBox);
-messageBox.addEventListener("keydown", (event) => {
-  // A touch keyboard has no Shift-Enter, so there Enter starts a line.
-  const startsLine = event.shiftKey || isTouchScreen();
-  if (event.key !== "Enter" || event.isComposing || startsLine) return;
-  event.preventDefault();
-  void send();
-});
+  /**
+   * The versions of the turn after this one, oldest first.
+   * @param {string} id
+   */
+  children(id) {
+    const found = [...this.turns.values()].filter(({ parent }) => parent === id);
+    return found.sort((one, other) => one.createdMs - other.createdMs);
+  }
 
-unlock.addEventListener("submit", (event) => {
-  event.preventDefault();
-  errorLine.textContent = "";
-  useKey(keyBox.value.trim());
-  void connect();
-});
+  /**
+   * Shows this turn, and the newest way on from it.
+   * @param {string} id
+   */
+  show(id) {
+    this.header.leaf = id;
+    const next = this.children(id).at(-1);
+    if (next) this.show(next.id);
+  }
 
-document.addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || event.isComposing) return;
-  replying?.abort();
-  if (!isPanelOpen()) return;
-  setPanel(false);
-  messageBox.focus();
-});
+  /**
+   * @param {string} parent
+   * @param {string} message
+   */
+  add(parent, message) {
+    /** @type {Turn} */
+    const turn = {
+      chat: this.header.id,
+      id: newId(),
+      parent,
+      createdMs: Date.now(),
+      message,
+      system: "",
+      adapter: "",
+      forgotten: this.turns.get(parent)?.forgotten ?? 0,
+      reasoning: "",
+      content: "",
+      ending: "broken",
+      figures: { tokens: 0 },
+    };
+    this.turns.set(turn.id, turn);
+    this.header.leaf = turn.id;
+    const words = message.trim().slice(0, 1000).replace(/\s+/g, " ");
+    this.header.title ||= [...words].slice(0, titleLength).join("");
+    return turn;
+  }
 
-find("new-chat", HTMLButtonElement).addEventListener("click", startOver);
-followReplies();
-messageBox.focus();
-void connect();
+  /**
+   * The earlier turns that the model is shown with this one.
+   * @param {Turn} turn
+   */
+  remembered(turn) {
+    return this.path(turn.parent).slice(turn.forgotten).filter(hasReply);
+  }
+
+  /**
+   * Leaves out the older half of those. Half, as every change means reading the rest again.
+   * @param {Turn} turn
+   */
+  forgetOldest(turn) {
+    const remembered = this.remembered(turn);
+    const kept = remembered[Math.ceil(remembered.length / 2)] ?? turn;
+    turn.forgotten = this.path(kept.parent).length;
+  }
+
+  /**
+   * What is sent to get this turn's reply, or the rest of it.
+   * @param {Turn} turn
+   */
+  prompt(turn) {
+    return [...systemOf(turn), ...[...this.remembered(turn), turn].flatMap(messagesOf)];
+  }
+
+  /** The path as a line that `train` reads, or nothing if it has no reply. */
+  trainingRow() {
+    const turns = this.path().filter(hasReply);
+    const last = turns.at(-1);
+    if (!last) return "";
+    const messages = turns.flatMap((turn) => {
+      const [message, reply] = messagesOf(turn);
+      // Learning an unfinished reply would teach the model to break off.
+      return [message, turn.ending === "stop" ? reply : { ...reply, weight: 0 }];
+    });
+    return `${JSON.stringify({ messages: [...systemOf(last), ...messages] })}\n`;
+  }
+}

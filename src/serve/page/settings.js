@@ -1,39 +1,69 @@
-// The side panel, and the request that its settings make.
+// The settings' form, which outlasts a reload, and the fields of a request that it makes.
 
-import { find } from "./dom.js";
+import { find, make, setText } from "./dom.js";
+import { openPanel } from "./panels.js";
+import { Kept } from "./store.js";
 
 const form = find("settings", HTMLFormElement);
-const toggle = find("panel-toggle", HTMLButtonElement);
+const numberBoxes = [...form.querySelectorAll("input")];
+const systemBox = find("system", HTMLTextAreaElement);
+const thinkingMenu = find("thinking", HTMLSelectElement);
 
 /**
- * On a narrow screen the panel takes the chat's place. On a wide one it is always there.
- * @param {boolean} isOpen
+ * The boxes take text, since one for numbers drops the comma of "0,2" as it is typed.
+ * @param {HTMLInputElement} box
+ * @returns {{value?: number, fault?: string}}
  */
-export function setPanel(isOpen) {
-  toggle.setAttribute("aria-expanded", `${isOpen}`);
-  document.body.classList.toggle("panel-open", isOpen);
+function read(box) {
+  const text = box.value.normalize("NFKC").trim();
+  if (text === "") return {};
+  const isWhole = box.inputMode === "numeric";
+  const isNumber = (isWhole ? /^\d+$/ : /^(\d+[.,]?\d*|[.,]\d+)$/).test(text);
+  const value = Number(text.replace(",", "."));
+  const { min, max } = box.dataset;
+  if (isNumber && value >= Number(min) && value <= Number(max)) return { value };
+  if (isWhole && !isNumber) return { fault: "Enter a whole number, in digits alone." };
+  return { fault: `Enter a number from ${min} to ${max}.` };
 }
 
-export function isPanelOpen() {
-  return document.body.classList.contains("panel-open");
+/** @param {HTMLInputElement} box */
+function showFault(box) {
+  const { fault = "" } = read(box);
+  box.setAttribute("aria-invalid", `${fault !== ""}`);
+  setText(find(`${box.name}-fault`, HTMLElement), fault);
 }
 
 /** Takes the user to a box that holds a bad value, if there is one. */
 export function checkSettings() {
-  if (form.checkValidity()) return true;
-  setPanel(true);
-  return form.reportValidity();
+  const bad = numberBoxes.find((box) => read(box).fault);
+  if (!bad) return true;
+  openPanel("panel");
+  bad.focus();
+  return false;
 }
 
-/** @param {object[]} messages */
-export function requestFor(messages) {
-  const { system, thinking, ...numbers } = Object.fromEntries(new FormData(form));
-  const given = Object.entries(numbers).filter(([, value]) => value !== "");
+export function systemPrompt() {
+  return systemBox.value;
+}
+
+export function samplingFields() {
+  const thinking = thinkingMenu.value;
   return {
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])),
+    ...Object.fromEntries(numberBoxes.map((box) => [box.name, read(box).value])),
     ...(thinking && { chat_template_kwargs: { enable_thinking: thinking === "on" } }),
   };
 }
 
-toggle.addEventListener("click", () => setPanel(!isPanelOpen()));
+for (const control of [systemBox, thinkingMenu, ...numberBoxes]) {
+  const kept = new Kept("localStorage", control.name);
+  control.value = kept.get();
+  control.addEventListener("input", () => kept.set(control.value));
+  control.addEventListener("change", () => kept.set(control.value));
+}
+for (const box of numberBoxes) {
+  const id = `${box.name}-fault`;
+  box.after(make("span", { id, class: "fault" }));
+  box.setAttribute("aria-errormessage", id);
+  box.addEventListener("input", () => showFault(box));
+  showFault(box);
+}

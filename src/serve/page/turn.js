@@ -1,94 +1,146 @@
-// One message and its reply, shown as it arrives.
+// Shows one message and its reply, with the buttons that copy, edit and retry them.
 
-import { counted, make } from "./dom.js";
-import { drawReply } from "./reply.js";
+import { hasReply } from "./chat.js";
+import { copy } from "./clipboard.js";
+import { fitToText, isSendKey, make, makeButton, patch, setText } from "./dom.js";
+import { describe } from "./figures.js";
+import { MarkdownView } from "./markdown.js";
+import { isFollowing, keepingPlace } from "./scrolling.js";
 
-export class Turn {
-  #reasoning = new Text();
-  #content = "";
+/**
+ * @typedef {import("./chat.js").Turn} Turn
+ * @typedef {object} Actions
+ * @property {(turn: Turn, message: string) => boolean} askAgain Returns whether it did.
+ * @property {(turn: Turn) => unknown} goOn
+ * @property {(turn: Turn, step: number) => unknown} switchVersion
+ */
+
+export class TurnView {
+  #turn;
+  #actions;
+  #markdown = new MarkdownView();
+  #shown = { content: "", isWhole: true };
+
+  #reasoning = make("p", { dir: "auto" });
   #thought = make(
     "details",
-    { class: "reasoning", open: "", hidden: "" },
+    { class: "reasoning" },
     make("summary", {}, "Reasoning"),
-    make("p", { dir: "auto" }, this.#reasoning),
+    this.#reasoning,
   );
-  #reply = make("div", { class: "reply" });
+  #progress = make("progress", { "aria-label": "Reading the prompt" });
   #figures = make("p", { class: "figures note" });
+  #version = make("span", { class: "note" });
 
-  #sentMs = performance.now();
-  #firstMs = 0;
-  #lastMs = 0;
-  // Until the server's own count comes at the end, a piece of text stands for a token.
-  #tokens = 0;
-  #isCountExact = false;
-  #isCutShort = false;
-
-  /** @param {string} message */
-  constructor(message) {
-    this.message = message;
+  /**
+   * @param {Turn} turn
+   * @param {Actions} actions
+   */
+  constructor(turn, actions) {
+    this.#turn = turn;
+    this.#actions = actions;
+    this.message = make("p", { class: "message", dir: "auto" }, turn.message);
+    this.edit = makeButton("Edit", () => this.#openEditor(), { class: "edit" });
+    this.retry = makeButton("Retry", () => actions.askAgain(turn, turn.message), {
+      class: "retry",
+    });
+    this.goOn = makeButton("Continue", () => actions.goOn(turn), { class: "continue" });
+    /** @type {HTMLButtonElement} */
+    this.copy = makeButton("Copy", () => copy(this.copy, turn.content), {
+      class: "copy",
+      "aria-label": "Copy reply",
+    });
+    this.previous = this.#makeStep("‹", "Previous version", -1);
+    this.next = this.#makeStep("›", "Next version", 1);
+    this.versions = make("span", { class: "versions" }, this.previous, this.#version, this.next);
+    this.asking = make("div", { class: "asking" }, this.edit, this.message);
+    const buttons = [this.versions, this.copy, this.retry, this.goOn];
     this.element = make(
       "article",
-      { "aria-busy": "true" },
+      {},
       make("h2", { class: "unseen" }, "You"),
-      make("p", { class: "message", dir: "auto" }, message),
+      this.asking,
       make("h2", { class: "unseen" }, "Model"),
       this.#thought,
-      this.#reply,
-      this.#figures,
+      this.#markdown.element,
+      this.#progress,
+      make("div", { class: "actions" }, ...buttons, this.#figures),
     );
+    // One listener serves the blocks, which come and go while the reply grows.
+    this.#markdown.element.addEventListener("click", ({ target }) => {
+      if (!(target instanceof HTMLButtonElement)) return;
+      void copy(target, target.closest(".code")?.querySelector("code")?.textContent ?? "");
+    });
   }
 
-  get hasReply() {
-    return this.#tokens > 0;
+  /**
+   * @param {string} sign
+   * @param {string} label
+   * @param {number} step
+   */
+  #makeStep(sign, label, step) {
+    const button = make("button", { type: "button", "aria-label": label }, sign);
+    button.addEventListener("click", () => this.#actions.switchVersion(this.#turn, step));
+    return button;
   }
 
-  /** As later requests tell of this turn. The model's template decides what reasoning stays. */
-  get messages() {
-    const reasoning_content = this.#reasoning.data || undefined;
-    return [
-      { role: "user", content: this.message },
-      { role: "assistant", content: this.#content, reasoning_content },
-    ];
+  /** @param {import("./chat.js").Chat} chat */
+  show(chat) {
+    const turn = this.#turn;
+    const reply = chat.reply?.turn === turn ? chat.reply : undefined;
+    const versions = chat.children(turn.parent);
+    setText(this.#version, `${versions.indexOf(turn) + 1} / ${versions.length}`);
+    this.versions.hidden = versions.length < 2;
+    this.copy.hidden = turn.content === "";
+    const isCut = hasReply(turn) && turn.ending !== "stop" && turn.ending !== "context";
+    this.goOn.hidden = !isCut || Boolean(reply) || chat.header.leaf !== turn.id;
+    for (const button of [this.retry, this.previous, this.next]) button.disabled = !!chat.reply;
+    this.element.ariaBusy = reply ? "true" : null;
+    this.showReply(reply);
   }
 
-  /** @param {import("./api.js").Chunk} chunk */
-  add({ choices: [choice], usage }) {
-    const { content, reasoning_content: reasoning } = choice?.delta ?? {};
-    if (reasoning) {
-      this.#thought.hidden = false;
-      this.#reasoning.appendData(reasoning);
+  /** @param {import("./reply.js").Reply} [reply] If it is under way. */
+  showReply(reply) {
+    const { reasoning, content } = this.#turn;
+    const shown = { content, isWhole: !reply };
+    if (reply && reasoning && !content && this.#thought.hidden) this.#thought.open = true;
+    // Not from under someone who has scrolled up to read it.
+    if (content && !this.#shown.content && isFollowing) this.#thought.open = false;
+    this.#thought.hidden = reasoning === "";
+    patch(this.#reasoning, [new Text(reasoning)]);
+
+    if (content !== this.#shown.content || shown.isWhole !== this.#shown.isWhole) {
+      if (reply) this.#markdown.showGrowing(content);
+      else this.#markdown.showWhole(content);
     }
-    if (content) {
-      if (this.#content === "") this.#thought.open = false;
-      this.#content += content;
-      drawReply(this.#reply, this.#content);
-    }
-    if (reasoning || content) {
-      this.#lastMs = performance.now();
-      if (this.#tokens++ === 0) this.#firstMs = this.#lastMs;
-    }
-    if (choice?.finish_reason === "length") this.#isCutShort = true;
-    if (usage) {
-      this.#tokens = usage.completion_tokens;
-      this.#isCountExact = true;
-    }
-    this.#showFigures();
+    this.#shown = shown;
+
+    this.#progress.hidden = !reply?.progress;
+    if (reply?.progress) this.#progress.value = reply.progress.processed / reply.progress.total;
+    setText(this.#figures, describe(this.#turn, reply));
   }
 
-  /** @param {string} [interruption] What ended the reply, if the model did not. */
-  end(interruption) {
-    this.#showFigures(interruption ?? (this.#isCutShort ? "Reached the length limit" : ""));
-    this.element.removeAttribute("aria-busy");
-  }
-
-  #showFigures(ending = "") {
-    if (!this.hasReply) return;
-    const figures = [`${this.#isCountExact ? "" : "about "}${counted(this.#tokens, "token")}`];
-    const seconds = (this.#lastMs - this.#firstMs) / 1000;
-    if (seconds > 0) figures.push(`${((this.#tokens - 1) / seconds).toFixed(1)} tokens/s`);
-    if (this.#firstMs > 0) {
-      figures.push(`first after ${((this.#firstMs - this.#sentMs) / 1000).toFixed(2)} s`);
-    }
-    this.#figures.textContent = [ending, ...figures].filter(Boolean).join(" · ");
+  #openEditor() {
+    const box = make("textarea", { dir: "auto", "aria-label": "Edit the message" });
+    const close = () => {
+      keepingPlace(() => editor.replaceWith(this.asking));
+      this.edit.focus();
+    };
+    const send = () => {
+      if (this.#actions.askAgain(this.#turn, box.value)) editor.replaceWith(this.asking);
+    };
+    const buttons = [makeButton("Cancel", close), makeButton("Send", send, { class: "primary" })];
+    const editor = make("div", { class: "editor" }, box, ...buttons);
+    box.value = this.#turn.message;
+    box.addEventListener("input", () => keepingPlace(() => fitToText(box)));
+    editor.addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && !event.isComposing) close();
+      else if (event.target === box && isSendKey(event)) send();
+      else return;
+      event.preventDefault();
+    });
+    this.asking.replaceWith(editor);
+    fitToText(box);
+    box.focus();
   }
 }

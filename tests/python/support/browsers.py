@@ -8,7 +8,7 @@ from selenium import webdriver
 from program import find_or_skip
 
 
-def start_chromium():
+def start_chromium(downloads):
     """The system's own, as conda-forge has none."""
     program = find_or_skip("chromium", "chromium-browser")
     driver = find_or_skip("chromedriver")
@@ -20,13 +20,16 @@ def start_chromium():
         options.add_argument(f"--{flag}")
     for feature in ("gpu", "quic", "background-networking", "component-update", "sync"):
         options.add_argument(f"--disable-{feature}")
+    settings = {"download.default_directory": str(downloads)}
+    settings["profile.default_content_setting_values.automatic_downloads"] = 1
+    options.add_experimental_option("prefs", settings)
     if os.geteuid() == 0:
         # It does not start as root otherwise.
         options.add_argument("--no-sandbox")
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
 
-def start_firefox():
+def start_firefox(downloads):
     """The one of env/web.txt, with the libraries beside it."""
     prefix = Path(os.environ["SHARDLM_WEB_TOOLS"])
     options = webdriver.FirefoxOptions()
@@ -36,6 +39,9 @@ def start_firefox():
     options.set_preference("network.dns.disabled", True)
     options.set_preference("network.proxy.type", 0)
     options.set_preference("network.connectivity-service.enabled", False)
+    options.set_preference("browser.download.folderList", 2)
+    options.set_preference("browser.download.dir", str(downloads))
+    options.set_preference("browser.download.alwaysOpenPanel", False)
     env = os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib")}
     service = webdriver.FirefoxService(str(prefix / "bin/geckodriver"), env=env)
     return webdriver.Firefox(options, service)

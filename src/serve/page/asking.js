@@ -1,0 +1,94 @@
+// Gets a turn its reply: saves it as it grows, and says what went wrong and how to go on.
+
+import { ServerError, silenceMs } from "./api.js";
+import { connect, connection, context } from "./connection.js";
+import { chats, save } from "./library.js";
+import { sentenceOf } from "./notices.js";
+import { isTooLong, Reply } from "./reply.js";
+
+/**
+ * @typedef {import("./chat.js").Chat} Chat
+ * @typedef {import("./notices.js").Notice} Notice
+ */
+
+const tickMs = 1000;
+
+/** @type {Notice} */
+const silence = {
+  text: "The server has stopped answering. It may be frozen, or cut off. If it wakes, the reply goes on.",
+};
+/** @type {WeakSet<Notice>} Those that a server which answers again has made untrue. */
+const outages = new WeakSet();
+
+/**
+ * @param {() => unknown} [forgetAndGoOn] Left out if there is nothing to forget.
+ * @returns {Notice}
+ */
+export function contextNotice(forgetAndGoOn) {
+  const limit = Number.isFinite(context) ? ` of ${context.toLocaleString("en")} tokens` : "";
+  const newChat = { "New chat": () => location.assign("#") };
+  if (!forgetAndGoOn) {
+    const text = `This turn alone fills the model's context${limit}. Ask for less at a time.`;
+    return { text, ways: newChat };
+  }
+  return {
+    text: `The model's context${limit} is full. It can go on without the oldest turns, which stay on this page.`,
+    ways: { "Forget the oldest turns and go on": forgetAndGoOn, ...newChat },
+  };
+}
+
+/**
+ * @param {unknown} error
+ * @returns {Notice | undefined}
+ */
+function noticeOf(error) {
+  const status = error instanceof ServerError ? error.status : -1;
+  // The form for the key says it.
+  if (status === 401) return undefined;
+  const notice = { text: sentenceOf(error) };
+  if (status === 0 || status >= 502) outages.add(notice);
+  return notice;
+}
+
+/**
+ * Resolves to whether the prompt was too long. Any other failure becomes the chat's problem.
+ * @param {Chat} chat
+ * @param {import("./chat.js").Turn} turn
+ * @param {{settings: object, forgets: boolean, onNews: () => void}} options
+ */
+export async function fetchReply(chat, turn, { settings, forgets, onNews }) {
+  const reply = new Reply(chat, turn, context);
+  const saveUnlessDeleted = () => chats.has(chat.header.id) && save(chat, [turn]);
+  const notice = () => {
+    chat.problem = performance.now() - reply.heardMs > silenceMs ? silence : undefined;
+    onNews();
+  };
+  let savedFigures = turn.figures;
+  const ticks = setInterval(() => {
+    notice();
+    if (savedFigures !== turn.figures) void saveUnlessDeleted();
+    savedFigures = turn.figures;
+  }, tickMs);
+  window.addEventListener("pagehide", saveUnlessDeleted);
+
+  chat.reply = reply;
+  chat.problem = undefined;
+  chat.header.updatedMs = Date.now();
+  void save(chat, [turn]);
+  const error = await reply.run(settings, forgets, notice).catch((thrown) => thrown);
+
+  clearInterval(ticks);
+  window.removeEventListener("pagehide", saveUnlessDeleted);
+  chat.reply = undefined;
+  chat.problem = error && !isTooLong(error) ? noticeOf(error) : undefined;
+  void saveUnlessDeleted();
+  // The server may have gone, or come back with another model or key.
+  void connect();
+  return isTooLong(error);
+}
+
+connection.addEventListener("connect", () => {
+  for (const chat of chats.values()) {
+    if (chat.problem && outages.has(chat.problem)) chat.problem = undefined;
+  }
+});

@@ -1,0 +1,35 @@
+// The notices above the message box. Each source has at most one, and takes it away itself.
+
+import { find, make, makeButton } from "./dom.js";
+
+/**
+ * @typedef {object} Notice
+ * @property {string} text
+ * @property {Record<string, () => unknown>} [ways] Buttons, by their labels.
+ */
+
+const area = find("notices", HTMLElement);
+/** @type {Map<string, {notice: Notice, element: HTMLElement}>} */
+const shown = new Map();
+
+/**
+ * @param {"connection" | "storage" | "chat"} source
+ * @param {Notice} [notice]
+ */
+export function setNotice(source, notice) {
+  const old = shown.get(source);
+  if (old?.notice === notice) return;
+  old?.element.remove();
+  shown.delete(source);
+  if (!notice) return;
+  const buttons = Object.entries(notice.ways ?? {}).map(([label, act]) => makeButton(label, act));
+  const element = make("div", {}, make("p", {}, notice.text), ...buttons);
+  shown.set(source, { notice, element });
+  area.append(element);
+}
+
+/** @param {unknown} error */
+export function sentenceOf(error) {
+  const text = error instanceof Error ? error.message || error.name : `${error}`;
+  return `${text.charAt(0).toUpperCase()}${text.slice(1).replace(/\.$/, "")}.`;
+}
