@@ -50,6 +50,7 @@ nav:
       - Models: models.md
       - GGUF files: gguf.md
       - Serving: serving.md
+      - The chat page: chat-page.md
       - The Messages API: messages.md
       - The Responses API: responses.md
       - Embeddings: embeddings.md

@@ -191,7 +191,7 @@ def test_two_tabs_see_each_others_turns_and_write_over_none(page, open_page, ser
 def test_a_full_store_is_reported_and_catches_up_once_it_has_room(page):
     page.run("""
         seen.put = IDBObjectStore.prototype.put;
-        IDBObjectStore.prototype.put = () => { throw new DOMException("Full", "QuotaExceededError"); }
+        IDBObjectStore.prototype.put = () => { throw new DOMException("Full"); }
     """)
     assert page.ask("1(story)") == STORY
     assert "cannot store chats. Full." in page.text("#notices")

@@ -178,7 +178,7 @@ def test_5000_tokens_leave_the_readers_place_selection_and_focus_alone(page):
         seen.early = 0;
         new MutationObserver((changes) => {
           const blocks = [...document.querySelector('.reply').children].slice(0, 40);
-          seen.early += changes.filter(({ target }) => blocks.some((b) => b.contains(target))).length;
+          seen.early += changes.filter((c) => blocks.some((b) => b.contains(c.target))).length;
         }).observe(turns, { subtree: true, childList: true, characterData: true });""")
     place = "return [document.activeElement.getBoundingClientRect().top, `${getSelection()}`]"
     before = page.run(place)
