@@ -17,6 +17,7 @@
 #include "launch/failure.h"
 #include "launch/output.h"
 #include "measure/scaling/figures.h"
+#include "measure/scaling/finding.h"
 #include "measure/scaling/study_folder.h"
 #include "measure/scaling/timed_job.h"
 #include "runtime/host_cpus.h"
@@ -300,7 +301,8 @@ class ScalingCommand final : public JobCommand {
       print_log(last_line);
       return;
     }
-    std::string text = format_table(figures_table(figures_of(results))) + '\n';
+    std::string text = fmt::format("{}\n\n{}\n", finding_of(results).text,
+                                   format_table(figures_table(figures_of(results))));
     for (const Cell& cell : results.cells) {
       if (!cell.measured) text += describe_cell(cell);
     }

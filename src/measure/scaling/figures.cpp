@@ -9,6 +9,7 @@
 #include <set>
 
 #include "formats/json/json_file.h"
+#include "measure/scaling/finding.h"
 #include "runtime/console.h"
 
 namespace shardlm {
@@ -136,7 +137,14 @@ std::string results_csv(const ScalingResults& results) {
 }
 
 std::string results_json(const ScalingResults& results) {
-  return with_figures(results).dump() + '\n';
+  const ScalingFinding finding = finding_of(results);
+  const Cell* best = finding.best;
+  Json report = with_figures(results);
+  report["finding"] = {{"strategy", best != nullptr ? Json(name_of(best->strategy)) : Json()},
+                       {"ranks", best != nullptr ? Json(best->ranks) : Json()},
+                       {"limit", name_of(finding.limit)},
+                       {"text", finding.text}};
+  return report.dump() + '\n';
 }
 
 }  // namespace shardlm

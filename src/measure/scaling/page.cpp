@@ -9,6 +9,7 @@
 #include <set>
 
 #include "measure/scaling/figures.h"
+#include "measure/scaling/finding.h"
 #include "runtime/console.h"
 
 namespace shardlm {
@@ -32,6 +33,8 @@ small { display: block; font-size: 13px }
   grid-template-columns: repeat(auto-fit, minmax(min(300px, 100%), 1fr)) }
 .card { margin: 0; padding: 14px 16px; background: var(--card); border: 1px solid var(--rule);
   border-radius: 10px; break-inside: avoid }
+.finding { margin: 16px 0 14px; border-left: 4px solid var(--link); color: var(--ink);
+  font-size: 18px }
 .card strong { display: block; font-size: 22px }
 .legend { display: flex; flex-wrap: wrap; gap: 4px 22px; margin-top: 26px }
 .swatch { width: 12px; height: 12px; margin-right: 7px }
@@ -345,6 +348,7 @@ std::string results_page(const ScalingResults& results) {
 <title>{model}: scaling of training</title>
 <style>{style}</style>
 <h1>{model}</h1>
+<p class="card finding">{finding}</p>
 <p>{kind}</p>
 {plots}<h2>Every run</h2>
 {table}{caveats}<p><a download="results.csv" href="{csv}">Download as CSV</a></p>
@@ -352,6 +356,7 @@ std::string results_page(const ScalingResults& results) {
 {job}</html>
 )",
       fmt::arg("model", as_html(results.model)), fmt::arg("style", style_sheet),
+      fmt::arg("finding", as_html(finding_of(results).text)),
       fmt::arg("kind", results.is_weak
                            ? "Weak scaling of training: the batch grows with the ranks."
                            : "Strong scaling of training: more ranks share the same batch."),

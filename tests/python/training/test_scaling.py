@@ -149,7 +149,8 @@ def test_runs_that_do_not_fit_are_all_tried_and_recorded(job, tmp_path, outside)
     assert "every run failed" in scaling(**values, outside=outside, status=2).stderr
     errors = [cell["error"] for cell in cells_of(job["output"]).values()]
     assert len(errors) == 2
-    assert all("memory" in error for error in errors)
+    assert all("not enough memory" in error for error in errors)
+    assert "No run finished" in Page(job["output"]).text
     # Failures alone do not hold on to the folder.
     scaling(**job, strategies="ddp", rank_counts=1)
     assert list(cells_of(job["output"])) == [("ddp", 1)]
@@ -162,6 +163,7 @@ def test_a_rank_count_that_cannot_start_does_not_fail_the_study(job):
     cells = cells_of(job["output"])
     assert float(cells["ddp", 1]["speed_up"]) == 1
     assert "not enough memory for 1024 ranks" in cells["ddp", 1024]["error"]
+    assert "memory limits it: the run on 1024 ranks did not fit" in result.stdout
 
 
 def test_figures_are_against_each_strategys_smallest_run_that_fits(tmp_path):
@@ -194,6 +196,29 @@ def test_figures_are_against_each_strategys_smallest_run_that_fits(tmp_path):
         for line in page.all("polyline")[2:4]
     )
     assert (fsdp[0] - fsdp[1]) / (ddp[0] - ddp[1]) == pytest.approx(math.log(5, 3), rel=0.01)
+
+
+def test_each_report_opens_with_the_finding_of_all_that_was_merged(job, tmp_path):
+    # A job's own description, which the finding takes the batch from.
+    scaling(**job, strategies="ddp", rank_counts=1)
+    described = json.loads((job["output"] / "results.json").read_text())["job"]
+    small = write_study(tmp_path / "a", [("ddp", 2, 200), ("fsdp", 4, 390)], job=described)
+    large = write_study(tmp_path / "b", [("fsdp", 8, 351)], job=described)
+    output = tmp_path / "both"
+    text = (
+        "Use fsdp on 4 ranks (390 tokens/s); the batch limits it: on 8 ranks it is 10% slower, "
+        "and has 4 rows to divide among 8 ranks."
+    )
+    printed = scaling("--merge", small, "--merge", large, output=output).stdout
+    assert printed.startswith(f"{text}\n\nstrategy")
+    assert Page(output).text.index(text) < Page(output).text.index("Strong scaling")
+    assert "finding" not in json.loads((output / "results.json").read_text())
+
+    saved = tmp_path / "printed.json"
+    saved.write_text(scaling(merge=output, output=output, json=True).stdout)
+    finding = {"strategy": "fsdp", "ranks": 4, "limit": "batch", "text": text}
+    assert json.loads(saved.read_text())["finding"] == finding
+    assert scaling(merge=saved, output=tmp_path / "again").stdout.startswith(text)
 
 
 def test_the_page_stands_alone_and_users_text_stays_text(tmp_path):
