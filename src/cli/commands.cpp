@@ -12,6 +12,7 @@ Commands all_commands() {
   commands.push_back(export_command());
   commands.push_back(scaling_command());
   commands.push_back(download_command());
+  commands.push_back(models_command());
   commands.push_back(plan_command());
   commands.push_back(doctor_command());
   commands.push_back(bench_command());

@@ -13,6 +13,7 @@ std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> merge_command();
 std::unique_ptr<Command> export_command();
 std::unique_ptr<Command> download_command();
+std::unique_ptr<Command> models_command();
 std::unique_ptr<Command> plan_command();
 std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> bench_command();

@@ -167,8 +167,17 @@ fs::path HubCache::blob(const std::string& etag) const {
   return folder_ / "blobs" / etag;
 }
 
+fs::path HubCache::lock_folder() const {
+  return folder_.parent_path() / ".locks" / folder_.filename();
+}
+
 fs::path HubCache::lock_file(const std::string& etag) const {
-  return folder_.parent_path() / ".locks" / folder_.filename() / (etag + ".lock");
+  return lock_folder() / (etag + ".lock");
+}
+
+fs::path HubCache::use_lock_file(const std::string& commit, std::string gguf_file) const {
+  std::ranges::replace(gguf_file, '/', '+');
+  return lock_folder() / fmt::format("{}-{}.use", commit, gguf_file);
 }
 
 std::optional<HubName> HubName::parse(std::string_view text) {

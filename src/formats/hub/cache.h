@@ -8,7 +8,10 @@
 //                       .ask_again/COMMIT       ours alone: a file got a 404 that proves nothing
 //                       .gguf/COMMIT.txt        ours alone: the names of the commit's GGUF files
 //                       .gguf/COMMIT/FILE       ours alone: the start of one, for its header
-//   .locks/models--OWNER--NAME/ETAG.lock
+//   .locks/models--OWNER--NAME/ETAG.lock        held while that blob downloads
+//                              COMMIT-FILE.use  ours alone: shared by the jobs that use a model
+//   blobs/HA/HASH                               a file that huggingface_hub shares among
+//                                               repositories, whose blobs link to it
 //
 // What fails to write throws std::filesystem::filesystem_error.
 #pragma once
@@ -51,7 +54,10 @@ class HubCache {
   std::filesystem::path snapshot(const std::string& commit) const;
   std::filesystem::path gguf_folder() const { return folder_ / ".gguf"; }
   std::filesystem::path blob(const std::string& etag) const;
+  std::filesystem::path lock_folder() const;
   std::filesystem::path lock_file(const std::string& etag) const;
+  // For the model in that GGUF file, or else in the snapshot's other files.
+  std::filesystem::path use_lock_file(const std::string& commit, std::string gguf_file = {}) const;
 
  private:
   std::filesystem::path folder_;

@@ -2,94 +2,17 @@
 
 #include <fmt/ranges.h>
 #include <algorithm>
-#include <cctype>
-#include <set>
-#include <sstream>
 
 #include "formats/files/durable_file.h"
 #include "formats/gguf/model_file.h"
 #include "formats/hub/fetch.h"
+#include "formats/hub/gguf_names.h"
+#include "formats/hub/use_locks.h"
 
 namespace shardlm {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view gguf_suffix = ".gguf";
-
-std::string in_capitals(std::string text) {
-  for (char& letter : text) {
-    letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
-  }
-  return text;
-}
-
-// Only the first of several parts, and no projector, draft head or importance matrix.
-std::vector<std::string> models_among(std::vector<std::string> files) {
-  std::erase_if(files, [](const std::string& file) {
-    if (!file.ends_with(gguf_suffix) || !is_inner_path(file)) return true;
-    const std::string name = in_capitals(fs::path(file).filename());
-    const auto part = gguf::PartName::parse(file);
-    return (part && part->number != 1) || name.find("MMPROJ") != std::string::npos ||
-           name.starts_with("MTP-") || name.starts_with("IMATRIX") ||
-           name.ends_with("IMATRIX.GGUF");
-  });
-  std::ranges::sort(files);
-  return files;
-}
-
-std::string stem_of(const std::string& file) {
-  const auto part = gguf::PartName::parse(file);
-  return in_capitals(part ? part->stem : file.substr(0, file.size() - gguf_suffix.size()));
-}
-
-// "Q4_K_M" of model-Q4_K_M.gguf. Unsloth's dynamic files have "UD-" as a part of theirs.
-std::string tag_of(const std::string& file) {
-  const std::string stem = stem_of(file);
-  const size_t start = stem.find_last_of("-./") + 1;
-  return stem.substr(stem.substr(0, start).ends_with("-UD-") ? start - 3 : start);
-}
-
-std::string describe_tags(const std::vector<std::string>& models) {
-  std::set<std::string> tags;
-  for (const std::string& file : models) {
-    tags.insert(printable(tag_of(file)));
-  }
-  return fmt::to_string(fmt::join(tags, ", "));
-}
-
-std::string choose_gguf(const HubName& name, const std::vector<std::string>& models) {
-  if (models.empty())
-    throw InputError("{} has no GGUF file of a model; leave out :{}", name.id, name.tag);
-  if (std::ranges::count(models, name.tag) > 0) return name.tag;
-  const std::string tag = in_capitals(name.tag);
-  std::vector<std::string> same;
-  std::vector<std::string> similar;
-  for (const std::string& file : models) {
-    if (tag_of(file) == tag) same.push_back(file);
-    const std::string stem = stem_of(file);
-    const auto ends_after = [&](char mark) { return stem.ends_with(mark + tag); };
-    if (std::ranges::any_of(std::string_view("-._/"), ends_after)) similar.push_back(file);
-  }
-  const std::vector<std::string>& found = same.empty() ? similar : same;
-  if (found.size() == 1) return found.front();
-  if (found.empty()) {
-    throw InputError("{} has no GGUF file for {}. It has {}", name.id, name.tag,
-                     describe_tags(models));
-  }
-  throw InputError("{} has several GGUF files for {}. Name one, as in {}:{} or {}:{}", name.id,
-                   name.tag, name.id, found[0], name.id, found[1]);
-}
-
-std::vector<std::string> parts_of(const std::string& first) {
-  const auto name = gguf::PartName::parse(first);
-  if (!name) return {first};
-  std::vector<std::string> parts;
-  for (int number = 1; number <= name->count; ++number) {
-    parts.push_back(name->with_number(number));
-  }
-  return parts;
-}
 
 class GgufDownload {
  public:
@@ -103,6 +26,7 @@ class GgufDownload {
 
   fs::path run() {
     const std::string first = choose_gguf(name_, list_models());
+    hold_until_exit(cache_.use_lock_file(commit_, first));
     const std::vector<std::string> parts = parts_of(first);
     const auto has_all = [&](const fs::path& folder) {
       return std::ranges::all_of(parts, [&](const auto& part) { return exists(folder / part); });
@@ -131,19 +55,10 @@ class GgufDownload {
   fs::path list_file() const { return cache_.gguf_folder() / (commit_ + ".txt"); }
 
   std::vector<std::string> list_models() {
-    if (!commit_.empty() && exists(list_file())) {
-      std::vector<std::string> files;
-      std::istringstream lines(read_text_file(list_file()));
-      for (std::string line; std::getline(lines, line);) {
-        files.push_back(line);
-      }
-      return models_among(files);
-    }
+    if (!commit_.empty() && exists(list_file())) return read_listed_models(list_file());
     // Another program may have downloaded the file. The hub is then not worth a wait.
     std::vector<std::string> cached = list_cached_models();
-    const auto is_wanted = [&](const std::string& file) {
-      return file == name_.tag || tag_of(file) == in_capitals(name_.tag);
-    };
+    const auto is_wanted = [&](const std::string& file) { return is_named_by(file, name_.tag); };
     if (std::ranges::any_of(cached, is_wanted)) return cached;
     if (settings_.offline) {
       if (cached.empty()) refuse_offline();
@@ -158,6 +73,8 @@ class GgufDownload {
     const OpenFile lock = lock_blob(cache_.lock_file(commit_), [] {});
     create_directories(cache_.gguf_folder());
     write_durably(list_file(), fmt::to_string(fmt::join(models, "\n")));
+    // huggingface_hub takes a branch without a snapshot for damage.
+    create_directories(cache_.snapshot(commit_));
     cache_.record_commit(name_.revision, commit_);
     return models;
   }

@@ -17,7 +17,8 @@
 #include "formats/hub/client.h"
 #include "formats/hub/fetch.h"
 #include "formats/hub/gguf_download.h"
-#include "formats/json/json_object.h"
+#include "formats/hub/snapshot.h"
+#include "formats/hub/use_locks.h"
 #include "formats/tiktoken_file.h"
 #include "formats/weights/weight_files.h"
 
@@ -26,31 +27,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* config_file = "config.json";
-constexpr const char* weights_file = "model.safetensors";
-constexpr const char* index_file = "model.safetensors.index.json";
 constexpr const char* tokenizer_file = "tokenizer.json";
 // A model may lack any of these.
 constexpr std::array tokenizer_extras{"chat_template.jinja", "special_tokens_map.json"};
 constexpr std::array main_side_files{"generation_config.json", "tokenizer_config.json",
                                      tokenizer_file};
-
-std::set<std::string> shards_named_by(const fs::path& index_path) {
-  std::set<std::string> shards = list_shards(index_path);
-  for (const std::string& shard : shards) {
-    if (!is_inner_path(shard)) {
-      throw InputError("{} names {}, which is not a file in the model's folder",
-                       index_path.string(), printable(shard));
-    }
-  }
-  return shards;
-}
-
-bool has_weights(const fs::path& snapshot) {
-  const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
-  return has(weights_file) ||
-         (has(index_file) && std::ranges::all_of(shards_named_by(snapshot / index_file), has));
-}
 
 bool is_settled(FileState state) {
   return state == FileState::cached || state == FileState::absent;
@@ -88,6 +69,7 @@ class Download {
     }
     // All else comes from this commit, even if the branch moves meanwhile.
     commit_ = config->commit;
+    hold_until_exit(cache_.use_lock_file(commit_));
     if (!is_cached(config_file)) fetch_all({&*config, 1});
 
     if (request_.files != ModelFiles::config) {
@@ -243,6 +225,7 @@ fs::path find_hub_model(const ModelRequest& request, const HubSettings& settings
                         const HubName& name) {
   const HubCache cache(settings.cache, name.id);
   const std::optional<std::string> commit = cache.commit_of(name.revision);
+  if (commit && fs::exists(cache.snapshot(*commit))) hold_until_exit(cache.use_lock_file(*commit));
   const bool has_config = commit && cache.state(*commit, config_file) == FileState::cached;
   if (has_config) {
     fs::path snapshot = cache.snapshot(*commit);
