@@ -6,6 +6,7 @@ Start `shardlm serve` first. The prompt is a pattern that a greedy model keeps r
 import argparse
 import shutil
 import statistics
+import time
 
 from selenium import webdriver
 
@@ -24,9 +25,9 @@ def tide_{0}(hour):
 """
 PROMPT = "Write parts 1 to 200 of this manual in full, each like these:\n\n"
 
-# Resolves to the milliseconds between frames.
+# Leaves the milliseconds between frames in `gaps`.
 STREAM = """
-const [prompt, tokens, done] = arguments;
+const [prompt, tokens] = arguments;
 settings.temperature.value = 0;
 settings.max_completion_tokens.value = tokens;
 message.value = prompt;
@@ -35,7 +36,7 @@ const times = [];
 requestAnimationFrame(function note(time) {
   times.push(time);
   if (send.textContent === "Stop") return requestAnimationFrame(note);
-  done(times.slice(1).map((each, index) => each - times[index]));
+  window.gaps = times.slice(1).map((each, index) => each - times[index]);
 });
 """
 
@@ -56,12 +57,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with start_chromium() as browser:
-        browser.command_executor.client_config.timeout = 3600
-        browser.set_script_timeout(3600)
         browser.get(arguments.url)
         browser.execute_cdp_cmd("Emulation.setCPUThrottlingRate", {"rate": arguments.slowdown})
         prompt = PROMPT + "".join(map(PART.format, (1, 2, 3)))
-        gaps_ms = browser.execute_async_script(STREAM, prompt, arguments.tokens)
+        browser.execute_script(STREAM, prompt, arguments.tokens)
+        while not (gaps_ms := browser.execute_script("return window.gaps")):
+            time.sleep(5)
         tables, blocks = (
             len(browser.find_elements("css selector", f".reply {tag}")) for tag in ("table", "pre")
         )
