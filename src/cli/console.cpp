@@ -4,11 +4,15 @@
 
 #include <fmt/format.h>
 #include <chrono>
+#include <cstdlib>
 #include <map>
+#include <memory>
 #include <utility>
 
 #include "base/integers.h"
+#include "cli/progress_line.h"
 #include "launch/output.h"
+#include "launch/terminal.h"
 
 namespace shardlm {
 namespace {
@@ -99,10 +103,22 @@ std::filesystem::path download_with_progress(ModelRequest request) {
   return folder;
 }
 
+OnProgress make_progress_display() {
+  return [line = std::make_shared<ProgressLine>()](std::string_view task, double fraction) {
+    line->show(task, fraction, fmt::format("{}%", static_cast<int>(100 * fraction)));
+  };
+}
+
 }  // namespace
 
 Console console() {
-  return {print_log, download_with_progress, isatty(STDERR_FILENO) != 0};
+  return {print_notice, download_with_progress, isatty(STDERR_FILENO) != 0, make_progress_display};
+}
+
+bool is_output_colored() {
+  const char* no_color = std::getenv("NO_COLOR");
+  return isatty(STDOUT_FILENO) != 0 && !is_dumb_terminal() &&
+         (no_color == nullptr || *no_color == '\0');
 }
 
 }  // namespace shardlm

@@ -1,4 +1,4 @@
-// Where the runtime's notes and the progress of downloads go: to standard error.
+// Where the runtime's notes and the progress of downloads and loading go: to standard error.
 #pragma once
 
 #include "runtime/console.h"
@@ -6,5 +6,8 @@
 namespace shardlm {
 
 Console console();
+
+// Whether standard output is a terminal that has colors, and NO_COLOR is not set.
+bool is_output_colored();
 
 }  // namespace shardlm

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "launch/output.h"
+#include "launch/terminal.h"
 
 namespace shardlm {
 namespace {
@@ -20,7 +21,7 @@ constexpr int progress_bar_width = 20;
 }  // namespace
 
 ProgressLine::ProgressLine()
-    : is_terminal_(isatty(STDERR_FILENO) != 0),
+    : is_terminal_(isatty(STDERR_FILENO) != 0 && !is_dumb_terminal()),
       next_update_(Clock::now() + (is_terminal_ ? first_redraw_delay : logged_progress_interval)) {}
 
 void ProgressLine::show(std::string_view label, double fraction, std::string_view detail) {
@@ -30,8 +31,9 @@ void ProgressLine::show(std::string_view label, double fraction, std::string_vie
   const std::string filled(static_cast<size_t>(progress_bar_width * std::clamp(fraction, 0.0, 1.0)),
                            '=');
   // Wrapping is off meanwhile, or each redraw on a narrow terminal would leave a line behind.
-  print_log(fmt::format("\r\x1b[K\x1b[?7l{} [{:{}}] {}\x1b[?7h", label, filled, progress_bar_width,
-                        detail));
+  // The cursor goes back for the sake of print_notice().
+  print_log(fmt::format("\r\x1b[K\x1b[?7l{} [{:{}}] {}\x1b[?7h\r", label, filled,
+                        progress_bar_width, detail));
   is_drawn_ = true;
 }
 

@@ -116,7 +116,7 @@ int64_t calibration_bytes(const ModelSpec& spec, WeightLayout weights) {
 }
 
 InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat format,
-                          std::byte* weights) {
+                          std::byte* weights, const OnProgress& on_progress) {
   // Neither the cache's type nor the way of drafting may change the weights.
   spec.kv_dtype = sample_kv_dtype;
   spec.drop_drafter();
@@ -146,7 +146,9 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
   // Not the context, which the user may have shortened.
   const int64_t positions =
       spec.position_embedding ? spec.parameters.at(*spec.position_embedding).rows : sample_tokens;
-  for (int64_t position = 1; position <= std::min(sample_tokens, positions); ++position) {
+  const int64_t steps = std::min(sample_tokens, positions);
+  TaskProgress progress(on_progress, "Calibrating", steps);
+  for (int64_t position = 1; position <= steps; ++position) {
     StepPlan plan;
     std::vector<Prediction> predicted;
     scheduler.plan_step(plan, predicted);
@@ -165,6 +167,7 @@ InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat f
     for (size_t row = 0; row < tokens.size(); ++row) {
       scheduler.append(predicted[row].sequence, tokens[row]);
     }
+    progress.add(1);
   }
   return queue.take_sizes();
 }

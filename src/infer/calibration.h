@@ -5,6 +5,7 @@
 // matrix's input has the same bits on any cut.
 #pragma once
 
+#include "base/progress.h"
 #include "comm/tensor_link.h"
 #include "model/weights/column_scales.h"
 #include "model/weights/resident_weights.h"
@@ -27,6 +28,6 @@ int64_t calibration_bytes(const ModelSpec& spec, WeightLayout weights);
 
 // Collective, and only for CPUs. `weights` is the block of memory that lay_out_weights describes.
 InputSizes measure_inputs(const RankPlace& place, ModelSpec spec, WeightFormat format,
-                          std::byte* weights);
+                          std::byte* weights, const OnProgress& on_progress);
 
 }  // namespace shardlm

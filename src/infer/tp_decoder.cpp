@@ -15,7 +15,8 @@ StepLimits default_step_limits(bool on_host) {
 }
 
 TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
-                     const ParameterSource& parameters, const DecoderSettings& settings)
+                     const ParameterSource& parameters, const DecoderSettings& settings,
+                     const OnProgress& on_progress)
     : device_(device),
       communicator_(communicator),
       spec_(std::move(spec)),
@@ -30,7 +31,7 @@ TpDecoder::TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
       cache_size_(agree_on_cache(device, communicator, spec_, settings)),
       shard_(device, *queue_, *link_, spec_,
              load_weights({device, *queue_, communicator, stage(), *link_, partition_}, spec_,
-                          parameters, settings.format, settings.weight_cache.get()),
+                          parameters, settings.format, settings.weight_cache.get(), on_progress),
              {partition_, limits(), cache_size_, context()}),
       summary_(device, *queue_, stage(), shard_.logits(), shard_.logit_columns()),
       scheduler_(limits(), {cache_shape_, cache_size_, settings.cache_range(spec_).idle}) {

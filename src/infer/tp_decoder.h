@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/progress.h"
 #include "base/stopwatch.h"
 #include "infer/memory_plan.h"
 #include "infer/sample/logit_summary.h"
@@ -65,7 +66,8 @@ class TpDecoder {
   // Collective. Throws InputError on every rank, before loading, if the model will not fit or the
   // device cannot run it, or if the ranks were given different models or settings.
   TpDecoder(Device& device, Communicator& communicator, ModelSpec spec,
-            const ParameterSource& parameters, const DecoderSettings& settings);
+            const ParameterSource& parameters, const DecoderSettings& settings,
+            const OnProgress& on_progress = {});
   TpDecoder(const TpDecoder&) = delete;
   TpDecoder& operator=(const TpDecoder&) = delete;
 

@@ -10,6 +10,6 @@ namespace shardlm {
 // KV cache for each of a few sequences. A cache is only for the host's memory, and may be null.
 ResidentWeights load_weights(const RankPlace& place, const ModelSpec& spec,
                              const ParameterSource& source, WeightFormat format,
-                             const WeightCache* cache);
+                             const WeightCache* cache, const OnProgress& on_progress = {});
 
 }  // namespace shardlm

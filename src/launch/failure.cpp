@@ -62,7 +62,7 @@ std::string error_line(const Failure& failure) {
 }
 
 int report(const Failure& failure) {
-  print_log(error_line(failure));
+  print_notice(error_line(failure));
   return failure.exit_code();
 }
 

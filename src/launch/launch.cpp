@@ -10,6 +10,7 @@
 #include "launch/outside/outside.h"
 #include "launch/signals.h"
 #include "launch/supervised/rank.h"
+#include "launch/terminal.h"
 #include "launch/watch/sockets.h"
 
 namespace shardlm {

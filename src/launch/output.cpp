@@ -5,7 +5,10 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <string>
 #include <system_error>
+
+#include "launch/terminal.h"
 
 namespace shardlm {
 namespace {
@@ -46,6 +49,11 @@ void flush_output() {
 
 void print_log(std::string_view text) {
   write_all(STDERR_FILENO, text);
+}
+
+void print_notice(std::string_view lines) {
+  const bool erases = !lines.empty() && isatty(STDERR_FILENO) != 0 && !is_dumb_terminal();
+  print_log(erases ? "\x1b[K" + std::string(lines) : lines);
 }
 
 }  // namespace shardlm

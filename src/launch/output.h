@@ -21,4 +21,8 @@ void flush_output();
 // For progress and logs, on standard error. A failure there is nothing to stop for.
 void print_log(std::string_view text);
 
+// Likewise for whole lines that may come while this process or another shows a line of progress.
+// That leaves the cursor at its start, so they take its place.
+void print_notice(std::string_view lines);
+
 }  // namespace shardlm

@@ -1,17 +1,16 @@
 #include "launch/signals.h"
 
 #include <sys/signalfd.h>
-#include <termios.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <chrono>
-#include <optional>
 #include <string_view>
 #include <tuple>
 #include <vector>
 
 #include "launch/failure.h"
+#include "launch/terminal.h"
 
 namespace shardlm {
 namespace {
@@ -19,7 +18,6 @@ namespace {
 using namespace std::chrono_literals;
 
 // Globals, because a signal handler can reach nothing else.
-std::optional<termios> first_modes;
 bool is_under_nohup = false;
 bool defers_interrupts = false;
 std::atomic<int> first_noted_signal = 0;
@@ -38,23 +36,6 @@ void note_nohup(int /*argument_count*/, char** /*arguments*/, char** /*environme
 [[gnu::used, gnu::section(".preinit_array")]]
 constexpr auto nohup_before_libraries_start = &note_nohup;
 
-bool is_in_foreground() {
-  return tcgetpgrp(STDIN_FILENO) == getpgrp();
-}
-
-// In a pipeline the modes may be a pager's business, and in the background the shell's.
-std::optional<termios> own_terminal_modes() {
-  termios modes{};
-  if (isatty(STDOUT_FILENO) == 0 || !is_in_foreground() || tcgetattr(STDIN_FILENO, &modes) != 0) {
-    return std::nullopt;
-  }
-  return modes;
-}
-
-void set_terminal_modes(const std::optional<termios>& modes) {
-  if (modes && is_in_foreground()) tcsetattr(STDIN_FILENO, TCSANOW, &*modes);
-}
-
 std::vector<int> ending_signals() {
   std::vector<int> signals{SIGINT, SIGTERM, SIGQUIT};
   if (!is_under_nohup) signals.push_back(SIGHUP);
@@ -64,7 +45,7 @@ std::vector<int> ending_signals() {
 void exit_for(int signal) {
   restore_terminal();
   // The shell's prompt should not follow "^C" on the same line.
-  if (signal == SIGINT && first_modes) std::ignore = write(STDOUT_FILENO, "\n", 1);
+  if (signal == SIGINT && owns_terminal()) std::ignore = write(STDOUT_FILENO, "\n", 1);
   _exit(exit_code_of_signal(signal));
 }
 
@@ -97,7 +78,7 @@ bool is_deferrable(int signal) {
 }  // namespace
 
 void handle_signals() {
-  first_modes = own_terminal_modes();
+  remember_terminal();
   struct sigaction action{};
   action.sa_handler = exit_for;
   for (const int signal : ending_signals()) {
@@ -138,24 +119,6 @@ void treat_interrupts_as_termination() {
 
 bool defer_queued(int signal) {
   return is_deferrable(signal) && note_signal(signal, queued_sender);
-}
-
-void restore_terminal() {
-  set_terminal_modes(first_modes);
-}
-
-void suspend_self() {
-  const std::optional<termios> present_modes = own_terminal_modes();
-  restore_terminal();
-  // Unlike SIGSTOP, this does nothing where there is no shell to continue us.
-  sigset_t stop{};
-  sigemptyset(&stop);
-  sigaddset(&stop, SIGTSTP);
-  sigset_t before{};
-  pthread_sigmask(SIG_UNBLOCK, &stop, &before);
-  raise(SIGTSTP);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  set_terminal_modes(present_modes);
 }
 
 SignalQueue::SignalQueue() {

@@ -1,4 +1,4 @@
-// Signals and the terminal, in the process that the user started.
+// Signals, in the process that the user started.
 #pragma once
 
 #include <csignal>
@@ -25,12 +25,6 @@ void treat_interrupts_as_termination();
 
 // Notes a signal from a queue as defer_termination() would. False if it is to end the job at once.
 bool defer_queued(int signal);
-
-// Puts back the remembered modes, which line editing changes.
-void restore_terminal();
-
-// Stops as for Ctrl-Z. The terminal has its first modes meanwhile, and its present ones after.
-void suspend_self();
 
 // While one lives, the signals above, SIGTSTP, SIGWINCH and SIGCHLD wait in it to be read. A
 // process that is started meanwhile ignores SIGHUP, which would end mpiexec before its ranks save.

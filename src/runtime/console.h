@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/progress.h"
 #include "formats/hub/hub.h"
 
 namespace shardlm {
@@ -23,6 +24,15 @@ struct Console {
   // In place of find_model(), for a caller that shows the progress of a download.
   std::function<std::filesystem::path(const ModelRequest&)> download;
   bool is_terminal = false;
+  // Makes a display, which lasts until its last copy is gone.
+  std::function<OnProgress()> make_progress_display;
+  // For a log that people watch. Others would hold different lines from run to run.
+  bool logs_progress = false;
+
+  OnProgress show_progress() const {
+    return make_progress_display && (is_terminal || logs_progress) ? make_progress_display()
+                                                                   : nullptr;
+  }
 
   template <class... Values>
   void note(fmt::format_string<Values...> format, Values&&... values) const {

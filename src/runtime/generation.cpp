@@ -194,7 +194,9 @@ TpDecoder load_for_serving(const Rank& rank, const OpenedModel& model,
       .saved_prefixes = kept_prefixes};
   if (rank.device.is_host()) settings.kv.idle_pages = kept_pages;
   if (limits.kv_memory_mb) settings.kv.exactly = cache_in_kv_memory(model.spec, settings, limits);
-  return model.load(rank, settings);
+  Rank watched = rank;
+  watched.console.logs_progress = true;
+  return model.load(watched, settings);
 }
 
 }  // namespace shardlm

@@ -14,6 +14,7 @@
 #include "model/parameters/ngram_tables.h"
 #include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
+#include "runtime/reading_progress.h"
 #include "text/gguf_text.h"
 #include "text/modelfile.h"
 
@@ -86,7 +87,7 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   }
   const bool is_bf16 = model.format == WeightFormat::bf16 && !settings.adapter;
   const GgufFileType chosen = type.value_or(is_bf16 ? GgufFileType::bf16 : GgufFileType::f16);
-  const std::unique_ptr<ParameterSource> source = open_exported(model, settings, chosen);
+  std::unique_ptr<ParameterSource> source = open_exported(model, settings, chosen);
   std::vector<GgufTensor> tensors = plan_gguf_tensors(model.spec, chosen);
   const bool is_near_grid = is_tuned_from_quantized(model, settings);
   for (GgufTensor& tensor : tensors) {
@@ -138,10 +139,12 @@ void export_gguf(const ModelSettings& settings, std::optional<GgufFileType> type
   }
 
   ThreadTeam team({.threads = static_cast<int>(HostCpus().allowed_cores().size())});
+  source = with_progress(std::move(source), model.spec, "Exporting", console);
   for (const GgufTensor& tensor : tensors) {
     write_gguf_tensor(tensor, table && &tensor == &tensors.back() ? *table : *source, team, file);
   }
   file.publish();
+  source.reset();
   console.log(fmt::format("Saved {}, as {}: {} MiB\n", output.string(), name_of(chosen),
                           divide_up(static_cast<int64_t>(file_size(output)), mebibyte)));
   if (modelfile) {

@@ -12,6 +12,7 @@
 #include "model/export/stochastic_rounding.h"
 #include "model/parameters/ngram_tables.h"
 #include "runtime/output_folder.h"
+#include "runtime/reading_progress.h"
 #include "text/tokenizer/end_tokens.h"
 
 namespace shardlm {
@@ -59,7 +60,8 @@ void save_merged_model(const ModelSettings& settings, const std::filesystem::pat
     merged = rounded_stochastically(std::move(merged));
   }
   model.note_skipped_parts(console);
-  export_model(export_settings(model, output), model.spec, *merged, dtype);
+  export_model(export_settings(model, output), model.spec,
+               *with_progress(std::move(merged), model.spec, "Merging", console), dtype);
   console.log(
       fmt::format("Saved the merged model in {}, as {}\n", output.string(), name_of(dtype)));
 }

@@ -245,7 +245,8 @@ TpDecoder OpenedModel::load(const Rank& rank, DecoderSettings settings) const {
     }
     note_skipped_parts(rank.console);
   });
-  return {rank.device, rank.communicator, std::move(loaded), *parameters, settings};
+  return {rank.device, rank.communicator, std::move(loaded),
+          *parameters, settings,          rank.show_progress()};
 }
 
 TpDecoder OpenedModel::load_when_ready(const Rank& rank, DecoderSettings settings) const {

@@ -71,6 +71,8 @@ struct Rank {
   std::string note;
 
   bool is_first() const { return communicator.rank() == 0; }
+  // Rank 0's progress stands for the job's.
+  OnProgress show_progress() const { return is_first() ? console.show_progress() : nullptr; }
 };
 
 struct OpenedRank {

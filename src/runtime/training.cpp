@@ -220,7 +220,9 @@ TrainingOutcome run_training(const Rank& rank, const TrainingJob& job, const Tra
   placed.checking_threads = rank.device.is_host()
                                 ? CpuSettings{rank.placement.threads, rank.placement.cores}
                                 : threads_on_own_cores(std::nullopt, neighbours);
-  return train(placed, rank.communicator, rank.device, training_shares(rank, job), hooks);
+  TrainingHooks shown = hooks;
+  shown.show_loading = [&] { return rank.show_progress(); };
+  return train(placed, rank.communicator, rank.device, training_shares(rank, job), shown);
 }
 
 }  // namespace shardlm

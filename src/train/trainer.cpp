@@ -138,7 +138,9 @@ class Trainer {
 
   void load(const SavedCheckpoint* checkpoint) {
     const ParameterSource& base = *base_.parameters;
-    const MeasuredInputs measured = strategy_.calibrate(base_.spec, base);
+    const OnProgress on_progress =
+        strategy_.is_main_worker() && hooks_.show_loading ? hooks_.show_loading() : nullptr;
+    const MeasuredInputs measured = strategy_.calibrate(base_.spec, base, on_progress);
     ShardedParameters& parameters = model_->parameters();
     strategy_.agree([&] {
       std::unique_ptr<ParameterSource> trained;
@@ -151,8 +153,8 @@ class Trainer {
         trained = saved_values(*checkpoint, weights_kind);
         optimizer_->restore(*checkpoint);
       }
-      parameters.load(trained ? *trained : base, base);
-      model_->load_quantized(base, measured);
+      parameters.load(trained ? *trained : base, base, on_progress);
+      model_->load_quantized(base, measured, on_progress);
     });
     parameters.publish_all();
   }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/progress.h"
 #include "comm/communicator.h"
 #include "device/cpu/cpu_device.h"
 #include "device/device.h"
@@ -62,6 +63,8 @@ struct TrainingHooks {
   std::function<void(const StepReport&)> on_step;
   // Asked on every rank after each update. If any says yes, all save and return.
   std::function<bool()> should_stop;
+  // What it returns is kept only while the weights load.
+  std::function<OnProgress()> show_loading;
 };
 
 struct TrainingOutcome {

@@ -7,7 +7,6 @@
 #include <chrono>
 #include <cmath>
 #include <csignal>
-#include <cstdlib>
 #include <string>
 #include <system_error>
 
@@ -136,9 +135,7 @@ class TrainProgress {
 
 DryRunStyle dry_run_style(bool json) {
   if (json) return DryRunStyle::json;
-  const char* no_color = std::getenv("NO_COLOR");
-  const bool has_color = isatty(STDOUT_FILENO) == 1 && (no_color == nullptr || *no_color == '\0');
-  return has_color ? DryRunStyle::colored : DryRunStyle::plain;
+  return is_output_colored() ? DryRunStyle::colored : DryRunStyle::plain;
 }
 
 // False if the reader has gone. A signal for a whole pipeline or terminal takes it along.

@@ -16,6 +16,7 @@
 #include "launch/process/child_process.h"
 #include "launch/process/mpiexec.h"
 #include "launch/signals.h"
+#include "launch/terminal.h"
 #include "launch/watch/waiting.h"
 
 namespace shardlm {

@@ -17,6 +17,7 @@
 #include "launch/process/mpi_runtime.h"
 #include "launch/process/mpiexec.h"
 #include "launch/signals.h"
+#include "launch/terminal.h"
 #include "launch/watch/monitor.h"
 
 namespace shardlm {
@@ -109,10 +110,19 @@ class Supervisor {
     }
     if (has_started) {
       tcp_listener_.reset();
+      if (is_rank_0_silent()) restore_interrupt_key();
     } else if (monitor_.now() > request_.settings.start_timeout()) {
       fail_with_output(fmt::format("the ranks did not start in {} s (--start-timeout){}",
                                    request_.settings.start_timeout_s, explain_stalled_start()));
     }
+  }
+
+  // Long before it is given up. It then reads no keys, so Ctrl-C would do nothing.
+  bool is_rank_0_silent() {
+    const auto lately = monitor_.now() - 4 * heartbeat_interval(request_.settings.host_timeout());
+    return std::ranges::any_of(monitor_.peers(), [&](const Monitor::Peer& peer) {
+      return peer.rank == 0 && peer.last_heard < lately;
+    });
   }
 
   std::string explain_stalled_start() {

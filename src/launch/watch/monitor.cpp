@@ -79,7 +79,7 @@ void Monitor::on_message(Peer& peer, const Message& message) {
   } else if (message.kind == Message::Kind::heartbeat && settings_.is_on_rank_0) {
     peer.channel.send_heartbeat();
   } else if (message.kind == Message::Kind::log) {
-    print_log(fmt::format("{}: {}\n", peer.host, message.text));
+    print_notice(fmt::format("{}: {}\n", peer.host, message.text));
   } else if (message.kind == Message::Kind::resume) {
     peer.is_suspended = false;
   } else if (message.kind == Message::Kind::finished) {

@@ -10,21 +10,25 @@ namespace {
 
 class Loader {
  public:
-  Loader(Queue& queue, const ParameterSource& source) : queue_(queue), source_(source) {}
+  Loader(Queue& queue, const ParameterSource& source, TaskProgress& progress)
+      : queue_(queue), source_(source), progress_(progress) {}
 
   void load(const Parameter& parameter, Range rows, const MatrixRows& target) {
     if (is_coded(target.matrix.shape.format)) {
       const auto read = [&](Range part, std::span<std::byte> words) {
         source_.read_coded_rows(parameter, part, words);
       };
-      return queue_.upload_coded_rows(read, rows, target.matrix, target.first_row);
+      queue_.upload_coded_rows(read, rows, target.matrix, target.first_row);
+      return progress_.add(rows.size() * parameter.columns);
     }
     constexpr int64_t piece_bytes = 4 * mebibyte;
     const int64_t row_bytes = parameter.columns * size_of(source_.dtype(parameter));
     const int64_t piece_rows = round_up(divide_up(piece_bytes, row_bytes), strip_rows);
     for (int64_t first = rows.begin; first < rows.end; first += piece_rows) {
-      queue_.upload_rows(read(parameter, {first, std::min(rows.end, first + piece_rows)}),
-                         target.matrix, target.first_row + first - rows.begin);
+      const Range piece{first, std::min(rows.end, first + piece_rows)};
+      queue_.upload_rows(read(parameter, piece), target.matrix,
+                         target.first_row + first - rows.begin);
+      progress_.add(piece.size() * parameter.columns);
     }
   }
 
@@ -38,6 +42,7 @@ class Loader {
       }
       load(std::move(values), target.slice_rows({column, column + 1}));
     }
+    progress_.add(std::ssize(stored));
   }
 
   void load(std::vector<float> values, const Tensor& target) {
@@ -55,6 +60,7 @@ class Loader {
 
   Queue& queue_;
   const ParameterSource& source_;
+  TaskProgress& progress_;
   std::vector<std::byte> staging_;
 };
 
@@ -77,8 +83,15 @@ void load_placed(const ModelSpec& spec, const PlacedRows& placement, Loader& loa
 }  // namespace
 
 void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
-                  const WeightLayout& layout, const InputSizes& inputs) {
-  Loader loader(queue, source);
+                  const WeightLayout& layout, const InputSizes& inputs,
+                  const OnProgress& on_progress) {
+  int64_t elements = 0;
+  for (const PlacedRows& placement : layout.placements) {
+    if (!placement.rows.empty())
+      elements += placement.rows.size() * parameter_of(spec, placement).columns;
+  }
+  TaskProgress progress(on_progress, inputs.empty() ? loading_task : "Packing weights", elements);
+  Loader loader(queue, source, progress);
   for (const auto& [matrices, target] : layout.column_scales) {
     const std::optional<ParameterId> norm = spec.final_norm.weight;
     if (const auto measured = inputs.find(target.row<float>(0)); measured != inputs.end()) {
@@ -88,6 +101,7 @@ void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& so
     } else {
       loader.load(column_scales_of_weights(source, spec, matrices), target);
     }
+    progress.reach(0);
   }
   for (const PlacedRows& placement : layout.placements) {
     load_placed(spec, placement, loader);
@@ -96,7 +110,8 @@ void pack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& so
 }
 
 void repack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& source,
-                    const WeightLayout& layout, const InputSizes& inputs) {
+                    const WeightLayout& layout, const InputSizes& inputs,
+                    const OnProgress& on_progress) {
   WeightLayout measured{.placements = layout.placements, .column_scales = layout.column_scales};
   std::erase_if(measured.column_scales, [&](const PlacedColumnScales& placed) {
     return !inputs.contains(placed.target.row<float>(0));
@@ -105,7 +120,7 @@ void repack_weights(Queue& queue, const ModelSpec& spec, const ParameterSource& 
     const auto* rows = std::get_if<MatrixRows>(&placed.target);
     return rows == nullptr || !inputs.contains(rows->matrix.column_scales);
   });
-  pack_weights(queue, spec, source, measured, inputs);
+  pack_weights(queue, spec, source, measured, inputs, on_progress);
 }
 
 }  // namespace shardlm

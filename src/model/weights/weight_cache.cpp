@@ -10,6 +10,7 @@
 #include <memory>
 #include <span>
 #include <system_error>
+#include <thread>
 #include <vector>
 
 #include "base/checksum.h"
@@ -83,7 +84,11 @@ Header header_for(const WeightLayout& layout, WeightOrigin origin) {
 // None if `prepare(piece)`, which must not throw, is false for one of them.
 template <class Prepare>
 std::optional<uint64_t> sum_pieces(const CpuSettings& cpu, std::span<std::byte> memory,
-                                   const Prepare& prepare) {
+                                   const Prepare& prepare, const OnProgress& on_progress,
+                                   std::string_view task) {
+  TaskProgress progress(on_progress, task, std::ssize(memory));
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<int64_t> done_bytes = 0;
   std::atomic<uint64_t> sum = 0;
   std::atomic<bool> has_failed = false;
   ThreadTeam(cpu).for_ranges(std::ssize(memory), piece_bytes, [&](Range range) {
@@ -93,12 +98,15 @@ std::optional<uint64_t> sum_pieces(const CpuSettings& cpu, std::span<std::byte> 
     } else {
       has_failed = true;
     }
+    done_bytes += range.size();
+    if (std::this_thread::get_id() == caller) progress.reach(done_bytes);
   });
   return has_failed ? std::nullopt : std::optional(sum.load());
 }
 
 // Throws InputError with what is wrong with the file.
-Buffer map_file(const fs::path& path, const Header& wanted, int64_t bytes, const CpuSettings& cpu) {
+Buffer map_file(const fs::path& path, const Header& wanted, int64_t bytes, const CpuSettings& cpu,
+                const OnProgress& on_progress) {
   const auto require = [&](bool holds, std::string_view fault = "is damaged") {
     if (!holds) throw InputError("{} {}", path.string(), fault);
   };
@@ -116,7 +124,7 @@ Buffer map_file(const fs::path& path, const Header& wanted, int64_t bytes, const
   // A copy would cost more than the reading: the system first zeroes the memory that takes it.
   auto mapped = std::make_shared<const MappedFile>(file);
   const std::span<std::byte> block = mapped->bytes().subspan(header_bytes);
-  require(sum_pieces(cpu, block, MappedFile::fetch) == header.checksum);
+  require(sum_pieces(cpu, block, MappedFile::fetch, on_progress, loading_task) == header.checksum);
   return {block.data(), [mapped](std::byte* /*block*/) mutable { mapped.reset(); }};
 }
 
@@ -155,24 +163,28 @@ fs::path WeightCache::file_for(WeightFormat format, const Partition& partition) 
                                         file_suffix);
 }
 
-Buffer WeightCache::find(const WeightLayout& layout, const Partition& partition) const {
+Buffer WeightCache::find(const WeightLayout& layout, const Partition& partition,
+                         const OnProgress& on_progress) const {
   const fs::path path = file_for(layout.format, partition);
   remove_abandoned(settings_.folder, file_suffix);
   if (std::error_code ignored; !exists(path, ignored)) return nullptr;
   try {
-    return map_file(path, header_for(layout, settings_.origin), layout.bytes, settings_.cpu);
+    return map_file(path, header_for(layout, settings_.origin), layout.bytes, settings_.cpu,
+                    on_progress);
   } catch (const InputError& error) {
     settings_.on_notice(fmt::format("note: {}; packing anew", error.what()));
     return nullptr;
   }
 }
 
-void WeightCache::save(const WeightLayout& layout, const Partition& partition,
-                       std::byte* packed) const {
+void WeightCache::save(const WeightLayout& layout, const Partition& partition, std::byte* packed,
+                       const OnProgress& on_progress) const {
   const fs::path path = file_for(layout.format, partition);
   Header header = header_for(layout, settings_.origin);
   const std::span memory(packed, layout.bytes);
-  header.checksum = sum_pieces(settings_.cpu, memory, [](auto /*piece*/) { return true; }).value();
+  const auto is_ready = [](auto /*piece*/) { return true; };
+  header.checksum =
+      sum_pieces(settings_.cpu, memory, is_ready, on_progress, "Caching weights").value();
   try {
     create_folder_durably(settings_.folder);
     write_unless_contested(path, {std::as_bytes(std::span(&header, 1)), memory});

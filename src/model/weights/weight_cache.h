@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/progress.h"
 #include "device/cpu/cpu_device.h"
 #include "model/weights/weight_layout.h"
 
@@ -47,8 +48,10 @@ class WeightCache {
 
   // The host's block of memory for `layout`, not to be written to: the rank's file, mapped. Null if
   // there is none that fits. No fault of the folder or the file is an error, here or in save().
-  Buffer find(const WeightLayout& layout, const Partition& partition) const;
-  void save(const WeightLayout& layout, const Partition& partition, std::byte* packed) const;
+  Buffer find(const WeightLayout& layout, const Partition& partition,
+              const OnProgress& on_progress = {}) const;
+  void save(const WeightLayout& layout, const Partition& partition, std::byte* packed,
+            const OnProgress& on_progress = {}) const;
 
  private:
   std::filesystem::path file_for(WeightFormat format, const Partition& partition) const;

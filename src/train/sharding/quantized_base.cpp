@@ -7,18 +7,20 @@ namespace shardlm {
 
 MeasuredInputs calibrate_base(Communicator& communicator, Device& device, Queue& queue,
                               const Partition& partition, const ModelSpec& spec,
-                              WeightFormat format, const ParameterSource& source) {
+                              WeightFormat format, const ParameterSource& source,
+                              const OnProgress& on_progress) {
   if (!has_column_scales(format)) return {};
   Buffer memory;
   WeightLayout layout;
   agree(communicator, [&] {
     memory = device.allocate(lay_out_weights(spec, format, partition).bytes, MemoryUse::dense);
     layout = lay_out_weights(spec, format, partition, memory.get());
-    pack_weights(queue, spec, source, layout);
+    pack_weights(queue, spec, source, layout, {}, on_progress);
   });
   const std::unique_ptr<TensorLink> link = link_ranks(communicator, device, queue);
-  const InputSizes own = measure_inputs(
-      {device, queue, communicator, communicator, *link, partition}, spec, format, memory.get());
+  const InputSizes own =
+      measure_inputs({device, queue, communicator, communicator, *link, partition}, spec, format,
+                     memory.get(), on_progress);
 
   // A rank with no rows of a matrix has not seen its input.
   std::vector<ParameterId> own_ids;

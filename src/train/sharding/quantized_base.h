@@ -17,7 +17,8 @@ using MeasuredInputs = std::map<ParameterId, std::vector<float>>;
 // one that is calibrated.
 MeasuredInputs calibrate_base(Communicator& communicator, Device& device, Queue& queue,
                               const Partition& partition, const ModelSpec& spec,
-                              WeightFormat format, const ParameterSource& source);
+                              WeightFormat format, const ParameterSource& source,
+                              const OnProgress& on_progress);
 
 // Fills the buffer's kept elements. `matrices` points into its weights, which must be in the host's
 // memory.

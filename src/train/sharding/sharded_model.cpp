@@ -22,10 +22,13 @@ ShardedModel::ShardedModel(Device& device, Queue& queue, CommStream& stream, con
       tape_memory_(device.allocate(plan.bytes, MemoryUse::dense)),
       arena_(tape_memory_.get(), plan_.bytes) {}
 
-void ShardedModel::load_quantized(const ParameterSource& base, const MeasuredInputs& measured) {
+void ShardedModel::load_quantized(const ParameterSource& base, const MeasuredInputs& measured,
+                                  const OnProgress& on_progress) {
+  TaskProgress progress(on_progress, "Packing weights", layers() + 1);
   for (int64_t unit = 0; unit <= layers(); ++unit) {
     shardlm::load_quantized(queue_, parameters_.layout().units[unit].quantized,
                             views_->quantized[unit], spec_, base, measured);
+    if (!views_->quantized[unit].placements.empty()) progress.reach(unit + 1);
   }
 }
 

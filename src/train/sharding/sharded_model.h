@@ -32,7 +32,8 @@ class ShardedModel final : private TrainableWeights {
   ShardedParameters& parameters() { return parameters_; }
 
   // Like ShardedParameters::load, for the quantized matrices.
-  void load_quantized(const ParameterSource& base, const MeasuredInputs& measured);
+  void load_quantized(const ParameterSource& base, const MeasuredInputs& measured,
+                      const OnProgress& on_progress = {});
 
   // These are collective. There may be no tokens.
   PassLosses accumulate_gradients(const TrainingTokens& tokens, const PassGoal& goal,

@@ -28,11 +28,14 @@ ShardedParameters::~ShardedParameters() {
   }
 }
 
-void ShardedParameters::load(const ParameterSource& trained, const ParameterSource& frozen) {
+void ShardedParameters::load(const ParameterSource& trained, const ParameterSource& frozen,
+                             const OnProgress& on_progress) {
+  TaskProgress progress(on_progress, loading_task, std::ssize(layout_.units));
   for (const Unit<FlatBuffer>& unit : layout_.units) {
     load_kept(queue_, unit.trained, trained, unit.trained.master);
     load_kept(queue_, unit.frozen, frozen, unit.frozen.master);
     if (unit.trained.sharding < Sharding::parameters) copy_from_master(unit.trained);
+    progress.add(1);
   }
   queue_.sync();
 }

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/progress.h"
 #include "comm/comm_stream.h"
 #include "model/parameters/parameter_source.h"
 #include "model/tape/tape.h"
@@ -30,7 +31,8 @@ class ShardedParameters {
   const ShardLayout& layout() const { return layout_; }
 
   // Each rank reads only what it keeps. Calls no collective, so publish_all() must follow.
-  void load(const ParameterSource& trained, const ParameterSource& frozen);
+  void load(const ParameterSource& trained, const ParameterSource& frozen,
+            const OnProgress& on_progress = {});
   void publish_all();
   // Fills in FlatBuffer::start.
   void load_start(const ParameterSource& trained);

@@ -58,10 +58,11 @@ class ShardingStrategy final : public Strategy {
                                           shard_settings(demand, rank()), plan);
   }
 
-  MeasuredInputs calibrate(const ModelSpec& spec, const ParameterSource& base) override {
+  MeasuredInputs calibrate(const ModelSpec& spec, const ParameterSource& base,
+                           const OnProgress& on_progress) override {
     if (!settings_.base_format) return {};
     return calibrate_base(idle_communicator(), device_, *queue_, partition_, spec,
-                          *settings_.base_format, base);
+                          *settings_.base_format, base, on_progress);
   }
 
   std::unique_ptr<Optimizer> wrap_optimizer(ShardedModel& model) override {

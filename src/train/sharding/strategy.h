@@ -32,7 +32,8 @@ class Strategy {
   virtual std::unique_ptr<ShardedModel> wrap_model(const ModelSpec& spec, const FlatLayout& layout,
                                                    int64_t longest_example, bool has_pairs) = 0;
   // Of the settings' quantized base, if it has one.
-  virtual MeasuredInputs calibrate(const ModelSpec& spec, const ParameterSource& base) = 0;
+  virtual MeasuredInputs calibrate(const ModelSpec& spec, const ParameterSource& base,
+                                   const OnProgress& on_progress) = 0;
   virtual std::unique_ptr<Optimizer> wrap_optimizer(ShardedModel& model) = 0;
   // This rank's part of a batch, in micro-batches that the wrapped model can take.
   virtual std::vector<MicroBatch> shard_data(std::span<const Example> batch) const = 0;

@@ -1,5 +1,6 @@
 """chat, from a pipe and on a terminal."""
 
+import json
 import os
 import pty
 import select
@@ -44,6 +45,20 @@ def test_a_full_context_forgets_the_oldest_turns(smollm2, tmp_path):
     assert result.returncode == 0
     assert "oldest turns are forgotten" in result.stderr
     assert result.stdout.endswith(reply_to(model, tmp_path, lines.splitlines()[1]) + "\n")
+
+
+def test_a_loaded_conversation_goes_on_with_the_turns_that_fit(smollm2, tmp_path):
+    turns = [text for number in range(200) for text in (f"Say {number}.", f"{number}.")]
+    roles = ["user", "assistant"] * 200
+    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
+    path = write_json_lines(tmp_path / "long.jsonl", [{"messages": messages}])
+    options = flags(model=smollm2, max_tokens=12, max_context=120, system="Be brief.")
+    result = run("chat", *options, stdin=f"/load {path}\nWhat did I ask first?\n/save {path}\n")
+    # With 30 tokens kept for the reply, there is room for three of the old turns.
+    reply = reply_to(smollm2, tmp_path, *turns[-6:], "What did I ask first?", system="Be brief.")
+    assert (result.returncode, result.stdout) == (0, reply + "\n")
+    saved = [message["content"] for message in json.loads(path.read_text())["messages"]]
+    assert saved == ["Be brief.", *turns, "What did I ask first?", reply]
 
 
 def test_a_system_message_joins_the_first_turn_if_the_template_has_no_place_for_it(

@@ -7,9 +7,7 @@ stalls on chosen ranks.
 import contextlib
 import json
 import os
-import pty
 import signal
-import termios
 import time
 import uuid
 from pathlib import Path
@@ -312,21 +310,3 @@ def test_ctrl_z_suspends_the_ranks_too_and_they_still_end_with_the_program():
         wait_until(lambda: all(is_stopped(pid) == stopped for pid in [job.pid, *pids]))  # noqa: B023
     job.kill()
     assert finish(job).returncode == -signal.SIGKILL
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_ctrl_c_while_editing_a_line_restores_the_terminal(smollm2, ranks):
-    keyboard, terminal = pty.openpty()
-    first_modes = termios.tcgetattr(terminal)
-    arguments = flags(model=smollm2, ranks=ranks)
-    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
-    with start("setsid", "--ctty", SHARDLM, "chat", *arguments, **streams) as job:
-        try:
-            wait_until(lambda: termios.tcgetattr(terminal) != first_modes)
-            os.write(keyboard, b"\x03")
-            assert job.wait(PATIENCE_S) == 130
-        finally:
-            job.kill()
-    assert termios.tcgetattr(terminal) == first_modes
-    os.close(keyboard)
-    os.close(terminal)

@@ -109,7 +109,7 @@ def test_a_terminal_gets_one_line_that_is_redrawn_and_fits(small_run, columns):
     with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as reader:
         while chunk := reader.read(4096):
             shown += chunk
-    first, *_, last = re.findall(r"\r\x1b\[K([^\r]*)", shown.decode())
+    first, *_, last = re.findall(r"\r\x1b\[K([^\r]*step \d/3[^\r]*)", shown.decode())
     assert max(len(first), len(last)) < columns
     assert re.search(r"step 3/3  loss \d\.\d+", last)
     if columns == 100:
