@@ -7,7 +7,7 @@ import pytest
 from program import SHARDLM, flags, write_json_lines
 from terminal import CTRL_C, on_terminal, visible_lines
 
-# Nothing shows in the first half second, which is far less than this takes on any processor.
+# Nothing shows in the first half second, so the load is made to take several.
 SLOW = {"weights": "q4", "threads": 1, "isa": "portable"}
 BAR = r"([A-Z][a-z ]+) \[[= ]{20}\] (\d+)%"
 
@@ -21,9 +21,10 @@ def test_a_bar_goes_through_the_tasks_and_leaves_no_trace(smollm2, tmp_path):
     drawn = [(tasks.index(task), int(part)) for task, part in re.findall(BAR, terminal.output)]
     assert len(set(drawn)) > 1
     assert drawn == sorted(drawn)
-    warning, *rest = visible_lines(terminal.output)
+    warning, reply, speed, _ = visible_lines(terminal.output)
     assert re.fullmatch("warning: the weights are not cached: .*: File exists", warning)
-    assert rest == [" three", ""]
+    assert reply == " three"
+    assert re.fullmatch(r"\[first token in .*, q4\]", speed)
 
 
 @pytest.mark.parametrize(("command", "split"), [("chat", "1"), ("chat", "9,1"), ("train", "9,1")])
