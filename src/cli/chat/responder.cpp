@@ -38,7 +38,8 @@ class ReplyRecorder {
   void add(const chat::Delta& delta) {
     for (const chat::Event& event : delta.events) {
       printer_.show_written(event);
-      add_split(parser_ ? parser_->push(event.text) : std::vector<ReplyPiece>{event});
+      add_split(parser_ ? parser_->push(event.text)
+                        : std::vector{ReplyPiece{event.kind, event.text}});
     }
     if (!delta.finish) return;
     finish_ = delta.finish;
