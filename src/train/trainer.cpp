@@ -12,6 +12,7 @@
 #include "comm/exchange.h"
 #include "comm/profiled.h"
 #include "model/adapters/adapter.h"
+#include "model/families/family.h"
 #include "train/batch_runner.h"
 #include "train/checkpoint/run_identity.h"
 #include "train/checkpoint/run_output.h"
