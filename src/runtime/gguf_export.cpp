@@ -14,7 +14,7 @@
 #include "model/parameters/ngram_tables.h"
 #include "runtime/host_cpus.h"
 #include "runtime/output_folder.h"
-#include "runtime/reading_progress.h"
+#include "runtime/parameter_progress.h"
 #include "text/gguf_text.h"
 #include "text/modelfile.h"
 

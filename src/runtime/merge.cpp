@@ -12,7 +12,7 @@
 #include "model/export/stochastic_rounding.h"
 #include "model/parameters/ngram_tables.h"
 #include "runtime/output_folder.h"
-#include "runtime/reading_progress.h"
+#include "runtime/parameter_progress.h"
 #include "text/tokenizer/end_tokens.h"
 
 namespace shardlm {

@@ -52,6 +52,8 @@ class ReplyRecorder {
   Json message() const {
     Json message{{"role", "assistant"}, {"content", answer_}};
     if (!thought_.empty()) message["reasoning_content"] = thought_;
+    // Learning an unfinished reply would teach the model to break off.
+    if (finish_ == chat::Finish::length) message["weight"] = 0;
     return message;
   }
 
@@ -146,7 +148,7 @@ std::optional<Json> Responder::reply(const Json& messages, size_t& first_seen, i
     // Stages would wait for each other under a deadline, while a person takes their time.
     generator_.end_steps();
     if (usage.completion_tokens == 0) return std::nullopt;
-    listener.on_finish(0, {});
+    listener.on_finish(0, {.finish_reason = FinishReason::length});
   } else if (recorder.finish() == chat::Finish::length) {
     if (usage.prompt_tokens + usage.completion_tokens >= context_) {
       console().note("the reply was cut off, as the context of {} tokens is full", context_);

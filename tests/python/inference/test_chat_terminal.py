@@ -181,7 +181,8 @@ def assert_ctrl_c_stops_a_reply(terminal):
     terminal.type(CTRL_C)
     shown += terminal.expect(PROMPT)
     say(terminal, "more")
-    assert saved(terminal) == turn("endless", "!" * shown.count("!")) + turn("more")
+    question, reply = turn("endless", "!" * shown.count("!"))
+    assert saved(terminal) == [question, reply | {"weight": 0}, *turn("more")]
 
 
 @pytest.mark.parametrize("cut", [{}, {"ranks": 2}, {"ranks": 2, "stages": 2}], ids=str)
@@ -365,6 +366,7 @@ def test_a_reply_that_is_cut_off_says_why(reciter):
     with chat(reciter, max_tokens=20) as terminal:
         assert "cut off" not in say(terminal, "short")
         assert "cut off at its limit of 20 tokens" in say(terminal, "endless")
+        assert [message.get("weight") for message in saved(terminal)] == [None, None, None, 0]
     with chat(reciter, max_context=128) as terminal:
         assert "the context of 128 tokens is full" in say(terminal, "endless")
         assert "not sent: " in say(terminal, "read " * 40)
@@ -464,7 +466,8 @@ def test_a_bad_file_is_named_and_nothing_is_lost(reciter):
 
 
 def test_load_takes_an_edited_file_and_undo_brings_back_what_was_replaced(reciter):
-    messages = [{"role": "system", "content": "Süß"}, turn("muse")[0], THOUGHT_SAVED]
+    messages = [{"role": "system", "content": "Süß"}, turn("muse")[0]]
+    messages.append(THOUGHT_SAVED | {"weight": 0})
     text = json.dumps({"messages": messages}, indent=2, ensure_ascii=False)
     Path("from page.json").write_text("\ufeff" + text + "\n\n", newline="\r\n")
     with chat(reciter) as terminal:

@@ -1,4 +1,4 @@
-#include "runtime/reading_progress.h"
+#include "runtime/parameter_progress.h"
 
 #include <mutex>
 #include <utility>
