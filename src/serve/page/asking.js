@@ -1,7 +1,7 @@
 // Gets a turn its reply: saves it as it grows, and says what went wrong and how to go on.
 
 import { ServerError, silenceMs } from "./api.js";
-import { connect, connection, context } from "./connection.js";
+import { connect, context } from "./connection.js";
 import { chats, save } from "./library.js";
 import { sentenceOf } from "./notices.js";
 import { isTooLong, Reply } from "./reply.js";
@@ -17,25 +17,6 @@ const tickMs = 1000;
 const silence = {
   text: "The server has stopped answering. It may be frozen, or cut off. If it wakes, the reply goes on.",
 };
-/** @type {WeakSet<Notice>} Those that a server which answers again has made untrue. */
-const outages = new WeakSet();
-
-/**
- * @param {() => unknown} [forgetAndGoOn] Left out if there is nothing to forget.
- * @returns {Notice}
- */
-export function contextNotice(forgetAndGoOn) {
-  const limit = Number.isFinite(context) ? ` of ${context.toLocaleString("en")} tokens` : "";
-  const newChat = { "New chat": () => location.assign("#") };
-  if (!forgetAndGoOn) {
-    const text = `This turn alone fills the model's context${limit}. Ask for less at a time.`;
-    return { text, ways: newChat };
-  }
-  return {
-    text: `The model's context${limit} is full. It can go on without the oldest turns, which stay on this page.`,
-    ways: { "Forget the oldest turns and go on": forgetAndGoOn, ...newChat },
-  };
-}
 
 /**
  * @param {unknown} error
@@ -45,9 +26,7 @@ function noticeOf(error) {
   const status = error instanceof ServerError ? error.status : -1;
   // The form for the key says it.
   if (status === 401) return undefined;
-  const notice = { text: sentenceOf(error) };
-  if (status === 0 || status >= 502) outages.add(notice);
-  return notice;
+  return { text: sentenceOf(error), isOutage: status === 0 || status >= 502 };
 }
 
 /**
@@ -74,8 +53,9 @@ export async function fetchReply(chat, turn, { settings, forgets, onNews }) {
   chat.reply = reply;
   chat.problem = undefined;
   chat.header.updatedMs = Date.now();
+  const running = reply.run(settings, forgets, notice);
   void save(chat, [turn]);
-  const error = await reply.run(settings, forgets, notice).catch((thrown) => thrown);
+  const error = await running.catch((thrown) => thrown);
 
   clearInterval(ticks);
   window.removeEventListener("pagehide", saveUnlessDeleted);
@@ -86,9 +66,3 @@ export async function fetchReply(chat, turn, { settings, forgets, onNews }) {
   void connect();
   return isTooLong(error);
 }
-
-connection.addEventListener("connect", () => {
-  for (const chat of chats.values()) {
-    if (chat.problem && outages.has(chat.problem)) chat.problem = undefined;
-  }
-});

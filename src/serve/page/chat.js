@@ -1,7 +1,7 @@
 // A chat is a tree of turns, so that editing or retrying loses nothing. One path of it is shown.
 
 /**
- * @typedef {"stop" | "length" | "context" | "stopped" | "broken"} Ending
+ * @typedef {"stop" | "length" | "context" | "stopped" | "broken" | "open"} Ending
  *
  * @typedef {object} Turn A message and its reply.
  * @property {string} chat
@@ -9,12 +9,11 @@
  * @property {string} parent The turn before it, or empty.
  * @property {number} createdMs
  * @property {string} message
- * @property {string} system
- * @property {string} adapter Empty for the base.
+ * @property {Persona} persona
  * @property {number} forgotten How many of the turns before it the model was not shown.
  * @property {string} reasoning
  * @property {string} content
- * @property {Ending} ending A reply under way is "broken", which is what a reload makes of it.
+ * @property {Ending} ending "open" while it is under way, and after a reload has cut it.
  * @property {Figures} figures
  *
  * @typedef {object} Figures
@@ -24,7 +23,14 @@
  * @property {number} [firstS]
  * @property {[used: number, most: number]} [context]
  *
- * @typedef {{id: string, title: string, updatedMs: number, leaf: string}} Header
+ * @typedef {object} Header
+ * @property {string} id
+ * @property {string} title
+ * @property {number} updatedMs
+ * @property {string} leaf The last turn of the path that is shown.
+ * @property {Persona} [persona] For its next reply.
+ *
+ * @typedef {{system: string, adapter: string}} Persona An empty adapter is the base.
  */
 
 const titleLength = 60;
@@ -35,8 +41,13 @@ function newId() {
 }
 
 /** @param {Turn} turn */
+export function hasText({ content, reasoning }) {
+  return content !== "" || reasoning !== "";
+}
+
+/** @param {Turn} turn */
 export function hasReply(turn) {
-  return turn.content !== "" || turn.reasoning !== "" || turn.ending === "stop";
+  return hasText(turn) || ["stop", "length", "context"].includes(turn.ending);
 }
 
 /**
@@ -47,11 +58,11 @@ export function hasReply(turn) {
 function messagesOf(turn) {
   const { message, content, reasoning } = turn;
   const reply = { role: "assistant", content, reasoning_content: reasoning || undefined };
-  return [{ role: "user", content: message }, ...(hasReply(turn) ? [reply] : [])];
+  return [{ role: "user", content: message }, reply];
 }
 
 /** @param {Turn} turn */
-function systemOf({ system }) {
+function systemOf({ persona: { system } }) {
   return system ? [{ role: "system", content: system }] : [];
 }
 
@@ -106,12 +117,11 @@ export class Chat {
       parent,
       createdMs: Date.now(),
       message,
-      system: "",
-      adapter: "",
+      persona: { system: "", adapter: "" },
       forgotten: this.turns.get(parent)?.forgotten ?? 0,
       reasoning: "",
       content: "",
-      ending: "broken",
+      ending: "stopped",
       figures: { tokens: 0 },
     };
     this.turns.set(turn.id, turn);
@@ -119,6 +129,19 @@ export class Chat {
     const words = message.trim().slice(0, 1000).replace(/\s+/g, " ");
     this.header.title ||= [...words].slice(0, titleLength).join("");
     return turn;
+  }
+
+  /**
+   * Returns whether it did, which it does not if another tab has gone on from the turn.
+   * @param {Turn} turn
+   * @param {string} shown The turn to show in its place.
+   */
+  remove(turn, shown) {
+    if (this.children(turn.id).length > 0) return false;
+    this.turns.delete(turn.id);
+    this.show(shown);
+    if (this.turns.size === 0) this.header.title = "";
+    return true;
   }
 
   /**
@@ -144,7 +167,8 @@ export class Chat {
    * @param {Turn} turn
    */
   prompt(turn) {
-    return [...systemOf(turn), ...[...this.remembered(turn), turn].flatMap(messagesOf)];
+    const own = messagesOf(turn).slice(0, hasText(turn) ? 2 : 1);
+    return [...systemOf(turn), ...this.remembered(turn).flatMap(messagesOf), ...own];
   }
 
   /** The path as a line that `train` reads, or nothing if it has no reply. */

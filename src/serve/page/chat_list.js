@@ -78,7 +78,7 @@ class Row {
       if (event.isComposing || (event.key !== "Enter" && event.key !== "Escape")) return;
       event.preventDefault();
       if (event.key === "Escape") box.value = "";
-      link.hidden = false;
+      box.blur();
       link.focus();
     });
     link.hidden = true;

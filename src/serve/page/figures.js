@@ -13,6 +13,7 @@ const endings = {
   context: "The context is full",
   stopped: "Stopped",
   broken: "Broken off",
+  open: "Unfinished",
 };
 
 /**
@@ -53,9 +54,9 @@ function describeReply(reply) {
  * @param {import("./reply.js").Reply} [reply] If it is under way.
  */
 export function describe(turn, reply) {
-  if (!reply && !hasReply(turn)) return "No reply";
+  if (!reply && !hasReply(turn)) return "No reply, so later ones do not see this message";
   const parts = reply
     ? describeReply(reply)
-    : [endings[turn.ending], ...describeSpeed(turn.figures), turn.adapter];
+    : [endings[turn.ending], ...describeSpeed(turn.figures), turn.persona.adapter];
   return parts.filter(Boolean).join(" · ");
 }

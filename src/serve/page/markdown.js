@@ -8,6 +8,24 @@ import MarkdownIt from "./markdown-it.js";
 
 const parser = new MarkdownIt({ html: false, breaks: true, linkify: true });
 parser.validateLink = (/** @type {string} */ url) => /^(https?:\/\/|mailto:)/i.test(url);
+// A list of sources, as "[1]: https://...", would vanish.
+parser.disable("reference");
+
+// Markdown would take a formula's backslashes and stars for its own.
+const formula =
+  /\\\([^`]{1,999}?\\\)|\\\[[^`]{1,999}?\\\]|\$\$[^`]{1,999}?\$\$|\$(?!\s)[^$`\n]{1,200}(?<!\s)\$(?!\w)/y;
+parser.inline.ruler.before("escape", "formula", (state, isSilent) => {
+  formula.lastIndex = state.pos;
+  const [text] = formula.exec(state.src) ?? [];
+  if (!text || formula.lastIndex > state.posMax) return false;
+  if (!isSilent) state.push("formula", "", 0).content = text;
+  state.pos += text.length;
+  return true;
+});
+
+// Past these, guessing at a text's end costs more than it is worth.
+const mostGuessedCharacters = 4000;
+const mostGuessedColumns = 30;
 
 /**
  * @param {unknown} url
@@ -101,6 +119,7 @@ function build(tokens) {
  * @param {string} text
  */
 function roundedOff(text) {
+  if (text.length > mostGuessedCharacters) return text;
   // A last line of marks may become a fence, a rule, an item or a table's second line.
   const bare = text.replace(/(^|\n)[-=*_`~#>|: ]*$/, "").replace(/[*`]{1,3}$/, "");
   const last = parser.parse(bare, {}).findLast(({ nesting }) => nesting === 0);
@@ -109,7 +128,7 @@ function roundedOff(text) {
   const line = last.content.slice(last.content.lastIndexOf("\n") + 1);
   if (line.startsWith("|")) {
     const columns = line.replace(/\|$/, "").split("|").length - 1;
-    return `${bare.trimEnd()}\n${"|-".repeat(columns)}|`;
+    return `${bare.trimEnd()}\n${"|-".repeat(Math.min(columns, mostGuessedColumns))}|`;
   }
   // The parser leaves as text the marks that it has not found the end of.
   const parts = last.children ?? [];
@@ -117,7 +136,7 @@ function roundedOff(text) {
   const plain = inLine.map(({ type, content }) => (type === "text" ? content : "_")).join("");
   const [prose, code] = plain.split(/`(?=\S)/);
   const stars = prose.match(/(?<![\w*])\*{1,3}(?=[^\s*]|$)/g) ?? [];
-  const ends = (code === undefined ? "" : "`") + stars.join("");
+  const ends = (code === undefined ? "" : "`") + stars.slice(-2).join("");
   return ends && bare.trimEnd().endsWith(line) ? bare.trimEnd() + ends : bare;
 }
 
@@ -138,10 +157,12 @@ export class MarkdownView {
   showGrowing(text) {
     const lines = text.split(/\r\n?|\n/).slice(this.#settledLines);
     const tokens = parser.parse(roundedOff(lines.join("\n")), {});
-    patch(this.element, [...build(tokens).childNodes], this.#settledBlocks);
+    const drawn = [...build(tokens).childNodes];
+    patch(this.element, drawn, this.#settledBlocks);
+    if (drawn.length <= 2) return;
     // By whole lines alone, as "2" is a paragraph until its dot has come.
     const whole = parser.parse(lines.slice(0, -1).join("\n"), {});
-    const blocks = whole.filter(({ level, nesting, hidden }) => !level && nesting >= 0 && !hidden);
+    const blocks = whole.filter(({ level, nesting }) => level === 0 && nesting >= 0);
     if (blocks.length <= 2) return;
     this.#settledBlocks += blocks.length - 2;
     this.#settledLines += blocks.at(-2)?.map?.[0] ?? 0;

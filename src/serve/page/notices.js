@@ -6,6 +6,7 @@ import { find, make, makeButton } from "./dom.js";
  * @typedef {object} Notice
  * @property {string} text
  * @property {Record<string, () => unknown>} [ways] Buttons, by their labels.
+ * @property {boolean} [isOutage] It is untrue once the server answers again.
  */
 
 const area = find("notices", HTMLElement);
@@ -18,11 +19,17 @@ const shown = new Map();
  */
 export function setNotice(source, notice) {
   const old = shown.get(source);
-  if (old?.notice === notice) return;
+  // A screen reader would repeat it, and a button would lose the focus.
+  if (old && notice?.text === old.notice.text) {
+    old.notice = notice;
+    return;
+  }
   old?.element.remove();
   shown.delete(source);
   if (!notice) return;
-  const buttons = Object.entries(notice.ways ?? {}).map(([label, act]) => makeButton(label, act));
+  const buttons = Object.keys(notice.ways ?? {}).map((label) =>
+    makeButton(label, () => shown.get(source)?.notice.ways?.[label]()),
+  );
   const element = make("div", {}, make("p", {}, notice.text), ...buttons);
   shown.set(source, { notice, element });
   area.append(element);

@@ -1,7 +1,7 @@
 // One reply on its way from the server into its turn.
 
 import { ServerError, streamChat } from "./api.js";
-import { hasReply } from "./chat.js";
+import { hasText } from "./chat.js";
 
 /** @param {unknown} error */
 export function isTooLong(error) {
@@ -51,7 +51,11 @@ export class Reply {
    */
   async run(settings, forgets, onNews) {
     const { chat, turn } = this;
-    const { forgotten } = turn;
+    const { forgotten, ending } = turn;
+    turn.ending = "open";
+    // Some templates trim a message, and the model would then write its last spaces again.
+    turn.content = turn.content.trimEnd();
+    turn.reasoning = turn.reasoning.trimEnd();
     try {
       for (;;) {
         if (forgets) chat.forgetOldest(turn);
@@ -62,9 +66,10 @@ export class Reply {
         }
       }
     } catch (error) {
-      if (!this.hasBegun) turn.forgotten = forgotten;
-      if (!this.#controller.signal.aborted) throw error;
-      if (this.hasBegun) turn.ending = "stopped";
+      const isStopped = this.#controller.signal.aborted;
+      if (this.hasBegun) turn.ending = isStopped ? "stopped" : "broken";
+      else Object.assign(turn, { forgotten, ending });
+      if (!isStopped) throw error;
     }
   }
 
@@ -76,9 +81,9 @@ export class Reply {
     const { chat, turn } = this;
     const continued = turn.content ? "content" : "reasoning_content";
     const request = {
-      model: turn.adapter || undefined,
+      model: turn.persona.adapter || undefined,
       messages: chat.prompt(turn),
-      continue_final_message: hasReply(turn) ? continued : undefined,
+      continue_final_message: hasText(turn) ? continued : undefined,
       ...settings,
     };
     for await (const chunks of streamChat(request, this.#controller.signal)) {
@@ -97,7 +102,6 @@ export class Reply {
     if (reasoning || content) {
       turn.reasoning += reasoning;
       turn.content += content;
-      turn.ending = "broken";
       if (this.#tokens++ === 0) this.#firstMs = this.advancedMs;
     }
     if (choice?.finish_reason) turn.ending = choice.finish_reason === "length" ? "length" : "stop";

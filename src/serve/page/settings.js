@@ -1,4 +1,4 @@
-// The settings' form, which outlasts a reload, and the fields of a request that it makes.
+// The sampling settings, which outlast a reload, and the fields of a request that they make.
 
 import { find, make, setText } from "./dom.js";
 import { openPanel } from "./panels.js";
@@ -6,7 +6,6 @@ import { Kept } from "./store.js";
 
 const form = find("settings", HTMLFormElement);
 const numberBoxes = [...form.querySelectorAll("input")];
-const systemBox = find("system", HTMLTextAreaElement);
 const thinkingMenu = find("thinking", HTMLSelectElement);
 
 /**
@@ -42,10 +41,6 @@ export function checkSettings() {
   return false;
 }
 
-export function systemPrompt() {
-  return systemBox.value;
-}
-
 export function samplingFields() {
   const thinking = thinkingMenu.value;
   return {
@@ -54,7 +49,7 @@ export function samplingFields() {
   };
 }
 
-for (const control of [systemBox, thinkingMenu, ...numberBoxes]) {
+for (const control of [thinkingMenu, ...numberBoxes]) {
   const kept = new Kept("localStorage", control.name);
   control.value = kept.get();
   control.addEventListener("input", () => kept.set(control.value));

@@ -68,7 +68,7 @@ export async function readChat(id) {
 }
 
 /**
- * Each turn is a record of its own, so two tabs never write over each other's.
+ * Each turn is a record of its own, so that two tabs can both add to a chat.
  * @param {Header} header
  * @param {Turn[]} changed
  * @param {Turn[]} removed

@@ -1,6 +1,6 @@
 // Shows the open chat's turns, and redraws a growing reply no more often than it needs.
 
-import { find, make, setChildren } from "./dom.js";
+import { find, make, makeButton, setChildren } from "./dom.js";
 import { keepingPlace } from "./scrolling.js";
 import { TurnView } from "./turn.js";
 
@@ -9,12 +9,12 @@ const leastPauseMs = 50;
 const pausePerWork = 5;
 
 const turnList = find("turns", HTMLElement);
-const divider = make("p", { class: "divider note" }, "The model no longer sees the turns above");
 
 export class Transcript {
-  /** @type {Map<import("./chat.js").Turn, TurnView>} */
-  views = new Map();
+  /** @type {WeakMap<import("./chat.js").Turn, TurnView>} With any edit that is under way. */
+  views = new WeakMap();
   #actions;
+  #divider;
   #isDue = false;
   #nextMs = 0;
   /** @type {import("./reply.js").Reply | undefined} */
@@ -23,19 +23,23 @@ export class Transcript {
   /** @param {import("./turn.js").Actions} actions */
   constructor(actions) {
     this.#actions = actions;
+    const note = make("span", { class: "note" }, "The model no longer sees the turns above.");
+    const button = makeButton("Show them again", actions.rememberAll);
+    this.#divider = make("p", { class: "divider actions" }, note, button);
   }
 
   /** @param {import("./chat.js").Chat} chat */
   show(chat) {
     const path = chat.path();
     this.#reply = chat.reply;
-    this.views = new Map(
-      path.map((turn) => [turn, this.views.get(turn) ?? new TurnView(turn, this.#actions)]),
-    );
-    const views = [...this.views.values()];
+    const views = path.map((turn) => {
+      const view = this.views.get(turn) ?? new TurnView(turn, this.#actions);
+      this.views.set(turn, view);
+      return view;
+    });
     const elements = views.map(({ element }) => element);
     const forgotten = path.at(-1)?.forgotten;
-    if (forgotten) elements.splice(forgotten, 0, divider);
+    if (forgotten) elements.splice(forgotten, 0, this.#divider);
     keepingPlace(() => {
       for (const view of views) view.show(chat);
       setChildren(turnList, elements);

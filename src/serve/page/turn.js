@@ -12,6 +12,7 @@ import { isFollowing, keepingPlace } from "./scrolling.js";
  * @typedef {object} Actions
  * @property {(turn: Turn, message: string) => boolean} askAgain Returns whether it did.
  * @property {(turn: Turn) => unknown} goOn
+ * @property {() => unknown} rememberAll
  * @property {(turn: Turn, step: number) => unknown} switchVersion
  */
 
@@ -31,6 +32,7 @@ export class TurnView {
   #progress = make("progress", { "aria-label": "Reading the prompt" });
   #figures = make("p", { class: "figures note" });
   #version = make("span", { class: "note" });
+  #sendEdit = make("button", {});
 
   /**
    * @param {Turn} turn
@@ -92,11 +94,14 @@ export class TurnView {
     setText(this.#version, `${versions.indexOf(turn) + 1} / ${versions.length}`);
     this.versions.hidden = versions.length < 2;
     this.copy.hidden = turn.content === "";
-    const isCut = hasReply(turn) && turn.ending !== "stop" && turn.ending !== "context";
+    const isCut = hasReply(turn) && turn.ending !== "stop";
     this.goOn.hidden = !isCut || Boolean(reply) || chat.header.leaf !== turn.id;
-    for (const button of [this.retry, this.previous, this.next]) button.disabled = !!chat.reply;
+    for (const button of [this.edit, this.#sendEdit, this.retry, this.previous, this.next]) {
+      button.disabled = Boolean(chat.reply);
+    }
+    // Once a reply has been shown growing, its redraws are paced.
+    if (!reply || !this.element.ariaBusy) this.showReply(reply);
     this.element.ariaBusy = reply ? "true" : null;
-    this.showReply(reply);
   }
 
   /** @param {import("./reply.js").Reply} [reply] If it is under way. */
@@ -129,8 +134,14 @@ export class TurnView {
     const send = () => {
       if (this.#actions.askAgain(this.#turn, box.value)) editor.replaceWith(this.asking);
     };
-    const buttons = [makeButton("Cancel", close), makeButton("Send", send, { class: "primary" })];
-    const editor = make("div", { class: "editor" }, box, ...buttons);
+    this.#sendEdit = makeButton("Send", send, { class: "primary" });
+    const editor = make(
+      "div",
+      { class: "editor" },
+      box,
+      makeButton("Cancel", close),
+      this.#sendEdit,
+    );
     box.value = this.#turn.message;
     box.addEventListener("input", () => keepingPlace(() => fitToText(box)));
     editor.addEventListener("keydown", (event) => {

@@ -113,6 +113,23 @@ def test_a_reply_that_was_cut_short_can_be_continued(page):
     assert page.text(".figures").startswith("Reached the length limit · 10 tokens")
 
 
+def test_continuing_does_not_double_the_spaces_that_a_template_would_trim(page):
+    page.start_fed_reply()
+    page.feed("| a |\n|-|\n")
+    page.wait_for_texts(".reply th", ["a"])
+    page.press(Keys.ESCAPE)
+    page.wait_for_end()
+    page.click(".continue")
+    page.feed("\n| b |", ends=True)
+    assert (page.last_sent()[-1], page.texts(".reply td")) == ("| a |\n|-|", ["b"])
+
+
+def test_a_limit_that_leaves_no_text_is_told_of(page):
+    page.set(max_completion_tokens=2)
+    assert page.ask("(thought)") == ""
+    assert page.text(".figures").startswith("Reached the length limit")
+
+
 def test_a_full_context_says_so_and_goes_on_without_the_oldest_turns(open_page, model):
     with serve(model, max_context=256, draft="off") as server:
         page = open_page(server)
@@ -141,9 +158,19 @@ def test_a_full_context_says_so_and_goes_on_without_the_oldest_turns(open_page, 
             page.wait_for_end()
         assert page.last_sent()[0] == "Go"
         assert len(page.text(".reply")) > len(begun) + 100
-        assert "This turn alone fills" in page.text("#notices p")
+        assert "This turn alone" in page.text("#notices p")
+
+    with serve(model, max_context=1024, port=server.port):
+        page.reload()
+        page.wait_until(lambda: page.texts(".divider"))
+        assert page.text("#notices") == ""
+        page.click(".divider button")
+        page.click(".continue")
+        page.wait_for_end()
+        assert page.last_sent()[0] == "1(story)"
         page.click("#notices button")
         page.wait_for_texts("article, #notices *", [])
+        assert page.focused() == "message"
 
 
 def test_a_long_prompt_shows_how_far_it_has_been_read(page):
@@ -232,7 +259,7 @@ def test_the_key_is_asked_for_once_and_an_error_goes_with_the_next_success(open_
         assert page.text("#notices") == ""
 
         page.ask("long " * 13)
-        assert "alone fills the model's context of 64 tokens" in page.text("#notices")
+        assert "fills the model's context of 64 tokens" in page.text("#notices")
         assert page.draft() == "long " * 13
         page.wait_for_texts(".message, #chat-list a", [])
         page.find("#message").clear()
@@ -258,6 +285,7 @@ def test_a_server_that_freezes_or_dies_is_reported_and_found_again(open_page, mo
     page.wait_for_end()
     assert "connection to the server was lost" in page.text("#notices")
     assert page.text(".figures").startswith("Broken off")
+    page.find("#new-chat").click()
     page.ask("(story)")
     assert "cannot be reached" in page.text("#notices")
 

@@ -35,7 +35,9 @@ WHOLE = {
     "1. Run:\n   ```sh\n   ls\n   ```\n2. See": "ol(li(Run:pre(ls))li(See))",
     "```\n```sh\n```": "pre(```sh)",
     "```py\r\nopen\r\n": "pre(open)",
-    "> [a][1] main.py\n\n[1]: https://example.org": "blockquote(p(a(a) main.py))",
+    "> main.py [1]\n\n[1]: https://a.org": "blockquote(p(main.py [1]))p([1]: a(https://a.org))",
+    r"\[ \{a\} \] $a*b*c$ \(x_1\)": r"p(\[ \{a\} \] $a*b*c$ \(x_1\))",
+    "$5 or **$6**, `$a` or `$b`": "p($5 or strong($6), code($a) or code($b))",
     "2 * 3 * 4, a_b_c &amp; 1 < 2": "p(2 * 3 * 4, a_b_c & 1 < 2)",
 }
 

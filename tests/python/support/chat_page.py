@@ -40,6 +40,7 @@ window.fetch = async (path, options) => {
   if (!options.body || !seen.isFed) return fetch(path, options);
   const stream = new ReadableStream({ start: (source) => {
     seen.feed = (data) => source.enqueue(`data: ${data}\\n\\n`);
+    options.signal.onabort = () => source.error();
   } });
   return new Response(stream.pipeThrough(new TextEncoderStream()));
 };
