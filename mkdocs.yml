@@ -49,6 +49,7 @@ nav:
   - Running:
       - Models: models.md
       - GGUF files: gguf.md
+      - Batch jobs: batches.md
       - Serving: serving.md
       - The chat page: chat-page.md
       - The Messages API: messages.md

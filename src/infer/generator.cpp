@@ -4,7 +4,6 @@
 #include <cmath>
 #include <iterator>
 #include <limits>
-#include <numeric>
 
 #include "base/error.h"
 #include "infer/speculate/speculator.h"
@@ -17,25 +16,27 @@ constexpr std::chrono::milliseconds longest_wait_for_place{500};
 
 }  // namespace
 
-KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimits limits) {
-  KvDemand demand;
-  std::vector<int64_t> pages;
-  for (const Request& request : requests) {
-    const auto length = [&](int64_t default_reply) {
-      return std::min(context,
-                      std::ssize(request.prompt) + request.max_tokens.value_or(default_reply));
-    };
-    demand.least_tokens = std::max(demand.least_tokens, length(1));
-    pages.push_back(divide_up(length(context), page_tokens));
-  }
-  std::ranges::sort(pages, std::greater{});
-  pages.resize(std::min(std::ssize(pages), limits.sequences));
-  demand.most_pages = std::reduce(pages.begin(), pages.end());
-  demand.idle_pages = divide_up(demand.least_tokens, page_tokens);
-  demand.most_sequences = std::ssize(pages);
-  // A few starts that the prompts may have in common.
-  demand.saved_prefixes = std::min<int64_t>(4, 2 * (std::ssize(requests) - 1));
-  return demand;
+void DemandTally::add(const Request& request) {
+  const auto length = [&](int64_t default_reply) {
+    return std::min(context_,
+                    std::ssize(request.prompt) + request.max_tokens.value_or(default_reply));
+  };
+  least_tokens_ = std::max(least_tokens_, length(1));
+  lengths_.insert(length(context_));
+  if (std::ssize(lengths_) > limits_.sequences) lengths_.erase(lengths_.begin());
+}
+
+KvDemand DemandTally::demand() const {
+  const int64_t sequences = std::max<int64_t>(1, std::ssize(lengths_));
+  int64_t pages = 0;
+  for (const int64_t length : lengths_)
+    pages += divide_up(length, page_tokens);
+  return {.least_tokens = least_tokens_,
+          .most_pages = pages,
+          .idle_pages = divide_up(least_tokens_, page_tokens),
+          .most_sequences = sequences,
+          // A few starts that the prompts may have in common.
+          .saved_prefixes = std::min<int64_t>(4, 2 * (sequences - 1))};
 }
 
 Generator::Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Speculator* speculator)

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -15,8 +16,25 @@
 
 namespace shardlm {
 
-// The KV cache that these requests must have, and the most that they could use.
-KvDemand kv_demand(std::span<const Request> requests, int64_t context, StepLimits limits);
+// The KV cache that some requests must have, and the most that they could use.
+class DemandTally {
+ public:
+  DemandTally(int64_t context, StepLimits limits) : context_(context), limits_(limits) {}
+
+  void add(const Request& request);
+
+  // A reply with no max_tokens need only have room to begin.
+  KvDemand demand() const;
+  // The longest that any prompt and its reply could be.
+  int64_t most_tokens() const { return lengths_.empty() ? 1 : *lengths_.rbegin(); }
+
+ private:
+  int64_t context_;
+  StepLimits limits_;
+  int64_t least_tokens_ = 1;
+  // Of the longest, as many as run at a time.
+  std::multiset<int64_t> lengths_;
+};
 
 class Speculator;
 

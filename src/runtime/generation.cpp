@@ -1,7 +1,6 @@
 #include "runtime/generation.h"
 
 #include <algorithm>
-#include <array>
 #include <random>
 #include <utility>
 
@@ -100,45 +99,18 @@ void stop_at_eos(Request& request, const ReplyDefaults& defaults) {
 
 std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const GuardedText& prompt,
                                    bool add_special_tokens, int64_t context) {
-  if (const size_t least = tokenizer.min_token_count(prompt.text);
-      std::cmp_greater(least, context)) {
+  size_t least = tokenizer.min_token_count(prompt.text);
+  // Tokenizing a whole text takes some hundred times its memory.
+  if (std::cmp_less_equal(least, context) && std::ssize(prompt.text) > mebibyte) {
+    least = tokenizer.locate(prompt.text, add_special_tokens, context + 1, prompt.literal).size();
+  }
+  if (std::cmp_greater(least, context)) {
     throw InputError(
         "the prompt has at least {} tokens, but the context of {} is too short for it; shorten the "
         "prompt",
         least, context);
   }
   return tokenizer.encode(prompt.text, add_special_tokens, prompt.literal);
-}
-
-const Tokenizer& PromptEncoder::tokenizer() {
-  // For a model that has none, this throws the error that says so.
-  if (!tokenizer_) tokenizer_ = model_.text.open_tokenizer();
-  return *tokenizer_;
-}
-
-template <class Messages>
-std::vector<int32_t> PromptEncoder::encode_messages(const Messages& messages) {
-  if (!writer_) {
-    const ChatTemplate chat_template = model_.text.open_template();
-    writer_.emplace(tokenizer(), chat_template);
-  }
-  return encode_prompt(tokenizer(), writer_->write(messages), false, model_.spec.context);
-}
-
-std::vector<int32_t> PromptEncoder::encode(const FilePrompt& prompt) {
-  std::vector<int32_t> ids;
-  if (const auto* given = std::get_if<std::vector<int32_t>>(&prompt)) {
-    ids = *given;
-  } else if (const auto* text = std::get_if<std::string>(&prompt); text == nullptr) {
-    ids = encode_messages(std::get<std::reference_wrapper<const Json>>(prompt).get());
-  } else if (chat_) {
-    const std::array messages{ChatMessage{"user", *text}};
-    ids = encode_messages(std::span<const ChatMessage>(messages));
-  } else {
-    ids = encode_prompt(tokenizer(), {.text = *text}, true, model_.spec.context);
-  }
-  check_prompt(ids, model_.spec.vocabulary, model_.spec.context);
-  return ids;
 }
 
 void lead_generation(const Rank& rank, const OpenedModel& model, const KvDemand& demand,

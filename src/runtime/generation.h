@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "formats/data/prompt_file.h"
 #include "infer/generator.h"
 #include "runtime/model.h"
 #include "text/chat/chat_writer.h"
@@ -47,26 +46,6 @@ void stop_at_eos(Request& request, const ReplyDefaults& defaults);
 // Throws InputError, without encoding it, for a text that cannot fit the context.
 std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const GuardedText& prompt,
                                    bool add_special_tokens, int64_t context);
-
-class PromptEncoder {
- public:
-  // With `chat`, a text is a user's message.
-  PromptEncoder(const OpenedModel& model, const std::optional<Tokenizer>& tokenizer, bool chat)
-      : model_(model), tokenizer_(tokenizer), chat_(chat) {}
-
-  // Throws InputError for a prompt that the model cannot take.
-  std::vector<int32_t> encode(const FilePrompt& prompt);
-
- private:
-  const Tokenizer& tokenizer();
-  template <class Messages>
-  std::vector<int32_t> encode_messages(const Messages& messages);
-
-  const OpenedModel& model_;
-  std::optional<Tokenizer> tokenizer_;
-  std::optional<ChatWriter> writer_;
-  bool chat_;
-};
 
 // Says so if memory leaves the decoder a shorter context than the model's, and than `wanted`.
 void note_short_context(const Rank& rank, const TpDecoder& decoder, int64_t wanted);

@@ -97,6 +97,10 @@ TEST(Fuzz, Messages) {
   fuzz(messages_target());
 }
 
+TEST(Fuzz, PromptFiles) {
+  fuzz(prompt_files_target());
+}
+
 TEST(Fuzz, Requests) {
   fuzz(requests_target());
 }

@@ -31,6 +31,7 @@ FuzzTarget configs_target();
 FuzzTarget embedding_recipes_target();
 FuzzTarget data_sets_target();
 FuzzTarget packed_data_target();
+FuzzTarget prompt_files_target();
 FuzzTarget checkpoints_target();
 FuzzTarget messages_target();
 FuzzTarget requests_target();

@@ -1,21 +1,17 @@
 // shardlm generate: continues one prompt as a stream, or a file of them as a batch.
 #include <unistd.h>
 
-#include <fmt/format.h>
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstdio>
-#include <map>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/commands/reply_command.h"
-#include "cli/thought_tags.h"
-#include "formats/json/json_file.h"
-#include "launch/output.h"
-#include "text/chat/template_dialect.h"
+#include "cli/generate/batch_job.h"
+#include "cli/generate/printed_replies.h"
+#include "launch/failure.h"
+#include "launch/signals.h"
 
 namespace shardlm {
 namespace {
@@ -43,121 +39,6 @@ std::string read_standard_input() {
   return text;
 }
 
-// Has the reply to a conversation split, if the markers of its thought would be lost otherwise.
-void keep_thought_apart(const ChatTemplate& chat, const Tokenizer& tokenizer, Request& request) {
-  ReplyForm form{.reasoning = Reasoning::possible,
-                 .thought = find_thought_markers(chat).value_or(ThoughtMarkers{})};
-  if (writes_harmony(chat)) form.call_syntax = CallSyntax::harmony;
-  if (!form.hides_thought_markers()) return;
-  if (!form.is_harmony()) form.reasoning = reasoning_after(tokenizer, request.prompt, form.thought);
-  request.markers = Markers::shown;
-  request.form = std::make_shared<const ReplyForm>(std::move(form));
-}
-
-// A reply's text as it is printed.
-class ShownReply {
- public:
-  explicit ShownReply(const Request& request) {
-    if (request.form) parser_.emplace(*request.form);
-  }
-
-  std::string push(std::string_view text) {
-    return parser_ ? show(parser_->push(text)) : std::string(text);
-  }
-
-  std::string finish() { return parser_ ? show(parser_->finish()) : ""; }
-
- private:
-  std::string show(const std::vector<ReplyPiece>& pieces) {
-    std::string text;
-    for (const ReplyPiece& piece : pieces)
-      text += tags_.show(piece);
-    return text;
-  }
-
-  std::optional<ReplyParser> parser_;
-  ThoughtTags tags_;
-};
-
-enum class Style { json, text, ids };
-
-// Prints results in the order of the requests, each as soon as those before it are out.
-class ResultPrinter {
- public:
-  ResultPrinter(std::span<const Request> requests, Style style)
-      : requests_(requests), style_(style) {
-    if (style == Style::text && requests.size() == 1) stream_.emplace(requests.front());
-  }
-
-  void on_text(std::string_view text) {
-    if (stream_) print_output(stream_->push(text));
-  }
-
-  void on_finish(size_t request, const Completion& completion) {
-    waiting_[request] = (stream_ ? stream_->finish() : format(request, completion)) + '\n';
-    while (const auto next = waiting_.extract(printed_)) {
-      print_output(next.mapped());
-      ++printed_;
-    }
-  }
-
- private:
-  std::string format(size_t index, const Completion& completion) const {
-    ShownReply reply(requests_[index]);
-    std::string text = reply.push(completion.text);
-    text += reply.finish();
-    // Replies have line breaks of their own, so each gets a heading.
-    if (style_ == Style::text) return fmt::format("==> {} <==\n{}", index + 1, text);
-    if (style_ == Style::ids) {
-      const std::string list = Json(completion.tokens).dump();
-      return list.substr(1, list.size() - 2);
-    }
-    const bool stopped = completion.finish_reason == FinishReason::stop;
-    return Json{{"prompt_ids", requests_[index].prompt},
-                {"token_ids", completion.tokens},
-                {"logprobs", completion.logprobs},
-                {"text", text},
-                {"finish_reason", stopped ? "stop" : "length"},
-                {"drafted", completion.drafted},
-                {"accepted", completion.accepted}}
-        .dump();
-  }
-
-  std::span<const Request> requests_;
-  Style style_;
-  std::optional<ShownReply> stream_;
-  std::map<size_t, std::string> waiting_;
-  size_t printed_ = 0;
-};
-
-class Speedometer {
- public:
-  void count_token() {
-    last_token_s_ = std::chrono::duration<double>(Clock::now() - start_).count();
-    if (tokens_++ == 0) first_token_s_ = last_token_s_;
-  }
-
-  std::string summary(size_t requests) const {
-    const auto tokens = static_cast<double>(tokens_);
-    if (requests > 1) {
-      return fmt::format("{} tokens in {:.2f} s, {:.1f} tokens/s", tokens_, last_token_s_,
-                         tokens / last_token_s_);
-    }
-    std::string first = fmt::format("first token in {:.0f} ms", 1000 * first_token_s_);
-    if (tokens_ == 1) return first;
-    return fmt::format("{}, then {} more at {:.1f} tokens/s", first, tokens_ - 1,
-                       (tokens - 1) / (last_token_s_ - first_token_s_));
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  Clock::time_point start_ = Clock::now();
-  int64_t tokens_ = 0;
-  double first_token_s_ = 0;
-  double last_token_s_ = 0;
-};
-
 class GenerateCommand final : public ReplyCommand {
  public:
   Usage usage() const override {
@@ -172,8 +53,12 @@ class GenerateCommand final : public ReplyCommand {
     flags.add_text({"--prompt", "TEXT", "The text to continue (default: standard input)"}, text_);
     flags.add_numbers({"--prompt-ids", "1,2,3", "The prompt as token ids; needs no tokenizer"},
                       ids_, {0, 2147483647});
-    flags.add_text({"--input", "FILE", "JSON Lines of prompt, prompt_ids or messages, as a batch"},
-                   file_);
+    flags.add({"--input", "FILE", "JSON Lines of prompt, prompt_ids or messages, as a batch"},
+              path_setter(input_));
+    flags.add({"--output", "FILE", "Write the batch's results there, and go on past a bad line"},
+              path_setter(output_));
+    flags.add_switch("--resume", "Go on after the results that --output has", resume_);
+    flags.add_switch("--overwrite", "Replace the results that --output has", overwrite_);
     flags.add_switch("--chat", "Send text as a user's message, through the chat template", chat_);
     add_reply_flags(flags, reply_settings);
     job.add_to(flags);
@@ -183,55 +68,47 @@ class GenerateCommand final : public ReplyCommand {
   }
 
   void run(Launcher& launcher) override {
-    if (std::ranges::count(std::array{text_.has_value(), !ids_.empty(), file_.has_value()}, true) >
+    if (std::ranges::count(std::array{text_.has_value(), !ids_.empty(), input_.has_value()}, true) >
         1) {
       throw InputError("give only one of --prompt, --prompt-ids and --input");
     }
     if (chat_ && !ids_.empty()) throw InputError("--chat applies to text, not to --prompt-ids");
-    ReplyCommand::run(launcher);
+    if (output_ && !input_) throw InputError("--output is for a batch; give --input too");
+    if (resume_ && overwrite_) throw InputError("give only one of --resume and --overwrite");
+    if (!output_ && (resume_ || overwrite_)) {
+      throw InputError("{} needs --output", resume_ ? "--resume" : "--overwrite");
+    }
+    if (output_) treat_interrupts_as_termination();
+    try {
+      ReplyCommand::run(launcher);
+    } catch (const Failure& failure) {
+      // A supervisor passes any signal on as SIGTERM, so only it knows which it was.
+      if (!is_termination_requested() || failure.exit_code() != exit_code_of_signal(SIGTERM)) throw;
+      throw Failure(exit_code_of_signal(termination_signal()), failure.what());
+    }
   }
+
+  bool saves_on_sigterm() const override { return output_.has_value(); }
 
  private:
   void lead(const Rank& rank, const OpenedModel& model) const override {
-    const std::optional<Tokenizer> tokenizer = open_tokenizer(model);
-    const Request defaults = reply_settings.defaults_for(model.text, tokenizer, rank.console);
-    std::vector<Request> requests;
-    PromptEncoder encoder(model, tokenizer, chat_);
-    std::optional<ChatTemplate> chat;
-    const auto take = [&](const FilePrompt& prompt) {
-      Request& request = requests.emplace_back(defaults);
-      request.prompt = encoder.encode(prompt);
-      request.sampling.seed = reply_settings.next_seed();
-      const bool is_ids = std::holds_alternative<std::vector<int32_t>>(prompt);
-      if (!tokenizer || is_ids || (std::holds_alternative<std::string>(prompt) && !chat_)) return;
-      if (!chat) chat = model.text.open_template();
-      keep_thought_apart(*chat, *tokenizer, request);
-    };
-    if (file_) {
-      read_prompt_file(*file_ == "-" ? "/dev/stdin" : *file_, take);
+    const GenerateRun run{rank, model, open_tokenizer(model), {reply_settings, chat_}, json_};
+    if (output_) {
+      const batch::Earlier unless_resumed =
+          overwrite_ ? batch::Earlier::overwrite : batch::Earlier::refuse;
+      lead_batch_job(run, {*input_, *output_, resume_ ? batch::Earlier::resume : unless_resumed,
+                           model_settings.adapter});
+    } else if (input_) {
+      print_replies(run, *input_);
     } else if (!ids_.empty()) {
-      take(ids_);
+      print_reply(run, ids_);
     } else {
-      take(text_ ? *text_ : read_standard_input());
+      print_reply(run, text_ ? *text_ : read_standard_input());
     }
+  }
 
-    const Style plain_style = tokenizer ? Style::text : Style::ids;
-    ResultPrinter printer(requests, json_ ? Style::json : plain_style);
-    const KvDemand demand =
-        kv_demand(requests, model.spec.context, model.settings_for(rank).limits);
-    lead_generation(rank, model, demand, tokenizer, [&](Generator& generator, int64_t /*context*/) {
-      Speedometer speed;
-      generator.generate(requests,
-                         {.on_token =
-                              [&](size_t, const ScoredToken&, std::string_view text) {
-                                speed.count_token();
-                                printer.on_text(text);
-                              },
-                          .on_finish = std::bind_front(&ResultPrinter::on_finish, &printer)});
-      if (json_) return;
-      print_log(
-          fmt::format("[{}; {}]\n", speed.summary(requests.size()), model.describe_job(rank)));
-    });
+  void follow(const Rank& rank, const OpenedModel& model) const override {
+    output_ ? follow_batch_job(rank, model) : follow_generation(rank, model);
   }
 
   std::optional<Tokenizer> open_tokenizer(const OpenedModel& model) const {
@@ -248,7 +125,10 @@ class GenerateCommand final : public ReplyCommand {
 
   std::optional<std::string> text_;
   std::vector<int32_t> ids_;
-  std::optional<std::string> file_;
+  std::optional<std::filesystem::path> input_;
+  std::optional<std::filesystem::path> output_;
+  bool resume_ = false;
+  bool overwrite_ = false;
   bool chat_ = false;
   bool json_ = false;
 };

@@ -19,7 +19,7 @@ class ReplyCommand : public JobCommand {
     if (rank.is_first()) {
       lead(rank, model);
     } else {
-      follow_generation(rank, model);
+      follow(rank, model);
     }
     return "";
   }
@@ -27,6 +27,9 @@ class ReplyCommand : public JobCommand {
  protected:
   // Rank 0's part. It calls lead_generation() once, when it knows what cache it needs.
   virtual void lead(const Rank& rank, const OpenedModel& model) const = 0;
+  virtual void follow(const Rank& rank, const OpenedModel& model) const {
+    follow_generation(rank, model);
+  }
 
   void add_context_flag(Flags& flags) {
     flags.add_number(

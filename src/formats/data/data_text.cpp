@@ -98,6 +98,42 @@ std::string data_extension(const std::filesystem::path& file) {
   return (is_compressed ? name.stem() : name).extension();
 }
 
+void refuse_other_formats(const std::filesystem::path& path, std::string_view start) {
+  using namespace std::string_view_literals;
+  struct Format {
+    std::string_view magic;
+    std::string_view advice;
+  };
+  constexpr std::string_view utf16 = "UTF-16 text; save it as UTF-8";
+  constexpr std::string_view arrow = "an Arrow file; export it as Parquet or JSON Lines";
+  constexpr std::string_view packed_twice = "packed twice; unpack it once";
+  constexpr std::array formats{
+      Format{"\xFF\xFE", utf16},
+      Format{"\xFE\xFF", utf16},
+      Format{"\x1F\x8B", packed_twice},
+      Format{"\x28\xB5\x2F\xFD", packed_twice},
+      Format{"PAR1\x15", packed_twice},
+      Format{"BZh91AY&SY", "compressed with bzip2; unpack it first"},
+      Format{"\xFD\x37zXZ", "compressed with xz; unpack it first"},
+      Format{"PK\x03\x04", "a ZIP archive or an office file; unpack it, or save it as CSV or text"},
+      Format{"ARROW1\0"sv, arrow},
+      Format{"\xFF\xFF\xFF\xFF", arrow},
+      Format{"%PDF-", "a PDF file; save its text as UTF-8"},
+      Format{"version https://git-lfs", "a Git LFS pointer; fetch the data with `git lfs pull`"},
+  };
+  for (const auto& [magic, advice] : formats) {
+    if (start.starts_with(magic)) throw InputError("{}: is {}", path.string(), advice);
+  }
+  constexpr size_t tar_magic_offset = 257;
+  if (start.find('\0') < tar_magic_offset && start.find("ustar") == tar_magic_offset) {
+    throw InputError("{}: is a tar archive; unpack it, and name its folder", path.string());
+  }
+  if (start.substr(0, 256).find('\0') != std::string_view::npos) {
+    throw InputError("{}: is binary or UTF-16; save it as JSON Lines, CSV or text, in UTF-8",
+                     path.string());
+  }
+}
+
 DataText::DataText(std::filesystem::path path, const ColumnChoices& choices,
                    const Unpacking& unpacking)
     : path_(std::move(path)), file_(std::in_place, refuse_pipe(path_)) {

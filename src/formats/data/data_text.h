@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "formats/data/columns.h"
 #include "formats/data/spool.h"
@@ -28,6 +29,10 @@ bool is_packed(const std::filesystem::path& file);
 
 // In lower case, and without that of any compression: ".jsonl" for "a.JSONL.gz".
 std::string data_extension(const std::filesystem::path& file);
+
+// Throws InputError, with what to do instead, if a text with this start is UTF-16, an archive or
+// the like.
+void refuse_other_formats(const std::filesystem::path& path, std::string_view start);
 
 // Safe to use from several threads.
 class DataText {

@@ -1,105 +1,130 @@
 #include "formats/data/prompt_file.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
-#include <limits>
+#include <cerrno>
+#include <cstring>
 #include <nlohmann/json.hpp>
+#include <system_error>
 
 #include "base/error.h"
-#include "formats/data/columns.h"
+#include "formats/data/row_index.h"
+#include "formats/files/characters.h"
 #include "formats/json/json_member.h"
 
 namespace shardlm {
 namespace {
 
-constexpr std::string_view blanks = " \t\r";
+// A file in which so many lines come before any prompt is taken to be of another kind.
+constexpr int lines_to_first_prompt = 100;
 
-// Other fields, such as an id, are the user's own. These look as if they would change the reply.
-constexpr std::array setting_keys{"max_tokens",
-                                  "max_new_tokens",
-                                  "max_completion_tokens",
-                                  "temperature",
-                                  "top_k",
-                                  "top_p",
-                                  "min_p",
-                                  "seed",
-                                  "repetition_penalty",
-                                  "presence_penalty",
-                                  "frequency_penalty",
-                                  "logit_bias",
-                                  "ignore_eos",
-                                  "stop",
-                                  "n",
-                                  "tools",
-                                  "tool_choice",
-                                  "reasoning_effort",
-                                  "add_generation_prompt",
-                                  "continue_final_message",
-                                  "response_format",
-                                  "chat_template_kwargs"};
-
-std::vector<int32_t> ids_of(const Json& list) {
-  const auto is_id = [](const Json& id) {
-    return id.is_number_unsigned() && id.get<uint64_t>() <= std::numeric_limits<int32_t>::max();
-  };
-  if (!list.is_array() || !std::ranges::all_of(list, is_id)) {
-    throw InputError(R"("prompt_ids" must be a list of token ids, each a whole number from 0 up)");
+void copy_pipe(int descriptor, const std::filesystem::path& path, Spool& spool) {
+  std::array<char, 65536> block{};
+  while (const ssize_t count = read(descriptor, block.data(), block.size())) {
+    if (count > 0) {
+      spool.append({block.data(), static_cast<size_t>(count)});
+    } else if (errno != EINTR) {
+      throw InputError("{}: cannot be read: {}", path.string(), std::strerror(errno));
+    }
   }
-  return list.get<std::vector<int32_t>>();
-}
-
-FilePrompt prompt_of(const Json& row) {
-  const auto has = [&](const char* key) { return find_member(row, key) != nullptr; };
-  if (std::ranges::count_if(std::array{"prompt", "prompt_ids", "messages"}, has) != 1) {
-    throw InputError(
-        R"(each line must be an object with one of "prompt", "prompt_ids" and "messages")");
-  }
-  if (const auto* setting = std::ranges::find_if(setting_keys, has);
-      setting != setting_keys.end()) {
-    throw InputError(R"("{}" cannot be set for one line; remove it, or use a flag)", *setting);
-  }
-  for (const auto& [key, value] : row.items()) {
-    const std::string name = column_name(key);
-    const bool is_system = name == "system" || name == "system_prompt" || name == "system_message";
-    if (!is_system || value.is_null() || value == Json("")) continue;
-    throw InputError(R"("{}" is not applied; make it the first of the line's "messages", with the )"
-                     R"(role "system")",
-                     key);
-  }
-  if (has("messages")) return std::cref(row["messages"]);
-  if (has("prompt_ids")) return ids_of(row["prompt_ids"]);
-  if (!row["prompt"].is_string()) throw InputError(R"("prompt" must be a string)");
-  return row["prompt"].get<std::string>();
 }
 
 }  // namespace
 
-void read_prompt_file(const std::filesystem::path& path,
-                      const std::function<void(const FilePrompt&)>& take) {
-  const std::string text = read_text_file(path);
-  // A lone carriage return ends lines only in a file that has no line feeds.
-  const char separator = text.find('\n') == std::string::npos ? '\r' : '\n';
-  bool has_prompt = false;
-  for (size_t start = 0, number = 1; start < text.size(); ++number) {
-    const size_t end = std::min(text.find(separator, start), text.size());
-    const std::string_view line = std::string_view(text).substr(start, end - start);
-    start = end + 1;
-    if (line.find_first_not_of(blanks) == std::string_view::npos) continue;
-
-    const std::string where = fmt::format("{}:{}", path.string(), number);
-    const size_t first = line.find_first_not_of(blanks);
-    if (line[first] == '[' || line.find_last_not_of(blanks) == first) {
-      throw InputError("{}: each line must be an object, whole, as in JSON Lines", where);
+std::optional<TextLine> PromptLines::next() {
+  while (std::optional<TextLine> line = lines_.next()) {
+    // Files that were joined may each have had one.
+    if (line->text.starts_with(utf8_byte_order_mark)) {
+      line->text.erase(0, utf8_byte_order_mark.size());
     }
-    const Json row = parse_json(line, where, DuplicateKeys::refuse);
-    try {
-      take(prompt_of(row));
-    } catch (const InputError& error) {
-      throw InputError("{}: {}", where, error.what());
-    }
-    has_prompt = true;
+    line->text = std::string(trim(line->text));
+    if (!line->text.empty() || line->is_too_long) return line;
   }
-  if (!has_prompt) throw InputError("{} holds no prompts", path.string());
+  return std::nullopt;
+}
+
+PromptFile::PromptFile(const std::filesystem::path& path)
+    : path_(path == "-" ? "/dev/stdin" : path) {
+  std::filesystem::path stored = path_;
+  if (std::error_code unreadable; path == "-" || is_other(path, unreadable)) {
+    const Descriptor pipe(path == "-" ? dup(STDIN_FILENO)
+                                      : open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!pipe.is_open()) {
+      throw InputError("{}: cannot be read: {}", path_.string(), std::strerror(errno));
+    }
+    copy_pipe(pipe.number(), path_, piped_.emplace());
+    stored = fmt::format("/proc/self/fd/{}", piped_->address().descriptor);
+  }
+  // DataText would give only the columns that training reads.
+  if (BinaryFile(stored).read_text(0, 4) == "PAR1") {
+    throw InputError("{}: is a Parquet file; save its rows as JSON Lines", path_.string());
+  }
+  text_.emplace(stored, ColumnChoices{}, Unpacking{});
+
+  // A lone carriage return ends lines only in a file that has no line feeds.
+  if (const auto first = TextLines(*text_, 0).next(); first && !first->has_ending) ending_ = '\r';
+  refuse_unless_prompts();
+  for (PromptLines all = lines(); all.next();)
+    ++prompts_;
+}
+
+PromptLines PromptFile::lines() const {
+  return PromptLines({*text_, max_row_bytes, ending_});
+}
+
+std::string PromptFile::name_of_line(int64_t number) const {
+  return fmt::format("{}:{}", path_.string(), number);
+}
+
+void PromptFile::refuse_unless_prompts() const {
+  PromptLines first_lines = lines();
+  std::string first_fault;
+  for (int count = 0; count < lines_to_first_prompt; ++count) {
+    const std::optional<TextLine> line = first_lines.next();
+    if (!line) break;
+    try {
+      prompt_key_of(parse_prompt_line(*line));
+      return;
+    } catch (const InputError& error) {
+      if (count > 0) continue;
+      first_fault = fmt::format("{}: {}", name_of_line(line->number), error.what());
+      // An array's last row would pass, as no comma follows it.
+      if (line->text.starts_with('[') && !line->text.ends_with(']')) break;
+    }
+  }
+  refuse_other_formats(path_, text_->read_text(0, scanner_lookahead));
+  throw InputError(first_fault.empty() ? path_.string() + " holds no prompts" : first_fault);
+}
+
+Json parse_prompt_line(const TextLine& line) {
+  if (line.is_too_long) {
+    throw InputError("the line is longer than {} MiB, the limit", max_row_bytes / mebibyte);
+  }
+  if (!line.text.starts_with('{') || line.text.size() == 1) {
+    throw InputError(R"(each line must be an object, whole, as in JSON Lines: {"prompt": "..."})");
+  }
+  try {
+    return parse_json(line.text, "", DuplicateKeys::refuse);
+  } catch (const InputError& error) {
+    // The parser names no text here, and takes the line for the first.
+    std::string message = std::string(error.what()).substr(2);
+    constexpr std::string_view start = "not valid JSON at line 1, ";
+    if (message.starts_with(start)) message.replace(0, start.size(), "not valid JSON at ");
+    throw InputError(message);
+  }
+}
+
+const char* prompt_key_of(const Json& row) {
+  constexpr std::array keys{"prompt", "prompt_ids", "messages"};
+  const auto has = [&](const char* key) { return find_member(row, key) != nullptr; };
+  if (std::ranges::count_if(keys, has) != 1) {
+    throw InputError(
+        R"(each line must be an object with one of "prompt", "prompt_ids" and "messages")");
+  }
+  return *std::ranges::find_if(keys, has);
 }
 
 }  // namespace shardlm

@@ -152,8 +152,16 @@ void ChatTemplate::reopen_gemma_turn(Json variables, std::string& prompt) const 
 }
 
 ChatTemplate ChatTemplate::with_thinking() const {
+  return with_constant("enable_thinking", true);
+}
+
+ChatTemplate ChatTemplate::with_time(int64_t seconds) const {
+  return with_constant("_time", seconds);
+}
+
+ChatTemplate ChatTemplate::with_constant(const char* name, Json value) const {
   Json constants = *constants_;
-  constants["enable_thinking"] = true;
+  constants[name] = std::move(value);
   ChatTemplate copy = *this;
   copy.constants_ = std::make_shared<const Json>(std::move(constants));
   return copy;

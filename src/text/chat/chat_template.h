@@ -60,11 +60,14 @@ class ChatTemplate {
 
   // A copy that has enable_thinking set.
   ChatTemplate with_thinking() const;
+  // A copy whose clock stands at so many seconds after the start of 1970, in any time zone.
+  ChatTemplate with_time(int64_t seconds) const;
 
   // Whether the template's source has this text anywhere.
   bool mentions(std::string_view text) const { return source_->find(text) != std::string::npos; }
 
  private:
+  ChatTemplate with_constant(const char* name, nlohmann::ordered_json value) const;
   std::string run(const nlohmann::ordered_json& variables) const;
   void reopen_gemma_turn(nlohmann::ordered_json variables, std::string& prompt) const;
 

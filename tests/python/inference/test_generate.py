@@ -57,7 +57,7 @@ def test_every_kind_of_line_runs_as_a_batch_in_input_order(smollm2, tmp_path):
     path = write_json_lines(tmp_path / "batch.jsonl", rows)
     # The chat reply ends first.
     assert generate(smollm2, input=path, max_tokens=16) == [
-        *generate(smollm2, prompt="Once upon a time", max_tokens=16),
+        {"id": 7} | generate(smollm2, prompt="Once upon a time", max_tokens=16)[0],
         *generate(smollm2, prompt=QUESTION, chat=True, max_tokens=16),
         *generate(smollm2, prompt_ids=[504, 3575], max_tokens=16),
     ]
@@ -110,6 +110,8 @@ def test_filling_the_context_finishes_with_length(tiny_model):
         ({"prompt_ids": [1], "prompt": "text"}, "only one of"),
         ({"prompt_ids": [1], "top_p": 1.5}, "--top-p"),
         ({"input": "missing.jsonl"}, "missing.jsonl"),
+        ({"prompt_ids": [1], "output": "out.jsonl"}, "give --input too"),
+        ({"input": "in.jsonl", "resume": True}, "--resume needs --output"),
     ],
 )
 def test_a_bad_request_gets_one_message(tiny_model, ranks, options, words):
@@ -127,7 +129,7 @@ def test_a_bad_request_gets_one_message(tiny_model, ranks, options, words):
         ('{"prompt_ids": [4294967297]}', "whole number"),
         ('{"prompt_ids": [999]}', "out of range"),
         ('{"prompt_ids": []}', "empty"),
-        ('{"prompt_ids": [1], "temperature": 1}', '"temperature"'),
+        ('{"prompt_ids": [1], "temperature": -1}', "temperature is -1"),
     ],
 )
 def test_a_bad_line_is_named(tiny_model, tmp_path, line, words):

@@ -1,0 +1,163 @@
+#include "cli/generate/batch_job.h"
+
+#include <span>
+
+#include "cli/progress_line.h"
+#include "formats/files/durable_file.h"
+#include "launch/failure.h"
+#include "launch/output.h"
+#include "launch/signals.h"
+#include "serve/batch/result.h"
+#include "serve/batch/run.h"
+
+namespace shardlm {
+namespace {
+
+// Collective: returns rank 0's answer. A job that is finished loads no model.
+bool has_lines_left(const Rank& rank, bool has_any = false) {
+  rank.communicator.broadcast_when_ready(std::as_writable_bytes(std::span(&has_any, 1)), 0);
+  return has_any;
+}
+
+std::string batch_time_left(double seconds) {
+  const auto minutes = static_cast<int64_t>(seconds / 60);
+  if (minutes < 2) return fmt::format("{:.0f} s", seconds);
+  return minutes < 120 ? fmt::format("{} min", minutes) : fmt::format("{:.1f} h", seconds / 3600);
+}
+
+class BatchJob {
+ public:
+  BatchJob(const GenerateRun& run, const BatchJobFiles& files)
+      : run_(run),
+        name_(files.output),
+        has_ids_(run.json || !run.tokenizer),
+        input_(files.input),
+        left_(input_.lines()),
+        output_(files.output, files.earlier, input_, run.rank.console),
+        fingerprint_(fingerprint_job(run.model, files.adapter, run.defaults, run.usual, has_ids_)) {
+    if (files.earlier != batch::Earlier::resume) return;
+    tally_ = output_.resume(left_, fingerprint_,
+                            [&](int64_t results) { show("Checking the results", results); });
+    progress_.clear();
+  }
+
+  void run() {
+    if (has_lines_left(run_.rank, tally_.results < input_.prompts())) {
+      if (tally_.results > 0) print_log(fmt::format("Resuming after {}\n", count(tally_.results)));
+      batch::TaskMaker maker(
+          run_.model, run_.tokenizer,
+          {run_.defaults, /*is_job=*/true, int64_t{fingerprint_.day} * batch::day_s});
+      lead_generation(run_.rank, run_.model, measure(maker), run_.tokenizer,
+                      [&](Generator& generator, int64_t) { answer(generator, maker); });
+    }
+    sum_up();
+  }
+
+ private:
+  KvDemand measure(batch::TaskMaker& maker) {
+    DemandTally tally(run_.model.spec.context, run_.limits());
+    int64_t checked = tally_.results;
+    for (PromptLines lines = left_; const std::optional<TextLine> line = lines.next();) {
+      const batch::Task task = maker.task_for(*line);
+      if (task.error.empty()) tally.add(task.request);
+      show("Measuring the prompts", ++checked);
+    }
+    progress_.clear();
+    KvDemand demand = tally.demand();
+    // A context that followed the free memory would cut replies differently from run to run.
+    demand.least_tokens = tally.most_tokens();
+    return demand;
+  }
+
+  void answer(Generator& generator, batch::TaskMaker& maker) {
+    treat_interrupts_as_termination();
+    defer_termination();
+    Speedometer speed;
+    const Stopwatch since_start;
+    // With those that wait for an earlier line.
+    int64_t finished = 0;
+    const int64_t earlier = tally_.results;
+    batch::RunHooks hooks{.on_token = [&] { speed.count_token(); }};
+    hooks.format = [&](const batch::Task& task, const Completion& completion) {
+      ++finished;
+      if (!task.error.empty()) tally_.add_error(task.line, task.error);
+      return job_result(task, completion, split_reply(run_.tokenizer, task, completion),
+                        fingerprint_, has_ids_);
+    };
+    hooks.write = [&](std::string_view results, int64_t lines) {
+      output_.append(results);
+      tally_.results += lines;
+    };
+    hooks.goes_on = [&] {
+      show("Generating", earlier + finished, static_cast<double>(finished) / since_start.seconds());
+      return !is_termination_requested();
+    };
+    try {
+      run_lines(generator, run_.limits().sequences, left_, maker, hooks);
+      output_.sync();
+    } catch (const WriteError& error) {
+      throw Failure(exit_failure, fmt::format("{}. Then go on with --resume", error.what()));
+    }
+    progress_.clear();
+    print_log(speed.summary(run_, /*is_batch=*/true));
+  }
+
+  void sum_up() const {
+    if (tally_.results < input_.prompts()) {
+      throw Failure(exit_code_of_signal(termination_signal()),
+                    fmt::format("stopped after {}. To go on, run it again with --resume",
+                                count(tally_.results)));
+    }
+    std::string summary = fmt::format("{} has {}", name_, count(tally_.results));
+    if (tally_.errors > 0) {
+      summary += fmt::format(R"(, and {} with an "error". The first is {}: {})", tally_.errors,
+                             input_.name_of_line(tally_.error_line), tally_.error);
+    }
+    if (tally_.errors == tally_.results) throw InputError(summary);
+    // The error may quote the line, which must not reach a terminal as it is.
+    const std::string escaped = error_line(Failure(0, summary));
+    print_log(escaped.substr(escaped.find(' ') + 1));
+  }
+
+  std::string count(int64_t lines) const {
+    return fmt::format("{} of {} lines", lines, input_.prompts());
+  }
+
+  void show(std::string_view label, int64_t lines, double lines_per_s = 0) {
+    std::string detail = count(lines);
+    if (lines_per_s > 0) {
+      if (tally_.errors > 0) detail += fmt::format(", {} failed", tally_.errors);
+      detail +=
+          fmt::format(", {:.{}f} lines/s, {} left", lines_per_s, lines_per_s < 10 ? 2 : 0,
+                      batch_time_left(static_cast<double>(input_.prompts() - lines) / lines_per_s));
+    }
+    progress_.show(label, static_cast<double>(lines) / static_cast<double>(input_.prompts()),
+                   detail);
+  }
+
+  const GenerateRun& run_;
+  std::string name_;
+  bool has_ids_;
+  PromptFile input_;
+  // Those that have no result yet.
+  PromptLines left_;
+  batch::OutputFile output_;
+  batch::Fingerprint fingerprint_;
+  batch::Tally tally_;
+  ProgressLine progress_;
+};
+
+}  // namespace
+
+void lead_batch_job(const GenerateRun& run, const BatchJobFiles& files) {
+  BatchJob(run, files).run();
+}
+
+void follow_batch_job(const Rank& rank, const OpenedModel& model) {
+  // Rank 0 says when to stop.
+  treat_interrupts_as_termination();
+  defer_termination();
+  if (has_lines_left(rank)) follow_generation(rank, model);
+}
+
+}  // namespace shardlm
