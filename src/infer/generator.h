@@ -25,8 +25,6 @@ class DemandTally {
 
   // A reply with no max_tokens need only have room to begin.
   KvDemand demand() const;
-  // The longest that any prompt and its reply could be.
-  int64_t most_tokens() const { return lengths_.empty() ? 1 : *lengths_.rbegin(); }
 
  private:
   int64_t context_;

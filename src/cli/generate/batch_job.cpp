@@ -47,8 +47,9 @@ class BatchJob {
       batch::TaskMaker maker(
           run_.model, run_.tokenizer,
           {run_.defaults, /*is_job=*/true, int64_t{fingerprint_.day} * batch::day_s});
-      lead_generation(run_.rank, run_.model, measure(maker), run_.tokenizer,
-                      [&](Generator& generator, int64_t) { answer(generator, maker); });
+      lead_generation(
+          run_.rank, run_.model, measure(maker), run_.tokenizer,
+          [&](Generator& generator, int64_t context) { answer(generator, context, maker); });
     }
     sum_up();
   }
@@ -63,13 +64,10 @@ class BatchJob {
       show("Measuring the prompts", ++checked);
     }
     progress_.clear();
-    KvDemand demand = tally.demand();
-    // A context that followed the free memory would cut replies differently from run to run.
-    demand.least_tokens = tally.most_tokens();
-    return demand;
+    return tally.demand();
   }
 
-  void answer(Generator& generator, batch::TaskMaker& maker) {
+  void answer(Generator& generator, int64_t context, batch::TaskMaker& maker) {
     treat_interrupts_as_termination();
     defer_termination();
     Speedometer speed;
@@ -78,8 +76,13 @@ class BatchJob {
     int64_t finished = 0;
     const int64_t earlier = tally_.results;
     batch::RunHooks hooks{.on_token = [&] { speed.count_token(); }};
-    hooks.format = [&](const batch::Task& task, const Completion& completion) {
+    hooks.format = [&](batch::Task task, const Completion& completion) {
       ++finished;
+      // Where such a reply is cut follows the free memory, and so would differ from run to run.
+      if (context < run_.model.spec.context && !task.request.max_tokens &&
+          !completion.tokens.empty() && completion.finish_reason == FinishReason::length) {
+        task.error = "the reply outgrew the memory for its context; limit it with max_tokens";
+      }
       if (!task.error.empty()) tally_.add_error(task.line, task.error);
       return job_result(task, completion, split_reply(run_.tokenizer, task, completion),
                         fingerprint_, has_ids_);

@@ -27,8 +27,8 @@ void run_lines(Generator& generator, int64_t batch_size, PromptLines lines, Task
   size_t written = 0;
 
   const auto finish = [&](size_t index, const Completion& completion) {
-    finished_bytes +=
-        std::ssize(finished[index] = hooks.format(open.extract(index).mapped().task, completion));
+    finished_bytes += std::ssize(
+        finished[index] = hooks.format(std::move(open.extract(index).mapped().task), completion));
   };
   const Listener listener{
       .on_token = [&](size_t, const ScoredToken&, std::string_view) { hooks.on_token(); },

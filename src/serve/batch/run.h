@@ -14,7 +14,7 @@ namespace shardlm::batch {
 
 struct RunHooks {
   // A task's result, as it ends. If it has an error, the completion is empty.
-  std::function<std::string(const Task& task, const Completion& completion)> format;
+  std::function<std::string(Task task, const Completion& completion)> format;
   // The next `count` results, joined.
   std::function<void(std::string_view results, int64_t count)> write;
   std::function<void()> on_token;

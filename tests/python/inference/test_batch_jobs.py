@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -186,3 +187,22 @@ def test_a_job_that_cannot_write_says_so_and_can_be_resumed(job):
     assert "--resume" in result.stderr
     assert job.output.stat().st_size == 8192
     assert job.finish(resume=True) == job.unbroken()
+
+
+def test_a_reply_is_not_cut_where_the_memory_happens_to_end(job, tiny_model):
+    # A token's keys and values take a quarter of a MiB.
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 256}
+    job.values["model"] = tiny_model("llama", hidden_size=64, max_position_embeddings=4096, **heads)
+
+    def run_within(limit_mib, **values):
+        script = f'ulimit -v {limit_mib * 1024}; exec "$@"'
+        return run("-c", script, "-", *job.command(**values), program="bash")
+
+    job.write(1)
+    fitting = int(re.search(r"Up to (\d+) tokens", run_within(1000, max_tokens=4000).stderr)[1])
+    write_json_lines(job.input, [{"prompt_ids": [1] * 40}, {"prompt_ids": [1], "max_tokens": 2}])
+    result = run_within(1000 - (fitting - 192) // 4, max_tokens=None)
+    assert "memory limits the context" in result.stderr
+    endless, short = (json.loads(line) for line in job.output.read_text().splitlines())
+    assert "outgrew the memory" in endless["error"]
+    assert short["finish_reason"] == "length"
