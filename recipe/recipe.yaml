@@ -22,6 +22,7 @@ requirements:
     - ${{ stdlib('c') }}
     - cmake=4.4.4
     - ninja=1.13.2
+    - nodejs=26.10.0
     - pkg-config=0.29.2
     - rust=1.96.0
   # Each library adds itself to what the package needs at run time.
