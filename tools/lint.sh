@@ -55,7 +55,7 @@ check_usings() {
 translation_units() {
   local file
   for file; do
-    grep -rlF --include='unity_*' "/$file\"" build/sanitize || echo "$file"
+    grep -rlF --include='unity_*' "\"$file\"" build/sanitize || echo "$file"
   done | sort -u
 }
 
