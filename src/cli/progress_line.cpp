@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "infer/request.h"
 #include "launch/output.h"
 #include "launch/terminal.h"
 
@@ -35,6 +36,13 @@ void ProgressLine::show(std::string_view label, double fraction, std::string_vie
   print_log(fmt::format("\r\x1b[K\x1b[?7l{} [{:{}}] {}\x1b[?7h\r", label, filled,
                         progress_bar_width, detail));
   is_drawn_ = true;
+}
+
+void ProgressLine::show(const PromptProgress& progress) {
+  const int64_t read = progress.read_tokens - progress.cached_tokens;
+  const int64_t total = progress.prompt_tokens - progress.cached_tokens;
+  show("Reading the prompt", static_cast<double>(read) / static_cast<double>(total),
+       fmt::format("{} of {} tokens", read, total));
 }
 
 void ProgressLine::clear() {

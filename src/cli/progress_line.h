@@ -7,6 +7,8 @@
 
 namespace shardlm {
 
+struct PromptProgress;
+
 class ProgressLine {
  public:
   // A short wait shows nothing.
@@ -17,6 +19,7 @@ class ProgressLine {
 
   // As "label [=====     ] detail". Most calls come too soon after the last, and do nothing.
   void show(std::string_view label, double fraction, std::string_view detail);
+  void show(const PromptProgress& progress);
 
   // Before anything else is printed. The next show() may draw it again.
   void clear();

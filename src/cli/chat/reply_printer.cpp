@@ -2,29 +2,10 @@
 
 #include <unistd.h>
 
-#include <fmt/format.h>
-
 #include "cli/console.h"
-#include "formats/files/characters.h"
 #include "launch/output.h"
 
 namespace shardlm {
-
-std::string inert_text(std::string_view text) {
-  std::string shown;
-  for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    // U+0080 to U+009F, among which are short forms of escape sequences.
-    const bool is_upper_control = shown.ends_with('\xC2') && byte < 0xA0;
-    if (is_upper_control) shown.pop_back();
-    if (is_upper_control || byte == 0x7F || (byte < ' ' && !is_white_space(letter))) {
-      shown += fmt::format("\\x{:02x}", byte);
-    } else if (letter != '\r') {
-      shown += letter;
-    }
-  }
-  return shown;
-}
 
 ReplyPrinter::ReplyPrinter()
     : is_terminal_(isatty(STDOUT_FILENO) != 0), is_colored_(is_output_colored()) {}

@@ -11,9 +11,6 @@
 
 namespace shardlm {
 
-// With "\x1b" and the like for control characters, but for tabs and line ends.
-std::string inert_text(std::string_view text);
-
 class ReplyPrinter {
  public:
   ReplyPrinter();

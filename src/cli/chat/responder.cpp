@@ -1,6 +1,5 @@
 #include "cli/chat/responder.h"
 
-#include <fmt/format.h>
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -126,10 +125,7 @@ std::optional<Json> Responder::reply(const Json& messages, size_t& first_seen, i
   ProgressLine reading;
   Listener listener;
   listener.on_progress = [&](size_t /*request*/, PromptProgress progress) {
-    const int64_t read = progress.read_tokens - progress.cached_tokens;
-    const int64_t total = progress.prompt_tokens - progress.cached_tokens;
-    reading.show("Reading", static_cast<double>(read) / static_cast<double>(total),
-                 fmt::format("{} of {} tokens", read, total));
+    reading.show(progress);
   };
   listener.on_token = [&](size_t choice, const ScoredToken& token, std::string_view text) {
     reading.clear();

@@ -11,7 +11,6 @@
 #include "base/error.h"
 #include "cli/advice.h"
 #include "cli/chat/conversation_file.h"
-#include "cli/chat/reply_printer.h"
 #include "cli/console.h"
 #include "formats/files/characters.h"
 #include "launch/output.h"

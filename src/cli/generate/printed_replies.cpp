@@ -1,10 +1,12 @@
 #include "cli/generate/printed_replies.h"
 
-#include <fmt/ranges.h>
+#include <unistd.h>
 
+#include <fmt/ranges.h>
 #include <span>
 #include <utility>
 
+#include "cli/console.h"
 #include "cli/progress_line.h"
 #include "cli/thought_tags.h"
 #include "launch/output.h"
@@ -34,6 +36,11 @@ class ShownReply {
   ThoughtTags tags_;
 };
 
+// A model's words must not drive a terminal.
+void print_reply_text(std::string_view text) {
+  print_output(isatty(STDOUT_FILENO) != 0 ? inert_text(text) : std::string(text));
+}
+
 std::string whole_printed_reply(const GenerateRun& run, const batch::Task& task,
                                 const Completion& completion) {
   if (run.json && task.keeps_thought_apart) {
@@ -56,30 +63,26 @@ void stream_task(const GenerateRun& run, const batch::Task& task) {
   tally.add(task.request);
   std::optional<ShownReply> stream;
   if (run.tokenizer && !run.json) stream.emplace(*run.tokenizer, task);
-  lead_generation(
-      run.rank, run.model, tally.demand(), run.tokenizer, [&](Generator& generator, int64_t) {
-        Speedometer speed;
-        ProgressLine progress;
-        Listener listener;
-        listener.on_progress = [&](size_t, PromptProgress read) {
-          if (!run.rank.console.is_terminal) return;
-          progress.show(
-              "Reading the prompt",
-              static_cast<double>(read.read_tokens) / static_cast<double>(read.prompt_tokens),
-              fmt::format("{} of {} tokens", read.read_tokens, read.prompt_tokens));
-        };
-        listener.on_token = [&](size_t, const ScoredToken&, std::string_view text) {
-          speed.count_token();
-          progress.clear();
-          if (stream) print_output(stream->push(text));
-        };
-        listener.on_finish = [&](size_t, const Completion& completion) {
-          print_output(stream ? stream->finish(completion) + '\n'
-                              : whole_printed_reply(run, task, completion));
-        };
-        generator.generate({&task.request, 1}, listener);
-        if (!run.json) print_log(speed.summary(run, /*is_batch=*/false));
-      });
+  lead_generation(run.rank, run.model, tally.demand(), run.tokenizer,
+                  [&](Generator& generator, int64_t) {
+                    Speedometer speed;
+                    ProgressLine progress;
+                    Listener listener;
+                    listener.on_progress = [&](size_t, PromptProgress read) {
+                      if (run.rank.console.is_terminal) progress.show(read);
+                    };
+                    listener.on_token = [&](size_t, const ScoredToken&, std::string_view text) {
+                      speed.count_token();
+                      progress.clear();
+                      if (stream) print_reply_text(stream->push(text));
+                    };
+                    listener.on_finish = [&](size_t, const Completion& completion) {
+                      print_reply_text(stream ? stream->finish(completion) + '\n'
+                                              : whole_printed_reply(run, task, completion));
+                    };
+                    generator.generate({&task.request, 1}, listener);
+                    if (!run.json) print_log(speed.summary(run, /*is_batch=*/false));
+                  });
 }
 
 }  // namespace
@@ -114,7 +117,7 @@ void print_replies(const GenerateRun& run, const std::filesystem::path& input) {
                          refuse_if_bad(task);
                          return whole_printed_reply(run, task, completion);
                        },
-                   .write = [](std::string_view results, int64_t) { print_output(results); },
+                   .write = [](std::string_view results, int64_t) { print_reply_text(results); },
                    .on_token = [&] { speed.count_token(); },
                    .goes_on = [] { return true; }});
         if (!run.json) print_log(speed.summary(run, /*is_batch=*/true));

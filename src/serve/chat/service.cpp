@@ -54,23 +54,6 @@ Service::Service(const TextFiles& files, Tokenizer tokenizer, int64_t vocabulary
       chat_format_(read_chat_format(files, tokenizer_)),
       grammars_(tokenizer_, vocabulary, config_.eos_ids) {}
 
-Usage Service::run(Generator& generator, const Request& request,
-                   const std::function<void(const Delta&)>& on_delta) const {
-  Job job = prepare(request);
-  if (job.form->needs_grammar()) compile_grammar(job);
-  Reply& reply = *job.reply;
-  Listener listener{.on_read = std::bind_front(&Reply::add_cached, &reply),
-                    .on_prompt = std::bind_front(&Reply::add_prompt, &reply)};
-  listener.on_token = [&](size_t choice, const ScoredToken& token, std::string_view text) {
-    on_delta(reply.add_token(choice, token, text));
-  };
-  listener.on_finish = [&](size_t choice, const Completion& completion) {
-    on_delta(reply.finish(choice, completion));
-  };
-  generator.generate(job.requests, listener);
-  return reply.usage();
-}
-
 Job Service::prepare(const Request& request) const {
   return std::visit([&](const auto& input) { return prepare(input, request.options); },
                     request.input);

@@ -2,7 +2,6 @@
 // events. It has no threads, and knows no protocol. serve/backend.h runs it for a server.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -30,12 +29,7 @@ class Service {
   // `context` is the most tokens of a prompt and its reply.
   Service(const TextFiles& files, Tokenizer tokenizer, int64_t vocabulary, int64_t context);
 
-  // Answers on this thread, with a generator that has nothing else to do.
-  Usage run(Generator& generator, const Request& request,
-            const std::function<void(const Delta&)>& on_delta) const;
-
-  // The first steps of that, for a caller with threads of its own. A grammar may take a second,
-  // and is needed only if the job's form says so.
+  // A grammar may take a second, and is needed only if the job's form says so.
   Job prepare(const Request& request) const;
   void compile_grammar(Job& job) const;
 

@@ -203,13 +203,13 @@ def test_a_long_prompt_shows_progress_and_can_be_stopped(reciter, cut):
         say(terminal, "first")
         terminal.type(pasted("read this\n" * 38_000) + "\r")
         assert re.search(
-            r"Reading \[[= ]{20}\] \d+ of 380\d{3} tokens$", terminal.expect(" tokens")
+            r"the prompt \[[= ]{20}\] \d+ of 380\d{3} tokens$", terminal.expect(" tokens")
         )
         terminal.type(CTRL_C)
         assert visible_lines(terminal.expect(PROMPT))[0].startswith("Stopped before the reply")
         assert saved(terminal) == turn("first")
         terminal.type("/retry\r")
-        terminal.expect("Reading [")
+        terminal.expect("Reading the prompt [")
         terminal.type(CTRL_C)
         terminal.expect(PROMPT)
         say(terminal, "second")
@@ -360,6 +360,9 @@ def test_a_reply_cannot_drive_the_terminal_but_is_saved_and_piped_as_it_is(recit
         terminal.type("escape\r")
         terminal.expect(PROMPT)
     assert Path("replies").read_bytes() == f"{written}\n".encode()
+    options = flags(model=reciter, prompt="escape", chat=True)
+    with on_terminal(SHARDLM, "generate", *options) as terminal:
+        assert shown in terminal.expect("first token")
 
 
 def test_a_reply_that_is_cut_off_says_why(reciter):

@@ -43,14 +43,27 @@ class ChatService : public testing::Test {
   // By choice.
   std::map<size_t, Gathered> run(const Request& request) {
     std::map<size_t, Gathered> choices;
-    usage = service.run(generator, request, [&](const Delta& delta) {
+    const auto gather = [&](const Delta& delta) {
       Gathered& choice = choices[delta.choice];
       EXPECT_FALSE(choice.finish);
       for (const Event& event : delta.events)
         choice.texts[event.kind] += event.text;
       choice.logprobs.insert(choice.logprobs.end(), delta.logprobs.begin(), delta.logprobs.end());
       choice.finish = delta.finish;
-    });
+    };
+    Job job = service.prepare(request);
+    if (job.form->needs_grammar()) service.compile_grammar(job);
+    Reply& reply = *job.reply;
+    Listener listener{.on_read = std::bind_front(&Reply::add_cached, &reply),
+                      .on_prompt = std::bind_front(&Reply::add_prompt, &reply)};
+    listener.on_token = [&](size_t choice, const ScoredToken& token, std::string_view text) {
+      gather(reply.add_token(choice, token, text));
+    };
+    listener.on_finish = [&](size_t choice, const Completion& completion) {
+      gather(reply.finish(choice, completion));
+    };
+    generator.generate(job.requests, listener);
+    usage = reply.usage();
     return choices;
   }
 
