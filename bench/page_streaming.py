@@ -27,7 +27,12 @@ PROMPT = "Write parts 1 to 200 of this manual in full, each like these:\n\n"
 
 # Leaves the milliseconds between frames in `gaps`.
 STREAM = """
-const [prompt, tokens] = arguments;
+const [prompt, tokens, endToken] = arguments;
+const fetch = window.fetch;
+window.fetch = (path, options) => {
+  const endless = { ...JSON.parse(options.body ?? "{}"), logit_bias: { [endToken]: -100 } };
+  return fetch(path, { ...options, body: options.body && JSON.stringify(endless) });
+};
 settings.temperature.value = 0;
 settings.max_completion_tokens.value = tokens;
 message.value = prompt;
@@ -53,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--tokens", type=int, default=5000)
+    parser.add_argument("--end-token", type=int, default=2, help="to forbid; SmolLM2's by default")
     parser.add_argument("--slowdown", type=int, default=1, help="of the page's thread, as a phone")
     arguments = parser.parse_args()
 
@@ -60,7 +66,7 @@ def main() -> None:
         browser.get(arguments.url)
         browser.execute_cdp_cmd("Emulation.setCPUThrottlingRate", {"rate": arguments.slowdown})
         prompt = PROMPT + "".join(map(PART.format, (1, 2, 3)))
-        browser.execute_script(STREAM, prompt, arguments.tokens)
+        browser.execute_script(STREAM, prompt, arguments.tokens, arguments.end_token)
         while not (gaps_ms := browser.execute_script("return window.gaps")):
             time.sleep(5)
         tables, blocks = (
