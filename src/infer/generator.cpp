@@ -16,13 +16,13 @@ constexpr std::chrono::milliseconds longest_wait_for_place{500};
 
 }  // namespace
 
-void DemandTally::add(const Request& request) {
-  const auto length = [&](int64_t default_reply) {
-    return std::min(context_,
-                    std::ssize(request.prompt) + request.max_tokens.value_or(default_reply));
+void DemandTally::add(const Request& request, int64_t most_needed) {
+  const auto length = [&](int64_t reply) {
+    return std::min(context_, std::ssize(request.prompt) + reply);
   };
-  least_tokens_ = std::max(least_tokens_, length(1));
-  lengths_.insert(length(context_));
+  const int64_t needed = std::min(request.max_tokens.value_or(1), most_needed);
+  least_tokens_ = std::max(least_tokens_, length(needed));
+  lengths_.insert(length(request.max_tokens.value_or(context_)));
   if (std::ssize(lengths_) > limits_.sequences) lengths_.erase(lengths_.begin());
 }
 

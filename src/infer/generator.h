@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <limits>
 #include <map>
 #include <optional>
 #include <set>
@@ -21,9 +22,10 @@ class DemandTally {
  public:
   DemandTally(int64_t context, StepLimits limits) : context_(context), limits_(limits) {}
 
-  void add(const Request& request);
+  // A reply with no max_tokens need only have room to begin, and none needs room for more than
+  // `most_needed` tokens.
+  void add(const Request& request, int64_t most_needed = std::numeric_limits<int64_t>::max());
 
-  // A reply with no max_tokens need only have room to begin.
   KvDemand demand() const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "cli/console.h"
 #include "cli/progress_line.h"
 #include "formats/files/durable_file.h"
 #include "launch/failure.h"
@@ -30,6 +31,7 @@ class BatchJob {
   BatchJob(const GenerateRun& run, const BatchJobFiles& files)
       : run_(run),
         name_(files.output),
+        overwrites_(files.earlier == batch::Earlier::overwrite),
         has_ids_(run.json || !run.tokenizer),
         input_(files.input),
         left_(input_.lines()),
@@ -60,7 +62,8 @@ class BatchJob {
     int64_t checked = tally_.results;
     for (PromptLines lines = left_; const std::optional<TextLine> line = lines.next();) {
       const batch::Task task = maker.task_for(*line);
-      if (task.error.empty()) tally.add(task.request);
+      // One line's own max_tokens must not get the whole job refused.
+      if (task.error.empty()) tally.add(task.request, run_.usual.max_tokens.value_or(1));
       show("Measuring the prompts", ++checked);
     }
     progress_.clear();
@@ -79,8 +82,9 @@ class BatchJob {
     hooks.format = [&](batch::Task task, const Completion& completion) {
       ++finished;
       // Where such a reply is cut follows the free memory, and so would differ from run to run.
-      if (context < run_.model.spec.context && !task.request.max_tokens &&
-          !completion.tokens.empty() && completion.finish_reason == FinishReason::length) {
+      const int64_t length = std::ssize(completion.tokens);
+      if (context < run_.model.spec.context && length > 0 && length != task.request.max_tokens &&
+          completion.finish_reason == FinishReason::length) {
         task.error = "the reply outgrew the memory for its context; limit it with max_tokens";
       }
       if (!task.error.empty()) tally_.add_error(task.line, task.error);
@@ -107,9 +111,11 @@ class BatchJob {
 
   void sum_up() const {
     if (tally_.results < input_.prompts()) {
+      std::string way_on = "To go on, run it again with --resume";
+      if (overwrites_) way_on += " in place of --overwrite";
+      if (tally_.results == 0) way_on = name_ + " is as it was";
       throw Failure(exit_code_of_signal(termination_signal()),
-                    fmt::format("stopped after {}. To go on, run it again with --resume",
-                                count(tally_.results)));
+                    fmt::format("stopped after {}. {}", count(tally_.results), way_on));
     }
     std::string summary = fmt::format("{} has {}", name_, count(tally_.results));
     if (tally_.errors > 0) {
@@ -118,8 +124,7 @@ class BatchJob {
     }
     if (tally_.errors == tally_.results) throw InputError(summary);
     // The error may quote the line, which must not reach a terminal as it is.
-    const std::string escaped = error_line(Failure(0, summary));
-    print_log(escaped.substr(escaped.find(' ') + 1));
+    print_log(inert_text(summary) + '\n');
   }
 
   std::string count(int64_t lines) const {
@@ -140,6 +145,7 @@ class BatchJob {
 
   const GenerateRun& run_;
   std::string name_;
+  bool overwrites_;
   bool has_ids_;
   PromptFile input_;
   // Those that have no result yet.

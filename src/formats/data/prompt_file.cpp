@@ -65,14 +65,11 @@ PromptFile::PromptFile(const std::filesystem::path& path)
   text_.emplace(stored, ColumnChoices{}, Unpacking{});
 
   // A lone carriage return ends lines only in a file that has no line feeds.
-  if (const auto first = TextLines(*text_, 0).next(); first && !first->has_ending) ending_ = '\r';
+  const std::optional<TextLine> first = TextLines(*text_, 0).next();
+  start_.emplace(TextLines(*text_, max_row_bytes, first && !first->has_ending ? '\r' : '\n'));
   refuse_unless_prompts();
   for (PromptLines all = lines(); all.next();)
     ++prompts_;
-}
-
-PromptLines PromptFile::lines() const {
-  return PromptLines({*text_, max_row_bytes, ending_});
 }
 
 std::string PromptFile::name_of_line(int64_t number) const {

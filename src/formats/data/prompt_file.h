@@ -33,7 +33,7 @@ class PromptFile {
   const std::filesystem::path& path() const { return path_; }
   int64_t prompts() const { return prompts_; }
   // The file must outlive them.
-  PromptLines lines() const;
+  PromptLines lines() const { return *start_; }
 
   // "FILE:LINE"
   std::string name_of_line(int64_t number) const;
@@ -44,7 +44,7 @@ class PromptFile {
   std::filesystem::path path_;
   std::optional<Spool> piped_;
   std::optional<DataText> text_;
-  char ending_ = '\n';
+  std::optional<PromptLines> start_;
   int64_t prompts_ = 0;
 };
 

@@ -3,9 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include "formats/data/data_text.h"
 
@@ -27,12 +28,15 @@ class TextLines {
   TextLines(const DataText& text, size_t max_line_bytes, char ending = '\n')
       : text_(&text), max_line_bytes_(max_line_bytes), ending_(ending) {}
 
+  // Throws InputError if the text is no longer what a copy of this read there.
   std::optional<TextLine> next();
 
   // Where the next line starts.
   int64_t offset() const { return offset_; }
 
  private:
+  void read_window();
+
   const DataText* text_;
   size_t max_line_bytes_;
   char ending_;
@@ -41,6 +45,8 @@ class TextLines {
   std::string window_;
   // Where `offset_` is in that.
   size_t place_ = 0;
+  // Of each window that any copy has read.
+  std::shared_ptr<std::vector<uint64_t>> checksums_ = std::make_shared<std::vector<uint64_t>>();
 };
 
 }  // namespace shardlm

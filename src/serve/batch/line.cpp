@@ -48,11 +48,33 @@ void refuse_system_column(const Json& row) {
   }
 }
 
+// As Ollama and OpenRouter nest them.
+bool holds_settings(const Json& value) {
+  constexpr std::array keys{"effort",      "num_ctx", "num_predict", "seed",
+                            "temperature", "top_k",   "top_p"};
+  return std::ranges::any_of(keys, [&](const char* key) { return value.contains(key); });
+}
+
 void drop_own_columns(Json& row) {
-  for (const char* key : own_columns)
-    row.erase(key);
+  const bool asks_for_json = member_or_null(row, "format") == "json" ||
+                             member_or_null(row, "format").contains("properties");
+  for (const std::string key : own_columns) {
+    const bool is_setting = (key == "format" && asks_for_json) ||
+                            (key == "options" && holds_settings(member_or_null(row, key)));
+    if (!is_setting) row.erase(key);
+  }
   for (const char* key : own_columns_or_switches) {
-    if (!member_or_null(row, key).is_boolean()) row.erase(key);
+    const Json& value = member_or_null(row, key);
+    if (!value.is_boolean() && !holds_settings(value)) row.erase(key);
+  }
+}
+
+chat::Request read_as_server(const Json& row) {
+  try {
+    return serve::openai::read_chat_request(row.dump()).request;
+  } catch (const chat::Error& error) {
+    if (error.kind() != chat::ErrorKind::unsupported) throw;
+    throw InputError("{}. If it is a column of your own, rename it", error.what());
   }
 }
 
@@ -120,7 +142,7 @@ chat::Request read_line_request(Json row, const Defaults& defaults) {
     row["messages"] = conversation != nullptr ? *conversation->inputs.messages : Json::array();
     if (conversation == nullptr) raw = std::move(plain.input);
   }
-  chat::Request request = serve::openai::read_chat_request(row.dump()).request;
+  chat::Request request = read_as_server(row);
   refuse_unapplied(request, raw.has_value());
   fill_in(request.options, row, defaults.reply);
   if (raw) request.input = std::move(*raw);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -12,6 +13,7 @@
 #include <thread>
 #include <utility>
 
+#include "formats/files/characters.h"
 #include "formats/files/durable_file.h"
 #include "formats/json/json_member.h"
 #include "serve/batch/result.h"
@@ -53,14 +55,19 @@ OutputFile::OutputFile(std::filesystem::path path, Earlier earlier, const Prompt
     : path_(std::move(path)), input_(input) {
   const std::string name = path_.string();
   std::error_code absent;
-  if (equivalent(path_, input.path(), absent)) {
-    throw InputError("--output {}: is the input too. Name another file", name);
+  if (data_extension(path_) != lower_case(path_.extension().string())) {
+    throw InputError("--output {}: results are not compressed. Name a file like results.jsonl",
+                     name);
   }
   if (name == "-" || (exists(path_, absent) && !is_regular_file(path_, absent))) {
     throw InputError("--output {}: is not a regular file. Name one, or leave --output out to print",
                      name);
   }
   if (path_.has_parent_path()) create_directories(path_.parent_path(), absent);
+  // Only now, as a folder on the way may be new.
+  if (equivalent(path_, input.path(), absent)) {
+    throw InputError("--output {}: is the input too. Name another file", name);
+  }
   file_ = Descriptor(open(name.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666));
   if (!file_.is_open()) {
     throw InputError("--output {}: cannot be written: {}", name, std::strerror(errno));
@@ -125,21 +132,23 @@ Tally OutputFile::resume(PromptLines& lines, Fingerprint& job,
       throw refuse(
           fmt::format("{} is not the line that {}:{} answers", input_.name_of_line(line->number),
                       name, result->number),
-          "Put the files back as they were, as lines may only be added at the input's end");
+          fmt::format("Put that line back as it was, or remove the results from line {} on",
+                      result->number));
     }
     job.day = made->day;
     if (const std::string* error = find_string(row, "error")) tally.add_error(line->number, *error);
-    kept_bytes_ = results.offset();
+    size_bytes_ = results.offset();
     on_progress(++tally.results);
   }
   return tally;
 }
 
 void OutputFile::append(std::string_view results) {
-  if (kept_bytes_ && ftruncate(file_.number(), *kept_bytes_) != 0) {
+  if (!has_appended_ && ftruncate(file_.number(), size_bytes_) != 0) {
     throw WriteError(path_, {errno, std::generic_category()});
   }
-  kept_bytes_.reset();
+  has_appended_ = true;
+  size_bytes_ += std::ssize(results);
   write_all(file_.number(), std::as_bytes(std::span(results)), path_);
   if (since_sync_.seconds() > sync_interval_s) sync();
 }
@@ -147,6 +156,15 @@ void OutputFile::append(std::string_view results) {
 void OutputFile::sync() {
   if (fdatasync(file_.number()) != 0) throw WriteError(path_, {errno, std::generic_category()});
   since_sync_.lap();
+  // An editor saves by replacing the file, and results would go on into the old one.
+  struct stat own{};
+  struct stat named{};
+  const bool is_same = fstat(file_.number(), &own) == 0 && stat(path_.c_str(), &named) == 0 &&
+                       own.st_dev == named.st_dev && own.st_ino == named.st_ino;
+  if (has_appended_ && (!is_same || own.st_size != size_bytes_)) {
+    throw InputError("{}: another program changed it during the job. Go on with --resume",
+                     path_.string());
+  }
 }
 
 }  // namespace shardlm::batch

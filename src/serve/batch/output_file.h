@@ -38,7 +38,8 @@ class OutputFile {
   Tally resume(PromptLines& lines, Fingerprint& job,
                const std::function<void(int64_t results)>& on_progress);
 
-  // The first call removes what is not kept. Both throw WriteError.
+  // The first call removes what is not kept. Both throw WriteError, or InputError if another
+  // program has changed the file.
   void append(std::string_view results);
   // Waits until all is on the disk.
   void sync();
@@ -49,8 +50,9 @@ class OutputFile {
   std::filesystem::path path_;
   const PromptFile& input_;
   Descriptor file_;
-  // Until the first results come.
-  std::optional<int64_t> kept_bytes_ = 0;
+  // Of the results that are kept, and those appended.
+  int64_t size_bytes_ = 0;
+  bool has_appended_ = false;
   Stopwatch since_sync_;
 };
 

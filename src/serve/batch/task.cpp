@@ -7,6 +7,7 @@
 
 #include "base/checksum.h"
 #include "formats/data/prompt_file.h"
+#include "formats/json/json_member.h"
 #include "text/chat/template_dialect.h"
 
 namespace shardlm::batch {
@@ -56,7 +57,8 @@ void TaskMaker::add_grammar(Task& task) {
   const std::string key = fmt::format("{} {} {}", task.reading.is_message,
                                       static_cast<int>(form.reasoning), *form.content_schema);
   if (!grammars_.contains(key)) {
-    if (grammars_.size() == most_kept_grammars) grammars_.clear();
+    // Not the oldest, which in a cycle of schemas is the next to be needed.
+    if (grammars_.size() == most_kept_grammars) grammars_.erase(grammars_.begin());
     if (!compiler_) compiler_.emplace(tokenizer(), model_.spec.vocabulary, config_.eos_ids);
     try {
       grammars_[key] = std::make_shared<const GrammarMatcher>(*compiler_->compile(form));
@@ -106,7 +108,11 @@ ReplyForm TaskMaker::encode(const chat::Conversation& conversation, Request& req
   auto& [writer, usual_form, may_think, format] = templates();
   ChatInputs inputs = conversation.inputs;
   GuardedText prompt;
-  if (inputs.reasoning_effort || inputs.chat_template_kwargs != nullptr) {
+  // A template with no place for calls would drop them.
+  const bool has_calls = std::ranges::any_of(*inputs.messages, [](const Json& message) {
+    return find_member(message, "tool_calls") != nullptr;
+  });
+  if (has_calls || inputs.reasoning_effort || inputs.chat_template_kwargs != nullptr) {
     if (!format) format.emplace(writer.chat_template(), writer.controls());
     const Json messages = writer.fit(*inputs.messages);
     inputs.messages = &messages;

@@ -64,7 +64,7 @@ class TaskMaker {
     // With no `reasoning` yet.
     ReplyForm form;
     bool may_think = false;
-    // For the lines that set the template's variables.
+    // For the lines that set the template's variables, or have calls.
     std::optional<ChatFormat> format;
   };
 
@@ -81,7 +81,7 @@ class TaskMaker {
   ReplyDefaults config_;
   std::optional<Templates> templates_;
   std::optional<GrammarCompiler> compiler_;
-  // Of the latest schemas, each one's grammar or error.
+  // Of some schemas, each one's grammar or error.
   std::map<std::string, std::variant<std::shared_ptr<const GrammarMatcher>, std::string>> grammars_;
 };
 

@@ -8,6 +8,8 @@ import signal
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import tiny_models
 from jobs import assert_one_error, finish, start, wait_until
@@ -149,7 +151,45 @@ def test_another_jobs_results_are_neither_mixed_nor_lost(job, tmp_path):
 
     job.output.unlink()
     job.output.hardlink_to(job.input)
-    job.assert_refused("is the input too", overwrite=True)
+    for output in job.output, tmp_path / "new/../in.jsonl":
+        job.assert_refused("is the input too", overwrite=True, output=output)
+    job.assert_refused("not compressed", output=tmp_path / "out.jsonl.gz")
+
+
+@pytest.mark.parametrize("change", ["input rewritten", "output replaced", "output emptied"])
+def test_a_file_that_is_changed_under_the_job_stops_it_and_mixes_nothing(job, change):
+    job.write(20_000)
+    whole = job.unbroken()
+    process = job.start(1)
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    if change == "input rewritten":
+        job.input.write_text(job.input.read_text().replace("[3]", "[4]"))
+    elif change == "output replaced":
+        os.replace(shutil.copy(job.output, job.output.with_name("copy")), job.output)
+    else:
+        job.output.write_bytes(b"")
+    process.send_signal(signal.SIGCONT)
+    assert_one_error(finish(process), 2, "changed")
+    if change != "output emptied":
+        assert whole.startswith(job.output.read_bytes())
+
+
+def test_results_of_format_1_are_resumed(job, tmp_path):
+    """Every later release must give this model, these flags and this line the same fingerprint."""
+    config = '{"model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8,'
+    config += '"num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": true}'
+    (tmp_path / "config.json").write_text(config)
+    parts = [f"self_attn.{name}" for name in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
+    shapes = {f"layers.0.{part}_proj": (8, 8) for part in parts} | {"embed_tokens": (8, 8)}
+    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
+    shapes |= dict.fromkeys(norms, 8)
+    tensors = {f"model.{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    job.write(2)
+    stored = b'{"line":1,"id":0,"text":"","fingerprint":"1-cf3cbbc5-897a58fd-514ecc14-0"}\n'
+    job.output.write_bytes(stored)
+    assert job.finish(model=tmp_path, resume=True).startswith(stored + b'{"line":2,')
 
 
 @pytest.mark.parametrize(
@@ -200,9 +240,11 @@ def test_a_reply_is_not_cut_where_the_memory_happens_to_end(job, tiny_model):
 
     job.write(1)
     fitting = int(re.search(r"Up to (\d+) tokens", run_within(1000, max_tokens=4000).stderr)[1])
-    write_json_lines(job.input, [{"prompt_ids": [1] * 40}, {"prompt_ids": [1], "max_tokens": 2}])
+    limits = [{}, {"max_tokens": 4000}, {"max_tokens": 2}]
+    write_json_lines(job.input, [{"prompt_ids": [1] * 40} | limit for limit in limits])
     result = run_within(1000 - (fitting - 192) // 4, max_tokens=None)
     assert "memory limits the context" in result.stderr
-    endless, short = (json.loads(line) for line in job.output.read_text().splitlines())
+    endless, too_long, short = (json.loads(line) for line in job.output.read_text().splitlines())
     assert "outgrew the memory" in endless["error"]
+    assert too_long["error"] == endless["error"]
     assert short["finish_reason"] == "length"

@@ -93,6 +93,18 @@ def test_a_line_gets_the_servers_reply_to_the_same_body(model, tmp_path):
     assert 10 <= json.loads(results[2]["text"]) <= 99
 
 
+def test_a_call_reaches_a_template_that_has_no_place_for_one_as_in_the_server(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    call = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
+    answer = {"role": "tool", "tool_call_id": "a", "content": "Six."}
+    body = {"messages": [*ASK, {"role": "assistant", "tool_calls": [call]}, answer]}
+    [result] = results_of(folder, tmp_path, [body], max_tokens=1, json=True)
+    with serve(folder) as server:
+        assert result["prompt_ids"] == server.json("/tokenize", body)["tokens"]
+
+
 def test_a_thought_stands_apart_from_the_text(tmp_path):
     model = save_scripted(tmp_path / "model", {"a": ['<think>\nLow.\n</think>\n\n{"tide": "ebb"}']})
     plain = {"messages": ASK, "chat_template_kwargs": {"cue": "<a>"}}
@@ -141,6 +153,9 @@ def test_a_bad_line_is_reported_in_its_place(model, tmp_path):
         ({"prompt": "a", "logit_bias": {"999": 1}}, "out of range"),
         ({"prompt": "a", "max_new_tokens": 3}, "use max_tokens"),
         ({"prompt": "a", "guided_json": TIDE}, "use response_format"),
+        ({"prompt": "a", "options": {"num_predict": 1}}, "a field of its own"),
+        ({"prompt": "a", "format": "json"}, "column of your own, rename it"),
+        ({"messages": ASK, "reasoning": {"effort": "none"}}, "use reasoning_effort"),
         ({"prompt": "a", "n": 2}, '"n" is not applied'),
         ({"prompt": "a", "reasoning_effort": "low"}, "--chat"),
         ({"messages": ASK, "tools": [tool]}, '"tools" is not applied'),
