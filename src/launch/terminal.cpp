@@ -71,7 +71,8 @@ void hold_terminal() {
 
   termios modes = *first_modes;
   modes.c_lflag &= ~(ICANON | ECHO | IEXTEN);
-  modes.c_iflag &= ~(ICRNL | INLCR);
+  // Ctrl-S would freeze the output, which Ctrl-C as a key cannot thaw.
+  modes.c_iflag &= ~(ICRNL | INLCR | IXON);
   modes.c_cc[VMIN] = 1;
   modes.c_cc[VTIME] = 0;
   set_terminal_modes(modes, /*wants_paste_marks=*/true);

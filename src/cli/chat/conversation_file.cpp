@@ -27,6 +27,11 @@ Json conversation_row(const Json& messages) {
   return {{"messages", messages}};
 }
 
+// Of its text, as a 0 that was read back is unsigned, and would hash otherwise.
+size_t digest_of(const Json& row) {
+  return std::hash<std::string>()(row.dump());
+}
+
 }  // namespace
 
 std::filesystem::path typed_path(std::string_view name) {
@@ -88,7 +93,7 @@ void save_conversation(const std::filesystem::path& path, const Json& messages) 
 }
 
 size_t conversation_digest(const Json& messages) {
-  return std::hash<Json>()(conversation_row(messages));
+  return digest_of(conversation_row(messages));
 }
 
 std::optional<size_t> digest_in_file(const std::filesystem::path& path) {
@@ -100,7 +105,7 @@ std::optional<size_t> digest_in_file(const std::filesystem::path& path) {
   }
   if (file_size(path, error) == 0) return std::nullopt;
   try {
-    return is_larger_than_a_row(path) ? 0 : std::hash<Json>()(read_json_file(path));
+    return is_larger_than_a_row(path) ? 0 : digest_of(read_json_file(path));
   } catch (const InputError&) {
     return 0;
   }

@@ -49,6 +49,24 @@ unsigned char insert_line_end(EditLine* editor, wint_t /*key*/) {
   return CC_REFRESH;
 }
 
+// The editor would type the rest of a sequence that it does not know.
+void bind_special_keys(EditLine* editor) {
+  const auto bind = [&](const std::string& sequence, const char* command) {
+    el_set(editor, EL_BIND, ("^[[" + sequence).c_str(), command, nullptr);
+  };
+  // Arrows with Shift, Alt or Ctrl.
+  for (const std::string modifier : {"1;2", "1;3", "1;5"}) {
+    bind(modifier + 'A', "redraw-line");
+    bind(modifier + 'B', "redraw-line");
+    bind(modifier + 'C', "em-next-word");
+    bind(modifier + 'D', "ed-prev-word");
+  }
+  // Insert, the page keys, and F5 to F12.
+  for (const int number : {2, 5, 6, 15, 17, 18, 19, 20, 21, 23, 24}) {
+    bind(std::to_string(number) + '~', "redraw-line");
+  }
+}
+
 }  // namespace
 
 class LineReader::Editor {
@@ -62,7 +80,7 @@ class LineReader::Editor {
     const cc_t interrupt_key = exchange_interrupt_key(_POSIX_VDISABLE);
     // Between lines (-x) and within them (-d), the terminal stays as hold_terminal() left it.
     for (const char* when : {"-x", "-d"}) {
-      el_set(editor, EL_SETTY, when, "-icanon", "-echo", "-iexten", "-icrnl", "-inlcr",
+      el_set(editor, EL_SETTY, when, "-icanon", "-echo", "-iexten", "-icrnl", "-inlcr", "-ixon",
              "intr=", nullptr);
     }
     HistEvent event;
@@ -77,6 +95,7 @@ class LineReader::Editor {
     el_set(editor, EL_BIND, "^]", "redraw-line", nullptr);
     el_set(editor, EL_BIND, "^[^M", "insert-line-end", nullptr);
     el_set(editor, EL_BIND, "^I", "ed-insert", nullptr);
+    bind_special_keys(editor);
     keyboard.emplace(interrupt_key);
   }
 
@@ -90,8 +109,7 @@ class LineReader::Editor {
       const std::optional<std::string> text = is_quoted ? read_quoted(*line) : line;
       if (!text) continue;
       ChatInput input = chat_input_of(*text, is_quoted);
-      HistEvent event;
-      if (!input.text.empty()) history(history_.get(), &event, H_ENTER, input.text.c_str());
+      remember(input.text);
       return input;
     }
     // The shell's prompt should not follow ours on the same line.
@@ -105,6 +123,8 @@ class LineReader::Editor {
     const std::optional<std::string> line = read_line("[y/N] ", /*clears=*/false);
     if (!line) print_log("\n");
     const std::string answer = lower_case(trim(line.value_or("")));
+    // It may be a message that was typed ahead.
+    if (answer.size() > 3) remember(*line);
     return !is_interrupted_ && (answer == "y" || answer == "yes");
   }
 
@@ -113,6 +133,12 @@ class LineReader::Editor {
     void* self = nullptr;
     el_get(editor, EL_CLIENTDATA, static_cast<void*>(&self));
     return *static_cast<Editor*>(self);
+  }
+
+  void remember(std::string_view text) {
+    const std::string entry(text.substr(0, text.find_last_not_of("\r\n") + 1));
+    HistEvent event;
+    if (!entry.empty()) history(history_.get(), &event, H_ENTER, entry.c_str());
   }
 
   // With its ending. Ctrl-C ends it and sets is_interrupted_, unless it `clears` a line with text.
@@ -131,8 +157,11 @@ class LineReader::Editor {
     while (!closes_quote(text)) {
       const std::optional<std::string> line = read_line("... ", /*clears=*/false);
       if (!line) print_log("\n");
-      if (!line || is_interrupted_) return std::nullopt;
-      text += *line;
+      text += line.value_or("");
+      if (line && !is_interrupted_) continue;
+      remember(text);
+      print_log("Not sent. The Up key brings it back.\n");
+      return std::nullopt;
     }
     text.resize(trim_end(text).size() - triple_quote.size());
     if (text.starts_with('\n')) text.erase(0, 1);

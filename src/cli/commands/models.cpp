@@ -91,7 +91,7 @@ std::string describe_removal(const CacheRemoval& removal) {
   const std::string names = escaped_name(fmt::to_string(fmt::join(removal.names, ", ")));
   std::string text = fmt::format("Removed {}, which freed {} MiB.\n", names,
                                  mebibytes_on_disk(removal.freed_bytes));
-  if (removal.shared_bytes > 0) {
+  if (removal.shared_bytes >= mebibyte) {
     text += fmt::format("{} MiB stay, as something else has the same files.\n",
                         mebibytes_on_disk(removal.shared_bytes));
   }

@@ -58,13 +58,14 @@ class FindingWriter {
       return std::tuple(run.cell->ranks, -run.tokens_per_s, run.cell->strategy);
     });
     const Figures& quickest = near.front();
-    const Figures& best = leanest_of(near);
+    const bool is_alone = quickest.cell->ranks == 1;
+    const Figures& best = is_alone ? best_to_grow(near) : leanest_of(near);
 
     std::string figures = rounded(best.tokens_per_s) + " tokens/s";
     if (results_.is_weak && batch_rows_ > 0) {
       figures += fmt::format(" with {} for each rank", counted(batch_rows_, "row"));
     }
-    if (&best != &quickest) {
+    if (!is_alone && &best != &quickest) {
       figures += fmt::format(", within {} of {} in {} less memory", as_percent(tied_within),
                              name_of(quickest.cell->strategy),
                              as_percent(1 - best.peak_rss_mb / quickest.peak_rss_mb));
@@ -76,7 +77,20 @@ class FindingWriter {
   }
 
  private:
-  // `near` starts with the fewest ranks, the fastest first.
+  // In these two, `near` starts with the fewest ranks, the fastest first. One rank shards nothing,
+  // so only noise parts its strategies, and the limit should be that of the best on more.
+  const Figures& best_to_grow(const std::vector<Figures>& near) const {
+    return *std::ranges::max_element(near, {}, [&](const Figures& alone) {
+      if (alone.cell->ranks > 1) return -1.0;
+      double speed = 0;
+      for (const Figures& run : runs_) {
+        const bool is_larger = run.cell->strategy == alone.cell->strategy && run.cell->ranks > 1;
+        if (is_larger) speed = std::max(speed, run.tokens_per_s);
+      }
+      return speed;
+    });
+  }
+
   const Figures& leanest_of(const std::vector<Figures>& near) const {
     const Figures* best = &near.front();
     // A GPU's memory is not measured.

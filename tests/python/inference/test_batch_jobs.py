@@ -158,7 +158,8 @@ def test_another_jobs_results_are_neither_mixed_nor_lost(job, tmp_path):
 
 @pytest.mark.parametrize("change", ["input rewritten", "output replaced", "output emptied"])
 def test_a_file_that_is_changed_under_the_job_stops_it_and_mixes_nothing(job, change):
-    job.write(20_000)
+    job.values["max_tokens"] = 1
+    job.write(60_000)
     whole = job.unbroken()
     process = job.start(1)
     process.send_signal(signal.SIGSTOP)

@@ -365,6 +365,24 @@ def test_a_reply_cannot_drive_the_terminal_but_is_saved_and_piped_as_it_is(recit
         assert shown in terminal.expect("first token")
 
 
+def test_a_conversation_with_a_cut_reply_is_saved_over_its_own_file(reciter):
+    lines = "endless\n/save own\n/save own\n/load own\nmore\n/save own\n"
+    result = run("chat", *flags(model=reciter, max_tokens=3), stdin=lines)
+    assert result.returncode == 0, result.stderr
+
+
+def test_no_key_types_junk_freezes_the_chat_or_loses_a_message(reciter):
+    word_left, page_up, f9, stop_output = "\x1b[1;5D", "\x1b[5~", "\x1b[20~", "\x13"
+    with chat(reciter) as terminal:
+        say(terminal, f"one three{word_left}{page_up}{f9}two ")
+        terminal.type(f'{stop_output}"""first\rsecond')
+        terminal.expect("second")
+        terminal.type(CTRL_C)
+        terminal.expect("brings it back")
+        say(terminal, UP)
+        assert questions(terminal) == ["one two three", "first\nsecond"]
+
+
 def test_a_reply_that_is_cut_off_says_why(reciter):
     with chat(reciter, max_tokens=20) as terminal:
         assert "cut off" not in say(terminal, "short")

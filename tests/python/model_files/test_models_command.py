@@ -328,14 +328,14 @@ def test_a_read_only_cache_is_listed_and_left_whole(cache, closed):
 # Downloads and jobs.
 
 
-def stop_half_way(cache, name, file):
+def stop_half_way(cache, name, file, half=HALF):
     """Starts a download, sees that it cannot be removed, and kills it."""
     cache.hub.faults[file].append("stall")
     with cache.user.start(name) as download:
         try:
             assert cache.hub.stalled.wait(60)
             wait_until(
-                lambda: any(p.stat().st_size >= HALF for p in cache.root.rglob("*.incomplete"))
+                lambda: any(p.stat().st_size == half for p in cache.root.rglob("*.incomplete"))
             )
             assert f"under way (shardlm, process {download.pid})" in cache.refusal("remove", MODEL)
         finally:
@@ -375,7 +375,7 @@ def test_an_unfinished_gguf_download_goes_only_with_its_own_model(cache, gguf_mo
     cache.scan()
     cache.user.download(f"{MODEL}:Q4_0")
     cache.hub.faults["t-Q8_0.gguf"].append(None)
-    stop_half_way(cache, f"{MODEL}:Q8_0", "t-Q8_0.gguf")
+    stop_half_way(cache, f"{MODEL}:Q8_0", "t-Q8_0.gguf", half=4 * HALF)
     states = {"Q4_0": "whole", "Q5_0": "config only", "Q8_0": "partial"}
     assert cache.states() == {f"{MODEL}:{tag}": state for tag, state in states.items()}
     assert cache.remove(f"{MODEL}:Q4_0") > 8 * HALF

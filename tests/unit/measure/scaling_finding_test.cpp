@@ -67,6 +67,12 @@ TEST(ScalingFinding, ASmallStepInRanksIsJudgedByItsOwnIdeal) {
               StartsWith("communication:"));
 }
 
+TEST(ScalingFinding, OneRankIsComparedWithTheStrategyThatDoesBestOnMore) {
+  EXPECT_THAT(found_in({timed(ddp, 1, {100}), timed(ddp, 2, {108, 0.02}), timed(fsdp, 1, {101}),
+                        timed(fsdp, 2, {50, 0.7})}),
+              StartsWith("computation: Use ddp on 1 rank (100 tokens/s);"));
+}
+
 TEST(ScalingFinding, CommunicationLimitsARunThatSlowsOrGainsLittle) {
   EXPECT_EQ(found_in({timed(ddp, 1, {100}), timed(ddp, 2, {180, 0.1}), timed(ddp, 4, {162, 0.6})}),
             "communication: Use ddp on 2 ranks (180 tokens/s); communication limits it: on 4 "
