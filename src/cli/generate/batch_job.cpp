@@ -77,10 +77,13 @@ class BatchJob {
     const Stopwatch since_start;
     // With those that wait for an earlier line.
     int64_t finished = 0;
+    // Bad lines take no time, so they alone give no rate.
+    bool has_reply = false;
     const int64_t earlier = tally_.results;
     batch::RunHooks hooks{.on_token = [&] { speed.count_token(); }};
     hooks.format = [&](batch::Task task, const Completion& completion) {
       ++finished;
+      has_reply = has_reply || task.error.empty();
       // Where such a reply is cut follows the free memory, and so would differ from run to run.
       const int64_t length = std::ssize(completion.tokens);
       if (context < run_.model.spec.context && length > 0 && length != task.request.max_tokens &&
@@ -96,7 +99,8 @@ class BatchJob {
       tally_.results += lines;
     };
     hooks.goes_on = [&] {
-      show("Generating", earlier + finished, static_cast<double>(finished) / since_start.seconds());
+      const double lines_per_s = static_cast<double>(finished) / since_start.seconds();
+      show("Generating", earlier + finished, has_reply ? lines_per_s : 0);
       return !is_termination_requested();
     };
     try {
