@@ -25,7 +25,8 @@ std::filesystem::path spool_folder() {
 }
 
 InputError no_room_to_unpack(const WriteError& error) {
-  return InputError("{}. Packed or piped data is copied there; TMPDIR names another folder", error.what());
+  return InputError("{}. Packed or piped data is copied there; TMPDIR names another folder",
+                    error.what());
 }
 
 uint64_t own_host_number() {

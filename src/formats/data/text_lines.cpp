@@ -9,11 +9,11 @@
 namespace shardlm {
 
 void TextLines::read_window() {
-  constexpr size_t window_bytes = size_t{64} * 1024;
-  window_ = text_->read_text(offset_, window_bytes);
+  constexpr size_t read_bytes = size_t{64} * 1024;
+  window_ = text_->read_text(offset_, read_bytes);
   place_ = 0;
   const uint64_t checksum = checksum_of(std::as_bytes(std::span(window_)));
-  const size_t index = offset_ / window_bytes;
+  const size_t index = offset_ / read_bytes;
   if (index == checksums_->size()) checksums_->push_back(checksum);
   if (checksums_->at(index) != checksum) {
     throw InputError("{}: changed while it was being read. Put it back as it was",

@@ -167,7 +167,7 @@ def test_a_file_that_is_changed_under_the_job_stops_it_and_mixes_nothing(job, ch
     if change == "input rewritten":
         job.input.write_text(job.input.read_text().replace("[3]", "[4]"))
     elif change == "output replaced":
-        os.replace(shutil.copy(job.output, job.output.with_name("copy")), job.output)
+        shutil.copy(job.output, job.output.with_name("copy")).replace(job.output)
     else:
         job.output.write_bytes(b"")
     process.send_signal(signal.SIGCONT)
