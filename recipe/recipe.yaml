@@ -12,6 +12,8 @@ build:
     # The kernels are tuned and tested with the project's own flags.
     - unset CXXFLAGS
     - export "CARGO_TARGET_$(uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_LINKER=$CC"
+    # A build keeps this variable for a site's own certificates, and drops npm's.
+    - export NODE_EXTRA_CA_CERTS=${SSL_CERT_FILE:-}
     - cmake -S . -B build/conda -G Ninja $CMAKE_ARGS -DCMAKE_BUILD_TYPE=Release
     - cmake --build build/conda --parallel "$CPU_COUNT"
     - cmake --install build/conda --strip
