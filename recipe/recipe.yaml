@@ -11,6 +11,8 @@ build:
   script:
     # The kernels are tuned and tested with the project's own flags.
     - unset CXXFLAGS
+    # With this flag, the linker takes the bridge's hidden zstd for the one that libcurl needs.
+    - export LDFLAGS=${LDFLAGS//-Wl,--allow-shlib-undefined/}
     - export "CARGO_TARGET_$(uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_LINKER=$CC"
     # A build keeps this variable for a site's own certificates, and drops npm's.
     - export NODE_EXTRA_CA_CERTS=${SSL_CERT_FILE:-}
