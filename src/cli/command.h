@@ -9,6 +9,7 @@
 
 #include "cli/flags.h"
 #include "cli/shared_flags.h"
+#include "launch/launch.h"
 #include "runtime/rank.h"
 
 namespace shardlm {
@@ -16,13 +17,15 @@ namespace shardlm {
 class JobCommand;
 
 // Starts the ranks of a job, and ends them all if one fails. A rank may be another process, which
-// knows only the flags and `note`. Both calls return what rank 0 returned.
+// knows only the flags and `note`. The calls return what rank 0 returned.
 class Launcher {
  public:
   virtual ~Launcher() = default;
 
-  // Runs on the ranks that the flags, or an outside launcher, ask for. At most once.
-  virtual std::string run_job(JobCommand& command, const std::string& note) = 0;
+  // Runs on the ranks that the flags, or an outside launcher, ask for. At most once. Where the
+  // command recovers, one job may follow another, and `lead` runs in this process meanwhile.
+  virtual std::string run_job(JobCommand& command, const std::string& note,
+                              const Leader& lead = {}) = 0;
 
   // Runs on `ranks` fresh processes, so that one job's memory and binding leave the next alone.
   // Throws InputError under an outside launcher.
@@ -65,7 +68,13 @@ class JobCommand : public Command {
   // True if the ranks call defer_termination(), so SIGTERM is to be passed on to them.
   virtual bool saves_on_sigterm() const { return false; }
 
+  bool recovers(const Launcher& launcher) const {
+    return job.min_ranks && !launcher.outside_ranks();
+  }
+
   JobFlags job;
+  // Set during run_rank(), where the command recovers.
+  RankLink* link = nullptr;
 };
 
 using Commands = std::vector<std::unique_ptr<Command>>;

@@ -24,7 +24,7 @@ void HostFlags::add_to(Flags& flags) {
   flags.add({"--ssh", "COMMAND", "How to log in to a host, as in 'ssh -p 2222' (default: ssh)"},
             [this](const std::string& text) { ssh = required(text); });
   flags.add_number(
-      {"--host-timeout", "SECONDS", "End the job if a rank is frozen or cut off so long"},
+      {"--host-timeout", "SECONDS", "Give up a rank that is frozen or cut off so long"},
       host_timeout_s, {1, 1e6});
   flags.add_number({"--start-timeout", "SECONDS", "How long the ranks may take to find each other"},
                    start_timeout_s, {1, 1e6});

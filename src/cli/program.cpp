@@ -9,16 +9,33 @@
 #include "comm/exchange.h"
 #include "launch/launch.h"
 #include "launch/output.h"
+#include "launch/recovery/rank_link.h"
 #include "measure/profile_report.h"
 #include "serve/server.h"
 
 namespace shardlm {
 namespace {
 
+// Collective. Without its oldest processor, a job would otherwise go on in another arithmetic.
+OpenedRank reopen_rank(Communicator& communicator, const JobFlags& job, const RankLink& link) {
+  const std::string key = "arithmetic";
+  const JobHistory& history = link.history();
+  ComputeSettings compute = job;
+  if (const auto earlier = history.remembered.find(key); earlier != history.remembered.end()) {
+    compute.arithmetic = static_cast<Arithmetic>(std::stoi(earlier->second));
+  }
+  OpenedRank opened = open_rank(communicator, job.cut.narrowed(history.places, history.full_ranks),
+                                compute, console());
+  if (opened.rank.is_first())
+    link.remember(key, std::to_string(static_cast<int>(opened.arithmetic)));
+  return opened;
+}
+
 // Collective. Returns what the subcommand returned on this rank.
 std::string run_as_rank(JobCommand& command, Communicator& communicator, const std::string& note) {
   const JobFlags& job = command.job;
-  OpenedRank opened = open_rank(communicator, job.cut, job, console());
+  OpenedRank opened = command.link != nullptr ? reopen_rank(communicator, job, *command.link)
+                                              : open_rank(communicator, job.cut, job, console());
   opened.rank.note = note;
   std::string result;
   const auto work = [&](const Rank& rank) { result = command.run_rank(rank); };
@@ -36,7 +53,7 @@ class OwnLauncher final : public Launcher {
  public:
   explicit OwnLauncher(const std::vector<std::string>& arguments) : arguments_(arguments) {}
 
-  std::string run_job(JobCommand& command, const std::string& note) override {
+  std::string run_job(JobCommand& command, const std::string& note, const Leader& lead) override {
     if (command.job.cut.follows_nodes && command.job.device != DeviceKind::cpu) {
       throw InputError("--ranks auto is for CPUs; give the number of GPUs");
     }
@@ -45,19 +62,32 @@ class OwnLauncher final : public Launcher {
       throw InputError("--ranks auto is for one host. Give each a count, as in --hosts a:2,b:1");
     }
     const int ranks = hosts.rank_count(command.job.cut.rank_count());
+    if (const std::optional<int> least = command.job.min_ranks) {
+      if (*least > ranks) {
+        throw InputError("--min-ranks {} is more than the job's {}. Lower it, or add --ranks",
+                         *least, counted(ranks, "rank"));
+      }
+      // Later jobs make do with fewer stages, but the first must have those that were asked for.
+      command.job.cut.shares(ranks);
+      return supervise_with_recovery(request_for(command, note, ranks), *least, lead);
+    }
     if (ranks == 1 && hosts.listed.empty())
       return run_as_rank(command, *single_communicator(), note);
     return run_fresh_job(command, note, ranks);
   }
 
   std::string run_fresh_job(JobCommand& command, const std::string& note, int ranks) override {
-    return supervise_job({ranks, arguments_, note, command.job.hosts, command.saves_on_sigterm()});
+    return supervise_job(request_for(command, note, ranks));
   }
 
   bool is_first_process() const override { return true; }
   std::optional<int> outside_ranks() const override { return std::nullopt; }
 
  private:
+  JobRequest request_for(const JobCommand& command, const std::string& note, int ranks) const {
+    return {ranks, arguments_, note, command.job.hosts, command.saves_on_sigterm()};
+  }
+
   const std::vector<std::string>& arguments_;
 };
 
@@ -65,7 +95,8 @@ class OutsideLauncher final : public Launcher {
  public:
   explicit OutsideLauncher(Communicator& world) : world_(world) {}
 
-  std::string run_job(JobCommand& command, const std::string& note) override {
+  std::string run_job(JobCommand& command, const std::string& note,
+                      const Leader& /*lead*/) override {
     CutFlags& cut = command.job.cut;
     if (cut.ranks.value_or(world_.size()) != world_.size() && is_first_process()) {
       print_log(fmt::format("note: --ranks is ignored, as mpiexec or srun started {} ranks\n",
@@ -82,6 +113,9 @@ class OutsideLauncher final : public Launcher {
     }
     if (!command.job.hosts.listed.empty() && is_first_process()) {
       print_log("note: --hosts is ignored, as mpiexec or srun started the ranks\n");
+    }
+    if (command.job.min_ranks && is_first_process()) {
+      print_log("note: --min-ranks is ignored, as mpiexec or srun started the ranks\n");
     }
     // Another host may still be downloading the model.
     wait_for_hosts(world_);
@@ -127,8 +161,10 @@ int run_program(const Commands& commands, const std::vector<std::string>& argume
       command->run(launcher);
     }
   };
-  program.run_rank = [&](Communicator& world, const std::string& note) {
-    return run_as_rank(dynamic_cast<JobCommand&>(*command), world, note);
+  program.run_rank = [&](Communicator& world, const std::string& note, RankLink* link) {
+    auto& with_ranks = dynamic_cast<JobCommand&>(*command);
+    with_ranks.link = link;
+    return run_as_rank(with_ranks, world, note);
   };
   program.reword = [&](const Failure& failure) {
     return Failure(failure.exit_code(),

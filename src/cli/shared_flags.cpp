@@ -121,6 +121,11 @@ void JobFlags::add_to(Flags& flags) {
                    rank_timeout_s, {0.1, 1e7});
 }
 
+void JobFlags::add_min_ranks_to(Flags& flags) {
+  flags.add_number({"--min-ranks", "N", "Go on without lost ranks while this many remain"},
+                   min_ranks, {1, max_ranks});
+}
+
 void JobFlags::add_profile_to(Flags& flags) {
   flags.add(
       {"--profile", "[FILE]", "Show time by operation and rank, and save a trace for Perfetto"},

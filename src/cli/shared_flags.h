@@ -37,9 +37,11 @@ struct JobFlags : ComputeSettings {
   HostFlags hosts;
   // The file for the trace, or empty for the table alone.
   std::optional<std::string> profile;
+  std::optional<int> min_ranks;
 
   void add_to(Flags& flags);
   void add_profile_to(Flags& flags);
+  void add_min_ranks_to(Flags& flags);
 };
 
 }  // namespace shardlm

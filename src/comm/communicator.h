@@ -16,10 +16,16 @@
 
 namespace shardlm {
 
-// Another rank did not arrive in time. The communicator is then of no more use.
-class RankTimeout : public std::runtime_error {
+// This rank has lost touch with another. The communicator is then of no more use.
+class LinkError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+// That one did not arrive in time.
+class RankTimeout : public LinkError {
+ public:
+  using LinkError::LinkError;
 };
 
 struct WaitPolicy {

@@ -16,8 +16,8 @@ namespace {
 
 void check(ncclResult_t result, const char* doing) {
   if (result != ncclSuccess) {
-    throw std::runtime_error(fmt::format("NCCL failed while {}: {}. NCCL_DEBUG=WARN tells more",
-                                         doing, ncclGetErrorString(result)));
+    throw LinkError(fmt::format("NCCL failed while {}: {}. NCCL_DEBUG=WARN tells more", doing,
+                                ncclGetErrorString(result)));
   }
 }
 

@@ -11,12 +11,13 @@
 
 namespace shardlm {
 
-std::string rank_name(int rank, std::string_view host) {
-  return fmt::format("rank {}{}{}", rank, host.empty() ? "" : " on ", host);
+std::string rank_name(std::optional<int> rank, std::string_view host) {
+  return fmt::format("{}{}{}", rank ? fmt::format("rank {}", *rank) : "a rank",
+                     host.empty() ? "" : " on ", host);
 }
 
 Failure current_failure(std::optional<int> rank, std::string_view host) {
-  std::string where = rank ? rank_name(*rank, host) : std::string(host);
+  std::string where = rank ? rank_name(rank, host) : std::string(host);
   if (!where.empty()) where += ": ";
   try {
     throw;
@@ -42,13 +43,9 @@ Failure current_failure(std::optional<int> rank, std::string_view host) {
   }
 }
 
-std::string error_line(const Failure& failure) {
-  std::string_view message = failure.what();
-  message = message.substr(0, message.find_last_not_of(" \r\n") + 1);
-  if (message.empty()) return "";
-
-  std::string line = "shardlm: ";
-  for (const char letter : message) {
+std::string log_line(std::string_view source, std::string_view text) {
+  std::string line = fmt::format("{}: ", source);
+  for (const char letter : text) {
     const auto code = static_cast<unsigned char>(letter);
     if (letter == '\n') {
       line += "\\n";
@@ -59,6 +56,12 @@ std::string error_line(const Failure& failure) {
     }
   }
   return line + '\n';
+}
+
+std::string error_line(const Failure& failure) {
+  std::string_view message = failure.what();
+  message = message.substr(0, message.find_last_not_of(" \r\n") + 1);
+  return message.empty() ? "" : log_line("shardlm", message);
 }
 
 int report(const Failure& failure) {

@@ -29,14 +29,17 @@ class Failure : public std::runtime_error {
   int exit_code_;
 };
 
-// "rank 2", or "rank 2 on b" if there is a host to name.
-std::string rank_name(int rank, std::string_view host);
+// "rank 2", or "rank 2 on b" if there is a host to name. "a rank" before MPI has started.
+std::string rank_name(std::optional<int> rank, std::string_view host);
 
 // Describes the exception being handled. Failures other than bad input name `rank`. Those of a rank
 // on another `host` than rank 0's all name both, as the files there are not the user's.
 Failure current_failure(std::optional<int> rank = std::nullopt, std::string_view host = {});
 
-// "shardlm: MESSAGE\n", with the message's control characters escaped.
+// "SOURCE: TEXT\n", with the text's control characters escaped.
+std::string log_line(std::string_view source, std::string_view text);
+
+// That for "shardlm" and the failure's message, if it has one.
 std::string error_line(const Failure& failure);
 
 // Prints that line and returns the exit code.

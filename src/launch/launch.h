@@ -12,14 +12,17 @@
 
 namespace shardlm {
 
+class LeaderLink;
+class RankLink;
+
 struct Program {
   // Comes first in every process. Nothing if that is all there is to do, as for --help.
   std::function<std::optional<HostSettings>(const std::vector<std::string>& arguments)> parse;
   // Runs in the process that the user started. Under mpiexec or srun every rank is such a process,
   // and `world` has them all. Otherwise it is null.
   std::function<void(Communicator* world)> run_command;
-  // Runs in each rank that supervise_job() started.
-  std::function<std::string(Communicator& world, const std::string& note)> run_rank;
+  // Runs in each rank that supervise_job() started. `link` is null unless a job may follow.
+  std::function<std::string(Communicator& world, const std::string& note, RankLink* link)> run_rank;
   // Called on another thread when the job is ending, and perhaps after the others have returned.
   std::function<void(const std::string& reason)> fail_requests;
   // The program's last word on an error, before it is printed.
@@ -46,5 +49,11 @@ struct JobRequest {
 // Returns what rank 0 returned, or throws the first Failure. Either way no rank is left here, and
 // those on other hosts are ending.
 std::string supervise_job(const JobRequest& request);
+
+using Leader = std::function<void(LeaderLink& link)>;
+
+// Likewise, but a job that loses ranks is followed by another, while `min_ranks` remain. `lead`, if
+// it is set, runs meanwhile on a thread of this process, and the last job ends with it.
+std::string supervise_with_recovery(const JobRequest& request, int min_ranks, const Leader& lead);
 
 }  // namespace shardlm

@@ -19,7 +19,8 @@ using namespace std::chrono_literals;
 
 // Globals, because a signal handler can reach nothing else.
 bool is_under_nohup = false;
-bool defers_interrupts = false;
+std::atomic<bool> defers_termination = false;
+std::atomic<bool> defers_interrupts = false;
 std::atomic<int> first_noted_signal = 0;
 std::atomic<std::chrono::steady_clock::duration> first_interrupt_time{};
 std::atomic<pid_t> first_interrupter = 0;
@@ -103,6 +104,11 @@ void defer_termination() {
   for (const int signal : ending_signals()) {
     if (is_deferrable(signal)) sigaction(signal, &action, nullptr);
   }
+  defers_termination = true;
+}
+
+bool is_termination_deferred() {
+  return defers_termination;
 }
 
 bool is_termination_requested() {

@@ -15,6 +15,7 @@ void handle_signals();
 // From now on SIGTERM is only noted, however often it comes: a scheduler and a launcher may both
 // send one.
 void defer_termination();
+bool is_termination_deferred();
 bool is_termination_requested();
 // The first signal that was noted, or 0.
 int termination_signal();

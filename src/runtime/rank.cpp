@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/integers.h"
 #include "comm/exchange.h"
 #include "device/cuda/cuda_device.h"
 #include "runtime/auto_split.h"
@@ -57,6 +58,18 @@ std::vector<double> CutSettings::shares(int rank_count) const {
   return split;
 }
 
+CutSettings CutSettings::narrowed(std::span<const int> places, int full_ranks) const {
+  CutSettings cut = *this;
+  cut.ranks = static_cast<int>(places.size());
+  cut.stages = static_cast<int>(divide_up(stages * std::ssize(places), full_ranks));
+  if (split.empty()) return cut;
+  cut.split.clear();
+  for (const int place : places) {
+    cut.split.push_back(split.at(place));
+  }
+  return cut;
+}
+
 std::chrono::milliseconds ComputeSettings::rank_timeout() const {
   return std::chrono::round<std::chrono::milliseconds>(
       std::chrono::duration<double>(rank_timeout_s));
@@ -69,12 +82,14 @@ OpenedRank open_rank(Communicator& communicator, const CutSettings& cut,
   communicator.set_wait_policy({placement.wait_style, compute.rank_timeout()});
 
   // Ranks give the same bits only if they share an arithmetic.
+  const Arithmetic own = arithmetic_of(supported_isas().back());
   const Arithmetic common =
-      std::ranges::min(all_gather_values(communicator, arithmetic_of(supported_isas().back())));
+      compute.arithmetic.value_or(std::ranges::min(all_gather_values(communicator, own)));
   std::vector<double> shares;
   std::unique_ptr<Device> device;
   agree(communicator, [&] {
     shares = cut.shares(communicator.size());
+    if (own < common) throw InputError("this processor cannot give the bits of the job so far");
     device = compute.device == DeviceKind::cuda
                  ? open_cuda_device(local_rank_of(communicator))
                  : open_cpu_device({placement.threads, placement.cores, placement.wait_style,
@@ -93,7 +108,7 @@ OpenedRank open_rank(Communicator& communicator, const CutSettings& cut,
     // A cpuset may leave more cores on one node than on another.
     rank.shares = all_gather_values(communicator, static_cast<double>(placement.threads));
   }
-  return {std::move(device), std::move(rank)};
+  return {std::move(device), std::move(rank), common};
 }
 
 void meet(Communicator& communicator) {

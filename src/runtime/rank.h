@@ -4,6 +4,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,6 +37,9 @@ struct CutSettings {
   // Each rank's share of the work. Throws InputError unless --split has that many, and
   // every stage gets a rank.
   std::vector<double> shares(int rank_count) const;
+
+  // For a job of only those `places` of `full_ranks`. Each keeps its share, and a stage its size.
+  CutSettings narrowed(std::span<const int> places, int full_ranks) const;
 };
 
 enum class DeviceKind { cpu, cuda };
@@ -50,6 +54,8 @@ struct ComputeSettings {
   std::optional<int> threads;
   DeviceKind device = DeviceKind::cpu;
   std::optional<Isa> isa;
+  // That of an earlier job, whose bits this one must give.
+  std::optional<Arithmetic> arithmetic;
   double rank_timeout_s = 600;
   // If not, no thread is bound, and there is one unless `threads` is set.
   bool is_placed = true;
@@ -78,6 +84,8 @@ struct Rank {
 struct OpenedRank {
   std::unique_ptr<Device> device;
   Rank rank;
+  // What the ranks share, unless ComputeSettings::isa chose another.
+  Arithmetic arithmetic;
 };
 
 // Collective. Placement binds the calling thread, and so the threads that it starts later.

@@ -33,7 +33,7 @@ void check_mpi(int status) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(status, text.data(), &length);
-  throw std::runtime_error(fmt::format("MPI failed: {}", text.data()));
+  throw LinkError(fmt::format("MPI failed: {}", text.data()));
 }
 
 MpiGroup::MpiGroup(MPI_Comm ranks, const WaitPolicy& policy, int island)

@@ -46,6 +46,12 @@ std::string word_after(std::string_view label, const std::string& output) {
   return found;
 }
 
+Invocation question_for(const HostSettings& settings, const std::string& host) {
+  const std::string question =
+      fmt::format("sh -c {} && {} --version", shell_word(caller_script), remote_program(settings));
+  return ssh_invocation(ssh_command(settings), host, question, own_environment());
+}
+
 void check_answer(const HostSettings& settings, const std::string& host, ChildProcess& login) {
   if (!login.has_ended()) {
     throw InputError(
@@ -143,14 +149,11 @@ std::string check_hosts(const HostSettings& settings, const std::vector<HostShar
         find_mpiexec().string());
   }
 
-  const std::string question =
-      fmt::format("sh -c {} && {} --version", shell_word(caller_script), remote_program(settings));
   const SignalQueue signals;
   std::list<ChildProcess> logins;
   try {
     for (const HostShare& host : std::span(hosts).subspan(1)) {
-      logins.emplace_back(
-          ssh_invocation(ssh_command(settings), host.name, question, own_environment()));
+      logins.emplace_back(question_for(settings, host.name));
     }
     wait_for_logins(logins, signals, settings.start_timeout());
     auto host = hosts.begin();
@@ -164,6 +167,15 @@ std::string check_hosts(const HostSettings& settings, const std::vector<HostShar
     throw;
   }
   return chosen ? *chosen : own_address(hosts[1].name, logins.front());
+}
+
+HostProbe::HostProbe(const HostSettings& settings, const std::string& host)
+    : deadline_(std::chrono::steady_clock::now() + settings.start_timeout()),
+      login_(question_for(settings, host)) {}
+
+std::optional<bool> HostProbe::answer() {
+  if (!login_.has_ended() && std::chrono::steady_clock::now() < deadline_) return std::nullopt;
+  return login_.exit_code() == 0 && word_after("shardlm ", login_.output()) == program_version();
 }
 
 }  // namespace shardlm

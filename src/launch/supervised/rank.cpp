@@ -19,6 +19,7 @@
 #include "launch/hosts/network.h"
 #include "launch/output.h"
 #include "launch/process/mpi_runtime.h"
+#include "launch/recovery/rank_link.h"
 #include "launch/watch/heartbeat.h"
 #include "launch/watch/sockets.h"
 
@@ -30,11 +31,14 @@ using Kind = Message::Kind;
 
 // The rank ends with its supervisor.
 void run_heartbeat_thread(const Program& program, const std::shared_ptr<Channel>& channel,
-                          std::chrono::milliseconds timeout, const std::future<void>& mpi_started) {
+                          const std::shared_ptr<RankLink>& link, std::chrono::milliseconds timeout,
+                          const std::future<void>& mpi_started) {
   channel->wake_on_news();
   // A supervisor may be stopped alone, and an answer would wake a rank that is.
-  run_heartbeat(*channel, timeout, /*expects_answers=*/false,
-                [&](const Failure& failure) { program.fail_requests(failure.what()); });
+  run_heartbeat(
+      *channel, timeout, /*expects_answers=*/false,
+      [&](const Failure& failure) { program.fail_requests(failure.what()); },
+      [&] { link->want_regroup(); });
   // Ranks that end half-way through MPI's start could leave its shared memory behind.
   mpi_started.wait_for(1s);
   unlink_mpi_memory(getpid());
@@ -66,7 +70,9 @@ void forward_log(const std::shared_ptr<const Channel>& channel) {
   std::thread(forward_lines, channel, Descriptor(ends[0])).detach();
 }
 
-void adopt_streams(std::vector<Descriptor> streams, int rank) {
+void adopt_streams(std::vector<Descriptor> streams, int rank, RankLink* link) {
+  if (rank == 0 && streams.size() > STDERR_FILENO + 1)
+    link->leader.emplace(std::move(streams.back()));
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (rank == 0 || stream == STDERR_FILENO) {
       check_system(dup2(streams.at(stream).number(), stream), "take over the user's streams");
@@ -87,6 +93,16 @@ std::unique_ptr<Communicator> join_ranks(int ranks) {
   return open_world();
 }
 
+Kind kind_of_current_failure() {
+  try {
+    throw;
+  } catch (const LinkError&) {
+    return Kind::stranded;
+  } catch (...) {
+    return Kind::failed;
+  }
+}
+
 }  // namespace
 
 int run_supervised_rank(const Program& program, const std::string& address) {
@@ -99,11 +115,14 @@ int run_supervised_rank(const Program& program, const std::string& address) {
   // So long for a supervisor that is suspended. One that has ended is noticed at once.
   const auto receive = [&] { return connected ? connected->receive(24h) : std::nullopt; };
   const std::optional<Message> arguments = receive();
-  const std::optional<Message> note = receive();
+  std::optional<Message> note = receive();
+  std::optional<JobHistory> history;
+  if (note && note->kind == Kind::history) history = history_in(*std::exchange(note, receive()));
   if (!arguments || !note) {
     throw Failure(exit_failure, fmt::format("{} is set, but no job is there", supervisor_variable));
   }
   const auto channel = std::make_shared<Channel>(std::move(*connected));
+  const auto link = history ? std::make_shared<RankLink>(channel, *history) : nullptr;
   const int ranks = arguments->number;
   const HostSettings settings = program.parse(split_fields(arguments->text)).value();
   if (!host.empty()) break_when_cut_off(*channel, settings.host_timeout());
@@ -119,7 +138,7 @@ int run_supervised_rank(const Program& program, const std::string& address) {
   std::thread heartbeat;
   const auto start_heartbeat = [&] {
     if (heartbeat.joinable()) return;
-    heartbeat = std::thread(run_heartbeat_thread, program, channel, settings.host_timeout(),
+    heartbeat = std::thread(run_heartbeat_thread, program, channel, link, settings.host_timeout(),
                             mpi_started.get_future());
   };
   try {
@@ -129,17 +148,17 @@ int run_supervised_rank(const Program& program, const std::string& address) {
     mpi_started.set_value();
     channel->send({Kind::started, world->rank()});
     if (host.empty()) {
-      adopt_streams(std::move(streams), world->rank());
+      adopt_streams(std::move(streams), world->rank(), link.get());
     } else {
       forward_log(channel);
     }
-    result = program.run_rank(*world, note->text);
+    result = program.run_rank(*world, note->text, link.get());
     flush_output();
   } catch (...) {
     const bool has_peers = world && world->size() > 1;
     const Failure failure =
         current_failure(has_peers ? std::optional(world->rank()) : std::nullopt, host);
-    channel->send({Kind::failed, failure.exit_code(), failure.what()});
+    channel->send({kind_of_current_failure(), failure.exit_code(), failure.what()});
     // The others may be waiting for us, so there is no orderly way out of MPI.
     start_heartbeat();
     heartbeat.join();

@@ -23,12 +23,22 @@ struct Message {
     // would take some arguments for its own (":"), so they travel this way.
     arguments,
     note,
+    // Before the note, under --min-ranks: a JobHistory.
+    history,
     // From a rank. `number` is the rank once started, and the exit code once failed.
     started,
     heartbeat,
     log,
     failed,
     finished,
+    // As `failed`, for a rank that lost touch with the others.
+    stranded,
+    // From rank 0 and to it, as RankLink describes.
+    remember,
+    ready,
+    progress,
+    unfinished,
+    regroup,
     // To a rank on another host, in place of a signal. It repeats a `resume`.
     suspend,
     resume,
@@ -37,6 +47,8 @@ struct Message {
     ending,
     // To every rank of an outside launcher, once all can leave MPI in good order.
     dismissed,
+    // Between a leader and rank 0, on a channel of their own.
+    work,
   };
 
   Kind kind = Kind::heartbeat;

@@ -15,6 +15,7 @@ enum class HeartbeatEnd { closed, silent, dismissed };
 // That thread's loop. Only a monitor that is to answer heartbeats can be found silent.
 HeartbeatEnd run_heartbeat(Channel& channel, std::chrono::milliseconds timeout,
                            bool expects_answers,
-                           const std::function<void(const Failure&)>& on_ending);
+                           const std::function<void(const Failure&)>& on_ending,
+                           const std::function<void()>& on_regroup = {});
 
 }  // namespace shardlm

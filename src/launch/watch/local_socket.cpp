@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstring>
+#include <span>
 
 #include "base/error.h"
 #include "launch/watch/sockets.h"
@@ -17,7 +18,7 @@ namespace {
 // An abstract address is a zero byte and then a name.
 constexpr size_t name_offset = offsetof(sockaddr_un, sun_path) + 1;
 
-using Streams = std::array<int, 3>;
+constexpr size_t most_streams = 4;
 
 // One byte that carries open files.
 struct StreamsPacket {
@@ -27,7 +28,7 @@ struct StreamsPacket {
 
   char byte = 0;
   iovec body{.iov_base = &byte, .iov_len = 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(Streams))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(most_streams * sizeof(int))> control{};
   msghdr header{.msg_iov = &body,
                 .msg_iovlen = 1,
                 .msg_control = control.data(),
@@ -47,28 +48,26 @@ ucred peer_of(const Descriptor& socket) {
   return peer;
 }
 
-void send_streams(const Descriptor& socket) {
-  const Streams streams{STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO};
+void send_streams(const Descriptor& socket, std::span<const int> streams) {
   StreamsPacket packet;
   cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
-  rights->cmsg_len = CMSG_LEN(sizeof(streams));
+  rights->cmsg_len = CMSG_LEN(streams.size_bytes());
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
-  std::memcpy(CMSG_DATA(rights), streams.data(), sizeof(streams));
+  std::memcpy(CMSG_DATA(rights), streams.data(), streams.size_bytes());
   const auto sent = static_cast<int>(sendmsg(socket.number(), &packet.header, MSG_NOSIGNAL));
   if (errno != EPIPE && errno != ECONNRESET) check_system(sent, "reach a rank");
 }
 
-std::optional<Streams> receive_streams(const Descriptor& socket) {
+std::optional<std::vector<int>> receive_streams(const Descriptor& socket) {
   StreamsPacket packet;
   if (TEMP_FAILURE_RETRY(recvmsg(socket.number(), &packet.header, MSG_CMSG_CLOEXEC)) <= 0) {
     return std::nullopt;
   }
-  Streams streams{};
   const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
-  invariant(rights != nullptr && rights->cmsg_len == CMSG_LEN(sizeof(streams)),
-            "a local channel starts with the user's streams");
-  std::memcpy(streams.data(), CMSG_DATA(rights), sizeof(streams));
+  invariant(rights != nullptr, "a local channel starts with the user's streams");
+  std::vector<int> streams((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+  std::memcpy(streams.data(), CMSG_DATA(rights), std::span(streams).size_bytes());
   return streams;
 }
 
@@ -82,7 +81,7 @@ std::optional<Channel> connect_local(const std::string& address, std::vector<Des
       peer_of(socket).uid != geteuid()) {
     return std::nullopt;
   }
-  const std::optional<Streams> received = receive_streams(socket);
+  const std::optional<std::vector<int>> received = receive_streams(socket);
   if (!received) return std::nullopt;
   streams = std::vector<Descriptor>(received->begin(), received->end());
   return Channel(std::move(socket));
@@ -109,12 +108,15 @@ std::string LocalListener::address() const {
   return {&own.sun_path[1], size - name_offset};
 }
 
-std::optional<Caller> LocalListener::admit(const std::string& own_host) const {
+std::optional<Caller> LocalListener::admit(const std::string& own_host,
+                                           const Channel* leader) const {
   Descriptor socket(
       check_system(accept4(descriptor(), nullptr, nullptr, SOCK_CLOEXEC), "accept a rank"));
   const ucred peer = peer_of(socket);
   if (peer.uid != geteuid()) return std::nullopt;
-  send_streams(socket);
+  std::vector streams{STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO};
+  if (leader != nullptr) streams.push_back(leader->descriptor());
+  send_streams(socket, streams);
   return Caller{Channel(std::move(socket)), own_host, peer.pid, /*is_local=*/true};
 }
 

@@ -1,5 +1,7 @@
 #include "launch/watch/monitor.h"
 
+#include <sys/socket.h>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
@@ -67,7 +69,8 @@ bool Monitor::handle_next(std::chrono::milliseconds patience) {
       on_message(peer, *message);
     }
   } else {
-    on_close(peers_.extract(*ready).mapped());
+    auto closed = peers_.extract(*ready);
+    on_close(closed.mapped());
   }
   return true;
 }
@@ -86,32 +89,40 @@ void Monitor::on_message(Peer& peer, const Message& message) {
     if (peer.rank == 0) result_ = message.text;
     peer.has_reported = true;
     ++finished_;
-  } else if (message.kind == Message::Kind::failed) {
+  } else if (message.kind == Message::Kind::failed || message.kind == Message::Kind::stranded) {
     peer.has_reported = true;
+    // Other ranks may lose touch with one that has met an error.
+    if (failures_.empty() || losses_) {
+      if (peer.is_relay()) blame({.host = peer.host, .is_whole_host = true});
+      if (message.kind == Message::Kind::stranded) blame_nobody();
+    }
     // Ranks that each check the same input fail in any order, and rank 0 has the user's own files.
     const int order = settings_.is_on_rank_0 ? *peer.rank : static_cast<int>(failures_.size());
     failures_.try_emplace(order, message.number, message.text);
+  } else if (message.kind != Message::Kind::heartbeat && settings_.on_report) {
+    settings_.on_report(message);
   }
 }
 
-void Monitor::on_close(const Peer& peer) {
+void Monitor::on_close(Peer& peer) {
   if (peer.has_reported || peer.is_relay()) return;
   // Only a plain failure can be a loss's symptom.
   if (!failures_.empty() && reported_failure().exit_code() != exit_failure) return;
+  blame(peer);
   if (peer.rank) {
     const Failure loss = lost_rank(rank_name(*peer.rank, peer.host), peer.process);
     // An outside launcher may be about to kill the rest, so a server's clients are told at once.
     if (settings_.is_on_rank_0) announce(loss);
-    throw unless_signalled(loss);
+    throw settings_.on_report ? loss : unless_signalled(loss);
   }
-  throw StartFailure(exit_failure, fmt::format("a rank{}{} ended while MPI was starting",
-                                               peer.host.empty() ? "" : " on ", peer.host));
+  throw StartFailure(exit_failure, rank_name({}, peer.host) + " ended while MPI was starting");
 }
 
 void Monitor::check_silence() {
   // Ranks that fell silent together were last heard at different times.
-  if (!silent_for(settings_.timeout).empty()) {
-    throw silent_ranks(silent_for(settings_.timeout * 3 / 4), settings_.timeout);
+  if (std::ranges::any_of(peers(),
+                          [&](const Peer& peer) { return is_silent(peer, settings_.timeout); })) {
+    throw silent_ranks(blame_silent(settings_.timeout * 3 / 4), settings_.timeout);
   }
   // The first `resume` may have come just before the rank stopped itself.
   for (const Peer& peer : peers()) {
@@ -120,11 +131,18 @@ void Monitor::check_silence() {
   }
 }
 
-std::vector<std::string> Monitor::silent_for(std::chrono::milliseconds time) {
-  std::map<int, std::string> names;
-  for (const Peer& peer : peers()) {
-    if (!peer.rank || peer.has_reported || now() - peer.last_heard <= time) continue;
-    names[*peer.rank] = rank_name(*peer.rank, peer.host);
+bool Monitor::is_silent(const Peer& peer, std::chrono::milliseconds time) {
+  // A job that can go on without a rank does not wait out its start for it.
+  const bool is_watched = peer.rank || (settings_.on_report && !peer.is_relay());
+  return is_watched && !peer.has_reported && now() - peer.last_heard > time;
+}
+
+std::vector<std::string> Monitor::blame_silent(std::chrono::milliseconds time) {
+  std::multimap<std::optional<int>, std::string> names;
+  for (Peer& peer : std::views::values(peers_)) {
+    if (!is_silent(peer, time)) continue;
+    blame(peer);
+    names.emplace(peer.rank, rank_name(peer.rank, peer.host));
   }
   const auto in_order = std::views::values(names);
   return {in_order.begin(), in_order.end()};
@@ -139,8 +157,46 @@ Failure Monitor::find_cause() {
   for (const auto end = now() + grace; now() < end && std::ssize(failures_) < settings_.ranks;) {
     handle_next(10ms);
   }
-  const std::vector<std::string> silent = silent_for(5 * tick_);
-  return may_be_symptom && !silent.empty() ? silent_ranks(silent, 5 * tick_) : reported_failure();
+  if (!may_be_symptom) return reported_failure();
+  const std::vector<std::string> silent = blame_silent(5 * tick_);
+  return silent.empty() ? reported_failure() : silent_ranks(silent, 5 * tick_);
+}
+
+void Monitor::blame(Loss loss) {
+  blame_nobody();
+  for (Peer& peer : std::views::values(peers_)) {
+    if (loss.is_whole_host && peer.host == loss.host) peer.is_blamed = true;
+  }
+  losses_->push_back(std::move(loss));
+}
+
+void Monitor::blame(Peer& peer) {
+  if (!std::exchange(peer.is_blamed, true)) blame({peer.host, peer.rank});
+}
+
+void Monitor::blame_nobody() {
+  if (!losses_) losses_.emplace();
+}
+
+void Monitor::blame_closed() {
+  for (Peer& peer : std::views::values(peers_)) {
+    // One that is still starting may have ended because another did.
+    if (peer.rank && !peer.has_reported && !peer.channel.is_intact()) blame(peer);
+  }
+}
+
+void Monitor::wait_for_ends() {
+  for (const Peer& peer : peers()) {
+    if (!peer.is_local) shutdown(peer.channel.descriptor(), SHUT_WR);
+  }
+  const auto start = now();
+  for (const Peer& peer : peers()) {
+    if (peer.is_relay() || (peer.is_blamed && !peer.is_local)) continue;
+    // This host's are dying for certain, but another may have been cut off meanwhile.
+    const auto end = start + (peer.is_local ? 60s : std::min(settings_.timeout, 5000ms));
+    while (now() < end && !has_event(peer.channel.descriptor(), POLLRDHUP, tick_)) {
+    }
+  }
 }
 
 bool Monitor::have_all_refused() const {

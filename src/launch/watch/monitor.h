@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "launch/failure.h"
+#include "launch/watch/loss.h"
 #include "launch/watch/sockets.h"
 #include "launch/watch/waiting.h"
 
@@ -39,6 +40,8 @@ class Monitor {
     // It can then be lost like any rank, so it answers heartbeats. And it cannot kill the ranks, so
     // it waits to hear whether all have failed alike, and tells each of the end.
     bool is_on_rank_0 = false;
+    // Set if another job may follow. It gets what rank 0 says through its RankLink.
+    std::function<void(const Message&)> on_report;
   };
 
   // A rank, or one end of ssh.
@@ -49,9 +52,10 @@ class Monitor {
     // It has finished or failed, so its end is no news.
     bool has_reported = false;
     bool is_suspended = false;
+    bool is_blamed = false;
   };
 
-  explicit Monitor(const Settings& settings) : settings_(settings) {}
+  explicit Monitor(Settings settings) : settings_(std::move(settings)) {}
 
   const Peer& add(Caller caller);
   // For whatever else run() is to wait for.
@@ -65,6 +69,14 @@ class Monitor {
   void announce(const Failure& failure);
   void tell_remote_ranks(Message::Kind kind);
 
+  // Set if the Failure came of a fault rather than of an error, though none may be to blame.
+  const std::optional<std::vector<Loss>>& losses() const { return losses_; }
+  void blame(Loss loss);
+  void blame_nobody();
+  void blame_closed();
+  // Has the ranks on other hosts end, and waits a while for all that are not to blame.
+  void wait_for_ends();
+
   auto peers() const { return std::views::values(peers_); }
   std::chrono::milliseconds now() { return clock_.now(); }
   bool have_all_started() const { return started_ == settings_.ranks; }
@@ -74,9 +86,12 @@ class Monitor {
  private:
   bool handle_next(std::chrono::milliseconds patience);
   void on_message(Peer& peer, const Message& message);
-  void on_close(const Peer& peer);
+  void on_close(Peer& peer);
   void check_silence();
-  std::vector<std::string> silent_for(std::chrono::milliseconds time);
+  bool is_silent(const Peer& peer, std::chrono::milliseconds time);
+  // Returns their names.
+  std::vector<std::string> blame_silent(std::chrono::milliseconds time);
+  void blame(Peer& peer);
   Failure find_cause();
   const Failure& reported_failure() const { return failures_.begin()->second; }
 
@@ -89,6 +104,7 @@ class Monitor {
   std::map<int, std::function<void()>> sources_;
   // In the order of their claim to be the cause.
   std::map<int, Failure> failures_;
+  std::optional<std::vector<Loss>> losses_;
   std::string result_;
   int started_ = 0;
   int finished_ = 0;

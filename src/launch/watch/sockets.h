@@ -70,14 +70,14 @@ class LocalListener {
   int descriptor() const { return socket_.number(); }
   std::string address() const;
 
-  // Hands the caller our standard streams. Nothing if it was another user.
-  std::optional<Caller> admit(const std::string& own_host) const;
+  // Hands the caller our standard streams, and then any `leader`. Nothing if it was another user.
+  std::optional<Caller> admit(const std::string& own_host, const Channel* leader = nullptr) const;
 
  private:
   Descriptor socket_;
 };
 
-// Nothing if no one listens there any more. `streams` gets the listener's standard streams.
+// Nothing if no one listens there any more. `streams` gets what the listener hands over.
 std::optional<Channel> connect_local(const std::string& address, std::vector<Descriptor>& streams);
 
 // Both ends of a channel within this process.

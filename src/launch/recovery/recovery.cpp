@@ -1,0 +1,319 @@
+// --min-ranks: one job follows another, on the ranks that remain or have come back.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <ctime>
+#include <future>
+#include <list>
+#include <utility>
+
+#include "base/wakeup.h"
+#include "launch/hosts/ssh.h"
+#include "launch/launch.h"
+#include "launch/output.h"
+#include "launch/recovery/leader_link.h"
+#include "launch/recovery/rank_link.h"
+#include "launch/recovery/roster.h"
+#include "launch/supervised/supervisor.h"
+#include "runtime/console.h"
+
+namespace shardlm {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = Message::Kind;
+
+// Losing ranks comes to an end by itself. Starting the same ones again would not.
+constexpr int most_fruitless_restarts = 5;
+constexpr size_t most_kept_events = 16;
+
+// Ends a job that the leader has no more use for.
+struct LeaderHasEnded {};
+
+// Without its advice, which is for a job that cannot go on.
+std::string_view first_sentence(std::string_view text) {
+  return text.substr(0, text.find(". "));
+}
+
+class Recovery {
+ public:
+  Recovery(const JobRequest& request, int min_ranks)
+      : request_(request),
+        hosts_(find_job_hosts(request)),
+        roster_(hosts_.shares.empty() ? std::vector{HostShare{"", request.ranks}} : hosts_.shares,
+                request.settings.host_timeout()),
+        history_{.full_ranks = request.ranks},
+        status_{.full_ranks = request.ranks, .min_ranks = min_ranks} {}
+
+  std::string run(const Leader& lead) {
+    std::string result;
+    try {
+      // Before the leader's threads, which are to leave the signals to this one.
+      const SignalQueue signals;
+      publish();
+      if (lead) start_leader(lead);
+      std::optional<std::string> last;
+      while (!last) {
+        last = run_job(signals);
+      }
+      result = *last;
+    } catch (const LeaderHasEnded&) {  // NOLINT(bugprone-empty-catch): its own outcome follows.
+    } catch (...) {
+      link_.fail(std::current_exception());
+      throw;
+    }
+    if (leader_.valid()) leader_.get();
+    return result;
+  }
+
+ private:
+  // What is known of the present job.
+  struct Job {
+    Roster::Time start{};
+    // The places that the job before it lacked.
+    std::vector<int> newcomers;
+    bool is_ready = false;
+    bool has_work_left = false;
+    bool was_asked_to_regroup = false;
+  };
+
+  Roster::Time now() const {
+    return std::chrono::floor<Roster::Time>(std::chrono::steady_clock::now() - start_);
+  }
+
+  void start_leader(const Leader& lead) {
+    leader_ = std::async(std::launch::async, [this, &lead] {
+      const std::shared_ptr<void> on_exit(nullptr, [this](void*) {
+        has_leader_ended_ = true;
+        wakeup_.wake();
+      });
+      lead(link_);
+    });
+  }
+
+  // Returns rank 0's result, unless another job is to follow.
+  std::optional<std::string> run_job(const SignalQueue& signals) {
+    history_.places = roster_.working();
+    JobRequest request = request_;
+    request.ranks = static_cast<int>(history_.places.size());
+    Supervisor supervisor(request, {roster_.working_hosts(), hosts_.own_address}, signals,
+                          sequel());
+    try {
+      std::string result = supervisor.run();
+      end_job(supervisor);
+      if (leader_.valid() ? link_.is_dismissed() : !job_.has_work_left || is_stopping()) {
+        return result;
+      }
+      has_started_ = true;
+      plan_job(roster_.has_any_back() ? "" : "a rank was asked to stop");
+    } catch (const Failure& failure) {
+      if (failure.exit_code() != exit_failure && failure.exit_code() != exit_bad_input) throw;
+      const std::optional<std::vector<Loss>> losses = supervisor.find_losses();
+      has_started_ = has_started_ || supervisor.have_all_started();
+      end_job(supervisor);
+      if (link_.is_dismissed()) return "";
+      // Ranks that never found each other are badly set up.
+      if (!has_started_ || is_stopping()) throw;
+      recover(failure, losses);
+    }
+    return std::nullopt;
+  }
+
+  // A leader finishes its open requests first, on a new job if need be.
+  bool is_stopping() const { return !leader_.valid() && is_termination_requested(); }
+
+  Supervisor::Sequel sequel() {
+    return {.history = history_message(history_),
+            .leader = leader_.valid() ? std::optional(link_.begin_job()) : std::nullopt,
+            .on_report = std::bind_front(&Recovery::take_report, this),
+            .on_idle = std::bind_front(&Recovery::look_around, this),
+            .wakeup = wakeup_.descriptor()};
+  }
+
+  void end_job(Supervisor& supervisor) {
+    link_.end_job();
+    std::erase_if(old_launchers_, [](const std::future<void>& launcher) {
+      return launcher.wait_for(0s) == std::future_status::ready;
+    });
+    old_launchers_.push_back(std::async(
+        std::launch::async, [launcher = supervisor.disband()]() mutable { launcher.reset(); }));
+  }
+
+  void take_report(const Message& report) {
+    if (report.kind == Kind::remember) {
+      const std::vector<std::string> fields = split_fields(report.text);
+      history_.remembered[fields.at(0)] = fields.at(1);
+    } else if (report.kind == Kind::progress) {
+      fruitless_restarts_ = 0;
+    } else if (report.kind == Kind::unfinished) {
+      job_.has_work_left = true;
+    } else if (report.kind == Kind::ready) {
+      job_.is_ready = history_.was_ready = true;
+      if (!std::exchange(status_.is_recovering, false)) return;
+      announce(fmt::format("{} ready after {:.1f} s", count_working("is", "are"),
+                           std::chrono::duration<double>(now() - job_.start).count()));
+    }
+  }
+
+  void look_around(Supervisor& supervisor) {
+    wakeup_.wait(0ms);
+    if (has_leader_ended_) throw LeaderHasEnded();
+    if (!job_.is_ready) return;
+    probe_hosts();
+    if (!roster_.has_any_back() || std::exchange(job_.was_asked_to_regroup, true)) return;
+    link_.want_regroup();
+    supervisor.ask_to_regroup();
+  }
+
+  void probe_hosts() {
+    for (const std::string& host : roster_.due(now())) {
+      std::optional<bool> is_reachable = true;
+      if (host != roster_.places().front().host) {
+        is_reachable = probes_.try_emplace(host, request_.settings, host).first->second.answer();
+      }
+      if (!is_reachable) continue;
+      probes_.erase(host);
+      roster_.answer(host, *is_reachable, now());
+      publish();
+    }
+  }
+
+  // Throws unless another job may do better.
+  void recover(const Failure& failure, std::optional<std::vector<Loss>> losses) {
+    // What a returning host lacks must not end what ran without it.
+    if (!job_.is_ready && !job_.newcomers.empty() && (!losses || losses->empty())) {
+      losses.emplace();
+      for (const int place : job_.newcomers) {
+        const auto rank = std::ranges::find(history_.places, place) - history_.places.begin();
+        losses->push_back({.rank = static_cast<int>(rank)});
+      }
+    } else if (!losses) {
+      throw explained(failure);
+    } else {
+      last_loss_ = first_sentence(failure.what());
+    }
+    if (link_.take_progress()) fruitless_restarts_ = 0;
+    // A job on the first host alone does not name it.
+    for (Loss& loss : *losses) {
+      if (loss.host.empty()) loss.host = roster_.places().front().host;
+    }
+    const std::vector<int> lost = roster_.lose(*losses, now());
+    if (lost.empty() && ++fruitless_restarts_ > most_fruitless_restarts) {
+      throw Failure(exit_failure, fmt::format("{}. {} new jobs in a row got no further",
+                                              failure.what(), most_fruitless_restarts));
+    }
+    std::vector<int> left_out;
+    std::ranges::copy_if(lost, std::back_inserter(left_out), [&](int place) {
+      return roster_.places()[place].state == Roster::State::left_out;
+    });
+    const auto remaining =
+        static_cast<int>(std::ranges::count_if(roster_.places(), [](const Roster::Place& place) {
+          return place.state == Roster::State::working || place.state == Roster::State::back;
+        }));
+    if (remaining < status_.min_ranks) {
+      throw Failure(exit_failure,
+                    fmt::format("{}. That leaves {}, and --min-ranks is {}", failure.what(),
+                                counted(remaining, "rank"), status_.min_ranks));
+    }
+    ++status_.recoveries;
+    plan_job(first_sentence(failure.what()));
+    for (const std::string& name : names_of(left_out)) {
+      announce(name + " keeps failing, and is left out for an hour");
+    }
+  }
+
+  // An error while fewer ranks load is more likely the loss's doing than the user's.
+  Failure explained(const Failure& failure) const {
+    const auto ranks = static_cast<int>(history_.places.size());
+    if (job_.is_ready || ranks == request_.ranks) return failure;
+    const std::string remain =
+        counted(ranks, "rank") + (ranks == 1 ? " that remains" : " that remain");
+    const bool lacks_memory =
+        std::string_view(failure.what()).find("not enough memory") != std::string::npos;
+    return {exit_failure,
+            fmt::format("{}. The {} the {}: {}", last_loss_,
+                        lacks_memory ? "model no longer fits" : "work cannot go on with", remain,
+                        failure.what())};
+  }
+
+  // Any new job takes back the ranks that are waiting for one.
+  void plan_job(std::string_view fault) {
+    job_ = {.start = now(), .newcomers = roster_.take_back(now())};
+    status_.is_recovering = true;
+    std::vector<std::string> sentences;
+    if (!fault.empty()) sentences.emplace_back(fault);
+    for (const std::string& name : names_of(job_.newcomers)) {
+      sentences.push_back(name + " is back");
+    }
+    if (!job_.newcomers.empty()) ++status_.returns;
+    announce(fmt::format("{}. Going on with {} of {}", fmt::join(sentences, ". "),
+                         roster_.working().size(), counted(request_.ranks, "rank")));
+  }
+
+  std::string count_working(std::string_view singular, std::string_view plural) const {
+    return fmt::format("{} of {} {}", history_.places.size(), counted(request_.ranks, "rank"),
+                       history_.places.size() == 1 ? singular : plural);
+  }
+
+  // A host's name stands for all its ranks.
+  std::vector<std::string> names_of(const std::vector<int>& places) const {
+    const auto host_of = [&](int place) { return roster_.places()[place].host; };
+    std::vector<std::string> names;
+    for (const int place : places) {
+      const std::string host = host_of(place);
+      const bool is_whole = std::ranges::count(places, host, host_of) ==
+                            std::ranges::count(roster_.places(), host, &Roster::Place::host);
+      const std::string name = is_whole ? host : rank_name(place, host);
+      if (names.empty() || names.back() != name) names.push_back(name);
+    }
+    return names;
+  }
+
+  void announce(const std::string& text) {
+    if (status_.events.size() == most_kept_events) status_.events.pop_front();
+    status_.events.push_back({std::time(nullptr), text});
+    publish();
+    print_notice(log_line("recovery", text));
+  }
+
+  void publish() {
+    status_.hosts.clear();
+    status_.missing.clear();
+    for (int rank = 0; rank < request_.ranks; ++rank) {
+      const Roster::Place& place = roster_.places()[rank];
+      if (place.state == Roster::State::working) {
+        status_.hosts.push_back(place.host);
+      } else {
+        status_.missing.push_back({rank, place.host, place.state == Roster::State::left_out});
+      }
+    }
+    link_.publish(status_);
+  }
+
+  const JobRequest& request_;
+  const JobHosts hosts_;
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  Roster roster_;
+  JobHistory history_;
+  RecoveryStatus status_;
+  Job job_;
+  bool has_started_ = false;
+  int fruitless_restarts_ = 0;
+  std::string last_loss_;
+  std::map<std::string, HostProbe> probes_;
+  std::list<std::future<void>> old_launchers_;
+
+  LeaderLink link_;
+  Wakeup wakeup_;
+  std::atomic<bool> has_leader_ended_ = false;
+  // Last, as its destructor waits for the thread.
+  std::future<void> leader_;
+};
+
+}  // namespace
+
+std::string supervise_with_recovery(const JobRequest& request, int min_ranks, const Leader& lead) {
+  return Recovery(request, min_ranks).run(lead);
+}
+
+}  // namespace shardlm
