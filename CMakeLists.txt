@@ -29,7 +29,8 @@ endif()
 include(cmake/layers.cmake)
 
 # Each layer may use those before it.
-foreach(layer base formats text device comm model infer train runtime measure serve launch api cli)
+foreach(layer base formats text device comm model infer train runtime measure serve launch remote
+    api cli)
   add_subdirectory(src/${layer})
 endforeach()
 

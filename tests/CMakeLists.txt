@@ -30,7 +30,8 @@ function(shardlm_unit_tests layer)
   set_tests_properties(${layer} PROPERTIES LABELS unit ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(layer base formats text device comm model infer train runtime measure serve launch cli)
+foreach(layer base formats text device comm model infer train runtime measure serve launch remote
+    cli)
   shardlm_unit_tests(${layer})
 endforeach()
 target_link_libraries(device_tests PRIVATE kernel_suite)

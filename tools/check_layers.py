@@ -19,6 +19,7 @@ LAYERS = (
     "measure",
     "serve",
     "launch",
+    "remote",
     "api",
     "cli",
 )

@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 find_library(EDIT_LIBRARY edit REQUIRED)
 
 # The tests link everything but main().
-shardlm_layer(cli EXCEPT ^main.cpp PUBLIC shardlm_launch shardlm_serve shardlm_measure
+shardlm_layer(cli EXCEPT ^main.cpp PUBLIC shardlm_remote shardlm_measure
   PRIVATE CLI11::CLI11 ${EDIT_LIBRARY})
 
 # Parsing a command line needs no speed, and CLI11 is slow to optimize.

@@ -46,13 +46,19 @@ Generator::Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Spe
       speculator_(speculator) {}
 
 RequestId Generator::start(Request request, const Listener& listener, size_t index) {
-  invariant(tokenizer_ || request.stop_strings.empty(), "stop strings have a tokenizer");
+  const RequestId id = reserve_id();
+  start(id, std::move(request), listener, index);
+  return id;
+}
+
+void Generator::start(RequestId id, Request request, const Listener& listener, size_t index) {
+  invariant(tokenizer_ || request.tokenizer || request.stop_strings.empty(),
+            "stop strings have a tokenizer");
   const int64_t room = decoder_.context() - std::ssize(request.prompt);
   const int64_t max_tokens = std::min(room, request.max_tokens.value_or(room));
-  const std::pair key(request.owner.group, next_id_);
+  const std::pair key(request.owner.group, id);
   next_admission_ = Clock::time_point::min();
-  waiting_.emplace(key, Job{next_id_, std::move(request), &listener, index, max_tokens});
-  return next_id_++;
+  waiting_.emplace(key, Job{id, std::move(request), &listener, index, max_tokens});
 }
 
 bool Generator::cancel(RequestId id) {
@@ -113,6 +119,8 @@ void Generator::generate(std::span<const Request> requests, const Listener& list
 }
 
 void Generator::finish() {
+  // Those of requests that were cancelled.
+  end_steps();
   invariant(!decoder_.step(), "no request is left");
 }
 
@@ -167,11 +175,29 @@ void Generator::admit(Job job) {
   if (tokenizer && request.form && request.form->thought_budget) {
     rules.thought_budget.emplace(*tokenizer, *request.form);
   }
+  try {
+    replay(job, rules);
+  } catch (const InputError& error) {
+    if (!job.listener->on_error) throw;
+    return job.listener->on_error(job.index, error.what());
+  }
   const SequenceId sequence =
       decoder_.scheduler().add(request.prompt, request.reads_whole_prompt(), request.owner);
+  for (const int32_t token : job.completion.tokens) {
+    decoder_.scheduler().append(sequence, token);
+  }
   logits_.set_rules(sequence, std::move(rules));
   if (speculator_ != nullptr) speculator_->begin(sequence, request, job.max_tokens);
   running_.emplace(sequence, std::move(job));
+}
+
+void Generator::replay(Job& job, SamplingRules& rules) {
+  for (const auto& [id, logprob] : job.request.reply_so_far) {
+    rules.accept(id);
+    job.completion.tokens.push_back(id);
+    job.completion.logprobs.push_back(logprob);
+    if (job.text) job.completion.text += job.text->push(id);
+  }
 }
 
 void Generator::take_hidden_states() {

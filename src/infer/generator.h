@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "infer/request.h"
+#include "infer/replier.h"
 #include "infer/sample/logit_processor.h"
 #include "infer/sample/pooler.h"
 #include "text/reply/reply_text.h"
@@ -38,23 +38,21 @@ class DemandTally {
 
 class Speculator;
 
-using RequestId = int64_t;
-
-class Generator {
+class Generator final : public Replier {
  public:
   // With no speculator, a step gives a reply one token.
   Generator(TpDecoder& decoder, std::optional<Tokenizer> tokenizer,
             Speculator* speculator = nullptr);
 
-  // Queues a request that has passed check_request(). The listener hears of it as `index`, from
-  // step() alone, and must last until the request has ended or is cancelled.
-  RequestId start(Request request, const Listener& listener, size_t index);
+  RequestId start(Request request, const Listener& listener, size_t index) override;
+  // The same in two parts, for a request that must wait between them.
+  RequestId reserve_id() { return next_id_++; }
+  void start(RequestId id, Request request, const Listener& listener, size_t index);
 
-  // Returns false if it had ended already. Not to be called by a listener.
-  bool cancel(RequestId id);
+  bool cancel(RequestId id) override;
 
   // Runs one step of the model, unless no request is open.
-  void step();
+  void step() override;
 
   // Ends the steps that are under way in the stages, and starts none.
   void end_steps();
@@ -68,7 +66,9 @@ class Generator {
   // Those that have a place in the batch.
   int64_t running() const;
   int64_t waiting() const { return std::ssize(waiting_) + std::ssize(running_) - running(); }
-  bool is_idle() const { return running_.empty() && waiting_.empty(); }
+  bool is_idle() const override { return running_.empty() && waiting_.empty(); }
+
+  TpDecoder& decoder() const { return decoder_; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -91,6 +91,7 @@ class Generator {
 
   void admit_waiting();
   void admit(Job job);
+  static void replay(Job& job, SamplingRules& rules);
   void take_results();
   void report_progress();
   void take_hidden_states();

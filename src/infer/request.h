@@ -20,6 +20,13 @@ class GrammarMatcher;
 
 constexpr int64_t max_top_logprobs = 20;
 
+// Log-probabilities are under the logits as the model gave them.
+struct LikelyToken {
+  int32_t id = 0;
+  float logprob = 0;
+  bool operator==(const LikelyToken&) const = default;
+};
+
 struct Request {
   std::vector<int32_t> prompt;
   Sampling sampling;
@@ -42,17 +49,13 @@ struct Request {
   std::optional<Tokenizer> tokenizer;
   // For a model that embeds, which only reads the prompt.
   std::vector<Pooling> poolings;
+  // Of a reply that another generator began and did not end. It is read with the prompt, and the
+  // listener hears only of what follows.
+  std::vector<LikelyToken> reply_so_far;
 
   // Whether it wants something of each of the prompt's tokens, so that none can come from the
   // cache.
   bool reads_whole_prompt() const;
-};
-
-// Log-probabilities are under the logits as the model gave them.
-struct LikelyToken {
-  int32_t id = 0;
-  float logprob = 0;
-  bool operator==(const LikelyToken&) const = default;
 };
 
 struct ScoredToken {

@@ -8,7 +8,7 @@
 
 #include "infer/generator.h"
 #include "runtime/model.h"
-#include "text/chat/chat_writer.h"
+#include "text/chat/control_tokens.h"
 #include "text/tokenizer/end_tokens.h"
 
 namespace shardlm {

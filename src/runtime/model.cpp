@@ -201,11 +201,18 @@ void OpenedModel::note_skipped_parts(const Console& console) const {
   }
 }
 
-DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
-  StepLimits limits = default_step_limits(rank.device.is_host());
+StepLimits OpenedModel::step_limits(bool on_host) const {
+  StepLimits limits = default_step_limits(on_host);
   if (speculates) limits.spare_rows = max_draft_tokens;
   if (embedding) limits.spare_rows = limits.tokens - limits.sequences;
-  return {.format = format, .shares = rank.shares, .limits = limits, .stages = rank.stages};
+  return limits;
+}
+
+DecoderSettings OpenedModel::settings_for(const Rank& rank) const {
+  return {.format = format,
+          .shares = rank.shares,
+          .limits = step_limits(rank.device.is_host()),
+          .stages = rank.stages};
 }
 
 std::string OpenedModel::describe_job(const Rank& rank) const {

@@ -90,6 +90,7 @@ struct OpenedModel {
 
   // Tells of the checkpoint's parts that are no use to a text model, if it has any.
   void note_skipped_parts(const Console& console) const;
+  StepLimits step_limits(bool on_host) const;
   DecoderSettings settings_for(const Rank& rank) const;
   // "2 ranks x 1 thread, avx2, bf16"
   std::string describe_job(const Rank& rank) const;

@@ -12,7 +12,6 @@
 namespace shardlm::serve {
 namespace {
 
-constexpr size_t small_schema_bytes = 4096;
 // In a response that is not streamed, since all of it is held in memory.
 constexpr int64_t max_whole_logprobs = int64_t{1} << 20;
 
@@ -201,9 +200,7 @@ void Backend::generate(const RouteCall& call, const chat::Request& request, bool
     submit(engine, std::move(job.requests), delivery, queue);
     return;
   }
-  size_t bytes = job.form->content_schema ? job.form->content_schema->size() : 0;
-  for (const Tool& tool : job.form->tools)
-    bytes += tool.parameters.size();
+  const size_t bytes = job.form->schema_bytes();
   compilers_.post(bytes, [this, &model, job = std::move(job), delivery, &queue]() mutable {
     if (delivery->exchange->closed()) return;
     try {

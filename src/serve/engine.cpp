@@ -3,55 +3,15 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <chrono>
-#include <condition_variable>
 #include <list>
 #include <mutex>
 
 #include "base/error.h"
-#include "infer/generator.h"
-#include "serve/metrics.h"
-#include "serve/prefixes/store.h"
-#include "serve/reading_progress.h"
 
 namespace shardlm {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using namespace std::chrono_literals;
-
-RankShard shard_of(const ModelSpec& spec, WeightFormat format, const Partition& partition,
-                   CacheSize cache) {
-  const WeightLayout weights = lay_out_weights(spec, format, partition);
-  RankShard shard{.layers = weights.layer_range,
-                  .weights_bytes = weights.bytes,
-                  .kv_cache_bytes = lay_out_kv_cache(weights, cache).bytes};
-  if (partition.stage == 0) {
-    shard.vocabulary_rows = weights.outer.head.outputs.share(partition.rank);
-  }
-  if (weights.layers.empty()) return shard;
-  if (const AttentionWeights* attention = weights.first_attention()) {
-    shard.query_heads = attention->query_heads;
-    shard.kv_heads = attention->kv_heads;
-  }
-  shard.mlp_rows = weights.layers.front().mlp_hidden().share(partition.rank);
-  return shard;
-}
-
-EngineInfo info_of(const TpDecoder& decoder) {
-  const ModelSpec& spec = decoder.spec();
-  const DecoderSettings& settings = decoder.settings();
-  EngineInfo info{.vocabulary = spec.vocabulary,
-                  .context = decoder.context(),
-                  .layers = std::ssize(spec.layers),
-                  .hidden = spec.hidden,
-                  .weights = std::string(name_of(settings.format)),
-                  .device = decoder.device().description()};
-  for (int rank = 0; rank < std::ssize(settings.shares); ++rank) {
-    info.ranks.push_back(
-        shard_of(spec, settings.format, settings.partition(rank), decoder.cache_size()));
-  }
-  return info;
-}
 
 // The requests of one submit().
 struct Submission {
@@ -62,16 +22,14 @@ struct Submission {
     bool has_token = false;
   };
 
-  // Until the generator has them.
+  // Until the runner has them.
   std::vector<Request> requests;
-  // Until then too, once it is known: what is being loaded of their prompts.
-  std::optional<std::vector<std::weak_ptr<void>>> loads;
   Listener client;
   std::weak_ptr<void> ticket;
   Clock::time_point arrival = Clock::now();
   // By index, those that have not ended.
   std::map<size_t, Progress> open;
-  // What the generator calls: it keeps the accounts, then calls the client.
+  // What the runner calls: it keeps the accounts, then calls the client.
   Listener relay;
 
   double age_s() const { return std::chrono::duration<double>(Clock::now() - arrival).count(); }
@@ -81,13 +39,7 @@ struct Submission {
 
 class Engine::State {
  public:
-  State(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Helpers helpers)
-      : info(info_of(decoder)),
-        helpers_(std::move(helpers)),
-        scheduler_(decoder.scheduler()),
-        generator_(decoder, std::move(tokenizer), helpers_.speculator) {
-    read_gauges();
-  }
+  explicit State(Runner& working) : runner(working) { read_gauges(); }
 
   void queue(Submission submission) {
     const int64_t count = std::ssize(submission.requests);
@@ -109,13 +61,13 @@ class Engine::State {
     open_requests_ += count;
     metrics_.prompt_tokens += prompt_tokens;
     inbox_.push_back(std::move(submission));
-    has_news_.notify_one();
+    runner.wake();
   }
 
   void drain() {
     const std::scoped_lock lock(mutex_);
     is_draining_ = true;
-    has_news_.notify_one();
+    runner.wake();
   }
 
   bool is_draining() const {
@@ -125,16 +77,13 @@ class Engine::State {
 
   void run() {
     try {
-      while (wait_for_work()) {
+      while (take_inbox() || !started_.empty()) {
         start_arrivals();
         cancel_abandoned();
         read_gauges();
-        if (!generator_.is_idle()) step();
-        if (helpers_.prefixes != nullptr && helpers_.prefixes->can_work()) {
-          generator_.end_steps();
-          // As long as a step, so that neither holds the other up by much.
-          helpers_.prefixes->work(std::max<Clock::duration>(last_step_, 50ms));
-        }
+        // The wake that told of the end may have been used up.
+        if (started_.empty() && is_draining()) continue;
+        runner.step();
         started_.remove_if([](const Submission& submission) { return submission.open.empty(); });
         read_gauges();
       }
@@ -142,14 +91,14 @@ class Engine::State {
       fail_all(fmt::format("the engine failed: {}", error.what()));
       throw;
     }
-    generator_.finish();
+    runner.finish();
   }
 
   Metrics metrics() const {
     const std::scoped_lock lock(mutex_);
     Metrics metrics = metrics_;
-    metrics.running = std::min(metrics.running, open_requests_);
-    metrics.waiting = open_requests_ - metrics.running;
+    metrics.runner.running = std::min(metrics.runner.running, open_requests_);
+    metrics.waiting = open_requests_ - metrics.runner.running;
     return metrics;
   }
 
@@ -158,66 +107,24 @@ class Engine::State {
     change(metrics_);
   }
 
-  const EngineInfo info;
+  Runner& runner;
 
  private:
-  // Returns false when there will be no more.
-  bool wait_for_work() {
-    std::unique_lock lock(mutex_);
-    const auto has_work = [this] { return !inbox_.empty() || !started_.empty(); };
-    if (helpers_.prefixes != nullptr && !helpers_.prefixes->is_idle()) {
-      if (!helpers_.prefixes->can_work()) has_news_.wait_for(lock, 5ms, has_work);
-      return true;
-    }
-    has_news_.wait(lock, [&] { return has_work() || is_draining_; });
-    return has_work();
-  }
-
-  void step() {
-    count([](Metrics& metrics) { ++metrics.steps; });
-    const Clock::time_point start = Clock::now();
-    generator_.step();
-    last_step_ = Clock::now() - start;
-    if (helpers_.prefixes != nullptr) helpers_.prefixes->note_progress();
-    if (!helpers_.log) return;
-    for (const std::string& line : progress_.report(
-             scheduler_.sequences(), std::chrono::duration<double>(last_step_).count())) {
-      helpers_.log(line);
-    }
-  }
-
-  bool waits_for_prefixes(Submission& submission) const {
-    if (helpers_.prefixes == nullptr) return false;
-    if (!submission.loads) {
-      submission.loads.emplace();
-      for (const Request& request : submission.requests) {
-        if (request.sampling.choice > 0) continue;
-        submission.loads->push_back(helpers_.prefixes->load(request, submission.ticket));
-      }
-    }
-    return !std::ranges::all_of(*submission.loads, &std::weak_ptr<void>::expired);
-  }
-
-  void take_inbox() {
+  // Returns false if no more will come.
+  bool take_inbox() {
     const std::scoped_lock lock(mutex_);
     started_.splice(started_.end(), inbox_);
+    return !is_draining_;
   }
 
   void start_arrivals() {
-    take_inbox();
     for (Submission& submission : started_) {
       if (submission.requests.empty()) continue;
-      if (waits_for_prefixes(submission)) {
-        // Or newer requests could keep taking the room.
-        if (helpers_.prefixes->waits_for_room()) break;
-        continue;
-      }
       submission.relay = relay_for(submission);
       ++last_group_;
       for (auto& [index, progress] : submission.open) {
         submission.requests[index].owner.group = last_group_;
-        progress.id =
-            generator_.start(std::move(submission.requests[index]), submission.relay, index);
+        progress.id = runner.start(std::move(submission.requests[index]), submission.relay, index);
       }
       submission.requests.clear();
     }
@@ -227,8 +134,7 @@ class Engine::State {
     for (Submission& submission : started_) {
       while (!submission.open.empty() && submission.ticket.expired()) {
         const auto [index, progress] = *submission.open.begin();
-        invariant(!submission.requests.empty() || generator_.cancel(progress.id),
-                  "an open request that was started is in the generator");
+        invariant(runner.cancel(progress.id), "an open request is in the runner");
         close(submission, index, &Metrics::cancelled);
       }
     }
@@ -296,37 +202,21 @@ class Engine::State {
   }
 
   void read_gauges() {
-    const PagePool& pool = scheduler_.pool();
-    count([&](Metrics& metrics) {
-      metrics.running = generator_.running();
-      metrics.preemptions = scheduler_.preemptions();
-      if (helpers_.prefixes != nullptr)
-        metrics.loaded_prompt_tokens = helpers_.prefixes->loaded_tokens();
-      metrics.used_pages = pool.used();
-      metrics.cached_pages = pool.idle();
-      metrics.free_pages = pool.available() - pool.idle();
-    });
+    count([gauges = runner.metrics()](Metrics& metrics) { metrics.runner = gauges; });
   }
 
   // Only run()'s thread touches these.
-  const Helpers helpers_;
-  const Scheduler& scheduler_;
-  Generator generator_;
   std::list<Submission> started_;
   int64_t last_group_ = 0;
-  Clock::duration last_step_{};
-  serve::ReadingProgress progress_;
 
   mutable std::mutex mutex_;
-  std::condition_variable has_news_;
   std::list<Submission> inbox_;
   int64_t open_requests_ = 0;
   bool is_draining_ = false;
   Metrics metrics_;
 };
 
-Engine::Engine(TpDecoder& decoder, std::optional<Tokenizer> tokenizer, Helpers helpers)
-    : state_(std::make_unique<State>(decoder, std::move(tokenizer), std::move(helpers))) {}
+Engine::Engine(Runner& runner) : state_(std::make_unique<State>(runner)) {}
 
 Engine::~Engine() = default;
 
@@ -355,8 +245,8 @@ void Engine::run() {
   state_->run();
 }
 
-const EngineInfo& Engine::info() const {
-  return state_->info;
+const Runner& Engine::runner() const {
+  return state_->runner;
 }
 
 void Engine::count_response(std::string_view route, int status, bool was_invalid) {
@@ -367,7 +257,7 @@ void Engine::count_response(std::string_view route, int status, bool was_invalid
 }
 
 std::string Engine::metrics() const {
-  return prometheus_text(state_->metrics());
+  return prometheus_text(state_->metrics(), runner().recovery());
 }
 
 }  // namespace shardlm

@@ -1,6 +1,7 @@
 #include "serve/metrics.h"
 
 #include <fmt/format.h>
+#include <algorithm>
 #include <initializer_list>
 #include <string_view>
 #include <utility>
@@ -49,6 +50,19 @@ std::string buckets(std::string_view name, std::string_view help, const Histogra
                     name, histogram.count, histogram.sum_s);
 }
 
+std::string recovery_text(const RecoveryStatus& status) {
+  const int64_t left_out =
+      std::ranges::count(status.missing, true, &RecoveryStatus::Missing::is_left_out);
+  return family("ranks", "Ranks: in the job, lost and tried again, or left out for failing.",
+                {{R"({state="working"})", std::ssize(status.hosts)},
+                 {R"({state="lost"})", std::ssize(status.missing) - left_out},
+                 {R"({state="left_out"})", left_out}}) +
+         single("recovering", "1 while requests wait for a new job to load.",
+                status.is_recovering ? 1 : 0) +
+         single("recoveries_total", "Jobs started after a fault.", status.recoveries) +
+         single("returns_total", "Jobs that took lost ranks back.", status.returns);
+}
+
 }  // namespace
 
 void Histogram::add(double seconds) {
@@ -59,8 +73,8 @@ void Histogram::add(double seconds) {
   sum_s += seconds;
 }
 
-std::string prometheus_text(const Metrics& metrics) {
-  return single("requests_running", "Requests in the batch.", metrics.running) +
+std::string prometheus_text(const Metrics& metrics, const std::optional<RecoveryStatus>& recovery) {
+  return single("requests_running", "Requests in the batch.", metrics.runner.running) +
          single("requests_waiting", "Requests queued for a place in the batch.", metrics.waiting) +
          family("requests_total", "Requests by how they ended. Each choice of each prompt is one.",
                 {{R"({outcome="stop"})", metrics.stopped},
@@ -75,23 +89,24 @@ std::string prometheus_text(const Metrics& metrics) {
          single("cached_prompt_tokens_total", "Those of them that came from the prefix cache.",
                 metrics.cached_prompt_tokens) +
          single("loaded_prompt_tokens_total", "Tokens whose pages were loaded from the disk.",
-                metrics.loaded_prompt_tokens) +
+                metrics.runner.loaded_prompt_tokens) +
          single("generated_tokens_total", "Tokens generated.", metrics.generated_tokens) +
          single("drafted_tokens_total", "Guessed tokens that were checked, in finished replies.",
                 metrics.drafted_tokens) +
          single("accepted_tokens_total", "Those of them that were right.",
                 metrics.accepted_tokens) +
-         single("steps_total", "Forward passes of the model.", metrics.steps) +
+         single("steps_total", "Forward passes of the model.", metrics.runner.steps) +
          single("preemptions_total", "Times that a request gave up its KV pages to another.",
-                metrics.preemptions) +
+                metrics.runner.preemptions) +
          family("kv_pages", "KV pages: used by requests, kept for their prefix, or free.",
-                {{R"({state="used"})", metrics.used_pages},
-                 {R"({state="cached"})", metrics.cached_pages},
-                 {R"({state="free"})", metrics.free_pages}}) +
+                {{R"({state="used"})", metrics.runner.used_pages},
+                 {R"({state="cached"})", metrics.runner.cached_pages},
+                 {R"({state="free"})", metrics.runner.free_pages}}) +
          buckets("time_to_first_token_seconds", "From being queued to the first token.",
                  metrics.first_token) +
          buckets("request_duration_seconds", "From being queued to the last token.",
-                 metrics.duration);
+                 metrics.duration) +
+         (recovery ? recovery_text(*recovery) : "");
 }
 
 }  // namespace shardlm

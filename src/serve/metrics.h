@@ -4,8 +4,11 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
+
+#include "runtime/recovery_status.h"
 
 namespace shardlm {
 
@@ -21,8 +24,20 @@ struct Histogram {
   double sum_s = 0;
 };
 
-struct Metrics {
+// What only the ranks know.
+struct RunnerMetrics {
   int64_t running = 0;
+  int64_t steps = 0;
+  int64_t preemptions = 0;
+  int64_t loaded_prompt_tokens = 0;
+  int64_t used_pages = 0;
+  int64_t cached_pages = 0;
+  int64_t free_pages = 0;
+  bool operator==(const RunnerMetrics&) const = default;
+};
+
+struct Metrics {
+  RunnerMetrics runner;
   int64_t waiting = 0;
 
   // Requests, by how they ended.
@@ -38,23 +53,16 @@ struct Metrics {
   // Of each prompt once, however many choices it has.
   int64_t prompt_tokens = 0;
   int64_t cached_prompt_tokens = 0;
-  int64_t loaded_prompt_tokens = 0;
 
   int64_t generated_tokens = 0;
   // Of the replies that have finished.
   int64_t drafted_tokens = 0;
   int64_t accepted_tokens = 0;
-  int64_t steps = 0;
-  int64_t preemptions = 0;
-
-  int64_t used_pages = 0;
-  int64_t cached_pages = 0;
-  int64_t free_pages = 0;
 
   Histogram first_token;
   Histogram duration;
 };
 
-std::string prometheus_text(const Metrics& metrics);
+std::string prometheus_text(const Metrics& metrics, const std::optional<RecoveryStatus>& recovery);
 
 }  // namespace shardlm

@@ -18,7 +18,34 @@ namespace {
 
 void answer_health(const RouteCall& call) {
   if (call.backend.engine.is_draining()) throw Unavailable("the server is shutting down");
-  call.respond({{"status", "ok"}});
+  Json health{{"status", "ok"}};
+  // Still 200: it takes requests, and a restart by whoever is asking would lose those.
+  if (const std::optional<RecoveryStatus> recovery = call.backend.engine.runner().recovery()) {
+    if (recovery->is_recovering) health["status"] = "recovering";
+    health["ranks"] = recovery->hosts.size();
+    health["full_ranks"] = recovery->full_ranks;
+  }
+  call.respond(health);
+}
+
+Json recovery_json(const RecoveryStatus& status) {
+  Json missing = Json::array();
+  for (const auto& [rank, host, is_left_out] : status.missing) {
+    missing.push_back({{"rank", rank}, {"host", host}, {"left_out", is_left_out}});
+  }
+  Json events = Json::array();
+  for (const auto& [time_s, text] : status.events) {
+    events.push_back({{"time", time_s}, {"text", text}});
+  }
+  return {{"state", status.is_recovering ? "recovering" : "ready"},
+          {"ranks", status.hosts.size()},
+          {"full_ranks", status.full_ranks},
+          {"min_ranks", status.min_ranks},
+          {"recoveries", status.recoveries},
+          {"returns", status.returns},
+          {"hosts", status.hosts},
+          {"missing", missing},
+          {"events", events}};
 }
 
 void answer_metrics(const RouteCall& call) {
@@ -28,9 +55,11 @@ void answer_metrics(const RouteCall& call) {
 
 void answer_ranks(const RouteCall& call) {
   const auto pair_of = [](Range range) { return Json::array({range.begin, range.end}); };
-  const EngineInfo& info = call.backend.engine.info();
+  const Runner& runner = call.backend.engine.runner();
+  const std::optional<RecoveryStatus> recovery = runner.recovery();
+  const EngineInfo& info = runner.info();
   Json ranks = Json::array();
-  for (const RankShard& rank : info.ranks) {
+  for (const RankShard& rank : runner.shards()) {
     ranks.push_back({{"layers", pair_of(rank.layers)},
                      {"query_heads", pair_of(rank.query_heads)},
                      {"kv_heads", pair_of(rank.kv_heads)},
@@ -39,12 +68,14 @@ void answer_ranks(const RouteCall& call) {
                      {"weights_bytes", rank.weights_bytes},
                      {"kv_cache_bytes", rank.kv_cache_bytes}});
   }
-  call.respond({{"model", call.backend.models.front().name},
-                {"layers", info.layers},
-                {"context", info.context},
-                {"weights", info.weights},
-                {"device", info.device},
-                {"ranks", ranks}});
+  Json answer{{"model", call.backend.models.front().name},
+              {"layers", info.layers},
+              {"context", info.context},
+              {"weights", info.weights},
+              {"device", info.device},
+              {"ranks", ranks}};
+  if (recovery) answer["recovery"] = recovery_json(*recovery);
+  call.respond(answer);
 }
 
 constexpr std::string_view health_path = "/health";

@@ -1,4 +1,5 @@
-// The HTTP APIs and the chat page, in front of an Engine. It lives on rank 0.
+// The HTTP APIs and the chat page, in front of an Engine. It lives on rank 0, or under
+// --min-ranks in the supervisor.
 #pragma once
 
 #include <functional>

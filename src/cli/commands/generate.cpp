@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <span>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -12,6 +13,9 @@
 #include "cli/generate/printed_replies.h"
 #include "launch/failure.h"
 #include "launch/signals.h"
+#include "remote/relay.h"
+#include "remote/remote_runner.h"
+#include "serve/local_runner.h"
 
 namespace shardlm {
 namespace {
@@ -39,6 +43,12 @@ std::string read_standard_input() {
   return text;
 }
 
+// Collective: returns rank 0's answer. A batch job that is finished loads no model.
+bool has_work(const Rank& rank, bool has_any = false) {
+  rank.communicator.broadcast_when_ready(std::as_writable_bytes(std::span(&has_any, 1)), 0);
+  return has_any;
+}
+
 class GenerateCommand final : public ReplyCommand {
  public:
   Usage usage() const override {
@@ -63,6 +73,7 @@ class GenerateCommand final : public ReplyCommand {
     add_reply_flags(flags, reply_settings);
     job.add_to(flags);
     job.cut.add_stages_to(flags);
+    job.add_min_ranks_to(flags);
     job.add_profile_to(flags);
     add_json_flag(flags, json_);
   }
@@ -79,6 +90,7 @@ class GenerateCommand final : public ReplyCommand {
       throw InputError("{} needs --output", resume_ ? "--resume" : "--overwrite");
     }
     if (output_) treat_interrupts_as_termination();
+    if (recovers(launcher)) return lead_from_supervisor(launcher);
     try {
       ReplyCommand::run(launcher);
     } catch (const Failure& failure) {
@@ -91,13 +103,68 @@ class GenerateCommand final : public ReplyCommand {
   bool saves_on_sigterm() const override { return output_.has_value(); }
 
  private:
+  // The prompts are read here and the replies written here, so that no lost rank takes them along.
+  void lead_from_supervisor(Launcher& launcher) {
+    const bool on_host = job.device == DeviceKind::cpu;
+    const OpenedModel model = limited(model_settings.open(console(), on_host));
+    const auto lead = [&](const KvDemand& demand, const GenerateRun::Work& work) {
+      launcher.run_job(*this, remote::encode(demand), [&](LeaderLink& leader) {
+        // A batch is never idle, and may run for days.
+        remote::RemoteRunner runner(
+            leader, output_ ? remote::Regroup::at_once : remote::Regroup::when_idle);
+        work({runner, runner.info().context, [&] { return runner.describe_job(); }});
+        runner.finish();
+      });
+    };
+    generate({console(),
+              model,
+              open_tokenizer(model, console()),
+              {reply_settings, chat_},
+              json_,
+              model.step_limits(on_host),
+              lead});
+  }
+
   void lead(const Rank& rank, const OpenedModel& model) const override {
-    const GenerateRun run{rank, model, open_tokenizer(model), {reply_settings, chat_}, json_};
+    if (link != nullptr) return relay(rank, model);
+    const std::optional<Tokenizer> tokenizer = open_tokenizer(model, rank.console);
+    bool has_led = false;
+    const auto lead = [&](const KvDemand& demand, const GenerateRun::Work& work) {
+      has_led = has_work(rank, true);
+      lead_generation(rank, model, demand, tokenizer, [&](Generator& generator, int64_t context) {
+        work({generator, context, [&] { return model.describe_job(rank); }});
+      });
+    };
+    generate({rank.console,
+              model,
+              tokenizer,
+              {reply_settings, chat_},
+              json_,
+              model.step_limits(rank.device.is_host()),
+              lead});
+    if (!has_led) has_work(rank, false);
+  }
+
+  void relay(const Rank& rank, const OpenedModel& model) const {
+    defer_termination();
+    // The supervisor has given its notes.
+    const std::optional<Tokenizer> tokenizer = open_tokenizer(model, Console());
+    std::vector<ServedModel> served;
+    if (tokenizer) served.push_back({model.name, model.text, *tokenizer});
+    has_work(rank, true);
+    lead_generation(rank, model, remote::decode<KvDemand>(rank.note), tokenizer,
+                    [&](Generator& generator, int64_t) {
+                      serve::LocalRunner runner(generator, {});
+                      remote::relay_requests(*link, rank, runner, served, model.describe_job(rank));
+                    });
+  }
+
+  void generate(const GenerateRun& run) const {
     if (output_) {
       const batch::Earlier unless_resumed =
           overwrite_ ? batch::Earlier::overwrite : batch::Earlier::refuse;
-      lead_batch_job(run, {*input_, *output_, resume_ ? batch::Earlier::resume : unless_resumed,
-                           model_settings.adapter});
+      run_batch_job(run, {*input_, *output_, resume_ ? batch::Earlier::resume : unless_resumed,
+                          model_settings.adapter});
     } else if (input_) {
       print_replies(run, *input_);
     } else if (!ids_.empty()) {
@@ -108,17 +175,20 @@ class GenerateCommand final : public ReplyCommand {
   }
 
   void follow(const Rank& rank, const OpenedModel& model) const override {
-    output_ ? follow_batch_job(rank, model) : follow_generation(rank, model);
+    // Whoever leads says when to stop.
+    if (output_) treat_interrupts_as_termination();
+    if (output_ || link != nullptr) defer_termination();
+    if (has_work(rank)) follow_generation(rank, model);
   }
 
-  std::optional<Tokenizer> open_tokenizer(const OpenedModel& model) const {
+  std::optional<Tokenizer> open_tokenizer(const OpenedModel& model, const Console& notes) const {
     if (reply_settings.has_stop_strings(model.text)) return model.text.open_tokenizer();
     if (!has_tokenizer(model.text.tokenizer_folder)) return std::nullopt;
     try {
       return model.text.open_tokenizer();
     } catch (const InputError& error) {
       if (ids_.empty()) throw;
-      console().note("the reply will have no text: {}", error.what());
+      notes.note("the reply will have no text: {}", error.what());
       return std::nullopt;
     }
   }

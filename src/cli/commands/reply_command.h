@@ -37,15 +37,14 @@ class ReplyCommand : public JobCommand {
         model_settings.context, {2, 2e9});
   }
 
-  ModelSettings model_settings;
-  ReplySettings reply_settings;
-
- private:
   OpenedModel limited(OpenedModel model) const {
     ModelSpec& spec = model.spec;
     spec.context = within_context(spec, "--max-context", model_settings.context, spec.context);
     return model;
   }
+
+  ModelSettings model_settings;
+  ReplySettings reply_settings;
 };
 
 }  // namespace shardlm

@@ -1,4 +1,5 @@
-// shardlm serve: the HTTP APIs and a chat page on rank 0, while the others run its steps.
+// shardlm serve: the HTTP APIs and a chat page on rank 0, while the others run its steps. Under
+// --min-ranks they are in the supervisor.
 #include <fmt/format.h>
 #include <algorithm>
 #include <condition_variable>
@@ -11,10 +12,14 @@
 #include "cli/console.h"
 #include "launch/output.h"
 #include "launch/signals.h"
+#include "remote/relay.h"
+#include "remote/remote_runner.h"
 #include "runtime/drafting.h"
 #include "runtime/generation.h"
 #include "runtime/host_cpus.h"
 #include "serve/engine.h"
+#include "serve/local_runner.h"
+#include "serve/log_writer.h"
 #include "serve/prefixes/store.h"
 #include "serve/server.h"
 
@@ -36,6 +41,17 @@ std::jthread drain_on_sigterm(Engine& engine, Server& server) {
     }
     engine.drain();
     server.log("stopping once the open requests have finished");
+  });
+}
+
+// `on_ready` returns the job's description.
+void serve_until_drained(Server& server, Runner& runner, std::span<const ServedModel> served,
+                         const std::function<std::string()>& on_ready) {
+  Engine engine(runner);
+  const std::jthread watcher = drain_on_sigterm(engine, server);
+  server.serve(engine, served, [&] {
+    print_log(
+        fmt::format("serving {} at {} ({})\n", served.front().name, server.url(), on_ready()));
   });
 }
 
@@ -110,6 +126,7 @@ class ServeCommand final : public JobCommand {
                      prefix_cache_mb_, {0.001, 1e9});
     job.add_to(flags);
     job.cut.add_stages_to(flags);
+    job.add_min_ranks_to(flags);
   }
 
   bool saves_on_sigterm() const override { return true; }
@@ -125,13 +142,15 @@ class ServeCommand final : public JobCommand {
       throw InputError("the adapter {} has the base's name; choose another", adapter.name);
     }
     check_prefix_cache(model);
-    launcher.run_job(*this, "");
+    const Leader lead = [&](LeaderLink& leader) { lead_from_supervisor(leader, model); };
+    launcher.run_job(*this, "", lead);
   }
 
   std::string run_rank(const Rank& rank) override {
+    if (link != nullptr) defer_termination();
     const OpenedModel model = checked(model_settings().open(rank));
     if (rank.is_first()) {
-      lead(rank, model);
+      link != nullptr ? relay(rank, model) : lead(rank, model);
       return "";
     }
     // Until rank 0 is ready a SIGTERM ends it, and with it the job.
@@ -188,20 +207,46 @@ class ServeCommand final : public JobCommand {
     const std::vector<ServedModel> served = served_models(model);
     // The server's threads start out with this one's cores.
     use_all_cores(rank.placement);
-    const ServerSettings settings = server_settings();
-    Server server(settings);
-    use_first_core(rank.placement);
-    if (server.is_exposed() && settings.api_key.empty()) {
-      print_log(
-          "warning: anyone who can reach this machine can use the model; set --api-key or "
-          "SHARDLM_API_KEY\n");
-    }
+    Server server(server_settings());
+    warn_if_open(server);
+    const auto log = [&server](std::string_view line) { server.log(line); };
+    with_runner(rank, model, log, [&](Runner& runner) {
+      serve_until_drained(server, runner, served, [&] {
+        use_first_core(rank.placement);
+        return model.describe_job(rank);
+      });
+    });
+  }
 
+  // The connections and the replies so far are kept here, so that no lost rank takes them along.
+  void lead_from_supervisor(LeaderLink& leader, const OpenedModel& model) const {
+    Server server(server_settings());
+    warn_if_open(server);
+    const std::vector<ServedModel> served = served_models(model);
+    remote::RemoteRunner runner(leader, remote::Regroup::when_idle);
+    serve_until_drained(server, runner, served, [&] { return runner.describe_job(); });
+  }
+
+  void relay(const Rank& rank, const OpenedModel& model) const {
+    const std::vector<ServedModel> served = served_models(model);
+    use_all_cores(rank.placement);
+    LogWriter writer(print_log);
+    const auto log = [&writer](std::string_view line) { writer.add(line); };
+    with_runner(rank, model, log, [&](Runner& runner) {
+      remote::relay_requests(*link, rank, runner, served, model.describe_job(rank));
+      runner.finish();
+    });
+  }
+
+  // Loads the model. Threads that `work` starts have all the rank's cores.
+  void with_runner(const Rank& rank, const OpenedModel& model,
+                   const std::function<void(std::string_view)>& log,
+                   const std::function<void(Runner&)>& work) const {
+    use_first_core(rank.placement);
     TpDecoder decoder = load_for_serving(rank, model, limits_);
     if (!limits_.max_context) note_short_context(rank, decoder, model.spec.context);
     const std::unique_ptr<Speculator> speculator = load_speculator(model, decoder);
     use_all_cores(rank.placement);
-    const auto log = [&server](std::string_view line) { server.log(line); };
     std::optional<serve::PrefixStore> prefixes;
     if (prefix_cache_) {
       prefixes.emplace(
@@ -211,14 +256,17 @@ class ServeCommand final : public JobCommand {
               static_cast<int64_t>(prefix_cache_mb_.value_or(default_prefix_cache_mb) * mebibyte),
               log});
     }
-    Engine engine(decoder, served.front().tokenizer,
-                  {speculator.get(), prefixes ? &*prefixes : nullptr, log});
-    const std::jthread watcher = drain_on_sigterm(engine, server);
-    server.serve(engine, served, [&] {
-      use_first_core(rank.placement);
-      print_log(fmt::format("serving {} at {} ({})\n", served.front().name, server.url(),
-                            model.describe_job(rank)));
-    });
+    // Each request brings its model's tokenizer.
+    Generator generator(decoder, std::nullopt, speculator.get());
+    serve::LocalRunner runner(generator, {prefixes ? &*prefixes : nullptr, log});
+    work(runner);
+  }
+
+  void warn_if_open(const Server& server) const {
+    if (!server.is_exposed() || !server_settings().api_key.empty()) return;
+    print_log(
+        "warning: anyone who can reach this machine can use the model; set --api-key or "
+        "SHARDLM_API_KEY\n");
   }
 
   ServerSettings server_settings() const {

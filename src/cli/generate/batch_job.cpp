@@ -1,7 +1,5 @@
 #include "cli/generate/batch_job.h"
 
-#include <span>
-
 #include "cli/console.h"
 #include "cli/progress_line.h"
 #include "formats/files/durable_file.h"
@@ -13,12 +11,6 @@
 
 namespace shardlm {
 namespace {
-
-// Collective: returns rank 0's answer. A job that is finished loads no model.
-bool has_lines_left(const Rank& rank, bool has_any = false) {
-  rank.communicator.broadcast_when_ready(std::as_writable_bytes(std::span(&has_any, 1)), 0);
-  return has_any;
-}
 
 std::string batch_time_left(double seconds) {
   const auto minutes = static_cast<int64_t>(seconds / 60);
@@ -35,7 +27,7 @@ class BatchJob {
         has_ids_(run.json || !run.tokenizer),
         input_(files.input),
         left_(input_.lines()),
-        output_(files.output, files.earlier, input_, run.rank.console),
+        output_(files.output, files.earlier, input_, run.console),
         fingerprint_(fingerprint_job(run.model, files.adapter, run.defaults, run.usual, has_ids_)) {
     if (files.earlier != batch::Earlier::resume) return;
     tally_ = output_.resume(left_, fingerprint_,
@@ -44,21 +36,19 @@ class BatchJob {
   }
 
   void run() {
-    if (has_lines_left(run_.rank, tally_.results < input_.prompts())) {
+    if (tally_.results < input_.prompts()) {
       if (tally_.results > 0) print_log(fmt::format("Resuming after {}\n", count(tally_.results)));
       batch::TaskMaker maker(
           run_.model, run_.tokenizer,
           {run_.defaults, /*is_job=*/true, int64_t{fingerprint_.day} * batch::day_s});
-      lead_generation(
-          run_.rank, run_.model, measure(maker), run_.tokenizer,
-          [&](Generator& generator, int64_t context) { answer(generator, context, maker); });
+      run_.lead(measure(maker), [&](const LoadedJob& job) { answer(job, maker); });
     }
     sum_up();
   }
 
  private:
   KvDemand measure(batch::TaskMaker& maker) {
-    DemandTally tally(run_.model.spec.context, run_.limits());
+    DemandTally tally(run_.model.spec.context, run_.limits);
     int64_t checked = tally_.results;
     for (PromptLines lines = left_; const std::optional<TextLine> line = lines.next();) {
       const batch::Task task = maker.task_for(*line);
@@ -70,7 +60,7 @@ class BatchJob {
     return tally.demand();
   }
 
-  void answer(Generator& generator, int64_t context, batch::TaskMaker& maker) {
+  void answer(const LoadedJob& job, batch::TaskMaker& maker) {
     treat_interrupts_as_termination();
     defer_termination();
     Speedometer speed;
@@ -86,8 +76,8 @@ class BatchJob {
       has_reply = has_reply || task.error.empty();
       // Where such a reply is cut follows the free memory, and so would differ from run to run.
       const int64_t length = std::ssize(completion.tokens);
-      if (context < run_.model.spec.context && length > 0 && length != task.request.max_tokens &&
-          completion.finish_reason == FinishReason::length) {
+      if (job.context < run_.model.spec.context && length > 0 &&
+          length != task.request.max_tokens && completion.finish_reason == FinishReason::length) {
         task.error = "the reply outgrew the memory for its context; limit it with max_tokens";
       }
       if (!task.error.empty()) tally_.add_error(task.line, task.error);
@@ -104,13 +94,13 @@ class BatchJob {
       return !is_termination_requested();
     };
     try {
-      run_lines(generator, run_.limits().sequences, left_, maker, hooks);
+      run_lines(job.replier, run_.limits.sequences, left_, maker, hooks);
       output_.sync();
     } catch (const WriteError& error) {
       throw Failure(exit_failure, fmt::format("{}. Then go on with --resume", error.what()));
     }
     progress_.clear();
-    print_log(speed.summary(run_, /*is_batch=*/true));
+    print_log(speed.summary(job, /*is_batch=*/true));
   }
 
   void sum_up() const {
@@ -162,15 +152,8 @@ class BatchJob {
 
 }  // namespace
 
-void lead_batch_job(const GenerateRun& run, const BatchJobFiles& files) {
+void run_batch_job(const GenerateRun& run, const BatchJobFiles& files) {
   BatchJob(run, files).run();
-}
-
-void follow_batch_job(const Rank& rank, const OpenedModel& model) {
-  // Rank 0 says when to stop.
-  treat_interrupts_as_termination();
-  defer_termination();
-  if (has_lines_left(rank)) follow_generation(rank, model);
 }
 
 }  // namespace shardlm

@@ -17,8 +17,7 @@ struct BatchJobFiles {
   std::optional<std::string> adapter;
 };
 
-// On rank 0, while the others call follow_batch_job(). Throws Failure if a signal stops it.
-void lead_batch_job(const GenerateRun& run, const BatchJobFiles& files);
-void follow_batch_job(const Rank& rank, const OpenedModel& model);
+// Throws Failure if a signal stops it.
+void run_batch_job(const GenerateRun& run, const BatchJobFiles& files);
 
 }  // namespace shardlm

@@ -1,8 +1,10 @@
-// What all the ways of running `generate` start from, on rank 0, and how they tell their speed.
+// What all the ways of running `generate` start from, wherever that is led, and how they tell their
+// speed.
 #pragma once
 
 #include <fmt/format.h>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -11,16 +13,27 @@
 
 namespace shardlm {
 
+// The ranks, once they have loaded the model.
+struct LoadedJob {
+  Replier& replier;
+  int64_t context = 0;
+  // "2 ranks x 1 thread, avx2, bf16"
+  std::function<std::string()> describe;
+};
+
 struct GenerateRun {
-  const Rank& rank;
+  using Work = std::function<void(const LoadedJob&)>;
+
+  Console console;
   const OpenedModel& model;
   std::optional<Tokenizer> tokenizer;
   batch::Defaults defaults;
   bool json = false;
+  StepLimits limits;
+  // Loads the model with a cache for the demand, and runs the work. At most once.
+  std::function<void(const KvDemand&, const Work&)> lead;
   // Making it gives the notes on settings that have no effect.
-  Request usual = defaults.reply.defaults_for(model.text, tokenizer, rank.console);
-
-  StepLimits limits() const { return model.settings_for(rank).limits; }
+  Request usual = defaults.reply.defaults_for(model.text, tokenizer, console);
 };
 
 class Speedometer {
@@ -31,9 +44,9 @@ class Speedometer {
   }
 
   // A line for standard error.
-  std::string summary(const GenerateRun& run, bool is_batch) const {
+  std::string summary(const LoadedJob& job, bool is_batch) const {
     if (tokens_ == 0) return "";
-    return fmt::format("[{}; {}]\n", describe(is_batch), run.model.describe_job(run.rank));
+    return fmt::format("[{}; {}]\n", describe(is_batch), job.describe());
   }
 
  private:

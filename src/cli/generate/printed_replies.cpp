@@ -59,30 +59,32 @@ std::string whole_printed_reply(const GenerateRun& run, const batch::Task& task,
 }
 
 void stream_task(const GenerateRun& run, const batch::Task& task) {
-  DemandTally tally(run.model.spec.context, run.limits());
+  DemandTally tally(run.model.spec.context, run.limits);
   tally.add(task.request);
   std::optional<ShownReply> stream;
   if (run.tokenizer && !run.json) stream.emplace(*run.tokenizer, task);
-  lead_generation(run.rank, run.model, tally.demand(), run.tokenizer,
-                  [&](Generator& generator, int64_t) {
-                    Speedometer speed;
-                    ProgressLine progress;
-                    Listener listener;
-                    listener.on_progress = [&](size_t, PromptProgress read) {
-                      if (run.rank.console.is_terminal) progress.show(read);
-                    };
-                    listener.on_token = [&](size_t, const ScoredToken&, std::string_view text) {
-                      speed.count_token();
-                      progress.clear();
-                      if (stream) print_reply_text(stream->push(text));
-                    };
-                    listener.on_finish = [&](size_t, const Completion& completion) {
-                      print_reply_text(stream ? stream->finish(completion) + '\n'
-                                              : whole_printed_reply(run, task, completion));
-                    };
-                    generator.generate({&task.request, 1}, listener);
-                    if (!run.json) print_log(speed.summary(run, /*is_batch=*/false));
-                  });
+  run.lead(tally.demand(), [&](const LoadedJob& job) {
+    Speedometer speed;
+    ProgressLine progress;
+    Listener listener;
+    listener.on_progress = [&](size_t, PromptProgress read) {
+      if (run.console.is_terminal) progress.show(read);
+    };
+    listener.on_token = [&](size_t, const ScoredToken&, std::string_view text) {
+      speed.count_token();
+      progress.clear();
+      if (stream) print_reply_text(stream->push(text));
+    };
+    listener.on_finish = [&](size_t, const Completion& completion) {
+      print_reply_text(stream ? stream->finish(completion) + '\n'
+                              : whole_printed_reply(run, task, completion));
+    };
+    job.replier.start(task.request, listener, 0);
+    while (!job.replier.is_idle()) {
+      job.replier.step();
+    }
+    if (!run.json) print_log(speed.summary(job, /*is_batch=*/false));
+  });
 }
 
 }  // namespace
@@ -100,7 +102,7 @@ void print_replies(const GenerateRun& run, const std::filesystem::path& input) {
     throw InputError("{}: {}{}", file.name_of_line(task.line), task.error,
                      file.prompts() > 1 ? ". With --output, the other lines would go on" : "");
   };
-  DemandTally tally(run.model.spec.context, run.limits());
+  DemandTally tally(run.model.spec.context, run.limits);
   for (PromptLines lines = file.lines(); const std::optional<TextLine> line = lines.next();) {
     batch::Task task = maker.task_for(*line);
     maker.add_grammar(task);
@@ -108,20 +110,19 @@ void print_replies(const GenerateRun& run, const std::filesystem::path& input) {
     if (file.prompts() == 1) return stream_task(run, task);
     tally.add(task.request);
   }
-  lead_generation(
-      run.rank, run.model, tally.demand(), run.tokenizer, [&](Generator& generator, int64_t) {
-        Speedometer speed;
-        run_lines(generator, run.limits().sequences, file.lines(), maker,
-                  {.format =
-                       [&](const batch::Task& task, const Completion& completion) {
-                         refuse_if_bad(task);
-                         return whole_printed_reply(run, task, completion);
-                       },
-                   .write = [](std::string_view results, int64_t) { print_reply_text(results); },
-                   .on_token = [&] { speed.count_token(); },
-                   .goes_on = [] { return true; }});
-        if (!run.json) print_log(speed.summary(run, /*is_batch=*/true));
-      });
+  run.lead(tally.demand(), [&](const LoadedJob& job) {
+    Speedometer speed;
+    run_lines(job.replier, run.limits.sequences, file.lines(), maker,
+              {.format =
+                   [&](const batch::Task& task, const Completion& completion) {
+                     refuse_if_bad(task);
+                     return whole_printed_reply(run, task, completion);
+                   },
+               .write = [](std::string_view results, int64_t) { print_reply_text(results); },
+               .on_token = [&] { speed.count_token(); },
+               .goes_on = [] { return true; }});
+    if (!run.json) print_log(speed.summary(job, /*is_batch=*/true));
+  });
 }
 
 }  // namespace shardlm

@@ -140,8 +140,7 @@ Candidate LogitProcessor::choose_among_all(SamplingRules& rules, SequenceId id, 
     token = sampler_.choose(rules.sampling, all_logits_, std::ssize(sequence.tokens));
   }
   if (!token) throw InputError("the model gives no chance to any token that may come next");
-  if (rules.grammar) rules.grammar->accept(*token);
-  if (rules.thought_budget) rules.thought_budget->accept(*token);
+  rules.accept(*token);
 
   Candidate chosen{*token, all_logits_[*token]};
   if (has_penalty(rules.sampling) || !rules.sampling.logit_bias.empty()) {

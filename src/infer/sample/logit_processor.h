@@ -21,6 +21,12 @@ struct SamplingRules {
   int64_t top_logprobs = 0;
   std::optional<GrammarMatcher> grammar;
   std::optional<ThoughtBudget> thought_budget;
+
+  // Takes each token of the reply.
+  void accept(int32_t id) {
+    if (grammar) grammar->accept(id);
+    if (thought_budget) thought_budget->accept(id);
+  }
 };
 
 struct Choice {

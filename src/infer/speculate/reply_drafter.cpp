@@ -31,6 +31,9 @@ ReplyDrafter::ReplyDrafter(const Request& request, int64_t max_tokens, int64_t v
       prompt_length_(std::ssize(request.prompt)),
       end_(prompt_length_ + max_tokens) {
   if (request.grammar) grammar_ = *request.grammar;
+  for (const LikelyToken& token : request.reply_so_far) {
+    follow(token.id, /*tries_lookup=*/false);
+  }
 }
 
 void ReplyDrafter::follow(int32_t token, bool tries_lookup) {

@@ -63,14 +63,18 @@ bool Monitor::handle_next(std::chrono::milliseconds patience) {
   if (!ready) return false;
   if (!peers_.contains(*ready)) {
     sources_.at (*ready)();
-  } else if (Peer& peer = peers_.at(*ready); peer.channel.read_some()) {
-    peer.last_heard = now();
-    while (const std::optional<Message> message = peer.channel.next()) {
-      on_message(peer, *message);
-    }
-  } else {
+  } else if (!hear(peers_.at(*ready))) {
     auto closed = peers_.extract(*ready);
     on_close(closed.mapped());
+  }
+  return true;
+}
+
+bool Monitor::hear(Peer& peer) {
+  if (!peer.channel.read_some()) return false;
+  peer.last_heard = now();
+  while (const std::optional<Message> message = peer.channel.next()) {
+    on_message(peer, *message);
   }
   return true;
 }
@@ -190,11 +194,12 @@ void Monitor::wait_for_ends() {
     if (!peer.is_local) shutdown(peer.channel.descriptor(), SHUT_WR);
   }
   const auto start = now();
-  for (const Peer& peer : peers()) {
+  for (Peer& peer : std::views::values(peers_)) {
     if (peer.is_relay() || (peer.is_blamed && !peer.is_local)) continue;
     // This host's are dying for certain, but another may have been cut off meanwhile.
     const auto end = start + (peer.is_local ? 60s : std::min(settings_.timeout, 5000ms));
-    while (now() < end && !has_event(peer.channel.descriptor(), POLLRDHUP, tick_)) {
+    // What it said last may be for the next job.
+    while (now() < end && (!has_event(peer.channel.descriptor(), POLLIN, tick_) || hear(peer))) {
     }
   }
 }

@@ -85,6 +85,8 @@ class Monitor {
 
  private:
   bool handle_next(std::chrono::milliseconds patience);
+  // False once its channel has broken.
+  bool hear(Peer& peer);
   void on_message(Peer& peer, const Message& message);
   void on_close(Peer& peer);
   void check_silence();

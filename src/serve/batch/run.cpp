@@ -13,7 +13,7 @@ constexpr int64_t most_waiting_bytes = 32 * mebibyte;
 
 }  // namespace
 
-void run_lines(Generator& generator, int64_t batch_size, PromptLines lines, TaskMaker& maker,
+void run_lines(Replier& replier, int64_t batch_size, PromptLines lines, TaskMaker& maker,
                const RunHooks& hooks) {
   struct Open {
     Task task;
@@ -44,7 +44,7 @@ void run_lines(Generator& generator, int64_t batch_size, PromptLines lines, Task
     task.place = started;
     maker.add_grammar(task);
     if (!task.error.empty()) return finish(index, {});
-    request = generator.start(task.request, listener, index);
+    request = replier.start(task.request, listener, index);
   };
   const auto has_room = [&] {
     return std::ssize(open) < batch_size && std::ssize(finished) < most_waiting_results &&
@@ -63,13 +63,12 @@ void run_lines(Generator& generator, int64_t batch_size, PromptLines lines, Task
   while (next || !open.empty()) {
     for (; next && has_room(); next = lines.next())
       start(*next);
-    generator.step();
+    if (!replier.is_idle()) replier.step();
     write_ready();
     if (!hooks.goes_on()) break;
   }
   for (const auto& [index, given_up] : open)
-    generator.cancel(given_up.request);
-  generator.end_steps();
+    replier.cancel(given_up.request);
 }
 
 }  // namespace shardlm::batch

@@ -1,4 +1,4 @@
-// Runs the lines of a prompt file on a Generator, and gives their results in the file's order, in
+// Runs the lines of a prompt file on a Replier, and gives their results in the file's order, in
 // memory that does not grow with the file.
 #pragma once
 
@@ -7,7 +7,7 @@
 #include <string>
 
 #include "formats/data/prompt_file.h"
-#include "infer/generator.h"
+#include "infer/replier.h"
 #include "serve/batch/task.h"
 
 namespace shardlm::batch {
@@ -22,7 +22,7 @@ struct RunHooks {
   std::function<bool()> goes_on;
 };
 
-void run_lines(Generator& generator, int64_t batch_size, PromptLines lines, TaskMaker& maker,
+void run_lines(Replier& replier, int64_t batch_size, PromptLines lines, TaskMaker& maker,
                const RunHooks& hooks);
 
 }  // namespace shardlm::batch

@@ -12,6 +12,7 @@
 #include "formats/data/text_lines.h"
 #include "serve/batch/line.h"
 #include "serve/chat/reply.h"
+#include "text/chat/chat_writer.h"
 #include "text/grammar/grammar.h"
 
 namespace shardlm::batch {

@@ -19,6 +19,8 @@ namespace shardlm {
 
 // For a reply's schemas together.
 constexpr size_t max_schema_bytes = size_t{256} * 1024;
+// Up to this, a grammar is quick to make.
+constexpr size_t small_schema_bytes = 4096;
 
 // Whether this is the message of one of a matcher's errors.
 bool is_schema_error(std::string_view message);

@@ -151,6 +151,13 @@ struct ReplyForm {
   // Whether the model may write any text, and end where it likes, outside of calls.
   bool is_free_text() const { return !call_required && !content_schema; }
   bool needs_grammar() const { return !is_free_text() || !tools.empty(); }
+  // A grammar's time follows this.
+  size_t schema_bytes() const {
+    size_t bytes = content_schema ? content_schema->size() : 0;
+    for (const Tool& tool : tools)
+      bytes += tool.parameters.size();
+    return bytes;
+  }
 
   // What a parser or a grammar has to pass before the reply's first token.
   std::string lead_in() const {
