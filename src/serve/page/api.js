@@ -52,10 +52,14 @@ async function call(path, options = {}) {
   throw new ServerError(message, response.status, error?.code);
 }
 
-/** @returns {Promise<{job: import("./ranks.js").Job, adapters: string[]}>} */
+/** @returns {Promise<import("./ranks.js").Job>} */
+export async function fetchJob(signal = AbortSignal.timeout(silenceMs)) {
+  return (await call("ranks", { signal })).json();
+}
+
 export async function fetchServed() {
   const signal = AbortSignal.timeout(silenceMs);
-  const job = await (await call("ranks", { signal })).json();
+  const job = await fetchJob(signal);
   /** @type {{data: {id: string, parent?: string}[]}} */
   const { data } = await (await call("v1/models", { signal })).json();
   return { job, adapters: data.filter(({ parent }) => parent).map(({ id }) => id) };

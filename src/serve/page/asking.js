@@ -2,8 +2,9 @@
 
 import { ServerError, silenceMs } from "./api.js";
 import { connect, context } from "./connection.js";
-import { chats, save } from "./library.js";
+import { chats, save, saveQuietly } from "./library.js";
 import { sentenceOf } from "./notices.js";
+import { askAboutRanks } from "./recovery.js";
 import { isTooLong, Reply } from "./reply.js";
 
 /**
@@ -45,7 +46,8 @@ export async function fetchReply(chat, turn, { settings, forgets, onNews }) {
   let savedFigures = turn.figures;
   const ticks = setInterval(() => {
     notice();
-    if (savedFigures !== turn.figures) void saveUnlessDeleted();
+    if (performance.now() - reply.advancedMs > tickMs) void askAboutRanks();
+    if (savedFigures !== turn.figures && chats.has(chat.header.id)) void saveQuietly(chat, [turn]);
     savedFigures = turn.figures;
   }, tickMs);
   window.addEventListener("pagehide", saveUnlessDeleted);

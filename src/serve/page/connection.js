@@ -4,7 +4,7 @@ import { fetchServed, ServerError, useKey } from "./api.js";
 import { find, setText } from "./dom.js";
 import { sentenceOf, setNotice } from "./notices.js";
 import { offerAdapters } from "./persona.js";
-import { drawRanks } from "./ranks.js";
+import { showJob } from "./recovery.js";
 import { Kept } from "./store.js";
 
 const retryMs = 1000;
@@ -43,7 +43,7 @@ export async function connect() {
     setText(statusLine, name);
     document.title = `${name} · shardlm`;
     context = job.context;
-    drawRanks(job);
+    showJob(job);
     offerAdapters(adapters);
     setNotice("connection");
     connection.dispatchEvent(new Event("connect"));

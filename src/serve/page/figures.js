@@ -2,6 +2,7 @@
 
 import { hasReply } from "./chat.js";
 import { counted } from "./dom.js";
+import { isRecovering } from "./recovery.js";
 
 // A shorter wait needs no explaining.
 const noticeableWaitS = 3;
@@ -43,8 +44,9 @@ function describeSpeed({ tokens, isEstimate, tokensPerS, firstS, context }) {
 
 /** @param {import("./reply.js").Reply} reply */
 function describeReply(reply) {
-  if (reply.progress) return describeReading(reply.progress);
   const waitedS = Math.floor((performance.now() - reply.advancedMs) / 1000);
+  if (isRecovering() && waitedS > 0) return [`Waiting while the server recovers, ${waitedS} s`];
+  if (reply.progress) return describeReading(reply.progress);
   const wait = waitedS >= noticeableWaitS ? `Waiting for the model, ${waitedS} s` : "";
   return [wait, ...(reply.hasBegun ? describeSpeed(reply.turn.figures) : [])];
 }

@@ -55,11 +55,22 @@ export async function readTurns(chat) {
  * @param {Turn[]} changed
  * @param {Turn[]} removed
  */
-export async function save(chat, changed = [], removed = []) {
+export function save(chat, changed = [], removed = []) {
   chats.set(chat.header.id, chat);
+  const saved = saveQuietly(chat, changed, removed);
+  announce();
+  return saved;
+}
+
+/**
+ * For a change that is on the screen already, such as a reply's growth.
+ * @param {Chat} chat
+ * @param {Turn[]} changed
+ * @param {Turn[]} removed
+ */
+export async function saveQuietly(chat, changed, removed = []) {
   for (const turn of changed) unsaved.set(turn, (unsaved.get(turn) ?? 0) + 1);
   for (const turn of removed) unsaved.delete(turn);
-  announce();
   const writes = [...unsaved].filter(([turn]) => turn.chat === chat.header.id);
   const turns = writes.map(([turn]) => turn);
   try {

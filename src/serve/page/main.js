@@ -207,6 +207,6 @@ onPersonaChange(() => {
   if (chats.has(open.header.id)) void save(open);
 });
 
-startComposer({ send, sendOrStop: () => (open.reply ? open.reply.stop() : send()) });
+startComposer({ send, stop: () => open.reply?.stop() });
 void readLibrary().then(openNamedChat);
 void connect();

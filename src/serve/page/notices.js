@@ -7,6 +7,7 @@ import { find, make, makeButton } from "./dom.js";
  * @property {string} text
  * @property {Record<string, () => unknown>} [ways] Buttons, by their labels.
  * @property {boolean} [isOutage] It is untrue once the server answers again.
+ * @property {boolean} [isNews] Nothing is wrong.
  */
 
 const area = find("notices", HTMLElement);
@@ -14,7 +15,7 @@ const area = find("notices", HTMLElement);
 const shown = new Map();
 
 /**
- * @param {"connection" | "storage" | "chat"} source
+ * @param {"connection" | "storage" | "chat" | "recovery"} source
  * @param {Notice} [notice]
  */
 export function setNotice(source, notice) {
@@ -31,6 +32,7 @@ export function setNotice(source, notice) {
     makeButton(label, () => shown.get(source)?.notice.ways?.[label]()),
   );
   const element = make("div", {}, make("p", {}, notice.text), ...buttons);
+  if (notice.isNews) element.className = "news";
   shown.set(source, { notice, element });
   area.append(element);
 }

@@ -1,4 +1,5 @@
 // Draws which layers a rank holds, and which part of each: a row for each rank, and a bar for each cut.
+// For a server that recovers it adds the hosts, the missing ranks and what has happened.
 
 import { counted, find, make } from "./dom.js";
 
@@ -20,7 +21,11 @@ const cuts = /** @type {const} */ ([
  * @property {string} weights
  * @property {string} device
  * @property {Rank[]} ranks
+ * @property {Recovery} [recovery]
+ * @typedef {import("./recovery.js").Recovery} Recovery
  */
+
+let drawn = "";
 
 /**
  * @param {Range} range
@@ -41,14 +46,39 @@ function formatBytes(bytes) {
   return mib >= 1000 ? `${(mib / 1024).toFixed(1)} GiB` : `${mib.toFixed(mib < 10 ? 1 : 0)} MiB`;
 }
 
+/** @param {string} [host] */
+function drawHost(host) {
+  return host ? [" ", make("span", { class: "host", title: host }, host)] : [];
+}
+
+/** @param {Recovery["missing"][number]} missing */
+function drawMissing({ rank, host, left_out }) {
+  const name = `Rank ${rank} of the full job${host && `, on ${host},`}`;
+  return make("li", {}, `${name} ${left_out ? "keeps failing, and is left out" : "is missing"}.`);
+}
+
+/** @param {Recovery["events"][number]} event */
+function drawEvent({ time, text }) {
+  const date = new Date(1000 * time);
+  const attributes = { datetime: date.toISOString(), title: date.toLocaleString() };
+  const clock = date.toLocaleTimeString([], { hourCycle: "h23" });
+  return make("li", {}, make("time", attributes, clock), make("span", {}, text));
+}
+
 /** @param {Job} job */
-export function drawRanks({ model, ranks, layers, context, weights, device }) {
+export function drawRanks(job) {
+  // Drawing the same again would lose a selection.
+  if (drawn === JSON.stringify(job)) return;
+  drawn = JSON.stringify(job);
+  const { model, ranks, layers, context, weights, device, recovery } = job;
+  // During a recovery the ranks are still the old job's, and the hosts the new one's.
+  const hosts = recovery?.state === "ready" ? recovery.hosts : [];
   const totals = cuts.map((cut) => Math.max(...ranks.map((rank) => rank[cut][1])));
   const rows = ranks.map((rank, number) =>
     make(
       "tr",
       {},
-      make("th", { scope: "row" }, `${number}`),
+      make("th", { scope: "row" }, `${number}`, ...drawHost(hosts[number])),
       ...cuts.map((cut, column) => drawRange(rank[cut], totals[column])),
       make("td", {}, formatBytes(rank.weights_bytes)),
     ),
@@ -57,5 +87,7 @@ export function drawRanks({ model, ranks, layers, context, weights, device }) {
   find("job", HTMLElement).textContent =
     `${model}: ${counted(layers, "layer")} in ${weights} on ${device}, ` +
     `with a context of ${counted(context, "token")}.`;
+  find("missing", HTMLElement).replaceChildren(...(recovery?.missing ?? []).map(drawMissing));
+  find("events", HTMLElement).replaceChildren(...(recovery?.events ?? []).map(drawEvent).reverse());
   find("ranks", HTMLElement).hidden = false;
 }

@@ -93,7 +93,6 @@ export class TurnView {
     const versions = chat.children(turn.parent);
     setText(this.#version, `${versions.indexOf(turn) + 1} / ${versions.length}`);
     this.versions.hidden = versions.length < 2;
-    this.copy.hidden = turn.content === "";
     const isCut = hasReply(turn) && turn.ending !== "stop";
     this.goOn.hidden = !isCut || Boolean(reply) || chat.header.leaf !== turn.id;
     for (const button of [this.edit, this.#sendEdit, this.retry, this.previous, this.next]) {
@@ -119,6 +118,7 @@ export class TurnView {
       else this.#markdown.showWhole(content);
     }
     this.#shown = shown;
+    this.copy.hidden = content === "";
 
     this.#progress.hidden = !reply?.progress;
     if (reply?.progress) this.#progress.value = reply.progress.processed / reply.progress.total;

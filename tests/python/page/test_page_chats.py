@@ -117,6 +117,23 @@ def test_each_chat_keeps_its_own_system_prompt(page):
     assert page.last_sent()[0] == "Be a pirate."
 
 
+def test_saving_a_reply_under_way_redraws_neither_the_list_nor_other_turns(page):
+    page.ask("(story)")
+    page.wait_until(
+        lambda: page.run("return performance.getEntriesByName(`${origin}/v1/models`)[1]")
+    )
+    page.start_fed_reply()
+    page.run("""
+        const observer = new MutationObserver(() => { seen.isRedrawn = true; });
+        for (const each of [chats, turns.firstElementChild]) {
+          observer.observe(each, { subtree: true, childList: true, attributes: true });
+        }""")
+    page.feed("So far")
+    page.wait_until(lambda: any(turn["content"] == "So far" for turn in page.run(STORED)))
+    page.wait_until(page.find(".copy").is_displayed)
+    assert not page.run("return seen.isRedrawn")
+
+
 def test_a_reload_keeps_the_chat_the_settings_the_draft_and_a_reply_under_way(page):
     page.set(system="Be brief.", top_p="0,5", thinking="off")
     page.ask("(story)")

@@ -96,6 +96,21 @@ def test_a_double_click_sends_once_and_escape_closes_a_panel_before_it_stops(ope
     assert (page.text("#send"), len(page.requests())) == ("Stop", 1)
 
 
+def test_a_click_that_was_meant_for_stop_does_not_send_the_draft(page):
+    page.start_fed_reply()
+    page.press("Half a thou")
+    # However long it is held.
+    ActionChains(page.browser).click_and_hold(page.find("#send")).perform()
+    page.run("""
+        const observer = new MutationObserver(() => { observer.disconnect(); send.click(); });
+        observer.observe(send, { childList: true });""")
+    page.feed("Done.", ends=True)
+    ActionChains(page.browser).pause(0.8).release().perform()
+    assert (page.draft(), len(page.requests())) == ("Half a thou", 1)
+    page.click("#send")
+    assert page.last_sent()[-1] == "Half a thou"
+
+
 def test_escape_in_the_settings_of_a_wide_screen_leaves_the_reply_running(page):
     page.start_endless_reply()
     page.find("[name=seed]").send_keys("1", Keys.ESCAPE)
