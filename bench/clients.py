@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -58,8 +58,7 @@ def running(*command: object) -> Iterator[int]:
             server.wait()
 
 
-def time_first_token(port: int, ask: Ask) -> float:
-    """Waits for the whole reply, and ends the benchmark unless it has the length asked for."""
+def send(connection: http.client.HTTPConnection, ask: Ask) -> None:
     body = {
         "prompt": ask.prompt,
         "max_tokens": ask.reply_length,
@@ -70,9 +69,22 @@ def time_first_token(port: int, ask: Ask) -> float:
         "stream_options": {"include_usage": True},
     } | ({"model": ask.model} if ask.model else {})
     headers = {"Content-Type": "application/json", "Connection": "close"}
+    connection.request("POST", "/v1/completions", json.dumps(body), headers)
+
+
+def token_times(port: int, ask: Ask) -> Generator[float]:
+    """When each piece of the reply's text comes. Closing this hangs up."""
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, PATIENCE_S)) as connection:
+        send(connection, ask)
+        with connection.getresponse() as response:
+            yield from (time.perf_counter() for line in response if b'"text"' in line)
+
+
+def time_first_token(port: int, ask: Ask) -> float:
+    """Waits for the whole reply, and ends the benchmark unless it has the length asked for."""
     with contextlib.closing(http.client.HTTPConnection(HOST, port, PATIENCE_S)) as connection:
         start = time.perf_counter()
-        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        send(connection, ask)
         line = connection.sock.dup()
         with line, connection.getresponse() as response:
             if response.status != 200:

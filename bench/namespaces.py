@@ -6,6 +6,7 @@ namespaces have no names: each lives as long as a process is in it, so none outl
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,6 +21,7 @@ from pathlib import Path
 INTERFACE = "eth0"
 BRIDGE = "bridge"
 SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+RANK = re.compile(rb"(?:^|\0)PMI_RANK=(\d+)")
 
 # If its maker is killed its input ends, and it takes along what runs in its own namespace.
 HOLDER = """echo; read -r _
@@ -121,6 +123,15 @@ class Host(Namespace):
     def path(self, path: Path | str) -> Path:
         """Where the machine finds a file as this host sees it."""
         return Path(f"/proc/{self.pid}/root{path}")
+
+    def ranks(self) -> list[int]:
+        """The processes that MPI's launcher has started on it, in the order of their ranks."""
+        found = []
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                if rank := RANK.search(Path(f"/proc/{pid}/environ").read_bytes()):
+                    found.append((int(rank[1]), pid))
+        return [pid for _, pid in sorted(found)]
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that its link has received and sent."""
