@@ -17,7 +17,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("gguf_folders", "gguf_models", "jobs", "program", "small_runs")
-pytest.register_assert_rewrite("agents", "coding_task", "reuse", "terminal")
+pytest.register_assert_rewrite("agents", "chaos", "coding_task", "reuse", "terminal")
 
 
 def hub_folder(model_id):

@@ -1,0 +1,73 @@
+"""Seeded faults, and how they strike the hosts of a cluster."""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+from dataclasses import dataclass
+
+# "freeze" stops one rank, and "pause" all that runs on its host.
+KINDS = ("kill", "freeze", "pause", "cut")
+# About as long as a tiny model's job takes to start.
+LATEST_SECOND_FAULT_S = 0.3
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    host: int
+    # Among that host's ranks.
+    rank: int = 0
+    # For a fault during a recovery, after the new rank's process has appeared.
+    delay_s: float = 0
+
+    def __str__(self):
+        return f"{self.kind} host{self.host}"
+
+    def victims(self, host_count):
+        """The hosts that lose a rank. The supervisor is on the first."""
+        return range(1, host_count) if (self.kind, self.host) == ("cut", 0) else [self.host]
+
+    def strike(self, cluster, undoing):
+        """Leaves what wakes or mends it on an ExitStack."""
+        host = cluster.hosts[self.host]
+        if self.kind == "cut":
+            cluster.cut(host)
+            undoing.callback(cluster.mend, host)
+            return
+        ranks = host.ranks()
+        for pid in host.processes() if self.kind == "pause" else [ranks[self.rank % len(ranks)]]:
+            with contextlib.suppress(ProcessLookupError):
+                # Unlike a number, this can never come to mean another process.
+                process = os.pidfd_open(pid)
+                undoing.callback(wake, process)
+                number = signal.SIGKILL if self.kind == "kill" else signal.SIGSTOP
+                signal.pidfd_send_signal(process, number)
+
+
+def wake(process):
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(process, signal.SIGCONT)
+    os.close(process)
+
+
+def plan_episodes(seed, fault_count, host_count):
+    """Lists of one fault, or of two, where the second comes during the recovery from the first."""
+    draw = random.Random(seed)
+    kinds = itertools.chain.from_iterable(draw.sample(KINDS, 4) for _ in itertools.count())
+    # In turns, so that a host seldom has to rest before its next fault.
+    hosts = itertools.cycle(draw.sample(range(host_count), host_count))
+    faults = []
+    for kind, host in itertools.islice(zip(kinds, hosts, strict=True), fault_count):
+        # To pause the supervisor would be to lose the first host.
+        own_kind = "freeze" if (kind, host) == ("pause", 0) else kind
+        faults.append(
+            Fault(own_kind, host, draw.randrange(2), draw.random() * LATEST_SECOND_FAULT_S)
+        )
+    episodes = []
+    while faults:
+        episodes.append([first := faults.pop(0)])
+        if faults and len(episodes) % 3 == 2 and faults[0].host not in first.victims(host_count):
+            episodes[-1].append(faults.pop(0))
+    return episodes
