@@ -1,5 +1,6 @@
 #include "remote/relay.h"
 
+#include <fmt/format.h>
 #include <functional>
 #include <future>
 #include <map>
@@ -7,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/error.h"
 #include "remote/messages.h"
 #include "runtime/host_cpus.h"
 #include "serve/work_queue.h"
@@ -212,6 +214,16 @@ void Relay::report() {
 }
 
 }  // namespace
+
+void check_same_weights(const RankLink& link, const OpenedModel& model) {
+  std::string identity;
+  for (const WeightOrigin origin : model.origins) {
+    identity += fmt::format("{:x} {:x} ", origin.place, origin.contents);
+  }
+  if (link.keep_first("weights", identity) == identity) return;
+  throw InputError("the files of {} or its adapters have changed since they were first loaded",
+                   model.name);
+}
 
 void relay_requests(RankLink& link, const Rank& rank, Runner& runner,
                     std::span<const ServedModel> models, const std::string& job_description) {

@@ -147,6 +147,7 @@ class GenerateCommand final : public ReplyCommand {
 
   void relay(const Rank& rank, const OpenedModel& model) const {
     defer_termination();
+    remote::check_same_weights(*link, model);
     // The supervisor has given its notes.
     const std::optional<Tokenizer> tokenizer = open_tokenizer(model, Console());
     std::vector<ServedModel> served;

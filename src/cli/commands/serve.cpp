@@ -165,7 +165,7 @@ class ServeCommand final : public JobCommand {
   ModelSettings model_settings() const {
     ModelSettings settings = model_.with_context(limits_.max_context);
     settings.may_embed = true;
-    settings.identifies_weights = prefix_cache_.has_value();
+    settings.identifies_weights = prefix_cache_ || link != nullptr;
     for (const std::string& adapter : adapters_) {
       add_adapter(adapter, settings);
     }
@@ -228,6 +228,7 @@ class ServeCommand final : public JobCommand {
   }
 
   void relay(const Rank& rank, const OpenedModel& model) const {
+    remote::check_same_weights(*link, model);
     const std::vector<ServedModel> served = served_models(model);
     use_all_cores(rank.placement);
     LogWriter writer(print_log);

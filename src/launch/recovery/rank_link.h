@@ -38,6 +38,13 @@ class RankLink {
     supervisor_->send({Message::Kind::remember, 0, join_fields({key, value})});
   }
 
+  // Returns what an earlier job gave for the key, or else remembers this value and returns it.
+  std::string keep_first(const std::string& key, const std::string& value) const {
+    if (history_.remembered.contains(key)) return history_.remembered.at(key);
+    remember(key, value);
+    return value;
+  }
+
   // The job has loaded, so an error from now on is not that of a host which was just taken back.
   void report_ready() const { supervisor_->send({Message::Kind::ready}); }
 

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <csignal>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
@@ -90,12 +89,9 @@ void Supervisor::ask_to_regroup() const {
 
 std::optional<std::vector<Loss>> Supervisor::find_losses() {
   if (!monitor_.losses()) return std::nullopt;
-  // Ranks that were killed together close their channels at different times.
-  std::this_thread::sleep_for(20ms);
   // Ranks do not outlive their launcher, through no fault of their own.
   if (request_.ranks > 1 && mpiexec().exit_code() == exit_code_of_signal(SIGKILL))
     return std::vector<Loss>();
-  monitor_.blame_closed();
   return monitor_.losses();
 }
 

@@ -112,6 +112,7 @@ void Monitor::on_close(Peer& peer) {
   if (peer.has_reported || peer.is_relay()) return;
   // Only a plain failure can be a loss's symptom.
   if (!failures_.empty() && reported_failure().exit_code() != exit_failure) return;
+  // Only the first to close, as Hydra at times kills the rest whatever it was told.
   blame(peer);
   if (peer.rank) {
     const Failure loss = lost_rank(rank_name(*peer.rank, peer.host), peer.process);
@@ -180,13 +181,6 @@ void Monitor::blame(Peer& peer) {
 
 void Monitor::blame_nobody() {
   if (!losses_) losses_.emplace();
-}
-
-void Monitor::blame_closed() {
-  for (Peer& peer : std::views::values(peers_)) {
-    // One that is still starting may have ended because another did.
-    if (peer.rank && !peer.has_reported && !peer.channel.is_intact()) blame(peer);
-  }
 }
 
 void Monitor::wait_for_ends() {

@@ -73,7 +73,6 @@ class Monitor {
   const std::optional<std::vector<Loss>>& losses() const { return losses_; }
   void blame(Loss loss);
   void blame_nobody();
-  void blame_closed();
   // Has the ranks on other hosts end, and waits a while for all that are not to blame.
   void wait_for_ends();
 

@@ -166,6 +166,22 @@ TEST(Generator, ACancelledRequestSaysNoMoreAndLeavesItsPagesToTheRetry) {
   EXPECT_EQ(tokens, 1);
 }
 
+TEST(Generator, GoesOnFromAnyTokenOfAReplyThatAnotherBegan) {
+  Request request = sampled(58);
+  request.sampling.frequency_penalty = 2;
+  request.sampling.repetition_penalty = 1.5;
+  const Completion whole = Engine().complete(request);
+  for (size_t next = 0; next < whole.tokens.size(); ++next) {
+    std::vector<int32_t> heard;
+    Engine().generator.generate(
+        {&request, 1},
+        {.on_token = [&](size_t, const ScoredToken& token, auto) { heard.push_back(token.id); },
+         .on_finish = [&](size_t, const Completion& done) { expect_same(done, whole); }});
+    EXPECT_TRUE(std::ranges::equal(heard, std::span(whole.tokens).subspan(next)));
+    request.reply_so_far.push_back({whole.tokens[next], whole.logprobs[next]});
+  }
+}
+
 TEST(Generator, SharesPagesOnlyWithinASalt) {
   const auto salted = [](const char* salt) {
     Request request = sampled(70);
