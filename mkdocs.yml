@@ -59,6 +59,7 @@ nav:
       - The prefix cache: prefix-cache.md
       - Speculation: speculation.md
       - Clusters and Slurm: clusters.md
+      - Surviving a lost host: recovery.md
       - GPUs: gpu.md
   - Fine-tuning:
       - A walk through: walkthrough.md
