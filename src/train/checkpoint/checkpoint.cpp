@@ -1,5 +1,6 @@
-// A save fills a folder named unfinished-step-N, and one rename makes it save-K-step-N. K counts
-// the saves, so that not even a second save of the same step touches the checkpoint before it.
+// A save fills a folder named unfinished-step-N-id-X, and one rename makes it save-K-step-N. K
+// counts the saves, so that not even a second save of the same step touches the checkpoint before
+// it.
 #include "train/checkpoint/checkpoint.h"
 
 #include <fmt/ranges.h>
@@ -8,6 +9,7 @@
 #include <iterator>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <random>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -30,8 +32,14 @@ constexpr int64_t format_version = 2;
 constexpr std::string_view state_file_name = "state.json";
 constexpr std::string_view share_advice = "--output must be on a file system that all ranks share";
 
-std::string unfinished_name(int64_t steps_done) {
-  return fmt::format("unfinished-step-{}", steps_done);
+// Without an id, no rank is writing there.
+std::string unfinished_name(UnfinishedSave save) {
+  const std::string name = fmt::format("unfinished-step-{}", save.steps_done);
+  return save.id == 0 ? name : fmt::format("{}-id-{}", name, save.id);
+}
+
+fs::path folder_of(const fs::path& output, UnfinishedSave save) {
+  return checkpoints_in(output) / unfinished_name(save);
 }
 
 std::string saved_name(int64_t serial, int64_t steps_done) {
@@ -61,7 +69,8 @@ struct Listing {
       const std::string name = entry.path().filename();
       const int64_t serial = number_after("save-", name);
       const int64_t steps_done = number_after("step-", name);
-      if (name == unfinished_name(steps_done)) unfinished.push_back(entry.path());
+      const int64_t id = number_after("id-", name);
+      if (name == unfinished_name({steps_done, id})) unfinished.push_back(entry.path());
       if (name == saved_name(serial, steps_done)) saved[serial] = entry.path();
     }
     if (error && error != std::errc::no_such_file_or_directory) {
@@ -202,14 +211,17 @@ int64_t checkpoint_bytes_in(const fs::path& output) {
   return bytes;
 }
 
-void begin_checkpoint(const fs::path& output, int64_t steps_done) {
-  discard_unfinished_checkpoint(output);
-  create_folder_durably(checkpoints_in(output) / unfinished_name(steps_done));
+UnfinishedSave begin_checkpoint(const fs::path& output, int64_t steps_done) {
+  discard_unfinished_checkpoints(output);
+  std::random_device entropy;
+  const UnfinishedSave save{steps_done, std::uniform_int_distribution<int64_t>(1)(entropy)};
+  create_folder_durably(folder_of(output, save));
+  return save;
 }
 
-uint64_t write_checkpoint_shard(const fs::path& output, int64_t steps_done, int rank, Queue& queue,
+uint64_t write_checkpoint_shard(const fs::path& output, UnfinishedSave save, int rank, Queue& queue,
                                 std::span<const StateSlice> slices) {
-  const fs::path folder = checkpoints_in(output) / unfinished_name(steps_done);
+  const fs::path folder = folder_of(output, save);
   std::error_code ignored;
   if (!is_directory(folder, ignored)) {
     throw InputError("{}: rank {} cannot see this folder; {}", folder.string(), rank, share_advice);
@@ -217,12 +229,12 @@ uint64_t write_checkpoint_shard(const fs::path& output, int64_t steps_done, int 
   return write_shard(folder, rank, queue, slices);
 }
 
-void commit_checkpoint(const fs::path& output, const RunState& state,
+void commit_checkpoint(const fs::path& output, UnfinishedSave save, const RunState& state,
                        std::span<const uint64_t> checksums, const fs::path& spared) {
   const auto ranks = static_cast<int>(checksums.size());
   std::vector<std::string> shard_sums(ranks);
   std::ranges::transform(checksums, shard_sums.begin(), in_hex);
-  const fs::path folder = checkpoints_in(output) / unfinished_name(state.steps_done);
+  const fs::path folder = folder_of(output, save);
   const Listing earlier(output);
   const int64_t serial = earlier.saved.empty() ? 1 : earlier.saved.rbegin()->first + 1;
   try {
@@ -248,17 +260,21 @@ void commit_checkpoint(const fs::path& output, const RunState& state,
   }
 }
 
-void discard_unfinished_checkpoint(const fs::path& output) {
+void abandon_checkpoint(const fs::path& output, UnfinishedSave save) {
+  remove_checkpoint(folder_of(output, save));
+}
+
+void discard_unfinished_checkpoints(const fs::path& output) {
   std::ranges::for_each(Listing(output).unfinished, remove_checkpoint);
 }
 
 void remove_checkpoints_after(const fs::path& output, const fs::path& folder) {
-  discard_unfinished_checkpoint(output);
+  discard_unfinished_checkpoints(output);
   const int64_t kept_serial = number_after("save-", folder.filename().native());
   for (const auto& [serial, other] : Listing(output).saved) {
     if (serial <= kept_serial) continue;
     // Half deleted under its own name, it might be taken for the current one.
-    const fs::path condemned = checkpoints_in(output) / unfinished_name(serial);
+    const fs::path condemned = folder_of(output, {.steps_done = serial});
     rename_durably(other, condemned);
     remove_checkpoint(condemned);
   }

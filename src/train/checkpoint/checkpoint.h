@@ -42,18 +42,28 @@ int64_t checkpoint_bytes_in(const std::filesystem::path& output);
 
 std::filesystem::path checkpoints_in(const std::filesystem::path& output);
 
-// First, on one rank: clears away what an interrupted save left.
-void begin_checkpoint(const std::filesystem::path& output, int64_t steps_done);
+// Names a folder that no other save has, not even one of the same step. The ranks that neither
+// begin nor commit touch no other, so one that outlives its job cannot harm the next job's files.
+struct UnfinishedSave {
+  int64_t steps_done = 0;
+  int64_t id = 0;
+};
+
+// First, on one rank: clears away what interrupted saves left.
+UnfinishedSave begin_checkpoint(const std::filesystem::path& output, int64_t steps_done);
 // Then on every rank. It takes a few MiB of memory, and returns the shard's checksum.
-uint64_t write_checkpoint_shard(const std::filesystem::path& output, int64_t steps_done, int rank,
+uint64_t write_checkpoint_shard(const std::filesystem::path& output, UnfinishedSave save, int rank,
                                 Queue& queue, std::span<const StateSlice> slices);
 // Last, on one rank, with each rank's checksum: makes the checkpoint the current one at a stroke,
 // then deletes the older ones but for the folder `spared`.
-void commit_checkpoint(const std::filesystem::path& output, const RunState& state,
-                       std::span<const uint64_t> checksums,
+void commit_checkpoint(const std::filesystem::path& output, UnfinishedSave save,
+                       const RunState& state, std::span<const uint64_t> checksums,
                        const std::filesystem::path& spared = {});
-// In its place, if a rank could not write: gives the space back.
-void discard_unfinished_checkpoint(const std::filesystem::path& output);
+// In its place, on any rank, if one could not write: gives the space back.
+void abandon_checkpoint(const std::filesystem::path& output, UnfinishedSave save);
+
+// Those of every job, so only for the rank that begins and commits.
+void discard_unfinished_checkpoints(const std::filesystem::path& output);
 
 // Makes that folder the current checkpoint again.
 void remove_checkpoints_after(const std::filesystem::path& output,

@@ -170,7 +170,7 @@ void RunOutput::check_room(std::span<const StateSlice> own_state) {
         .keeps_best = steps_left > 1 && settings.keeps_best};
     // What a killed save left is of no use, and may be all that stands in the way.
     if (!has_disk_room(folder_, demand)) {
-      discard_unfinished_checkpoint(folder_);
+      discard_unfinished_checkpoints(folder_);
       if (steps_left > 0) demand.old_checkpoint_bytes = checkpoint_bytes_in(folder_);
     }
     check_disk_room(folder_, demand);
@@ -230,24 +230,26 @@ void RunOutput::export_checkpoint() {
 
 void RunOutput::save_checkpoint(const RunState& state, std::span<const StateSlice> own_state,
                                 bool spares_origin) {
+  UnfinishedSave save;
   on_main_worker(strategy_, [&] {
     if (log_) log_->sync();
-    begin_checkpoint(folder_, state.steps_done);
+    save = begin_checkpoint(folder_, state.steps_done);
   });
+  strategy_.broadcast(std::as_writable_bytes(std::span(&save, 1)));
   uint64_t checksum = 0;
   try {
     strategy_.agree([&] {
-      checksum = write_checkpoint_shard(folder_, state.steps_done, strategy_.rank(),
-                                        strategy_.queue(), own_state);
+      checksum =
+          write_checkpoint_shard(folder_, save, strategy_.rank(), strategy_.queue(), own_state);
     });
   } catch (const std::runtime_error&) {
     // Every rank does it, since the first to report the error ends the others.
-    discard_unfinished_checkpoint(folder_);
+    abandon_checkpoint(folder_, save);
     throw;
   }
   const std::vector<uint64_t> checksums = gather_values<uint64_t>(strategy_, {&checksum, 1});
   on_main_worker(strategy_, [&] {
-    commit_checkpoint(folder_, state, checksums, spares_origin ? origin_->folder : "");
+    commit_checkpoint(folder_, save, state, checksums, spares_origin ? origin_->folder : "");
     if (!spares_origin) origin_.reset();
     forget_run_set_aside(folder_);
   });

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <string>
 #include <vector>
@@ -40,7 +41,7 @@ class Checkpoints : public testing::Test {
     }
   }
 
-  void write_shard(int64_t steps_done, int rank, int ranks) {
+  void write_shard(UnfinishedSave save, int rank, int ranks) {
     std::vector<StateSlice> slices;
     for (auto& [name, values] : tensors) {
       const Range share = Split::even(std::ssize(values), ranks).share(rank);
@@ -48,20 +49,25 @@ class Checkpoints : public testing::Test {
                         Tensor::dense(values.data() + share.begin, DType::f32, 1, share.size())});
     }
     checksums.resize(ranks);
-    checksums[rank] = write_checkpoint_shard(output.path(), steps_done, rank, *queue, slices);
+    checksums[rank] = write_checkpoint_shard(output.path(), save, rank, *queue, slices);
     planned_bytes = shard_bytes(slices);
   }
 
   void write_shards(int64_t steps_done, int ranks) {
-    begin_checkpoint(output.path(), steps_done);
+    begun = begin_checkpoint(output.path(), steps_done);
     for (int rank = 0; rank < ranks; ++rank) {
-      write_shard(steps_done, rank, ranks);
+      write_shard(begun, rank, ranks);
     }
   }
 
   void save(int64_t steps_done, int ranks, const fs::path& spared = {}) {
     write_shards(steps_done, ranks);
-    commit_checkpoint(output.path(), {steps_done, {{"--lr", "0.1"}}}, checksums, spared);
+    commit(spared);
+  }
+
+  void commit(const fs::path& spared = {}) {
+    commit_checkpoint(output.path(), begun, {begun.steps_done, {{"--lr", "0.1"}}}, checksums,
+                      spared);
   }
 
   std::vector<float> read(const std::string& name, int64_t total, Range elements) const {
@@ -72,11 +78,15 @@ class Checkpoints : public testing::Test {
 
   float first_value() const { return read("state:0", 9, {0, 1})[0]; }
   fs::path folder() const { return output.path() / "checkpoints"; }
+  fs::path unfinished_folder() const {
+    return folder() / fmt::format("unfinished-step-{}-id-{}", begun.steps_done, begun.id);
+  }
 
   TempDir output;
   std::unique_ptr<Device> device = open_cpu_device({});
   std::unique_ptr<Queue> queue = device->create_queue();
   std::map<std::string, std::vector<float>> tensors;
+  UnfinishedSave begun;
   std::vector<uint64_t> checksums;
   int64_t planned_bytes = 0;
 };
@@ -142,39 +152,80 @@ TEST_F(Checkpoints, DeleteOnlyTheirOwnFiles) {
 TEST_F(Checkpoints, DoNotCommitWithAShardMissingOrShort) {
   save(1, 2);
   const auto before = files_in(folder());
-  const auto commit = [&] { commit_checkpoint(output.path(), {2}, std::span(checksums).first(2)); };
-  const fs::path shard = folder() / "unfinished-step-2/rank-1.safetensors";
+  const auto commit = [&] {
+    commit_checkpoint(output.path(), begun, {2}, std::span(checksums).first(2));
+  };
+  const auto shard = [&] { return unfinished_folder() / "rank-1.safetensors"; };
 
   write_shards(2, 2);
-  remove(shard);
+  remove(shard());
   EXPECT_THAT(commit, refuses_with("rank-1.safetensors: is missing; --output must be on a file"));
   write_shards(2, 2);
-  resize_file(shard, file_size(shard) - 1);
+  resize_file(shard(), file_size(shard()) - 1);
   EXPECT_THAT(commit, refuses_with("rank-1.safetensors: is truncated"));
   write_shards(2, 2);
-  write_shard(2, 1, 3);
+  write_shard(begun, 1, 3);
   EXPECT_THAT(commit, refuses_with("each element of state:0 exactly once"));
   EXPECT_EQ(files_in(folder()), before);
 }
 
 TEST_F(Checkpoints, NameARankThatCannotSeeTheFolder) {
-  EXPECT_THAT([&] { write_shard(1, 1, 2); }, refuses_with("rank 1 cannot see this folder"));
+  EXPECT_THAT([&] { write_shard({1, 7}, 1, 2); }, refuses_with("rank 1 cannot see this folder"));
 }
 
 TEST_F(Checkpoints, OutliveAFullDisk) {
   save(1, 2);
   const auto before = files_in(folder());
   fill(100);
-  begin_checkpoint(output.path(), 2);
-  write_shard(2, 0, 2);
+  begun = begin_checkpoint(output.path(), 2);
+  write_shard(begun, 0, 2);
   const auto write_too_much = [&] {
     const FileSizeLimit limit(100);
-    write_shard(2, 1, 2);
+    write_shard(begun, 1, 2);
   };
   EXPECT_THROW(write_too_much(), WriteError);
-  discard_unfinished_checkpoint(output.path());
+  abandon_checkpoint(output.path(), begun);
   EXPECT_EQ(files_in(folder()), before);
   EXPECT_EQ(first_value(), 0);
+}
+
+TEST_F(Checkpoints, AreOutOfReachOfARankThatWakesInTheNextJob) {
+  // It froze before it had opened its file, or half-way through it.
+  const UnfinishedSave lost = begun = begin_checkpoint(output.path(), 2);
+  std::optional<DurableFile> open_file(unfinished_folder() / "rank-1.safetensors");
+
+  write_shards(2, 2);
+  // The next job's rank 1 may be half-way too.
+  DurableFile rewritten(unfinished_folder() / "rank-1.safetensors");
+  const std::string bytes = read_text_file(unfinished_folder() / "rank-1.safetensors");
+  rewritten.write(std::as_bytes(std::span(bytes)));
+
+  const auto wake = [&] {
+    fill(100);
+    EXPECT_THROW(write_shard(lost, 1, 2), InputError);
+    abandon_checkpoint(output.path(), lost);
+  };
+  open_file->write(std::as_bytes(std::span("stale")));
+  EXPECT_THROW(open_file->publish(), WriteError);
+  open_file.reset();
+  wake();
+  rewritten.publish();
+  commit();
+  wake();
+
+  EXPECT_NO_THROW(find_checkpoint(output.path())->verify(0, 1));
+  EXPECT_EQ(read("state:0", 9, {8, 9})[0], 8);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder()), {}), 1);
+}
+
+TEST_F(Checkpoints, ClearWhatSavesWithAndWithoutAnIdLeft) {
+  output.write("checkpoints/unfinished-step-4/rank-1.safetensors", "");
+  output.write("checkpoints/unfinished-step-4-id-12/rank-2.safetensors.partial", "");
+  output.write("checkpoints/unfinished-step-4-id-12.copy/rank-2.safetensors", "");
+  save(1, 1);
+  EXPECT_THAT(files_in(folder()),
+              ElementsAre("save-1-step-1/rank-0.safetensors", "save-1-step-1/state.json",
+                          "unfinished-step-4-id-12.copy/rank-2.safetensors"));
 }
 
 TEST_F(Checkpoints, NameTheFileThatIsCutShortAtAnyByte) {
