@@ -1,23 +1,20 @@
 """`train` as its user meets it: flags, the output folder, progress, and being stopped."""
 
 import contextlib
-import fcntl
 import json
 import os
-import pty
 import re
 import shlex
 import shutil
 import signal
-import struct
 import subprocess
-import termios
 import uuid
 
 import pytest
 
 from program import SHARDLM, run, write_json_lines
 from small_runs import ROW_LENGTH, contents_of, read_json_lines, write_model
+from terminal import on_terminal, visible_lines
 from test_launch import MPIEXEC, PATIENCE_S, processes_with, wait_until
 
 ENDLESS = {"steps": 10**9, "schedule": "constant", "lr": 1e-3}
@@ -99,26 +96,21 @@ def test_the_last_line_is_a_command_that_loads_the_result(small_run, tmp_path):
     assert json.loads((adapter / "adapter_config.json").read_text())["lora_alpha"] == 6
 
 
-@pytest.mark.parametrize("columns", [100, 40])
-def test_a_terminal_gets_one_line_that_is_redrawn_and_fits(small_run, columns):
-    screen, terminal = pty.openpty()
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
-    subprocess.run([SHARDLM, *small_run.arguments()], stderr=terminal, check=True)
-    os.close(terminal)
-    shown = b""
-    with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as reader:
-        while chunk := reader.read(4096):
-            shown += chunk
-    first, *_, last = re.findall(r"\r\x1b\[K([^\r]*step \d/3[^\r]*)", shown.decode())
-    assert max(len(first), len(last)) < columns
-    assert re.search(r"step 3/3  loss \d\.\d+", last)
-    if columns == 100:
-        assert re.fullmatch(r"\[=+ +\] step 1/3 .* tokens/s  \d+s left", first)
+def test_a_terminal_gets_one_line_that_is_redrawn_and_never_wraps(small_run):
+    bar = r"step \d+/\d+ \[ +\] loss \d\.\d+  \d+ tokens/s  \w+ left"
+    unwrapped = rf"\r\x1b\[K\x1b\[\?7l{bar}\x1b\[\?7h"
+    with on_terminal(SHARDLM, *small_run.arguments(**ENDLESS)) as terminal:
+        terminal.wait_until(lambda: len(re.findall(unwrapped, terminal.output)) > 1)
+        terminal.process.terminate()
+        assert terminal.finish() == 0
+    (left,) = (line for line in visible_lines(terminal.output) if "tokens/s" in line)
+    assert re.fullmatch(r"step 1/\d+  loss \d\.\d+ .* left", left)
 
 
 def test_a_log_file_gets_plain_lines(small_run):
     log = small_run.train().stderr
     assert "\nstep 1/3  loss " in log
+    assert re.search(r"\nstep 3/3  loss \d\.\d+", log)
     assert "\x1b" not in log
 
 
