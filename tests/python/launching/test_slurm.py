@@ -6,7 +6,7 @@ import pty
 import pytest
 
 from jobs import MPIEXEC, TOOL, assert_one_error, finish, start
-from program import SHARDLM, run
+from program import ROOT, SHARDLM, run
 
 FIRST_OF_4 = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4"}
 SHELL = FIRST_OF_4 | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}
@@ -70,3 +70,19 @@ def test_tasks_that_mpi_cannot_join_are_refused_by_one_of_them():
     assert (result.returncode, result.stdout, result.stderr) == (2, "", "")
     in_script = run(*DESCRIBE[1:], program=TOOL, env=second | {"SLURM_TASK_PID": "1"})
     assert_one_error(in_script, 2, "started 4 tasks")
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "is_requeued"),
+    [(0, 0, False), (2, 0, False), (143, 0, False), (1, 0, True), (137, 4, True), (1, 5, False)],
+)
+def test_the_example_script_requeues_a_few_times_after_a_fault(
+    tmp_path, status, restarts, is_requeued
+):
+    for name, script in {"srun": f"exit {status}", "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    env |= {"SLURM_RESTART_COUNT": str(restarts)} if restarts else {}
+    result = run(ROOT / "examples" / "train.sbatch", program="bash", env=env)
+    assert (result.returncode, result.stdout) == (status, "requeue 7\n" * is_requeued)
