@@ -106,11 +106,12 @@ std::string describe_end(const TrainingJob& job, const TrainingOutcome& outcome,
   const RunHistory& history = outcome.history;
   std::string which = outcome.is_complete ? "" : " so far";
   if (const auto kept = history.kept_step()) which = fmt::format(" of step {}", *kept);
-  return describe_training_losses(history) + describe_eval_losses(history) +
-         describe_stop(job, outcome) +
-         fmt::format("Saved the {}{}. Try: shardlm generate {} {}--prompt Hello\n",
-                     job.settings.lora ? "adapter" : "model", which, flags_to_run_result(job),
-                     chats ? "--chat " : "");
+  std::string text = describe_training_losses(history) + describe_eval_losses(history) +
+                     describe_stop(job, outcome);
+  if (outcome.is_paused) return text;
+  return text + fmt::format("Saved the {}{}. Try: shardlm generate {} {}--prompt Hello\n",
+                            job.settings.lora ? "adapter" : "model", which,
+                            flags_to_run_result(job), chats ? "--chat " : "");
 }
 
 }  // namespace shardlm

@@ -170,7 +170,7 @@ std::unique_ptr<FolderLock> claim_output(const TrainingJob& job, const Console& 
         "replace it, or pick another folder",
         folder.string());
   }
-  if (job.resume && !has_checkpoint(folder)) check_holds_no_result(folder);
+  if (job.resume && current_checkpoint_name(folder).empty()) check_holds_no_result(folder);
   return lock;
 }
 

@@ -106,7 +106,9 @@ class Trainer {
     clock_ = SaveClock(output_ ? output_->interim_bytes() : 0);
     running_.lap();
     while (!is_complete() && wish_ != Wish::stop) {
-      StepReport report = update();
+      std::optional<StepReport> updated = update();
+      if (!updated) return {.steps_done = steps_done_, .is_paused = true, .history = history_};
+      StepReport& report = *updated;
       history_.add_update({report.step, report.loss});
       const bool is_last = report.step == total_steps_;
       if (eval_data_ != nullptr && (is_last || is_due(eval_every_, report.step))) {
@@ -122,7 +124,7 @@ class Trainer {
       wish_ = agreed_wish();
     }
     save_last(is_complete() ? Occasion::completion : Occasion::stop);
-    return {steps_done_, is_complete(), history_};
+    return {.steps_done = steps_done_, .is_complete = is_complete(), .history = history_};
   }
 
  private:
@@ -193,7 +195,8 @@ class Trainer {
     if (output_) output_->start();
   }
 
-  StepReport update() {
+  // Nothing if the run pauses instead.
+  std::optional<StepReport> update() {
     mark_phase(strategy_.queue(), "training");
     const Stopwatch watch;
     const double communication_before_s = strategy_.communication_seconds();
@@ -213,6 +216,7 @@ class Trainer {
     check_finite(report);
     // The state is still that of the step before, and has just shown that a run can go on from it.
     const double saving_s = save_if_due();
+    if (agrees_to_pause()) return std::nullopt;
     optimizer_->step(steps_done_, report.learning_rate, report.grad_norm);
     ++steps_done_;
     batch.parts.resize(1);
@@ -322,8 +326,18 @@ class Trainer {
     return watch.seconds();
   }
 
+  bool agrees_to_pause() {
+    // Not at the checkpoint that it started from, so that every job gets somewhere.
+    if (!output_ || !trial_ || !output_->has_saved(steps_done_)) return false;
+    bool is_wanted = strategy_.is_main_worker() && hooks_.should_pause && hooks_.should_pause();
+    strategy_.broadcast(std::as_writable_bytes(std::span(&is_wanted, 1)));
+    // A stop comes first, as it owes an export.
+    return is_wanted && agreed_wish() != Wish::stop;
+  }
+
   void save(Occasion occasion) {
     output_->save(steps_done_, history_, optimizer_->own_state(), occasion);
+    if (strategy_.is_main_worker() && hooks_.on_save) hooks_.on_save();
   }
 
   void save_last(Occasion occasion) {

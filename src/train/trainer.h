@@ -32,6 +32,9 @@ struct TrainingJob {
   bool overwrite = false;
   // Those of this process that check the data.
   CpuSettings checking_threads{};
+  // For a run that may pass through several jobs: the name of the output's checkpoint before the
+  // first, which is empty if it had none. A later one is the run's own, and is always resumed.
+  std::optional<std::string> checkpoint_before_run;
 
   TextFiles text() const {
     return find_text_files(model_folder, settings.rows.adapter_folder, settings.rows.chat_template);
@@ -63,14 +66,19 @@ struct TrainingHooks {
   std::function<void(const StepReport&)> on_step;
   // Asked on every rank after each update. If any says yes, all save and return.
   std::function<bool()> should_stop;
+  std::function<void()> on_save;
+  // Asked after a checkpoint that the run would go on from. If it says yes, all return at once.
+  std::function<bool()> should_pause;
   // What it returns is kept only while the weights load.
   std::function<OnProgress()> show_loading;
 };
 
 struct TrainingOutcome {
   int64_t steps_done = 0;
-  // False if the run was stopped from outside. It has a checkpoint and an export either way.
+  // False if the run was stopped or paused from outside. It has a checkpoint either way.
   bool is_complete = false;
+  // Only then may it lack an export.
+  bool is_paused = false;
   RunHistory history;
 };
 

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <string>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -17,10 +18,12 @@
 #include "formats/json/json_file.h"
 #include "launch/failure.h"
 #include "launch/output.h"
+#include "launch/recovery/rank_link.h"
 #include "launch/signals.h"
 #include "launch/terminal.h"
 #include "measure/dry_run.h"
 #include "runtime/output_folder.h"
+#include "train/checkpoint/checkpoint.h"
 #include "train/log/run_log.h"
 
 namespace shardlm {
@@ -50,6 +53,30 @@ int exit_code_after(int signal) {
   return signal == 0 || signal == SIGTERM ? 0 : exit_code_of_signal(signal);
 }
 
+// Prints --json. A job that repeats the steps since a checkpoint leaves out those that are printed.
+class StepLines {
+ public:
+  // `link` may be null.
+  explicit StepLines(const RankLink* link) : link_(link) {
+    if (link == nullptr || !link->history().remembered.contains(key)) return;
+    printed_step_ = std::stoll(link->history().remembered.at(key));
+  }
+
+  // False if the reader has gone.
+  bool print(const StepReport& report) const {
+    if (report.step <= printed_step_) return true;
+    if (!print_result(metrics_line(report))) return false;
+    if (link_ != nullptr) link_->remember(key, std::to_string(report.step));
+    return true;
+  }
+
+ private:
+  static constexpr const char* key = "printed step";
+
+  const RankLink* link_;
+  int64_t printed_step_ = 0;
+};
+
 class TrainCommand final : public JobCommand {
  public:
   Usage usage() const override {
@@ -71,6 +98,7 @@ class TrainCommand final : public JobCommand {
                    deepspeed_);
     flags.add_switch("--dry-run", "Show the rows as they would be trained on, and stop", dry_run_);
     job.add_to(flags);
+    job.add_min_ranks_to(flags);
     job.add_profile_to(flags);
     flags.add_switch("--json", "Print each step's metrics as a line of JSON", json_);
   }
@@ -98,14 +126,20 @@ class TrainCommand final : public JobCommand {
     }
     if (dry_run_) return;
     treat_interrupts_as_termination();
-    const int ranks_signal = std::stoi(launcher.run_job(*this, deepspeed_text));
+    // The flags say what to do with the checkpoint that is there now, and with no later one.
+    const std::string checkpoint =
+        recovers(launcher) ? current_checkpoint_name(*training.output) : "";
+    const std::vector<std::string> result =
+        split_fields(launcher.run_job(*this, join_fields({checkpoint, deepspeed_text})));
+    int ranks_signal = std::stoi(result.at(0));
+    if (!print_closing_words(result.at(1)) && ranks_signal == 0) ranks_signal = SIGPIPE;
     // A supervisor passes any signal on as SIGTERM, so only it knows which it was.
     const bool knows_better = !launcher.outside_ranks() && is_termination_requested();
     const int exit_code = exit_code_after(knows_better ? termination_signal() : ranks_signal);
     if (exit_code != 0) throw Failure(exit_code, "");
   }
 
-  // Returns the number of the signal that stopped the run, or 0.
+  // Returns the number of the signal that stopped the run, or 0, and any words left to print.
   std::string run_rank(const Rank& rank) override {
     treat_interrupts_as_termination();
     // Until the first step there is nothing to save, and rank 0 lets a signal end the job.
@@ -113,41 +147,64 @@ class TrainCommand final : public JobCommand {
     if (!is_first) defer_termination();
     const int ranks = rank.communicator.size();
     std::vector<std::string> already_printed;
-    const TrainingJob training = find_job(rank.note, ranks, already_printed);
+    const std::vector<std::string> note = split_fields(rank.note);
+    // A DeepSpeed file's batch may follow the ranks, and must not shrink with them.
+    TrainingJob training =
+        find_job(note.at(1), link != nullptr ? link->history().full_ranks : ranks, already_printed);
+    if (link != nullptr) training.checkpoint_before_run = note.at(0);
+    const bool follows_loss = link != nullptr && link->history().was_ready;
 
     const bool chats = is_first && can_chat(training);
     bool has_reader = true;
     const bool shares_terminal = json_ && isatty(STDOUT_FILENO) != 0;
     TrainProgress progress(isatty(STDERR_FILENO) != 0 && !is_dumb_terminal() && !shares_terminal);
-    const TrainingHooks hooks{
+    const StepLines lines(link);
+    TrainingHooks hooks{
         .on_notice = [&](const std::string& text) { progress.print_line("note: " + text); },
         .on_start =
             [&](const RunSummary& run) {
               defer_termination();
-              if (training.resume && run.steps_done == 0) {
-                rank.console.note(
-                    "--resume: there is no checkpoint yet, so the run starts at step 1");
+              if (link != nullptr) link->report_ready();
+              if ((training.resume || follows_loss) && run.steps_done == 0) {
+                rank.console.note("{}there is no checkpoint yet, so the run starts at step 1",
+                                  follows_loss ? "" : "--resume: ");
               }
               progress.print_line(describe_start(run, training.settings, ranks));
               progress.start(run.steps_done);
             },
         .on_step =
             [&](const StepReport& report) {
-              if (json_) has_reader = print_result(metrics_line(report));
+              if (json_) has_reader = lines.print(report);
               progress.show(report);
             },
         .should_stop = [&] { return is_termination_requested() || !has_reader; }};
+    if (link != nullptr) {
+      hooks.on_save = [this] { link->report_progress(); };
+      hooks.should_pause = [this] { return link->is_regroup_wanted(); };
+    }
     const TrainingOutcome outcome = run_training(rank, training, hooks);
 
     progress.clear_bar();
     // Before printing, for which the other ranks must not wait under a deadline.
     const int signal = std::ranges::max(all_gather_values(rank.communicator, termination_signal()));
-    if (is_first && json_) print_log(describe_end(training, outcome, chats));
-    if (is_first && !json_) has_reader = print_result(describe_end(training, outcome, chats));
-    return std::to_string(signal == 0 && !has_reader ? SIGPIPE : signal);
+    if (!is_first) return "";
+    std::string words = describe_end(training, outcome, chats);
+    if (link == nullptr) {
+      has_reader = print_closing_words(std::exchange(words, "")) && has_reader;
+    } else if (!outcome.is_complete && has_reader) {
+      // Only the supervisor knows whether the user signalled, and so whether this job is the last.
+      link->request_next_job();
+    }
+    return join_fields({std::to_string(signal == 0 && !has_reader ? SIGPIPE : signal), words});
   }
 
  private:
+  // False if the reader has gone.
+  bool print_closing_words(std::string_view words) const {
+    if (json_) print_log(words);
+    return json_ || print_result(words);
+  }
+
   TrainingJob find_job(const std::string& deepspeed_text, int ranks,
                        std::vector<std::string>& notices) const {
     return training_.find_job(console(), [&](TrainSettings& settings) {

@@ -255,8 +255,13 @@ void commit_checkpoint(const fs::path& output, UnfinishedSave save, const RunSta
     remove_checkpoint(folder);
     throw;
   }
-  for (const auto& [older_serial, older] : earlier.saved) {
-    if (older != spared) remove_checkpoint(older);
+  remove_older_checkpoints(output, spared);
+}
+
+void remove_older_checkpoints(const fs::path& output, const fs::path& spared) {
+  const Listing listing(output);
+  for (const auto& [serial, folder] : listing.saved) {
+    if (serial != listing.saved.rbegin()->first && folder != spared) remove_checkpoint(folder);
   }
 }
 
@@ -280,8 +285,9 @@ void remove_checkpoints_after(const fs::path& output, const fs::path& folder) {
   }
 }
 
-bool has_checkpoint(const fs::path& output) {
-  return !Listing(output).saved.empty();
+std::string current_checkpoint_name(const fs::path& output) {
+  const Listing listing(output);
+  return listing.saved.empty() ? "" : listing.saved.rbegin()->second.filename();
 }
 
 std::unique_ptr<SavedCheckpoint> find_checkpoint(const fs::path& output) {
@@ -303,6 +309,15 @@ std::unique_ptr<SavedCheckpoint> find_checkpoint(const fs::path& output) {
                               format_version));
   }
   return std::make_unique<CheckpointFolder>(folder, std::move(saved), remedy);
+}
+
+std::unique_ptr<SavedCheckpoint> find_spared_checkpoint(const fs::path& folder) {
+  try {
+    return std::make_unique<CheckpointFolder>(folder, read_state_file(folder / state_file_name),
+                                              "");
+  } catch (const InputError&) {
+    return nullptr;
+  }
 }
 
 }  // namespace shardlm

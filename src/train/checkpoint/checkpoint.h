@@ -65,6 +65,10 @@ void abandon_checkpoint(const std::filesystem::path& output, UnfinishedSave save
 // Those of every job, so only for the rank that begins and commits.
 void discard_unfinished_checkpoints(const std::filesystem::path& output);
 
+// As commit_checkpoint() does at its end.
+void remove_older_checkpoints(const std::filesystem::path& output,
+                              const std::filesystem::path& spared);
+
 // Makes that folder the current checkpoint again.
 void remove_checkpoints_after(const std::filesystem::path& output,
                               const std::filesystem::path& folder);
@@ -85,10 +89,14 @@ class SavedCheckpoint {
                     std::span<float> target) const = 0;
 };
 
-bool has_checkpoint(const std::filesystem::path& output);
+// That of the newest one's folder, which no later save in `output` has. Empty if there is none.
+std::string current_checkpoint_name(const std::filesystem::path& output);
 
 // The newest whole checkpoint in `output`, or null. Throws InputError if it is damaged, or of a
 // later format.
 std::unique_ptr<SavedCheckpoint> find_checkpoint(const std::filesystem::path& output);
+
+// One that later saves have spared. Null if it is gone, even in part.
+std::unique_ptr<SavedCheckpoint> find_spared_checkpoint(const std::filesystem::path& folder);
 
 }  // namespace shardlm

@@ -97,8 +97,11 @@ std::unique_ptr<SavedCheckpoint> RunOutput::open(RunIdentity identity, const Cor
                                                  std::vector<std::string>& notices) {
   state_.identity = std::move(identity);
   total_steps_ = total_steps;
+  const bool follows_own_save = has_own_checkpoint();
+  if (follows_own_save) on_main_worker(strategy_, [&] { finish_earlier_jobs_save(); });
   std::unique_ptr<SavedCheckpoint> checkpoint =
-      job_.resume ? find_resume_point(data, notices) : nullptr;
+      job_.resume || follows_own_save ? find_resume_point(data, follows_own_save, notices)
+                                      : nullptr;
   bool has_export = holds_export(folder_);
   strategy_.broadcast(std::as_writable_bytes(std::span(&has_export, 1)));
   exports_meanwhile_ = !has_export || (checkpoint && checkpoint->state().has_interim_export);
@@ -111,11 +114,41 @@ std::unique_ptr<SavedCheckpoint> RunOutput::open(RunIdentity identity, const Cor
   return checkpoint;
 }
 
+bool RunOutput::has_own_checkpoint() {
+  if (!job_.checkpoint_before_run) return false;
+  bool has_one = false;
+  on_main_worker(strategy_, [&] {
+    has_one = current_checkpoint_name(folder_) != *job_.checkpoint_before_run;
+  });
+  strategy_.broadcast(std::as_writable_bytes(std::span(&has_one, 1)));
+  return has_one;
+}
+
+// That job may have been lost just after its commit, and what it had spared is spared still.
+void RunOutput::finish_earlier_jobs_save() {
+  const std::unique_ptr<SavedCheckpoint> own = find_checkpoint(folder_);
+  if (!own) return;
+  const std::string& name = *job_.checkpoint_before_run;
+  const bool began_with_resume =
+      job_.resume && !name.empty() && !is_set_aside_for(folder_, describe_run());
+  if (const auto first =
+          began_with_resume ? find_spared_checkpoint(checkpoints_in(folder_) / name) : nullptr) {
+    const int64_t steps_done = first->state().steps_done;
+    const bool has_new_best = own->state().history.kept_step() > steps_done;
+    if (first->state().identity != state_.identity && !has_new_best)
+      origin_ = {first->folder(), steps_done};
+  }
+  if (own->state().steps_done == total_steps_) origin_.reset();
+  remove_older_checkpoints(folder_, origin_ ? origin_->folder : "");
+  forget_run_set_aside(folder_);
+}
+
 std::unique_ptr<SavedCheckpoint> RunOutput::find_resume_point(const Corpus& data,
+                                                              bool follows_own_save,
                                                               std::vector<std::string>& notices) {
   std::unique_ptr<SavedCheckpoint> checkpoint;
   strategy_.agree([&] {
-    replaces_run_ = is_set_aside_for(folder_, describe_run());
+    replaces_run_ = !follows_own_save && is_set_aside_for(folder_, describe_run());
     if (!replaces_run_) checkpoint = find_checkpoint(folder_);
   });
   const int64_t own_steps = checkpoint ? checkpoint->state().steps_done : 0;

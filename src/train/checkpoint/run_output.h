@@ -44,6 +44,8 @@ class RunOutput {
 
   // Neither by this run, nor by one that it replaces. It does not communicate.
   bool has_nothing_saved() const { return state_.steps_done == 0 && !replaces_run_; }
+  // Nor does this.
+  bool has_saved(int64_t steps_done) const { return state_.steps_done == steps_done; }
 
   // Only for a state that is known to work, as it replaces the last. A run that keeps its best
   // step must save each new one, and exports no other after the first.
@@ -60,7 +62,9 @@ class RunOutput {
     int64_t steps_done = 0;
   };
 
-  std::unique_ptr<SavedCheckpoint> find_resume_point(const Corpus& data,
+  bool has_own_checkpoint();
+  void finish_earlier_jobs_save();
+  std::unique_ptr<SavedCheckpoint> find_resume_point(const Corpus& data, bool follows_own_save,
                                                      std::vector<std::string>& notices);
   void check_room(std::span<const StateSlice> own_state);
   bool is_on_probation(int64_t steps_done) const;
