@@ -219,3 +219,16 @@ def test_a_diverged_run_is_not_tried_again(cluster, small_run):
     assert result.returncode == 1
     assert "is not finite" in result.stderr.splitlines()[-1]
     assert "recovery: " not in result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGPIPE])
+def test_ctrl_c_or_a_closed_pipe_ends_the_run_as_it_does_without_the_flag(training, number):
+    with training.held(ONE_HOST, steps=ENDLESS):
+        if number == signal.SIGINT:
+            training.process.send_signal(number)
+        else:
+            with Path(os.devnull).open() as nothing:
+                os.dup2(nothing.fileno(), training.pipe)
+        assert training.finish() == 128 + number
+    assert "recovery: " not in training.log()
+    assert training.log().count("Saved the model so far") == 1
