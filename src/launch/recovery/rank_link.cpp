@@ -4,7 +4,8 @@ namespace shardlm {
 
 Message history_message(const JobHistory& history) {
   std::vector<std::string> fields{std::to_string(history.full_ranks),
-                                  history.was_ready ? "ready" : ""};
+                                  history.was_ready ? "ready" : "",
+                                  history.has_files ? "files" : ""};
   for (const int place : history.places) {
     fields.push_back(std::to_string(place));
   }
@@ -16,8 +17,10 @@ Message history_message(const JobHistory& history) {
 
 JobHistory history_in(const Message& message) {
   const std::vector<std::string> fields = split_fields(message.text);
-  JobHistory history{.full_ranks = std::stoi(fields.at(0)), .was_ready = !fields.at(1).empty()};
-  size_t next = 2;
+  JobHistory history{.full_ranks = std::stoi(fields.at(0)),
+                     .was_ready = !fields.at(1).empty(),
+                     .has_files = !fields.at(2).empty()};
+  size_t next = 3;
   while (std::ssize(history.places) < message.number) {
     history.places.push_back(std::stoi(fields.at(next++)));
   }

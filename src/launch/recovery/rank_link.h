@@ -19,6 +19,8 @@ struct JobHistory {
   std::vector<int> places;
   // Whether an earlier job called report_ready().
   bool was_ready = false;
+  // Whether every host was in such a job, and has not been away since.
+  bool has_files = false;
   std::map<std::string, std::string> remembered;
 };
 

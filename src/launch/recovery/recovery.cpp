@@ -70,7 +70,7 @@ class Recovery {
   // What is known of the present job.
   struct Job {
     Roster::Time start{};
-    // The places that the job before it lacked.
+    // The places that have not loaded since they came back.
     std::vector<int> newcomers;
     bool is_ready = false;
     bool has_work_left = false;
@@ -238,14 +238,20 @@ class Recovery {
 
   // Any new job takes back the ranks that are waiting for one.
   void plan_job(std::string_view fault) {
-    job_ = {.start = now(), .newcomers = roster_.take_back(now())};
+    const std::vector<int> returned = roster_.take_back(now());
+    std::vector<int> newcomers = returned;
+    std::ranges::copy_if(job_.newcomers, std::back_inserter(newcomers), [&](int place) {
+      return !job_.is_ready && roster_.places()[place].state == Roster::State::working;
+    });
+    job_ = {.start = now(), .newcomers = newcomers};
+    history_.has_files = history_.was_ready && newcomers.empty();
     status_.is_recovering = true;
     std::vector<std::string> sentences;
     if (!fault.empty()) sentences.emplace_back(fault);
-    for (const std::string& name : names_of(job_.newcomers)) {
+    for (const std::string& name : names_of(returned)) {
       sentences.push_back(name + " is back");
     }
-    if (!job_.newcomers.empty()) ++status_.returns;
+    if (!returned.empty()) ++status_.returns;
     announce(fmt::format("{}. Going on with {} of {}", fmt::join(sentences, ". "),
                          roster_.working().size(), counted(request_.ranks, "rank")));
   }

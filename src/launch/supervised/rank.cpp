@@ -107,8 +107,6 @@ Kind kind_of_current_failure() {
 
 int run_supervised_rank(const Program& program, const std::string& address) {
   const std::string host = std::getenv(host_variable) != nullptr ? std::getenv(host_variable) : "";
-  // On its own host the supervisor has asked the hub, and all ranks are to see the same files.
-  if (host.empty()) setenv("HF_HUB_OFFLINE", "1", /*replace=*/1);
   std::vector<Descriptor> streams;
   std::optional<Channel> connected =
       host.empty() ? connect_local(address, streams) : connect_tcp(address, host, getpid(), 30s);
@@ -121,6 +119,9 @@ int run_supervised_rank(const Program& program, const std::string& address) {
   if (!arguments || !note) {
     throw Failure(exit_failure, fmt::format("{} is set, but no job is there", supervisor_variable));
   }
+  // On its own host the supervisor has asked the hub, and all ranks are to see the same files. Nor
+  // should a recovery wait for the hub, or find a newer model there.
+  if (host.empty() || (history && history->has_files)) setenv("HF_HUB_OFFLINE", "1", /*replace=*/1);
   const auto channel = std::make_shared<Channel>(std::move(*connected));
   const auto link = history ? std::make_shared<RankLink>(channel, *history) : nullptr;
   const int ranks = arguments->number;

@@ -21,6 +21,7 @@ from jobs import (
     start_on,
     wait_until,
 )
+from mock_hub import Handler, LoopbackServer, MockHub
 from program import SHARDLM, flags, run, write_json_lines
 from served_models import JSON_CALL, save_with_tokenizer
 from server import serve
@@ -165,6 +166,27 @@ def test_a_server_does_not_go_on_with_other_weights(cluster, hosts, model, tmp_p
         kill_rank(hosts[0])
         assert "have changed since they were first loaded" in last_error(stream)
         assert server.process.wait(PATIENCE_S) != 0
+
+
+def test_a_recovery_keeps_the_model_although_the_hub_has_a_newer(cluster, hosts, model):
+    hub = MockHub()
+    hub.is_mirror = True
+    files = {file.name: file.read_bytes() for file in model.iterdir()}
+    hub.publish(files)
+    mirror = LoopbackServer(Handler, hosts[0].address)
+    mirror.hub = hub
+    variables = {"HF_ENDPOINT": mirror.url, "HF_HOME": str(cluster.private), "HF_HUB_OFFLINE": "0"}
+    with (
+        hub.front.socket,
+        hub.store.socket,
+        mirror,
+        serve_on(cluster, hub.id, env=variables) as server,
+    ):
+        hub.publish(files | {"model.safetensors": b"newer"})
+        hub.requests.clear()
+        kill_rank(hosts[0])
+        assert wait_for_job(server, recoveries=1)["ranks"] == 2
+        assert not hub.requests
 
 
 def test_a_stopping_server_finishes_its_replies_through_a_fault(cluster, hosts, gpt2):
