@@ -124,23 +124,25 @@ bool RunOutput::has_own_checkpoint() {
   return has_one;
 }
 
-// That job may have been lost just after its commit, and what it had spared is spared still.
+// That job may have been lost just after its commit.
 void RunOutput::finish_earlier_jobs_save() {
-  const std::unique_ptr<SavedCheckpoint> own = find_checkpoint(folder_);
-  if (!own) return;
-  const std::string& name = *job_.checkpoint_before_run;
-  const bool began_with_resume =
-      job_.resume && !name.empty() && !is_set_aside_for(folder_, describe_run());
-  if (const auto first =
-          began_with_resume ? find_spared_checkpoint(checkpoints_in(folder_) / name) : nullptr) {
-    const int64_t steps_done = first->state().steps_done;
-    const bool has_new_best = own->state().history.kept_step() > steps_done;
-    if (first->state().identity != state_.identity && !has_new_best)
-      origin_ = {first->folder(), steps_done};
-  }
-  if (own->state().steps_done == total_steps_) origin_.reset();
+  if (const auto own = find_checkpoint(folder_)) origin_ = find_spared_origin(own->state());
   remove_older_checkpoints(folder_, origin_ ? origin_->folder : "");
   forget_run_set_aside(folder_);
+}
+
+// As the run's first job knew it. Its later checkpoints already have the new settings.
+std::optional<RunOutput::Origin> RunOutput::find_spared_origin(const RunState& latest) const {
+  const std::string& name = *job_.checkpoint_before_run;
+  const bool was_resumed =
+      job_.resume && !name.empty() && !is_set_aside_for(folder_, describe_run());
+  if (!was_resumed || latest.steps_done == total_steps_) return std::nullopt;
+  const auto first = find_spared_checkpoint(checkpoints_in(folder_) / name);
+  if (!first || first->state().identity == state_.identity ||
+      latest.history.kept_step() > first->state().steps_done) {
+    return std::nullopt;
+  }
+  return Origin{first->folder(), first->state().steps_done};
 }
 
 std::unique_ptr<SavedCheckpoint> RunOutput::find_resume_point(const Corpus& data,

@@ -64,6 +64,7 @@ class RunOutput {
 
   bool has_own_checkpoint();
   void finish_earlier_jobs_save();
+  std::optional<Origin> find_spared_origin(const RunState& latest) const;
   std::unique_ptr<SavedCheckpoint> find_resume_point(const Corpus& data, bool follows_own_save,
                                                      std::vector<std::string>& notices);
   void check_room(std::span<const StateSlice> own_state);

@@ -22,12 +22,17 @@ PIPE_BYTES = 4096
 USUAL = {"steps": 30, "batch_size": 6, "lr": 1e-3, "schedule": "constant", "same_bits": "on"}
 ENDLESS = 10**9
 ONE_HOST = "host0:2"
+TWO_HOSTS = "host0,host1"
 
 
 @pytest.fixture(autouse=True)
 def leaves_nothing(cluster):
     yield
     assert_nothing_is_left(cluster)
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
 
 
 class Training:
@@ -96,12 +101,7 @@ class Training:
         return self.process.returncode
 
     def rank(self, number):
-        def is_meant(pid):
-            variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-            return f"PMI_RANK={number}".encode() in variables
-
-        (pid,) = filter(is_meant, (pid for host in self.cluster.hosts for pid in host.processes()))
-        return pid
+        return [pid for host in self.cluster.hosts for pid in host.ranks()][number]
 
     def kill(self, number):
         """Nothing is read before the job has gone, or it might print on while it is killed."""
@@ -109,7 +109,7 @@ class Training:
         wait_until(lambda: "recovery: " in self.log() or self.process.poll() is not None)
 
     def checkpoints(self):
-        return sorted(path.name for path in (self.output / "checkpoints").iterdir())
+        return names_in(self.output / "checkpoints")
 
     def assert_is_unbroken(self, **values):
         """Each step is there once, and the losses and the export are those of a single rank."""
@@ -120,8 +120,8 @@ class Training:
             assert [(line["step"], line["loss"]) for line in read_json_lines(text)] == expected
         (weights,) = unbroken.glob("*.safetensors")
         assert (self.output / weights.name).read_bytes() == weights.read_bytes()
-        assert sorted(os.listdir(self.output)) == sorted(os.listdir(unbroken))
-        assert len(self.checkpoints()) == len(os.listdir(unbroken / "checkpoints"))
+        assert names_in(self.output) == names_in(unbroken)
+        assert len(self.checkpoints()) == len(names_in(unbroken / "checkpoints"))
         assert self.log().count("Training loss: ") == 1
 
 
@@ -157,7 +157,7 @@ def test_a_run_outlives_rank_0_with_its_best_step_and_its_patience(training, tmp
     held_out = write_json_lines(tmp_path / "held-out.jsonl", [{"input_ids": [5, 9, 2, 40, 33]}])
     values = {"eval_data": held_out, "eval_every": 2, "keep_best": True, "patience": 10}
     values |= {"lr": 3e-2, "steps": 200, "save_every": 5}
-    with training.held(**values, min_ranks=3):
+    with training.held(TWO_HOSTS, **values, min_ranks=2):
         training.kill(0)
         assert training.finish() == 0
     assert "Resuming after step" in training.log()
@@ -206,10 +206,10 @@ def test_the_checkpoint_from_before_new_settings_is_still_spared(training):
 
 
 def test_too_few_ranks_end_the_run_with_its_checkpoint_whole(training):
-    with training.held(save_every=4, min_ranks=3):
-        training.kill(2)
+    with training.held(TWO_HOSTS, save_every=4, min_ranks=2):
+        training.kill(1)
         assert training.finish() == 1
-    assert training.log().endswith("That leaves 2 ranks, and --min-ranks is 3\n")
+    assert training.log().endswith("That leaves 1 rank, and --min-ranks is 2\n")
     assert "Resuming after step" in training.small_run.train(**USUAL, resume=True).stderr
 
 
