@@ -17,15 +17,14 @@ namespace shardlm {
 namespace {
 
 // Collective. Without its oldest processor, a job would otherwise go on in another arithmetic.
-OpenedRank reopen_rank(Communicator& communicator, const JobFlags& job, const RankLink& link) {
+OpenedRank reopen_rank(Communicator& communicator, JobFlags job, const RankLink& link) {
   const std::string key = "arithmetic";
   const JobHistory& history = link.history();
-  ComputeSettings compute = job;
   if (const auto earlier = history.remembered.find(key); earlier != history.remembered.end()) {
-    compute.arithmetic = static_cast<Arithmetic>(std::stoi(earlier->second));
+    job.arithmetic = static_cast<Arithmetic>(std::stoi(earlier->second));
   }
-  OpenedRank opened = open_rank(communicator, job.cut.narrowed(history.places, history.full_ranks),
-                                compute, console());
+  OpenedRank opened =
+      open_rank(communicator, job.cut.narrowed(history.places, history.full_ranks), job, console());
   if (opened.rank.is_first())
     link.remember(key, std::to_string(static_cast<int>(opened.arithmetic)));
   return opened;

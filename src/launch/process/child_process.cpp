@@ -1,5 +1,6 @@
 #include "launch/process/child_process.h"
 
+#include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,7 +8,9 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <iterator>
+#include <set>
 #include <sstream>
 #include <system_error>
 #include <thread>
@@ -31,6 +34,31 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   throw std::system_error(error, std::generic_category(), "cannot run " + invocation.command[0]);
 }
 
+// Those that a child would inherit.
+std::set<int> inheritable_descriptors() {
+  std::set<int> numbers;
+  std::error_code unknown;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", unknown)) {
+    const int number = std::stoi(entry.path().filename());
+    if (fcntl(number, F_GETFD) == 0) numbers.insert(number);
+  }
+  return numbers;
+}
+
+// The ranks may be told to read these, as in --input <(...).
+const std::set<int> users_descriptors = inheritable_descriptors();
+
+// Asio's sockets are not closed on exec, and a child that had one would keep a client's connection
+// open. Another thread may be accepting more, which take the next numbers.
+void close_own_descriptors(posix_spawn_file_actions_t& files) {
+  constexpr int margin = 1024;
+  const std::set<int> open = inheritable_descriptors();
+  const int end = (open.empty() ? 0 : *open.rbegin()) + margin;
+  for (int number = STDERR_FILENO + 1; number < end; ++number) {
+    if (!users_descriptors.contains(number)) posix_spawn_file_actions_addclose(&files, number);
+  }
+}
+
 pid_t spawn(const Invocation& invocation, std::string_view input, int output) {
   const Descriptor input_file = memory_file(input);
   lseek(input_file.number(), 0, SEEK_SET);
@@ -41,6 +69,7 @@ pid_t spawn(const Invocation& invocation, std::string_view input, int output) {
   posix_spawn_file_actions_adddup2(&files, input_file.number(), STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&files, output, STDERR_FILENO);
+  close_own_descriptors(files);
 
   sigset_t none{};
   sigemptyset(&none);

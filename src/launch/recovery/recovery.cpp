@@ -112,8 +112,9 @@ class Recovery {
       has_started_ = has_started_ || supervisor.have_all_started();
       end_job(supervisor);
       if (link_.is_dismissed()) return "";
+      if (is_stopping()) throw losses ? unless_signalled(failure) : failure;
       // Ranks that never found each other are badly set up.
-      if (!has_started_ || is_stopping()) throw;
+      if (!has_started_) throw;
       recover(failure, losses);
     }
     return std::nullopt;

@@ -22,7 +22,7 @@ from jobs import (
     wait_until,
 )
 from mock_hub import Handler, LoopbackServer, MockHub
-from program import SHARDLM, flags, run, write_json_lines
+from program import ROOT, SHARDLM, flags, run, write_json_lines
 from served_models import JSON_CALL, save_with_tokenizer
 from server import serve
 
@@ -59,6 +59,14 @@ def ranks_on(host, subcommand="serve"):
             if Path(f"/proc/{pid}/cmdline").read_text() == f"{SHARDLM}\0{subcommand}\0":
                 found.append(pid)
     return found
+
+
+def loading_ranks(host, subcommand):
+    """Those that have 100 MB of a model."""
+    for pid in ranks_on(host, subcommand):
+        with contextlib.suppress(OSError):
+            if int(Path(f"/proc/{pid}/statm").read_text().split()[1]) > 25_000:
+                yield pid
 
 
 def kill_rank(host, subcommand="serve"):
@@ -252,14 +260,29 @@ def test_a_rank_0_that_keeps_dying_ends_the_command(hosts, gpt2):
     command = [SHARDLM, "generate", *flags(model=gpt2, prompt="Once", max_tokens=5, min_ranks=1)]
     job = start(*hosts[0].command(*command))
     while job.poll() is None:
-        for pid in ranks_on(hosts[0], "generate"):
-            with contextlib.suppress(OSError):
-                is_loading = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) > 25_000
-                if is_loading:
-                    os.kill(pid, signal.SIGKILL)
+        for pid in loading_ranks(hosts[0], "generate"):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
     result = finish(job)
     assert result.returncode == 1
     assert "5 new jobs in a row got no further" in result.stderr
+
+
+def test_ctrl_c_while_the_ranks_load_is_no_loss(hosts, smollm2, tmp_path):
+    arguments = flags(model=smollm2, data=ROOT / "examples/chats.jsonl", output=tmp_path / "out")
+    job = start(*hosts[0].command(SHARDLM, "train", *arguments, *flags(ranks=2, min_ranks=1)))
+    wait_until(lambda: any(loading_ranks(hosts[0], "train")))
+    job.send_signal(signal.SIGINT)
+    result = finish(job)
+    assert result.returncode == 130
+    assert "killed" not in result.stderr
+
+
+def test_the_ranks_still_get_the_files_that_the_shell_opened(model):
+    command = [SHARDLM, "generate", *flags(model=model, max_tokens=1, ranks=2, json=True)]
+    script = """"$@" --input <(echo '{"prompt": "Once"}')"""
+    result = run("-c", script, "bash", *command, program="bash")
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(
