@@ -20,13 +20,14 @@ namespace {
 OpenedRank reopen_rank(Communicator& communicator, JobFlags job, const RankLink& link) {
   const std::string key = "arithmetic";
   const JobHistory& history = link.history();
-  if (const auto earlier = history.remembered.find(key); earlier != history.remembered.end()) {
-    job.arithmetic = static_cast<Arithmetic>(std::stoi(earlier->second));
+  if (const auto earlier = link.recall(key)) {
+    job.arithmetic = static_cast<Arithmetic>(std::stoi(*earlier));
   }
   OpenedRank opened =
       open_rank(communicator, job.cut.narrowed(history.places, history.full_ranks), job, console());
   if (opened.rank.is_first())
     link.remember(key, std::to_string(static_cast<int>(opened.arithmetic)));
+  opened.rank.is_stopgap = std::ssize(history.places) < history.full_ranks;
   return opened;
 }
 

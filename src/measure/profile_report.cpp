@@ -185,7 +185,7 @@ void run_profiled(const Rank& rank, const std::string& trace_path,
   const std::unique_ptr<Device> device = profiled(rank.device, profile);
   const std::unique_ptr<Communicator> timed = profiled(communicator, profile);
   work({communicator.size() > 1 ? *timed : communicator, *device, rank.placement, rank.shares,
-        rank.stages, rank.may_move_work, rank.console, rank.note});
+        rank.stages, rank.may_move_work, rank.console, rank.note, rank.is_stopgap});
   meet(communicator);
 
   const Gathered profiles = gather(communicator, profile);

@@ -1,6 +1,5 @@
 #include "remote/relay.h"
 
-#include <fmt/format.h>
 #include <functional>
 #include <future>
 #include <map>
@@ -35,6 +34,7 @@ class Relay {
   void prepare(std::vector<Start> starts, const Grammar& grammar);
   void post(std::function<void()> task);
 
+  void check_context() const;
   void take_posted();
   void begin(Start start, const Grammar& grammar);
   void cancel(RequestId id);
@@ -96,6 +96,7 @@ Relay::Relay(RankLink& link, Runner& runner, std::span<const ServedModel> models
 }
 
 void Relay::run(const std::string& description) {
+  check_context();
   link_.report_ready();
   report_.greeting = {runner_.info(), runner_.shards(), description};
   while (true) {
@@ -107,6 +108,21 @@ void Relay::run(const std::string& description) {
   while (!open_.empty()) {
     cancel(open_.begin()->first);
   }
+}
+
+// A host that returns with little memory would shorten what the job without it had.
+void Relay::check_context() const {
+  const int64_t context = runner_.info().context;
+  const auto recalled = [&](const char* key) {
+    return std::stoll(link_.recall(key).value_or(std::to_string(context)));
+  };
+  const int64_t first = recalled("first context");
+  if (link_.history().is_regroup && context < std::min<int64_t>(first, recalled("last context"))) {
+    throw InputError("with the ranks that came back, memory limits the context to {} tokens",
+                     context);
+  }
+  link_.remember("first context", std::to_string(first));
+  link_.remember("last context", std::to_string(context));
 }
 
 void Relay::read_orders(const std::stop_token& stop) {
@@ -214,16 +230,6 @@ void Relay::report() {
 }
 
 }  // namespace
-
-void check_same_weights(const RankLink& link, const OpenedModel& model) {
-  std::string identity;
-  for (const WeightOrigin origin : model.origins) {
-    identity += fmt::format("{:x} {:x} ", origin.place, origin.contents);
-  }
-  if (link.keep_first("weights", identity) == identity) return;
-  throw InputError("the files of {} or its adapters have changed since they were first loaded",
-                   model.name);
-}
 
 void relay_requests(RankLink& link, const Rank& rank, Runner& runner,
                     std::span<const ServedModel> models, const std::string& job_description) {

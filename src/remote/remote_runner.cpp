@@ -6,13 +6,15 @@
 #include <utility>
 
 #include "base/error.h"
-#include "launch/watch/waiting.h"
+#include "launch/failure.h"
+#include "launch/output.h"
 
 namespace shardlm::remote {
 
 using namespace std::chrono_literals;
 
-RemoteRunner::RemoteRunner(LeaderLink& link, Regroup regroup) : link_(link), regroup_(regroup) {
+RemoteRunner::RemoteRunner(LeaderLink& link, Work work, std::function<bool()> has_same_files)
+    : link_(link), work_(work), has_same_files_(std::move(has_same_files)) {
   while (latest_.shards.empty()) {
     receive();
   }
@@ -36,7 +38,7 @@ bool RemoteRunner::cancel(RequestId id) {
 void RemoteRunner::step() {
   if (takes_orders_) {
     if (is_idle()) link_.report_progress();
-    if (link_.is_regroup_wanted() && (is_idle() || regroup_ == Regroup::at_once)) {
+    if (is_time_to_regroup()) {
       release_job();
     } else {
       send_orders();
@@ -65,6 +67,16 @@ RunnerMetrics RemoteRunner::metrics() const {
 std::vector<RankShard> RemoteRunner::shards() const {
   const std::scoped_lock lock(latest_mutex_);
   return latest_.shards;
+}
+
+bool RemoteRunner::is_time_to_regroup() {
+  // A batch job is never idle, and may run for days.
+  const bool may_pause = work_ == Work::batch_job || is_idle();
+  if (!may_pause || !link_.is_regroup_wanted() || !has_same_files_) return false;
+  if (has_same_files_()) return true;
+  has_same_files_ = nullptr;
+  print_notice(log_line("recovery", "the model's files have changed, so no rank is taken back"));
+  return false;
 }
 
 void RemoteRunner::send_orders() {
@@ -165,9 +177,15 @@ void RemoteRunner::fail(RequestId id, const std::string& message) {
 
 // Cutting the reply there would pass for its true end.
 void RemoteRunner::fail_for_context(RequestId id) {
-  fail(id, fmt::format("the ranks that remain have memory for a context of only {} tokens, which "
-                       "this prompt and its reply outgrow",
-                       latest_.info.context));
+  const std::string message = fmt::format(
+      "the model no longer fits the ranks that remain: they have memory for a context of only {} "
+      "tokens, which a prompt and its reply outgrow",
+      latest_.info.context);
+  if (work_ == Work::server) return fail(id, message);
+  // As a line's result it would be there for good.
+  throw Failure(
+      exit_failure,
+      message + (work_ == Work::batch_job ? ". With more ranks, go on with --resume" : ""));
 }
 
 }  // namespace shardlm::remote

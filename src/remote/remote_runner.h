@@ -2,6 +2,7 @@
 // tokens, so a new job reads them with the prompt and goes on from the next.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -13,14 +14,14 @@
 
 namespace shardlm::remote {
 
-// When to give up a job for one with ranks that have come back.
-enum class Regroup : uint8_t { when_idle, at_once };
+enum class Work : uint8_t { server, printed, batch_job };
 
 // Its calls throw the Failure that ends the command, once there is one.
 class RemoteRunner final : public Runner {
  public:
-  // Waits until the first job has loaded.
-  RemoteRunner(LeaderLink& link, Regroup regroup);
+  // Waits until the first job has loaded. It gives a job up for a larger one only while
+  // `has_same_files`.
+  RemoteRunner(LeaderLink& link, Work work, std::function<bool()> has_same_files);
 
   RequestId start(Request request, const Listener& listener, size_t index) override;
   bool cancel(RequestId id) override;
@@ -47,6 +48,7 @@ class RemoteRunner final : public Runner {
     int64_t cached_tokens = 0;
   };
 
+  bool is_time_to_regroup();
   void send_orders();
   void release_job();
   void receive();
@@ -57,7 +59,9 @@ class RemoteRunner final : public Runner {
   void fail_for_context(RequestId id);
 
   LeaderLink& link_;
-  const Regroup regroup_;
+  const Work work_;
+  // Empty once it has failed.
+  std::function<bool()> has_same_files_;
   EngineInfo info_;
   Wakeup wakeup_;
   std::map<RequestId, Open> open_;

@@ -77,6 +77,7 @@ std::string last_part(const std::string& model) {
 }
 
 std::shared_ptr<const WeightCache> cache_for(const Rank& rank, WeightCache::Settings settings) {
+  settings.is_read_only = rank.is_stopgap;
   settings.device = rank.device.description();
   settings.cpu = {rank.placement.threads, rank.placement.cores, rank.placement.wait_style};
   settings.on_notice = [log = rank.console.log](std::string_view text) {

@@ -75,6 +75,8 @@ struct Rank {
   Console console;
   // From the process that started the job.
   std::string note;
+  // The job lacks ranks that were lost, so its cut is not worth a place in the weight cache.
+  bool is_stopgap = false;
 
   bool is_first() const { return communicator.rank() == 0; }
   // Rank 0's progress stands for the job's.

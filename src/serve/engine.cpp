@@ -80,11 +80,12 @@ class Engine::State {
       while (take_inbox() || !started_.empty()) {
         start_arrivals();
         cancel_abandoned();
+        forget_ended();
         read_gauges();
         // The wake that told of the end may have been used up.
         if (started_.empty() && is_draining()) continue;
         runner.step();
-        started_.remove_if([](const Submission& submission) { return submission.open.empty(); });
+        forget_ended();
         read_gauges();
       }
     } catch (const std::exception& error) {
@@ -138,6 +139,9 @@ class Engine::State {
         close(submission, index, &Metrics::cancelled);
       }
     }
+  }
+
+  void forget_ended() {
     started_.remove_if([](const Submission& submission) { return submission.open.empty(); });
   }
 

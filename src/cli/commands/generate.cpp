@@ -13,6 +13,7 @@
 #include "cli/generate/printed_replies.h"
 #include "launch/failure.h"
 #include "launch/signals.h"
+#include "remote/model_files.h"
 #include "remote/relay.h"
 #include "remote/remote_runner.h"
 #include "serve/local_runner.h"
@@ -109,9 +110,9 @@ class GenerateCommand final : public ReplyCommand {
     const OpenedModel model = limited(model_settings.open(console(), on_host));
     const auto lead = [&](const KvDemand& demand, const GenerateRun::Work& work) {
       launcher.run_job(*this, remote::encode(demand), [&](LeaderLink& leader) {
-        // A batch is never idle, and may run for days.
-        remote::RemoteRunner runner(
-            leader, output_ ? remote::Regroup::at_once : remote::Regroup::when_idle);
+        remote::RemoteRunner runner(leader,
+                                    output_ ? remote::Work::batch_job : remote::Work::printed,
+                                    remote::watch_files(model_settings, model));
         work({runner, runner.info().context, [&] { return runner.describe_job(); }});
         runner.finish();
       });
@@ -147,7 +148,7 @@ class GenerateCommand final : public ReplyCommand {
 
   void relay(const Rank& rank, const OpenedModel& model) const {
     defer_termination();
-    remote::check_same_weights(*link, model);
+    remote::check_same_files(*link, model_settings, model);
     // The supervisor has given its notes.
     const std::optional<Tokenizer> tokenizer = open_tokenizer(model, Console());
     std::vector<ServedModel> served;

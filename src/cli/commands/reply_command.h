@@ -15,7 +15,6 @@ class ReplyCommand : public JobCommand {
   }
 
   std::string run_rank(const Rank& rank) final {
-    model_settings.identifies_weights = link != nullptr;
     const OpenedModel model = limited(model_settings.open(rank));
     if (rank.is_first()) {
       lead(rank, model);

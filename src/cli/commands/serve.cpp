@@ -12,6 +12,7 @@
 #include "cli/console.h"
 #include "launch/output.h"
 #include "launch/signals.h"
+#include "remote/model_files.h"
 #include "remote/relay.h"
 #include "remote/remote_runner.h"
 #include "runtime/drafting.h"
@@ -165,7 +166,7 @@ class ServeCommand final : public JobCommand {
   ModelSettings model_settings() const {
     ModelSettings settings = model_.with_context(limits_.max_context);
     settings.may_embed = true;
-    settings.identifies_weights = prefix_cache_ || link != nullptr;
+    settings.identifies_weights = prefix_cache_.has_value();
     for (const std::string& adapter : adapters_) {
       add_adapter(adapter, settings);
     }
@@ -223,12 +224,13 @@ class ServeCommand final : public JobCommand {
     Server server(server_settings());
     warn_if_open(server);
     const std::vector<ServedModel> served = served_models(model);
-    remote::RemoteRunner runner(leader, remote::Regroup::when_idle);
+    remote::RemoteRunner runner(leader, remote::Work::server,
+                                remote::watch_files(model_settings(), model));
     serve_until_drained(server, runner, served, [&] { return runner.describe_job(); });
   }
 
   void relay(const Rank& rank, const OpenedModel& model) const {
-    remote::check_same_weights(*link, model);
+    remote::check_same_files(*link, model_settings(), model);
     const std::vector<ServedModel> served = served_models(model);
     use_all_cores(rank.placement);
     LogWriter writer(print_log);

@@ -58,8 +58,7 @@ class StepLines {
  public:
   // `link` may be null.
   explicit StepLines(const RankLink* link) : link_(link) {
-    if (link == nullptr || !link->history().remembered.contains(key)) return;
-    printed_step_ = std::stoll(link->history().remembered.at(key));
+    if (link != nullptr) printed_step_ = std::stoll(link->recall(key).value_or("0"));
   }
 
   // False if the reader has gone.

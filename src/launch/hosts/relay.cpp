@@ -16,6 +16,7 @@
 #include "base/shell_word.h"
 #include "launch/failure.h"
 #include "launch/hosts/ssh.h"
+#include "launch/process/mpi_memory.h"
 #include "launch/process/mpiexec.h"
 #include "launch/watch/sockets.h"
 
@@ -127,6 +128,7 @@ int run_agent(std::span<const std::string> proxy_arguments) {
   const Channel channel =
       connect_tcp(environment.at(supervisor_variable), host, relay_process, timeout);
   break_when_cut_off(channel, timeout);
+  const MpiMemorySweep sweep;
   ChildProcess proxy(proxy_invocation(proxy_arguments, environment));
   if (!wait_during_job(proxy, channel) || proxy.exit_code() == 0) return 0;
   throw std::runtime_error("Hydra's proxy ended: " + proxy.output_summary());

@@ -16,6 +16,7 @@
 #include "launch/hosts/network.h"
 #include "launch/output.h"
 #include "launch/outside/outside.h"
+#include "launch/process/mpi_memory.h"
 #include "launch/process/mpi_runtime.h"
 #include "launch/process/mpiexec.h"
 #include "launch/watch/heartbeat.h"

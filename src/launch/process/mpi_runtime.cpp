@@ -8,7 +8,6 @@
 #include <chrono>
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -17,30 +16,11 @@
 #include "comm/exchange.h"
 #include "comm/mpi/mpi_communicator.h"
 #include "comm/mpi/mpi_group.h"
+#include "launch/process/mpi_memory.h"
 #include "launch/watch/waiting.h"
 
 namespace shardlm {
 namespace {
-
-constexpr std::string_view mpich_files = "/dev/shm/mpich_";
-
-void unlink_files_of(pid_t process, std::string_view prefix) {
-  namespace fs = std::filesystem;
-  const auto unlink_named_in = [prefix](const std::string& text) {
-    const size_t start = text.find(prefix);
-    if (start != std::string::npos) unlink(text.c_str() + start);
-  };
-  const fs::path folder = fmt::format("/proc/{}", process);
-  std::error_code gone;
-  for (fs::directory_iterator file(folder / "fd", gone); file != fs::end(file);
-       file.increment(gone)) {
-    unlink_named_in(fs::read_symlink(file->path(), gone));
-  }
-  std::ifstream mappings(folder / "maps");
-  for (std::string mapping; std::getline(mappings, mapping);) {
-    unlink_named_in(mapping);
-  }
-}
 
 // A global, because a signal handler can reach nothing else.
 struct sigaction action_before_delay{};
@@ -92,7 +72,7 @@ int start_mpi() {
 std::unique_ptr<Communicator> open_world() {
   std::unique_ptr<Communicator> world = mpi_communicator(MPI_COMM_WORLD);
   world->barrier();
-  unlink_files_of(getpid(), mpich_files);
+  unlink_own_mpich_memory();
   if (!is_on_one_host(*world)) delay_crashes();
   return world;
 }
@@ -112,12 +92,6 @@ void abort_job(int exit_code) {
   });
   MPI_Abort(MPI_COMM_WORLD, exit_code);
   _exit(exit_code);
-}
-
-void unlink_mpi_memory(pid_t process) {
-  unlink_files_of(process, mpich_files);
-  // UCX unlinks its own, unless it is ended while it makes one.
-  unlink_files_of(process, "/dev/shm/ucx_shm_posix_");
 }
 
 }  // namespace shardlm

@@ -1,8 +1,6 @@
 // Starts MPI in this process, and works around what MPI's libraries do at start and end.
 #pragma once
 
-#include <sys/types.h>
-
 #include <memory>
 
 #include "comm/communicator.h"
@@ -25,9 +23,5 @@ void finish_mpi(std::unique_ptr<Communicator> world);
 
 // Has an outside launcher end every rank. Any thread may call it.
 [[noreturn]] void abort_job(int exit_code);
-
-// MPICH removes its files from /dev/shm only after a job that ends well. This removes those that
-// `process` has open, which is safe once all ranks have them, or are about to be killed.
-void unlink_mpi_memory(pid_t process);
 
 }  // namespace shardlm

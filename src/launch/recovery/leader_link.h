@@ -33,7 +33,7 @@ class LeaderLink {
   Channel begin_job();
   void end_job();
   void fail(std::exception_ptr failure);
-  void want_regroup() { is_regroup_wanted_ = true; }
+  void want_regroup(bool is_wanted) { is_regroup_wanted_ = is_wanted; }
   bool take_progress() { return has_progressed_.exchange(false); }
   bool is_dismissed() const { return is_dismissed_; }
   void publish(RecoveryStatus status);

@@ -21,6 +21,8 @@ struct JobHistory {
   bool was_ready = false;
   // Whether every host was in such a job, and has not been away since.
   bool has_files = false;
+  // Whether the job before this one ended well, so that failing now would bring it back.
+  bool is_regroup = false;
   std::map<std::string, std::string> remembered;
 };
 
@@ -40,11 +42,9 @@ class RankLink {
     supervisor_->send({Message::Kind::remember, 0, join_fields({key, value})});
   }
 
-  // Returns what an earlier job gave for the key, or else remembers this value and returns it.
-  std::string keep_first(const std::string& key, const std::string& value) const {
-    if (history_.remembered.contains(key)) return history_.remembered.at(key);
-    remember(key, value);
-    return value;
+  std::optional<std::string> recall(const std::string& key) const {
+    const auto found = history_.remembered.find(key);
+    return found != history_.remembered.end() ? std::optional(found->second) : std::nullopt;
   }
 
   // The job has loaded, so an error from now on is not that of a host which was just taken back.
@@ -55,7 +55,7 @@ class RankLink {
 
   // On rank 0: lost ranks could be taken back, so the job should stop where that loses nothing.
   bool is_regroup_wanted() const { return is_regroup_wanted_; }
-  void want_regroup() { is_regroup_wanted_ = true; }
+  void want_regroup(bool is_wanted) { is_regroup_wanted_ = is_wanted; }
 
   // This job is about to finish with work left. Another follows, unless the user has asked to stop.
   void request_next_job() const { supervisor_->send({Message::Kind::unfinished}); }

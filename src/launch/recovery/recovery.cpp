@@ -1,8 +1,6 @@
 // --min-ranks: one job follows another, on the ranks that remain or have come back.
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <algorithm>
-#include <ctime>
 #include <future>
 #include <list>
 #include <utility>
@@ -10,9 +8,9 @@
 #include "base/wakeup.h"
 #include "launch/hosts/ssh.h"
 #include "launch/launch.h"
-#include "launch/output.h"
 #include "launch/recovery/leader_link.h"
 #include "launch/recovery/rank_link.h"
+#include "launch/recovery/recovery_log.h"
 #include "launch/recovery/roster.h"
 #include "launch/supervised/supervisor.h"
 #include "runtime/console.h"
@@ -25,7 +23,6 @@ using Kind = Message::Kind;
 
 // Losing ranks comes to an end by itself. Starting the same ones again would not.
 constexpr int most_fruitless_restarts = 5;
-constexpr size_t most_kept_events = 16;
 
 // Ends a job that the leader has no more use for.
 struct LeaderHasEnded {};
@@ -39,18 +36,17 @@ class Recovery {
  public:
   Recovery(const JobRequest& request, int min_ranks)
       : request_(request),
+        min_ranks_(min_ranks),
         hosts_(find_job_hosts(request)),
         roster_(hosts_.shares.empty() ? std::vector{HostShare{"", request.ranks}} : hosts_.shares,
                 request.settings.host_timeout()),
-        history_{.full_ranks = request.ranks},
-        status_{.full_ranks = request.ranks, .min_ranks = min_ranks} {}
+        history_{.full_ranks = request.ranks} {}
 
   std::string run(const Leader& lead) {
     std::string result;
     try {
       // Before the leader's threads, which are to leave the signals to this one.
       const SignalQueue signals;
-      publish();
       if (lead) start_leader(lead);
       std::optional<std::string> last;
       while (!last) {
@@ -69,7 +65,6 @@ class Recovery {
  private:
   // What is known of the present job.
   struct Job {
-    Roster::Time start{};
     // The places that have not loaded since they came back.
     std::vector<int> newcomers;
     bool is_ready = false;
@@ -105,13 +100,13 @@ class Recovery {
         return result;
       }
       has_started_ = true;
-      plan_job(roster_.has_any_back() ? "" : "a rank was asked to stop");
+      plan_job(leader_.valid() || job_.was_asked_to_regroup ? "" : "a rank was asked to stop");
     } catch (const Failure& failure) {
       if (failure.exit_code() != exit_failure && failure.exit_code() != exit_bad_input) throw;
       const std::optional<std::vector<Loss>> losses = supervisor.find_losses();
       has_started_ = has_started_ || supervisor.have_all_started();
       end_job(supervisor);
-      if (link_.is_dismissed()) return "";
+      if (link_.is_dismissed() && losses) return "";
       if (is_stopping()) throw losses ? unless_signalled(failure) : failure;
       // Ranks that never found each other are badly set up.
       if (!has_started_) throw;
@@ -150,20 +145,20 @@ class Recovery {
       job_.has_work_left = true;
     } else if (report.kind == Kind::ready) {
       job_.is_ready = history_.was_ready = true;
-      if (!std::exchange(status_.is_recovering, false)) return;
-      announce(fmt::format("{} ready after {:.1f} s", count_working("is", "are"),
-                           std::chrono::duration<double>(now() - job_.start).count()));
+      log_.note_ready(now());
     }
   }
 
   void look_around(Supervisor& supervisor) {
     wakeup_.wait(0ms);
     if (has_leader_ended_) throw LeaderHasEnded();
-    if (!job_.is_ready) return;
     probe_hosts();
-    if (!roster_.has_any_back() || std::exchange(job_.was_asked_to_regroup, true)) return;
-    link_.want_regroup();
-    supervisor.ask_to_regroup();
+    const bool is_wanted = job_.is_ready && roster_.has_any_back();
+    if (leader_.valid()) {
+      link_.want_regroup(is_wanted);
+    } else if (std::exchange(job_.was_asked_to_regroup, is_wanted) != is_wanted) {
+      supervisor.want_regroup(is_wanted);
+    }
   }
 
   void probe_hosts() {
@@ -175,8 +170,9 @@ class Recovery {
       if (!is_reachable) continue;
       probes_.erase(host);
       roster_.answer(host, *is_reachable, now());
-      publish();
+      log_.publish();
     }
+    roster_.doubt_old_answers(now());
   }
 
   // Throws unless another job may do better.
@@ -203,24 +199,12 @@ class Recovery {
       throw Failure(exit_failure, fmt::format("{}. {} new jobs in a row got no further",
                                               failure.what(), most_fruitless_restarts));
     }
-    std::vector<int> left_out;
-    std::ranges::copy_if(lost, std::back_inserter(left_out), [&](int place) {
-      return roster_.places()[place].state == Roster::State::left_out;
-    });
-    const auto remaining =
-        static_cast<int>(std::ranges::count_if(roster_.places(), [](const Roster::Place& place) {
-          return place.state == Roster::State::working || place.state == Roster::State::back;
-        }));
-    if (remaining < status_.min_ranks) {
-      throw Failure(exit_failure,
-                    fmt::format("{}. That leaves {}, and --min-ranks is {}", failure.what(),
-                                counted(remaining, "rank"), status_.min_ranks));
+    if (const int usable = roster_.count_usable(); usable < min_ranks_) {
+      throw Failure(exit_failure, fmt::format("{}. That leaves {}, and --min-ranks is {}",
+                                              failure.what(), counted(usable, "rank"), min_ranks_));
     }
-    ++status_.recoveries;
     plan_job(first_sentence(failure.what()));
-    for (const std::string& name : names_of(left_out)) {
-      announce(name + " keeps failing, and is left out for an hour");
-    }
+    log_.note_lost(lost);
   }
 
   // An error while fewer ranks load is more likely the loss's doing than the user's.
@@ -244,65 +228,18 @@ class Recovery {
     std::ranges::copy_if(job_.newcomers, std::back_inserter(newcomers), [&](int place) {
       return !job_.is_ready && roster_.places()[place].state == Roster::State::working;
     });
-    job_ = {.start = now(), .newcomers = newcomers};
+    job_ = {.newcomers = newcomers};
     history_.has_files = history_.was_ready && newcomers.empty();
-    status_.is_recovering = true;
-    std::vector<std::string> sentences;
-    if (!fault.empty()) sentences.emplace_back(fault);
-    for (const std::string& name : names_of(returned)) {
-      sentences.push_back(name + " is back");
-    }
-    if (!returned.empty()) ++status_.returns;
-    announce(fmt::format("{}. Going on with {} of {}", fmt::join(sentences, ". "),
-                         roster_.working().size(), counted(request_.ranks, "rank")));
-  }
-
-  std::string count_working(std::string_view singular, std::string_view plural) const {
-    return fmt::format("{} of {} {}", history_.places.size(), counted(request_.ranks, "rank"),
-                       history_.places.size() == 1 ? singular : plural);
-  }
-
-  // A host's name stands for all its ranks.
-  std::vector<std::string> names_of(const std::vector<int>& places) const {
-    const auto host_of = [&](int place) { return roster_.places()[place].host; };
-    std::vector<std::string> names;
-    for (const int place : places) {
-      const std::string host = host_of(place);
-      const bool is_whole = std::ranges::count(places, host, host_of) ==
-                            std::ranges::count(roster_.places(), host, &Roster::Place::host);
-      const std::string name = is_whole ? host : rank_name(place, host);
-      if (names.empty() || names.back() != name) names.push_back(name);
-    }
-    return names;
-  }
-
-  void announce(const std::string& text) {
-    if (status_.events.size() == most_kept_events) status_.events.pop_front();
-    status_.events.push_back({std::time(nullptr), text});
-    publish();
-    print_notice(log_line("recovery", text));
-  }
-
-  void publish() {
-    status_.hosts.clear();
-    status_.missing.clear();
-    for (int rank = 0; rank < request_.ranks; ++rank) {
-      const Roster::Place& place = roster_.places()[rank];
-      if (place.state == Roster::State::working) {
-        status_.hosts.push_back(place.host);
-      } else {
-        status_.missing.push_back({rank, place.host, place.state == Roster::State::left_out});
-      }
-    }
-    link_.publish(status_);
+    history_.is_regroup = fault.empty() && !returned.empty();
+    log_.note_new_job(fault, returned, now());
   }
 
   const JobRequest& request_;
+  const int min_ranks_;
   const JobHosts hosts_;
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   Roster roster_;
   JobHistory history_;
-  RecoveryStatus status_;
   Job job_;
   bool has_started_ = false;
   int fruitless_restarts_ = 0;
@@ -311,6 +248,7 @@ class Recovery {
   std::list<std::future<void>> old_launchers_;
 
   LeaderLink link_;
+  RecoveryLog log_{roster_, min_ranks_, link_};
   Wakeup wakeup_;
   std::atomic<bool> has_leader_ended_ = false;
   // Last, as its destructor waits for the thread.

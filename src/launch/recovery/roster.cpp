@@ -7,8 +7,7 @@ namespace shardlm {
 namespace {
 
 bool is_due(const Roster::Place& place, Roster::Time now) {
-  const bool is_away = place.state == Roster::State::lost || place.state == Roster::State::left_out;
-  return is_away && now >= place.next_try;
+  return place.state != Roster::State::working && now >= place.next_try;
 }
 
 }  // namespace
@@ -84,6 +83,18 @@ void Roster::answer(const std::string& host, bool is_reachable, Time now) {
     place.state = is_reachable ? State::back : State::lost;
     place.next_try = now + retry_interval_;
   }
+}
+
+void Roster::doubt_old_answers(Time now) {
+  for (Place& place : places_) {
+    if (place.state == State::back && now > place.next_try + retry_interval_) {
+      place.state = State::lost;
+    }
+  }
+}
+
+int Roster::count_usable() const {
+  return static_cast<int>(working().size() + places_in(State::back).size());
 }
 
 bool Roster::has_any_back() const {

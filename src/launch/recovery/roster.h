@@ -42,11 +42,17 @@ class Roster {
   // rank is not, as rank 0 has to be there.
   std::vector<int> lose(std::span<const Loss> losses, Time now);
 
-  // The hosts with a place to try again. Each is to get an answer().
+  // The hosts with a place to try again. Each is to get an answer(). One that is back is tried
+  // too, as it may go again before a job can take it.
   std::vector<std::string> due(Time now) const;
   void answer(const std::string& host, bool is_reachable, Time now);
 
+  // Those whose host has not answered lately are lost again.
+  void doubt_old_answers(Time now);
+
   bool has_any_back() const;
+  // With those that are back.
+  int count_usable() const;
   // Returns their places.
   std::vector<int> take_back(Time now);
 

@@ -18,6 +18,7 @@
 #include "launch/failure.h"
 #include "launch/hosts/network.h"
 #include "launch/output.h"
+#include "launch/process/mpi_memory.h"
 #include "launch/process/mpi_runtime.h"
 #include "launch/recovery/rank_link.h"
 #include "launch/watch/heartbeat.h"
@@ -38,7 +39,7 @@ void run_heartbeat_thread(const Program& program, const std::shared_ptr<Channel>
   run_heartbeat(
       *channel, timeout, /*expects_answers=*/false,
       [&](const Failure& failure) { program.fail_requests(failure.what()); },
-      [&] { link->want_regroup(); });
+      [&](bool is_wanted) { link->want_regroup(is_wanted); });
   // Ranks that end half-way through MPI's start could leave its shared memory behind.
   mpi_started.wait_for(1s);
   unlink_mpi_memory(getpid());

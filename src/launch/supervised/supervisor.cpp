@@ -12,7 +12,6 @@
 #include "launch/hosts/relay.h"
 #include "launch/hosts/ssh.h"
 #include "launch/output.h"
-#include "launch/process/mpi_runtime.h"
 #include "launch/process/mpiexec.h"
 #include "launch/terminal.h"
 
@@ -81,9 +80,9 @@ std::string Supervisor::run() {
   return result;
 }
 
-void Supervisor::ask_to_regroup() const {
+void Supervisor::want_regroup(bool is_wanted) const {
   for (const Monitor::Peer& peer : monitor_.peers()) {
-    if (peer.rank == 0) peer.channel.send({Kind::regroup});
+    if (peer.rank == 0) peer.channel.send({Kind::regroup, is_wanted ? 1 : 0});
   }
 }
 

@@ -10,6 +10,7 @@
 
 #include "launch/launch.h"
 #include "launch/process/child_process.h"
+#include "launch/process/mpi_memory.h"
 #include "launch/signals.h"
 #include "launch/watch/monitor.h"
 
@@ -42,6 +43,7 @@ class Supervisor {
   struct Launcher {
     // The relays find it by its number, which no later plan may have while they might.
     Descriptor plan;
+    MpiMemorySweep sweep;
     std::optional<ChildProcess> mpiexec;
   };
 
@@ -56,7 +58,7 @@ class Supervisor {
   std::string run();
 
   bool have_all_started() const { return monitor_.have_all_started(); }
-  void ask_to_regroup() const;
+  void want_regroup(bool is_wanted) const;
 
   // After a Failure: what was lost, which may be unknown. Nothing if a new job would fare no
   // better.

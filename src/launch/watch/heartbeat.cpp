@@ -11,7 +11,7 @@ namespace shardlm {
 HeartbeatEnd run_heartbeat(Channel& channel, std::chrono::milliseconds timeout,
                            bool expects_answers,
                            const std::function<void(const Failure&)>& on_ending,
-                           const std::function<void()>& on_regroup) {
+                           const std::function<void(bool)>& on_regroup) {
   using enum Message::Kind;
   const std::chrono::milliseconds tick = heartbeat_interval(timeout);
   AwakeClock clock(tick);
@@ -22,7 +22,7 @@ HeartbeatEnd run_heartbeat(Channel& channel, std::chrono::milliseconds timeout,
       if (message->kind == dismissed) return HeartbeatEnd::dismissed;
       if (message->kind == suspend) raise(SIGSTOP);
       if (message->kind == terminate) kill(getpid(), SIGTERM);
-      if (message->kind == regroup) on_regroup();
+      if (message->kind == regroup) on_regroup(message->number != 0);
       if (message->kind == ending) on_ending({message->number, message->text});
       if (message->kind == resume || message->kind == ending) channel.send({message->kind});
     }

@@ -16,6 +16,6 @@ enum class HeartbeatEnd { closed, silent, dismissed };
 HeartbeatEnd run_heartbeat(Channel& channel, std::chrono::milliseconds timeout,
                            bool expects_answers,
                            const std::function<void(const Failure&)>& on_ending,
-                           const std::function<void()>& on_regroup = {});
+                           const std::function<void(bool)>& on_regroup = {});
 
 }  // namespace shardlm

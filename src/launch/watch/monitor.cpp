@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -143,7 +144,7 @@ bool Monitor::is_silent(const Peer& peer, std::chrono::milliseconds time) {
 }
 
 std::vector<std::string> Monitor::blame_silent(std::chrono::milliseconds time) {
-  std::multimap<std::optional<int>, std::string> names;
+  std::set<std::pair<std::optional<int>, std::string>> names;
   for (Peer& peer : std::views::values(peers_)) {
     if (!is_silent(peer, time)) continue;
     blame(peer);

@@ -179,6 +179,7 @@ Buffer WeightCache::find(const WeightLayout& layout, const Partition& partition,
 
 void WeightCache::save(const WeightLayout& layout, const Partition& partition, std::byte* packed,
                        const OnProgress& on_progress) const {
+  if (settings_.is_read_only) return;
   const fs::path path = file_for(layout.format, partition);
   Header header = header_for(layout, settings_.origin);
   const std::span memory(packed, layout.bytes);

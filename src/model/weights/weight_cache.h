@@ -42,6 +42,7 @@ class WeightCache {
     CpuSettings cpu;
     // Hears of a file that is made anew, or cannot be.
     std::function<void(std::string_view)> on_notice;
+    bool is_read_only = false;
   };
 
   explicit WeightCache(Settings settings) : settings_(std::move(settings)) {}

@@ -7,48 +7,19 @@
 
 #include "base/checksum.h"
 #include "formats/chat_template_file.h"
-#include "formats/files/binary_file.h"
-#include "formats/weights/weight_files.h"
-#include "model/adapters/lora.h"
+#include "runtime/model_checksum.h"
 
 namespace shardlm::batch {
 namespace {
 
 namespace fs = std::filesystem;
 
-// To read all the weights would take one host longer than the ranks take to load them. Training
-// changes nearly every number of a matrix, which these windows do not miss.
-uint64_t checksum_of_samples(const fs::path& path, uint64_t checksum) {
-  constexpr int64_t windows = 1024;
-  constexpr int64_t window_bytes = 4096;
-  const BinaryFile file(path);
-  const int64_t stride = std::max(window_bytes, file.size_bytes() / windows);
-  checksum += file.size_bytes();
-  for (int64_t offset = 0; offset < file.size_bytes(); offset += stride) {
-    const std::string window = file.read_text(offset, window_bytes);
-    checksum = checksum_of(std::as_bytes(std::span(window)), checksum);
-  }
-  return checksum;
-}
-
 uint32_t checksum_of_model(const OpenedModel& model, const std::optional<std::string>& adapter) {
-  const TextFiles& text = model.text;
-  std::vector<fs::path> files;
-  if (!model.has_random_weights) files = list_weight_files(model.folder);
-  // A GGUF file holds these itself.
-  files.insert(files.end(),
-               {model.folder / "config.json", text.generation_folder / "generation_config.json",
-                text.tokenizer_folder / "tokenizer.json",
-                text.settings_folder / tokenizer_config_name, text.find_template().value_or("")});
-  if (adapter) {
-    files.push_back(fs::path(*adapter) / adapter_config_name);
-    files.push_back(fs::path(*adapter) / adapter_weights_name);
-  }
-  uint64_t checksum = 0;
-  for (const fs::path& file : files) {
-    if (has_entry(file)) checksum = checksum_of_samples(file, checksum);
-  }
-  return static_cast<uint32_t>(checksum);
+  ModelChecksum checksum(model);
+  checksum.add_text(model.text);
+  checksum.add_file(model.text.find_template().value_or(""));
+  if (adapter) checksum.add_adapter(*adapter);
+  return static_cast<uint32_t>(checksum.value());
 }
 
 uint32_t checksum_of_settings(const OpenedModel& model, const Defaults& defaults,

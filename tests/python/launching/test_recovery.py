@@ -132,6 +132,19 @@ def test_fewer_than_the_least_end_a_server_and_its_requests(cluster, hosts, mode
         assert re.search(f"^shardlm: rank 1 on host1 .*{words}$", server.log(), re.MULTILINE)
 
 
+def test_memory_that_a_killed_rank_left_is_removed_and_another_jobs_is_not(cluster, hosts, model):
+    earlier, used = (hosts[1].path(f"/dev/shm/mpich_shm_{name}") for name in ("earlier", "used"))
+    orphans = [host.path("/dev/shm/mpich_shm_orphan") for host in hosts[:2]]
+    earlier.touch()
+    with serve_on(cluster, model) as server, used.open("w"):
+        for orphan in orphans:
+            orphan.touch()
+        kill_rank(hosts[1])
+        server.wait_until(lambda: not any(orphan.exists() for orphan in orphans), PATIENCE_S)
+        earlier.unlink()
+        used.unlink()
+
+
 def test_a_model_that_no_longer_fits_ends_a_server(cluster, hosts, model, tmp_path):
     with serve_on(cluster, model) as server:
         limit_memory(hosts[0], tmp_path, 1)
@@ -140,12 +153,15 @@ def test_a_model_that_no_longer_fits_ends_a_server(cluster, hosts, model, tmp_pa
         assert "The model no longer fits the 1 rank that remains: not enough" in server.log()
 
 
+def least_memory_mib(host, folder, *command):
+    limit_memory(host, folder, 1)
+    return int(re.search(r"needs (\d+) MiB", finish(start(*host.command(*command))).stderr)[1])
+
+
 def test_a_reply_that_outgrows_a_shorter_context_fails_and_is_not_cut(
     cluster, hosts, model, tmp_path
 ):
-    limit_memory(hosts[2], tmp_path, 1)
-    refusal = finish(start(*hosts[2].command(SHARDLM, "serve", *flags(model=model, port=0))))
-    needed_mib = int(re.search(r"needs (\d+) MiB", refusal.stderr)[1])
+    needed_mib = least_memory_mib(hosts[2], tmp_path, SHARDLM, "serve", *flags(model=model, port=0))
     with serve_on(cluster, model, host_timeout=3) as server:
         limit_memory(hosts[0], tmp_path, needed_mib)
         cluster.cut(hosts[1])
@@ -156,21 +172,53 @@ def test_a_reply_that_outgrows_a_shorter_context_fails_and_is_not_cut(
         assert server.json("/v1/completions", {"prompt": "Once", "max_tokens": 2})["choices"]
 
 
-def test_a_host_that_cannot_load_when_it_returns_is_left_out(cluster, hosts, model, tmp_path):
+def test_a_batch_line_that_outgrows_a_shorter_context_ends_the_job_and_is_not_lost(
+    cluster, hosts, model, tmp_path
+):
+    rows = [{"prompt": "Once", "max_tokens": count} for count in (1, CONTEXT - 10)]
+    arguments = flags(model=model, input=write_json_lines(tmp_path / "in", rows), ignore_eos=True)
+    output = tmp_path / "out"
+    command = [SHARDLM, "generate", *arguments, "--output", output]
+    needed_mib = least_memory_mib(hosts[2], tmp_path, *command)
+    job = start_on(cluster, *command, *flags(min_ranks=1), hosts="host0,host1")
+    wait_until(lambda: output.exists() and output.stat().st_size > 0)
+    limit_memory(hosts[0], tmp_path, needed_mib)
+    kill_rank(hosts[1], "generate")
+    result = finish(job)
+    assert result.returncode == 1
+    assert "the model no longer fits the ranks that remain" in result.stderr
+    assert len(output.read_text().splitlines()) == 1
+
+
+def test_a_host_that_returns_with_too_little_memory_is_left_out(cluster, hosts, model, tmp_path):
+    needed_mib = least_memory_mib(hosts[2], tmp_path, SHARDLM, "serve", *flags(model=model, port=0))
     with serve_on(cluster, model, host_timeout=2) as server:
-        limit_memory(hosts[1], tmp_path, 1)
+        limit_memory(hosts[1], tmp_path, needed_mib)
         kill_rank(hosts[1])
+        server.wait_until(lambda: "came back, memory limits the context" in server.log())
+        limit_memory(hosts[1], tmp_path, 1)
         wait_for_job(server, missing=[{"rank": 1, "host": "host1", "left_out": True}])
         assert "recovery: host1 keeps failing" in server.log()
         assert server.json("/v1/completions", {"prompt": "Once", "max_tokens": 2})["choices"]
 
 
-def test_a_server_does_not_go_on_with_other_weights(cluster, hosts, model, tmp_path):
-    copy = shutil.copytree(model, tmp_path / "model")
-    with serve_on(cluster, copy, hosts="host0") as server:
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_server_does_not_go_on_with_other_files(cluster, hosts, model, tmp_path, name):
+    file = shutil.copytree(model, tmp_path / "model") / name
+    cache = tmp_path / "cache"
+    with serve_on(cluster, file.parent, host_timeout=2, weight_cache=cache) as server:
+        cached = sorted(cache.iterdir())
         stream = open_stream(server)
-        weights = copy / "model.safetensors"
-        weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+        file.touch()
+        kill_rank(hosts[1])
+        wait_for_job(server, recoveries=1)
+        assert sorted(cache.iterdir()) == cached
+
+        content = file.read_bytes()
+        file.write_bytes(content + b" " if name.endswith("json") else content[:-4] + bytes(4))
+        stream.close()
+        server.wait_until(lambda: "so no rank is taken back" in server.log())
+        stream = open_stream(server)
         kill_rank(hosts[0])
         assert "have changed since they were first loaded" in last_error(stream)
         assert server.process.wait(PATIENCE_S) != 0
@@ -297,6 +345,11 @@ def test_the_ranks_still_get_the_files_that_the_shell_opened(model):
 def test_bad_input_is_not_retried(model, values, words):
     result = run("serve", *flags(model=model, port=0, **{"ranks": 2, "min_ranks": 1} | values))
     assert_one_error(result, 2, words)
+
+
+def test_an_error_after_the_last_token_is_still_an_error(model):
+    arguments = flags(model=model, prompt="Once", max_tokens=1, min_ranks=1, profile="/dev/full")
+    assert run("generate", *arguments).returncode == 1
 
 
 def test_an_outside_launcher_ignores_the_flag(model):

@@ -45,6 +45,17 @@ TEST(Roster, TakesBackOnlyAHostThatAnswers) {
   EXPECT_THAT(roster.take_back(12s), ElementsAre(2, 3));
 }
 
+TEST(Roster, CountsOnAHostOnlyWhileItGoesOnAnswering) {
+  Roster roster = five_ranks();
+  lose(roster, {.host = "b", .is_whole_host = true});
+  roster.answer("b", true, 5s);
+  roster.doubt_old_answers(15s);
+  EXPECT_EQ(roster.count_usable(), 5);
+  EXPECT_THAT(roster.due(15s), ElementsAre("b"));
+  roster.doubt_old_answers(16s);
+  EXPECT_EQ(roster.count_usable(), 3);
+}
+
 TEST(Roster, LeavesOutForAnHourARankThatFailsSoonAfterEachReturn) {
   for (const Roster::Time stay : {300s, 301s}) {
     Roster roster = five_ranks();
