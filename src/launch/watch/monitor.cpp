@@ -116,7 +116,7 @@ void Monitor::on_close(Peer& peer) {
   // Only the first to close, as Hydra at times kills the rest whatever it was told.
   blame(peer);
   if (peer.rank) {
-    const Failure loss = lost_rank(rank_name(*peer.rank, peer.host), peer.process);
+    const Failure loss = lost_rank(rank_name(peer.rank, peer.host), peer.process);
     // An outside launcher may be about to kill the rest, so a server's clients are told at once.
     if (settings_.is_on_rank_0) announce(loss);
     throw settings_.on_report ? loss : unless_signalled(loss);
