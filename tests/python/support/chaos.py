@@ -77,6 +77,9 @@ class Chaos:
     def recovery(self):
         return self.server.json("/ranks")["recovery"]
 
+    def _is_recovering(self):
+        return self.recovery()["state"] == "recovering"
+
     @contextlib.contextmanager
     def _clients(self):
         """Meanwhile, each sends a request as soon as it has the last one's reply."""
@@ -99,6 +102,11 @@ class Chaos:
                 enough.set()
             for each in clients:
                 each.result()
+
+    def _send(self, requests):
+        total = len(self.exchanges) + requests
+        with self._clients() as wait_until:
+            wait_until(lambda: len(self.exchanges) >= total)
 
     def _count_loss(self, fault):
         for host in fault.victims(len(self.cluster.hosts)):
@@ -125,7 +133,7 @@ class Chaos:
         for fault in others:
             self._new_rank(self.cluster.hosts[fault.host], struck_s)
             time.sleep(fault.delay_s)
-            self.figures["faults during a recovery"] += self.recovery()["state"] == "recovering"
+            self.figures["faults during a recovery"] += self._is_recovering()
             self._count_loss(fault)
             second_s = now_s()
             fault.strike(self.cluster, undoing)
@@ -135,19 +143,15 @@ class Chaos:
 
     def _take_back(self):
         """Requests that come during the return must wait for it."""
-        idle_s = now_s()
-        if self.recovery()["missing"]:
-            self._new_rank(self.cluster.hosts[0], idle_s)
-            count = len(self.exchanges)
-            with self._clients() as wait_until:
-                wait_until(lambda: len(self.exchanges) >= count + CLIENTS)
 
-        def is_whole():
-            recovery = self.recovery()
-            assert not any(each["left_out"] for each in recovery["missing"]), self.server.log()
-            return recovery["state"] == "ready" and recovery["ranks"] == recovery["full_ranks"]
+        def is_anyone_missing():
+            missing = self.recovery()["missing"]
+            assert not any(each["left_out"] for each in missing), self.server.log()
+            return missing
 
-        self.server.wait_until(is_whole)
+        self.server.wait_until(lambda: not is_anyone_missing())
+        self._send(CLIENTS)
+        self.server.wait_until(lambda: not is_anyone_missing() and not self._is_recovering())
 
     def _check_footprint(self):
         pid = self.server.process.pid
@@ -164,8 +168,7 @@ class Chaos:
         self.memory_kib.append(memory_kib(pid))
 
     def warm_up(self, requests):
-        with self._clients() as wait_until:
-            wait_until(lambda: len(self.exchanges) >= requests)
+        self._send(requests)
         self._check_footprint()
 
     def run_episode(self, faults, requests):

@@ -37,19 +37,16 @@ class Fault:
             undoing.callback(cluster.mend, host)
             return
         ranks = host.ranks()
-        for pid in host.processes() if self.kind == "pause" else [ranks[self.rank % len(ranks)]]:
-            with contextlib.suppress(ProcessLookupError):
-                # Unlike a number, this can never come to mean another process.
-                process = os.pidfd_open(pid)
-                undoing.callback(wake, process)
-                number = signal.SIGKILL if self.kind == "kill" else signal.SIGSTOP
-                signal.pidfd_send_signal(process, number)
+        pids = host.processes() if self.kind == "pause" else [ranks[self.rank % len(ranks)]]
+        send(host, pids, signal.SIGKILL if self.kind == "kill" else signal.SIGSTOP)
+        undoing.callback(send, host, pids, signal.SIGCONT)
 
 
-def wake(process):
-    with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(process, signal.SIGCONT)
-    os.close(process)
+def send(host, pids, signal_number):
+    """To those of the processes that the host still has."""
+    for pid in set(pids) & set(host.processes()):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal_number)
 
 
 def plan_episodes(seed, fault_count, host_count):
