@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -46,6 +47,13 @@ def started_s(pid):
     return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
+def is_preloaded_library(link):
+    """The supervisor makes this once, for its first job on one host."""
+    with contextlib.suppress(OSError):
+        return "memfd:" in str(link.readlink()) and link.read_bytes().startswith(b"\x7fELF")
+    return False
+
+
 def footprint(pid):
     """What a process holds, but for its memory."""
     threads = list(Path(f"/proc/{pid}/task").iterdir())
@@ -53,7 +61,8 @@ def footprint(pid):
     for thread in threads:
         with contextlib.suppress(OSError):
             children += len((thread / "children").read_text().split())
-    descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    links = list(Path(f"/proc/{pid}/fd").iterdir())
+    descriptors = len(links) - any(map(is_preloaded_library, links))
     return Counter(threads=len(threads), descriptors=descriptors, children=children)
 
 
@@ -166,6 +175,12 @@ class Chaos:
             self.server.wait_until(lambda: measure() <= self._first_footprint, 30)
         assert measure() <= self._first_footprint, (measure(), self._first_footprint)
         self.memory_kib.append(memory_kib(pid))
+        sockets = self.cluster.hosts[0].shell(
+            f"ss --all --tcp --processes sport {self.server.port}"
+        )
+        assert set(re.findall(r"pid=(\d+)", sockets)) == {str(pid)}, (
+            "a job has the server's sockets"
+        )
 
     def warm_up(self, requests):
         self._send(requests)
