@@ -46,9 +46,16 @@ function formatBytes(bytes) {
   return mib >= 1000 ? `${(mib / 1024).toFixed(1)} GiB` : `${mib.toFixed(mib < 10 ? 1 : 0)} MiB`;
 }
 
-/** @param {string} [host] */
-function drawHost(host) {
-  return host ? [" ", make("span", { class: "host", title: host }, host)] : [];
+/**
+ * A heading, if this is its host's first rank.
+ * @param {string[]} hosts
+ * @param {number} rank
+ */
+function drawHost(hosts, rank) {
+  if (!hosts[rank] || hosts[rank] === hosts[rank - 1]) return [];
+  return [
+    make("tr", { class: "host" }, make("td", { colspan: `${cuts.length + 2}` }, hosts[rank])),
+  ];
 }
 
 /** @param {Recovery["missing"][number]} missing */
@@ -74,15 +81,16 @@ export function drawRanks(job) {
   // During a recovery the ranks are still the old job's, and the hosts the new one's.
   const hosts = recovery?.state === "ready" ? recovery.hosts : [];
   const totals = cuts.map((cut) => Math.max(...ranks.map((rank) => rank[cut][1])));
-  const rows = ranks.map((rank, number) =>
+  const rows = ranks.flatMap((rank, number) => [
+    ...drawHost(hosts, number),
     make(
       "tr",
       {},
-      make("th", { scope: "row" }, `${number}`, ...drawHost(hosts[number])),
+      make("th", { scope: "row" }, `${number}`),
       ...cuts.map((cut, column) => drawRange(rank[cut], totals[column])),
       make("td", {}, formatBytes(rank.weights_bytes)),
     ),
-  );
+  ]);
   find("rank-rows", HTMLElement).replaceChildren(...rows);
   find("job", HTMLElement).textContent =
     `${model}: ${counted(layers, "layer")} in ${weights} on ${device}, ` +

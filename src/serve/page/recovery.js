@@ -53,7 +53,7 @@ function follow(recovery) {
   const wasRecovering = isRecovering();
   latest = recovery;
   if (isRecovering()) {
-    tell("The server is dealing the model to its ranks again. Replies wait, and then go on.");
+    tell("The ranks have changed, and are loading the model. Replies wait, and then go on.");
     return;
   }
   const change = latestReady && recovery && describeChange(latestReady, recovery);

@@ -65,14 +65,14 @@ def test_hosts_and_events_stay_text_and_fit_a_phone(open_page, server):
     page = open_page(server, PHONE)
     recovery = {
         "state": "ready",
-        "hosts": ["a", "b", MARKUP],
+        "hosts": ["a", "a", MARKUP],
         "events": [{"time": 0, "text": MARKUP}],
     }
     recovery["missing"] = [{"rank": 3, "host": "<i>d", "left_out": True}]
     draw = "(await import('./ranks.js')).drawRanks(arguments[0])"
     page.run(draw, server.json("/ranks") | {"recovery": recovery})
     page.click("#panel-toggle")
-    assert page.texts("#rank-rows th") == ["0 a", "1 b", f"2 {MARKUP}"]
+    assert page.texts("#rank-rows th, .host") == ["a", "0", "1", MARKUP, "2"]
     left_out = "Rank 3 of the full job, on <i>d, keeps failing, and is left out."
     assert page.texts("#missing li, #events span") == [left_out, MARKUP]
     assert page.run("return panel.scrollWidth <= panel.clientWidth")
