@@ -38,7 +38,9 @@ MEMORY_SLACK_KIB = 4096
 def save_model(folder):
     from served_models import JSON_CALL, save_with_tokenizer
 
-    save_with_tokenizer(folder, [], JSON_CALL, num_hidden_layers=3, max_position_embeddings=2048)
+    sizes = {"num_hidden_layers": 3, "max_position_embeddings": 2048}
+    # With no merges each prompt would be one new word, which the tokenizer's cache keeps.
+    save_with_tokenizer(folder, [], JSON_CALL, merges=[("t", "h"), ("e", "r")], **sizes)
     return folder
 
 
