@@ -242,12 +242,12 @@ def run_chaos(cluster, model, cut, episodes, requests, seed=0, arguments=(), dra
             for faults in episodes:
                 chaos.run_episode(faults, share)
             recovery, metrics = chaos.recovery(), server.metrics()
-        assert_nothing_is_left(cluster)
-        for host in cluster.hosts:
-            assert host.shell("ss --listening --tcp --udp --unix --no-header") == ""
-            assert host.shell("tail --lines +2 /proc/sysvipc/shm") == ""
         assert_same_replies(chaos.exchanges, model, arguments)
 
+    assert_nothing_is_left(cluster)
+    for host in cluster.hosts:
+        assert host.shell("ss --listening --tcp --udp --unix --no-header") == ""
+        assert host.shell("tail --lines +2 /proc/sysvipc/shm") == ""
     first_kib, *_, last_kib = chaos.memory_kib
     assert last_kib <= first_kib + MEMORY_SLACK_KIB, chaos.memory_kib
     return {
