@@ -45,7 +45,7 @@ case $host in
 {cases}
   *) echo "ssh: Could not resolve hostname $host: Name or service not known" >&2; exit 255 ;;
 esac
-if [ -e {folder}/"$name.cut" ]; then
+if [ -e {folder}/"$name.cut" ] || [ -e {folder}/"$(uname -n).cut" ]; then
   echo "ssh: connect to host $host port 22: No route to host" >&2
   exit 255
 fi
@@ -125,12 +125,17 @@ class Host(Namespace):
         return Path(f"/proc/{self.pid}/root{path}")
 
     def ranks(self) -> list[int]:
-        """The processes that MPI's launcher has started on it, in the order of their ranks."""
+        """The processes on it that are ranks of a job, in the order of their ranks."""
         found = []
         for pid in self.processes():
             with contextlib.suppress(OSError):
-                if rank := RANK.search(Path(f"/proc/{pid}/environ").read_bytes()):
+                environment = Path(f"/proc/{pid}/environ").read_bytes()
+                words = Path(f"/proc/{pid}/cmdline").read_bytes().count(0)
+                if rank := RANK.search(environment):
                     found.append((int(rank[1]), pid))
+                elif b"SHARDLM_SUPERVISOR=" in environment and words == 2:
+                    # A job's only rank is started without MPI, as the program and a subcommand.
+                    found.append((0, pid))
         return [pid for _, pid in sorted(found)]
 
     def traffic(self) -> tuple[int, int]:

@@ -46,7 +46,8 @@ def save_model(folder):
 
 def started_s(pid):
     ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
-    return int(ticks) / os.sysconf("SC_CLK_TCK")
+    # Rounded up.
+    return (int(ticks) + 1) / os.sysconf("SC_CLK_TCK")
 
 
 def is_preloaded_library(link):
@@ -124,31 +125,32 @@ class Chaos:
             is_soon = now_s() - self._whole_s[host] < FLAKY_S
             self._losses_in_a_row[host] = 1 + is_soon * self._losses_in_a_row[host]
 
-    def _new_rank(self, host, struck_s):
-        """When the first rank started that the host has got since then."""
+    def _wait_for_new_rank(self, host, old_ranks):
+        """Returns when it started. It looks often, so as to catch a job that is still starting."""
+        deadline_s = now_s() + 120
         while True:
-            assert self.server.process.poll() is None, self.server.log()
-            assert now_s() < struck_s + 120, self.server.log()
+            assert self.server.process.poll() is None and now_s() < deadline_s, self.server.log()
             with contextlib.suppress(OSError):
-                if starts := [s for s in map(started_s, host.ranks()) if s > struck_s]:
+                if starts := [started_s(pid) for pid in set(host.ranks()) - old_ranks]:
                     return min(starts)
             time.sleep(0.002)
 
     def _strike(self, faults, undoing):
         """Returns when the first came, and when the next job started."""
-        first, *others = faults
+        hosts, (first, *others) = self.cluster.hosts, faults
+        recoveries = self.recovery()["recoveries"] + len(faults)
+        old_ranks = {pid for host in hosts for pid in host.ranks()}
         self._count_loss(first)
         struck_s = now_s()
         first.strike(self.cluster, undoing)
-        restarted_s = self._new_rank(self.cluster.hosts[0], struck_s)
+        restarted_s = self._wait_for_new_rank(hosts[0], old_ranks)
         for fault in others:
-            self._new_rank(self.cluster.hosts[fault.host], struck_s)
+            self._wait_for_new_rank(hosts[fault.host], old_ranks)
             time.sleep(fault.delay_s)
             self.figures["faults during a recovery"] += self._is_recovering()
             self._count_loss(fault)
-            second_s = now_s()
-            fault.strike(self.cluster, undoing)
-            self._new_rank(self.cluster.hosts[0], second_s)
+            fault.strike(self.cluster, undoing, spared=old_ranks)
+        self.server.wait_until(lambda: self.recovery()["recoveries"] >= recoveries)
         self.figures["faults"] += len(faults)
         return struck_s, restarted_s
 
@@ -207,7 +209,7 @@ class Chaos:
                 wait_until(lambda: any(each.ended_s for each in self.exchanges[sent:]))
             wait_until(lambda: len(self.exchanges) >= count + requests)
 
-        met = [e for e in self.exchanges[count:] if e.sent_s < struck_s < restarted_s < e.ended_s]
+        met = [e for e in self.exchanges[count:] if e.sent_s < struck_s and restarted_s < e.ended_s]
         assert met, f"{faults[0]} met no open request"
         self.figures["requests open at a fault"] += len(met)
         begun = [each for each in met if (each.first_token_s or math.inf) < restarted_s]

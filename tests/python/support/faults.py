@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 # "freeze" stops one rank, and "pause" all that runs on its host.
 KINDS = ("kill", "freeze", "pause", "cut")
-# About as long as a tiny model's job takes to start.
-LATEST_SECOND_FAULT_S = 0.3
+# A tiny model's job takes a little longer to start.
+LATEST_SECOND_FAULT_S = 0.12
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Fault:
         """The hosts that lose a rank. The supervisor is on the first."""
         return range(1, host_count) if (self.kind, self.host) == ("cut", 0) else [self.host]
 
-    def strike(self, cluster, undoing):
+    def strike(self, cluster, undoing, spared=()):
         """Leaves what wakes or mends it on an ExitStack."""
         host = cluster.hosts[self.host]
         if self.kind == "cut":
             cluster.cut(host)
             undoing.callback(cluster.mend, host)
             return
-        ranks = host.ranks()
+        ranks = [pid for pid in host.ranks() if pid not in spared]
         pids = host.processes() if self.kind == "pause" else [ranks[self.rank % len(ranks)]]
         send(host, pids, signal.SIGKILL if self.kind == "kill" else signal.SIGSTOP)
         undoing.callback(send, host, pids, signal.SIGCONT)
