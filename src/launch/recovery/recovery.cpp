@@ -106,7 +106,7 @@ class Recovery {
       const std::optional<std::vector<Loss>> losses = supervisor.find_losses();
       has_started_ = has_started_ || supervisor.have_all_started();
       end_job(supervisor);
-      if (link_.is_dismissed() && losses) return "";
+      if (link_.is_dismissed() && (losses || !job_.is_ready)) return "";
       if (is_stopping()) throw losses ? unless_signalled(failure) : failure;
       // Ranks that never found each other are badly set up.
       if (!has_started_) throw;
