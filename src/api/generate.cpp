@@ -10,6 +10,7 @@
 #include "comm/exchange.h"
 #include "runtime/drafting.h"
 #include "runtime/generation.h"
+#include "text/chat/chat_writer.h"
 
 namespace shardlm::v1 {
 namespace {

@@ -5,6 +5,7 @@
 #include "fuzz/targets.h"
 #include "serve/batch/line.h"
 #include "support/temp_dir.h"
+#include "text/chat/chat_writer.h"
 #include "unit/text/small_tokenizers.h"
 
 namespace shardlm {
